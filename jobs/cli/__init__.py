@@ -1,0 +1,36 @@
+"""The `baton` command. Modules here import torch and Ray only inside the commands that need them."""
+
+import os
+import sys
+
+import typer
+
+from jobs.cli import running, storing, using
+from jobs.display.console import say
+from pipeline.errors import BatonError, explained
+
+app = typer.Typer(
+    help="From raw text to an aligned chat model. Try `baton run demo`.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    *(running.run, running.plan, running.status, running.resume),
+    *(storing.ls, storing.show, storing.diff, storing.verify, storing.gc, storing.export),
+    using.generate,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    for name in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
+        os.environ.setdefault(name, "1")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        with explained():
+            app()
+    except BatonError as error:
+        say(str(error), "red")
+        sys.exit(error.exit_status)

@@ -1,0 +1,126 @@
+"""Commands that run recipes, or say what they would do and are doing."""
+
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from jobs.cli.options import JsonOption, StoreOption
+from jobs.display.console import print_json, say, tell
+from jobs.display.progress import following
+from jobs.display.reports import plan_as_json, print_plan, print_status
+from jobs.recipes import find_recipe
+from pipeline.plan import make_plan
+from pipeline.recipe.recipe import Recipe, parse_recipe
+from pipeline.runner.supervisor import run_plan
+from pipeline.store import Store
+from pipeline.store.names import check_tag
+from stages import KINDS
+
+RecipeArgument = Annotated[str, Argument(help="A recipe file, or a built-in name such as `demo`.")]
+Overrides = Annotated[list[str] | None, Argument(help="KEY=VALUE, such as stages.pretrain.steps=100.")]
+Until = Annotated[str | None, Option(metavar="STAGE", help="Stop after this stage.")]
+Address = Annotated[str | None, Option(metavar="RAY", help="HOST:PORT of a Ray head. By default Ray is embedded.")]
+
+
+def run(
+    recipe: RecipeArgument,
+    overrides: Overrides = None,
+    until: Until = None,
+    tag: Annotated[str | None, Option(help="Also name the artifacts NAME/STAGE:TAG.")] = None,
+    address: Address = None,
+    refresh: Annotated[bool, Option("--refresh", help="Take the Hub's newest revisions, not the pinned ones.")] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run what is missing of a recipe. Running it again resumes.
+
+    Example: baton run recipe.yaml stages.ppo.kl_target=4 --tag gentle
+    """
+    if tag is not None:
+        check_tag(tag)
+    opened = Store.at(store)
+    _run(find_recipe(recipe, overrides or [], opened, say), opened, until, tag, address, as_json, refresh)
+
+
+def resume(
+    name: Annotated[str, Argument(help="The recipe's name.")],
+    overrides: Overrides = None,
+    until: Until = None,
+    address: Address = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a recipe again as it last ran, with no need for its file.
+
+    Example: baton resume reviews resources.workers=4
+    """
+    opened = Store.at(store)
+    last = opened.latest_run(name)
+    header = last.header()
+    recipe = parse_recipe(header.recipe, KINDS, overrides or [], where=name)
+    unfinished_until = header.until if last.pulse().state != "succeeded" else None
+    _run(recipe, opened, until or unfinished_until, header.tag, address, as_json)
+
+
+def _run(
+    recipe: Recipe,
+    store: Store,
+    until: str | None,
+    tag: str | None,
+    address: str | None,
+    as_json: bool,
+    refresh: bool = False,
+) -> None:
+    planned = make_plan(recipe.until(until), store, refresh)
+    with following() as watch:
+        outcome = run_plan(planned, store, watch, until=until, tag=tag, address=address)
+    if as_json:
+        print_json(outcome.status.model_dump(mode="json"))
+    else:
+        print_status(outcome.status, store)
+    if outcome.status.error:
+        say(outcome.status.error, "red")
+    if outcome.exit_status == 1:
+        say(f"The logs are in {outcome.status.logs}")
+    raise Exit(outcome.exit_status)
+
+
+def plan(
+    recipe: RecipeArgument,
+    overrides: Overrides = None,
+    until: Until = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Say what would run and why, with sizes and memory. Trains nothing.
+
+    Example: baton plan recipe.yaml stages.sft.epochs=3
+    """
+    opened = Store.at(store)
+    planned = make_plan(find_recipe(recipe, overrides or [], opened, say).until(until), opened)
+    if as_json:
+        print_json(plan_as_json(planned))
+    else:
+        print_plan(planned)
+
+
+def status(
+    name: Annotated[str | None, Argument(help="The recipe's name. By default the last that ran.")] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the latest run of a recipe, while it runs too.
+
+    Example: baton status demo
+    """
+    opened = Store.at(store)
+    latest = opened.latest_run(name).status()
+    if as_json:
+        print_json(latest.model_dump(mode="json"))
+        return
+    print_status(latest, opened)
+    for stage, each in latest.stages.items():
+        if each.state == "running" and each.notices:
+            tell(f"{stage}: {each.notices[-1]}")
+    if latest.error:
+        tell(latest.error)

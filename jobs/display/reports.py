@@ -1,0 +1,126 @@
+"""Runs, plans and lineages as tables and trees."""
+
+import json
+from typing import Any
+
+from rich.tree import Tree
+
+from jobs.display.console import count, duration, figures, harmless, out, size, table, tell
+from pipeline.data.account import Account
+from pipeline.plan import Plan, Planned
+from pipeline.recipe.stage import TrainingSettings
+from pipeline.store import Store
+from pipeline.store.manifest import Metrics
+from pipeline.store.runs import RunStatus
+
+_HEADLINES = ("documents", "loss", "score", "kl", "tokens_per_second")
+_FILES_SHOWN = 8
+# In fp32 or mixed precision alike: weights, gradients, and two moments. A frozen model has its weights alone.
+_TRAINED_BYTES, _FROZEN_BYTES = 16, 4
+
+
+def headlines(metrics: Metrics) -> Metrics:
+    """Evaluations, whose names have a dot, and a few figures of the stage's own."""
+    return {key: metrics[key] for key in _HEADLINES if key in metrics} | {k: v for k, v in metrics.items() if "." in k}
+
+
+def print_status(status: RunStatus, store: Store) -> None:
+    rows = [
+        (
+            name,
+            stage.state,
+            stage.artifact or "",
+            "" if stage.step is None else str(stage.step) if stage.finished else f"{stage.step}/{stage.steps or '?'}",
+            duration(stage.seconds) if stage.seconds else "",
+            figures(headlines(stage.metrics), "\n"),
+        )
+        for name, stage in status.stages.items()
+    ]
+    out.print(table(("stage", "state", "artifact", "step", "time", "metrics"), rows))
+    for name, stage in status.stages.items():
+        artifact = store.work(stage.fingerprint).open() if stage.artifact and stage.fingerprint else None
+        if artifact and (samples := artifact.manifest.details.get("samples")):
+            tell("")
+            rows_of_samples = [[each[key][:300] for key in ("prompt", "before", "after")] for each in samples]
+            out.print(table(("prompt", f"before {name}", f"after {name}"), rows_of_samples))
+    tell(f"\n{status.name}: {status.state}")
+
+
+def plan_as_json(plan: Plan) -> dict[str, Any]:
+    return {"name": plan.recipe.name, "stages": {each.stage.name: _planned(each) for each in plan.stages}}
+
+
+def _planned(planned: Planned) -> dict[str, Any]:
+    stage, parameters, memory = planned.stage, None, None
+    if isinstance(stage.settings, TrainingSettings):
+        parameters = planned.artifact.manifest.details["parameters"] if planned.artifact else stage.shape.parameters
+        trained, frozen = stage.settings.models
+        memory = parameters and parameters * (trained * _TRAINED_BYTES + frozen * _FROZEN_BYTES)
+    return {
+        "action": planned.action,
+        "reason": planned.reason,
+        "artifact": planned.version,
+        "inputs": stage.inputs,
+        "data_bytes": sum(file.size for file in stage.files()),
+        "parameters": parameters,
+        "state_bytes": memory,
+    }
+
+
+def print_plan(plan: Plan) -> None:
+    rows = [
+        (
+            name,
+            stage["action"],
+            stage["reason"] + (f" ({stage['artifact']})" if stage["artifact"] else ""),
+            size(stage["data_bytes"]) if stage["data_bytes"] else "",
+            count(stage["parameters"]) if stage["parameters"] else "",
+            size(stage["state_bytes"]) if stage["state_bytes"] else "",
+        )
+        for name, stage in plan_as_json(plan)["stages"].items()
+    ]
+    out.print(table(("stage", "action", "why", "data", "parameters", "memory*"), rows))
+    tell("\n* Weights, gradients and optimizer state before ZeRO divides them. Activations come on top.")
+
+
+def print_lineage(top: dict[str, Any]) -> None:
+    out.print(_branch(Tree(top["name"]), top, set()))
+
+
+def _branch(tree: Tree, stage: dict[str, Any], drawn: set[str]) -> Tree:
+    drawn.add(stage["digest"])
+    tree.add(harmless("\n".join(_facts(stage))))
+    for role, earlier in stage.get("inputs", {}).items():
+        label = harmless(f"{role}: {earlier['name']}")
+        if earlier["digest"] in drawn:
+            tree.add(f"{label} (above)")
+        else:
+            _branch(tree.add(label), earlier, drawn)
+    return tree
+
+
+def _facts(stage: dict[str, Any]) -> list[str]:
+    if "kind" not in stage:
+        return [f"digest    {stage['digest']}"]
+    environment = stage.get("environment", {})
+    facts = {
+        "made": f"{stage['created']} by {stage['kind']}, seed {stage['seed']}, step {stage['step']}",
+        "path": f"{stage['path']} ({size(stage['size'])})",
+        "digest": stage["digest"],
+        "settings": _pairs(stage["settings"]),
+        "data": "  ".join(f"{file['name']} {file['digest'][:12]}" for file in stage["data"][:_FILES_SHOWN])
+        + (f"  and {len(stage['data']) - _FILES_SHOWN} more" if len(stage["data"]) > _FILES_SHOWN else ""),
+        "rows": str(Account.from_json(stage["account"])) if "account" in stage else "",
+        "metrics": figures(stage["metrics"]),
+        "versions": _pairs(environment.get("versions", {})),
+        "hardware": f"{environment.get('hardware', '')}  {_pairs(stage.get('setup', {}))}",
+    }
+    return [f"{name:10}{text}" for name, text in facts.items() if text.strip()]
+
+
+def _pairs(block: dict[str, Any]) -> str:
+    return "  ".join(
+        f"{key} {value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in block.items()
+        if value is not None
+    )

@@ -1,0 +1,1 @@
+"""The machinery that runs stages. It knows no stage by name."""

@@ -1,0 +1,70 @@
+"""Rows as token ids that fit a model's context. Each encoder also says whether it cut the row, or raises Dropped."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pipeline.data.account import Account, Dropped
+from pipeline.data.chat import ChatFormat
+from pipeline.data.files import DataFile
+from pipeline.data.layouts import Layout, read_rows
+from pipeline.data.rows import Message, Ranking, with_reply
+from pipeline.models.networks import Row
+from pipeline.world import World
+
+T = TypeVar("T")
+
+
+def read_examples(
+    files: Iterable[DataFile], layout: Layout, encode: Callable[[Any], tuple[T, bool]], world: World
+) -> tuple[list[T], Account]:
+    """Every rank gets them all, and encodes a share."""
+
+    def attempt(row: Any) -> tuple[T, bool] | str:
+        try:
+            return encode(row)
+        except Dropped as reason:
+            return str(reason)
+
+    examples, account = [], Account()
+    rows = list(read_rows(files, layout, account))
+    for result in world.map(lambda share: [attempt(row) for row in share], rows, 1024):
+        if isinstance(result, str):
+            account.drop_kept(result)
+        else:
+            examples.append(result[0])
+            account.cut += result[1]
+    return examples, account
+
+
+def fitting_prompt(chat: ChatFormat, messages: list[Message], room: int) -> tuple[int, ...]:
+    ids = chat.prompt(messages)
+    if len(ids) > room:
+        raise Dropped(f"the prompt is longer than {room} tokens")
+    return tuple(ids)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The responses to one prompt."""
+
+    rows: list[Row]
+    preferred: np.ndarray  # [K, K], true where the first response is better than the second.
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(row.ids) for row in self.rows)
+
+
+def encode_ranking(chat: ChatFormat, max_length: int, ranking: Ranking) -> tuple[Group, bool]:
+    fitting_prompt(chat, ranking.prompt, max_length - 1)
+    whole = [chat.conversation(with_reply(ranking.prompt, response)) for response in ranking.responses]
+    cut = [ids[:max_length] for ids in whole]
+    scores = np.array(ranking.scores)
+    preferred = (scores[:, None] > scores) & np.array([[one != other for other in cut] for one in cut])
+    if not preferred.any():
+        raise Dropped(f"the responses do not differ within {max_length} tokens")
+    rows = [Row.to_score(np.array(ids, dtype=np.int32), chat.tokenizer.pad_token_id) for ids in cut]
+    return Group(rows, preferred), cut != whole

@@ -1,0 +1,62 @@
+"""Randomness as a pure function of a key, so that a position in the data is just a step number."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+Key = tuple[int | str, ...]
+
+# Samples are mixed within this many shards at a time, which bounds what a reader needs at hand.
+WINDOW = 8
+
+
+def seed_of(key: Key) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
+
+
+def _bits(key: Key, count: int) -> np.ndarray:
+    # NumPy promises that a bit generator's raw stream never changes. It makes no such promise for its methods.
+    return np.random.Philox(key=seed_of(key)).random_raw(count)
+
+
+def permutation(key: Key, count: int) -> np.ndarray:
+    return np.argsort(_bits(key, count), kind="stable")
+
+
+def uniform(key: Key, count: int) -> np.ndarray:
+    """Floats in [0, 1)."""
+    return (_bits(key, count) >> np.uint64(40)).astype(np.float32) / 2**24
+
+
+class Order:
+    """An endless stream of (shard, sample), in which every epoch has each once."""
+
+    def __init__(self, sizes: Sequence[int], seed: int) -> None:
+        self._sizes = np.asarray(sizes, dtype=np.int64)
+        self._seed = seed
+        self.epoch = int(self._sizes.sum())
+        self._shards = lru_cache(maxsize=2)(self._shards_of)
+        self._window = lru_cache(maxsize=2)(self._window_of)
+
+    def __getitem__(self, position: int) -> tuple[int, int]:
+        epoch, position = divmod(position, self.epoch)
+        shards, starts = self._shards(epoch)
+        window = (int(np.searchsorted(starts, position, side="right")) - 1) // WINDOW
+        first = int(starts[window * WINDOW])
+        mixed = first + int(self._window(epoch, window)[position - first])
+        place = int(np.searchsorted(starts, mixed, side="right")) - 1
+        return int(shards[place]), mixed - int(starts[place])
+
+    def batch(self, step: int, size: int, total: int) -> list[tuple[int, int]]:
+        """The global batch of a step, counted from 1. The stream ends after `total` samples."""
+        return [self[position] for position in range((step - 1) * size, min(step * size, total))]
+
+    def _shards_of(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        shards = permutation((self._seed, "shards", epoch), len(self._sizes))
+        return shards, np.concatenate([[0], np.cumsum(self._sizes[shards])])
+
+    def _window_of(self, epoch: int, window: int) -> np.ndarray:
+        shards = self._shards(epoch)[0][window * WINDOW : (window + 1) * WINDOW]
+        return permutation((self._seed, "samples", epoch, window), int(self._sizes[shards].sum()))

@@ -1,0 +1,41 @@
+"""The five things that a row can be, whatever the file called its columns."""
+
+from dataclasses import dataclass
+from typing import TypedDict
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+def with_reply(prompt: list[Message], reply: str) -> list[Message]:
+    return [*prompt, Message(role="assistant", content=reply)]
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]  # Ends with the assistant.
+
+
+@dataclass(frozen=True)
+class Prompt:
+    prompt: list[Message]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    prompt: list[Message]
+    responses: list[str]
+    scores: list[float]  # Higher is better.
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: list[Message]
+    answer: str

@@ -1,0 +1,1 @@
+"""Metrics, and the gates that judge them."""

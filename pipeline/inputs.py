@@ -1,0 +1,100 @@
+"""Finding a model or tokenizer by what a user calls it: an artifact, a checkpoint, a folder or a Hub name."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.errors import UsageError
+from pipeline.models.folders import FILE_PATTERNS, model_files, product_in
+from pipeline.store import Store
+from pipeline.store.digests import content_digest
+from pipeline.store.manifest import Ingredient, Product, Snapshot
+from pipeline.store.names import Reference
+from pipeline.store.pins import pinned
+from pipeline.store.records import digest_of
+from pipeline.store.work import ARTIFACT
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    snapshot: Snapshot
+
+    def ingredient(self, store: Store) -> Ingredient:
+        manifest = self.snapshot.manifest
+        step = None if self.snapshot.location.stem == ARTIFACT else manifest.step
+        return Ingredient(name=self.name, digest=manifest.digest, fingerprint=self.snapshot.fingerprint, step=step)
+
+    def product(self) -> Product:
+        return self.snapshot.manifest.product
+
+    def folder(self, weights: bool = True) -> Path:
+        return self.snapshot.folder
+
+
+@dataclass(frozen=True)
+class Folder:
+    name: str
+
+    def ingredient(self, store: Store) -> Ingredient:
+        files = {path.name: content_digest(path, store.root) for path in model_files(self.folder())}
+        return Ingredient(name=self.name, digest=digest_of(files))
+
+    def product(self) -> Product:
+        return product_in(self.folder())
+
+    def folder(self, weights: bool = True) -> Path:
+        return Path(self.name)
+
+
+@dataclass(frozen=True)
+class OnHub:
+    name: str
+    revision: str
+
+    def ingredient(self, store: Store) -> Ingredient:
+        return Ingredient(name=self.name, digest=self.revision)
+
+    def product(self) -> Product:
+        return product_in(self.folder(weights=False))
+
+    def folder(self, weights: bool = True) -> Path:
+        """Downloads it, on whichever node asks."""
+        return _download(self.name, self.revision, weights)
+
+
+Input = Stored | Folder | OnHub
+
+
+def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = False) -> Input:
+    """With `pin`, a Hub model stays at the revision that this store first used, until `refresh`."""
+    path = Path(text).expanduser()
+    reference = Reference.parse(text)
+    explicit = reference is not None and (reference.label is not None or reference.step is not None)
+    if path.is_dir() and not explicit:
+        return Folder(str(path.resolve()))
+    if reference and (explicit or reference.name in store.recipe_names()):
+        exact, snapshot = store.open(reference)
+        return Stored(str(exact), snapshot)
+    if not _HUB_NAME.fullmatch(text):
+        raise UsageError(f"There is no such folder: {text}")
+
+    def newest() -> str:
+        return _download(text, None, weights=False).name
+
+    return OnHub(text, pinned(store.root, text, newest, refresh) if pin else newest())
+
+
+def _download(name: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = [pattern for pattern in FILE_PATTERNS if weights or "safetensors" not in pattern]
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    except Exception as error:  # The client raises its own errors, its transport's, and the disk's.
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"`{name}` is not a stage, an artifact or a folder, and the Hub did not provide it: {reason}"
+        ) from None

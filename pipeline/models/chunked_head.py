@@ -1,0 +1,98 @@
+"""The language-model head, a few tokens at a time, so that the full logits never exist.
+
+Shapes: hidden [N, width], weight [V, width], targets [N].
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Logits in one chunk: few enough to stay in a CPU's cache, or to fill a GPU.
+_CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**27}
+_MIN_CHUNK_TOKENS = 256
+
+
+def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
+    size = max(_MIN_CHUNK_TOKENS, _CHUNK_LOGITS[hidden.device.type] // len(weight))
+    return (slice(start, start + size) for start in range(0, len(hidden), size))
+
+
+def log_softmax(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
+    """Log-probabilities over the vocabulary, in fp32."""
+    logits = (hidden @ weight.T).float()
+    return (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
+
+
+def _error(logprobs: Tensor, targets: Tensor) -> Tensor:
+    """The gradient of -log p(target) by the logits: the probabilities, less one at the target. Reuses `logprobs`."""
+    error = logprobs.exp_()
+    error[torch.arange(len(targets), device=targets.device), targets] -= 1
+    return error
+
+
+def _accumulate(total: Tensor, error: Tensor, hidden: Tensor) -> None:
+    """total += error.T @ hidden, where the total is fp32 however many chunks there are."""
+    if total.dtype == hidden.dtype:
+        total.addmm_(error.T, hidden)
+    else:
+        total += error.T @ hidden
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Every token weighs the same, so the gradient can be formed while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        loss = hidden.new_zeros((), dtype=torch.float32)
+        by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        for chunk in _chunks(hidden, weight):
+            logprobs = log_softmax(hidden[chunk], weight, 1)
+            loss -= logprobs.gather(1, targets[chunk, None]).sum()
+            error = _error(logprobs, targets[chunk]).to(hidden.dtype)
+            torch.mm(error, weight, out=by_hidden[chunk])
+            _accumulate(by_weight, error, hidden[chunk])
+        ctx.gradients = by_hidden, by_weight
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+        by_hidden, by_weight = ctx.gradients
+        del ctx.gradients
+        return by_hidden.mul_(upstream), by_weight.mul_(upstream).to(by_hidden.dtype), None
+
+
+class _Logprobs(torch.autograd.Function):
+    """Each token's weight is known only later, so the backward pass computes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        ctx.save_for_backward(hidden, weight, targets)
+        ctx.temperature = temperature
+        chosen = hidden.new_empty(len(hidden), dtype=torch.float32)
+        for chunk in _chunks(hidden, weight):
+            chosen[chunk] = log_softmax(hidden[chunk], weight, temperature).gather(1, targets[chunk, None])[:, 0]
+        return chosen
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+        hidden, weight, targets = ctx.saved_tensors
+        by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        for chunk in _chunks(hidden, weight):
+            error = _error(log_softmax(hidden[chunk], weight, ctx.temperature), targets[chunk])
+            error = error.mul_(upstream[chunk, None] / -ctx.temperature).to(hidden.dtype)
+            torch.mm(error, weight, out=by_hidden[chunk])
+            _accumulate(by_weight, error, hidden[chunk])
+        return by_hidden, by_weight.to(weight.dtype), None, None
+
+
+def cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """Summed over the tokens."""
+    if not torch.is_grad_enabled():
+        return -token_logprobs(hidden, weight, targets, 1).sum()
+    return _CrossEntropy.apply(hidden, weight, targets)
+
+
+def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return _Logprobs.apply(hidden, weight, targets, temperature)

@@ -1,0 +1,130 @@
+"""What a recipe would run, and why."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import islice
+
+from pipeline.data.account import MAX_BAD_ROWS, Account
+from pipeline.data.files import DataFile
+from pipeline.data.layouts import Layout, read_rows
+from pipeline.errors import UsageError
+from pipeline.evaluation.catalogue import Evaluation
+from pipeline.inputs import Input, Stored, find_input
+from pipeline.models.folders import has_chat_template
+from pipeline.recipe.problems import Problems
+from pipeline.recipe.recipe import Recipe, Stage
+from pipeline.recipe.sources import files_of
+from pipeline.recipe.stage import ReadsData
+from pipeline.store import Store
+from pipeline.store.digests import data_ingredient
+from pipeline.store.lineage import differences
+from pipeline.store.manifest import Origin, Snapshot, refuse_damaged
+from pipeline.store.results import stored_result
+
+# A corpus is too large to read twice, so only its start is checked beforehand.
+_CORPUS_ROWS, _CORPUS_FILES = 1000, 8
+
+
+@dataclass(frozen=True)
+class Planned:
+    stage: Stage
+    reason: str
+    artifact: Snapshot | None = None
+    version: str | None = None
+    unevaluated: tuple[Evaluation, ...] = ()
+
+    @property
+    def action(self) -> str:
+        return "run" if not self.artifact else "evaluate" if self.unevaluated else "skip"
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    outside: dict[str, Input]  # The inputs that the recipe does not make itself, by what it calls them.
+    stages: list[Planned]
+
+
+def origin_of(stage: Stage, seed: int, files: list[DataFile], inputs: Mapping[str, Input], store: Store) -> Origin:
+    return Origin(
+        kind=stage.settings.kind,
+        revision=stage.settings.revision,
+        seed=seed,
+        settings=stage.settings.decisive(),
+        data=[data_ingredient(file, store.root) for file in files],
+        inputs={role: each.ingredient(store) for role, each in inputs.items()},
+    )
+
+
+def missing_evaluations(stage: Stage, artifact: Snapshot, store: Store) -> list[Evaluation]:
+    return [each for each in stage.evaluations if not stored_result(each.place(store, artifact))]
+
+
+def make_plan(recipe: Recipe, store: Store, refresh: bool = False) -> Plan:
+    """Also reads the data of all that would run, so that no bad file is found only after hours of training."""
+    problems = Problems(recipe.name)
+    outside = _find_outside(recipe, store, refresh, problems)
+    problems.raise_any()
+    ready, stages = dict(outside), []
+    for stage in recipe.stages.values():
+        planned = _plan_stage(stage, recipe, store, ready)
+        stages.append(planned)
+        if planned.artifact:
+            ready[stage.name] = Stored(planned.version or f"{recipe.name}/{stage.name}", planned.artifact)
+        elif isinstance(stage.settings, ReadsData) and stage.settings.layout:
+            with problems.at(f"stages.{stage.name}.data"):
+                _check_data(stage.files(), stage.settings.layout, stage.settings.max_bad_rows)
+    evaluations = [each for planned in stages if planned.action != "skip" for each in planned.stage.evaluations]
+    for index, evaluation in enumerate(evaluations):
+        if evaluation not in evaluations[:index]:
+            with problems.at(f"evaluate.{evaluation.name}"):
+                _check_data(files_of(evaluation.data), evaluation.method.layout, MAX_BAD_ROWS)
+    problems.raise_any()
+    return Plan(recipe, outside, stages)
+
+
+def _find_outside(recipe: Recipe, store: Store, refresh: bool, problems: Problems) -> dict[str, Input]:
+    outside: dict[str, Input] = {}
+    for stage in recipe.stages.values():
+        for role, source in stage.inputs.items():
+            if source in recipe.stages:
+                continue
+            with problems.at(f"stages.{stage.name}.{role}"):
+                found = outside[source] = outside.get(source) or find_input(source, store, pin=True, refresh=refresh)
+                need = stage.settings.needs()[role]
+                if need.accepts:
+                    need.check(source, found.product())
+                    if stage.settings.layout and not has_chat_template(found.folder(weights=False)):
+                        raise UsageError(f"`{source}` has no chat template, which this stage needs.")
+    return outside
+
+
+def _plan_stage(stage: Stage, recipe: Recipe, store: Store, ready: Mapping[str, Input]) -> Planned:
+    series = store.series(recipe.name, stage.name)
+    if waiting := [source for source in dict.fromkeys(stage.inputs.values()) if source not in ready]:
+        return Planned(stage, f"follows {' and '.join(waiting)}" if series.numbers() else "never run")
+    inputs = {role: ready[source] for role, source in stage.inputs.items()}
+    origin = origin_of(stage, recipe.seed, stage.files(), inputs, store)
+    work = store.work(origin.fingerprint())
+    if artifact := work.open():
+        number = series.find(artifact)
+        version = str(series.reference(number)) if number else None
+        refuse_damaged(version or f"The stored {stage.name}", artifact.faults(checksums=False))
+        missing = missing_evaluations(stage, artifact, store)
+        reason = f"needs {', '.join(each.name for each in missing)}" if missing else "in the store"
+        return Planned(stage, reason, artifact, version, tuple(missing))
+    if steps := work.checkpoint_steps():
+        return Planned(stage, f"resumes from step {steps[-1]}")
+    for number in reversed(series.numbers()):
+        if last := store.artifact(series, number):
+            return Planned(stage, f"differs from v{number} in " + "; ".join(differences(last.manifest.origin, origin)))
+    return Planned(stage, "never run")
+
+
+def _check_data(files: list[DataFile], layout: Layout, max_bad_rows: float) -> None:
+    account = Account()
+    corpus = layout == "text"
+    for file in files[:: len(files) // _CORPUS_FILES + 1] if corpus else files:
+        for _ in islice(read_rows([file], layout, account), _CORPUS_ROWS if corpus else None):
+            pass
+    account.check(max_bad_rows)

@@ -1,0 +1,1 @@
+"""Recipes: their YAML, their schema, and what is wrong with them."""

@@ -1,0 +1,180 @@
+"""A whole recipe, checked, with each stage wired to its inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from pipeline.data.decoding import read_text
+from pipeline.data.files import DataFile
+from pipeline.errors import UsageError, suggest
+from pipeline.evaluation.catalogue import EVALUATIONS, Evaluation, evaluations_for
+from pipeline.evaluation.gates import Gate, parse_gate
+from pipeline.recipe.problems import Problems
+from pipeline.recipe.resources import Resources
+from pipeline.recipe.sources import Evaluate, files_of
+from pipeline.recipe.stage import Need, ReadsData, Shape, StageSettings
+from pipeline.recipe.values import Name, Settings, Whole, check_name
+from pipeline.recipe.yaml_reader import parse_yaml
+
+Kinds = Mapping[str, type[StageSettings]]
+
+
+class Outline(Settings):
+    name: Name
+    """Artifacts are NAME/STAGE:vN. By default the file's name."""
+    seed: Whole = 0
+    """Decides the first weights, the order of the data and every sample."""
+    resources: Resources = Resources()
+    """For every stage."""
+    evaluate: Evaluate = Evaluate()
+    """Run after every stage that it fits."""
+    stages: Annotated[dict[str, Any], Field(min_length=1)]
+    """In order, by name."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    settings: StageSettings
+    inputs: dict[str, str]  # By role: an earlier stage's name, or a reference to something outside the recipe.
+    shape: Shape
+    resources: Resources
+    evaluations: list[Evaluation]
+    gates: list[Gate]
+
+    def files(self) -> list[DataFile]:
+        return files_of(self.settings.data) if isinstance(self.settings, ReadsData) else []
+
+    def metrics(self) -> list[str]:
+        """Every metric that the finished stage will have."""
+        return [*self.settings.metrics, *(name for each in self.evaluations for name in each.metrics)]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    seed: int
+    stages: dict[str, Stage]
+    document: dict[str, Any]  # Parses to the same recipe from any folder.
+
+    def until(self, last: str | None) -> "Recipe":
+        names = list(self.stages)
+        if last is not None and last not in names:
+            raise UsageError(f"The recipe has no stage `{last}`. {suggest(last, names)}")
+        kept = names[: names.index(last) + 1] if last else names
+        return replace(self, stages={name: self.stages[name] for name in kept})
+
+
+def load_recipe(path: Path, kinds: Kinds, overrides: Sequence[str] = (), folder: Path | None = None) -> Recipe:
+    """Read a recipe file. Relative paths start from `folder`, which is the file's unless given."""
+    document = parse_yaml(read_text(path), str(path))
+    if not isinstance(document, dict):
+        raise UsageError(f"{path} is not a recipe: it should be a mapping with `name` and `stages`.")
+    document = {"name": path.stem} | document
+    return parse_recipe(document, kinds, overrides, folder=folder or path.parent, where=str(path))
+
+
+def parse_recipe(
+    document: dict[str, Any], kinds: Kinds, overrides: Sequence[str] = (), folder: Path = Path(), where: str = "recipe"
+) -> Recipe:
+    """Check every stage, and report all that is wrong in one error."""
+    for override in overrides:
+        document = _overridden(document, override)
+    blocks = document["stages"] if isinstance(document.get("stages"), dict) else {}
+    problems = Problems(where, {"folder": folder, "stages": list(blocks)})
+    outline = problems.validate(Outline, document, "")
+    settings = {name: _parse_stage(name, block, kinds, problems) for name, block in blocks.items()}
+    problems.raise_any()
+    assert outline
+
+    stages: dict[str, Stage] = {}
+    for name, each in settings.items():
+        assert each
+        stages[name] = _wire(name, each, outline, stages, problems)
+    problems.raise_any()
+    portable = _dump(outline) | {"stages": {name: _dump(stage.settings) for name, stage in stages.items()}}
+    return Recipe(outline.name, outline.seed, stages, portable)
+
+
+def _dump(settings: Settings) -> dict[str, Any]:
+    return settings.model_dump(mode="json", by_alias=True, exclude_unset=True)
+
+
+def _overridden(document: dict[str, Any], override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not all(key.split(".")):
+        raise UsageError(f"`{override}` is not an override. Write KEY=VALUE, as in `stages.pretrain.steps=100`.")
+
+    def put(block: Any, path: list[str]) -> Any:
+        # Copies on the way down, since YAML anchors let two stages share one block.
+        if not path:
+            return parse_yaml(text, f"The override `{override}`")
+        if not isinstance(block, dict | None):
+            raise UsageError(f"`{override}` cannot set `{path[0]}` inside {block!r}. Override that whole value.")
+        return {**(block or {}), path[0]: put((block or {}).get(path[0]), path[1:])}
+
+    return put(document, key.split("."))
+
+
+def _parse_stage(name: str, block: Any, kinds: Kinds, problems: Problems) -> StageSettings | None:
+    where = f"stages.{name}"
+    try:
+        check_name(name)
+    except ValueError as error:
+        problems.add(where, str(error))
+        return None
+    if not isinstance(block, dict | None):
+        problems.add(where, f"expected a mapping of settings, and found {block!r}")
+        return None
+    kind = str((block or {}).get("kind") or name)
+    if kind not in kinds:
+        problems.add(where, f"`{kind}` is no kind of stage; name one with `kind:`. {suggest(kind, kinds)}")
+        return None
+    return problems.validate(kinds[kind], {**(block or {}), "kind": kind}, where)
+
+
+def _wire(name: str, settings: StageSettings, outline: Outline, earlier: dict[str, Stage], problems: Problems) -> Stage:
+    where = f"stages.{name}"
+    inputs = {}
+    for role, need in settings.needs().items():
+        with problems.at(f"{where}.{role}"):
+            inputs[role] = _input(need, earlier, later=outline.stages.keys() - earlier.keys())
+    shape = Shape()
+    with problems.at(where):
+        known = {role: earlier[source].shape for role, source in inputs.items() if source in earlier}
+        shape = settings.shape(dict.fromkeys(settings.needs(), Shape()) | known)
+
+    resources = outline.resources.overlaid(settings.resources)
+    if resources.offload_optimizer and not resources.on_deepspeed:
+        problems.add("resources", "`offload_optimizer` needs the DeepSpeed engine")
+    if resources.engine == "deepspeed" and not find_spec("deepspeed"):
+        problems.add("resources", "DeepSpeed is not installed. Install it, or set `engine: torch`")
+    for key in settings.evaluate.model_fields_set & EVALUATIONS.keys():
+        if settings.product not in EVALUATIONS[key].fits:
+            problems.add(f"{where}.evaluate.{key}", f"does not fit what a {settings.kind} stage makes")
+    evaluations = evaluations_for(settings.product, outline.evaluate.overlaid(settings.evaluate))
+
+    stage = Stage(name, settings, inputs, shape, resources, evaluations, [])
+    metrics = stage.metrics() + [f"{other.name}.{metric}" for other in earlier.values() for metric in other.metrics()]
+    for text in settings.require:
+        with problems.at(f"{where}.require"):
+            stage.gates.append(parse_gate(text, metrics))
+    return stage
+
+
+def _input(need: Need, earlier: dict[str, Stage], later: set[str]) -> str:
+    if need.named is None:
+        for kind in need.default_kinds:
+            for stage in reversed(earlier.values()):
+                if stage.settings.kind == kind:
+                    return stage.name
+        raise UsageError(f"no {' or '.join(need.default_kinds)} stage comes before this one. Add one, or set this key")
+    if need.named in later:
+        raise UsageError(f"`{need.named}` does not come before this stage")
+    if need.named in earlier:
+        need.check(need.named, earlier[need.named].settings.product)
+    return need.named

@@ -1,0 +1,168 @@
+"""What every kind of stage declares. Subclasses import torch and Ray only inside the method that builds them."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from pipeline.data.account import MAX_BAD_ROWS
+from pipeline.data.layouts import Layout
+from pipeline.errors import UsageError
+from pipeline.recipe.resources import Resources
+from pipeline.recipe.sources import Data, Evaluate
+from pipeline.recipe.values import Cadence, Count, ModelReference, NonNegative, Positive, Settings, Share
+from pipeline.store.manifest import Product
+
+if TYPE_CHECKING:
+    from pipeline.runner.job import Assignment
+    from pipeline.store.manifest import Manifest
+    from pipeline.training.learner import Workbench
+    from pipeline.training.loop import Task
+
+# The size of model at which the default learning rates were tuned.
+_TUNED_PARAMETERS = 2.6e6
+_PRODUCTS = {"tokens": "a tokenized corpus", "base": "a base model", "chat": "a chat model", "reward": "a reward model"}
+
+
+@dataclass(frozen=True)
+class Need:
+    """An input of a stage."""
+
+    named: str | None  # What the recipe asks for, if anything.
+    accepts: tuple[Product, ...]  # Empty where anything with a tokenizer will do.
+    default_kinds: tuple[str, ...] = ()  # Otherwise the nearest earlier stage of the first of these that there is.
+
+    def check(self, name: str, product: Product) -> None:
+        if self.accepts and product not in self.accepts:
+            wanted = " or ".join(_PRODUCTS[each] for each in self.accepts)
+            raise UsageError(f"`{name}` is {_PRODUCTS[product]}, and this needs {wanted}.")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What can be told of a stage's result before anything runs."""
+
+    vocab_size: int | None = None
+    context: int | None = None
+    parameters: int | None = None
+
+
+class StageSettings(Settings):
+    revision: ClassVar[int]  # Raise it when the same settings come to mean another result, as when a default changes.
+    product: ClassVar[Product]
+    layout: ClassVar[Layout | None] = None  # What `data` is read as.
+    metrics: ClassVar[tuple[str, ...]] = ()  # What the stage itself reports, for gates to name.
+    # Left out of the settings' part of the fingerprint. Data and inputs enter it by content.
+    unfingerprinted: ClassVar[frozenset[str]] = frozenset(
+        {"kind", "data", "start", "max_bad_rows", "resources", "evaluate", "require"}
+        | {"checkpoint_every", "keep_checkpoints"}
+    )
+
+    kind: str
+    """By default the stage's name."""
+    resources: Resources = Resources()
+    """Laid over the recipe's."""
+    evaluate: Evaluate = Evaluate()
+    """Laid over the recipe's."""
+    require: Annotated[list[str], BeforeValidator(lambda raw: [raw] if isinstance(raw, str) else raw)] = Field([])
+    """Gates, such as `rankings.accuracy > 0.6`."""
+
+    def needs(self) -> dict[str, Need]:
+        """The stage's inputs, by the recipe key that names them."""
+        return {}
+
+    def decisive(self) -> dict[str, Any]:
+        """The settings that decide the result, where they differ from the defaults."""
+        return self.model_dump(mode="json", exclude=set(self.unfingerprinted), exclude_defaults=True)
+
+    def in_full(self) -> dict[str, Any]:
+        """The same, defaults included."""
+        return self.model_dump(mode="json", exclude=set(self.unfingerprinted))
+
+    def shape(self, inputs: Mapping[str, Shape]) -> Shape:
+        """What the stage will make. Raises UsageError if the settings do not suit the inputs."""
+        return Shape()
+
+
+class ReadsData(Settings):
+    data: Data
+    """A path, folder or glob; or `{source, columns}`; or a list of these."""
+    max_bad_rows: Share = MAX_BAD_ROWS
+    """The share of rows that may be unreadable before the run is refused."""
+
+
+class TaskSettings(StageSettings):
+    """A stage that runs as plain Ray tasks."""
+
+    @abstractmethod
+    def run(self, assignment: Assignment) -> Manifest:
+        """Write the artifact's files, and return the manifest that will commit them."""
+
+
+class TrainingSettings(StageSettings):
+    """A stage that runs in the training loop."""
+
+    metrics = ("loss", "grad_norm", "lr", "tokens_per_second")
+    tuned_lr: ClassVar[float]
+    lr_falloff: ClassVar[float]  # The default rate falls with this power of the model's size.
+    models: ClassVar[tuple[int, int]] = (1, 0)  # How many are trained, and how many frozen.
+    lengths: ClassVar[tuple[str, ...]] = ("steps", "epochs")
+
+    start: ModelReference | None = Field(None, alias="from")
+    """The model to start from: a stage, an artifact, a checkpoint, a folder or a Hub model."""
+    steps: Count | None = None
+    """Optimizer steps, or in PPO rollouts."""
+    epochs: Positive | None = None
+    """Passes over the data, in place of `steps`. The default is one."""
+    batch_size: Count = 32
+    """Rows in one step, over all workers."""
+    max_length: Count | None = None
+    """Tokens in a row. By default the model's context."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """Muon takes the hidden matrices, and leaves the rest to AdamW."""
+    lr: Positive | None = None
+    """The peak learning rate. By default it follows the model's size."""
+    weight_decay: NonNegative = 0.0
+    """On the hidden matrices."""
+    max_grad_norm: Positive = 1.0
+    """Gradients are clipped to this norm."""
+    checkpoint_every: Cadence | None = None
+    """Steps or a time. By default five minutes, or longer where that would cost over 5% of the time."""
+    keep_checkpoints: Count = 3
+    """How many of the latest are kept."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if len(given := [key for key in self.lengths if getattr(self, key) is not None]) > 1:
+            raise ValueError(f"give only one of {' and '.join(given)}; `{given[-1]}=null` in an override unsets it")
+        return self
+
+    def shape(self, inputs: Mapping[str, Shape]) -> Shape:
+        if context := inputs["from"].context:
+            self.row_length(context)
+        return inputs["from"]
+
+    def row_length(self, context: int) -> int:
+        if (self.max_length or 0) > context:
+            raise UsageError(f"`max_length` is {self.max_length}, and the model's context is only {context}.")
+        return self.max_length or context
+
+    def learning_rate(self, parameters: int) -> float:
+        return self.lr or self.tuned_lr * min(1.0, _TUNED_PARAMETERS / parameters) ** self.lr_falloff
+
+    def rows_to_train(self, rows: int) -> int:
+        """How many rows the whole stage takes from data that has so many."""
+        return self.steps * self.batch_size if self.steps else math.ceil((self.epochs or 1) * rows)
+
+    def shared_steps(self, bench: Workbench) -> int:
+        """How many steps a longer run would take in just the same way. The checkpoint after them is kept for it."""
+        return 0
+
+    @abstractmethod
+    def task(self, bench: Workbench) -> Task:
+        """Build what the loop will train."""

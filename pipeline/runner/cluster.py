@@ -1,0 +1,75 @@
+"""Connecting to Ray, or starting one that keeps to this machine. Import this only in the driver's process."""
+
+import os
+import secrets
+from pathlib import Path
+from unittest import mock
+
+from pipeline.errors import UsageError
+from pipeline.runner.placement import Node
+
+# Read by Ray, transformers and datasets as they are imported, here and in the workers.
+_EVERYWHERE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+}
+_EMBEDDED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what keeps Ray on 127.0.0.1.
+    "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_OBJECT_STORE_BYTES = 2**28
+# On a small machine a few more workers than cores is slow but useful, as in trying a resume on another number.
+_OVERSUBSCRIPTION = 2
+
+
+def connect(address: str | None, scratch: Path, workers: int) -> None:
+    """`workers` is the most that any stage asks for."""
+    os.environ.update(_EVERYWHERE)
+    if address:
+        _join(address)
+    else:
+        _start_embedded(scratch, workers)
+
+
+def _join(address: str) -> None:
+    if "://" in address:
+        raise UsageError(f"`--address` takes the HOST:PORT of a Ray head, or `auto`, and not {address}.")
+    import ray
+
+    try:
+        ray.init(address, runtime_env={"env_vars": _EVERYWHERE})
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise UsageError(f"Cannot reach Ray at {address}: {error}") from None
+
+
+def _start_embedded(scratch: Path, workers: int) -> None:
+    os.environ.update(_EMBEDDED, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    import ray
+    from ray._private.node import Node as RayNode
+    from ray._private.utils import get_num_cpus
+
+    cores = max(1, get_num_cpus())
+    # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, whose one remaining job
+    # is to ask the cloud metadata addresses where it is running. No setting turns that off.
+    with mock.patch.object(RayNode, "start_api_server"):
+        ray.init(
+            "local",
+            num_cpus=max(cores, min(workers, _OVERSUBSCRIPTION * cores)),
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _temp_dir=str(scratch),
+        )
+
+
+def nodes() -> list[Node]:
+    import ray
+
+    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [Node(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in alive]

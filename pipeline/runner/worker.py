@@ -1,0 +1,97 @@
+"""What each training worker does: for every stage, skip or train it, then evaluate it and check its gates."""
+
+import ctypes
+import gc
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+
+from pipeline.data.account import Account
+from pipeline.errors import LESS_MEMORY, BatonError, explained
+from pipeline.evaluation.evaluate import evaluate
+from pipeline.evaluation.subject import Subject
+from pipeline.inputs import Stored
+from pipeline.models.loading import Blueprint
+from pipeline.plan import missing_evaluations
+from pipeline.recipe.recipe import Stage
+from pipeline.recipe.stage import TrainingSettings
+from pipeline.runner.job import POLL_SECONDS, Assignment, Job
+from pipeline.store.manifest import Snapshot, refuse_damaged
+from pipeline.training.checkpoints import Checkpoints, faults_of
+from pipeline.training.learner import Workbench
+from pipeline.training.loop import train
+from pipeline.training.setup import automatic_precision
+from pipeline.world import World
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """glibc hands every large block back to the kernel, and then faults each page of the next one in again."""
+    if sys.platform == "linux":
+        with suppress(AttributeError, OSError):
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def carry_out(job: Job, stages: Sequence[Stage], world: World) -> None:
+    threads = torch.get_num_threads()
+    for stage in stages:
+        torch.set_num_threads(threads)  # A resumed stage takes its checkpoint's number.
+        try:
+            with explained():
+                _carry_out(job, stage, world)
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                raise BatonError(f"{stage.name} ran out of memory. {LESS_MEMORY}") from None
+            raise
+        gc.collect()
+
+
+def _carry_out(job: Job, stage: Stage, world: World) -> None:
+    assignment = world.decide(lambda: job.begin(stage))
+    while world.decide(assignment.must_wait):
+        time.sleep(POLL_SECONDS)
+    _set_determinism(stage.resources.deterministic)
+    artifact = world.decide(assignment.work.open) or _train(assignment, world)
+    _evaluate(assignment, artifact, world)
+    world.decide(lambda: job.settle(stage, artifact, time.time() - assignment.began))
+
+
+def _set_determinism(wanted: bool) -> None:
+    if wanted != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(wanted)
+    if wanted:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def _train(assignment: Assignment, world: World) -> Snapshot:
+    stage, origin = assignment.stage, assignment.origin
+    assert isinstance(stage.settings, TrainingSettings)
+    for each in assignment.inputs.values():
+        if isinstance(each, Stored):
+            refuse_damaged(each.name, faults_of(each.snapshot, world))
+    bench = Workbench(stage.settings, origin.seed, assignment.inputs, assignment.files, stage.resources, world)
+    return train(bench, Checkpoints(assignment.store, origin, stage.settings, world), assignment)
+
+
+def _evaluate(assignment: Assignment, artifact: Snapshot, world: World) -> None:
+    """From the committed files, so that what is measured is what is handed on."""
+    stage, store = assignment.stage, assignment.store
+    if not (missing := world.decide(lambda: missing_evaluations(stage, artifact, store))):
+        return
+    refuse_damaged(f"The stored {stage.name}", faults_of(artifact, world))
+    halved = world.device.type == "cuda" and automatic_precision(stage.resources, world.device) == "bf16"
+    blueprint = Blueprint(artifact.folder, artifact.manifest.product)
+    subject = Subject(blueprint, world, torch.bfloat16 if halved else torch.float32)
+    for evaluation in missing:
+        result = evaluate(evaluation, subject)
+        if world.leads:
+            result.replace(evaluation.place(store, artifact))
+            if result.account["dropped"] or result.account["cut"]:
+                assignment.notify(f"evaluate.{evaluation.name} {Account.from_json(result.account)}")

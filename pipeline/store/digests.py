@@ -1,0 +1,43 @@
+"""Digests of users' files. Those of large ones are remembered, so that a run with nothing to do stays quick."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from pipeline.data.files import DataFile
+from pipeline.errors import Damaged, UsageError
+from pipeline.store.manifest import Ingredient
+from pipeline.store.records import Record, digest_of, digest_of_file
+
+REMEMBER_FROM_BYTES = 2**25
+# A file may change again within one tick of a coarse file-system clock, and keep its times.
+_SETTLED_SECONDS = 2
+
+
+class Digest(Record):
+    sha256: str
+
+
+def content_digest(path: Path, store_root: Path) -> str:
+    try:
+        stat = path.stat()
+        if stat.st_size < REMEMBER_FROM_BYTES or time.time() - stat.st_ctime < _SETTLED_SECONDS:
+            return digest_of_file(path)
+        # A program can put back a file's modification time, but not its change time.
+        identity = digest_of([str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+        memo = store_root / "digests" / f"{identity}.json"
+        with suppress(Damaged):
+            if known := Digest.read(memo):
+                return known.sha256
+        digest = Digest(sha256=digest_of_file(path))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    with suppress(OSError):  # The store may be read-only.
+        digest.replace(memo)
+    return digest.sha256
+
+
+def data_ingredient(file: DataFile, store_root: Path) -> Ingredient:
+    """A data file by its content and by how it is read, wherever it lies."""
+    identity = [content_digest(file.path, store_root), file.container, file.columns]
+    return Ingredient(name=str(file.path), digest=digest_of(identity))

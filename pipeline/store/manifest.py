@@ -1,0 +1,119 @@
+"""What an artifact or a checkpoint holds, and what made it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from pipeline.errors import Damaged
+from pipeline.store.records import Record, digest_of, digest_of_file
+
+# Token shards, a model that continues text, one that answers, or one that scores.
+Product = Literal["tokens", "base", "chat", "reward"]
+Metrics = dict[str, float]
+Hex = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
+
+HISTORY = "metrics.jsonl"
+
+
+def _inside(name: str) -> str:
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        raise ValueError("a file's name may not lead out of its folder")
+    return name
+
+
+class Ingredient(Record):
+    """A data file or an earlier result. The digest identifies it, and the name is for people."""
+
+    name: str
+    digest: str
+    fingerprint: Hex | None = None  # Set, with `step` for a checkpoint, where it came from this store.
+    step: int | None = None
+
+
+class Origin(Record):
+    """All that decides a stage's result."""
+
+    kind: str
+    revision: int
+    seed: int
+    settings: dict[str, Any]  # Without those at their default, so that adding a setting leaves old results valid.
+    data: list[Ingredient]
+    inputs: dict[str, Ingredient]
+
+    def fingerprint(self, without: Iterable[str] = ()) -> str:
+        settings = {key: value for key, value in self.settings.items() if key not in without}
+        data = [file.digest for file in self.data]
+        inputs = {role: ingredient.digest for role, ingredient in self.inputs.items()}
+        return digest_of([self.kind, self.revision, self.seed, settings, data, inputs])[:32]
+
+
+class File(Record):
+    prefix: Hex
+    size: int
+    sha256: str
+
+
+class Manifest(Record):
+    origin: Origin
+    product: Product
+    prefix: Hex
+    files: dict[Annotated[str, AfterValidator(_inside)], File]
+    step: int | None = None
+    trunk: str | None = None  # On a checkpoint that a longer run of the same stage may go on from.
+    metrics: Metrics = Field(default_factory=dict)
+    details: dict[str, Any] = Field(default_factory=dict)
+    created: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+    @property
+    def digest(self) -> str:
+        """Identifies the content. The history is left out, as it holds timings."""
+        return digest_of({name: file.sha256 for name, file in self.files.items() if name != HISTORY})
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A committed artifact, checkpoint or part: its manifest, and where that lies."""
+
+    manifest: Manifest
+    location: Path
+    files_root: Path
+
+    @property
+    def fingerprint(self) -> str:
+        return self.files_root.parent.name
+
+    @property
+    def folder(self) -> Path:
+        return self.files_root / self.manifest.prefix
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.manifest.files.values())
+
+    def path(self, name: str) -> Path:
+        return self.files_root / self.manifest.files[name].prefix / name
+
+    def faults(self, names: Iterable[str] | None = None, *, checksums: bool = True) -> list[str]:
+        """What is wrong with these files, or with all of them."""
+        found = []
+        for name in self.manifest.files if names is None else names:
+            path, expected = self.path(name), self.manifest.files[name]
+            if not path.is_file():
+                found.append(f"{path} is missing")
+            elif path.stat().st_size != expected.size:
+                found.append(f"{path} has {path.stat().st_size} bytes, not {expected.size}")
+            elif checksums and digest_of_file(path) != expected.sha256:
+                found.append(f"{path} fails its checksum")
+        return found
+
+
+def refuse_damaged(name: str, faults: list[str]) -> None:
+    if faults:
+        raise Damaged(
+            f"{name} is damaged: {'; '.join(faults[:3])}. "
+            "Restore it from a copy, or run `baton verify --discard` and then the recipe, to make it anew."
+        )

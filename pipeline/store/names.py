@@ -1,0 +1,97 @@
+"""The names that people use for artifacts: NAME/STAGE:vN, :latest, :TAG and @STEP."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pipeline.errors import UsageError, suggest
+from pipeline.store.manifest import Hex, Snapshot
+from pipeline.store.records import Record
+
+NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"
+NAME_RULE = "use up to 100 letters, digits, `_`, `.` and `-`, and start with none of the last two"
+_REFERENCE = re.compile(rf"({NAME})/({NAME})(?::({NAME}))?(?:@([0-9]+))?")
+_VERSION = re.compile(r"v([0-9]+)")
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str
+    stage: str
+    label: str | None = None
+    step: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        if not (match := _REFERENCE.fullmatch(text)):
+            return None
+        name, stage, label, step = match.groups()
+        return cls(name, stage, label, int(step) if step else None)
+
+    def __str__(self) -> str:
+        label = f":{self.label}" if self.label else ""
+        return f"{self.name}/{self.stage}{label}" + ("" if self.step is None else f"@{self.step}")
+
+
+class Version(Record):
+    fingerprint: Hex
+    digest: str
+
+
+class Tag(Record):
+    version: int
+
+
+def check_tag(tag: str) -> None:
+    if not re.fullmatch(NAME, tag):
+        raise UsageError(f"`{tag}` cannot be a tag: {NAME_RULE}.")
+    if tag == "latest" or _VERSION.fullmatch(tag):
+        raise UsageError(f"`{tag}` cannot be a tag, as it reads as a version. Choose another.")
+
+
+@dataclass(frozen=True)
+class Series:
+    """The numbered versions of one stage of one recipe."""
+
+    root: Path
+
+    def reference(self, number: int) -> Reference:
+        return Reference(self.root.parent.name, self.root.name, f"v{number}")
+
+    def numbers(self) -> list[int]:
+        return sorted(int(path.stem[1:]) for path in self.root.glob("v[0-9]*.json"))
+
+    def version(self, number: int) -> Version | None:
+        return Version.read(self.root / f"v{number}.json")
+
+    def tags(self) -> dict[str, int]:
+        return {path.stem: tag.version for path in sorted(self.root.glob("tags/*.json")) if (tag := Tag.read(path))}
+
+    def find(self, artifact: Snapshot) -> int | None:
+        wanted = Version(fingerprint=artifact.fingerprint, digest=artifact.manifest.digest)
+        return next((number for number in reversed(self.numbers()) if self.version(number) == wanted), None)
+
+    def add(self, artifact: Snapshot) -> int:
+        """The artifact's number, which is the next free one unless it has one already."""
+        version = Version(fingerprint=artifact.fingerprint, digest=artifact.manifest.digest)
+        while True:
+            free = max(self.numbers(), default=0) + 1
+            if known := self.find(artifact):
+                return known
+            if version.create(self.root / f"v{free}.json"):
+                return free
+
+    def tag(self, tag: str, number: int) -> None:
+        Tag(version=number).replace(self.root / "tags" / f"{tag}.json")
+
+    def lookup(self, label: str | None) -> int:
+        numbers = self.numbers()
+        labels = {f"v{number}": number for number in numbers} | self.tags()
+        if numbers:
+            labels["latest"] = numbers[-1]
+        label = label or "latest"
+        if label not in labels:
+            stage = f"{self.root.parent.name}/{self.root.name}"
+            raise UsageError(f"{stage} has no version `{label}`. {suggest(label, labels)}")
+        return labels[label]

@@ -1,0 +1,163 @@
+"""One attempt at a recipe. Its workers report through these files, and are asked to stop through them."""
+
+import os
+import socket
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import psutil
+from pydantic import Field
+
+from pipeline.errors import Damaged
+from pipeline.store.manifest import Hex, Ingredient, Metrics
+from pipeline.store.records import Record
+
+RunState = Literal["running", "succeeded", "failed", "gated", "stopped"]
+StageState = Literal["pending", "running", "done", "cached", "failed", "gated", "stopped"]
+
+# A run that has not been heard from for this long is taken for dead, wherever it is.
+SILENCE_SECONDS = 60
+
+
+def _machine() -> str:
+    """Names the space in which process ids mean something. Containers on one host may each have their own."""
+    try:
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _birth(pid: int) -> float | None:
+    """Seconds from boot to a live process's start, which tells it from a later one with the same id."""
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time() - psutil.boot_time()
+    except psutil.Error:
+        return None
+
+
+class Header(Record):
+    recipe: dict[str, Any]  # With overrides applied and paths made absolute, so that `resume` needs no file.
+    stages: list[str]
+    outside: list[Ingredient] = Field(default_factory=list)  # What it takes from the store, which `gc` must leave.
+    until: str | None = None
+    tag: str | None = None
+    host: str = Field(default_factory=socket.gethostname)
+    machine: str = Field(default_factory=_machine)
+    pid: int = Field(default_factory=os.getpid)
+    birth: float | None = Field(default_factory=lambda: _birth(os.getpid()))
+
+
+class Pulse(Record):
+    state: RunState = "running"
+    error: str | None = None
+    time: float = Field(default_factory=time.time)
+
+
+class StageStatus(Record):
+    state: StageState = "pending"
+    artifact: str | None = None
+    path: str | None = None
+    step: int | None = None
+    steps: int | None = None
+    checkpoint_step: int | None = None
+    resumed_from: int | None = None
+    seconds: float | None = None
+    metrics: Metrics = Field(default_factory=dict)
+    fingerprint: Hex | None = None
+    notices: list[str] = Field(default_factory=list)
+
+    @property
+    def finished(self) -> bool:
+        return self.state in ("done", "cached")
+
+
+class RunStatus(Record):
+    name: str
+    run: str
+    state: RunState
+    error: str | None
+    logs: str
+    stages: dict[str, StageStatus]
+
+
+@dataclass(frozen=True)
+class Run:
+    root: Path
+
+    @classmethod
+    def begin(cls, folder: Path, header: Header) -> Self:
+        run = cls(folder / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:4]}")
+        run.logs.mkdir(parents=True)
+        run.beat()
+        header.create(run.root / "run.json")
+        return run
+
+    @property
+    def name(self) -> str:
+        return self.root.parent.name
+
+    @property
+    def id(self) -> str:
+        return self.root.name
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    def header(self) -> Header:
+        if header := Header.read(self.root / "run.json"):
+            return header
+        raise Damaged(f"{self.root / 'run.json'} is missing.")
+
+    def beat(self, state: RunState = "running", error: str | None = None) -> None:
+        Pulse(state=state, error=error).replace(self.root / "pulse.json")
+
+    def pulse(self) -> Pulse:
+        """The run's state as last written, corrected if the writer has since died."""
+        dead = Pulse(state="failed", error="The run was killed, or lost its machine. Run it again to resume.")
+        try:
+            pulse, header = Pulse.read(self.root / "pulse.json"), self.header()
+        except Damaged:  # Progress is not flushed to disk, so a power cut may tear it.
+            return dead
+        if pulse is None or pulse.state != "running":
+            return pulse or dead
+        if header.machine == _machine():
+            birth = _birth(header.pid)
+            if birth is None or header.birth is None or abs(birth - header.birth) > 1.5:
+                return dead
+        return pulse if time.time() - pulse.time < SILENCE_SECONDS else dead
+
+    def stage(self, name: str) -> StageStatus:
+        with suppress(Damaged):
+            return StageStatus.read(self.root / "stages" / f"{name}.json") or StageStatus()
+        return StageStatus()
+
+    def report(self, stage: str, **changes: Any) -> None:
+        self.stage(stage).model_copy(update=changes).replace(self.root / "stages" / f"{stage}.json")
+
+    def notify(self, stage: str, notice: str) -> None:
+        if notice not in (notices := self.stage(stage).notices):
+            self.report(stage, notices=[*notices, notice])
+
+    def ask_to_stop(self) -> None:
+        (self.root / "stop").touch()
+
+    def asked_to_stop(self) -> bool:
+        return (self.root / "stop").exists()
+
+    def status(self, pulse: Pulse | None = None) -> RunStatus:
+        pulse = pulse or self.pulse()
+        stages = {name: self.stage(name) for name in self.header().stages}
+        if pulse.state in ("failed", "stopped"):
+            for name, stage in stages.items():
+                if stage.state == "running":
+                    stages[name] = stage.model_copy(update={"state": pulse.state})
+        return RunStatus(
+            name=self.name, run=self.id, state=pulse.state, error=pulse.error, logs=str(self.logs), stages=stages
+        )

@@ -1,0 +1,104 @@
+"""A store's top level, and finding things in it by name."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from pipeline.errors import UsageError, suggest
+from pipeline.store.manifest import Snapshot
+from pipeline.store.names import Reference, Series
+from pipeline.store.runs import Header, Run
+from pipeline.store.work import Work, checkpoint_slot
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    @classmethod
+    def at(cls, uri: str | Path | None = None) -> Self:
+        """Opens nothing and creates nothing: folders appear when something is written."""
+        place = str(uri or os.environ.get("BATON_STORE") or "baton-store").removeprefix("file://")
+        if "://" in place:
+            raise UsageError(f"The store must be a folder on a local or shared disk, not {place.split('://')[0]}://.")
+        root = Path(place).expanduser().resolve()
+        if root.exists() and not root.is_dir():
+            raise UsageError(f"The store must be a folder, and {root} is a file.")
+        return cls(root)
+
+    def work(self, fingerprint: str) -> Work:
+        return Work(self.root / "work" / fingerprint)
+
+    def works(self) -> list[Work]:
+        return [Work(path) for path in sorted(self.root.glob("work/*/"))]
+
+    def series(self, name: str, stage: str) -> Series:
+        return Series(self.root / "names" / name / stage)
+
+    def all_series(self) -> list[Series]:
+        return [Series(path) for path in sorted(self.root.glob("names/*/*/"))]
+
+    def begin_run(self, name: str, header: Header) -> Run:
+        return Run.begin(self.root / "runs" / name, header)
+
+    def runs(self, name: str | None = None) -> list[Run]:
+        """Newest first."""
+        runs = (Run(path.parent) for path in self.root.glob("runs/*/*/run.json"))
+        return sorted((run for run in runs if name in (None, run.name)), key=lambda run: run.id, reverse=True)
+
+    def recipe_names(self) -> set[str]:
+        return {path.name for pattern in ("runs/*/", "names/*/") for path in self.root.glob(pattern)}
+
+    def latest_run(self, name: str | None = None) -> Run:
+        if runs := self.runs(name):
+            return runs[0]
+        if name and (names := self.recipe_names()):
+            raise UsageError(f"The store {self.root} has no run of `{name}`. {suggest(name, names)}")
+        raise UsageError(f"The store {self.root} has no runs. Start one with `baton run`, or give `--store`.")
+
+    def artifacts(self) -> Iterator[tuple[Reference, Snapshot]]:
+        for series in self.all_series():
+            for number in series.numbers():
+                if artifact := self.artifact(series, number):
+                    yield series.reference(number), artifact
+
+    def open(self, reference: Reference) -> tuple[Reference, Snapshot]:
+        """An artifact or a checkpoint, with its name made exact where it has a version."""
+        if reference.step is not None:
+            return reference, self._checkpoint(reference, reference.step)
+        series = self._known_series(reference)
+        number = series.lookup(reference.label)
+        if artifact := self.artifact(series, number):
+            return series.reference(number), artifact
+        raise UsageError(f"{series.reference(number)} has been discarded. Run its recipe to make it anew.")
+
+    def _known_series(self, reference: Reference) -> Series:
+        series = self.series(reference.name, reference.stage)
+        if not series.numbers():
+            wanted = f"{reference.name}/{reference.stage}"
+            known = [f"{each.root.parent.name}/{each.root.name}" for each in self.all_series()]
+            raise UsageError(f"The store {self.root} has no artifact of {wanted}. {suggest(wanted, known)}")
+        return series
+
+    def artifact(self, series: Series, number: int) -> Snapshot | None:
+        version = series.version(number)
+        artifact = self.work(version.fingerprint).open() if version else None
+        return artifact if artifact and version and artifact.manifest.digest == version.digest else None
+
+    def _checkpoint(self, reference: Reference, step: int) -> Snapshot:
+        work = self._work_of(reference)
+        if checkpoint := work.open(checkpoint_slot(step)):
+            return checkpoint
+        steps = ", ".join(map(str, work.checkpoint_steps())) or "none"
+        raise UsageError(f"{replace(reference, step=None)} has no checkpoint at step {step}. Those kept: {steps}.")
+
+    def _work_of(self, reference: Reference) -> Work:
+        """With no version named, the stage as it last ran, finished or not."""
+        if reference.label is None:
+            for run in self.runs(reference.name):
+                if fingerprint := run.stage(reference.stage).fingerprint:
+                    return self.work(fingerprint)
+        _, artifact = self.open(replace(reference, step=None))
+        return self.work(artifact.fingerprint)

@@ -1,0 +1,160 @@
+"""Committing the learners to the store, and finding the checkpoint to go on from."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pipeline.errors import Damaged
+from pipeline.provenance import environment
+from pipeline.recipe.stage import TrainingSettings
+from pipeline.recipe.values import seconds_in
+from pipeline.store import Store
+from pipeline.store.manifest import HISTORY, Manifest, Metrics, Origin, Snapshot
+from pipeline.store.work import ARTIFACT, Work, checkpoint_slot, new_prefix
+from pipeline.training import state
+from pipeline.training.learner import MAIN, Workbench, folder_of
+from pipeline.world import World
+
+DEFAULT_SECONDS = 300
+MAX_OVERHEAD = 0.05
+
+
+class Cadence:
+    """When the next checkpoint is due."""
+
+    def __init__(self, every: int | str | None, clock: Callable[[], float] = time.monotonic) -> None:
+        self._every, self._clock = every, clock
+        self._last, self._cost = clock(), 0.0
+
+    def due(self, step: int) -> bool:
+        if isinstance(self._every, int):
+            return step % self._every == 0
+        wait = seconds_in(self._every) if self._every else max(DEFAULT_SECONDS, self._cost / MAX_OVERHEAD)
+        return self._clock() - self._last >= wait
+
+    def saved(self, cost: float) -> None:
+        self._last, self._cost = self._clock(), cost
+
+
+def faults_of(snapshot: Snapshot, world: World) -> list[str]:
+    """Check every checksum, with the ranks sharing the reading."""
+    shares = world.gather(snapshot.faults(world.share(sorted(snapshot.manifest.files))))
+    return [fault for share in shares for fault in share]
+
+
+def read_history(checkpoint: Snapshot | None) -> list[Metrics]:
+    return [json.loads(line) for line in checkpoint.path(HISTORY).read_text().splitlines()] if checkpoint else []
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    store: Store
+    origin: Origin
+    settings: TrainingSettings
+    world: World
+
+    @property
+    def work(self) -> Work:
+        return self.store.work(self.origin.fingerprint())
+
+    @property
+    def _trunk(self) -> str:
+        """What this run has in common with any that differs from it in length alone."""
+        return self.origin.fingerprint(without=self.settings.lengths)
+
+    def latest(self, shared_until: int, warn: Callable[[str], None]) -> Snapshot | None:
+        """The last whole checkpoint: this run's own, or one that a shorter run took by step `shared_until`."""
+        for work, slot in self.world.decide(lambda: self._candidates(shared_until)):
+            checkpoint, faults = self.world.decide(lambda: _try_open(work, slot))  # noqa: B023
+            faults = faults_of(checkpoint, self.world) if checkpoint else faults
+            if checkpoint and not faults:
+                return checkpoint
+            if faults and self.world.leads:
+                step = int(slot.rpartition("/")[2])
+                warn(f"The checkpoint at step {step} is damaged, so an earlier one is used: {faults[0]}")
+                # Frees the slot for when training gets there again. The files stay until `gc`.
+                work.location(slot).unlink(missing_ok=True)
+        return None
+
+    def _candidates(self, shared_until: int) -> list[tuple[Work, str]]:
+        own = [(step, True, self.work) for step in self.work.checkpoint_steps()]
+        shared = [(step, False, work) for work, step in self._trunks() if step <= shared_until] if shared_until else []
+        ranked = sorted(own + shared, key=lambda candidate: candidate[:2], reverse=True)
+        return [(work, checkpoint_slot(step)) for step, _, work in ranked]
+
+    def _trunks(self) -> Iterator[tuple[Work, int]]:
+        for work in self.store.works():
+            for step in work.checkpoint_steps() if work != self.work else ():
+                checkpoint, _ = _try_open(work, checkpoint_slot(step))
+                if checkpoint and checkpoint.manifest.trunk == self._trunk:
+                    yield work, step
+
+    def save(self, bench: Workbench, history: list[Metrics], task_state: dict[str, Any], *, trunk: bool) -> None:
+        """Everything that the next step depends on, under one manifest."""
+        updates = {name: learner.engine.optimizer.updates for name, learner in bench.learners.items()}
+        details = {"updates": updates, "task": task_state}
+        slot = checkpoint_slot(len(history))
+        self._commit(slot, bench, history, metrics=history[-1], details=details, trunk=self._trunk if trunk else None)
+        if self.world.leads:
+            self._prune()
+
+    def hand_on(self, bench: Workbench, history: list[Metrics], metrics: Metrics, details: dict[str, Any]) -> Snapshot:
+        """The artifact: the main learner's weights alone."""
+        return self._commit(ARTIFACT, bench, history, metrics=metrics, details=details)
+
+    def _commit(
+        self, slot: str, bench: Workbench, history: list[Metrics], details: dict[str, Any], **fields: Any
+    ) -> Snapshot:
+        assert bench.setup
+        with self.work.draft(self.world.decide(new_prefix)) as draft:
+            tensors = []
+            for name in [MAIN] if slot == ARTIFACT else bench.learners:
+                engine, folder = bench.learners[name].engine, draft.folder / folder_of(name)
+                tensors += state.weight_files(engine, folder)
+                tensors += [] if slot == ARTIFACT else state.optimizer_files(engine, folder)
+            written = state.write(tensors, self.world)
+            if self.world.leads:
+                (draft.folder / HISTORY).write_text("".join(json.dumps(step) + "\n" for step in history))
+                written += [path for path in draft.folder.rglob("*") if path.suffix != ".safetensors"]
+            files = {name: file for share in self.world.gather(draft.seal(written)) for name, file in share.items()}
+
+        gpu = torch.cuda.get_device_name(self.world.device) if self.world.device.type == "cuda" else None
+        details = details | {
+            "setup": bench.setup.model_dump(),
+            "settings": self.settings.in_full(),
+            "environment": environment(gpu),
+            "parameters": bench.learners[MAIN].engine.blueprint.parameters,
+        }
+        if bench.account:
+            details["account"] = bench.account.as_json()
+        manifest = Manifest(
+            origin=self.origin,
+            product=self.settings.product,
+            prefix=draft.prefix,
+            files=dict(sorted(files.items())),
+            step=len(history),
+            details=details,
+            **fields,
+        )
+        return self.world.decide(lambda: self.work.commit(slot, manifest))
+
+    def _prune(self) -> None:
+        ordinary = []
+        for slot in map(checkpoint_slot, self.work.checkpoint_steps()):
+            with suppress(Damaged):
+                if (checkpoint := self.work.open(slot)) and not checkpoint.manifest.trunk:
+                    ordinary.append(slot)
+        for slot in ordinary[: -self.settings.keep_checkpoints]:
+            self.work.remove(slot)
+
+
+def _try_open(work: Work, slot: str) -> tuple[Snapshot | None, list[str]]:
+    try:
+        return work.open(slot), []
+    except Damaged as error:
+        return None, [str(error)]

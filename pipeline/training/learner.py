@@ -1,0 +1,137 @@
+"""A model in training, and the bench on which a stage builds one."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from pipeline.data.account import Account
+from pipeline.data.examples import read_examples
+from pipeline.data.files import DataFile
+from pipeline.inputs import Input
+from pipeline.models.loading import Blueprint
+from pipeline.recipe.resources import Resources
+from pipeline.recipe.stage import ReadsData, TrainingSettings
+from pipeline.store.manifest import Metrics, Snapshot
+from pipeline.training import state
+from pipeline.training.engine import Engine, Rule, TorchEngine
+from pipeline.training.setup import Setup, choose_setup
+from pipeline.world import World
+
+T = TypeVar("T")
+
+# The learner that a stage hands on. Its files are at the top of a checkpoint, and any other's in a folder of its name.
+MAIN = "model"
+
+# Sums over some rows. `loss` is minimised, and the others are logged.
+Sums = Mapping[str, Tensor]
+
+
+class Learner:
+    def __init__(self, engine: Engine, peak_lr: float, micro_batch: int) -> None:
+        self.engine, self.peak_lr, self.micro_batch = engine, peak_lr, micro_batch
+        self.lr = peak_lr
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        return self.engine(*arguments)
+
+    def update(self, batch: Sequence[T], loss: Callable[[Sequence[T]], Sums], count: int) -> Metrics:
+        """One optimizer step on a global batch, whose sums are all divided by `count`.
+
+        So the gradient is the same however the batch is split among ranks and passes.
+        """
+        engine, totals = self.engine, torch.zeros((), device=self.engine.world.device)
+        for rows in engine.world.micro_batches(batch, self.micro_batch):
+            sums = loss(rows)
+            engine.backward(sums["loss"] / count)
+            totals = totals + torch.stack([value.detach().float() for value in sums.values()])
+        engine.optimizer.updates += 1
+        for group in engine.optimizer.param_groups:
+            group["lr"] = self.lr
+        grad_norm = engine.step()
+        means = dict(zip(sums, (engine.world.sum(totals) / count).tolist(), strict=True))
+        for what, value in (("loss", means["loss"]), ("gradient", grad_norm)):
+            if not math.isfinite(value):
+                raise state.NotFinite(f"the {what} is not finite")
+        return means | {"grad_norm": grad_norm}
+
+    @torch.no_grad()
+    def map(self, function: Callable[[Sequence[T]], Sequence[Any]], items: Sequence[T]) -> list[Any]:
+        """Inference over all ranks, in passes of the size that training takes."""
+        return self.engine.world.map(function, items, self.micro_batch)
+
+
+@dataclass
+class Workbench:
+    """What a stage builds its task from. Learners come from the checkpoint, if there is one, without its knowing."""
+
+    settings: TrainingSettings
+    seed: int
+    inputs: Mapping[str, Input]
+    files: list[DataFile]
+    resources: Resources
+    world: World
+    checkpoint: Snapshot | None = None
+    learners: dict[str, Learner] = field(default_factory=dict)
+    account: Account | None = None
+    setup: Setup | None = None
+
+    def examples(self, encode: Callable[[Any], tuple[T, bool]]) -> list[T]:
+        """The stage's data, encoded by all ranks together."""
+        assert isinstance(self.settings, ReadsData)
+        assert self.settings.layout
+        examples, self.account = read_examples(self.files, self.settings.layout, encode, self.world)
+        self.account.check(self.settings.max_bad_rows)
+        return examples
+
+    def learner(self, blueprint: Blueprint, row_tokens: int, name: str = MAIN, lr: float | None = None) -> Learner:
+        """`row_tokens` is the most that one row of a batch can hold."""
+        if self.checkpoint:
+            blueprint = blueprint.restored(self.checkpoint.folder / folder_of(name))
+        setup = self.setup = self.setup or self._choose_setup(blueprint, row_tokens)
+        rule = Rule(self.settings.optimizer, self.settings.weight_decay, self.settings.max_grad_norm)
+        engine = _engine_class(setup)(blueprint, rule, setup, self.resources, self.world)
+        state.load_weights(engine)
+        if self.checkpoint:
+            state.load_optimizer(engine, blueprint.folder)
+            engine.optimizer.updates = self.checkpoint.manifest.details["updates"][name]
+        self.learners[name] = Learner(
+            engine, lr or self.settings.learning_rate(blueprint.parameters), setup.micro_batch
+        )
+        return self.learners[name]
+
+    def frozen(self, blueprint: Blueprint) -> Any:
+        """A whole copy on every rank, in the learners' precision."""
+        assert self.setup
+        return blueprint.frozen(self.setup.dtype, self.world.device)
+
+    def close(self) -> None:
+        for learner in self.learners.values():
+            learner.engine.close()
+        self.learners.clear()
+
+    def _choose_setup(self, blueprint: Blueprint, row_tokens: int) -> Setup:
+        def choose() -> Setup:
+            setup = choose_setup(self.resources, self.world, blueprint.config, blueprint.parameters, row_tokens)
+            if self.checkpoint:
+                return setup.following(Setup(**self.checkpoint.manifest.details["setup"]), self.resources)
+            return setup
+
+        setup = self.world.decide(choose)
+        torch.set_num_threads(setup.threads)
+        return setup
+
+
+def folder_of(learner: str) -> str:
+    return "" if learner == MAIN else learner
+
+
+def _engine_class(setup: Setup) -> type[Engine]:
+    if setup.engine == "torch":
+        return TorchEngine
+    from pipeline.training.zero import ZeroEngine
+
+    return ZeroEngine

@@ -1,0 +1,55 @@
+"""The mathematics of PPO (Schulman et al., 2017) on text (Ziegler et al., 2019).
+
+Shapes: B episodes, T tokens in the longest reply. `mask` is true on real tokens, which come first in each row.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
+    """A penalty on every token for leaving the reference, and the reply's score on its last."""
+    rewards = -kl_coef * kl * mask
+    rewards[torch.arange(len(mask)), mask.sum(1) - 1] += scores
+    return rewards
+
+
+def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
+    """Generalised advantage estimates. Nothing is worth anything after an episode's last token."""
+    values = values * mask
+    next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
+    advantages = (rewards + gamma * next_values - values) * mask
+    for t in reversed(range(mask.shape[1] - 1)):
+        advantages[:, t] += gamma * lam * advantages[:, t + 1]
+    return advantages
+
+
+def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
+    real = advantages[mask]
+    return (advantages - real.mean()) * torch.rsqrt(real.var(correction=0) + 1e-8) * mask
+
+
+def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """For each token. Moving the ratio beyond 1 +- clip earns nothing more."""
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """For each token."""
+    clipped = old_values + (values - old_values).clamp(-clip, clip)
+    return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
+
+
+@dataclass
+class KLController:
+    """Raises the coefficient while the KL is above its target, and lowers it while below. With none, it is fixed."""
+
+    coef: float
+    target: float | None
+    gain: float = 0.1
+
+    def update(self, kl: float) -> None:
+        if self.target:
+            self.coef *= 1 + self.gain * min(max(kl / self.target - 1, -0.2), 1.0)

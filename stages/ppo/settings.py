@@ -1,0 +1,87 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Self
+
+from pydantic import model_validator
+
+from pipeline.errors import UsageError
+from pipeline.recipe.stage import Need, ReadsData, Shape, TrainingSettings
+from pipeline.recipe.values import Count, ModelReference, NonNegative, Positive, Share
+
+if TYPE_CHECKING:
+    from pipeline.training.learner import Workbench
+    from pipeline.training.loop import Task
+
+
+class PPOSettings(ReadsData, TrainingSettings):
+    revision = 1
+    product = "chat"
+    layout = "prompts"
+    metrics = (
+        *TrainingSettings.metrics,
+        *("episodes_per_second", "score", "kl", "kl_coef", "entropy", "length", "eos_share"),
+        *("clip_fraction", "ratio_gap", "value_loss"),
+    )
+    unfingerprinted = TrainingSettings.unfingerprinted | {"reward"}
+    tuned_lr, lr_falloff = 1e-4, 0.6
+    models = (2, 2)
+
+    reward: ModelReference | None = None
+    """The reward model. By default the nearest earlier reward stage."""
+    batch_size: Count = 64
+    """Episodes in one rollout, over all workers."""
+    max_new_tokens: Count | None = None
+    """The longest reply. By default half of `max_length`, up to 512."""
+    temperature: Positive = 1.0
+    """For the rollouts, and so for the policy and the reference alike."""
+    kl_target: Positive | None = None
+    """Steer the KL coefficient toward so many nats a reply. The default is 6."""
+    kl_coef: NonNegative | None = None
+    """A fixed KL coefficient, in place of `kl_target`."""
+    unfinished_penalty: NonNegative = 1.0
+    """Taken from the score of a reply that does not end, in standard deviations of the reward."""
+    ppo_epochs: Count = 2
+    """Passes over each rollout."""
+    mini_batches: Count = 2
+    """Updates in each pass."""
+    clip: Positive = 0.2
+    """How far the probability ratio may move."""
+    value_clip: Positive = 0.2
+    """How far a value may move."""
+    gamma: Share = 1.0
+    """The discount."""
+    gae_lambda: Share = 0.95
+    """Trades the advantages' bias for variance."""
+    critic_lr: Positive | None = None
+    """By default the policy's."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.kl_target is not None and self.kl_coef is not None:
+            raise ValueError("give only one of kl_target and kl_coef; `kl_target=null` in an override unsets it")
+        if self.mini_batches > self.batch_size:
+            raise ValueError(f"{self.batch_size} episodes do not make {self.mini_batches} mini-batches")
+        return self
+
+    def needs(self) -> dict[str, Need]:
+        return {
+            "from": Need(self.start, ("base", "chat"), ("sft", "pretrain")),
+            "reward": Need(self.reward, ("reward",), ("reward",)),
+        }
+
+    def shape(self, inputs: Mapping[str, Shape]) -> Shape:
+        if context := inputs["from"].context:
+            self.reply_length(context)
+        return inputs["from"]
+
+    def reply_length(self, context: int) -> int:
+        room = self.row_length(context)
+        if (self.max_new_tokens or 0) >= room:
+            raise UsageError(f"`max_new_tokens` is {self.max_new_tokens}, which leaves none of {room} for the prompt.")
+        return self.max_new_tokens or min(room // 2, 512)
+
+    def task(self, bench: Workbench) -> Task:
+        from stages.ppo.task import PPO
+
+        return PPO(self, bench)

@@ -1,0 +1,146 @@
+"""PPO against a reward model. One step is a rollout, and a few passes of updates on it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from pipeline.data.examples import fitting_prompt
+from pipeline.data.order import permutation
+from pipeline.data.rows import Prompt
+from pipeline.models.loading import Blueprint
+from pipeline.store.manifest import Metrics
+from pipeline.training.batches import Batches
+from pipeline.training.learner import Sums, Workbench
+from pipeline.training.loop import Summary, Task
+from pipeline.training.schedule import Schedule
+from stages.ppo.objectives import KLController, clipped_policy_loss, clipped_value_loss, gae, token_rewards, whiten
+from stages.ppo.rollout import Actors, Judge, Opening, Rollout
+from stages.ppo.settings import PPOSettings
+
+_KL_TARGET, _FIRST_KL_COEF = 6.0, 0.2
+_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Experience:
+    rollout: Rollout
+    advantages: Tensor
+    returns: Tensor
+
+
+class PPO(Task):
+    def __init__(self, settings: PPOSettings, bench: Workbench) -> None:
+        self.settings, self.seed = settings, bench.seed
+        start = Blueprint(bench.inputs["from"].folder(), "chat")
+        reward = Blueprint(bench.inputs["reward"].folder(), "reward")
+        max_new_tokens = settings.reply_length(start.context)
+        room = settings.row_length(start.context) - max_new_tokens
+
+        def encode(row: Prompt) -> tuple[Opening, bool]:
+            return Opening(row.prompt, fitting_prompt(start.chat, row.prompt, room)), False
+
+        self.prompts = Batches(bench.examples(encode), settings, bench.seed, lambda opening: len(opening.ids))
+        self.schedule = Schedule(self.prompts.steps, warmup=min(self.prompts.steps // 20, 20), decay=0.2)
+        longest = self.prompts.longest + max_new_tokens
+        self.policy = bench.learner(start, longest)
+        critic = _critic_from(start, reward, longest, bench.seed)
+        self.critic = bench.learner(critic, longest, "critic", settings.critic_lr or self.policy.peak_lr)
+        reference, judge = bench.frozen(start), Judge(reward, bench)
+        self.actors = Actors(self.policy, self.critic, reference, judge, settings.temperature, max_new_tokens)
+        if settings.kl_coef is None:
+            self.kl = KLController(_FIRST_KL_COEF, settings.kl_target or _KL_TARGET)
+        else:
+            self.kl = KLController(settings.kl_coef, None)
+
+    def step(self, step: int) -> Metrics:
+        settings = self.settings
+        rollout = self.actors.roll_out(self.prompts.at(step), (self.seed, "rollout", step))
+        mask = rollout.mask
+
+        kl = rollout.logprobs - rollout.reference_logprobs
+        scores = rollout.scores - settings.unfinished_penalty * ~rollout.finished
+        rewards = token_rewards(scores, kl, mask, self.kl.coef)
+        advantages = gae(rewards, rollout.values, mask, settings.gamma, settings.gae_lambda)
+        experience = Experience(rollout, whiten(advantages, mask), returns=advantages + rollout.values)
+
+        policy_updates, critic_updates = [], []
+        for episodes in self.mini_batches(step, len(mask)):
+            tokens = int(mask[episodes].sum())
+            policy_updates.append(self.policy.update(episodes, partial(self.policy_loss, experience), tokens))
+            critic_updates.append(self.critic.update(episodes, partial(self.value_loss, experience), tokens))
+
+        metrics = {
+            key: fmean(update[key] for update in policy_updates) for key in ("loss", "grad_norm", "clip_fraction")
+        }
+        metrics |= {
+            "value_loss": fmean(update["loss"] for update in critic_updates),
+            # Before the first update the ratio should be 1. What is left is rounding between decoding and training.
+            "ratio_gap": policy_updates[0]["ratio_gap"],
+            "score": float(rollout.scores.mean()),
+            "kl": float(kl.sum(1).mean()),
+            "kl_coef": self.kl.coef,
+            "entropy": float(rollout.entropies[mask].mean()),
+            "length": float(mask.sum(1).float().mean()),
+            "eos_share": float(rollout.finished.float().mean()),
+            "episodes": len(mask),
+            "tokens": sum(len(row.ids) for row in rollout.rows),
+        }
+        self.kl.update(metrics["kl"])
+        return metrics
+
+    def mini_batches(self, step: int, episodes: int) -> Iterator[list[int]]:
+        for epoch in range(self.settings.ppo_epochs):
+            shuffled = permutation((self.seed, "mini-batches", step, epoch), episodes)
+            for part in np.array_split(shuffled, min(self.settings.mini_batches, episodes)):
+                yield sorted(part.tolist())
+
+    def policy_loss(self, experience: Experience, episodes: Sequence[int]) -> Sums:
+        rollout, clip = experience.rollout, self.settings.clip
+        logprobs = self.policy([rollout.rows[index] for index in episodes], self.settings.temperature)
+        old_logprobs, advantages = _tokens_of(episodes, rollout, logprobs, rollout.logprobs, experience.advantages)
+        ratio = (logprobs - old_logprobs).exp()
+        gap = (ratio.detach() - 1).abs()
+        loss = clipped_policy_loss(ratio, advantages, clip)
+        return {"loss": loss.sum(), "clip_fraction": (gap > clip).sum(), "ratio_gap": gap.sum()}
+
+    def value_loss(self, experience: Experience, episodes: Sequence[int]) -> Sums:
+        rollout = experience.rollout
+        values = self.critic([rollout.rows[index] for index in episodes])
+        old_values, returns = _tokens_of(episodes, rollout, values, rollout.values, experience.returns)
+        return {"loss": clipped_value_loss(values, old_values, returns, self.settings.value_clip).sum()}
+
+    def state(self) -> dict[str, Any]:
+        return {"kl_coef": self.kl.coef}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.kl.coef = state["kl_coef"]
+
+    def finish(self) -> Summary:
+        """The same prompts answered before and after, on the same noise."""
+        actors, first = self.actors, self.prompts.at(1)
+        openings = [first[index] for index in permutation((self.seed, "samples"), len(first))[:_SAMPLES]]
+        before = actors.sample(actors.reference, openings, (self.seed, "samples"))
+        after = actors.sample(self.policy.engine.unsharded(), openings, (self.seed, "samples"))
+        samples = [
+            {"prompt": opening.messages[-1]["content"], "before": actors.text(old), "after": actors.text(new)}
+            for opening, old, new in zip(openings, before, after, strict=True)
+        ]
+        return Summary(details={"samples": samples})
+
+
+def _critic_from(policy: Blueprint, reward: Blueprint, longest: int, seed: int) -> Blueprint:
+    """The reward model, if it can read the policy's tokens. Otherwise the policy's trunk, under a new head."""
+    if reward.chat.tokenizer.get_vocab() == policy.chat.tokenizer.get_vocab() and reward.context >= longest:
+        return reward
+    return Blueprint(policy.folder, "reward", new_head=True, seed=seed)
+
+
+def _tokens_of(episodes: Sequence[int], rollout: Rollout, like: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """These episodes' real tokens from [B, T] tensors, in the order and on the device of a network's output."""
+    rows = list(episodes)
+    return [tensor[rows][rollout.mask[rows]].to(like.device) for tensor in tensors]

@@ -1,0 +1,65 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal
+
+from pipeline.errors import UsageError
+from pipeline.models.architecture import Architecture
+from pipeline.recipe.stage import Need, Shape, TrainingSettings
+from pipeline.recipe.values import Count, ModelReference, NonNegative, Share, Whole
+
+if TYPE_CHECKING:
+    from pipeline.training.learner import Workbench
+    from pipeline.training.loop import Task
+
+
+class PretrainSettings(TrainingSettings):
+    revision = 1
+    product = "base"
+    metrics = (*TrainingSettings.metrics, "held_out_loss")
+    unfingerprinted = TrainingSettings.unfingerprinted | {"corpus"}
+    lengths = ("steps", "epochs", "tokens")
+    tuned_lr, lr_falloff = 6e-3, 0.3
+
+    corpus: ModelReference | None = None
+    """A tokenize stage or artifact. By default the nearest earlier one."""
+    model: Architecture = Architecture()
+    """The shape of a new model. With `from`, that model decides."""
+    tokens: Count | None = None
+    """How many to train on, such as `10B`, in place of `steps`."""
+    optimizer: Literal["adamw", "muon"] = "muon"
+    """Muon takes the hidden matrices, and leaves the rest to AdamW."""
+    weight_decay: NonNegative = 0.1
+    """On the hidden matrices."""
+    warmup_steps: Whole = 20
+    """A fixed number, so that a longer run begins as a shorter one did."""
+    decay: Share = 0.4
+    """The share of the steps over which the rate falls to zero."""
+
+    def needs(self) -> dict[str, Need]:
+        needs = {"corpus": Need(self.corpus, ("tokens",), ("tokenize",))}
+        return needs | ({"from": Need(self.start, ("base", "chat"))} if self.start else {})
+
+    def shape(self, inputs: Mapping[str, Shape]) -> Shape:
+        if self.start:
+            return super().shape(inputs)
+        self.row_length(self.model.context)
+        vocab_size = inputs["corpus"].vocab_size
+        return Shape(vocab_size, self.model.context, self.model.parameters(vocab_size) if vocab_size else None)
+
+    def steps_for(self, samples: int, length: int) -> int:
+        if not samples:
+            raise UsageError(f"No shard of the corpus has {length + 1} tokens. Add text, or lower `max_length`.")
+        wanted = math.ceil(self.tokens / length) if self.tokens else self.rows_to_train(samples)
+        return math.ceil(wanted / self.batch_size)
+
+    def shared_steps(self, bench: Workbench) -> int:
+        from stages.pretrain.task import Course
+
+        return Course(self, bench).schedule.last_undecayed
+
+    def task(self, bench: Workbench) -> Task:
+        from stages.pretrain.task import Pretraining
+
+        return Pretraining(self, bench)

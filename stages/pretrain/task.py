@@ -1,0 +1,70 @@
+"""Next-token prediction on a corpus that has been laid end to end and cut into sequences."""
+
+from collections.abc import Sequence
+
+from pipeline.data.order import Order
+from pipeline.data.shards import HELD_OUT, TRAIN, Shards
+from pipeline.errors import UsageError
+from pipeline.inputs import Stored
+from pipeline.models.loading import Blueprint, load_chat
+from pipeline.models.networks import Row, by_row
+from pipeline.store.manifest import Metrics
+from pipeline.training.learner import Sums, Workbench
+from pipeline.training.loop import Summary, Task
+from pipeline.training.schedule import Schedule
+from stages.pretrain.settings import PretrainSettings
+
+Sample = tuple[int, int]  # A shard, and a place in it.
+
+_HELD_OUT_TOKENS = 2**17
+
+
+class Course:
+    """The model, the corpus and the schedule: all that can be known without building an engine."""
+
+    def __init__(self, settings: PretrainSettings, bench: Workbench) -> None:
+        corpus = bench.inputs["corpus"]
+        assert isinstance(corpus, Stored)
+        if settings.start:
+            self.blueprint = Blueprint(bench.inputs["from"].folder(), "base")
+            _check_vocabulary(self.blueprint, corpus)
+        else:
+            config = settings.model.config(corpus.snapshot.manifest.details["vocab_size"])
+            self.blueprint = Blueprint(corpus.folder(), "base", new=config, seed=bench.seed)
+        self.length = settings.row_length(self.blueprint.context)
+        self.train = Shards.of(corpus.snapshot, TRAIN, self.length)
+        self.held_out = Shards.of(corpus.snapshot, HELD_OUT, self.length)
+        steps = settings.steps_for(sum(self.train.sizes), self.length)
+        self.schedule = Schedule(steps, settings.warmup_steps, settings.decay)
+
+
+def _check_vocabulary(model: Blueprint, corpus: Stored) -> None:
+    if load_chat(corpus.folder()).tokenizer.get_vocab() != model.chat.tokenizer.get_vocab():
+        raise UsageError(
+            f"{corpus.name} was tokenized with another vocabulary than the model in `from` has. "
+            "Give the tokenize stage that model as its `tokenizer`."
+        )
+
+
+class Pretraining(Task):
+    def __init__(self, settings: PretrainSettings, bench: Workbench) -> None:
+        self.course = Course(settings, bench)
+        self.schedule = self.course.schedule
+        self.batch_size = settings.batch_size
+        self.order = Order(self.course.train.sizes, bench.seed)
+        self.model = bench.learner(self.course.blueprint, self.course.length)
+
+    def step(self, step: int) -> Metrics:
+        batch = self.order.batch(step, self.batch_size, self.schedule.steps * self.batch_size)
+        tokens = len(batch) * self.course.length
+        return self.model.update(batch, self.loss, tokens) | {"tokens": tokens}
+
+    def loss(self, samples: Sequence[Sample]) -> Sums:
+        return {"loss": self.model([Row.continuing(self.course.train.read(*sample)) for sample in samples])}
+
+    def finish(self) -> Summary:
+        shards, order = self.course.held_out, Order(self.course.held_out.sizes, 0)
+        samples = order.batch(1, max(1, _HELD_OUT_TOKENS // self.course.length), order.epoch)
+        rows = [Row.continuing(shards.read(*sample)) for sample in samples]
+        logprobs = self.model.map(lambda batch: by_row(self.model(batch, 1.0), batch), rows)
+        return Summary({"held_out_loss": -sum(float(each.mean()) for each in logprobs) / len(rows)} if rows else {})

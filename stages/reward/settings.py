@@ -1,0 +1,25 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pipeline.recipe.stage import Need, ReadsData, TrainingSettings
+
+if TYPE_CHECKING:
+    from pipeline.training.learner import Workbench
+    from pipeline.training.loop import Task
+
+
+class RewardSettings(ReadsData, TrainingSettings):
+    revision = 1
+    product = "reward"
+    layout = "ranked"
+    metrics = (*TrainingSettings.metrics, "examples_per_second", "accuracy")
+    tuned_lr, lr_falloff = 1e-3, 0.65
+
+    def needs(self) -> dict[str, Need]:
+        return {"from": Need(self.start, ("base", "chat", "reward"), ("sft", "pretrain"))}
+
+    def task(self, bench: Workbench) -> Task:
+        from stages.reward.task import RewardModelling
+
+        return RewardModelling(self, bench)

@@ -1,0 +1,75 @@
+"""A Bradley-Terry reward model on groups of ranked responses, as in InstructGPT (Ouyang et al., 2022)."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.data.examples import Group, encode_ranking
+from pipeline.data.order import permutation
+from pipeline.models.loading import Blueprint
+from pipeline.store.manifest import Metrics
+from pipeline.training.batches import Batches
+from pipeline.training.learner import Sums, Workbench
+from pipeline.training.loop import Summary, Task
+from pipeline.training.optimizer import WEIGHTS
+from pipeline.training.schedule import Schedule
+from stages.reward.settings import RewardSettings
+
+_GROUPS_FOR_SCALE = 512
+
+
+def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray]) -> Sums:
+    """For each group, the mean over its ordered pairs of -log sigmoid(better - worse), so that groups weigh equally.
+
+    `rewards` has the groups' responses end to end, and each preference matrix is true where row beats column.
+    """
+    better, worse, weights, start = [], [], [], 0
+    for preferred in preferences:
+        winners, losers = preferred.nonzero()
+        better += (winners + start).tolist()
+        worse += (losers + start).tolist()
+        weights += [1 / len(winners)] * len(winners)
+        start += len(preferred)
+    margins = rewards[better] - rewards[worse]
+    weight = torch.tensor(weights, device=rewards.device)
+    return {"loss": -(weight * F.logsigmoid(margins)).sum(), "accuracy": (weight * (margins > 0)).sum()}
+
+
+class RewardModelling(Task):
+    def __init__(self, settings: RewardSettings, bench: Workbench) -> None:
+        blueprint = Blueprint(bench.inputs["from"].folder(), "reward", new_head=True, seed=bench.seed)
+        self.groups = bench.examples(partial(encode_ranking, blueprint.chat, settings.row_length(blueprint.context)))
+        self.batches = Batches(self.groups, settings, bench.seed, lambda group: group.tokens)
+        self.schedule = Schedule.for_fine_tuning(self.batches.steps)
+        self.model = bench.learner(blueprint, self.batches.longest)
+
+    def step(self, step: int) -> Metrics:
+        batch = self.batches.at(step)
+        metrics = self.model.update(batch, self.loss, count=len(batch))
+        return metrics | {"tokens": sum(group.tokens for group in batch), "examples": len(batch)}
+
+    def loss(self, groups: Sequence[Group]) -> Sums:
+        return ranking_loss(self.rewards(groups), [group.preferred for group in groups])
+
+    def rewards(self, groups: Sequence[Group]) -> Tensor:
+        return self.model([row for group in groups for row in group.rows])
+
+    def finish(self) -> Summary:
+        """The loss fixes neither the rewards' centre nor their spread. Make them 0 and 1 on the training responses."""
+
+        def by_group(groups: Sequence[Group]) -> Sequence[Tensor]:
+            return self.rewards(groups).cpu().split([len(group.rows) for group in groups])[: len(groups)]
+
+        sample = [self.groups[index] for index in permutation(("scale",), len(self.groups))[:_GROUPS_FOR_SCALE]]
+        config = self.model.engine.network.model.config
+        logits = torch.cat(self.model.map(by_group, sample)) + getattr(config, "score_offset", 0.0)
+        spread = max(float(logits.std()), 1e-6)
+        config.score_offset = float(logits.mean()) / spread
+        for piece, views in self.model.engine.optimizer.holdings():
+            if piece.name == "score.weight":
+                views[WEIGHTS] /= spread
+        return Summary()

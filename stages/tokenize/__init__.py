@@ -1,0 +1,1 @@
+"""Raw text to a tokenizer and token shards."""
