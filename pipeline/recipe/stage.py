@@ -20,6 +20,7 @@ from pipeline.store.manifest import Product
 
 if TYPE_CHECKING:
     from pipeline.runner.job import Assignment
+    from pipeline.runner.tasks import Pool
     from pipeline.store.manifest import Manifest
     from pipeline.training.learner import Workbench
     from pipeline.training.loop import Task
@@ -97,10 +98,10 @@ class ReadsData(Settings):
 
 
 class TaskSettings(StageSettings):
-    """A stage that runs as plain Ray tasks."""
+    """A stage that runs as plain tasks."""
 
     @abstractmethod
-    def run(self, assignment: Assignment) -> Manifest:
+    def run(self, assignment: Assignment, pool: Pool) -> Manifest:
         """Write the artifact's files, and return the manifest that will commit them."""
 
 

@@ -13,6 +13,8 @@ _EVERYWHERE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
@@ -58,7 +60,8 @@ def _start_embedded(scratch: Path, workers: int) -> None:
     cores = max(1, get_num_cpus())
     # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, whose one remaining job
     # is to ask the cloud metadata addresses where it is running. No setting turns that off.
-    with mock.patch.object(RayNode, "start_api_server"):
+    # The autoscaler's monitor has nothing to do here either.
+    with mock.patch.object(RayNode, "start_api_server"), mock.patch.object(RayNode, "start_monitor"):
         ray.init(
             "local",
             num_cpus=max(cores, min(workers, _OVERSUBSCRIPTION * cores)),

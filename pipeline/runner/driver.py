@@ -11,21 +11,18 @@ import pickle
 import shutil
 import sys
 import threading
-import time
 import traceback
+from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
 
 from pipeline.errors import BatonError, explained
-from pipeline.inputs import Stored
-from pipeline.recipe.recipe import Stage
-from pipeline.recipe.stage import TaskSettings, TrainingSettings
+from pipeline.recipe.stage import TrainingSettings
 from pipeline.runner import cluster
-from pipeline.runner.job import POLL_SECONDS, Job
+from pipeline.runner.job import Job
 from pipeline.runner.placement import place
 from pipeline.runner.processes import end_session
-from pipeline.store.manifest import refuse_damaged
-from pipeline.store.work import ARTIFACT
+from pipeline.runner.tasks import RayPool, carry_out_tasks
 
 
 def drive(job: Job, address: str | None, scratch: Path) -> None:
@@ -33,6 +30,8 @@ def drive(job: Job, address: str | None, scratch: Path) -> None:
     wanted = [stage.resources.workers or 1 for stage in training if stage.resources.on_deepspeed]
     cluster.connect(address, scratch, max(wanted, default=1))
     nodes = cluster.nodes()
+    if training:  # It takes seconds, which can pass while tasks tokenize.
+        threading.Thread(target=import_module, args=("pipeline.runner.ray_train",), daemon=True).start()
     placements = {stage.name: place(stage.resources, nodes) for stage in training}
     for stage in training:
         if (stage.resources.workers or 1) > placements[stage.name].workers:
@@ -45,20 +44,7 @@ def drive(job: Job, address: str | None, scratch: Path) -> None:
             alike = takewhile(lambda stage: placements.get(stage.name) == placement, left)
             train_on_ray(job, list(alike), placement)
         else:
-            _run_tasks(job, left[0])
-
-
-def _run_tasks(job: Job, stage: Stage) -> None:
-    assert isinstance(stage.settings, TaskSettings)
-    assignment = job.begin(stage)
-    while assignment.must_wait():
-        time.sleep(POLL_SECONDS)
-    if not (artifact := assignment.work.open()):
-        for each in assignment.inputs.values():
-            if isinstance(each, Stored):
-                refuse_damaged(each.name, each.snapshot.faults())
-        artifact = assignment.work.commit(ARTIFACT, stage.settings.run(assignment))
-    job.settle(stage, artifact, time.time() - assignment.began)
+            carry_out_tasks(job, left[0], RayPool(sum(node.cpus for node in nodes)))
 
 
 def _follow_supervisor_out(scratch: Path) -> None:

@@ -1,5 +1,6 @@
 """Training workers under Ray Train, replaced when they die."""
 
+import gc
 import ipaddress
 import os
 import socket
@@ -35,6 +36,13 @@ class _OwnProcessGroup(BackendConfig):
     @property
     def backend_cls(self) -> type[Backend]:
         return _SharedDevices
+
+
+class _Trainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """Without two that each start an actor, at seconds apiece: Baton uses no Ray Data, and ends its own jobs."""
+        unused = ("DatasetsCallback", "PlacementGroupCleanerCallback")
+        return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unused]
 
 
 def train_on_ray(job: Job, stages: Sequence[Stage], placement: Placement) -> None:
@@ -73,7 +81,7 @@ def _announce_or_give_up(job: Job, stage: Stage, causes: Sequence[BaseException]
 
 
 def _fit(job: Job, stages: Sequence[Stage], placement: Placement, name: str) -> None:
-    DataParallelTrainer(
+    _Trainer(
         _work,
         train_loop_config={"job": job, "stages": stages, "placement": placement},
         backend_config=_OwnProcessGroup(),
@@ -87,9 +95,13 @@ def _fit(job: Job, stages: Sequence[Stage], placement: Placement, name: str) -> 
 
 
 def _work(config: dict[str, Any]) -> None:
+    # The imports make a million objects that live for good, which the collector would walk again and again.
+    gc.disable()
     world = _join_world(config["placement"])
     from pipeline.runner.worker import carry_out, keep_freed_memory
 
+    gc.freeze()
+    gc.enable()
     keep_freed_memory()
     # Every rank stops at the same step. An error would have Ray kill the leader before it has reported that.
     with suppress(Stopped):

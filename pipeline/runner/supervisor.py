@@ -112,7 +112,9 @@ def _supervise(job: Job, address: str | None, watch: Watcher, signals: _Signals)
             if time.monotonic() - beaten > _BEAT_SECONDS:
                 job.run.beat()
                 beaten = time.monotonic()
-            watch(job.run.status(Pulse()))
+            watch(status := job.run.status(Pulse()))
+            if all(stage.finished for stage in status.stages.values()):
+                return  # All that is left is for Ray Train to wind down.
         line = driver.stdout.readline() if driver.poll() is None else b""
     if not line:
         raise BatonError("Ray's driver died. Run the same command to resume.")

@@ -10,6 +10,7 @@ from pipeline.recipe.values import Count, ModelReference, Share
 
 if TYPE_CHECKING:
     from pipeline.runner.job import Assignment
+    from pipeline.runner.tasks import Pool
     from pipeline.store.manifest import Manifest
 
 
@@ -45,7 +46,7 @@ class TokenizeSettings(ReadsData, TaskSettings):
     def shape(self, inputs: Mapping[str, Shape]) -> Shape:
         return Shape(vocab_size=inputs["tokenizer"].vocab_size if self.tokenizer else self.vocab_size)
 
-    def run(self, assignment: Assignment) -> Manifest:
+    def run(self, assignment: Assignment, pool: Pool) -> Manifest:
         from stages.tokenize.tasks import tokenize
 
-        return tokenize(self, assignment)
+        return tokenize(self, assignment, pool)

@@ -1,19 +1,16 @@
-"""The stage as Ray tasks. The tokenizer and each shard are committed as they are made, so it resumes by shard."""
+"""The stage as parallel tasks. The tokenizer and each shard are committed as they are made, so it resumes by shard."""
 
 import math
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-import ray
+from collections.abc import Sequence
 
 from pipeline.data.account import Account
 from pipeline.data.files import DataFile
-from pipeline.errors import BatonError, explained
 from pipeline.provenance import environment
-from pipeline.runner.job import POLL_SECONDS, Assignment
+from pipeline.runner.job import Assignment
+from pipeline.runner.tasks import Pool
 from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import part_slot
 from stages.tokenize.settings import TokenizeSettings
@@ -26,18 +23,18 @@ _HELD_OUT_BYTES = 10**7
 _MAX_STRIPES = 16
 
 
-def tokenize(settings: TokenizeSettings, assignment: Assignment) -> Manifest:
+def tokenize(settings: TokenizeSettings, assignment: Assignment, pool: Pool) -> Manifest:
     work, files = assignment.work, assignment.files
     assignment.report(step=0)
-    vocabulary = whole_part(work, _VOCABULARY) or _get(_make_vocabulary.remote(settings, assignment))
+    if not (vocabulary := whole_part(work, _VOCABULARY)):
+        [(_, vocabulary)] = pool.map(_make_vocabulary, [(settings, assignment)], 1)
 
     size = max(1, sum(file.size for file in files))
     shard_bytes = settings.shard_bytes or min(max(size // 256, 2 * 10**6), 256 * 10**6)
     held_out = min(0.01, _HELD_OUT_BYTES / size) if settings.held_out is None else settings.held_out
     sharder = Sharder(work, vocabulary, shard_bytes, held_out, assignment.run.asked_to_stop)
-    began, account = time.perf_counter(), Account()
-    tasks = settings.tasks or int(ray.cluster_resources()["CPU"])
-    shards = _shard(sharder, list(bundles(files, 4 * shard_bytes)), tasks, account, assignment)
+    began, tasks = time.perf_counter(), settings.tasks or pool.size
+    shards, account = _shard(sharder, list(bundles(files, 4 * shard_bytes)), pool, tasks, assignment)
     account.check(settings.max_bad_rows)
     assignment.notify(str(account))
 
@@ -60,52 +57,28 @@ def tokenize(settings: TokenizeSettings, assignment: Assignment) -> Manifest:
     )
 
 
-@ray.remote
 def _make_vocabulary(settings: TokenizeSettings, assignment: Assignment) -> Snapshot:
     if settings.tokenizer:
         tokenizer = adopt_tokenizer(assignment.inputs["tokenizer"].folder(weights=False))
     else:
         tokenizer = train_tokenizer(sample(assignment.files, settings.sample_bytes), settings.vocab_size)
     details = {"vocab_size": max(tokenizer.get_vocab().values()) + 1, "eos_id": tokenizer.eos_token_id}
-    with explained(), assignment.work.draft() as draft:
+    with assignment.work.draft() as draft:
         tokenizer.save_pretrained(draft.folder)
         files = draft.seal()
     manifest = Manifest(origin=assignment.origin, product="tokens", prefix=draft.prefix, files=files, details=details)
     return assignment.work.commit(part_slot(_VOCABULARY), manifest)
 
 
-@ray.remote
-def _make_shards(sharder: Sharder, *stripe: Any) -> tuple[list[Snapshot], Account]:
-    with explained():
-        return sharder.run(*stripe)
-
-
 def _shard(
-    sharder: Sharder, bundled: Sequence[list[DataFile]], tasks: int, account: Account, assignment: Assignment
-) -> list[Snapshot]:
+    sharder: Sharder, bundled: Sequence[list[DataFile]], pool: Pool, tasks: int, assignment: Assignment
+) -> tuple[list[Snapshot], Account]:
     stripes = min(math.ceil(tasks / len(bundled)), _MAX_STRIPES)
     jobs = [(number, bundle, stripe, stripes) for number, bundle in enumerate(bundled) for stripe in range(stripes)]
-    results: dict[int, tuple[list[Snapshot], Account]] = {}
-    for index, result in _as_they_finish(ray.put(sharder), jobs, tasks):
+    results, account = {}, Account()
+    for index, result in pool.map(sharder.run, jobs, tasks):
         results[index] = result
         assignment.report(step=len(results), steps=len(jobs))
-    for index in range(0, len(jobs), stripes):
-        account.add(results[index][1])
-    return [shard for shards, _ in results.values() for shard in shards]
-
-
-def _as_they_finish(sharder: Any, jobs: Sequence[tuple[Any, ...]], at_once: int) -> Iterator[tuple[int, Any]]:
-    waiting, running = list(enumerate(jobs))[::-1], {}
-    while waiting or running:
-        while waiting and len(running) < at_once:
-            index, job = waiting.pop()
-            running[_make_shards.remote(sharder, *job)] = index
-        for done in ray.wait(list(running), timeout=POLL_SECONDS)[0]:
-            yield running.pop(done), _get(done)
-
-
-def _get(result: Any) -> Any:
-    try:
-        return ray.get(result)
-    except ray.exceptions.RayTaskError as error:
-        raise (error.cause if isinstance(error.cause, BatonError) else error) from None
+    for first_stripe in range(0, len(jobs), stripes):
+        account.add(results[first_stripe][1])
+    return [shard for shards, _ in results.values() for shard in shards], account

@@ -1,0 +1,54 @@
+import os
+import shutil
+
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    AWS_EC2_METADATA_DISABLED="true",
+    TOKENIZERS_PARALLELISM="false",
+)
+os.environ.pop("BATON_STORE", None)
+
+import pytest
+from hypothesis import settings
+
+from pipeline.store import Store
+from tests.support.small import run_here, small_recipe, write_small_data
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    write_small_data(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tokenized(data, tmp_path_factory):
+    store = Store(tmp_path_factory.mktemp("tokenized"))
+    run_here(small_recipe(data).until("tokenize"), store)
+    return store
+
+
+@pytest.fixture(scope="session")
+def trained(data, tokenized, tmp_path_factory):
+    """The small recipe, run on the plain torch engine. Tests must not write to it."""
+    store = Store(tmp_path_factory.mktemp("trained"))
+    shutil.copytree(tokenized.root, store.root, dirs_exist_ok=True)
+    run_here(small_recipe(data), store)
+    return store
+
+
+@pytest.fixture
+def fresh(tokenized, tmp_path_factory):
+    """Makes stores that have the small corpus and nothing else."""
+    return lambda: Store(shutil.copytree(tokenized.root, tmp_path_factory.mktemp("store"), dirs_exist_ok=True))
+
+
+@pytest.fixture
+def store(trained, tmp_path):
+    """A copy of `trained`, to do anything to."""
+    return Store(shutil.copytree(trained.root, tmp_path / "store"))

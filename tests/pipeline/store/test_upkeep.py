@@ -1,0 +1,50 @@
+from pipeline.store import leases, upkeep
+from pipeline.store.runs import Header
+from pipeline.store.work import ARTIFACT
+from tests.support.small import flip_a_byte, run_here, small_recipe, snapshot
+
+
+def work_of(store, stage):
+    return store.work(snapshot(store, stage).fingerprint)
+
+
+def collect(store):
+    return upkeep.collect(store, list(upkeep.garbage(store)))
+
+
+def test_verify_finds_a_flipped_bit_in_a_shard_a_checkpoint_or_a_manifest(store):
+    assert not [finding for finding in upkeep.verify(store) if finding.faults]
+    flip_a_byte(snapshot(store, "tokenize").path("000000-000001.train.bin"))
+    flip_a_byte(snapshot(store, "ppo@4").path("critic/optimizer/exp_avg/state.safetensors"))
+    flip_a_byte(snapshot(store, "reward").location)
+    damaged = {finding.name for finding in upkeep.verify(store) if finding.faults}
+    assert damaged == {"small/tokenize:v1", "small/ppo:v1@4", "small/reward:v1"}
+
+
+def test_gc_keeps_artifacts_branch_points_and_the_checkpoint_before_the_decay(data, store):
+    run_here(small_recipe(data, "stages.sft.from=small/pretrain@4").until("sft"), store)
+    with work_of(store, "ppo").draft() as abandoned:
+        (abandoned.folder / "model.safetensors").write_text("half of it")
+    assert collect(store)
+    assert not abandoned.folder.exists()
+    assert [work_of(store, stage).checkpoint_steps() for stage in ("pretrain", "sft", "ppo")] == [[3, 4], [], []]
+    assert not [finding for finding in upkeep.verify(store) if finding.faults]
+    assert {stage.state for stage in run_here(small_recipe(data), store).stages.values()} == {"cached"}
+    assert not collect(store)
+
+
+def test_gc_keeps_the_last_whole_checkpoint_of_an_unfinished_stage(store):
+    work = work_of(store, "sft")
+    flip_a_byte(snapshot(store, "sft@6").path("model.safetensors"))
+    work.remove(ARTIFACT)
+    collect(store)
+    assert work.checkpoint_steps() == [4]
+
+
+def test_gc_leaves_alone_a_stage_that_is_running_or_whose_manifest_is_damaged(store):
+    running, damaged = work_of(store, "sft"), work_of(store, "ppo")
+    listed = list(upkeep.garbage(store))
+    leases.claim(running, store.begin_run("other", Header(recipe={}, stages=[])))
+    flip_a_byte(damaged.location(ARTIFACT))
+    upkeep.collect(store, listed)
+    assert [len(list(work.files_root.iterdir())) for work in (running, damaged)] == [4, 4]

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+
+from pipeline.models.loading import Blueprint
+from pipeline.models.networks import Row
+from pipeline.recipe.resources import Resources
+from pipeline.training import state
+from pipeline.training.learner import Workbench
+from pipeline.training.optimizer import orthogonalise
+from pipeline.training.schedule import Schedule
+from pipeline.world import World
+from stages.sft.settings import SFTSettings
+from tests.support.ranks import on_ranks
+from tests.support.small import distance
+from tests.support.stock import stock_model
+
+ROWS = [Row.continuing(np.random.default_rng(n).integers(3, 250, n + 1)) for n in (2, 200, 7, 31)]
+
+
+def after_updates(world, folder, optimizer, resources, rows, updates=2):
+    """Every parameter's weights and state, and the last update's metrics."""
+    settings = SFTSettings.model_construct(optimizer=optimizer, lr=0.01, weight_decay=0.1)
+    bench = Workbench(settings, 0, {}, [], Resources(precision="fp32", **resources), world)
+    learner = bench.learner(Blueprint(folder, "chat"), 200)
+    for _ in range(updates):
+        metrics = learner.update(rows, lambda part: {"loss": learner(part)}, sum(len(row.read) for row in rows))
+    held = learner.engine.optimizer.holdings()
+    return {
+        f"{slot} {p.name}": state._assemble(p, view, world) for p, views in held for slot, view in views.items()
+    }, metrics
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    stock_model(folder := tmp_path_factory.mktemp("model"), "qwen3")
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "micro_batch"), [(1, 2), (1, 1), (2, 1), (3, 1)])
+def test_targets_of_2_and_200_tokens_give_one_gradient_however_they_are_split(folder, ranks, micro_batch):
+    """With three ranks, one has no row. After one update, Adam's first moment is a multiple of the gradient."""
+    expected, metrics = after_updates(World(), folder, "adamw", {"engine": "torch"}, ROWS[:2], 1)
+    resources = {"zero": 2, "micro_batch": micro_batch}
+    ours, our_metrics = on_ranks(ranks, after_updates, folder, "adamw", resources, ROWS[:2], 1)[0]
+    assert our_metrics == pytest.approx(metrics, rel=1e-5)
+    for name in (name for name in expected if name.startswith("exp_avg ")):
+        torch.testing.assert_close(ours[name], expected[name], atol=1e-7, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("zero", [1, 2, 3])
+@pytest.mark.parametrize(("ranks", "micro_batch"), [(1, 4), (1, 1), (2, 2), (2, 1), (3, 1)])
+def test_muon_makes_one_update_whatever_the_layout(folder, zero, ranks, micro_batch):
+    expected, _ = after_updates(World(), folder, "muon", {"engine": "torch"}, ROWS)
+    ours, _ = on_ranks(ranks, after_updates, folder, "muon", {"zero": zero, "micro_batch": micro_batch}, ROWS)[0]
+    assert distance(ours, expected) < 2e-6
+
+
+def test_muon_follows_torchs_and_is_given_clipped_gradients(tmp_path):
+    model = stock_model(tmp_path, "qwen3")
+    hidden = {name: p for name, p in model.named_parameters() if p.ndim == 2 and ".layers." in name}
+    before = {name: p.detach().clone() for name, p in hidden.items()}
+    muon = torch.optim.Muon(hidden.values(), lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    rest = [p for name, p in model.named_parameters() if name not in hidden]
+    adamw, ids = torch.optim.AdamW(rest, 0.01, (0.9, 0.95), weight_decay=0), torch.tensor(ROWS[1].ids)[None]
+    for _ in range(2):
+        model.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0) > 1
+        muon.step()
+        adamw.step()
+
+    ours, _ = after_updates(World(), tmp_path, "muon", {"engine": "torch"}, ROWS[1:2])
+    moved = distance(before, {name: p.detach() for name, p in hidden.items()})
+    # torch orthogonalises in bf16, which is all that is left between them.
+    assert (
+        distance({name: ours[f"weights {name}"] for name in hidden}, {n: p.detach() for n, p in hidden.items()})
+        < moved / 20
+    )
+    for name, parameter in hidden.items():
+        torch.testing.assert_close(
+            ours[f"momentum {name}"], muon.state[parameter]["momentum_buffer"], atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 40), (1, 40, 16)])
+def test_orthogonalising_takes_every_singular_value_near_one(shape):
+    values = torch.linalg.svdvals(orthogonalise(torch.randn(shape, generator=torch.Generator().manual_seed(0))))
+    assert 0.6 < values.min() < values.max() < 1.25
+
+
+def test_the_schedule_warms_up_holds_and_decays():
+    assert [Schedule(8, 2, 0.375).at(step) for step in range(1, 9)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert Schedule(8, 2, 0.375).last_undecayed == 5

@@ -1,0 +1,200 @@
+"""Each stage against the textbook: a stock model, padded batches, torch's optimizers, one process."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from pipeline.data.order import Order, permutation, uniform
+from pipeline.data.shards import TRAIN, Shards
+from pipeline.models.loading import Blueprint
+from pipeline.training.schedule import Schedule
+from tests.support.ranks import on_ranks
+from tests.support.small import (
+    SMALL,
+    TRAINING,
+    distance,
+    history,
+    on_deepspeed,
+    run_here,
+    run_stages,
+    small_recipe,
+    snapshot,
+    tensors,
+)
+from tests.support.stock import turns
+
+
+class Plain:
+    def __init__(self, model, lr, schedule, decay=0.0):
+        self.model, self.lr, self.schedule = model, lr, schedule
+        hidden = [p for name, p in model.named_parameters() if p.ndim == 2 and ".layers." in name]
+        rest = [p for name, p in model.named_parameters() if not (p.ndim == 2 and ".layers." in name)]
+        groups = [{"params": hidden, "weight_decay": decay}, {"params": rest, "weight_decay": 0}]
+        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+
+    def learn(self, loss, step):
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.lr * self.schedule.at(step)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item()
+
+    def check(self, store, name, losses):
+        assert [step["loss"] for step in history(store, name)] == pytest.approx(losses, abs=2e-5)
+        weights = {key: value.detach() for key, value in self.model.named_parameters()}
+        assert distance(tensors(store, f"{name}@6"), weights) < 2e-6
+
+
+def batches(path, size):
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    return [[rows[index] for _, index in Order([len(rows)], 0).batch(step, size, 10**6)] for step in range(1, 7)]
+
+
+def chat_ids(tokenizer, *contents):
+    return tokenizer.apply_chat_template(turns(*contents), add_generation_prompt=len(contents) == 1)["input_ids"]
+
+
+def test_pretraining_follows_the_textbook(data, fresh):
+    store = fresh()
+    run_here(small_recipe(data, "stages.pretrain.optimizer=adamw").until("pretrain"), store)
+    corpus = snapshot(store, "tokenize")
+    config = small_recipe(data).stages["pretrain"].settings.model.config(corpus.manifest.details["vocab_size"])
+    blueprint = Blueprint(corpus.folder, "base", new=config)
+    model = AutoModelForCausalLM.from_config(blueprint.config)
+    first = blueprint.weights(blueprint.build(torch.float32))
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data if parameter.ndim == 1 else first(name, parameter.shape)
+
+    plain, shards, losses = Plain(model, 6e-3, Schedule(6, 2, 0.4), decay=0.1), Shards.of(corpus, TRAIN, 64), []
+    for step in range(1, 7):
+        ids = torch.tensor(np.stack([shards.read(*s) for s in Order(shards.sizes, 0).batch(step, 5, 30)]).astype(int))
+        losses.append(plain.learn(F.cross_entropy(model(ids[:, :-1]).logits.mT, ids[:, 1:]), step))
+    plain.check(store, "pretrain", losses)
+
+
+def test_sft_follows_the_textbook(data, trained):
+    folder = snapshot(trained, "pretrain").folder
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    plain, losses = Plain(model, 1e-3, Schedule.for_fine_tuning(6)), []
+    for step, rows in enumerate(batches(data / "sft.jsonl", 5), 1):
+        ids = [chat_ids(tokenizer, row["prompt"], row["completion"]) for row in rows]
+        batch = tokenizer.pad({"input_ids": ids}, return_tensors="pt")
+        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        for index, row in enumerate(rows):
+            labels[index, : len(chat_ids(tokenizer, row["prompt"]))] = -100
+        losses.append(plain.learn(model(**batch, labels=labels).loss, step))
+    plain.check(trained, "sft", losses)
+
+
+def test_reward_modelling_follows_the_textbook(data, trained):
+    folder = snapshot(trained, "sft").folder
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
+    blueprint = Blueprint(folder, "reward", new_head=True)
+    model.score.weight.data = blueprint.weights(blueprint.build(torch.float32))("score.weight", torch.Size([1, 32]))
+    plain, losses = Plain(model, 1e-3, Schedule.for_fine_tuning(6)), []
+    for step, rows in enumerate(batches(data / "rankings.jsonl", 3), 1):
+        total = 0
+        for row in rows:
+            r = [
+                model(torch.tensor([chat_ids(tokenizer, row["prompt"], each)])).logits[0, 0]
+                for each in row["responses"]
+            ]
+            total -= (F.logsigmoid(r[0] - r[1]) + F.logsigmoid(r[0] - r[2]) + F.logsigmoid(r[1] - r[2])) / 3
+        losses.append(plain.learn(total / len(rows), step))
+    plain.check(trained, "reward", losses)
+
+
+def test_ppo_follows_the_textbook(data, trained):
+    sft, reward = snapshot(trained, "sft").folder, snapshot(trained, "reward").folder
+    tokenizer = AutoTokenizer.from_pretrained(sft)
+    policy, reference = (AutoModelForCausalLM.from_pretrained(sft) for _ in range(2))
+    critic, judge = (AutoModelForSequenceClassification.from_pretrained(reward) for _ in range(2))
+    schedule, offset, stops = Schedule(6, 0, 0.2), judge.config.score_offset, policy.generation_config.eos_token_id
+    actor, appraiser = Plain(policy, 1e-4, schedule), Plain(critic, 1e-4, schedule)
+
+    def logprobs(model, e):
+        logits = model(torch.tensor([e["ids"]])).logits[0, e["given"] - 1 : -1]
+        return -F.cross_entropy(logits, torch.tensor(e["ids"][e["given"] :]), reduction="none")
+
+    def values(e):
+        return (
+            critic.score(critic.model(torch.tensor([e["ids"]])).last_hidden_state)[0, e["given"] - 1 : -1, 0] - offset
+        )
+
+    @torch.no_grad()
+    def episode(prompt, key, coef):
+        ids = chat_ids(tokenizer, prompt)
+        e = {"ids": ids, "given": len(ids)}
+        for noise in uniform(key, 6):
+            cumulative = policy(torch.tensor([ids])).logits[0, -1].softmax(0).cumsum(0)
+            ids.append(int((cumulative < (1 - noise) * cumulative[-1]).sum()))
+            if ids[-1] in stops:
+                break
+        text = tokenizer.decode(ids[e["given"] :], skip_special_tokens=True)
+        score = judge(torch.tensor([chat_ids(tokenizer, prompt, text)])).logits[0, 0] - offset - (ids[-1] not in stops)
+        e |= {"old": logprobs(policy, e), "values": values(e)}
+        e["kl"] = e["old"] - logprobs(reference, e)
+        rewards = -coef * e["kl"]
+        rewards[-1] += score
+        deltas = rewards + F.pad(e["values"][1:], (0, 1)) - e["values"]
+        e["advantages"] = torch.stack([sum(0.95**k * d for k, d in enumerate(deltas[t:])) for t in range(len(deltas))])
+        return e
+
+    def joined(episodes, key):
+        return torch.cat([e[key] for e in episodes])
+
+    coef, losses = 0.2, []
+    for step, rows in enumerate(batches(data / "prompts.jsonl", 6), 1):
+        prompts = sorted((row["prompt"] for row in rows), key=lambda prompt: -len(chat_ids(tokenizer, prompt)))
+        episodes = [episode(prompt, (0, "rollout", step, row), coef) for row, prompt in enumerate(prompts)]
+        episodes.sort(key=lambda e: -len(e["ids"]))
+        everything, updates = joined(episodes, "advantages"), []
+        for epoch in range(2):
+            for part in np.array_split(permutation((0, "mini-batches", step, epoch), 6), 2):
+                mini = [episodes[index] for index in part]
+                advantages = (joined(mini, "advantages") - everything.mean()) / everything.std(correction=0)
+                ratio = (torch.cat([logprobs(policy, e) for e in mini]) - joined(mini, "old")).exp()
+                updates.append(
+                    actor.learn(torch.max(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2)).mean(), step)
+                )
+                old, new = joined(mini, "values"), torch.cat([values(e) for e in mini])
+                returns = old + joined(mini, "advantages")
+                errors = torch.max((new - returns) ** 2, (new.clamp(old - 0.2, old + 0.2) - returns) ** 2)
+                appraiser.learn(errors.mean() / 2, step)
+        losses.append(np.mean(updates))
+        coef *= 1 + 0.1 * np.clip(
+            float(joined(episodes, "kl").sum()) / 6 / SMALL["stages"]["ppo"]["kl_target"] - 1, -0.2, 1
+        )
+    actor.check(trained, "ppo", losses)
+    assert distance(tensors(trained, "ppo@6", "critic/model.safetensors"), dict(critic.state_dict())) < 2e-6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("zero", "more"),
+    [
+        (1, ()),
+        (2, ()),
+        (3, ()),
+        (2, ("resources.micro_batch=1", "resources.offload_optimizer=true", "resources.activation_checkpointing=true")),
+        (3, ("resources.micro_batch=1", "resources.offload_optimizer=true", "resources.activation_checkpointing=true")),
+    ],
+)
+def test_every_stage_under_zero_on_two_workers_follows_plain_torch(data, trained, fresh, zero, more):
+    store = fresh()
+    on_ranks(2, run_stages, small_recipe(data, *on_deepspeed(zero), *more), store)
+    for name in TRAINING:
+        for ours, theirs in zip(history(store, name), history(trained, name), strict=True):
+            assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+        assert distance(tensors(store, name), tensors(trained, name)) < 1e-5
+
+    ids = torch.tensor([[5, 60, 70, 300]])
+    ours, theirs = (AutoModelForCausalLM.from_pretrained(snapshot(each, "ppo").folder) for each in (store, trained))
+    torch.testing.assert_close(ours(ids).logits, theirs(ids).logits, atol=1e-3, rtol=0)

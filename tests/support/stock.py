@@ -1,0 +1,52 @@
+"""Tokenizers and models as other people publish them."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+
+# No generation tags, a BOS of its own, trimmed content, and a newline after each turn.
+CHATML = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{{ '<|im_start|>' + m['role'] + '\n' + m['content'] | trim + '<|im_end|>\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+# Ends on EOS, which is also the pad token.
+BARE = "{% for m in messages %}{{ m['role'] + ': ' + m['content'] + eos_token }}{% endfor %}" + (
+    "{% if add_generation_prompt %}{{ 'assistant: ' }}{% endif %}"
+)
+
+
+def stock_tokenizer(template=CHATML, text="the fox lives in the forest. user assistant where does it live?", size=290):
+    """Adds BOS by itself, and pads with EOS."""
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special, alphabet = ["<s>", "<|im_start|>", "<|im_end|>"], pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    bpe.train_from_iterator([text], trainer)
+    bpe.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe, bos_token="<s>", eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=template
+    )
+
+
+def stock_model(folder, model_type="llama", tokenizer=None, reward=False, **changes):
+    tokenizer = tokenizer or stock_tokenizer()
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+    if model_type != "gpt2":
+        shape |= {"num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 8}
+    tokens = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    changes = {"vocab_size": len(tokenizer), "initializer_range": 0.2, **changes} | (
+        {"num_labels": 1} if reward else {}
+    )
+    torch.manual_seed(0)
+    family = AutoModelForSequenceClassification if reward else AutoModelForCausalLM
+    model = family.from_config(AutoConfig.for_model(model_type, **shape, **tokens, **changes)).eval()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model
+
+
+def turns(*contents):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
