@@ -74,7 +74,7 @@ def model_card(top: dict[str, Any]) -> str:
     lines = ["---", yaml.safe_dump(header).rstrip(), "---", "", f"# {top['name']}", ""]
     lines += [_DESCRIPTIONS[top["product"]] + size, "", "## How it was made", "", "With Baton, in these stages."]
     for stage in {each["digest"]: each for each in _earliest_first(top)}.values():
-        facts = {key: stage[key] for key in ("kind", "seed", "step", "digest", "settings") if key in stage}
+        facts: dict[str, Any] = {key: stage[key] for key in ("kind", "seed", "step", "digest", "settings") if key in stage}
         facts["name"] = _last_part(stage["name"])
         facts["inputs"] = {role: _last_part(each["name"]) for role, each in stage.get("inputs", {}).items()}
         facts["data"] = [{**file, "name": _last_part(file["name"])} for file in stage.get("data", [])[:20]]

@@ -57,7 +57,7 @@ class _CrossEntropy(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         by_hidden, by_weight = ctx.gradients
         del ctx.gradients
         return by_hidden.mul_(upstream), by_weight.mul_(upstream).to(by_hidden.dtype), None
@@ -76,7 +76,7 @@ class _Logprobs(torch.autograd.Function):
         return chosen
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
         hidden, weight, targets = ctx.saved_tensors
         by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
         for chunk in _chunks(hidden, weight):

@@ -47,7 +47,7 @@ def load_chat(folder: Path) -> ChatFormat:
 
 def tensors_in(folder: Path) -> Callable[[str], Tensor | None]:
     """Reads one tensor at a time from a folder's safetensors files."""
-    places = {}
+    places: dict[str, Path] = {}
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             places |= dict.fromkeys(file.keys(), path)

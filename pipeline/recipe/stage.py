@@ -108,7 +108,7 @@ class TaskSettings(StageSettings):
 class TrainingSettings(StageSettings):
     """A stage that runs in the training loop."""
 
-    metrics = ("loss", "grad_norm", "lr", "tokens_per_second")
+    metrics: ClassVar[tuple[str, ...]] = ("loss", "grad_norm", "lr", "tokens_per_second")
     tuned_lr: ClassVar[float]
     lr_falloff: ClassVar[float]  # The default rate falls with this power of the model's size.
     models: ClassVar[tuple[int, int]] = (1, 0)  # How many are trained, and how many frozen.

@@ -34,7 +34,7 @@ class Garbage:
 
 def labels(store: Store) -> dict[str, str]:
     """A name for each fingerprint that has one: its latest version, or else the stage that was making it."""
-    found = {}
+    found: dict[str, str] = {}
     for run in reversed(store.runs()):
         with suppress(Damaged):
             stages = {stage: run.stage(stage).fingerprint for stage in run.header().stages}

@@ -80,7 +80,7 @@ def test_whichever_write_fails_the_store_opens_at_the_last_whole_state(data, fre
 
     def failing_at(patch, number):
         calls = count()
-        for owner, name in [(Path, "write_bytes"), (Path, "write_text"), (os, "link"), (os, "fsync")]
+        for owner, name in [(Path, "write_bytes"), (Path, "write_text"), (os, "link"), (os, "fsync")]:
             real = getattr(owner, name)
 
             def wrapped(*arguments, real=real, name=name, **options):
