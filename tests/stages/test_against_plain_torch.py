@@ -138,7 +138,8 @@ def test_ppo_follows_the_textbook(data, trained):
             if ids[-1] in stops:
                 break
         text = tokenizer.decode(ids[e["given"] :], skip_special_tokens=True)
-        score = judge(torch.tensor([chat_ids(tokenizer, prompt, text)])).logits[0, 0] - offset - (ids[-1] not in stops)
+        score = judge(torch.tensor([chat_ids(tokenizer, prompt, text)])).logits[0, 0] - offset
+        score -= 0 if ids[-1] in stops else 1
         e |= {"old": logprobs(policy, e), "values": values(e)}
         e["kl"] = e["old"] - logprobs(reference, e)
         rewards = -coef * e["kl"]
