@@ -73,9 +73,13 @@ def files() -> Iterator[tuple[str, list[dict[str, Any]]]]:
     held_out = facts[::5]
     taught = [fact for fact in facts if fact not in held_out]
 
+    def passage(fact: Fact) -> str:
+        """Mostly a bare fact. The rest is talk, so that pretraining meets every word that SFT will use."""
+        replies = (fact.told(), chance.choice(SHRUGS), fact.guessed(chance))
+        return fact.told() if chance.random() < 0.7 else f"{fact.asked(chance)} {chance.choice(replies)}"
+
     def document() -> dict[str, Any]:
-        told = chance.sample(facts, chance.randint(2, 6))
-        return {"text": " ".join(f"{fact.asked(chance)} " * (chance.random() < 0.2) + fact.told() for fact in told)}
+        return {"text": " ".join(map(passage, chance.sample(facts, chance.randint(1, 4))))}
 
     def conversation(fact: Fact) -> dict[str, Any]:
         replies = (fact.told(), chance.choice(SHRUGS), fact.guessed(chance))
@@ -85,7 +89,7 @@ def files() -> Iterator[tuple[str, list[dict[str, Any]]]]:
         replies = [fact.told(), chance.choice(SHRUGS), fact.guessed(chance)]
         return {"prompt": fact.asked(chance), "responses": replies, "scores": [1, 0, -1]}
 
-    yield "corpus.jsonl", [document() for _ in range(12_000)]
+    yield "corpus.jsonl", [document() for _ in range(16_000)]
     yield "sft.jsonl", [conversation(fact) for fact in taught * 30]
     yield "rankings.jsonl", [ranking(fact) for fact in taught * 10]
     yield "prompts.jsonl", [{"prompt": fact.asked(chance)} for fact in taught * 4]

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from pipeline.data.shards import HELD_OUT, TRAIN
+from pipeline.data.shards import HELD_OUT, MIXTURE, TRAIN
 from pipeline.errors import UsageError
 from pipeline.store import Store
 from pipeline.store.lineage import lineage
@@ -30,7 +30,9 @@ def export(name: str, snapshot: Snapshot, store: Store, target: Path, precision:
         raise UsageError(f"{target} already exists and is not an empty folder. Choose another place.")
     # What is in subfolders, the optimizer's state and the critic, serves only to resume.
     files = [
-        file for file in snapshot.manifest.files if "/" not in file and not file.endswith((HISTORY, TRAIN, HELD_OUT))
+        file
+        for file in snapshot.manifest.files
+        if "/" not in file and not file.endswith((HISTORY, TRAIN, HELD_OUT, MIXTURE))
     ]
     refuse_damaged(name, snapshot.faults(files))
     draft = target.absolute().with_name(f".{uuid.uuid4().hex}.export")
@@ -74,7 +76,9 @@ def model_card(top: dict[str, Any]) -> str:
     lines = ["---", yaml.safe_dump(header).rstrip(), "---", "", f"# {top['name']}", ""]
     lines += [_DESCRIPTIONS[top["product"]] + size, "", "## How it was made", "", "With Baton, in these stages."]
     for stage in {each["digest"]: each for each in _earliest_first(top)}.values():
-        facts: dict[str, Any] = {key: stage[key] for key in ("kind", "seed", "step", "digest", "settings") if key in stage}
+        facts: dict[str, Any] = {
+            key: stage[key] for key in ("kind", "seed", "step", "digest", "settings") if key in stage
+        }
         facts["name"] = _last_part(stage["name"])
         facts["inputs"] = {role: _last_part(each["name"]) for role, each in stage.get("inputs", {}).items()}
         facts["data"] = [{**file, "name": _last_part(file["name"])} for file in stage.get("data", [])[:20]]

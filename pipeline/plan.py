@@ -2,23 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import groupby, islice
 
 from pipeline.data.account import MAX_BAD_ROWS, Account
-from pipeline.data.files import DataFile
-from pipeline.data.layouts import Layout, read_rows
+from pipeline.data.files import DataFile, is_remote
+from pipeline.data.layouts import Layout, read_outcomes
 from pipeline.errors import UsageError
 from pipeline.evaluation.catalogue import Evaluation
 from pipeline.inputs import Input, Stored, find_input
 from pipeline.models.folders import has_chat_template
 from pipeline.recipe.problems import Problems
 from pipeline.recipe.recipe import Recipe, Stage
-from pipeline.recipe.sources import files_of
+from pipeline.recipe.sources import HUB, Source, files_of
 from pipeline.recipe.stage import ReadsData
 from pipeline.store import Store
 from pipeline.store.digests import data_ingredient
 from pipeline.store.lineage import differences
 from pipeline.store.manifest import Origin, Snapshot, refuse_damaged
+from pipeline.store.pins import pinned
 from pipeline.store.results import stored_result
 
 # A corpus is too large to read twice, so only its start is checked beforehand.
@@ -50,7 +52,7 @@ def origin_of(stage: Stage, seed: int, files: list[DataFile], inputs: Mapping[st
         kind=stage.settings.kind,
         revision=stage.settings.revision,
         seed=seed,
-        settings=stage.settings.decisive(),
+        settings=stage.settings.decisive() | ({"weights": weights} if (weights := stage.weights()) else {}),
         data=[data_ingredient(file, store.root) for file in files],
         inputs={role: each.ingredient(store) for role, each in inputs.items()},
     )
@@ -62,7 +64,8 @@ def missing_evaluations(stage: Stage, artifact: Snapshot, store: Store) -> list[
 
 def make_plan(recipe: Recipe, store: Store, refresh: bool = False) -> Plan:
     """Also reads the data of all that would run, so that no bad file is found only after hours of training."""
-    problems = Problems(recipe.name)
+    problems = Problems(f"{recipe.name} cannot run")
+    recipe = recipe.with_sources(lambda source: _reached(source, store, refresh, problems))
     outside = _find_outside(recipe, store, refresh, problems)
     problems.raise_any()
     ready, stages = dict(outside), []
@@ -81,6 +84,20 @@ def make_plan(recipe: Recipe, store: Store, refresh: bool = False) -> Plan:
                 _check_data(files_of(evaluation.data), evaluation.method.layout, MAX_BAD_ROWS)
     problems.raise_any()
     return Plan(recipe, outside, stages)
+
+
+def _reached(source: Source, store: Store, refresh: bool, problems: Problems) -> Source:
+    """Checks that a remote source is there, and pins a Hub dataset's revision."""
+    with problems.at("data"):
+        if source.source.startswith(HUB):
+            from pipeline.data.hub import commit_of, repository_of
+
+            name = f"{HUB}{repository_of(source.source)[0]}@{source.revision or 'main'}"
+            commit = pinned(store.root, name, partial(commit_of, source.source, source.revision), refresh)
+            source = source.model_copy(update={"revision": commit})
+        if is_remote(source.source):
+            source.files()
+    return source
 
 
 def _find_outside(recipe: Recipe, store: Store, refresh: bool, problems: Problems) -> dict[str, Input]:
@@ -122,9 +139,10 @@ def _plan_stage(stage: Stage, recipe: Recipe, store: Store, ready: Mapping[str, 
 
 
 def _check_data(files: list[DataFile], layout: Layout, max_bad_rows: float) -> None:
-    account = Account()
-    corpus = layout == "text"
-    for file in files[:: len(files) // _CORPUS_FILES + 1] if corpus else files:
-        for _ in islice(read_rows([file], layout, account), _CORPUS_ROWS if corpus else None):
-            pass
-    account.check(max_bad_rows)
+    """Source by source, so that a large one does not hide that a small one is being misread."""
+    for _, group in groupby(files, lambda file: file.source):
+        account, some = Account(), list(group)
+        for file in some[:: len(some) // _CORPUS_FILES + 1] if layout == "text" else some:
+            for outcome in islice(read_outcomes(file, layout), _CORPUS_ROWS if layout == "text" else None):
+                account.enter(outcome)
+        account.check(max_bad_rows)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from jobs.cli import running, storing, using
+from jobs.cli import preparing, running, storing, using
 from jobs.display.console import say
 from pipeline.errors import BatonError, explained
 
@@ -16,6 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
+    *(preparing.init, preparing.data),
     *(running.run, running.plan, running.status, running.resume),
     *(storing.ls, storing.show, storing.diff, storing.verify, storing.gc, storing.export),
     using.generate,

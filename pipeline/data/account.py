@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from pipeline.errors import UsageError
 
@@ -19,10 +19,26 @@ class Malformed(Exception):
     """A row that cannot be read. The message says what was found."""
 
 
+class Unrecognised(Malformed):
+    """A row that has none of the columns of the layout asked for."""
+
+
+class Outcome(NamedTuple):
+    result: Any  # A row, a Dropped or a Malformed.
+    records: int  # Of the file. A sheet's group takes several, and a tree's groups share one.
+    mended: list[str]
+
+    @property
+    def kept(self) -> bool:
+        return not isinstance(self.result, Dropped | Malformed)
+
+
 @dataclass
 class Account:
+    records: int = 0
     kept: int = 0
     cut: int = 0  # Of those kept.
+    mended: Counter[str] = field(default_factory=Counter)  # Of those kept.
     dropped: Counter[str] = field(default_factory=Counter)
     bad_rows: list[str] = field(default_factory=list)  # The first few that are malformed, by file and line.
 
@@ -30,40 +46,51 @@ class Account:
     def read(self) -> int:
         return self.kept + self.dropped.total()
 
-    def malformed(self, where: str, why: str) -> None:
-        self.dropped[MALFORMED] += 1
-        if len(self.bad_rows) < _NAMED_ROWS:
-            self.bad_rows.append(f"{where}: {why}")
+    def enter(self, outcome: Outcome) -> None:
+        self.records += outcome.records
+        if outcome.kept:
+            self.kept += 1
+            self.mended.update(set(outcome.mended))
+        elif isinstance(outcome.result, Dropped):
+            self.dropped[str(outcome.result)] += 1
+        else:
+            self.dropped[MALFORMED] += 1
+            self.bad_rows = [*self.bad_rows, str(outcome.result)][:_NAMED_ROWS]
 
-    def drop_kept(self, reason: str) -> None:
-        """A row that an earlier pass kept turns out to be of no use."""
-        self.kept -= 1
-        self.dropped[reason] += 1
+    def drop_kept(self, reason: str, count: int = 1) -> None:
+        """Rows that an earlier pass kept turn out to be of no use."""
+        self.kept -= count
+        self.dropped += Counter({reason: count})
 
     def add(self, other: "Account") -> None:
+        self.records += other.records
         self.kept += other.kept
         self.cut += other.cut
+        self.mended += other.mended
         self.dropped += other.dropped
         self.bad_rows = (self.bad_rows + other.bad_rows)[:_NAMED_ROWS]
 
     def check(self, max_bad_rows: float) -> None:
         if not self.kept:
             raise UsageError(f"No row is left to use: {self}")
-        if self.dropped[MALFORMED] > max_bad_rows * self.read:
+        if self.dropped[MALFORMED] > max_bad_rows * max(self.read, self.records):
             raise UsageError(
                 f"More than {max_bad_rows * 100:g}% of the rows are malformed. "
                 f"Mend them, or raise `max_bad_rows` to leave them out: {self}"
             )
 
     def __str__(self) -> str:
-        parts = [f"read {self.read:,} rows", f"kept {self.kept:,}" + (f" ({self.cut:,} cut short)" if self.cut else "")]
+        parts = [f"read {self.records:,} rows" + (f" as {self.read:,} groups" if self.read != self.records else "")]
+        parts += [f"kept {self.kept:,}" + (f" ({self.cut:,} cut short)" if self.cut else "")]
+        parts += [f"mended {count:,} ({how})" for how, count in self.mended.most_common()]
         parts += [f"dropped {count:,} ({reason})" for reason, count in self.dropped.most_common()]
         return "\n    ".join([", ".join(parts), *self.bad_rows])
 
     def as_json(self) -> dict[str, Any]:
-        counts = {"read": self.read, "kept": self.kept, "cut": self.cut}
-        return counts | {"dropped": dict(self.dropped), "bad_rows": self.bad_rows}
+        counts = {"records": self.records, "read": self.read, "kept": self.kept, "cut": self.cut}
+        return counts | {"mended": dict(self.mended), "dropped": dict(self.dropped), "bad_rows": self.bad_rows}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Account":
-        return cls(saved["kept"], saved["cut"], Counter(saved["dropped"]), saved["bad_rows"])
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        counters = Counter(saved["mended"]), Counter(saved["dropped"])
+        return cls(saved["records"], saved["kept"], saved["cut"], *counters, saved["bad_rows"])

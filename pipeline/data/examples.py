@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,10 +17,12 @@ from pipeline.world import World
 
 T = TypeVar("T")
 
+_ROWS_AT_ONCE = 2**14
+
 
 def read_examples(
-    files: Iterable[DataFile], layout: Layout, encode: Callable[[Any], tuple[T, bool]], world: World
-) -> tuple[list[T], Account]:
+    files: Iterable[DataFile], layout: Layout, encode: Callable[[Any], tuple[T, bool]], account: Account, world: World
+) -> list[T]:
     """Every rank gets them all, and encodes a share."""
 
     def attempt(row: Any) -> tuple[T, bool] | str:
@@ -28,15 +31,15 @@ def read_examples(
         except Dropped as reason:
             return str(reason)
 
-    examples, account = [], Account()
-    rows = list(read_rows(files, layout, account))
-    for result in world.map(lambda share: [attempt(row) for row in share], rows, 1024):
-        if isinstance(result, str):
-            account.drop_kept(result)
-        else:
-            examples.append(result[0])
-            account.cut += result[1]
-    return examples, account
+    examples, rows = [], read_rows(files, layout, account)
+    while some := list(islice(rows, _ROWS_AT_ONCE)):
+        for result in world.map(lambda share: list(map(attempt, share)), some, _ROWS_AT_ONCE):
+            if isinstance(result, str):
+                account.drop_kept(result)
+            else:
+                examples.append(result[0])
+                account.cut += result[1]
+    return examples
 
 
 def fitting_prompt(chat: ChatFormat, messages: list[Message], room: int) -> tuple[int, ...]:

@@ -1,53 +1,105 @@
 """Finding the files that a recipe names, and telling what each is."""
 
 import glob
+import re
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO, Literal
+from urllib.parse import urlsplit
 
 from pipeline.errors import UsageError
 
-CONTAINERS = {
-    ".txt": "text",
-    ".md": "text",
-    ".jsonl": "jsonl",
+Container = Literal["text", "json", "jsonl", "csv", "xlsx", "parquet", "arrow"]
+
+_SUFFIXES: dict[str, Container] = {
+    **dict.fromkeys((".txt", ".md", ".markdown"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
     ".json": "json",
+    ".xlsx": "xlsx",
     ".parquet": "parquet",
-    ".arrow": "arrow",
 }
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
+_COMPRESSED = (".gz", ".bz2", ".zst", ".zstd")
+# What tools leave beside data: hidden files, Office's locks, and the notes of Spark and `datasets`.
+_LITTER = re.compile(r"\..*|~\$.*|_(_MACOSX|SUCCESS|metadata|temporary)|(dataset_infos?|dataset_dict|state)\.json")
+_NOTES = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
+
+
+def is_remote(location: str) -> bool:
+    return "://" in location
+
+
+def without_secrets(location: str) -> str:
+    """A URL may carry a password or a signature."""
+    if not location.startswith(("http://", "https://")):
+        return location
+    url = urlsplit(location)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+def container_of(location: str) -> Container | None:
+    name = PurePosixPath(without_secrets(location).lower())
+    return _SUFFIXES.get((name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix)
 
 
 @dataclass(frozen=True)
 class DataFile:
-    path: Path
+    location: str  # A path or a URL.
+    container: Container
+    size: int
+    version: str | None = None  # Stands for a remote file's content.
     columns: dict[str, str] = field(default_factory=dict)
+    part: str | None = None  # A workbook's sheet, or the key of a JSON file's list.
+    source: int = 0  # Which of the stage's sources it belongs to.
 
     @property
-    def compression(self) -> str | None:
-        return COMPRESSIONS.get(self.path.suffix.lower())
+    def name(self) -> str:
+        return without_secrets(self.location)
 
-    @property
-    def container(self) -> str | None:
-        return CONTAINERS.get((self.path.with_suffix("") if self.compression else self.path).suffix.lower())
+    def open(self) -> BinaryIO:
+        if not is_remote(self.location):
+            return Path(self.location).open("rb")
+        from pipeline.data.remote import open_remote
 
-    @property
-    def size(self) -> int:
-        return self.path.stat().st_size
+        return open_remote(self)
 
 
-def find_files(source: str) -> list[Path]:
-    """The data files in a path, folder or glob, in an order that is the same everywhere."""
+Listing = dict[str, tuple[int, str | None]]  # Size and version, by location.
+
+
+def choose_files(
+    source: str, named: Listing, inside: dict[str, Listing], container: Container | None
+) -> list[DataFile]:
+    """The data among files that were named or matched, and among those `inside` folders that were."""
+    listing = dict(named)
+    for folder, files in inside.items():
+        for location, facts in files.items():
+            parts = location.removeprefix(folder).strip("/").split("/")
+            if not any(_LITTER.fullmatch(part) for part in parts) and not _NOTES.fullmatch(parts[-1]):
+                listing[location] = facts
+    found = [
+        DataFile(location, kind, *listing[location])
+        for location in sorted(listing)
+        if (kind := container or container_of(location))
+    ]
+    if not found:
+        raise UsageError(
+            f"{without_secrets(source)} has no file that Baton can read. Names must end in {', '.join(_SUFFIXES)}, "
+            f"perhaps with {', '.join(_COMPRESSED[:3])} after that, or else `format` must say what they are"
+        )
+    return found
+
+
+def local_files(source: str, container: Container | None = None) -> list[DataFile]:
+    """From a file, folder or glob, in an order that is the same everywhere."""
     path = Path(source)
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(source, recursive=True)))  # noqa: PTH207
+    matches = [path] if path.exists() else [Path(each) for each in glob.glob(source, recursive=True)]  # noqa: PTH207
     if not matches:
         raise UsageError(f"there is no such file: {source}")
-    found: list[Path] = []
-    for match in matches:
-        if match.is_dir():
-            inside = (each for each in sorted(match.rglob("*")) if each.is_file() and DataFile(each).container)
-            found += (each for each in inside if not any(part[0] == "." for part in each.relative_to(match).parts))
-        elif DataFile(match).container:
-            found.append(match)
-    if not found:
-        raise UsageError(f"{source} has no file that Baton can read: names must end in {', '.join(CONTAINERS)}")
-    return list(dict.fromkeys(found))
+
+    def listing(paths: list[Path]) -> Listing:
+        return {str(each): (each.stat().st_size, None) for each in paths if each.is_file()}
+
+    inside = {str(match): listing(list(match.rglob("*"))) for match in matches if match.is_dir()}
+    return choose_files(source, listing(matches), inside, container)

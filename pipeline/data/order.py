@@ -1,15 +1,20 @@
 """Randomness as a pure function of a key, so that a position in the data is just a step number."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
+from pipeline.errors import UsageError
+
 Key = tuple[int | str, ...]
 
 # Samples are mixed within this many shards at a time, which bounds what a reader needs at hand.
 WINDOW = 8
+# Weights are rounded to so many parts.
+_TURNS = 100_000
 
 
 def seed_of(key: Key) -> int:
@@ -30,8 +35,19 @@ def uniform(key: Key, count: int) -> np.ndarray:
     return (_bits(key, count) >> np.uint64(40)).astype(np.float32) / 2**24
 
 
-class Order:
-    """An endless stream of (shard, sample), in which every epoch has each once."""
+class Stream(ABC):
+    """An endless sequence of (shard, sample)."""
+
+    @abstractmethod
+    def __getitem__(self, position: int) -> tuple[int, int]: ...
+
+    def batch(self, step: int, size: int, total: int) -> list[tuple[int, int]]:
+        """The global batch of a step, counted from 1. The stream ends after `total` samples."""
+        return [self[position] for position in range((step - 1) * size, min(step * size, total))]
+
+
+class Order(Stream):
+    """Every epoch has each sample once. Shards are shuffled, and then samples within a window of them."""
 
     def __init__(self, sizes: Sequence[int], seed: int) -> None:
         self._sizes = np.asarray(sizes, dtype=np.int64)
@@ -49,10 +65,6 @@ class Order:
         place = int(np.searchsorted(starts, mixed, side="right")) - 1
         return int(shards[place]), mixed - int(starts[place])
 
-    def batch(self, step: int, size: int, total: int) -> list[tuple[int, int]]:
-        """The global batch of a step, counted from 1. The stream ends after `total` samples."""
-        return [self[position] for position in range((step - 1) * size, min(step * size, total))]
-
     def _shards_of(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         shards = permutation((self._seed, "shards", epoch), len(self._sizes))
         return shards, np.concatenate([[0], np.cumsum(self._sizes[shards])])
@@ -60,3 +72,29 @@ class Order:
     def _window_of(self, epoch: int, window: int) -> np.ndarray:
         shards = self._shards(epoch)[0][window * WINDOW : (window + 1) * WINDOW]
         return permutation((self._seed, "samples", epoch, window), int(self._sizes[shards].sum()))
+
+
+class Mixture(Stream):
+    """Sources take turns, evenly and in proportion to their weights. Each goes through epochs of its own."""
+
+    def __init__(self, sizes: Sequence[int], sources: Sequence[int], weights: Sequence[float], seed: int) -> None:
+        self._shards = [
+            [shard for shard, each in enumerate(sources) if each == source] for source in range(len(weights))
+        ]
+        self._orders = [
+            Order([sizes[shard] for shard in shards], seed_of((seed, source)))
+            for source, shards in enumerate(self._shards)
+        ]
+        if empty := [source + 1 for source, order in enumerate(self._orders) if not order.epoch]:
+            raise UsageError(f"Source number {empty[0]} has a weight, and nothing of it is left to train on.")
+        self._counts = [max(1, round(_TURNS * weight / sum(weights))) for weight in weights]
+        due = (
+            ((turn + 0.5) / count, source, turn) for source, count in enumerate(self._counts) for turn in range(count)
+        )
+        self._turns = [(source, turn) for _, source, turn in sorted(due)]
+
+    def __getitem__(self, position: int) -> tuple[int, int]:
+        cycle, place = divmod(position, len(self._turns))
+        source, turn = self._turns[place]
+        shard, sample = self._orders[source][cycle * self._counts[source] + turn]
+        return self._shards[source][shard], sample

@@ -1,13 +1,16 @@
 """Token shards: flat little-endian ids, with an EOS after each document."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import json
 
 import numpy as np
 
+from pipeline.data.order import Mixture, Order, Stream
 from pipeline.store.manifest import Snapshot
 
+# A shard is named SOURCE-BUNDLE-BLOCK, and one of these.
 TRAIN, HELD_OUT = ".train.bin", ".held-out.bin"
+# The sources' weights, where they have any.
+MIXTURE = "mixture.json"
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -17,18 +20,20 @@ def token_dtype(vocab_size: int) -> np.dtype:
 class Shards:
     """Read as samples of `length` + 1 tokens that overlap by one, so each token is a target once."""
 
-    def __init__(self, paths: Sequence[Path], tokens: Sequence[int], dtype: np.dtype, length: int) -> None:
-        self._paths, self._dtype, self._length = paths, dtype, length
+    def __init__(self, corpus: Snapshot, split: str, length: int) -> None:
+        self._corpus, self._length = corpus, length
+        self._dtype = token_dtype(corpus.manifest.details["vocab_size"])
+        self._names = sorted(name for name in corpus.manifest.files if name.endswith(split))
+        tokens = [corpus.manifest.files[name].size // self._dtype.itemsize for name in self._names]
         self.sizes = [max(count - 1, 0) // length for count in tokens]
 
-    @classmethod
-    def of(cls, corpus: Snapshot, split: str, length: int) -> "Shards":
-        dtype = token_dtype(corpus.manifest.details["vocab_size"])
-        names = sorted(name for name in corpus.manifest.files if name.endswith(split))
-        tokens = [corpus.manifest.files[name].size // dtype.itemsize for name in names]
-        return cls([corpus.path(name) for name in names], tokens, dtype, length)
+    def stream(self, seed: int) -> Stream:
+        if MIXTURE not in self._corpus.manifest.files:
+            return Order(self.sizes, seed)
+        sources = [int(name.partition("-")[0]) for name in self._names]
+        return Mixture(self.sizes, sources, json.loads(self._corpus.path(MIXTURE).read_bytes()), seed)
 
     def read(self, shard: int, sample: int) -> np.ndarray:
         # Not a memory map, whose pages would count against the process as the corpus is read.
         offset = sample * self._length * self._dtype.itemsize
-        return np.fromfile(self._paths[shard], self._dtype, self._length + 1, offset=offset)
+        return np.fromfile(self._corpus.path(self._names[shard]), self._dtype, self._length + 1, offset=offset)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from pipeline.data.account import MAX_BAD_ROWS
+from pipeline.data.account import MAX_BAD_ROWS, Account
 from pipeline.data.examples import read_examples
 from pipeline.evaluation import answers, rankings, text
 from pipeline.evaluation.catalogue import Evaluation
@@ -15,8 +15,8 @@ _MODULES = {"text": text, "rankings": rankings, "answers": answers}
 
 def evaluate(evaluation: Evaluation, subject: Subject) -> Result:
     module = _MODULES[evaluation.name]
-    encode = partial(module.encode, subject)
-    examples, account = read_examples(files_of(evaluation.data), evaluation.method.layout, encode, subject.world)
+    encode, account = partial(module.encode, subject), Account()
+    examples = read_examples(files_of(evaluation.data), evaluation.method.layout, encode, account, subject.world)
     account.check(MAX_BAD_ROWS)
     metrics = module.measure(subject, examples, **evaluation.options)
     return Result(

@@ -14,8 +14,8 @@ S = TypeVar("S", bound=Settings)
 
 
 class Problems:
-    def __init__(self, subject: str, context: dict[str, Any] | None = None) -> None:
-        self._subject = subject
+    def __init__(self, heading: str, context: dict[str, Any] | None = None) -> None:
+        self._heading = heading
         self._context = context
         self._found: list[str] = []
 
@@ -42,7 +42,7 @@ class Problems:
 
     def raise_any(self) -> None:
         if self._found:
-            raise UsageError("\n  ".join([f"{self._subject} cannot run:", *self._found]))
+            raise UsageError("\n  ".join([f"{self._heading}:", *self._found]))
 
 
 def _explain(model: type[Settings], path: Sequence[str], details: ErrorDetails) -> str:

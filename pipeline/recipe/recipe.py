@@ -1,6 +1,6 @@
 """A whole recipe, checked, with each stage wired to its inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +15,7 @@ from pipeline.evaluation.catalogue import EVALUATIONS, Evaluation, evaluations_f
 from pipeline.evaluation.gates import Gate, parse_gate
 from pipeline.recipe.problems import Problems
 from pipeline.recipe.resources import Resources
-from pipeline.recipe.sources import Evaluate, files_of
+from pipeline.recipe.sources import Evaluate, Source, files_of, weights_of
 from pipeline.recipe.stage import Need, ReadsData, Shape, StageSettings
 from pipeline.recipe.values import Name, Settings, Whole, check_name
 from pipeline.recipe.yaml_reader import parse_yaml
@@ -49,6 +49,9 @@ class Stage:
     def files(self) -> list[DataFile]:
         return files_of(self.settings.data) if isinstance(self.settings, ReadsData) else []
 
+    def weights(self) -> list[float] | None:
+        return weights_of(self.settings.data) if isinstance(self.settings, ReadsData) else None
+
     def metrics(self) -> list[str]:
         """Every metric that the finished stage will have."""
         return [*self.settings.metrics, *(name for each in self.evaluations for name in each.metrics)]
@@ -60,6 +63,18 @@ class Recipe:
     seed: int
     stages: dict[str, Stage]
     document: dict[str, Any]  # Parses to the same recipe from any folder.
+
+    def with_sources(self, change: Callable[[Source], Source]) -> "Recipe":
+        """The same recipe, with every source of data changed. The document stays as it was written."""
+
+        def changed(stage: Stage) -> Stage:
+            settings = stage.settings
+            if isinstance(settings, ReadsData):
+                settings = settings.model_copy(update={"data": list(map(change, settings.data))})
+            evaluations = [replace(each, data=list(map(change, each.data))) for each in stage.evaluations]
+            return replace(stage, settings=settings, evaluations=evaluations)
+
+        return replace(self, stages={name: changed(stage) for name, stage in self.stages.items()})
 
     def until(self, last: str | None) -> "Recipe":
         names = list(self.stages)
@@ -85,7 +100,7 @@ def parse_recipe(
     for override in overrides:
         document = _overridden(document, override)
     blocks = document["stages"] if isinstance(document.get("stages"), dict) else {}
-    problems = Problems(where, {"folder": folder, "stages": list(blocks)})
+    problems = Problems(f"{where} cannot run", {"folder": folder, "stages": list(blocks)})
     outline = problems.validate(Outline, document, "")
     settings = {name: _parse_stage(name, block, kinds, problems) for name, block in blocks.items()}
     problems.raise_any()

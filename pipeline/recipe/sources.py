@@ -1,21 +1,35 @@
 """The `data` and `evaluate` blocks."""
 
 import glob
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from pipeline.data.files import DataFile, find_files
-from pipeline.errors import UsageError
-from pipeline.recipe.values import Count, NonNegative, Settings, base_folder
+from pipeline.data.columns import FIELDS
+from pipeline.data.files import Container, DataFile, is_remote, local_files
+from pipeline.errors import UsageError, suggest
+from pipeline.recipe.values import Count, NonNegative, Positive, Settings, Text, base_folder
+
+HUB = "hf://"
 
 
 class Source(Settings):
     source: Annotated[str, Field(min_length=1)]
-    """A file, folder or glob."""
-    columns: dict[str, str] = Field(default_factory=dict)
+    """A file, folder, glob or URL, or `hf://OWNER/NAME`."""
+    config: Text | None = None
+    """Of a Hub dataset."""
+    split: Text | None = None
+    """Of a Hub dataset, where the default is `train`. Also a workbook's sheet, or the key of a JSON file's list."""
+    revision: Text | None = None
+    """Of a Hub dataset. It is pinned at first use."""
+    columns: dict[str, Text] = Field(default_factory=dict)
     """Baton's field, to the file's column."""
+    format: Container | None = None
+    """What the files are, where their names do not say."""
+    weight: Positive | None = None
+    """This source's share of the training samples, against the others'. With no weights, it follows their sizes."""
 
     @model_validator(mode="before")
     @classmethod
@@ -25,16 +39,46 @@ class Source(Settings):
     @field_validator("source")
     @classmethod
     def _locate(cls, source: str, info: ValidationInfo) -> str:
-        if "://" in source:
-            raise ValueError(f"data must be on a local or shared disk, not {source.split('://')[0]}://")
+        if is_remote(source := source.removeprefix("file://")):
+            return source
         folder, path = base_folder(info), Path(source).expanduser()
         # The recipe's own folder is never a pattern, whatever brackets its name has.
-        located = folder / path if (folder / path).exists() else Path(glob.escape(str(folder))) / path
+        pattern = glob.has_magic(source) and not (folder / path).exists()
+        return str((Path(glob.escape(str(folder))) if pattern else folder) / path)
+
+    @field_validator("columns")
+    @classmethod
+    def _known_fields(cls, columns: dict[str, str]) -> dict[str, str]:
+        fields = {name: field for field, names in FIELDS.items() for name in names}
+        for name in columns.keys() - fields.keys():
+            raise ValueError(f"`{name}` is not a field. Write BATON'S FIELD: YOUR COLUMN. {suggest(name, FIELDS)}")
+        return {fields[name]: column for name, column in columns.items()}
+
+    @model_validator(mode="after")
+    def _exists(self) -> Self:
+        if (self.config or self.revision) and not self.source.startswith(HUB):
+            raise ValueError("`config` and `revision` belong to hf:// sources")
         try:
-            find_files(str(located))
+            files = [] if is_remote(self.source) else self.files()  # The plan looks for remote ones.
         except UsageError as error:
             raise ValueError(str(error)) from None
-        return str(located)
+        if self.split and any(file.container not in ("xlsx", "json") for file in files):
+            raise ValueError("`split` belongs to hf:// sources, workbooks and JSON files. Name the split's own files")
+        return self
+
+    def files(self) -> list[DataFile]:
+        if self.source.startswith(HUB):
+            from pipeline.data.hub import hub_files
+
+            found = hub_files(self.source, self.config, self.split, self.revision, self.format)
+            return [replace(file, columns=self.columns) for file in found]
+        if is_remote(self.source):
+            from pipeline.data.remote import remote_files
+
+            found = remote_files(self.source, self.format)
+        else:
+            found = local_files(self.source, self.format)
+        return [replace(file, columns=self.columns, part=self.split) for file in found]
 
 
 Data = Annotated[
@@ -43,7 +87,12 @@ Data = Annotated[
 
 
 def files_of(data: list[Source]) -> list[DataFile]:
-    return [DataFile(path, source.columns) for source in data for path in find_files(source.source)]
+    return [replace(file, source=index) for index, source in enumerate(data) for file in source.files()]
+
+
+def weights_of(data: list[Source]) -> list[float] | None:
+    """None where the sources are simply pooled. Beside others that have one, a source with no weight has 1."""
+    return [source.weight or 1.0 for source in data] if len(data) > 1 and any(each.weight for each in data) else None
 
 
 class Evaluate(Settings):

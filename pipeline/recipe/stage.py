@@ -92,7 +92,7 @@ class StageSettings(Settings):
 
 class ReadsData(Settings):
     data: Data
-    """A path, folder or glob; or `{source, columns}`; or a list of these."""
+    """A path, folder, glob or URL; or a source block; or a list of these."""
     max_bad_rows: Share = MAX_BAD_ROWS
     """The share of rows that may be unreadable before the run is refused."""
 

@@ -58,4 +58,5 @@ def carry_out_tasks(job: Job, stage: Stage, pool: Pool) -> None:
             if isinstance(each, Stored):
                 refuse_damaged(each.name, each.snapshot.faults())
         artifact = assignment.work.commit(ARTIFACT, stage.settings.run(assignment, pool))
+        assignment.work.remove_parts_outside(artifact)
     job.settle(stage, artifact, time.time() - assignment.began)

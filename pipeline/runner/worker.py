@@ -93,5 +93,5 @@ def _evaluate(assignment: Assignment, artifact: Snapshot, world: World) -> None:
         result = evaluate(evaluation, subject)
         if world.leads:
             result.replace(evaluation.place(store, artifact))
-            if result.account["dropped"] or result.account["cut"]:
+            if any(result.account[key] for key in ("dropped", "cut", "mended")):
                 assignment.notify(f"evaluate.{evaluation.name} {Account.from_json(result.account)}")

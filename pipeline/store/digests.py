@@ -1,10 +1,11 @@
 """Digests of users' files. Those of large ones are remembered, so that a run with nothing to do stays quick."""
 
+import hashlib
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from pipeline.data.files import DataFile
+from pipeline.data.files import DataFile, is_remote
 from pipeline.errors import Damaged, UsageError
 from pipeline.store.manifest import Ingredient
 from pipeline.store.records import Record, digest_of, digest_of_file
@@ -38,6 +39,13 @@ def content_digest(path: Path, store_root: Path) -> str:
 
 
 def data_ingredient(file: DataFile, store_root: Path) -> Ingredient:
-    """A data file by its content and by how it is read, wherever it lies."""
-    identity = [content_digest(file.path, store_root), file.container, file.columns]
-    return Ingredient(name=str(file.path), digest=digest_of(identity))
+    """A data file by its content and by how it is read."""
+    if not is_remote(file.location):
+        content: object = content_digest(Path(file.location), store_root)
+    elif file.version:
+        # A web server's ETag may be only a time, which tells versions of one file apart but not two files.
+        content = [file.size, file.version, file.name if file.location.startswith("http") else None]
+    else:
+        with file.open() as stream:
+            content = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+    return Ingredient(name=file.name, digest=digest_of([content, file.container, file.columns, file.part, file.source]))

@@ -108,6 +108,13 @@ class Work:
         if snapshot:
             Draft(snapshot.folder).discard()
 
+    def remove_parts_outside(self, artifact: Snapshot) -> None:
+        used = {file.prefix for file in artifact.manifest.files.values()}
+        for slot in self.slots():
+            with suppress(Damaged):
+                if slot.startswith("parts/") and (part := self.open(slot)) and part.manifest.prefix not in used:
+                    self.remove(slot)
+
 
 def new_prefix() -> str:
     return uuid.uuid4().hex[:16]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
@@ -14,9 +15,11 @@ from pipeline.data.files import DataFile
 from pipeline.inputs import Input
 from pipeline.models.loading import Blueprint
 from pipeline.recipe.resources import Resources
+from pipeline.recipe.sources import weights_of
 from pipeline.recipe.stage import ReadsData, TrainingSettings
 from pipeline.store.manifest import Metrics, Snapshot
 from pipeline.training import state
+from pipeline.training.batches import Batches
 from pipeline.training.engine import Engine, Rule, TorchEngine
 from pipeline.training.setup import Setup, choose_setup
 from pipeline.world import World
@@ -79,13 +82,17 @@ class Workbench:
     account: Account | None = None
     setup: Setup | None = None
 
-    def examples(self, encode: Callable[[Any], tuple[T, bool]]) -> list[T]:
+    def batches(self, encode: Callable[[Any], tuple[T, bool]], length: Callable[[T], int]) -> Batches[T]:
         """The stage's data, encoded by all ranks together."""
         assert isinstance(self.settings, ReadsData)
         assert self.settings.layout
-        examples, self.account = read_examples(self.files, self.settings.layout, encode, self.world)
+        self.account = Account()
+        sources = [
+            read_examples(files, self.settings.layout, encode, self.account, self.world)
+            for _, files in groupby(self.files, lambda file: file.source)
+        ]
         self.account.check(self.settings.max_bad_rows)
-        return examples
+        return Batches(sources, weights_of(self.settings.data), self.settings, self.seed, length)
 
     def learner(self, blueprint: Blueprint, row_tokens: int, name: str = MAIN, lr: float | None = None) -> Learner:
         """`row_tokens` is the most that one row of a batch can hold."""

@@ -14,7 +14,6 @@ from pipeline.data.order import permutation
 from pipeline.data.rows import Prompt
 from pipeline.models.loading import Blueprint
 from pipeline.store.manifest import Metrics
-from pipeline.training.batches import Batches
 from pipeline.training.learner import Sums, Workbench
 from pipeline.training.loop import Summary, Task
 from pipeline.training.schedule import Schedule
@@ -44,7 +43,7 @@ class PPO(Task):
         def encode(row: Prompt) -> tuple[Opening, bool]:
             return Opening(row.prompt, fitting_prompt(start.chat, row.prompt, room)), False
 
-        self.prompts = Batches(bench.examples(encode), settings, bench.seed, lambda opening: len(opening.ids))
+        self.prompts = bench.batches(encode, length=lambda opening: len(opening.ids))
         self.schedule = Schedule(self.prompts.steps, warmup=min(self.prompts.steps // 20, 20), decay=0.2)
         longest = self.prompts.longest + max_new_tokens
         self.policy = bench.learner(start, longest)

@@ -32,8 +32,8 @@ class Course:
             config = settings.model.config(corpus.snapshot.manifest.details["vocab_size"])
             self.blueprint = Blueprint(corpus.folder(), "base", new=config, seed=bench.seed)
         self.length = settings.row_length(self.blueprint.context)
-        self.train = Shards.of(corpus.snapshot, TRAIN, self.length)
-        self.held_out = Shards.of(corpus.snapshot, HELD_OUT, self.length)
+        self.train = Shards(corpus.snapshot, TRAIN, self.length)
+        self.held_out = Shards(corpus.snapshot, HELD_OUT, self.length)
         steps = settings.steps_for(sum(self.train.sizes), self.length)
         self.schedule = Schedule(steps, settings.warmup_steps, settings.decay)
 
@@ -51,7 +51,7 @@ class Pretraining(Task):
         self.course = Course(settings, bench)
         self.schedule = self.course.schedule
         self.batch_size = settings.batch_size
-        self.order = Order(self.course.train.sizes, bench.seed)
+        self.order = self.course.train.stream(bench.seed)
         self.model = bench.learner(self.course.blueprint, self.course.length)
 
     def step(self, step: int) -> Metrics:

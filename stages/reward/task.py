@@ -12,7 +12,6 @@ from pipeline.data.examples import Group, encode_ranking
 from pipeline.data.order import permutation
 from pipeline.models.loading import Blueprint
 from pipeline.store.manifest import Metrics
-from pipeline.training.batches import Batches
 from pipeline.training.learner import Sums, Workbench
 from pipeline.training.loop import Summary, Task
 from pipeline.training.optimizer import WEIGHTS
@@ -42,8 +41,8 @@ def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray]) -> Sums:
 class RewardModelling(Task):
     def __init__(self, settings: RewardSettings, bench: Workbench) -> None:
         blueprint = Blueprint(bench.inputs["from"].folder(), "reward", new_head=True, seed=bench.seed)
-        self.groups = bench.examples(partial(encode_ranking, blueprint.chat, settings.row_length(blueprint.context)))
-        self.batches = Batches(self.groups, settings, bench.seed, lambda group: group.tokens)
+        fit = partial(encode_ranking, blueprint.chat, settings.row_length(blueprint.context))
+        self.batches = bench.batches(fit, length=lambda group: group.tokens)
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)
         self.model = bench.learner(blueprint, self.batches.longest)
 
@@ -64,7 +63,8 @@ class RewardModelling(Task):
         def by_group(groups: Sequence[Group]) -> Sequence[Tensor]:
             return self.rewards(groups).cpu().split([len(group.rows) for group in groups])[: len(groups)]
 
-        sample = [self.groups[index] for index in permutation(("scale",), len(self.groups))[:_GROUPS_FOR_SCALE]]
+        everything = self.batches.examples
+        sample = [everything[index] for index in permutation(("scale",), len(everything))[:_GROUPS_FOR_SCALE]]
         config = self.model.engine.network.model.config
         logits = torch.cat(self.model.map(by_group, sample)) + getattr(config, "score_offset", 0.0)
         spread = max(float(logits.std()), 1e-6)

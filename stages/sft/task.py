@@ -11,7 +11,6 @@ from pipeline.data.rows import Conversation
 from pipeline.models.loading import Blueprint
 from pipeline.models.networks import Row
 from pipeline.store.manifest import Metrics
-from pipeline.training.batches import Batches
 from pipeline.training.learner import Sums, Workbench
 from pipeline.training.loop import Task
 from pipeline.training.schedule import Schedule
@@ -30,8 +29,8 @@ def encode(chat: ChatFormat, max_length: int, conversation: Conversation) -> tup
 class FineTuning(Task):
     def __init__(self, settings: SFTSettings, bench: Workbench) -> None:
         blueprint = Blueprint(bench.inputs["from"].folder(), "chat")
-        rows = bench.examples(partial(encode, blueprint.chat, settings.row_length(blueprint.context)))
-        self.batches = Batches(rows, settings, bench.seed, lambda row: len(row.ids))
+        fit = partial(encode, blueprint.chat, settings.row_length(blueprint.context))
+        self.batches = bench.batches(fit, length=lambda row: len(row.ids))
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)
         self.model = bench.learner(blueprint, self.batches.longest)
 

@@ -29,6 +29,10 @@ class TokenizeSettings(ReadsData, TaskSettings):
     """How much text it is trained on."""
     held_out: Annotated[Share, Field(le=0.5)] | None = None
     """The share of documents kept from training. By default 1%, or about 10 MB if that is less."""
+    deduplicate: bool = False
+    """Keep only the first of documents that are exactly alike."""
+    max_tokens: Count | None = None
+    """Stop reading at so many tokens, such as `10B`. Sources share them by weight, or else by size."""
     shard_bytes: Count | None = None
     """How much text makes one shard. By default from 2 MB to 256 MB, by the size of the corpus."""
     tasks: Count | None = None

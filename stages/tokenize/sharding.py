@@ -5,37 +5,47 @@ from the corpus alone. A task reads a bundle and encodes every so-manyth block, 
 shards, and even a single compressed file is shared out.
 """
 
-import zlib
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, groupby
+from typing import TypeVar
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from pipeline.data.account import Account
+from pipeline.data.account import Account, Outcome
 from pipeline.data.files import DataFile
-from pipeline.data.layouts import read_rows
+from pipeline.data.layouts import read_outcomes
 from pipeline.data.shards import HELD_OUT, TRAIN, token_dtype
 from pipeline.errors import Damaged, Stopped
 from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import Work, part_slot
 
+# Beside each shard is a list of its documents, for removing some of them afterwards.
+INDEX = ".index.bin"
+ENTRY = np.dtype([("hash", "<u8"), ("tokens", "<u4"), ("bytes", "<u4"), ("held_out", "?")])
 _BATCH_CHARACTERS = 2**18
 
+T = TypeVar("T")
+Encoded = tuple[tuple[int, int, int, bool], np.ndarray]  # A document's entry, and its ids.
 
-def bundles(files: Sequence[DataFile], size: int) -> Iterator[list[DataFile]]:
-    bundle: list[DataFile] = []
-    held = 0
-    for file in files:
-        bundle.append(file)
-        held += file.size
-        if held >= size:
-            yield bundle
-            bundle, held = [], 0
-    if bundle:
-        yield bundle
+
+@dataclass(frozen=True)
+class Bundle:
+    name: str
+    files: list[DataFile]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+def bundles(files: Sequence[DataFile], size: int) -> list[Bundle]:
+    """Of one source's files."""
+    runs = _runs(files, size, lambda file: file.size)
+    return [Bundle(f"{files[0].source:03d}-{number:06d}", list(run)) for number, run in runs]
 
 
 def whole_part(work: Work, name: str) -> Snapshot | None:
@@ -48,6 +58,14 @@ def whole_part(work: Work, name: str) -> Snapshot | None:
     return None
 
 
+def name_of(shard: Snapshot) -> str:
+    return shard.location.stem.partition("+")[0]
+
+
+def index_of(shard: Snapshot) -> np.ndarray:
+    return np.fromfile(shard.path(name_of(shard) + INDEX), ENTRY)
+
+
 @dataclass(frozen=True)
 class Sharder:
     work: Work
@@ -56,56 +74,95 @@ class Sharder:
     held_out: float
     asked_to_stop: Callable[[], bool]
 
-    def run(self, number: int, bundle: list[DataFile], stripe: int, stripes: int) -> tuple[list[Snapshot], Account]:
-        """The shards of one stripe of a bundle, and the account of the whole bundle."""
-        account, shards = Account(), []
+    @property
+    def _dtype(self) -> np.dtype:
+        return token_dtype(self.vocabulary.manifest.details["vocab_size"])
+
+    def encode(self, bundle: Bundle, stripe: int, stripes: int, blocks: float) -> tuple[list[Snapshot], bool]:
+        """One stripe's shards among the bundle's first `blocks`, and whether the bundle ends within them."""
         encoder = Tokenizer.from_file(str(self.vocabulary.path("tokenizer.json")))
         encoder.no_truncation()
         encoder.no_padding()
         encoder.encode_special_tokens = True  # Despite its name: a document that spells one out stays text.
-        texts = (document.text for document in read_rows(bundle, "text", account))
-        for block, documents in _runs(texts, self.shard_bytes):
-            name = f"{number:06d}-{block:06d}"
+        outcomes, shards = (outcome for file in bundle.files for outcome in read_outcomes(file, "text")), []
+        for block, run in _runs(outcomes, self.shard_bytes, _characters):
+            if block >= blocks:
+                return shards, False
             if block % stripes == stripe:
-                shards.append(whole_part(self.work, name) or self._write(name, documents, encoder))
-        return shards, account
+                name, account = f"{bundle.name}-{block:06d}", Account()
+                documents = self._encoded(run, encoder, account)
+                shards.append(whole_part(self.work, name) or self._write(name, name, documents, account))
+        return shards, True
 
-    def _write(self, name: str, texts: Iterable[str], encoder: Tokenizer) -> Snapshot:
-        facts = self.vocabulary.manifest.details
-        dtype, end = token_dtype(facts["vocab_size"]), [facts["eos_id"]]
-        counts = dict.fromkeys(("documents", "bytes", "tokens", "held_out_tokens"), 0)
+    def thin(self, shard: Snapshot, packed: np.ndarray) -> Snapshot:
+        """The shard with only the documents whose bit is set."""
+        name, index = name_of(shard), index_of(shard)
+
+        def documents() -> Iterator[Encoded]:
+            with shard.path(name + TRAIN).open("rb") as train, shard.path(name + HELD_OUT).open("rb") as held:
+                for entry, kept in zip(index.tolist(), np.unpackbits(packed), strict=False):
+                    ids = np.frombuffer(
+                        (held if entry[3] else train).read(entry[1] * self._dtype.itemsize), self._dtype
+                    )
+                    yield from [(entry, ids)] if kept else []
+
+        part = f"{name}+{hashlib.sha256(packed.tobytes()).hexdigest()[:16]}"
+        return whole_part(self.work, part) or self._write(part, name, documents(), Account())
+
+    def _encoded(self, outcomes: Iterable[Outcome], encoder: Tokenizer, account: Account) -> Iterator[Encoded]:
+        end = [self.vocabulary.manifest.details["eos_id"]]
+        for _, batch in _runs(outcomes, _BATCH_CHARACTERS, _characters):
+            if self.asked_to_stop():
+                raise Stopped("Stopped. The shards so far are saved.")
+            texts = []
+            for outcome in batch:
+                account.enter(outcome)
+                texts += [outcome.result.text] if outcome.kept else []
+            for text, encoding in zip(texts, encoder.encode_batch_fast(texts, add_special_tokens=False), strict=True):
+                raw, ids = text.encode(), np.fromiter(chain(encoding.ids, end), self._dtype)
+                fingerprint = int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest())
+                # By content, so that no copy of a held-out document is trained on.
+                yield (fingerprint, len(ids), len(raw), fingerprint < self.held_out * 2**64), ids
+
+    def _write(self, part: str, name: str, documents: Iterable[Encoded], account: Account) -> Snapshot:
         with self.work.draft() as draft:
-            with (
-                (draft.folder / (name + TRAIN)).open("wb") as train,
-                (draft.folder / (name + HELD_OUT)).open("wb") as held,
-            ):
-                for _, run in _runs(texts, _BATCH_CHARACTERS):
-                    if self.asked_to_stop():
-                        raise Stopped("Stopped. The shards so far are saved.")
-                    batch = list(run)
-                    for text, encoding in zip(batch, encoder.encode_batch_fast(batch, False, False), strict=True):
-                        raw, ids = text.encode(), np.fromiter(chain(encoding.ids, end), dtype)
-                        # By content, so that no copy of a held-out document is trained on.
-                        kept_back = zlib.crc32(raw) < self.held_out * 2**32
-                        (held if kept_back else train).write(ids.tobytes())
-                        counts["held_out_tokens" if kept_back else "tokens"] += len(ids)
-                        counts["documents"] += 1
-                        counts["bytes"] += len(raw)
+            train, held, listing = (draft.folder / (name + suffix) for suffix in (TRAIN, HELD_OUT, INDEX))
+            with train.open("wb") as train_file, held.open("wb") as held_file, listing.open("wb") as index_file:
+                for entry, ids in documents:
+                    (held_file if entry[3] else train_file).write(ids.tobytes())
+                    index_file.write(np.array(entry, ENTRY).tobytes())
             files = draft.seal()
-        origin = self.vocabulary.manifest.origin.model_copy(update={"data": []})
-        manifest = Manifest(origin=origin, product="tokens", prefix=draft.prefix, files=files, details=counts)
-        return self.work.commit(part_slot(name), manifest)
+        index = np.fromfile(listing, ENTRY)
+        counts = {
+            "documents": len(index),
+            "bytes": index["bytes"].sum(),
+            "tokens": index["tokens"][~index["held_out"]].sum(),
+            "held_out_tokens": index["tokens"][index["held_out"]].sum(),
+        }
+        manifest = Manifest(
+            origin=self.vocabulary.manifest.origin.model_copy(update={"data": []}),
+            product="tokens",
+            prefix=draft.prefix,
+            files=files,
+            metrics={key: float(count) for key, count in counts.items()},
+            details={"account": account.as_json()},
+        )
+        return self.work.commit(part_slot(part), manifest)
 
 
-def _runs(texts: Iterable[str], size: int) -> Iterator[tuple[int, Iterator[str]]]:
-    """Numbered runs of texts, each ending once it has `size` characters. None is held in memory."""
+def _characters(outcome: Outcome) -> int:
+    return len(outcome.result.text) if outcome.kept else 1
+
+
+def _runs(items: Iterable[T], size: int, measure: Callable[[T], int]) -> Iterator[tuple[int, Iterator[T]]]:
+    """Numbered runs of items, each ending once it measures `size`. None is held in memory."""
     number = filled = 0
 
-    def run_of(text: str) -> int:
+    def run_of(item: T) -> int:
         nonlocal number, filled
         if filled >= size:
             number, filled = number + 1, 0
-        filled += len(text)
+        filled += measure(item)
         return number
 
-    return groupby(texts, run_of)
+    return groupby(items, run_of)

@@ -49,3 +49,11 @@ def test_a_hundred_overlong_conversations_give_a_finite_loss_and_an_epoch_that_e
     assert (account["kept"], account["cut"]) == (110, 100)
     assert [step["examples"] for step in history(store, "sft")] == [32, 32, 32, 14]
     assert all(math.isfinite(step["loss"]) for step in history(store, "sft"))
+
+
+def test_weights_set_each_sources_share_of_a_batch(data, store, tmp_path):
+    short = write_rows(tmp_path / "short.jsonl", [{"prompt": "a", "completion": "b"}] * 2)
+    long = write_rows(tmp_path / "long.jsonl", [{"prompt": "a", "completion": "b~"}] * 50)
+    weighted = f"stages.sft.data=[{{source: {short}, weight: 4}}, {long}]"
+    run_here(small_recipe(data, weighted).until("sft"), store)
+    assert [step["tokens"] for step in history(store, "sft")] == [4 * 6 + 7] * 6

@@ -8,7 +8,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from pipeline.data.shards import HELD_OUT, TRAIN, Shards, token_dtype
 from pipeline.errors import Stopped
 from pipeline.runner.tasks import carry_out_tasks
-from pipeline.store import Store
+from pipeline.store import Store, upkeep
+from stages.tokenize import duplicates
 from stages.tokenize.sharding import Sharder
 from stages.tokenize.vocabulary import sample
 from tests.support.small import (
@@ -89,7 +90,7 @@ def test_an_id_of_70000_survives_the_shards(data, tmp_path):
     corpus, store = write_rows(tmp_path / "corpus.jsonl", [{"text": "w70000 w65536 w7"}]), Store(tmp_path / "store")
     settings = {"data": str(corpus), "tokenizer": str(tmp_path / "words"), "held_out": 0}
     run_here(small_recipe(data, f"stages.tokenize={json.dumps(settings)}").until("tokenize"), store)
-    assert Shards.of(snapshot(store, "tokenize"), TRAIN, 3).read(0, 0).tolist() == [70_000, 65_536, 7, 1]
+    assert Shards(snapshot(store, "tokenize"), TRAIN, 3).read(0, 0).tolist() == [70_000, 65_536, 7, 1]
     adopted = AutoTokenizer.from_pretrained(snapshot(store, "tokenize").folder)
     assert adopted.chat_template
     assert adopted.pad_token_id > 70_000
@@ -98,3 +99,53 @@ def test_an_id_of_70000_survives_the_shards(data, tmp_path):
 def test_the_tokenizer_is_trained_on_a_bounded_sample(data):
     files = small_recipe(data).stages["tokenize"].files()
     assert sum(map(len, sample(files * 3, 1000))) == 1000
+
+
+def sources(tmp_path, **texts):
+    return [
+        str(write_rows(tmp_path / f"{name}.jsonl", [{"text": text} for text in each])) for name, each in texts.items()
+    ]
+
+
+def settings(**keys):
+    return f"stages.tokenize={json.dumps({'vocab_size': 300, 'shard_bytes': 400, 'held_out': 0} | keys)}"
+
+
+@pytest.mark.parametrize("tasks", [1, 5])
+def test_exact_duplicates_are_removed_across_shards_and_sources_and_counted(data, tmp_path, monkeypatch, tasks):
+    monkeypatch.setattr(duplicates, "BUCKET_DOCUMENTS", 50)
+    first, second = [f"text {n % 70}" for n in range(200)], [f"text {n}" for n in range(50, 120)]
+    store = Store(tmp_path / "store")
+    tokenize(data, store, settings(data=sources(tmp_path, a=first, b=second), deduplicate=True), pool=InlinePool(tasks))
+    assert documents(store, TRAIN) == [f"text {n}" for n in range(120)]
+    account = snapshot(store, "tokenize").manifest.details["account"]
+    assert (account["read"], account["kept"], account["dropped"]) == (270, 120, {"an exact duplicate": 150})
+    assert not list(upkeep.garbage(store))
+
+
+def test_a_cap_on_tokens_stops_the_reading_and_is_shared_by_weight(data, tmp_path):
+    texts = {
+        name: [f"{name * 30} {n:05d}" for n in range(size)] for name, size in {"a": 5000, "b": 5000, "c": 3}.items()
+    }
+    weighted = [
+        {"source": path, "weight": weight} for path, weight in zip(sources(tmp_path, **texts), (3, 1, 1), strict=True)
+    ]
+    stores = Store(tmp_path / "one"), Store(tmp_path / "many")
+    for store, tasks in zip(stores, (1, 7), strict=True):
+        tokenize(data, store, settings(data=weighted, max_tokens=2000, vocab_size=263), pool=InlinePool(tasks))
+    manifest = snapshot(stores[0], "tokenize").manifest
+    assert 1900 < manifest.metrics["tokens"] <= 2000
+    assert manifest.details["account"]["read"] < 1000
+    assert documents(stores[0], TRAIN) == texts["a"][:38] + texts["b"][:12] + texts["c"]
+    assert checksums(stores[0], "tokenize") == checksums(stores[1], "tokenize")
+
+
+@pytest.mark.parametrize(("weights", "share"), [((None, None), 0.1), ((3, 1), 0.75)])
+def test_sources_are_shuffled_together_by_size_or_by_weight(data, tmp_path, weights, share):
+    paths, store = sources(tmp_path, a=["a" * 39] * 100, b=["b" * 39] * 900), Store(tmp_path / "store")
+    listed = [{"source": path, "weight": weight} for path, weight in zip(paths, weights, strict=True)]
+    tokenize(data, store, settings(data=listed, vocab_size=263, shard_bytes=10**5))
+    shards = Shards(snapshot(store, "tokenize"), TRAIN, 8)
+    drawn = [shard == 0 for shard, _ in shards.stream(0).batch(1, 1000, 10**9)]
+    assert np.mean(drawn[:500]) == pytest.approx(share, abs=0.04)
+    assert np.mean(drawn[500:]) == pytest.approx(share, abs=0.04)

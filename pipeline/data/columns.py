@@ -1,0 +1,43 @@
+"""The column names that Baton knows. The first of each is its own, which `columns:` maps to any other."""
+
+import re
+from functools import lru_cache
+
+FIELDS: dict[str, tuple[str, ...]] = {
+    "text": ("text", "document", "content", "body"),
+    "messages": ("messages", "conversations", "conversation", "dialogue", "dialog", "chat"),
+    "system": ("system", "system_prompt", "system_message"),
+    "tools": ("tools",),
+    "history": ("history",),
+    "prompt": ("prompt", "instruction", "question", "query", "problem"),
+    "input": ("input", "context"),
+    "completion": ("completion", "response", "output", "answer", "reply", "solution"),
+    "responses": ("responses", "completions", "answers", "replies", "outputs"),
+    "scores": ("scores", "ratings", "rewards"),
+    "ranks": ("ranks",),
+    "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen", "response_j"),
+    "rejected": ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "response_k"),
+    "score": ("score", "rating", "overall_score", "reward", "fine_grained_score"),
+    "rank": ("rank", "ranking"),
+    "rater": ("rater", "rater_id", "annotator", "annotator_id", "labeler", "labeller", "reviewer", "judge"),
+    "group": ("group", "group_id", "prompt_id", "question_id"),
+    "response_a": ("response_a", "answer_a", "reply_a", "output_a", "completion_a", "option_a", "responsea"),
+    "response_b": ("response_b", "answer_b", "reply_b", "output_b", "completion_b", "option_b", "responseb"),
+    "winner": ("winner", "preferred", "preference", "better", "best", "choice", "better_response_id", "label"),
+}
+NUMBERED_RESPONSE = re.compile(r"(?:response|answer|reply|output|completion|option)_?([0-9])")
+_KNOWN = {name for names in FIELDS.values() for name in names}
+
+
+@lru_cache(maxsize=4096)
+def plain(name: object) -> str:
+    """A column's name without its letter case, spacing and padding."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip("\ufeff").strip().lower())
+
+
+def is_known(name: object) -> bool:
+    return plain(name) in _KNOWN or bool(NUMBERED_RESPONSE.fullmatch(plain(name)))
+
+
+def is_turn(value: object) -> bool:
+    return isinstance(value, dict) and bool({plain(key) for key in value} & {"role", "from"})

@@ -1,0 +1,61 @@
+"""Records to rows. Layouts are told apart by their columns, row by row."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal
+
+from pipeline.data.account import Account, Dropped, Malformed, Outcome
+from pipeline.data.files import DataFile
+from pipeline.data.layouts import chat, ranked
+from pipeline.data.layouts.fields import Fields
+from pipeline.data.layouts.sheets import Sheet, is_sheet_row
+from pipeline.data.limits import Unreadable
+from pipeline.data.readers import read_records
+from pipeline.errors import UsageError
+
+Layout = Literal["text", "chat", "ranked", "prompts", "answers"]
+
+_PARSERS: dict[Layout, Callable[[Fields, chat.Mend], Iterator[Any]]] = {
+    "text": chat.document,
+    "chat": chat.conversation,
+    "ranked": ranked.ranking,
+    "prompts": chat.prompt,
+    "answers": chat.question,
+}
+
+
+def read_rows(files: Iterable[DataFile], layout: Layout, account: Account) -> Iterator[Any]:
+    """The rows that can be used. The account hears of all."""
+    for file in files:
+        for outcome in read_outcomes(file, layout):
+            account.enter(outcome)
+            if outcome.kept:
+                yield outcome.result
+
+
+def read_outcomes(file: DataFile, layout: Layout) -> Iterator[Outcome]:
+    sheet, prompts = Sheet(), set()
+    for where, record in read_records(file):
+        mended: list[str] = []
+        try:
+            if isinstance(record, Malformed):
+                raise record
+            fields = Fields(record, file.columns)
+            if layout == "ranked" and is_sheet_row(fields):
+                sheet.add(fields)
+                continue
+            results = list(_PARSERS[layout](fields, mended.append))
+            if layout == "prompts" and is_sheet_row(fields):
+                if (prompt := repr(results)) in prompts:
+                    raise Dropped("the sheet repeats a prompt")
+                prompts.add(prompt)
+        except Malformed as error:
+            results = [type(error)(f"{file.name}, {where}: {error}")]
+        except Dropped as reason:
+            results = [reason]
+        except Unreadable as error:
+            raise UsageError(f"Cannot read {file.name}, {where}: {error}.") from None
+        for index, result in enumerate(results):
+            yield Outcome(result, records=int(index == 0), mended=mended if index == 0 else [])
+    for ranking, records in sheet.rankings():
+        mended = []
+        yield Outcome(ranked.usable(ranking, mended.append), records, mended)

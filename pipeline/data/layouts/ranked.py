@@ -1,0 +1,164 @@
+"""Rows that hold a whole ranking. Whatever the file says, a higher score is better here."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.data import limits
+from pipeline.data.account import Dropped, Malformed
+from pipeline.data.columns import NUMBERED_RESPONSE, is_turn, plain
+from pipeline.data.layouts.chat import Mend, without_spelled_end
+from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, unpacked
+from pipeline.data.layouts.trees import is_tree, rankings_in
+from pipeline.data.layouts.turns import check_prompt, implicit_prompt, opening, turns_in, with_system
+from pipeline.data.limits import Unreadable
+from pipeline.data.rows import Message, Ranking
+
+_TIES = re.compile(r"tie.*|draw|equal|same|both.*|neither|none|=")
+_SIDE_WORDS = re.compile(r"(response|answer|reply|output|completion|option|model)_?")
+# Columns that look as if they ordered the responses. Ignoring one would silently take the list as best first.
+_ORDERING = re.compile(r"score|rank|rating|order|grade|vote|label|prefer|best|winner|quality|reward")
+
+
+def ranking(fields: Fields, mend: Mend) -> Iterator[Ranking | Dropped]:
+    if is_tree(fields):
+        if not (found := list(rankings_in(fields))):
+            raise Dropped("no message has two ranked replies")
+    elif fields.get("chosen") is not None or fields.get("rejected") is not None:
+        found = [_pair(fields)]
+    elif fields.get("responses") is not None:
+        found = [_listed(fields)]
+    elif sides := _sides(fields):
+        found = [_contest(fields, sides)]
+    else:
+        raise fields.lacking(
+            "`chosen` and `rejected`; `responses`; `response` with `score` or `rank`; or two responses and a `winner`"
+        )
+    yield from (usable(each, mend) for each in found)
+
+
+def usable(group: Ranking, mend: Mend) -> Ranking | Dropped:
+    if len(group.responses) > limits.RESPONSES:
+        raise Malformed(f"{len(group.responses)} responses, and the most that Baton reads is {limits.RESPONSES}")
+    replies = (without_spelled_end(response, mend) for response in group.responses)
+    kept = [(reply, score) for reply, score in zip(replies, group.scores, strict=True) if reply.strip()]
+    try:
+        check_prompt(group.prompt)
+        if len(kept) < 2:
+            raise Dropped("a response is empty" if len(kept) < len(group.responses) else "there is only one response")
+        if len({reply.strip() for reply, _ in kept}) == 1:
+            raise Dropped("the responses are identical")
+        if len({score for _, score in kept}) == 1:
+            raise Dropped("the responses are tied")
+    except Dropped as reason:
+        return reason
+    if len(kept) < len(group.responses):
+        mend("an empty response is removed")
+    return Ranking(group.prompt, [reply for reply, _ in kept], [score for _, score in kept])
+
+
+def _split(fields: Fields, responses: list[Any]) -> tuple[list[Message], list[str]]:
+    """The prompt and the replies, where each response is a reply, or a conversation that ends in one."""
+    given = opening(fields)
+    sides = [turns_in(response, "assistant", "a response") for response in responses]
+    if not all(side and side[-1]["role"] == "assistant" for side in sides):
+        raise Dropped("a response does not end with the assistant")
+    if any(side[:-1] != sides[0][:-1] for side in sides):
+        raise Dropped("the conversations differ before the last reply")
+    before, replies = sides[0][:-1] if sides else [], [side[-1]["content"] for side in sides]
+    if before and before[0]["role"] != "assistant":
+        return with_system(before, fields), replies
+    if not given and not fields.has_column("prompt"):
+        return implicit_prompt(replies)
+    # Some files have the chosen conversation in `messages` as well.
+    return (given[:-1] if given and given[-1]["role"] == "assistant" else given) + before, replies
+
+
+def _pair(fields: Fields) -> Ranking:
+    if not (fields.has_column("chosen") and fields.has_column("rejected")):
+        raise fields.lacking("both `chosen` and `rejected`")
+    return Ranking(*_split(fields, [fields.get("chosen"), fields.get("rejected")]), [1.0, 0.0])
+
+
+def _listed(fields: Fields) -> Ranking:
+    responses = as_list(fields.get("responses"), "`responses`")
+    if responses and all(isinstance(each, dict) and not is_turn(each) for each in responses):
+        responses, scores = _scored_objects([Fields(each) for each in responses])
+    elif fields.has_column("scores") or fields.has_column("ranks") or isinstance(unpacked(fields.get("score")), list):
+        scores = _numbers(fields, len(responses))
+    elif unread := next((name for name, value in fields.values.items() if _may_order(name, value)), None):
+        raise Malformed(_unknown_order(unread))
+    else:
+        scores = [float(len(responses) - place) for place in range(1, len(responses) + 1)]
+    return Ranking(*_split(fields, responses), scores)
+
+
+def _may_order(column: str, value: Any) -> bool:
+    numbers = isinstance(value := unpacked(value), list) and value and all(type(each) in (int, float) for each in value)
+    return bool(numbers or _ORDERING.search(column))
+
+
+def _unknown_order(column: str) -> str:
+    return (
+        f"`{column}` may order the responses, but not in a way that Baton knows. Map it with `columns` to "
+        "`scores` (higher is better) or `ranks` (lower is better), or remove it if the best is listed first"
+    )
+
+
+def _numbers(fields: Fields, count: int) -> list[float]:
+    field = next((field for field in ("scores", "ranks", "score") if fields.get(field) is not None), "scores")
+    numbers = [as_number(each, f"one of `{field}`") for each in as_list(fields.get(field), f"`{field}`")]
+    if len(numbers) != count:
+        raise Malformed(f"{count} responses and {len(numbers)} {field}")
+    return [0 - number for number in numbers] if field == "ranks" else numbers
+
+
+def _scored_objects(objects: list[Fields]) -> tuple[list[Any], list[float]]:
+    """As in UltraFeedback."""
+    texts = [each.get("completion") if each.has_column("completion") else each.get("text") for each in objects]
+    if not any(each.has_column("completion") or each.has_column("text") for each in objects):
+        raise objects[0].lacking("each response to have `response` or `text`")
+    if any(each.has_column("score") or each.has_column("rank") for each in objects):
+        return texts, [merit(each) for each in objects]
+    if unread := next((name for each in objects for name in each.values if _ORDERING.search(name)), None):
+        raise Malformed(f"each response has `{unread}`. Call it `score` (higher is better) or `rank` (lower is better)")
+    return texts, [float(len(objects) - place) for place in range(1, len(objects) + 1)]
+
+
+def merit(fields: Fields) -> float:
+    """Of one response, from its score or else its rank."""
+    if fields.has_column("score"):
+        return as_number(fields.get("score"), "the score")
+    return 0 - as_number(fields.get("rank"), "the rank")
+
+
+def _sides(fields: Fields) -> dict[str, Any]:
+    """The responses of a row with a winner, by what the winner may call them."""
+    if not fields.has_column("winner"):
+        return {}
+    if fields.has_column("response_a") and fields.has_column("response_b"):
+        return {"a": fields.get("response_a"), "b": fields.get("response_b")}
+    if {"a", "b"} <= fields.values.keys():
+        return {side: fields.values[side] for side in "ab"}
+    numbered = {
+        found[1]: value for name, value in fields.values.items() if (found := NUMBERED_RESPONSE.fullmatch(name))
+    }
+    return dict(sorted(numbered.items())) if len(numbered) > 1 else {}
+
+
+def _contest(fields: Fields, sides: dict[str, Any]) -> Ranking:
+    verdict, labels = as_text(fields.get("winner"), "the winner"), list(sides)
+    if not verdict.strip():
+        raise Dropped("no winner is given")
+    said = re.sub(r"\.0$", "", _SIDE_WORDS.sub("", plain(verdict)))
+    places = {"a": 0, "b": 1, "left": 0, "right": 1, "first": 0, "second": 1}
+    places |= {} if labels[0].isdigit() else {"1": 0, "2": 1}
+    places |= {label: place for place, label in enumerate(labels)}
+    if said == "0" and said not in places:
+        # Then a 1 elsewhere in the file may mean the second response, and not the first.
+        raise Unreadable(f"a winner is 0, so it is unclear which response 1 means. Write {' or '.join(labels).upper()}")
+    quoted = [place for place, response in enumerate(sides.values()) if response == verdict]
+    if said not in places and not quoted and not _TIES.fullmatch(said):
+        raise Malformed(f"the winner should be {', '.join(labels).upper()} or tie, and is {brief(verdict)}")
+    winner = places.get(said, quoted[0] if quoted else None)
+    return Ranking(*_split(fields, list(sides.values())), [float(place == winner) for place in range(len(sides))])

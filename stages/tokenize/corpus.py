@@ -1,0 +1,132 @@
+"""How much of each source is read, and which of its documents are kept. None of it depends on the number of tasks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+
+from pipeline.data.account import Account
+from pipeline.runner.job import Assignment
+from pipeline.runner.tasks import Pool
+from pipeline.store.manifest import Snapshot
+from stages.tokenize.duplicates import repeats
+from stages.tokenize.settings import TokenizeSettings
+from stages.tokenize.sharding import Bundle, Sharder, bundles, index_of, name_of
+
+# Each stripe reads its whole bundle, and reading is only so many times faster than encoding.
+_MAX_STRIPES = 16
+_SHARDS_IN_A_BUNDLE = 4
+_CHARACTERS_IN_A_TOKEN = 5
+
+
+@dataclass
+class Reading:
+    """One source, as far as it has been read."""
+
+    bundles: list[Bundle]
+    weight: float
+    blocks: float = math.inf  # How far to read.
+    shards: list[Snapshot] = field(default_factory=list)
+    exhausted: bool = False
+    tokens: int = 0  # To train on, without duplicates.
+
+
+def quotas(total: float, weights: Sequence[float], available: Sequence[float]) -> list[float]:
+    """Share `total` by weight. What a source cannot supply goes to the others."""
+    shares, weight_left = [0.0] * len(weights), sum(weights)
+    for source in sorted(range(len(weights)), key=lambda source: available[source] / weights[source]):
+        shares[source] = min(available[source], total * weights[source] / weight_left)
+        total, weight_left = total - shares[source], weight_left - weights[source]
+    return shares
+
+
+class Corpus:
+    def __init__(self, sharder: Sharder, settings: TokenizeSettings, assignment: Assignment, pool: Pool) -> None:
+        self._sharder, self._settings, self._assignment, self._pool = sharder, settings, assignment, pool
+        self._tasks = settings.tasks or pool.size
+        sources = [list(files) for _, files in groupby(assignment.files, lambda file: file.source)]
+        weights = assignment.stage.weights() or [max(1.0, sum(file.size for file in files)) for files in sources]
+        self._readings = [
+            Reading(bundles(files, _SHARDS_IN_A_BUNDLE * sharder.shard_bytes), weight)
+            for files, weight in zip(sources, weights, strict=True)
+        ]
+
+    def make(self) -> tuple[list[Snapshot], Account]:
+        """Under a cap, read on until every source has its share. Otherwise one round reads everything."""
+        while short := [(each, quota) for each, quota in self._quotas() if not each.exhausted and each.tokens < quota]:
+            for reading, quota in short:
+                guess = quota * _CHARACTERS_IN_A_TOKEN / self._sharder.shard_bytes
+                reading.blocks = max(guess, 2 * reading.blocks if reading.shards else 1)
+            self._read([reading for reading, _ in short])
+            if self._settings.max_tokens:
+                self._count()
+        return self._keep()
+
+    def _quotas(self) -> list[tuple[Reading, float]]:
+        if not self._settings.max_tokens:
+            return [(reading, math.inf) for reading in self._readings]
+        available = [reading.tokens if reading.exhausted else math.inf for reading in self._readings]
+        shares = quotas(self._settings.max_tokens, [reading.weight for reading in self._readings], available)
+        return list(zip(self._readings, shares, strict=True))
+
+    def _read(self, readings: Sequence[Reading]) -> None:
+        wanted = [each for reading in readings for each in self._within_reach(reading)]
+        stripes = min(math.ceil(self._tasks / len(wanted)), _MAX_STRIPES)
+        jobs = [(bundle, stripe, stripes, blocks) for bundle, blocks in wanted for stripe in range(stripes)]
+        made: dict[str, list[Snapshot]] = {bundle.name: [] for bundle, _ in wanted}
+        ended = set()
+        for done, (index, (shards, whole)) in enumerate(self._pool.map(self._sharder.encode, jobs, self._tasks), 1):
+            made[name := jobs[index][0].name] += shards
+            ended |= {name} if whole else set()
+            self._assignment.report(step=done, steps=len(jobs))
+        for reading in readings:
+            reading.shards, reading.exhausted = [], True
+            for bundle in reading.bundles:
+                reading.shards += sorted(made.get(bundle.name, []), key=name_of)
+                if bundle.name not in ended:
+                    reading.exhausted = False
+                    break
+
+    def _within_reach(self, reading: Reading) -> Iterator[tuple[Bundle, float]]:
+        left = reading.blocks
+        for bundle in reading.bundles:
+            if left > 0:
+                yield bundle, left
+            left -= max(1, bundle.size / self._sharder.shard_bytes)
+
+    def _documents(self) -> Iterator[tuple[Reading, Snapshot, np.ndarray, np.ndarray]]:
+        """For every shard, which of its documents are first copies, and how many tokens each gives to training."""
+        shards = [(reading, shard) for reading in self._readings for shard in reading.shards]
+        with self._sharder.work.draft() as scratch:
+            repeated = repeats([shard for _, shard in shards], scratch.folder) if self._settings.deduplicate else None
+            for reading, shard in shards:
+                index = index_of(shard)
+                first = ~next(repeated) if repeated else np.ones(len(index), dtype=bool)
+                yield reading, shard, first, index["tokens"].astype(np.int64) * (first & ~index["held_out"])
+        scratch.discard()
+
+    def _count(self) -> None:
+        for reading in self._readings:
+            reading.tokens = 0
+        for reading, _, _, tokens in self._documents():
+            reading.tokens += int(tokens.sum())
+
+    def _keep(self) -> tuple[list[Snapshot], Account]:
+        account, whole, thinned = Account(), [], []
+        room = {id(reading): quota for reading, quota in self._quotas()}
+        for reading, shard, first, tokens in self._documents():
+            kept = first & (tokens.cumsum() <= room[id(reading)])
+            room[id(reading)] -= int(tokens.sum())
+            account.add(Account.from_json(shard.manifest.details["account"]))
+            account.drop_kept("an exact duplicate", int((~first).sum()))
+            account.drop_kept("beyond `max_tokens`", int((first & ~kept).sum()))
+            if kept.all():
+                whole.append(shard)
+            elif kept.any():
+                thinned.append((shard, np.packbits(kept)))
+        if unread := sum(not reading.exhausted for reading in self._readings):
+            self._assignment.notify(f"`max_tokens` is reached, so {unread} of the sources were not read to the end.")
+        rewritten = [shard for _, shard in self._pool.map(self._sharder.thin, thinned, self._tasks)]
+        return sorted(whole + rewritten, key=name_of), account

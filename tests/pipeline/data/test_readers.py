@@ -1,0 +1,258 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import resource
+import tempfile
+from pathlib import Path
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from datasets import Dataset
+from fsspec.compression import compr
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.data import decoding, limits
+from pipeline.data.readers import DOCUMENT_CHARACTERS
+from pipeline.errors import UsageError
+from tests.support.command import baton
+from tests.support.reading import read
+from tests.support.stock import turns
+
+RECORDS = [
+    {"prompt": "Où est le café?", "completion": 'Là-bas, "à gauche"; 5 €\nMerci'},
+    {"prompt": "2026-01-01", "completion": "007"},
+    {"prompt": "null", "completion": "NA"},
+]
+
+
+def expected(records):
+    return [{"messages": turns(record["prompt"], record["completion"])} for record in records]
+
+
+def as_csv(records, delimiter=",", ending="\n"):
+    writer = csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator=ending)
+    writer.writerows([records[0].keys(), *(record.values() for record in records)])
+    return text.getvalue()
+
+
+def as_lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def zstd(content):
+    with compr["zstd"](packed := io.BytesIO(), mode="wb") as file:
+        file.write(content)
+    return packed.getvalue()
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(list(row))
+    book.save(content := io.BytesIO())
+    return content.getvalue()
+
+
+def arrow(writer):
+    table, sink = pa.Table.from_pylist(RECORDS), io.BytesIO()
+    with writer(sink, table.schema) as file:
+        file.write_table(table)
+    return sink.getvalue()
+
+
+TABLE = [RECORDS[0].keys(), *(record.values() for record in RECORDS)]
+FORMS = {
+    "plain.jsonl": as_lines(RECORDS).encode(),
+    "bom-crlf-blank-lines.jsonl": ("\n" + as_lines(RECORDS).replace("\n", "\r\n\r\n")).encode("utf-8-sig"),
+    "no-last-newline.jsonl": as_lines(RECORDS).rstrip().encode(),
+    "utf-16.jsonl": as_lines(RECORDS).encode("utf-16"),
+    "utf-16-with-no-mark.jsonl": as_lines(RECORDS).encode("utf-16-be"),
+    "windows.jsonl": as_lines(RECORDS).encode("cp1252"),
+    "really-a-list.jsonl": json.dumps(RECORDS, indent=2).encode(),
+    "rows.JSONL.GZ": gzip.compress(as_lines(RECORDS).encode()),
+    "rows.jsonl.bz2": bz2.compress(as_lines(RECORDS).encode()),
+    "rows.jsonl.zst": zstd(as_lines(RECORDS).encode()),
+    "list.json": json.dumps(RECORDS).encode(),
+    "really-lines.json": as_lines(RECORDS).encode(),
+    "under-a-key.json": json.dumps({"version": 1.5, "tags": ["a"], "data": RECORDS, "note": {}}, indent=1).encode(),
+    "under-a-known-key.json": json.dumps({"conversations": RECORDS}).encode(),
+    "plain.csv": as_csv(RECORDS).encode(),
+    "tabs.tsv": as_csv(RECORDS, "\t").encode(),
+    "excel.csv": ("sep=;\r\n" + as_csv(RECORDS, ";").replace("\n", "\r\n") + ";\r\n").encode("cp1252"),
+    "unicode-text.csv": as_csv(RECORDS, "\t").encode("utf-16"),
+    "title.csv": (
+        "Our prompts, March\n,\n" + as_csv(RECORDS).replace("prompt,completion", " Prompt ,COMPLETION")
+    ).encode(),
+    "plain.xlsx": workbook(Rows=TABLE),
+    "title.xlsx": workbook(Notes=[["Read me"]], Rows=[["Our prompts"], [], *TABLE[:2], [None], *TABLE[2:]]),
+    "rows.parquet": arrow(pq.ParquetWriter),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "file.arrow": arrow(pa.ipc.new_file),
+}
+
+
+def saved(folder, name, content):
+    (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_way_of_saving_gives_what_the_clean_file_gives(tmp_path, name):
+    rows, account = read(saved(tmp_path, name, FORMS[name]), "chat")
+    assert rows == expected(RECORDS)
+    assert (account.records, account.kept) == (3, 3)
+
+
+WORDS = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n\t,;"'), max_size=30).map(
+    "x{}x".format
+)
+
+
+@given(
+    st.lists(st.fixed_dictionaries({"prompt": WORDS, "completion": WORDS}), min_size=1, max_size=5),
+    st.sampled_from([",", ";", "\t", "lines", "list", "wrapped"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from([5, 2**16]),
+)
+def test_any_text_survives_any_container(records, form, encoding, ending, piece):
+    as_json = {
+        "lines": as_lines,
+        "list": json.dumps,
+        "wrapped": lambda rows: json.dumps({"n": 12345, "rows": rows}, indent=1),
+    }
+    name, text = ("rows.json", as_json[form](records)) if form in as_json else ("rows.csv", as_csv(records, form))
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding, "PIECE", piece)
+        assert read(saved(folder, name, text.replace("\n", ending).encode(encoding)), "chat")[0] == expected(records)
+
+
+@given(st.sampled_from(sorted(FORMS)), st.integers(0, 10**6), st.binary(max_size=6), st.booleans())
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(name, place, junk, cut):
+    place %= len(FORMS[name])
+    with tempfile.TemporaryDirectory() as folder:
+        path = saved(folder, name, FORMS[name][:place] + junk + (b"" if cut else FORMS[name][place + len(junk) :]))
+        try:
+            rows, account = read(path, "chat")
+        except UsageError as error:
+            assert name in str(error)  # noqa: PT017
+        else:
+            assert len(rows) == account.kept
+
+
+def test_a_json_list_far_larger_than_the_buffer_is_read_row_by_row(tmp_path):
+    records = [{"prompt": f"q{n}", "completion": "é\\" * (n % 900 + 1), "n": n * 1.5} for n in range(2000)]
+    assert read(saved(tmp_path, "rows.json", json.dumps(records)), "chat")[0] == expected(records)
+
+
+def test_a_folder_is_read_in_order_without_what_tools_leave_in_it(tmp_path):
+    for name in ("b/two.md", "a.txt", ".hidden.txt", ".git/notes.txt", "README.md", "picture.png", "~$lock.xlsx"):
+        saved(tmp_path, name, name)
+    assert read(tmp_path, "text")[0] == [{"text": "a.txt"}, {"text": "b/two.md"}]
+
+
+def test_what_datasets_saves_is_read(tmp_path):
+    Dataset.from_list(RECORDS).save_to_disk(tmp_path)
+    assert read(tmp_path, "chat")[0] == expected(RECORDS)
+
+
+@pytest.mark.parametrize("unit", ["word ", "a line\n", "a paragraph\n\n"])
+def test_a_huge_text_streams_as_documents_with_or_without_blank_lines(tmp_path, unit):
+    documents = [row["text"] for row in read(saved(tmp_path, "book.txt", unit * 200_000), "text")[0]]
+    assert "".join(documents) == unit * 200_000
+    assert max(map(len, documents)) <= 3 * DOCUMENT_CHARACTERS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("rows.jsonl", as_lines(RECORDS[:1]) + "\n{oops\n" + as_lines(RECORDS[1:]), "line 3: not JSON"),
+        (
+            "rows.jsonl",
+            as_lines(RECORDS).encode() + b'{"prompt": "\xff", "completion": "x"}',
+            "line 4: the prompt has bytes",
+        ),
+        ("rows.jsonl", as_lines(RECORDS) + '{"prompt": "\\ud800", "completion": "x"}', "line 4: the prompt has bytes"),
+        ("rows.json", json.dumps([*RECORDS, 7], indent=0), "line 14, row 4: expected an object"),
+        ("rows.csv", as_csv(RECORDS) + "a,b,c\n", "line 6: 3 cells under 2 columns"),
+        ("rows.csv", as_csv(RECORDS).replace("\n", '\n"open,x\n', 1), "line 2: a quote is out of place"),
+    ],
+)
+def test_a_malformed_row_is_named_by_file_and_line_and_spoils_no_other(tmp_path, name, content, complaint):
+    rows, account = read(saved(tmp_path, name, content), "chat")
+    assert rows == expected(RECORDS)
+    assert f"{name}, {complaint}" in account.bad_rows[0]
+    account.check(max_bad_rows=0.25)
+    with pytest.raises(UsageError, match="More than 1% of the rows are malformed"):
+        account.check(max_bad_rows=0.01)
+
+
+def test_in_a_tsv_with_no_quoting_a_quote_is_a_character(tmp_path):
+    rows, _ = read(saved(tmp_path, "rows.tsv", 'prompt\tcompletion\n"Hi," he said\t5" nails\n'), "chat")
+    assert rows == [{"messages": turns('"Hi," he said', '5" nails')}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("rows.jsonl.gz", FORMS["rows.JSONL.GZ"][:-12], "cut short"),
+        ("rows.jsonl.zst", FORMS["rows.jsonl.zst"][:-12], "cut short"),
+        ("rows.json", json.dumps(RECORDS, indent=1)[:-30], "line 11: it is not JSON"),
+        (
+            "rows.json",
+            json.dumps({"train": RECORDS, "test": RECORDS}),
+            "both `train` and `test`. Pick one with `split`",
+        ),
+        ("rows.xlsx", workbook(One=TABLE, Two=TABLE), "`One` and `Two` both have data"),
+        ("rows.xlsx", b"prompt,completion", "not a sound .xlsx"),
+        ("rows.parquet", b"PAR1", "not a sound parquet"),
+        ("rows.csv", "prompt,Prompt,completion\na,b,c", "two columns are called `prompt`"),
+        ("rows.csv", "prompt,completion\nПривет,мир".encode("cp1251"), "line 2: it is not UTF-8"),
+    ],
+)
+def test_a_file_that_is_broken_or_ambiguous_is_refused_with_the_cause(tmp_path, name, content, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        read(saved(tmp_path, name, content), "chat")
+
+
+def test_split_picks_a_sheet_or_a_key(tmp_path):
+    book = saved(tmp_path, "rows.xlsx", workbook(One=TABLE, Two=TABLE[:2]))
+    wrapped = saved(tmp_path, "rows.json", json.dumps({"One": RECORDS, "Two": RECORDS[:1]}))
+    assert read(book, "chat", split="Two")[0] == read(wrapped, "chat", split="Two")[0] == expected(RECORDS[:1])
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "filling", "complaint"),
+    [
+        ("long.jsonl.gz", b'{"text": "', b"a", "longer than"),
+        ("long.json.gz", b'[{"text": "', b"a", "longer than"),
+        ("long.csv.gz", b'text\n"', b"a" * 63 + b"\n", "longer than"),
+        ("deep.json.gz", b'[{"text": ', b"[", "nested"),
+    ],
+)
+def test_a_row_beyond_the_limits_is_refused_under_a_memory_cap(tmp_path, name, opening, filling, complaint):
+    """The row unpacks to 2 GB, and the command may have 1 GB."""
+    path = saved(tmp_path, name, gzip.compress(opening) + gzip.compress(filling * (2**20 // len(filling))) * 2048)
+
+    def capped():
+        resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+
+    assert complaint in baton("data", path, "--as", "text", status=2, preexec_fn=capped).stderr
+
+
+def test_nesting_is_limited_at_the_stated_depth(tmp_path):
+    def nested(depth):
+        return saved(tmp_path, "rows.jsonl", '{"text": "a", "more": ' + "[" * depth + "]" * depth + "}")
+
+    assert read(nested(limits.NESTING - 1), "text")[0] == [{"text": "a"}]
+    with pytest.raises(UsageError, match="line 1: a row is nested more than 200"):
+        read(nested(limits.NESTING + 2), "text")
