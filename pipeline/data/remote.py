@@ -28,8 +28,13 @@ def is_web(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
+def _in_transport(error: BaseException) -> bool:
+    return bool(re.search("Connect|Timeout|Payload|Disconnected|Protocol|ReadError", type(error).__name__))
+
+
 def _status(error: BaseException | None) -> int | None:
-    while error:
+    # Behind a reply that was cut short, aiohttp has a parser's error whose code is 400.
+    while error and not _in_transport(error):
         for holder in (error, getattr(error, "response", None)):
             for name in ("status", "status_code", "code"):
                 if isinstance(status := getattr(holder, name, None), int) and status >= 400:
@@ -45,8 +50,7 @@ def _passing(error: Exception) -> bool:
     cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
     if isinstance(cause, FileNotFoundError | PermissionError):
         return False
-    transport = re.search("Connect|Timeout|Payload|Disconnected|Protocol|ReadError", type(cause).__name__)
-    return bool(transport) or isinstance(cause, OSError | asyncio.TimeoutError)
+    return _in_transport(cause) or isinstance(cause, OSError | asyncio.TimeoutError)
 
 
 def retried(url: str, attempt: Callable[[], T]) -> T:
@@ -133,7 +137,7 @@ class _Ranges(io.RawIOBase):
             return 0
 
         def fetch() -> bytes:
-            content = self._files.cat_file(self._file.location, start, end)
+            content = self._files.cat_file(self._file.location, start=start, end=end)
             if len(content) != end - start:
                 raise ConnectionError(f"asked for {end - start} bytes and got {len(content)}")
             return content

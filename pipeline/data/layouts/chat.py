@@ -53,10 +53,7 @@ def _transcript(fields: Fields) -> list[Message]:
     return turns if isinstance(text, str) and len(turns := turns_in(text, "assistant", "the text")) > 1 else []
 
 
-def conversation(fields: Fields, mend: Mend) -> Iterator[Conversation]:
-    turns = _whole_conversation(fields)
-    if not fields.has_column("messages") and not any(turn["role"] == "assistant" for turn in turns):
-        raise fields.lacking("`messages`, or `prompt` and `completion`")
+def _tidied(turns: list[Message], mend: Mend) -> list[Message]:
     kept: list[Message] = []
     for turn in turns:
         said = without_spelled_end(turn["content"], mend) if turn["role"] == "assistant" else turn["content"]
@@ -69,6 +66,14 @@ def conversation(fields: Fields, mend: Mend) -> Iterator[Conversation]:
             mend("a turn with an empty reply is removed")
         else:
             raise Dropped("the prompt is empty")
+    return kept
+
+
+def conversation(fields: Fields, mend: Mend) -> Iterator[Conversation]:
+    turns = _whole_conversation(fields)
+    if not fields.has_column("messages") and not any(turn["role"] == "assistant" for turn in turns):
+        raise fields.lacking("`messages`, or `prompt` and `completion`")
+    kept = _tidied(turns, mend)
     while kept and kept[-1]["role"] != "assistant":
         kept.pop()
         mend("a last turn with no reply is removed")
@@ -86,7 +91,7 @@ def prompt(fields: Fields, mend: Mend) -> Iterator[Prompt]:
         turns = turns_in(fields.get("text"), "user", "the text")
     while turns and turns[-1]["role"] == "assistant":
         turns.pop()
-    yield Prompt(check_prompt(turns))
+    yield Prompt(check_prompt(_tidied(turns, mend)))
 
 
 def question(fields: Fields, mend: Mend) -> Iterator[Question]:

@@ -36,7 +36,7 @@ def expected(records):
 
 def as_csv(records, delimiter=",", ending="\n"):
     writer = csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator=ending)
-    writer.writerows([records[0].keys(), *(record.values() for record in records)])
+    writer.writerows([records[0].keys(), *([record[key] for key in records[0]] for record in records)])
     return text.getvalue()
 
 
@@ -216,7 +216,7 @@ def test_in_a_tsv_with_no_quoting_a_quote_is_a_character(tmp_path):
         ("rows.xlsx", b"prompt,completion", "not a sound .xlsx"),
         ("rows.parquet", b"PAR1", "not a sound parquet"),
         ("rows.csv", "prompt,Prompt,completion\na,b,c", "two columns are called `prompt`"),
-        ("rows.csv", "prompt,completion\nПривет,мир".encode("cp1251"), "line 2: it is not UTF-8"),
+        ("rows.csv", "prompt,completion\nПривет,мир".encode("cp1251"), "line 2: it is not UTF-8"),  # noqa: RUF001
     ],
 )
 def test_a_file_that_is_broken_or_ambiguous_is_refused_with_the_cause(tmp_path, name, content, complaint):

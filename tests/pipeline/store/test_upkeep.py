@@ -14,7 +14,7 @@ def collect(store):
 
 def test_verify_finds_a_flipped_bit_in_a_shard_a_checkpoint_or_a_manifest(store):
     assert not [finding for finding in upkeep.verify(store) if finding.faults]
-    flip_a_byte(snapshot(store, "tokenize").path("000000-000001.train.bin"))
+    flip_a_byte(snapshot(store, "tokenize").path("000-000000-000001.train.bin"))
     flip_a_byte(snapshot(store, "ppo@4").path("critic/optimizer/exp_avg/state.safetensors"))
     flip_a_byte(snapshot(store, "reward").location)
     damaged = {finding.name for finding in upkeep.verify(store) if finding.faults}
