@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test quick lint soak
+.PHONY: install demo test quick lint soak bench
 
 install: $(INSTALLED)
 
@@ -30,3 +30,10 @@ lint: $(INSTALLED)
 
 soak: $(INSTALLED)
 	$(BIN)/python benchmarks/soak.py
+
+# BENCH takes options, such as BENCH='--only ppo --rounds 1'. TRL has had no PPO since 1.12.
+bench: $(INSTALLED) .bench/trl-1.12
+	$(BIN)/python -m benchmarks.speed $(BENCH)
+
+.bench/trl-1.12: | $(INSTALLED)
+	$(BIN)/pip install --no-deps --target $@ trl==1.12.0

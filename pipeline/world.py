@@ -1,7 +1,8 @@
 """This process's place among the ranks. Every rank knows the global batch, and works on its share."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -14,15 +15,25 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+@cache
+def _second_group() -> Any:
+    return dist.new_group(backend="gloo")
+
+
 @dataclass(frozen=True)
 class World:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    group: Any = None
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    def aside(self) -> "World":
+        """The same ranks on a channel of their own, for a second thread. All must call this together."""
+        return self if self.size == 1 else replace(self, device=torch.device("cpu"), group=_second_group())
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
@@ -41,7 +52,7 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group=self.group)
         return values
 
     def decide(self, function: Callable[[], T]) -> T:
@@ -52,7 +63,7 @@ class World:
             result: list[Any] = [function() if self.leads else None]
         except BatonError as error:
             result = [error]
-        dist.broadcast_object_list(result, src=0)
+        dist.broadcast_object_list(result, src=0, group=self.group)
         if isinstance(result[0], BatonError):
             raise result[0]
         return result[0]
@@ -60,7 +71,7 @@ class World:
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
         if self.size > 1:
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def merge(self, tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The shape of a model to pretrain."""
 
+import math
 from typing import Any, Self
 
 from pydantic import model_validator
@@ -38,7 +39,8 @@ class Architecture(Settings):
     @property
     def _feed_forward(self) -> int:
         """Three gated matrices of 8/3 the width weigh as much as the classic two of four times it."""
-        return 64 * max(1, round(self._width * 8 / 3 / 64))
+        wanted = self._width * 8 / 3
+        return 256 * math.ceil(wanted / 256) if self._width >= 256 else 64 * max(1, round(wanted / 64))
 
     def config(self, vocab_size: int) -> dict[str, Any]:
         return {

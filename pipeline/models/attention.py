@@ -13,8 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
+from pipeline.models.transfer import to_device
+
 OWN_ATTENTION = "baton"
 _PLAIN_ATTENTION = ("qwen3", "qwen2", "llama", "gpt2")
+_QUERY_BLOCK, _LONGEST_BY_PRODUCTS = 128, 2048
+# oneDNN builds a kernel for each new shape, so T is filled up to a multiple of this.
+_TOKEN_MULTIPLE = 32
 
 
 class Layout(Protocol):
@@ -41,7 +46,25 @@ def takes_layouts(model: PreTrainedModel) -> bool:
     return model.config._attn_implementation == OWN_ATTENTION
 
 
+def _by_products(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Causal attention as plain products. A block of queries meets only the keys up to its end."""
+    batch, heads, length, _ = query.shape
+    if key.shape[1] < heads:
+        key, value = (each.repeat_interleave(heads // each.shape[1], 1) for each in (key, value))
+    query, key, value = (each.flatten(0, 1) for each in (query, key, value))
+    future = query.new_full((length, length), -torch.inf).triu_(1)
+    mixed, end = [], 0
+    for block in query.split(_QUERY_BLOCK, 1):
+        start, end = end, end + block.shape[1]
+        scores = torch.baddbmm(future[start:end, :end], block, key[:, :end].mT, alpha=scale)
+        mixed.append((scores.softmax(-1) @ value[:, :end]).unflatten(0, (batch, heads)).transpose(1, 2))
+    return torch.cat(mixed, 1)
+
+
 def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    # On CPU in bf16 the flash kernel is two to four times slower. But it keeps no L x L weights.
+    if not query.is_cuda and query.dtype == torch.bfloat16 and query.shape[2] <= _LONGEST_BY_PRODUCTS:
+        return _by_products(query, key, value, scale)
     grouped = query.shape[1] != key.shape[1]
     mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=grouped)
     return mixed.transpose(1, 2)
@@ -55,38 +78,61 @@ class Rectangle:
 
 
 class EndToEnd:
-    """Rows as one sequence of T tokens, spread out to [B, L] for attention alone."""
+    """Rows as one sequence of T tokens, spread out to [B, L] for attention alone.
 
-    def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
-        columns = np.arange(lengths.max())
-        starts = np.cumsum(lengths) - lengths
-        self._shape = (len(lengths), len(columns))
-        # Padding repeats a row's last token. It comes after the real ones, so none of them sees it.
-        self._spread = torch.from_numpy((starts[:, None] + np.minimum(columns, lengths[:, None] - 1)).ravel()).to(
-            device
-        )
-        self._real = torch.from_numpy(np.flatnonzero(columns < lengths[:, None])).to(device)
+    A causal model gives the same outputs for the same beginning, so one that rows share is in the sequence once. That
+    may be a system message, or the whole prompt of a ranked group.
+    """
+
+    def __init__(self, rows: Sequence[np.ndarray], device: torch.device) -> None:
+        longest = max(map(len, rows))
+        # Where each row's tokens are in the sequence. Padding comes after the real ones, so none of them sees it.
+        self.places = np.zeros((len(rows), longest), np.int64)
+        ids, cells = [], []
+        count, previous = 0, None
+        for row in sorted(range(len(rows)), key=lambda row: rows[row].tolist()):
+            shared = 0 if previous is None else _common_length(rows[row], rows[previous])
+            new = np.arange(shared, len(rows[row]))
+            self.places[row, :shared] = self.places[previous or 0, :shared]
+            self.places[row, new] = count + new - shared
+            ids.append(rows[row][shared:])
+            cells.append(row * longest + new)
+            count, previous = count + len(new), row
+        self._spread, self._cells = to_device(self.places.ravel(), device), _filled(cells, device)
+        self.ids, self.positions = _filled(ids, device)[None], self._cells[None] % longest
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         def spread(heads: Tensor) -> Tensor:
-            return heads[0].transpose(0, 1).index_select(0, self._spread).unflatten(0, self._shape).transpose(1, 2)
+            tokens = heads[0].transpose(0, 1).index_select(0, self._spread)
+            return tokens.unflatten(0, self.places.shape).transpose(1, 2)
 
-        return _causal(spread(query), spread(key), spread(value), scale).flatten(0, 1).index_select(0, self._real)[None]
+        return (
+            _causal(spread(query), spread(key), spread(value), scale).flatten(0, 1).index_select(0, self._cells)[None]
+        )
 
 
-def hidden_states(model: PreTrainedModel, rows: Sequence[np.ndarray], device: torch.device) -> Tensor:
-    """The trunk's output for every token of every row, as [T, width]. No row sees another."""
-    lengths = np.array([len(row) for row in rows])
-    real = np.arange(lengths.max()) < lengths[:, None]
-    ids = torch.from_numpy(np.concatenate(rows).astype(np.int64)).to(device)
-    if not takes_layouts(model):
-        mask = torch.from_numpy(real).to(device)
-        padded = ids.new_zeros(mask.shape).masked_scatter(mask, ids)
-        return model.base_model(padded, use_cache=False).last_hidden_state[mask]
-    if real.all():
-        output = model.base_model(ids.view(real.shape), use_cache=False, layout=Rectangle())
+def _common_length(one: np.ndarray, other: np.ndarray) -> int:
+    length = min(len(one), len(other))
+    return int(np.append(one[:length] != other[:length], True).argmax())
+
+
+def _filled(parts: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    numbers = np.concatenate(parts).astype(np.int64)
+    return to_device(np.pad(numbers, (0, -len(numbers) % _TOKEN_MULTIPLE)), device)
+
+
+def hidden_states(model: PreTrainedModel, rows: Sequence[np.ndarray], read: Sequence[np.ndarray]) -> Tensor:
+    """The trunk's output at the positions in `read`, row after row, as [N, width]. No row sees another."""
+    device, longest, own = model.device, max(map(len, rows)), takes_layouts(model)
+    if own and any(len(row) < longest for row in rows):
+        layout = EndToEnd(rows, device)
+        places = layout.places
+        output = model.base_model(layout.ids, position_ids=layout.positions, use_cache=False, layout=layout)
     else:
-        positions = torch.from_numpy(real.nonzero()[1]).to(device)
-        layout = EndToEnd(lengths, device)
-        output = model.base_model(ids[None], position_ids=positions[None], use_cache=False, layout=layout)
-    return output.last_hidden_state.flatten(0, 1)
+        ids = np.zeros((len(rows), longest), np.int64)
+        for padded, row in zip(ids, rows, strict=True):
+            padded[: len(row)] = row
+        places = np.arange(ids.size).reshape(ids.shape)
+        output = model.base_model(to_device(ids, device), use_cache=False, **({"layout": Rectangle()} if own else {}))
+    wanted = np.concatenate([row[positions] for row, positions in zip(places, read, strict=True)])
+    return output.last_hidden_state.flatten(0, 1).index_select(0, to_device(wanted, device))

@@ -12,6 +12,7 @@ from torch import Tensor
 # Logits in one chunk: few enough to stay in a CPU's cache, or to fill a GPU.
 _CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**27}
 _MIN_CHUNK_TOKENS = 256
+_LEAST = torch.finfo(torch.float32).tiny
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
@@ -25,11 +26,19 @@ def log_softmax(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
 
 
-def _error(logprobs: Tensor, targets: Tensor) -> Tensor:
-    """The gradient of -log p(target) by the logits: the probabilities, less one at the target. Reuses `logprobs`."""
-    error = logprobs.exp_()
-    error[torch.arange(len(targets), device=targets.device), targets] -= 1
-    return error
+def _error(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """The gradient of -log p(target) by the logits, which is the probabilities less one at the target; and p(target).
+
+    It stays in the model's precision. There p - 1 would round to nothing as p nears 1, so it is taken from the rest.
+    """
+    logits = hidden @ weight.T
+    error = (logits if temperature == 1 else logits.div_(temperature)).softmax(-1)
+    # Not `scatter_`, which on CPU takes all of a bf16 tensor to fp32 and back.
+    places = torch.arange(len(targets), device=targets.device), targets
+    chosen = error[places]
+    error[places] = torch.zeros_like(chosen)
+    error[places] = -error.sum(1)
+    return error, chosen
 
 
 def _accumulate(total: Tensor, error: Tensor, hidden: Tensor) -> None:
@@ -48,9 +57,8 @@ class _CrossEntropy(torch.autograd.Function):
         loss = hidden.new_zeros((), dtype=torch.float32)
         by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
         for chunk in _chunks(hidden, weight):
-            logprobs = log_softmax(hidden[chunk], weight, 1)
-            loss -= logprobs.gather(1, targets[chunk, None]).sum()
-            error = _error(logprobs, targets[chunk]).to(hidden.dtype)
+            error, chosen = _error(hidden[chunk], weight, targets[chunk], 1)
+            loss -= chosen.float().clamp_(min=_LEAST).log_().sum()
             torch.mm(error, weight, out=by_hidden[chunk])
             _accumulate(by_weight, error, hidden[chunk])
         ctx.gradients = by_hidden, by_weight
@@ -80,10 +88,10 @@ class _Logprobs(torch.autograd.Function):
         hidden, weight, targets = ctx.saved_tensors
         by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
         for chunk in _chunks(hidden, weight):
-            error = _error(log_softmax(hidden[chunk], weight, ctx.temperature), targets[chunk])
-            error = error.mul_(upstream[chunk, None] / -ctx.temperature).to(hidden.dtype)
-            torch.mm(error, weight, out=by_hidden[chunk])
-            _accumulate(by_weight, error, hidden[chunk])
+            error, _ = _error(hidden[chunk], weight, targets[chunk], ctx.temperature)
+            scale = (upstream[chunk, None] / -ctx.temperature).to(hidden.dtype)
+            torch.mm(error, weight, out=by_hidden[chunk]).mul_(scale)
+            _accumulate(by_weight, error, hidden[chunk] * scale)
         return by_hidden, by_weight.to(weight.dtype), None, None
 
 

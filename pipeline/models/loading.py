@@ -26,6 +26,7 @@ from pipeline.data.order import seed_of
 from pipeline.errors import UsageError
 from pipeline.models.attention import attention_for
 from pipeline.models.networks import LanguageModel, Network, Scorer
+from pipeline.models.norms import quicken_norms
 from pipeline.store.manifest import Product
 
 # A parameter's fp32 value by name and shape, or None to leave it as built.
@@ -122,6 +123,7 @@ class Blueprint:
                 module.attention_dropout = 0.0
         # Or else EOS, where it is also the pad token, would get no gradient as an input.
         model.get_input_embeddings().padding_idx = None
+        quicken_norms(model)
         return self._wrap(model)
 
     def weights(self, network: Network) -> Weights:
@@ -171,6 +173,8 @@ class Blueprint:
                 config=copy.deepcopy(self.config),
                 use_safetensors=True,
                 trust_remote_code=False,
+                # By default it would swap layers for kernels from the Hub, and a resume would differ from a new model.
+                use_kernels=False,
                 output_loading_info=True,
                 **options,
             )

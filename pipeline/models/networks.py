@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from pipeline.models.attention import hidden_states
 from pipeline.models.chunked_head import cross_entropy, token_logprobs
+from pipeline.models.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,7 @@ class Network(nn.Module):
         return next(self.parameters()).device
 
     def _hidden(self, rows: Sequence[Row]) -> Tensor:
-        inputs = [row.inputs for row in rows]
-        starts = np.cumsum([0, *map(len, inputs)])
-        read = np.concatenate([row.read + start for row, start in zip(rows, starts, strict=False)])
-        hidden = hidden_states(self.model, inputs, self.device)
-        return hidden if len(read) == len(hidden) else hidden.index_select(0, self._on_device(read))
-
-    def _on_device(self, numbers: np.ndarray) -> Tensor:
-        return torch.from_numpy(numbers.astype(np.int64)).to(self.device)
+        return hidden_states(self.model, [row.inputs for row in rows], [row.read for row in rows])
 
 
 class LanguageModel(Network):
@@ -74,7 +68,7 @@ class LanguageModel(Network):
         """With a temperature, each target's log-probability. Without, the cross-entropy summed over them all."""
         rows = rows or [_FILLER]
         hidden = self._hidden(rows)
-        targets = self._on_device(np.concatenate([row.ids[row.read + 1] for row in rows]))
+        targets = to_device(np.concatenate([row.ids[row.read + 1] for row in rows]).astype(np.int64), self.device)
         if temperature is None:
             return cross_entropy(hidden, self.head, targets)
         return token_logprobs(hidden, self.head, targets, temperature)

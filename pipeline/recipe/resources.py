@@ -21,6 +21,8 @@ class Resources(Settings):
     """By default bf16, where the hardware has it."""
     micro_batch: Count | None = None
     """Rows in one pass on one worker. By default from the model's size and the memory."""
+    compile: bool | None = None
+    """Compile the blocks, in pretraining under ZeRO 1 or 2. By default if the run is long and a compiler exists."""
     activation_checkpointing: bool = False
     """Compute activations again in the backward pass, to save memory."""
     offload_optimizer: bool = False

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from itertools import count
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -97,6 +98,7 @@ def _fit(job: Job, stages: Sequence[Stage], placement: Placement, name: str) -> 
 def _work(config: dict[str, Any]) -> None:
     # The imports make a million objects that live for good, which the collector would walk again and again.
     gc.disable()
+    _keep_compiled_kernels()
     world = _join_world(config["placement"])
     from pipeline.runner.worker import carry_out, keep_freed_memory
 
@@ -106,6 +108,15 @@ def _work(config: dict[str, Any]) -> None:
     # Every rank stops at the same step. An error would have Ray kill the leader before it has reported that.
     with suppress(Stopped):
         carry_out(config["job"], config["stages"], world)
+
+
+def _keep_compiled_kernels() -> None:
+    """Where a restart does not remove them. torch settles on a folder as it is imported."""
+    with suppress(OSError, RuntimeError):  # There may be no home, or none to write to.
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton" / "inductor"
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder))
 
 
 def _join_world(placement: Placement) -> "World":

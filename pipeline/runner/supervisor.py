@@ -116,6 +116,8 @@ def _supervise(job: Job, address: str | None, watch: Watcher, signals: _Signals)
             if all(stage.finished for stage in status.stages.values()):
                 return  # All that is left is for Ray Train to wind down.
         line = driver.stdout.readline() if driver.poll() is None else b""
+    if not line and signals.first:  # A scheduler may signal every process of a job.
+        raise Stopped("Stopped. The run resumes from its last checkpoint.")
     if not line:
         raise BatonError("Ray's driver died. Run the same command to resume.")
     if failure := json.loads(line):

@@ -47,5 +47,5 @@ def data_ingredient(file: DataFile, store_root: Path) -> Ingredient:
         content = [file.size, file.version, file.name if file.location.startswith("http") else None]
     else:
         with file.open() as stream:
-            content = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+            content = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
     return Ingredient(name=file.name, digest=digest_of([content, file.container, file.columns, file.part, file.source]))

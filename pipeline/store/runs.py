@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 import time
 import uuid
 from contextlib import suppress
@@ -22,6 +23,8 @@ StageState = Literal["pending", "running", "done", "cached", "failed", "gated", 
 
 # A run that has not been heard from for this long is taken for dead, wherever it is.
 SILENCE_SECONDS = 60
+# The leader reports from two threads: the one that trains, and the one that writes checkpoints.
+_REPORTING = threading.Lock()
 
 
 def _machine() -> str:
@@ -139,7 +142,8 @@ class Run:
         return StageStatus()
 
     def report(self, stage: str, **changes: Any) -> None:
-        self.stage(stage).model_copy(update=changes).replace(self.root / "stages" / f"{stage}.json")
+        with _REPORTING:
+            self.stage(stage).model_copy(update=changes).replace(self.root / "stages" / f"{stage}.json")
 
     def notify(self, stage: str, notice: str) -> None:
         if notice not in (notices := self.stage(stage).notices):

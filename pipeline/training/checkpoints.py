@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,11 +17,14 @@ from pipeline.store import Store
 from pipeline.store.manifest import HISTORY, Manifest, Metrics, Origin, Snapshot
 from pipeline.store.work import ARTIFACT, Work, checkpoint_slot, new_prefix
 from pipeline.training import state
+from pipeline.training.background import Background
 from pipeline.training.learner import MAIN, Workbench, folder_of
 from pipeline.world import World
 
 DEFAULT_SECONDS = 300
 MAX_OVERHEAD = 0.05
+# How many files a rank may hold in memory for writing later. Any more it writes while the training waits.
+_HELD_FILES = 8
 
 
 class Cadence:
@@ -57,6 +60,7 @@ class Checkpoints:
     origin: Origin
     settings: TrainingSettings
     world: World
+    background: Background = field(default_factory=Background)
 
     @property
     def work(self) -> Work:
@@ -94,54 +98,81 @@ class Checkpoints:
                 if checkpoint and checkpoint.manifest.trunk == self._trunk:
                     yield work, step
 
-    def save(self, bench: Workbench, history: list[Metrics], task_state: dict[str, Any], *, trunk: bool) -> None:
-        """Everything that the next step depends on, under one manifest."""
+    def save(
+        self,
+        bench: Workbench,
+        history: list[Metrics],
+        task_state: dict[str, Any],
+        trunk: bool,
+        then: Callable[[], None],
+    ) -> None:
+        """Copy all that the next step depends on. It is written behind the training, and the leader calls `then`."""
+        self.background.wait()
         updates = {name: learner.engine.optimizer.updates for name, learner in bench.learners.items()}
-        details = {"updates": updates, "task": task_state}
-        slot = checkpoint_slot(len(history))
-        self._commit(slot, bench, history, metrics=history[-1], details=details, trunk=self._trunk if trunk else None)
-        if self.world.leads:
-            self._prune()
+        details, slot = {"updates": updates, "task": task_state}, checkpoint_slot(len(history))
+        commit = self._copy(slot, bench, history, details, metrics=history[-1], trunk=self._trunk if trunk else None)
+
+        def behind() -> None:
+            commit()
+            if self.world.leads:
+                self._prune()
+                then()
+
+        self.background.start(behind)
 
     def hand_on(self, bench: Workbench, history: list[Metrics], metrics: Metrics, details: dict[str, Any]) -> Snapshot:
         """The artifact: the main learner's weights alone."""
-        return self._commit(ARTIFACT, bench, history, metrics=metrics, details=details)
+        self.background.wait()
+        return self._copy(ARTIFACT, bench, history, details, metrics=metrics)()
 
-    def _commit(
+    def _copy(
         self, slot: str, bench: Workbench, history: list[Metrics], details: dict[str, Any], **fields: Any
-    ) -> Snapshot:
-        assert bench.setup
+    ) -> Callable[[], Snapshot]:
+        """Returns the rest of the work, which needs the learners no more, and which any thread may do."""
+        world, steps = self.world.aside(), list(history)
+        details = details | self._circumstances(bench)
         with self.work.draft(self.world.decide(new_prefix)) as draft:
-            tensors = []
+            tensors, held, written = [], [], []
             for name in [MAIN] if slot == ARTIFACT else bench.learners:
                 engine, folder = bench.learners[name].engine, draft.folder / folder_of(name)
                 tensors += state.weight_files(engine, folder)
                 tensors += [] if slot == ARTIFACT else state.optimizer_files(engine, folder)
-            written = state.write(tensors, self.world)
-            if self.world.leads:
-                (draft.folder / HISTORY).write_text("".join(json.dumps(step) + "\n" for step in history))
-                written += [path for path in draft.folder.rglob("*") if path.suffix != ".safetensors"]
-            files = {name: file for share in self.world.gather(draft.seal(written)) for name, file in share.items()}
+            for file in state.assemble(tensors, self.world):
+                held.append(file)
+                if len(held) > _HELD_FILES:
+                    written.append(state.write(*held.pop(0)))
 
+        def commit() -> Snapshot:
+            with self.work.draft(draft.prefix):
+                while held:
+                    written.append(state.write(*held.pop(0)))
+                if world.leads:
+                    (draft.folder / HISTORY).write_text("".join(json.dumps(step) + "\n" for step in steps))
+                    written.extend(path for path in draft.folder.rglob("*") if path.suffix != ".safetensors")
+                files = {name: file for share in world.gather(draft.seal(written)) for name, file in share.items()}
+            manifest = Manifest(
+                origin=self.origin,
+                product=self.settings.product,
+                prefix=draft.prefix,
+                files=dict(sorted(files.items())),
+                step=len(steps),
+                details=details,
+                **fields,
+            )
+            return world.decide(lambda: self.work.commit(slot, manifest))
+
+        return commit
+
+    def _circumstances(self, bench: Workbench) -> dict[str, Any]:
+        assert bench.setup
         gpu = torch.cuda.get_device_name(self.world.device) if self.world.device.type == "cuda" else None
-        details = details | {
+        return {
             "setup": bench.setup.model_dump(),
             "settings": self.settings.in_full(),
             "environment": environment(gpu),
             "parameters": bench.learners[MAIN].engine.blueprint.parameters,
+            **({"account": bench.account.as_json()} if bench.account else {}),
         }
-        if bench.account:
-            details["account"] = bench.account.as_json()
-        manifest = Manifest(
-            origin=self.origin,
-            product=self.settings.product,
-            prefix=draft.prefix,
-            files=dict(sorted(files.items())),
-            step=len(history),
-            details=details,
-            **fields,
-        )
-        return self.world.decide(lambda: self.work.commit(slot, manifest))
 
     def _prune(self) -> None:
         ordinary = []

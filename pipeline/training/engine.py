@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.models.compiling import compile_blocks
 from pipeline.models.loading import Blueprint
 from pipeline.models.networks import Network
 from pipeline.recipe.resources import Resources
@@ -34,6 +35,8 @@ class Engine(ABC):
         self.network = self._build().train()
         if resources.activation_checkpointing:
             self.network.model.gradient_checkpointing_enable({"use_reentrant": False})
+        if setup.compile:
+            compile_blocks(self.network.model)
         groups = parameter_groups(self.network.model, rule.algorithm, rule.weight_decay)
         self.optimizer = PartitionedOptimizer(groups, world, setup.dtype)
         self.optimizer.bind(self._partition())

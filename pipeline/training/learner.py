@@ -21,7 +21,7 @@ from pipeline.store.manifest import Metrics, Snapshot
 from pipeline.training import state
 from pipeline.training.batches import Batches
 from pipeline.training.engine import Engine, Rule, TorchEngine
-from pipeline.training.setup import Setup, choose_setup
+from pipeline.training.setup import Setup, choose_setup, worth_compiling
 from pipeline.world import World
 
 T = TypeVar("T")
@@ -94,11 +94,13 @@ class Workbench:
         self.account.check(self.settings.max_bad_rows)
         return Batches(sources, weights_of(self.settings.data), self.settings, self.seed, length)
 
-    def learner(self, blueprint: Blueprint, row_tokens: int, name: str = MAIN, lr: float | None = None) -> Learner:
-        """`row_tokens` is the most that one row of a batch can hold."""
+    def learner(
+        self, blueprint: Blueprint, row_tokens: int, name: str = MAIN, lr: float | None = None, steady_flops: int = 0
+    ) -> Learner:
+        """`row_tokens` is the most that a row can hold. If all hold just that, `steady_flops` is the whole work."""
         if self.checkpoint:
             blueprint = blueprint.restored(self.checkpoint.folder / folder_of(name))
-        setup = self.setup = self.setup or self._choose_setup(blueprint, row_tokens)
+        setup = self.setup = self.setup or self._choose_setup(blueprint, row_tokens, steady_flops)
         rule = Rule(self.settings.optimizer, self.settings.weight_decay, self.settings.max_grad_norm)
         engine = _engine_class(setup)(blueprint, rule, setup, self.resources, self.world)
         state.load_weights(engine)
@@ -120,11 +122,12 @@ class Workbench:
             learner.engine.close()
         self.learners.clear()
 
-    def _choose_setup(self, blueprint: Blueprint, row_tokens: int) -> Setup:
+    def _choose_setup(self, blueprint: Blueprint, row_tokens: int, steady_flops: int) -> Setup:
         def choose() -> Setup:
             setup = choose_setup(self.resources, self.world, blueprint.config, blueprint.parameters, row_tokens)
+            setup = setup.model_copy(update={"compile": worth_compiling(steady_flops, setup, self.resources)})
             if self.checkpoint:
-                return setup.following(Setup(**self.checkpoint.manifest.details["setup"]), self.resources)
+                setup = setup.following(Setup(**self.checkpoint.manifest.details["setup"]), self.resources)
             return setup
 
         setup = self.world.decide(choose)

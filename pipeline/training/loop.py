@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +15,7 @@ from pipeline.training.checkpoints import Cadence, Checkpoints, read_history
 from pipeline.training.learner import MAIN, Workbench
 from pipeline.training.schedule import Schedule
 from pipeline.training.state import NotFinite
+from pipeline.training.utilisation import gpu_metrics
 
 # Metrics that count a step's work, and so have a rate.
 _WORK = ("tokens", "examples", "episodes")
@@ -32,6 +34,7 @@ class Task(ABC):
     """What a stage gives the loop. Its methods run on every rank."""
 
     schedule: Schedule
+    flops_per_token = 0  # Where it is set, MFU is logged.
 
     @abstractmethod
     def step(self, step: int) -> Metrics:
@@ -74,6 +77,9 @@ def train(bench: Workbench, checkpoints: Checkpoints, listener: Listener) -> Sna
         metrics = _run_steps(task, bench, history, checkpoints, listener, shared_until)
         summary = task.finish()
         return checkpoints.hand_on(bench, history, metrics | summary.metrics, summary.details)
+    except BatonError:
+        checkpoints.background.wait()  # The last checkpoint may still be on its way.
+        raise
     finally:
         bench.close()
 
@@ -89,24 +95,26 @@ def _run_steps(
             for learner in bench.learners.values():
                 learner.lr = learner.peak_lr * schedule.at(step)
             metrics = task.step(step)
-            history.append({"step": step, **metrics, "lr": bench.learners[MAIN].lr, **rates.after(metrics)})
+            speeds = rates.after(metrics)
+            speeds |= gpu_metrics(world, task.flops_per_token * speeds["tokens_per_second"])
+            history.append({"step": step, **metrics, "lr": bench.learners[MAIN].lr, **speeds})
 
             # Clocks and files differ between ranks, so the leader decides for all.
             wishes = [cadence.due(step), listener.asked_to_stop()] if world.leads else [False, False]
             due, stop = world.sum(torch.tensor(wishes, dtype=torch.int32, device=world.device)).tolist()
-            progress: dict[str, Any] = {"step": step, "metrics": history[-1]}
-            if due or stop or step in (trunk_step, schedule.steps):
-                began = time.monotonic()
-                checkpoints.save(bench, history, task.state(), trunk=step == trunk_step)
+            saving = due or stop or step in (trunk_step, schedule.steps)
+            if world.leads and (saving or time.monotonic() - reported > _REPORT_SECONDS):
+                listener.report(step=step, metrics=history[-1])
+                reported = time.monotonic()
+            checkpoints.background.check()
+            if saving:
+                began, then = time.monotonic(), partial(listener.report, checkpoint_step=step)
+                checkpoints.save(bench, history, task.state(), step == trunk_step, then)
                 cadence.saved(time.monotonic() - began)
-                progress["checkpoint_step"] = step
         except NotFinite as error:
             raise BatonError(
                 f"At step {step}, {error}. Nothing from that step was saved. Lower `lr`, or look at the data."
             ) from None
-        if world.leads and ("checkpoint_step" in progress or time.monotonic() - reported > _REPORT_SECONDS):
-            listener.report(**progress)
-            reported = time.monotonic()
         if stop:
             raise Stopped(f"Stopped after step {step}, which is saved.")
     return history[-1]

@@ -3,6 +3,8 @@
 import torch
 from transformers import PreTrainedConfig
 
+from pipeline.errors import UsageError
+from pipeline.models.compiling import can_compile
 from pipeline.recipe.resources import Resources
 from pipeline.store.records import Record
 from pipeline.world import World
@@ -10,6 +12,8 @@ from pipeline.world import World
 # What activations may take on CPU, and what is kept of them for each token, layer and unit of width.
 _CPU_ACTIVATION_BYTES = 2**30
 _ACTIVATIONS_PER_WIDTH = 32
+# Compiling takes up to a minute and saves about a quarter. This is some three minutes' work for a thread or a GPU.
+_FLOPS_TO_REPAY_COMPILING = {"cpu": 1.5e13, "cuda": 5e16}
 
 
 class Setup(Record):
@@ -20,6 +24,7 @@ class Setup(Record):
     precision: str
     micro_batch: int
     threads: int
+    compile: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -30,6 +35,8 @@ class Setup(Record):
         same = (self.engine, self.workers, self.device) == (earlier.engine, earlier.workers, earlier.device)
         repeated = ["zero", "precision", "micro_batch"] if same else ["precision"] * (earlier.precision == "fp32")
         changes = {key: getattr(earlier, key) for key in repeated if getattr(resources, key) is None}
+        if same and resources.compile is None and changes.get("zero", self.zero) == earlier.zero:
+            changes["compile"] = earlier.compile and can_compile(self.device)
         if same and resources.cpus_per_worker is None:
             changes["threads"] = earlier.threads
         return self.model_copy(update=changes)
@@ -78,3 +85,16 @@ def choose_setup(
         micro_batch=resources.micro_batch or max(1, fitting),
         threads=torch.get_num_threads(),
     )
+
+
+def worth_compiling(steady_flops: int, setup: Setup, resources: Resources) -> bool:
+    """Only work of a steady shape is compiled. For others, the kernels would depend on which shape came first, and so
+    differ after a resume. ZeRO 3 gathers weights in hooks, which would break every block into pieces."""
+    if not steady_flops or (setup.engine, setup.zero) == ("deepspeed", 3):
+        return False
+    if resources.compile is not None:
+        if resources.compile and not can_compile(setup.device):
+            raise UsageError("`resources.compile` needs a C++ compiler, and on GPUs Triton. Install one, or unset it.")
+        return resources.compile
+    units = setup.workers * (setup.threads if setup.device == "cpu" else 1)
+    return steady_flops / units >= _FLOPS_TO_REPAY_COMPILING[setup.device] and can_compile(setup.device)

@@ -49,22 +49,28 @@ def optimizer_files(engine: Engine, folder: Path) -> list[StateFile]:
     return [file for slot in slots for file in _files(engine, slot, folder / _OPTIMIZER / slot, "state")]
 
 
-def write(files: Sequence[StateFile], world: World) -> list[Path]:
-    """Returns the paths that this rank wrote. No rank holds more than one file's tensors at a time."""
-    written = []
+def assemble(files: Sequence[StateFile], world: World) -> Iterator[tuple[Path, dict[str, Tensor]]]:
+    """Copies, on the host, of the files that are this rank's to write. Every rank must run this to its end."""
     for start in range(0, len(files), world.size):
         mine = None
         for writer, file in enumerate(files[start : start + world.size]):
             tensors = {}
             for piece, view in file.held:
                 whole = _assemble(piece, view, world)
+                if not whole.isfinite().all():
+                    raise NotFinite(f"`{piece.name}` is not finite")
                 if writer == world.rank:
                     tensors[piece.name] = whole.cpu()
             mine = (file.path, tensors) if writer == world.rank else mine
         if mine:
-            _write(*mine)
-            written.append(mine[0])
-    return written
+            yield mine
+
+
+def write(path: Path, tensors: dict[str, Tensor]) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Not `save_file`, whose errors hide whether the disk is full, and whose files only their owner can read.
+    path.write_bytes(save(tensors, metadata={"format": "pt"}))
+    return path
 
 
 def load_weights(engine: Engine) -> None:
@@ -112,15 +118,6 @@ def _assemble(piece: Piece, view: Tensor, world: World) -> Tensor:
     whole = torch.zeros(piece.shape, device=world.device)
     piece.of_parameter(whole).copy_(view)
     return world.merge(whole)
-
-
-def _write(path: Path, tensors: dict[str, Tensor]) -> None:
-    for name, tensor in tensors.items():
-        if not tensor.isfinite().all():
-            raise NotFinite(f"`{name}` is not finite")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Not `save_file`, whose errors hide whether the disk is full, and whose files only their owner can read.
-    path.write_bytes(save(tensors, metadata={"format": "pt"}))
 
 
 class NotFinite(BatonError):

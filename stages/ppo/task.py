@@ -13,6 +13,7 @@ from pipeline.data.examples import fitting_prompt
 from pipeline.data.order import permutation
 from pipeline.data.rows import Prompt
 from pipeline.models.loading import Blueprint
+from pipeline.models.transfer import to_device
 from pipeline.store.manifest import Metrics
 from pipeline.training.learner import Sums, Workbench
 from pipeline.training.loop import Summary, Task
@@ -142,4 +143,4 @@ def _critic_from(policy: Blueprint, reward: Blueprint, longest: int, seed: int) 
 def _tokens_of(episodes: Sequence[int], rollout: Rollout, like: Tensor, *tensors: Tensor) -> list[Tensor]:
     """These episodes' real tokens from [B, T] tensors, in the order and on the device of a network's output."""
     rows = list(episodes)
-    return [tensor[rows][rollout.mask[rows]].to(like.device) for tensor in tensors]
+    return [to_device(tensor[rows][rollout.mask[rows]], like.device) for tensor in tensors]

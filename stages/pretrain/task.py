@@ -12,6 +12,7 @@ from pipeline.store.manifest import Metrics
 from pipeline.training.learner import Sums, Workbench
 from pipeline.training.loop import Summary, Task
 from pipeline.training.schedule import Schedule
+from pipeline.training.utilisation import flops_per_token
 from stages.pretrain.settings import PretrainSettings
 
 Sample = tuple[int, int]  # A shard, and a place in it.
@@ -52,7 +53,10 @@ class Pretraining(Task):
         self.schedule = self.course.schedule
         self.batch_size = settings.batch_size
         self.order = self.course.train.stream(bench.seed)
-        self.model = bench.learner(self.course.blueprint, self.course.length)
+        blueprint, length = self.course.blueprint, self.course.length
+        self.flops_per_token = flops_per_token(blueprint.config, blueprint.parameters, length)
+        flops = self.flops_per_token * length * self.batch_size * self.schedule.steps
+        self.model = bench.learner(blueprint, length, steady_flops=flops)
 
     def step(self, step: int) -> Metrics:
         batch = self.order.batch(step, self.batch_size, self.schedule.steps * self.batch_size)

@@ -11,6 +11,7 @@ from torch import Tensor
 from pipeline.data.examples import Group, encode_ranking
 from pipeline.data.order import permutation
 from pipeline.models.loading import Blueprint
+from pipeline.models.transfer import to_device
 from pipeline.store.manifest import Metrics
 from pipeline.training.learner import Sums, Workbench
 from pipeline.training.loop import Summary, Task
@@ -33,8 +34,9 @@ def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray]) -> Sums:
         worse += (losers + start).tolist()
         weights += [1 / len(winners)] * len(winners)
         start += len(preferred)
-    margins = rewards[better] - rewards[worse]
-    weight = torch.tensor(weights, device=rewards.device)
+    pairs = to_device(np.array([better, worse], np.int64), rewards.device)
+    weight = to_device(np.array(weights, np.float32), rewards.device)
+    margins = rewards[pairs[0]] - rewards[pairs[1]]
     return {"loss": -(weight * F.logsigmoid(margins)).sum(), "accuracy": (weight * (margins > 0)).sum()}
 
 

@@ -9,11 +9,10 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import groupby
 from typing import TypeVar
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from pipeline.data.account import Account, Outcome
 from pipeline.data.files import DataFile
@@ -22,14 +21,15 @@ from pipeline.data.shards import HELD_OUT, TRAIN, token_dtype
 from pipeline.errors import Damaged, Stopped
 from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import Work, part_slot
+from stages.tokenize.encoding import encoder
 
 # Beside each shard is a list of its documents, for removing some of them afterwards.
 INDEX = ".index.bin"
 ENTRY = np.dtype([("hash", "<u8"), ("tokens", "<u4"), ("bytes", "<u4"), ("held_out", "?")])
-_BATCH_CHARACTERS = 2**18
+_CHARACTERS_BETWEEN_STOPS = 2**18
 
 T = TypeVar("T")
-Encoded = tuple[tuple[int, int, int, bool], np.ndarray]  # A document's entry, and its ids.
+Encoded = tuple[tuple[int, int, int, bool], bytes]  # A document's entry, and its ids.
 
 
 @dataclass(frozen=True)
@@ -80,17 +80,14 @@ class Sharder:
 
     def encode(self, bundle: Bundle, stripe: int, stripes: int, blocks: float) -> tuple[list[Snapshot], bool]:
         """One stripe's shards among the bundle's first `blocks`, and whether the bundle ends within them."""
-        encoder = Tokenizer.from_file(str(self.vocabulary.path("tokenizer.json")))
-        encoder.no_truncation()
-        encoder.no_padding()
-        encoder.encode_special_tokens = True  # Despite its name: a document that spells one out stays text.
-        outcomes, shards = (outcome for file in bundle.files for outcome in read_outcomes(file, "text")), []
+        outcomes = (outcome for file in bundle.files for outcome in read_outcomes(file, "text"))
+        shards: list[Snapshot] = []
         for block, run in _runs(outcomes, self.shard_bytes, _characters):
             if block >= blocks:
                 return shards, False
             if block % stripes == stripe:
                 name, account = f"{bundle.name}-{block:06d}", Account()
-                documents = self._encoded(run, encoder, account)
+                documents = self._encoded(run, account)
                 shards.append(whole_part(self.work, name) or self._write(name, name, documents, account))
         return shards, True
 
@@ -101,35 +98,32 @@ class Sharder:
         def documents() -> Iterator[Encoded]:
             with shard.path(name + TRAIN).open("rb") as train, shard.path(name + HELD_OUT).open("rb") as held:
                 for entry, kept in zip(index.tolist(), np.unpackbits(packed), strict=False):
-                    ids = np.frombuffer(
-                        (held if entry[3] else train).read(entry[1] * self._dtype.itemsize), self._dtype
-                    )
+                    ids = (held if entry[3] else train).read(entry[1] * self._dtype.itemsize)
                     yield from [(entry, ids)] if kept else []
 
         part = f"{name}+{hashlib.sha256(packed.tobytes()).hexdigest()[:16]}"
         return whole_part(self.work, part) or self._write(part, name, documents(), Account())
 
-    def _encoded(self, outcomes: Iterable[Outcome], encoder: Tokenizer, account: Account) -> Iterator[Encoded]:
-        end = [self.vocabulary.manifest.details["eos_id"]]
-        for _, batch in _runs(outcomes, _BATCH_CHARACTERS, _characters):
+    def _encoded(self, outcomes: Iterable[Outcome], account: Account) -> Iterator[Encoded]:
+        encode, width = encoder(self.vocabulary.path("tokenizer.json"), self._dtype), self._dtype.itemsize
+        end = self.vocabulary.manifest.details["eos_id"].to_bytes(width, "little")
+        for _, batch in _runs(outcomes, _CHARACTERS_BETWEEN_STOPS, _characters):
             if self.asked_to_stop():
                 raise Stopped("Stopped. The shards so far are saved.")
-            texts = []
             for outcome in batch:
                 account.enter(outcome)
-                texts += [outcome.result.text] if outcome.kept else []
-            for text, encoding in zip(texts, encoder.encode_batch_fast(texts, add_special_tokens=False), strict=True):
-                raw, ids = text.encode(), np.fromiter(chain(encoding.ids, end), self._dtype)
-                fingerprint = int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest())
-                # By content, so that no copy of a held-out document is trained on.
-                yield (fingerprint, len(ids), len(raw), fingerprint < self.held_out * 2**64), ids
+                if outcome.kept:
+                    raw, ids = outcome.result.text.encode(), encode(outcome.result.text) + end
+                    fingerprint = int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest())
+                    # By content, so that no copy of a held-out document is trained on.
+                    yield (fingerprint, len(ids) // width, len(raw), fingerprint < self.held_out * 2**64), ids
 
     def _write(self, part: str, name: str, documents: Iterable[Encoded], account: Account) -> Snapshot:
         with self.work.draft() as draft:
             train, held, listing = (draft.folder / (name + suffix) for suffix in (TRAIN, HELD_OUT, INDEX))
             with train.open("wb") as train_file, held.open("wb") as held_file, listing.open("wb") as index_file:
                 for entry, ids in documents:
-                    (held_file if entry[3] else train_file).write(ids.tobytes())
+                    (held_file if entry[3] else train_file).write(ids)
                     index_file.write(np.array(entry, ENTRY).tobytes())
             files = draft.seal()
         index = np.fromfile(listing, ENTRY)

@@ -84,7 +84,9 @@ class _Document:
 
     def _object(self) -> Iterator[tuple[str, Any]]:
         """Either one row, or a wrapper around the list of them."""
-        where, record, lists, wanted = f"line {self._line}", {}, [], self._file.part
+        where, wanted = f"line {self._line}", self._file.part
+        record: dict[str, Any] = {}
+        lists: list[str] = []
         mapped = {plain(column) for column in self._file.columns.values()}
         for _ in self._members("{", "}"):
             key = str(self._value())

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from pipeline.errors import UsageError
-from pipeline.models import chunked_head
+from pipeline.models import attention, chunked_head
 from pipeline.models.architecture import Architecture
-from pipeline.models.attention import takes_layouts
+from pipeline.models.attention import EndToEnd, takes_layouts
 from pipeline.models.loading import Blueprint
 from pipeline.models.networks import Row
 from tests.support.stock import stock_model
@@ -31,10 +31,8 @@ def test_the_chunked_head_has_the_plain_ones_value_and_gradients(monkeypatch, te
 
 
 def test_the_full_logits_never_exist(monkeypatch):
-    sizes, real = [], chunked_head.log_softmax
-    monkeypatch.setattr(
-        chunked_head, "log_softmax", lambda hidden, *rest: sizes.append(len(hidden)) or real(hidden, *rest)
-    )
+    sizes, real = [], chunked_head._error
+    monkeypatch.setattr(chunked_head, "_error", lambda hidden, *rest: sizes.append(len(hidden)) or real(hidden, *rest))
     hidden = torch.randn(1000, 4, requires_grad=True)
     chunked_head.cross_entropy(hidden, torch.randn(20_000, 4), torch.zeros(1000, dtype=torch.long)).backward()
     assert sum(sizes) == 1000
@@ -50,6 +48,7 @@ def test_rows_in_one_pass_give_what_the_stock_model_gives_each_alone(tmp_path, m
     network = Blueprint(tmp_path, "chat").build(torch.float32).train()
     assert takes_layouts(network.model) == packed
     rows = [np.random.default_rng(length + row).integers(3, 250, length) for row, length in enumerate(lengths)]
+    rows += [rows[0][:4], np.append(rows[0][:3], rows[1]), rows[1]] if len(set(lengths)) > 1 else []  # Shared starts.
     ours = network([Row.continuing(ids, given=2) for ids in rows])
     theirs = sum(
         F.cross_entropy(stock(i[None]).logits[0, 1:-1], i[2:], reduction="sum") for i in map(torch.tensor, rows)
@@ -60,6 +59,49 @@ def test_rows_in_one_pass_give_what_the_stock_model_gives_each_alone(tmp_path, m
         torch.autograd.grad(theirs, list(stock.parameters())),
     )
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_a_beginning_that_rows_share_is_computed_once():
+    rows = [np.array([*range(100), last]) for last in (7, 8)] + [np.arange(50)]
+    assert EndToEnd(rows, torch.device("cpu")).ids.shape == (1, 128)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 4])
+def test_attention_by_products_has_the_flash_kernels_value_and_gradients(monkeypatch, kv_heads):
+    monkeypatch.setattr(attention, "_QUERY_BLOCK", 4)
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, heads, 11, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
+    ours, theirs = attention._by_products(*inputs, 0.3), attention._causal(*inputs, 0.3)
+    torch.testing.assert_close(ours, theirs)
+    upstream = torch.randn_like(ours)
+    torch.testing.assert_close(*(torch.autograd.grad(each, inputs, upstream) for each in (ours, theirs)))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "llama"])
+def test_in_bf16_the_fast_paths_are_as_near_the_true_gradient_as_the_stock_model(tmp_path, model_type):
+    stock, ids = stock_model(tmp_path, model_type), np.random.default_rng(0).integers(3, 250, (4, 100))
+
+    def gradient(model, loss):
+        return torch.cat([each.flatten().float() for each in torch.autograd.grad(loss, list(model.parameters()))])
+
+    true, rounded = (
+        gradient(stock.to(dtype), stock(torch.tensor(ids), labels=torch.tensor(ids)).loss)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    network = Blueprint(tmp_path, "chat").build(torch.bfloat16).train()
+    ours = gradient(network, network([Row.continuing(row) for row in ids]) / ids[:, 1:].size)
+    assert (ours - true).norm() < 1.5 * (rounded - true).norm()
+
+
+def test_in_bf16_a_token_that_is_all_but_certain_keeps_its_gradient():
+    hidden, weight = torch.tensor([[8.0]], requires_grad=True), torch.tensor([[1.0], [0.0]])
+    chunked_head.cross_entropy(hidden.bfloat16(), weight.bfloat16(), torch.tensor([0])).backward()
+    assert float(hidden.grad) == pytest.approx(-1 / (1 + np.exp(8)), rel=0.01)
+
+
+def test_no_layer_is_swapped_for_a_kernel_from_the_hub(tmp_path):
+    stock_model(tmp_path, "qwen3")
+    assert not Blueprint(tmp_path, "chat").build(torch.float32).train().model.use_kernels
 
 
 def test_a_model_whose_logits_are_not_a_plain_product_is_refused(tmp_path):

@@ -1,18 +1,15 @@
-import os
-import signal
 from itertools import count
 
 import pytest
 from transformers import AutoModelForCausalLM
 
-from pipeline.errors import Stopped
-from pipeline.runner.job import Assignment
 from pipeline.store.work import Draft
 from pipeline.training import state
 from pipeline.training.checkpoints import Cadence
 from pipeline.training.loop import Rates
 from pipeline.world import World
 from tests.support.ranks import RankDied, on_ranks
+from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import (
     TRAINING,
     checksums,
@@ -26,31 +23,6 @@ from tests.support.small import (
     snapshot,
     tensors,
 )
-
-
-def run_until_step(world, recipe, store, stage, step, kill=False):
-    """After that step's update: die, or ask to stop. The leader asks once before a stage and once in each step."""
-    asked = count()
-
-    def asked_to_stop(assignment):
-        now = assignment.stage.name == stage and next(asked) + (assignment.run.stage(stage).resumed_from or 0) == step
-        if now and kill:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return now
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Assignment, "asked_to_stop", asked_to_stop)
-        with pytest.raises(Stopped):
-            run_stages(world, recipe, store)
-
-
-def assert_same_bits(store, unbroken, names=TRAINING):
-    for name in names:
-        assert history(store, name) == history(unbroken, name)
-        assert [step["step"] for step in history(store, name)] == list(range(1, len(history(store, name)) + 1))
-        assert checksums(store, name) == checksums(unbroken, name)
-        last = f"{name}@{len(history(store, name))}"
-        assert checksums(store, last) == checksums(unbroken, last)  # The optimizers and the critic too.
 
 
 @pytest.mark.slow
@@ -103,15 +75,15 @@ def test_a_resume_on_2_then_1_then_3_workers_keeps_the_optimizer_and_the_batches
 def test_a_kill_between_writing_the_policy_and_the_critic_leaves_the_last_whole_checkpoint(
     data, trained, fresh, monkeypatch
 ):
-    store, write, critics = fresh(), state._write, count()
+    store, write, critics = fresh(), state.write, count()
 
     def dying(path, weights):
         if path.parent.name == "critic" and next(critics) == 1:
             raise KeyboardInterrupt
-        write(path, weights)
+        return write(path, weights)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(state, "_write", dying)
+        patch.setattr(state, "write", dying)
         patch.setattr(Draft, "discard", lambda self: None)  # A kill leaves no time to tidy up.
         run_here(small_recipe(data), store)
     assert run_here(small_recipe(data), store).stages["ppo"].resumed_from == 2

@@ -1,0 +1,1 @@
+"""Baton beside its peers. See docs/performance.md."""

@@ -1,0 +1,259 @@
+"""The contests. In each, Baton and a peer do the same work on the same model, data and batch."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import yaml
+
+from benchmarks.speed.commands import BATON, baton, digest_of_ids, peer, run
+from pipeline.data.shards import HELD_OUT, TRAIN, token_dtype
+from pipeline.models.architecture import Architecture
+from pipeline.store import Store
+from pipeline.store.manifest import Snapshot
+from pipeline.store.names import Reference
+
+SMALL = {"layers": 4, "width": 192, "heads": 3, "context": 128}
+LARGE = {"layers": 8, "width": 512, "heads": 8, "context": 512}
+GPT2 = "openai-community/gpt2"
+Settings = dict[str, Any]
+
+
+@dataclass
+class Contest:
+    work: str
+    rival: str
+    target: float  # How many times better Baton should be.
+    ours: dict[str, Callable[[], float]]  # One row of the table each.
+    theirs: Callable[..., float]
+    candidates: list[Settings] = field(default_factory=lambda: [{}])  # The peer's settings. The best is kept.
+    less_is_better: bool = False
+    flops_per_unit: float | None = None
+
+
+@dataclass
+class Arena:
+    """What the contests need is made once, and kept in `folder`."""
+
+    shared: Path
+    folder: Path
+    gpu: bool
+
+    @property
+    def resources(self) -> Settings:
+        return {"workers": 1 if self.gpu else 2, "zero": 2}
+
+    @property
+    def reviews(self) -> Path:
+        return self.shared / "data/reviews"
+
+    @cached_property
+    def trained(self) -> dict[str, Any]:
+        """The stages of the `reviews` recipe, up to its reward model."""
+        recipe = self.shared / "recipes/reviews.yaml"
+        command = [BATON, "run", recipe, f"resources.workers={self.resources['workers']}", "--until", "reward"]
+        stages = json.loads(run([*command, "--store", self.folder / "store", "--json"])[0])["stages"]
+        written = yaml.safe_load(recipe.read_text())["stages"]
+        return {name: written[name] | stages.get(name, {}) for name in written}
+
+    def corpus(self, name: str, **settings: Any) -> tuple[Path, Snapshot]:
+        """A store that has this corpus and nothing else."""
+        stage = {"data": str(self.reviews / "corpus"), **settings}
+        baton({"stages": {"tokenize": stage}}, store := self.folder / name)
+        return store, _tokenized(store)
+
+    @contextmanager
+    def scratch(self, like: Path | None = None) -> Iterator[Path]:
+        with TemporaryDirectory(dir=self.folder) as folder:
+            yield Path(shutil.copytree(like, folder, dirs_exist_ok=True) if like else folder)
+
+    def stage(self, kind: str, like: Path | None = None, watch_memory: bool = False, **settings: Any) -> Settings:
+        with self.scratch(like) as store:
+            return baton({"resources": self.resources, "stages": {kind: settings}}, store, watch_memory)[kind]
+
+
+def _tokenized(store: Path) -> Snapshot:
+    return Store(store).open(Reference.parse("bench/tokenize"))[1]
+
+
+def _shards(corpus: Snapshot, split: str) -> list[str]:
+    return [str(corpus.path(name)) for name in sorted(corpus.manifest.files) if name.endswith(split)]
+
+
+def _pretrainers(arena: Arena, store: Path, corpus: Snapshot, model: Settings, batch_size: int) -> tuple[Any, Any]:
+    vocab_size = corpus.manifest.details["vocab_size"]
+    ours = partial(arena.stage, "pretrain", store, corpus="bench/tokenize", model=model, batch_size=batch_size)
+    data = {"shards": _shards(corpus, TRAIN), "held_out": [], "dtype": token_dtype(vocab_size).str}
+    return ours, partial(
+        peer, "pretrain", config=Architecture(**model).config(vocab_size), batch_size=batch_size, **data
+    )
+
+
+def _pretraining(arena: Arena, model: Settings, vocab_size: int, batch_size: int, steps: int, target: float) -> Contest:
+    """A long run compiles by itself. This one is short, so it is told to."""
+    corpus = arena.corpus(f"corpus-{vocab_size}", vocab_size=vocab_size)
+    ours, theirs = _pretrainers(arena, *corpus, model, batch_size)
+
+    def rate(optimizer: str) -> float:
+        return ours(steps=steps, decay=1, optimizer=optimizer, resources={"compile": True})["tokens_per_second"]
+
+    shape = Architecture(**model)
+    return Contest(
+        f"Pretraining tokens/s, {shape.parameters(vocab_size) / 1e6:.1f}M",
+        "`Trainer`",
+        target,
+        {"AdamW": partial(rate, "adamw"), "Muon": partial(rate, "muon")},
+        lambda: theirs(max_steps=steps * 2 // 3, torch_compile=True)["tokens_per_second"],
+        flops_per_unit=6 * shape.parameters(vocab_size) + 6 * model["layers"] * model["width"] * model["context"],
+    )
+
+
+def pretrain_small(arena: Arena) -> Contest:
+    return _pretraining(arena, SMALL, vocab_size=4096, batch_size=32, steps=60, target=2.2)
+
+
+def pretrain_large(arena: Arena) -> Contest:
+    return _pretraining(arena, LARGE, vocab_size=16384, batch_size=8, steps=9, target=1.8)
+
+
+def time_to_loss(arena: Arena) -> Contest:
+    """Baton runs the fewest steps, in twenties, that reach the peer's loss. Both clocks run for the whole stage."""
+    store, corpus = arena.corpus("corpus-4096", vocab_size=4096)
+    ours, theirs = _pretrainers(arena, store, corpus, SMALL, 32)
+    tuned = {"learning_rate": 4e-3, "adam_beta2": 0.95, "weight_decay": 0.1, "warmup_steps": 20}
+    decay = {"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": {"num_decay_steps": 200}}
+    goal, fewest = 0.0, 120
+
+    def rival() -> float:
+        nonlocal goal
+        result = theirs(max_steps=500, torch_compile=True, held_out=_shards(corpus, HELD_OUT), **tuned, **decay)
+        goal = result["held_out_loss"]
+        return result["seconds"]
+
+    def baton_seconds() -> float:
+        nonlocal fewest
+        fewest, result = next((n, r) for n in count(fewest, 20) if (r := ours(steps=n))["held_out_loss"] <= goal)
+        print(f"  {fewest} steps reach {result['held_out_loss']:.3f}, where the peer's 500 reach {goal:.3f}")
+        return result["seconds"]
+
+    return Contest(
+        "Seconds to the peer's held-out loss", "`Trainer`", 5, {"": baton_seconds}, rival, less_is_better=True
+    )
+
+
+_FINE_TUNING = [{}, {"torch_compile": True}]
+_FINE_TUNING_STEPS = 60
+
+
+def _fine_tuning(arena: Arena, kind: str, start: str, data: Path, batch_size: int, rival: str) -> Contest:
+    model, same = arena.trained[start]["path"], {"data": str(data), "batch_size": batch_size}
+    return Contest(
+        f"{'SFT examples' if kind == 'sft' else 'Reward pairs'}/s",
+        rival,
+        2,
+        {"": lambda: arena.stage(kind, steps=_FINE_TUNING_STEPS, **same, **{"from": model})["examples_per_second"]},
+        lambda **best: peer(kind, model=model, max_steps=_FINE_TUNING_STEPS, **same, **best)["examples_per_second"],
+        _FINE_TUNING,
+    )
+
+
+def sft(arena: Arena) -> Contest:
+    return _fine_tuning(arena, "sft", "pretrain", arena.reviews / "sft.jsonl", 32, "`SFTTrainer`")
+
+
+def reward(arena: Arena) -> Contest:
+    """TRL takes only pairs, so both sides get each group's best and worst."""
+    with (pairs := arena.folder / "pairs.jsonl").open("w") as file:
+        for row in map(json.loads, (arena.reviews / "rankings.jsonl").read_text().splitlines()):
+            (_, worst), *_, (_, best) = sorted(zip(row["scores"], row["responses"], strict=True))
+            print(json.dumps({"prompt": row["prompt"], "chosen": best, "rejected": worst}), file=file)
+    return _fine_tuning(arena, "reward", "sft", pairs, 32, "`RewardTrainer`")
+
+
+def ppo(arena: Arena) -> Contest:
+    model, scorer, written = arena.trained["sft"]["path"], arena.trained["reward"]["path"], arena.trained["ppo"]
+    same = {"data": str(arena.reviews / "prompts.jsonl"), "batch_size": written["batch_size"], "temperature": 1.0}
+    ours = {"from": model, "reward": scorer, "ppo_epochs": 2, "mini_batches": 2, "steps": 10}
+    theirs = {"model": model, "scorer": scorer, "num_ppo_epochs": 2, "num_mini_batches": 2, "steps": 4}
+    ours["max_new_tokens"] = theirs["response_length"] = written["max_new_tokens"]
+    old_trl = str(arena.folder / "trl-1.12")
+    return Contest(
+        "PPO episodes/s",
+        "TRL 1.12 `PPOTrainer`",
+        4,
+        {"": lambda: arena.stage("ppo", **same, **ours)["episodes_per_second"]},
+        lambda **best: peer("ppo", path=old_trl, **same, **theirs, **best)["episodes_per_second"],
+        [{"halved": False}, {"halved": True}],
+    )
+
+
+def sampling(arena: Arena) -> Contest:
+    def rate(decoder: str) -> float:
+        work = {"model": arena.trained["sft"]["path"], "data": str(arena.reviews / "prompts.jsonl"), "batches": 10}
+        return peer("sample", batch_size=64, max_new_tokens=48, decoder=decoder, **work)["tokens_per_second"]
+
+    caches = [{"decoder": "dynamic"}, {"decoder": "static"}]
+    return Contest("Sampled tokens/s, batch 64", "`generate`", 2, {"": partial(rate, "baton")}, rate, caches)
+
+
+def tokenizing(arena: Arena, copies: int = 10) -> Contest:
+    books, ids = arena.shared / "data/books", set()
+    (documents := arena.folder / "books.jsonl").write_text(run([BATON, "data", books, "--as", "text", "--dump"])[0])
+
+    def agreeing(digest: str) -> None:
+        ids.add(digest)
+        if len(ids) > 1:
+            raise AssertionError("The two sides gave different ids.")
+
+    def ours() -> float:
+        with arena.scratch() as store:
+            stage = {"data": [str(books)] * copies, "tokenizer": GPT2, "held_out": 0}
+            result = baton({"stages": {"tokenize": stage}}, store)["tokenize"]
+            agreeing(digest_of_ids(np.fromfile(path, "<u2") for path in _shards(_tokenized(store), TRAIN)))
+        return result["megabytes_per_second"]
+
+    def theirs(processes: int | None) -> float:
+        result = peer("tokenize", tokenizer=GPT2, documents=str(documents), copies=copies, processes=processes)
+        agreeing(result["ids"])
+        return result["megabytes_per_second"]
+
+    candidates = [{"processes": None}, {"processes": os.cpu_count()}]
+    return Contest("Tokenizing MB/s", "`datasets.map`", 3, {"": ours}, theirs, candidates)
+
+
+def memory(arena: Arena, vocab_size: int = 150_000) -> Contest:
+    """The corpus has too few words for such a vocabulary, so a small one is filled up with tokens that never occur."""
+    small = arena.corpus("corpus-4096", vocab_size=4096)[1]
+    (folder := arena.folder / "large-vocabulary").mkdir(exist_ok=True)
+    for name in ("tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(small.path(name), folder)
+    tokenizer = json.loads(small.path("tokenizer.json").read_bytes())
+    tokenizer["model"]["vocab"] |= {f"unused{number}": number for number in range(4096, vocab_size)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "config.json").write_text(json.dumps(Architecture(**SMALL).config(vocab_size)))
+    ours, theirs = _pretrainers(arena, *arena.corpus("corpus-150000", tokenizer=str(folder), held_out=0), SMALL, 32)
+    key = "gpu_bytes" if arena.gpu else "host_bytes"
+    return Contest(
+        f"Peak GB, vocabulary of {vocab_size:,}",
+        "`Trainer`",
+        2,
+        {"": lambda: ours(watch_memory=True, steps=2, decay=1)[key] / 1e9},
+        lambda **best: theirs(watch_memory=True, max_steps=2, **best)[key] / 1e9,
+        _FINE_TUNING,
+        less_is_better=True,
+    )
+
+
+CONTESTS = {
+    each.__name__.replace("_", "-"): each
+    for each in (pretrain_small, pretrain_large, time_to_loss, sft, reward, ppo, sampling, tokenizing, memory)
+}

@@ -1,0 +1,41 @@
+"""RMSNorm in few passes over memory. The stock one converts to fp32 and back, and autograd takes a dozen more."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Those that are weight * x / rms(x). Others of the name add one to the weight.
+_PLAIN = ("Qwen3RMSNorm", "Qwen2RMSNorm", "LlamaRMSNorm", "MistralRMSNorm")
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_().to(x.dtype)
+        normed = x * scale
+        ctx.save_for_backward(normed, weight, scale)
+        return normed * weight
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        normed, weight, scale = ctx.saved_tensors
+        product = upstream * normed
+        by_weight = product.flatten(0, -2).sum(0)
+        along = product.mul_(weight).sum(-1, keepdim=True).div_(-len(weight))
+        return (upstream * weight).addcmul_(normed, along).mul_(scale), by_weight, None
+
+
+def _forward(norm: Any, x: Tensor) -> Tensor:
+    if x.is_cuda or torch.compiler.is_compiling():  # There torch's own is one kernel.
+        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+    return _RMSNorm.apply(x, norm.weight, norm.variance_epsilon)
+
+
+def quicken_norms(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module).__name__ in _PLAIN:
+            module.forward = partial(_forward, module)
