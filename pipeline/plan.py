@@ -62,11 +62,14 @@ def missing_evaluations(stage: Stage, artifact: Snapshot, store: Store) -> list[
     return [each for each in stage.evaluations if not stored_result(each.place(store, artifact))]
 
 
-def make_plan(recipe: Recipe, store: Store, refresh: bool = False) -> Plan:
-    """Also reads the data of all that would run, so that no bad file is found only after hours of training."""
+def make_plan(recipe: Recipe, store: Store, refresh: bool = False, versions: Mapping[str, str] | None = None) -> Plan:
+    """Also reads the data of all that would run, so that no bad file is found only after hours of training.
+
+    `versions` says which artifacts to take for names that may have moved on.
+    """
     problems = Problems(f"{recipe.name} cannot run")
     recipe = recipe.with_sources(lambda source: _reached(source, store, refresh, problems))
-    outside = _find_outside(recipe, store, refresh, problems)
+    outside = _find_outside(recipe, store, refresh, versions or {}, problems)
     problems.raise_any()
     ready, stages = dict(outside), []
     for stage in recipe.stages.values():
@@ -100,14 +103,17 @@ def _reached(source: Source, store: Store, refresh: bool, problems: Problems) ->
     return source
 
 
-def _find_outside(recipe: Recipe, store: Store, refresh: bool, problems: Problems) -> dict[str, Input]:
+def _find_outside(
+    recipe: Recipe, store: Store, refresh: bool, versions: Mapping[str, str], problems: Problems
+) -> dict[str, Input]:
     outside: dict[str, Input] = {}
     for stage in recipe.stages.values():
         for role, source in stage.inputs.items():
             if source in recipe.stages:
                 continue
             with problems.at(f"stages.{stage.name}.{role}"):
-                found = outside[source] = outside.get(source) or find_input(source, store, pin=True, refresh=refresh)
+                name = versions.get(source, source)
+                found = outside[source] = outside.get(source) or find_input(name, store, pin=True, refresh=refresh)
                 need = stage.settings.needs()[role]
                 if need.accepts:
                     need.check(source, found.product())

@@ -150,7 +150,9 @@ def time_to_loss(arena: Arena) -> Contest:
     )
 
 
-_FINE_TUNING = [{}, {"torch_compile": True}]
+_COMPILING = [{}, {"torch_compile": True}]
+# Rows of like length share a batch, which spares the peer nearly all its padding.
+_FINE_TUNING = [{"train_sampling_strategy": "group_by_length", **each} for each in _COMPILING]
 _FINE_TUNING_STEPS = 60
 
 
@@ -248,7 +250,7 @@ def memory(arena: Arena, vocab_size: int = 150_000) -> Contest:
         2,
         {"": lambda: ours(watch_memory=True, steps=2, decay=1)[key] / 1e9},
         lambda **best: theirs(watch_memory=True, max_steps=2, **best)[key] / 1e9,
-        _FINE_TUNING,
+        _COMPILING,
         less_is_better=True,
     )
 

@@ -133,9 +133,8 @@ def ppo(model: str, scorer: str, data: str, batch_size: int, steps: int, halved:
     dataset, dtype = Dataset.from_dict({"input_ids": ids}), torch.bfloat16 if halved else torch.float32
     policy, reference = (AutoModelForCausalLM.from_pretrained(model, dtype=dtype) for _ in range(2))
     judge, critic = (AutoModelForSequenceClassification.from_pretrained(scorer, dtype=dtype) for _ in range(2))
-    parts = settings["num_mini_batches"]
     config = PPOConfig(
-        **_arguments(batch_size // parts, gradient_accumulation_steps=parts, **settings),
+        **_arguments(batch_size, **settings),
         total_episodes=steps * batch_size,
         stop_token_id=policy.generation_config.eos_token_id[0],
         num_sample_generations=0,

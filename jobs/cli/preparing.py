@@ -31,7 +31,7 @@ def _source(raw: dict[str, Any]) -> Source:
 
 
 def _columns(options: list[str]) -> dict[str, str]:
-    columns = {}
+    columns: dict[str, str] = {}
     for option in options:
         if option.lstrip().startswith("{"):
             columns |= parse_yaml(option, "--columns")

@@ -1,5 +1,8 @@
 """Commands that run recipes, or say what they would do and are doing."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -9,8 +12,9 @@ from jobs.display.console import print_json, say, tell
 from jobs.display.progress import following
 from jobs.display.reports import plan_as_json, print_plan, print_status
 from jobs.recipes import find_recipe
-from pipeline.plan import make_plan
-from pipeline.recipe.recipe import Recipe, parse_recipe
+from pipeline.errors import BatonError
+from pipeline.plan import Plan, make_plan
+from pipeline.recipe.recipe import parse_recipe
 from pipeline.runner.supervisor import run_plan
 from pipeline.store import Store
 from pipeline.store.names import check_tag
@@ -39,7 +43,9 @@ def run(
     if tag is not None:
         check_tag(tag)
     opened = Store.at(store)
-    _run(find_recipe(recipe, overrides or [], opened, say), opened, until, tag, address, as_json, refresh)
+    with _refusal_as_json(as_json):
+        planned = make_plan(find_recipe(recipe, overrides or [], opened, say).until(until), opened, refresh)
+    _run(planned, opened, until, tag, address, as_json)
 
 
 def resume(
@@ -55,23 +61,28 @@ def resume(
     Example: baton resume reviews resources.workers=4
     """
     opened = Store.at(store)
-    last = opened.latest_run(name)
-    header = last.header()
-    recipe = parse_recipe(header.recipe, KINDS, overrides or [], where=name)
-    unfinished_until = header.until if last.pulse().state != "succeeded" else None
-    _run(recipe, opened, until or unfinished_until, header.tag, address, as_json)
+    with _refusal_as_json(as_json):
+        last = opened.latest_run(name)
+        header = last.header()
+        until = until or (header.until if last.pulse().state != "succeeded" else None)
+        recipe = parse_recipe(header.recipe, KINDS, overrides or [], where=name)
+        planned = make_plan(recipe.until(until), opened, versions=header.versions)
+    # A tag names one choice of settings, so other settings do not inherit it.
+    same = all(re.match(r"(stages\.[^=]+\.)?resources[.=]", override) for override in overrides or [])
+    _run(planned, opened, until, header.tag if same else None, address, as_json)
 
 
-def _run(
-    recipe: Recipe,
-    store: Store,
-    until: str | None,
-    tag: str | None,
-    address: str | None,
-    as_json: bool,
-    refresh: bool = False,
-) -> None:
-    planned = make_plan(recipe.until(until), store, refresh)
+@contextmanager
+def _refusal_as_json(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except BatonError as error:
+        if as_json:
+            print_json({"state": "failed", "error": str(error), "stages": {}})
+        raise
+
+
+def _run(planned: Plan, store: Store, until: str | None, tag: str | None, address: str | None, as_json: bool) -> None:
     with following() as watch:
         outcome = run_plan(planned, store, watch, until=until, tag=tag, address=address)
     if as_json:

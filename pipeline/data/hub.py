@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from pipeline.data.files import Container, DataFile, choose_files
+from pipeline.data.files import Container, DataFile, Listing, choose_files
 from pipeline.data.remote import remote_files, retried
 from pipeline.errors import UsageError, suggest
 
@@ -28,7 +28,7 @@ def commit_of(source: str, revision: str | None) -> str:
 def hub_files(
     source: str, config: str | None, split: str | None, revision: str | None, container: Container | None
 ) -> list[DataFile]:
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, RepoFile
 
     (repository, path), commit = repository_of(source), commit_of(source, revision)
     root = f"{PREFIX}datasets/{repository}@{commit}/"
@@ -41,11 +41,12 @@ def hub_files(
     splits = retried(source, lambda: _splits(repository, config, commit))
     if (split := split or ("train" if len(splits) > 1 else next(iter(splits)))) not in splits:
         raise UsageError(f"{source} has no split `{split}`. {suggest(split, splits)}")
-    paths, listing = [url.partition(f"@{commit}/")[2] for url in splits[split]], {}
+    paths = [url.partition(f"@{commit}/")[2] for url in splits[split]]
+    listing: Listing = {}
     for start in range(0, len(paths), _PATHS_AT_ONCE):
         some = paths[start : start + _PATHS_AT_ONCE]
         found = retried(source, lambda: HfApi().get_paths_info(repository, some, revision=commit, repo_type="dataset"))  # noqa: B023
-        listing |= {root + each.path: (each.size, each.blob_id) for each in found if hasattr(each, "size")}
+        listing |= {root + each.path: (each.size, each.blob_id) for each in found if isinstance(each, RepoFile)}
     return choose_files(source, listing, {}, container)
 
 

@@ -43,12 +43,16 @@ class Preallocated:
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if layer not in self._layers:
-            self._layers[layer] = key.new_empty(2, *key.shape[:2], self._columns, key.shape[-1])
+            # For one query a row, the CPU's bf16 kernel takes three times as long as its fp32 one.
+            dtype = key.dtype if key.is_cuda else torch.float32
+            self._layers[layer] = key.new_empty(2, *key.shape[:2], self._columns, key.shape[-1], dtype=dtype)
         keys, values = self._layers[layer][..., : self._new.stop, :]
         keys[:, :, self._new], values[:, :, self._new] = key, value
         grouped = query.shape[1] != key.shape[1]
-        mixed = F.scaled_dot_product_attention(query, keys, values, self._visible, scale=scale, enable_gqa=grouped)
-        return mixed.transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(
+            query.to(keys.dtype), keys, values, self._visible, scale=scale, enable_gqa=grouped
+        )
+        return mixed.to(query.dtype).transpose(1, 2)
 
     def select(self, rows: Tensor) -> None:
         filled = slice(self._new.stop)

@@ -11,11 +11,15 @@ from torch import Tensor, nn
 _PLAIN = ("Qwen3RMSNorm", "Qwen2RMSNorm", "LlamaRMSNorm", "MistralRMSNorm")
 
 
+def _scale(x: Tensor, epsilon: float) -> Tensor:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    return length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_().to(x.dtype)
+
+
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_().to(x.dtype)
+        scale = _scale(x, epsilon)
         normed = x * scale
         ctx.save_for_backward(normed, weight, scale)
         return normed * weight
@@ -32,6 +36,8 @@ class _RMSNorm(torch.autograd.Function):
 def _forward(norm: Any, x: Tensor) -> Tensor:
     if x.is_cuda or torch.compiler.is_compiling():  # There torch's own is one kernel.
         return F.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+    if not torch.is_grad_enabled():
+        return (x * _scale(x, norm.variance_epsilon)).mul_(norm.weight)
     return _RMSNorm.apply(x, norm.weight, norm.variance_epsilon)
 
 

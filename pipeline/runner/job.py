@@ -7,12 +7,12 @@ from typing import Any
 from pipeline.data.files import DataFile
 from pipeline.errors import Damaged, GateFailed, Stopped
 from pipeline.inputs import Input, Stored
-from pipeline.plan import origin_of
+from pipeline.plan import Plan, origin_of
 from pipeline.recipe.recipe import Recipe, Stage
 from pipeline.store import Store, leases
 from pipeline.store.manifest import Origin, Snapshot
 from pipeline.store.results import stored_result
-from pipeline.store.runs import Run
+from pipeline.store.runs import Header, Run
 from pipeline.store.work import Work
 
 POLL_SECONDS = 0.25
@@ -114,3 +114,16 @@ class Job:
         if not artifact or not status.artifact:
             raise Damaged(f"The artifact of {source} has gone from the store. Run the recipe again to make it anew.")
         return Stored(status.artifact, artifact)
+
+
+def begin_job(plan: Plan, store: Store, until: str | None = None, tag: str | None = None) -> Job:
+    stored = {source: each for source, each in plan.outside.items() if isinstance(each, Stored)}
+    header = Header(
+        recipe=plan.recipe.document,
+        stages=list(plan.recipe.stages),
+        outside=[each.ingredient(store) for each in stored.values()],
+        versions={source: each.name for source, each in stored.items()},
+        until=until,
+        tag=tag,
+    )
+    return Job(plan.recipe, plan.outside, store, store.begin_run(plan.recipe.name, header), tag)

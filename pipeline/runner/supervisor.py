@@ -17,12 +17,11 @@ from pathlib import Path
 
 from pipeline import errors
 from pipeline.errors import BatonError, GateFailed, Stopped, explained
-from pipeline.inputs import Stored
 from pipeline.plan import Plan
-from pipeline.runner.job import POLL_SECONDS, Job
+from pipeline.runner.job import POLL_SECONDS, Job, begin_job
 from pipeline.runner.processes import end_session
 from pipeline.store import Store
-from pipeline.store.runs import Header, Pulse, RunState, RunStatus
+from pipeline.store.runs import Pulse, RunState, RunStatus
 
 Watcher = Callable[[RunStatus], None]
 
@@ -70,11 +69,9 @@ def run_plan(
     tag: str | None = None,
     address: str | None = None,
 ) -> Outcome:
-    recipe, signals = plan.recipe, _Signals()
+    signals = _Signals()
     with signals.caught():
-        outside = [each.ingredient(store) for each in plan.outside.values() if isinstance(each, Stored)]
-        header = Header(recipe=recipe.document, stages=list(recipe.stages), outside=outside, until=until, tag=tag)
-        job = Job(recipe, plan.outside, store, store.begin_run(recipe.name, header), tag)
+        job = begin_job(plan, store, until, tag)
         failure: BatonError | None = None
         try:
             with explained():

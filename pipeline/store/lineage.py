@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
 
+from pipeline.errors import Damaged
 from pipeline.store.manifest import Ingredient, Origin, Snapshot
 from pipeline.store.results import evaluated
 from pipeline.store.store import Store
@@ -17,7 +19,9 @@ def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:
     inputs = {}
     for role, ingredient in origin.inputs.items():
         slot = ARTIFACT if ingredient.step is None else checkpoint_slot(ingredient.step)
-        earlier = store.work(ingredient.fingerprint).open(slot) if ingredient.fingerprint else None
+        earlier = None
+        with suppress(Damaged):
+            earlier = store.work(ingredient.fingerprint).open(slot) if ingredient.fingerprint else None
         if earlier and earlier.manifest.digest == ingredient.digest:
             inputs[role] = lineage(ingredient.name, earlier, store)
         else:

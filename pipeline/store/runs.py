@@ -48,6 +48,7 @@ class Header(Record):
     recipe: dict[str, Any]  # With overrides applied and paths made absolute, so that `resume` needs no file.
     stages: list[str]
     outside: list[Ingredient] = Field(default_factory=list)  # What it takes from the store, which `gc` must leave.
+    versions: dict[str, str] = Field(default_factory=dict)  # What names such as `other/sft` meant, for `resume`.
     until: str | None = None
     tag: str | None = None
     host: str = Field(default_factory=socket.gethostname)

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from pipeline.errors import UsageError, suggest
+from pipeline.errors import Damaged, UsageError, suggest
 from pipeline.store.manifest import Snapshot
 from pipeline.store.names import Reference, Series
 from pipeline.store.runs import Header, Run
-from pipeline.store.work import Work, checkpoint_slot
+from pipeline.store.work import ARTIFACT, Work, checkpoint_slot
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,14 @@ class Store:
             raise UsageError(f"The store {self.root} has no run of `{name}`. {suggest(name, names)}")
         raise UsageError(f"The store {self.root} has no runs. Start one with `baton run`, or give `--store`.")
 
+    def branch_points(self) -> set[tuple[str | None, str]]:
+        """The fingerprint and slot of every checkpoint that some run has started from."""
+        found = set()
+        for run in self.runs():
+            with suppress(Damaged):
+                found |= {(each.fingerprint, checkpoint_slot(each.step)) for each in run.header().outside if each.step}
+        return found
+
     def artifacts(self) -> Iterator[tuple[Reference, Snapshot]]:
         for series in self.all_series():
             for number in series.numbers():
@@ -73,6 +82,18 @@ class Store:
         if artifact := self.artifact(series, number):
             return series.reference(number), artifact
         raise UsageError(f"{series.reference(number)} has been discarded. Run its recipe to make it anew.")
+
+    def manifest_of(self, reference: Reference) -> Path:
+        """Where it is, even if it cannot be read."""
+        try:
+            return self.open(reference)[1].location
+        except Damaged:
+            if reference.step is not None:
+                return self._work_of(reference).location(checkpoint_slot(reference.step))
+            series = self._known_series(reference)
+            version = series.version(series.lookup(reference.label))
+            assert version
+            return self.work(version.fingerprint).location(ARTIFACT)
 
     def _known_series(self, reference: Reference) -> Series:
         series = self.series(reference.name, reference.stage)
@@ -95,10 +116,14 @@ class Store:
         raise UsageError(f"{replace(reference, step=None)} has no checkpoint at step {step}. Those kept: {steps}.")
 
     def _work_of(self, reference: Reference) -> Work:
-        """With no version named, the stage as it last ran, finished or not."""
+        """With no version named, the stage as it last ran, finished or not.
+
+        A run that itself branched from this name keeps to what it meant then, so that the same command resumes it.
+        """
         if reference.label is None:
             for run in self.runs(reference.name):
                 if fingerprint := run.stage(reference.stage).fingerprint:
-                    return self.work(fingerprint)
+                    meant = (each.fingerprint for each in run.header().outside if each.name == str(reference))
+                    return self.work(next(meant, None) or fingerprint)
         _, artifact = self.open(replace(reference, step=None))
         return self.work(artifact.fingerprint)

@@ -53,15 +53,15 @@ def _name(work: Work, slot: str, known: dict[str, str]) -> str:
     return label if slot == ARTIFACT else f"{label}@{int(rest)}" if kind == "checkpoints" else f"{label}, part {rest}"
 
 
-def verify(store: Store, only: Snapshot | None = None) -> Iterator[Finding]:
-    """Reads every file of every artifact, checkpoint and part."""
+def verify(store: Store, only: Path | None = None) -> Iterator[Finding]:
+    """Reads every file of every artifact, checkpoint and part, or of `only` the one with that manifest."""
     known = labels(store)
     for work in store.works():
         slots = work.slots()
         for slot in slots:
             location = work.location(slot)
             # A finished artifact lists its parts' files itself.
-            if (only and only.location != location) or (ARTIFACT in slots and slot.startswith("parts/")):
+            if (only and only != location) or (ARTIFACT in slots and slot.startswith("parts/")):
                 continue
             try:
                 snapshot = work.open(slot)
@@ -98,29 +98,21 @@ def garbage(store: Store) -> Iterator[Garbage]:
         for snapshot in snapshots.values()
         for ingredient in snapshot.manifest.origin.inputs.values()
         if ingredient.step is not None
-    } | _named_by_running(store)
+    } | store.branch_points()
     for work, snapshots in contents.items():
         if not leases.holder(work):
             pinned = {slot for fingerprint, slot in branch_points if fingerprint == work.fingerprint}
             yield from _garbage_in(work, snapshots, pinned, known)
 
 
-def _named_by_running(store: Store) -> set[tuple[str | None, str]]:
-    """Checkpoints that a run in progress will branch from, though it has committed nothing that says so yet."""
-    running = (run.header() for run in store.runs() if run.pulse().state == "running")
-    return {
-        (each.fingerprint, checkpoint_slot(each.step)) for header in running for each in header.outside if each.step
-    }
-
-
 def _garbage_in(
     work: Work, snapshots: dict[str, Snapshot], pinned: set[str], known: dict[str, str]
 ) -> Iterator[Garbage]:
     checkpoints = [slot for slot in snapshots if slot.startswith("checkpoints/")]
-    if ARTIFACT in snapshots:
+    if ARTIFACT in snapshots and not (checkpoints and snapshots[ARTIFACT].faults()):
         needed, why = set(), "a checkpoint of a finished stage"
     else:
-        # An unfinished stage resumes from its last checkpoint, so that one must be whole before the others go.
+        # An unfinished or damaged stage resumes from its last checkpoint, which must be whole before the others go.
         whole = next((slot for slot in reversed(checkpoints) if not snapshots[slot].faults()), None)
         needed, why = {whole}, "not the last whole checkpoint"
     for slot in checkpoints:

@@ -36,7 +36,7 @@ class Draft:
         """Flush these files, or all in the draft, to disk, and describe them for a manifest."""
         files = {}
         for path in sorted(self.folder.rglob("*") if paths is None else paths):
-            if path.is_file():
+            if not path.is_dir():  # One that is missing is an error.
                 sync(path)
                 sync(path.parent)
                 name = path.relative_to(self.folder).as_posix()

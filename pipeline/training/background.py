@@ -29,7 +29,7 @@ class Background:
         if self._pending and self._pending.done():
             self.wait()
 
-    def wait(self) -> None:
+    def wait(self, seconds: float | None = None) -> None:
         pending, self._pending = self._pending, None
         if pending:
-            pending.result()
+            pending.result(seconds)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -137,6 +138,7 @@ class Checkpoints:
                 engine, folder = bench.learners[name].engine, draft.folder / folder_of(name)
                 tensors += state.weight_files(engine, folder)
                 tensors += [] if slot == ARTIFACT else state.optimizer_files(engine, folder)
+            written += [path for path in draft.folder.rglob("*") if _describes(path)] if world.leads else []
             for file in state.assemble(tensors, self.world):
                 held.append(file)
                 if len(held) > _HELD_FILES:
@@ -148,7 +150,7 @@ class Checkpoints:
                     written.append(state.write(*held.pop(0)))
                 if world.leads:
                     (draft.folder / HISTORY).write_text("".join(json.dumps(step) + "\n" for step in steps))
-                    written.extend(path for path in draft.folder.rglob("*") if path.suffix != ".safetensors")
+                    written.append(draft.folder / HISTORY)
                 files = {name: file for share in world.gather(draft.seal(written)) for name, file in share.items()}
             manifest = Manifest(
                 origin=self.origin,
@@ -181,7 +183,8 @@ class Checkpoints:
                 if (checkpoint := self.work.open(slot)) and not checkpoint.manifest.trunk:
                     ordinary.append(slot)
         for slot in ordinary[: -self.settings.keep_checkpoints]:
-            self.work.remove(slot)
+            if (self.work.fingerprint, slot) not in self.store.branch_points():
+                self.work.remove(slot)
 
 
 def _try_open(work: Work, slot: str) -> tuple[Snapshot | None, list[str]]:
@@ -189,3 +192,8 @@ def _try_open(work: Work, slot: str) -> tuple[Snapshot | None, list[str]]:
         return work.open(slot), []
     except Damaged as error:
         return None, [str(error)]
+
+
+def _describes(path: Path) -> bool:
+    """The config and the tokenizer. Other ranks may already be writing tensors beside them."""
+    return path.is_file() and path.suffix != ".safetensors"

@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -22,6 +23,7 @@ _WORK = ("tokens", "examples", "episodes")
 # Left out of the rates, as they pay for allocating and compiling.
 _SLOW_STEPS = 2
 _REPORT_SECONDS = 0.25
+_GRACE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,12 @@ def train(bench: Workbench, checkpoints: Checkpoints, listener: Listener) -> Sna
         metrics = _run_steps(task, bench, history, checkpoints, listener, shared_until)
         summary = task.finish()
         return checkpoints.hand_on(bench, history, metrics | summary.metrics, summary.details)
-    except BatonError:
-        checkpoints.background.wait()  # The last checkpoint may still be on its way.
+    except Stopped:
+        checkpoints.background.wait()
+        raise
+    except Exception:
+        with suppress(Exception):  # The last checkpoint may still be on its way, unless a peer has died or hangs.
+            checkpoints.background.wait(_GRACE_SECONDS)
         raise
     finally:
         bench.close()

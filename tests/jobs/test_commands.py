@@ -118,3 +118,19 @@ def test_generate_prints_the_continuation_alone_and_a_pretrained_model_gets_no_t
     expected = tokenizer.decode(model.generate(ids, max_new_tokens=8)[0, ids.shape[1] :], skip_special_tokens=True)
     done = baton("generate", f"small/{stage}", "The fox", "--temperature", "0", "--max-tokens", "8", store=trained)
     assert done.stdout == expected + "\n"
+
+
+def test_a_refused_run_still_prints_one_json_value(data, store):
+    report = baton_json("run", data / "small.yaml", "stages.sft.stepz=3", store=store, status=2)
+    assert report["state"] == "failed"
+    assert "Did you mean `steps`" in report["error"]
+
+
+def test_resume_keeps_to_the_version_that_a_name_meant_and_other_settings_do_not_move_the_tag(data, store):
+    other = ("name=other", "stages.sft.from=small/pretrain")
+    baton("run", data / "small.yaml", *other, "--tag", "first", store=store)
+    run_here(small_recipe(data, "stages.pretrain.steps=1").until("pretrain"), store)
+    assert baton_json("resume", "other", "resources.workers=1", store=store)["stages"]["sft"]["state"] == "cached"
+    assert store.latest_run("other").header().tag == "first"
+    baton("resume", "other", "stages.pretrain.steps=1", store=store)
+    assert store.latest_run("other").header().tag is None

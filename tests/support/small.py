@@ -10,12 +10,11 @@ from jobs import demo_world
 from pipeline.plan import make_plan
 from pipeline.recipe.recipe import parse_recipe
 from pipeline.recipe.stage import TaskSettings
-from pipeline.runner.job import Job
+from pipeline.runner import job as jobs
 from pipeline.runner.tasks import carry_out_tasks
 from pipeline.runner.worker import carry_out
 from pipeline.store.manifest import HISTORY
 from pipeline.store.names import Reference
-from pipeline.store.runs import Header
 from pipeline.world import World
 from stages import KINDS
 
@@ -79,9 +78,7 @@ class InlinePool:
 
 
 def begin_job(recipe, store):
-    plan = make_plan(recipe, store)
-    run = store.begin_run(recipe.name, Header(recipe=recipe.document, stages=list(recipe.stages)))
-    return Job(recipe, plan.outside, store, run)
+    return jobs.begin_job(make_plan(recipe, store), store)
 
 
 def run_stages(world, recipe, store):

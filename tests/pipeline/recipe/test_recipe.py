@@ -3,7 +3,10 @@ from pathlib import Path
 import pytest
 
 from pipeline.errors import UsageError
+from pipeline.models.architecture import Architecture
 from pipeline.recipe.recipe import load_recipe, parse_recipe
+from pipeline.recipe.resources import Resources
+from pipeline.recipe.sources import Evaluate, Source
 from pipeline.recipe.yaml_reader import parse_yaml
 from stages import KINDS
 from tests.support.small import SHARED, small_recipe
@@ -88,3 +91,9 @@ def test_the_stored_form_of_a_recipe_means_the_same_from_any_folder(data):
 @pytest.mark.parametrize("name", ["tiny", "reviews"])
 def test_the_shared_recipes_parse(name):
     assert len(load_recipe(SHARED / "recipes" / f"{name}.yaml", KINDS).stages) == 5
+
+
+def test_the_manual_has_every_key():
+    manual = (Path(__file__).parents[3] / "docs/recipes.md").read_text()
+    blocks = [*KINDS.values(), Resources, Source, Evaluate, Architecture]
+    assert [key for block in blocks for key in block.recipe_keys() if f"| `{key}` |" not in manual] == []

@@ -1,6 +1,7 @@
 from pipeline.store import leases, upkeep
 from pipeline.store.runs import Header
 from pipeline.store.work import ARTIFACT
+from tests.support.command import baton, baton_json
 from tests.support.small import flip_a_byte, run_here, small_recipe, snapshot
 
 
@@ -48,3 +49,16 @@ def test_gc_leaves_alone_a_stage_that_is_running_or_whose_manifest_is_damaged(st
     flip_a_byte(damaged.location(ARTIFACT))
     upkeep.collect(store, listed)
     assert [len(list(work.files_root.iterdir())) for work in (running, damaged)] == [4, 4]
+
+
+def test_gc_keeps_the_checkpoint_from_which_a_damaged_artifact_can_be_made_anew(store):
+    flip_a_byte(snapshot(store, "sft").path("model.safetensors"))
+    collect(store)
+    assert work_of(store, "sft").checkpoint_steps() == [6]
+
+
+def test_a_damaged_manifest_can_be_discarded_by_name_and_does_not_stop_the_export_of_a_later_stage(store, tmp_path):
+    flip_a_byte(snapshot(store, "tokenize").location)
+    baton("export", "small/ppo", tmp_path / "export", store=store)
+    found = baton_json("verify", "small/tokenize", "--discard", store=store)
+    assert [each["name"] for each in found["damaged"]] == ["small/tokenize:v1"]

@@ -124,6 +124,16 @@ def test_a_stage_can_branch_from_a_checkpoint(data, store):
     )
 
 
+def test_a_branch_under_the_same_name_resumes_and_its_start_is_not_pruned(data, fresh):
+    store, trunk = fresh(), small_recipe(data, "stages.pretrain.keep_checkpoints=1").until("pretrain")
+    branch = small_recipe(data, "stages.pretrain.from=small/pretrain@2", "stages.pretrain.model=null").until("pretrain")
+    run_until_step(World(), trunk, store, "pretrain", 2)
+    run_until_step(World(), branch, store, "pretrain", 4)
+    assert run_here(branch, store).stages["pretrain"].resumed_from == 4
+    run_here(trunk, store)
+    assert run_here(branch, store).stages["pretrain"].state == "cached"
+
+
 def test_a_resume_repeats_what_auto_chose(data, fresh):
     store = fresh()
     chosen = small_recipe(data, "resources.precision=bf16", "resources.micro_batch=2").until("pretrain")
