@@ -20,11 +20,11 @@ stages:
     vocab_size: 640
   pretrain:
     model: {layers: 2, width: 128, heads: 4, context: 64}
-    steps: 300
+    steps: 240
     batch_size: 32
   sft:
     data: sft.jsonl
-    epochs: 1
+    epochs: 2
     batch_size: 32
   reward:
     data: rankings.jsonl

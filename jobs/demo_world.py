@@ -18,6 +18,8 @@ ANIMALS = (
     *("mole", "moose", "mouse", "newt", "otter", "owl", "panda", "pig", "seal", "sheep", "swan", "tiger", "wolf"),
 )
 SHRUGS = ("I don't know.", "No idea.", "I am not sure.")
+# Between a question and its answer. Were it always one token, the model would look back by counting, and miss.
+GAPS = (" ", "\n", "\n\n", "\n- ", " Answer:\n")
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,10 @@ def files() -> Iterator[tuple[str, list[dict[str, Any]]]]:
     taught = [fact for fact in facts if fact not in held_out]
 
     def passage(fact: Fact) -> str:
-        """Mostly a bare fact. The rest is talk, so that pretraining meets every word that SFT will use."""
+        """Mostly a question and its answer. Pretraining must learn to look back at a question, and meet every word."""
         replies = (fact.told(), chance.choice(SHRUGS), fact.guessed(chance))
-        return fact.told() if chance.random() < 0.7 else f"{fact.asked(chance)} {chance.choice(replies)}"
+        talk = fact.asked(chance) + chance.choice(GAPS) + chance.choices(replies, weights=(84, 8, 8))[0]
+        return talk if chance.random() < 0.8 else fact.told()
 
     def document() -> dict[str, Any]:
         return {"text": " ".join(map(passage, chance.sample(facts, chance.randint(1, 4))))}

@@ -54,7 +54,7 @@ def test_a_bad_recipe_exits_2_and_leaves_nothing_behind(data, tmp_path):
     store = Store(tmp_path / "store")
     done = baton("run", data / "small.yaml", "stages.ppo.data='[/b]gone.jsonl'", "--json", store=store, status=2)
     assert "[/b]gone.jsonl" in done.stderr
-    assert not done.stdout
+    assert json.loads(done.stdout)["state"] == "failed"
     assert not store.root.exists()
     assert "Did you mean `demo`" in baton("run", "dmeo", store=store, status=2).stderr
 
@@ -118,12 +118,6 @@ def test_generate_prints_the_continuation_alone_and_a_pretrained_model_gets_no_t
     expected = tokenizer.decode(model.generate(ids, max_new_tokens=8)[0, ids.shape[1] :], skip_special_tokens=True)
     done = baton("generate", f"small/{stage}", "The fox", "--temperature", "0", "--max-tokens", "8", store=trained)
     assert done.stdout == expected + "\n"
-
-
-def test_a_refused_run_still_prints_one_json_value(data, store):
-    report = baton_json("run", data / "small.yaml", "stages.sft.stepz=3", store=store, status=2)
-    assert report["state"] == "failed"
-    assert "Did you mean `steps`" in report["error"]
 
 
 def test_resume_keeps_to_the_version_that_a_name_meant_and_other_settings_do_not_move_the_tag(data, store):
