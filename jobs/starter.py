@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from jobs.inspection import Inspection, guess_layout
+from pipeline.data.account import MAX_BAD_ROWS
 from pipeline.data.files import is_remote
 from pipeline.data.layouts import Layout
 from pipeline.errors import UsageError
@@ -61,6 +62,7 @@ def look_at(source: Source) -> list[Found]:
     rows = sum(1 for _ in islice(inspection.rows(files), _ROWS_LOOKED_AT))
     if not rows:
         raise UsageError(f"{source.source} has no row to use: {inspection.account}")
+    inspection.account.check(MAX_BAD_ROWS)
     size = sum(inspection.lengths["characters"])
     if rows == _ROWS_LOOKED_AT:
         plain = sum(

@@ -12,7 +12,7 @@ from pipeline.errors import UsageError
 Container = Literal["text", "json", "jsonl", "csv", "xlsx", "parquet", "arrow"]
 
 _SUFFIXES: dict[str, Container] = {
-    **dict.fromkeys((".txt", ".md", ".markdown"), "text"),
+    **dict.fromkeys((".txt", ".md", ".markdown", ".rst"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".arrow", ".feather"), "arrow"),

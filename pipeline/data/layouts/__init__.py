@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pipeline.data.account import Account, Dropped, Malformed, Outcome
 from pipeline.data.files import DataFile
 from pipeline.data.layouts import chat, ranked
+from pipeline.data.layouts.arena import as_contest
 from pipeline.data.layouts.fields import Fields
 from pipeline.data.layouts.sheets import Sheet, is_sheet_row
 from pipeline.data.limits import Unreadable
@@ -34,12 +35,12 @@ def read_rows(files: Iterable[DataFile], layout: Layout, account: Account) -> It
 
 def read_outcomes(file: DataFile, layout: Layout) -> Iterator[Outcome]:
     sheet, prompts = Sheet(), set()
-    for where, record in read_records(file):
+    for where, record in read_records(file, by_line=layout == "prompts"):
         mended: list[str] = []
         try:
             if isinstance(record, Malformed):
                 raise record
-            fields = Fields(record, file.columns)
+            fields = as_contest(Fields(record, file.columns))
             if layout == "ranked" and is_sheet_row(fields):
                 sheet.add(fields)
                 continue

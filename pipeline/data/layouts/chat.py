@@ -45,6 +45,8 @@ def _whole_conversation(fields: Fields) -> list[Message]:
             turns, [better, _] = implicit_prompt([reply[0]["content"], rejected])
             return with_reply(turns, better)
         return turns + reply
+    if not turns and isinstance(side := fields.get("response_a"), list):
+        return turns_in(side, "assistant", "a response")
     return turns or with_system(_transcript(fields), fields)
 
 
@@ -73,6 +75,8 @@ def conversation(fields: Fields, mend: Mend) -> Iterator[Conversation]:
     turns = _whole_conversation(fields)
     if not fields.has_column("messages") and not any(turn["role"] == "assistant" for turn in turns):
         raise fields.lacking("`messages`, or `prompt` and `completion`")
+    if str(fields.values.get("label")).lower() == "false":  # As in data for KTO.
+        raise Dropped("the reply is labelled as bad")
     kept = _tidied(turns, mend)
     while kept and kept[-1]["role"] != "assistant":
         kept.pop()
@@ -96,4 +100,6 @@ def prompt(fields: Fields, mend: Mend) -> Iterator[Prompt]:
 
 def question(fields: Fields, mend: Mend) -> Iterator[Question]:
     [row] = conversation(fields, mend)
-    yield Question(check_prompt(row.messages[:-1]), row.messages[-1]["content"])
+    # Beside a worked solution there may be the bare answer.
+    bare = fields.values.get("answer") if "solution" in fields.values else None
+    yield Question(check_prompt(row.messages[:-1]), as_text(bare, "the answer") or row.messages[-1]["content"])

@@ -14,6 +14,10 @@ from pipeline.data.columns import FIELDS, is_turn, plain
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _LITERAL_CHARACTERS = 2**20
+# Mapping a column to one of these says how responses are ordered, whatever other columns there are.
+_MERITS = {"score", "scores", "rank", "ranks"}
+_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_ITEM_END = re.compile(rf"""({_STRING}|}})(\s+(?=['"{{]))?""")
 
 
 class Fields:
@@ -30,7 +34,8 @@ class Fields:
             raise Malformed(f"`columns` names `{lacking[0]}`, and the row has {self.listed}")
         # A column that is mapped to one field does not also stand for another.
         taken = {ours: self.values[theirs] for ours, theirs in mapped.items()}
-        hidden = {*mapped.values(), *(name for ours in mapped for name in FIELDS[ours])}
+        overruled = {*mapped, *(_MERITS if _MERITS & mapped.keys() else ())}
+        hidden = {*mapped.values(), *(name for ours in overruled for name in FIELDS[ours])}
         self.values = {name: value for name, value in self.values.items() if name not in hidden} | taken
 
     @property
@@ -46,6 +51,15 @@ class Fields:
             if (value := self.values.get(name)) is not None and value == value:
                 return value
         return None
+
+    def texts(self, field: str) -> list[str]:
+        """What every column for the field says, unless an earlier one has said it."""
+        found: list[str] = []
+        for name in FIELDS[field]:
+            value = self.values.get(name)
+            text = as_text(value, f"the {field}") if value == value else ""
+            found += [text] if text.strip() and not any(text in earlier for earlier in found) else []
+        return found
 
     def lacking(self, wanted: str) -> Unrecognised:
         return Unrecognised(f"expected {wanted}, and found {self.listed}. Map other names with `columns`")
@@ -92,10 +106,10 @@ def unpacked(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)
-        # NumPy prints no commas between strings, and Python would silently join them.
-        if len(value) < _LITERAL_CHARACTERS and not re.search(r"""['"]\s+['"]""", value):
+        if len(value) < _LITERAL_CHARACTERS:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return ast.literal_eval(value.strip())
+                # NumPy prints no commas between items, and Python would silently join strings.
+                return ast.literal_eval(_ITEM_END.sub(lambda item: item[1] + "," * bool(item[2]), value.strip()))
     return value
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.data import limits
 from pipeline.data.account import Dropped, Malformed
-from pipeline.data.columns import NUMBERED_RESPONSE, is_turn, plain
+from pipeline.data.columns import NUMBERED_RESPONSE, is_known, is_turn, plain
 from pipeline.data.layouts.chat import Mend, without_spelled_end
 from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, unpacked
 from pipeline.data.layouts.trees import is_tree, rankings_in
@@ -14,10 +14,11 @@ from pipeline.data.layouts.turns import check_prompt, implicit_prompt, opening, 
 from pipeline.data.limits import Unreadable
 from pipeline.data.rows import Message, Ranking
 
-_TIES = re.compile(r"tie.*|draw|equal|same|both.*|neither|none|=")
+_TIES = re.compile(r"tied?(_?\(.*\))?|draw|equal|same|both(_?(are_)?(equally_)?(good|bad|equal))?|neither|none|=")
 _SIDE_WORDS = re.compile(r"(response|answer|reply|output|completion|option|model)_?")
 # Columns that look as if they ordered the responses. Ignoring one would silently take the list as best first.
-_ORDERING = re.compile(r"score|rank|rating|order|grade|vote|label|prefer|best|winner|quality|reward")
+_ORDERING = re.compile(r"score|rank|rating|order|grade|vote|label|prefer|best|winner|quality|reward|cho[is]|correct")
+_IDENTIFYING = re.compile(r"(.*_)?(id|idx|index|number|seed|temperature|tokens|length)")
 
 
 def ranking(fields: Fields, mend: Mend) -> Iterator[Ranking | Dropped]:
@@ -66,9 +67,14 @@ def _split(fields: Fields, responses: list[Any]) -> tuple[list[Message], list[st
     if any(side[:-1] != sides[0][:-1] for side in sides):
         raise Dropped("the conversations differ before the last reply")
     before, replies = sides[0][:-1] if sides else [], [side[-1]["content"] for side in sides]
+    if len(before) == 1 and before[0]["role"] == "system":
+        return before + [turn for turn in given if turn["role"] != "system"], replies
     if before and before[0]["role"] != "assistant":
         return with_system(before, fields), replies
     if not given and not fields.has_column("prompt"):
+        prose = (name for name, value in fields.values.items() if isinstance(value, str) and " " in value.strip())
+        if unread := next((name for name in prose if not is_known(name)), None):
+            raise Malformed(f"there is no `prompt`. If `{unread}` is it, map that with `columns`, or else remove it")
         return implicit_prompt(replies)
     # Some files have the chosen conversation in `messages` as well.
     return (given[:-1] if given and given[-1]["role"] == "assistant" else given) + before, replies
@@ -88,13 +94,17 @@ def _listed(fields: Fields) -> Ranking:
         scores = _numbers(fields, len(responses))
     elif unread := next((name for name, value in fields.values.items() if _may_order(name, value)), None):
         raise Malformed(_unknown_order(unread))
+    elif "answers" in fields.values:
+        raise Malformed("`answers` may all be right. If they are listed best first, map them to `responses`")
     else:
         scores = [float(len(responses) - place) for place in range(1, len(responses) + 1)]
     return Ranking(*_split(fields, responses), scores)
 
 
 def _may_order(column: str, value: Any) -> bool:
-    numbers = isinstance(value := unpacked(value), list) and value and all(type(each) in (int, float) for each in value)
+    numbers = (
+        isinstance(value := unpacked(value), list) and value and all(isinstance(each, int | float) for each in value)
+    )
     return bool(numbers or _ORDERING.search(column))
 
 
@@ -119,17 +129,27 @@ def _scored_objects(objects: list[Fields]) -> tuple[list[Any], list[float]]:
     if not any(each.has_column("completion") or each.has_column("text") for each in objects):
         raise objects[0].lacking("each response to have `response` or `text`")
     if any(each.has_column("score") or each.has_column("rank") for each in objects):
-        return texts, [merit(each) for each in objects]
-    if unread := next((name for each in objects for name in each.values if _ORDERING.search(name)), None):
+        field = merit_field(*objects)
+        return texts, [merit(each, field) for each in objects]
+    columns = ((name, value) for each in objects for name, value in each.values.items())
+    if unread := next((name for name, value in columns if _may_rate(name, value)), None):
         raise Malformed(f"each response has `{unread}`. Call it `score` (higher is better) or `rank` (lower is better)")
     return texts, [float(len(objects) - place) for place in range(1, len(objects) + 1)]
 
 
-def merit(fields: Fields) -> float:
-    """Of one response, from its score or else its rank."""
-    if fields.has_column("score"):
-        return as_number(fields.get("score"), "the score")
-    return 0 - as_number(fields.get("rank"), "the rank")
+def _may_rate(column: str, value: Any) -> bool:
+    return bool(_ORDERING.search(column) or (isinstance(value, int | float) and not _IDENTIFYING.fullmatch(column)))
+
+
+def merit_field(*rated: Fields) -> str:
+    """Scores say more than ranks, where they are filled in."""
+    scored = any(each.get("score") is not None for each in rated)
+    return "score" if scored or not any(each.has_column("rank") for each in rated) else "rank"
+
+
+def merit(fields: Fields, field: str) -> float:
+    number = as_number(fields.get(field), f"the {field}")
+    return number if field == "score" else 0 - number
 
 
 def _sides(fields: Fields) -> dict[str, Any]:
@@ -160,5 +180,9 @@ def _contest(fields: Fields, sides: dict[str, Any]) -> Ranking:
     quoted = [place for place, response in enumerate(sides.values()) if response == verdict]
     if said not in places and not quoted and not _TIES.fullmatch(said):
         raise Malformed(f"the winner should be {', '.join(labels).upper()} or tie, and is {brief(verdict)}")
+    if quoted and places.get(said, quoted[0]) not in quoted:
+        raise Malformed(
+            f"the winner {brief(verdict)} names one response and quotes another. Write `response {labels[0]}`, say"
+        )
     winner = places.get(said, quoted[0] if quoted else None)
     return Ranking(*_split(fields, list(sides.values())), [float(place == winner) for place in range(len(sides))])

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from pipeline.data.account import Dropped, Malformed
 from pipeline.data.layouts.fields import Fields, as_text
-from pipeline.data.layouts.ranked import merit
+from pipeline.data.layouts.ranked import merit, merit_field
 from pipeline.data.layouts.turns import opening
 from pipeline.data.rows import Message, Ranking
 
@@ -41,12 +41,12 @@ class Sheet:
             raise Malformed(
                 "the prompt is blank. If cells are merged, or a blank means the same as above, fill them in"
             )
-        ranked = not fields.has_column("score")
-        if fields.get("rank" if ranked else "score") is None:
+        if fields.get(kind := merit_field(fields)) is None:
             raise Dropped("the response is not rated")
         if not (response := as_text(fields.get("completion"), "the response")).strip():
             raise Dropped("a response is empty")
-        value, rater = merit(fields), as_text(fields.get("rater"), "the rater").strip().lower() if ranked else ""
+        value = merit(fields, kind)
+        rater = as_text(fields.get("rater"), "the rater").strip().lower() if kind == "rank" else None
         wording = tuple(" ".join(turn["content"].split()) for turn in prompt)
         group = self._groups.setdefault((wording, rater, as_text(fields.get("group"), "the group")), _Group(prompt))
         group.merits[response].append(value)

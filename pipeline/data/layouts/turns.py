@@ -12,7 +12,8 @@ from pipeline.data.rows import Message
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
@@ -82,14 +83,23 @@ def opening(fields: Fields) -> list[Message]:
         if not (isinstance(messages, str) and _TRANSCRIPT.match(messages)):
             messages = [*map(_turn, as_list(messages, "the conversation"))]
         turns = turns_in(messages, "user", "the conversation") if messages else []
+        # Some files repeat the conversation's prompt and reply in columns, and others go on from it in them.
+        said, reply = {turn["content"].strip() for turn in turns}, fields.get("completion")
+        if isinstance(asked, str) and isinstance(reply, str) and not said & {asked.strip(), reply.strip()}:
+            turns.append(Message(role="user", content=asked))
     elif asked is None and (fields.has_column("prompt") or given is None):
         turns = []
     else:
         turns = turns_in(given if asked is None else asked, "user", "the prompt")
-        if asked is not None and (extra := as_text(given, "the input")).strip():
-            turns[-1]["content"] += "\n\n" + extra
-        turns = _history(fields.get("history")) + turns
-    return with_system(turns, fields)
+        if asked is None:
+            more = fields.texts("input") if isinstance(given, str) else []
+        else:
+            more = (fields.texts("prompt") if isinstance(asked, str) else []) + fields.texts("input")
+        first = given if asked is None else asked
+        more = more[1:] if more[:1] == [first] else more
+        turns[-1]["content"] = "\n\n".join(filter(None, [turns[-1]["content"], *more]))
+    own = int(bool(turns) and turns[0]["role"] == "system")
+    return with_system(turns and turns[:own] + _history(fields.get("history")) + turns[own:], fields)
 
 
 def _history(history: Any) -> list[Message]:

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.data.decoding import pieces
+from pipeline.data.decoding import lines, pieces
 from pipeline.data.files import DataFile
 from pipeline.data.limits import Unreadable
 from pipeline.data.readers.json_records import json_records
@@ -19,11 +19,14 @@ from pipeline.errors import UsageError
 DOCUMENT_CHARACTERS = 2**16
 
 
-def read_records(file: DataFile) -> Iterator[tuple[str, Any]]:
+def read_records(file: DataFile, by_line: bool = False) -> Iterator[tuple[str, Any]]:
     """A record that cannot be parsed comes as a Malformed, so that the rest can still be read."""
     try:
         with file.open() as raw:
             match file.container:
+                case "text" if by_line:
+                    filled = ((number, line.strip()) for number, line in lines(pieces(raw)) if line.strip())
+                    yield from ((f"line {number}", line) for number, line in filled)
                 case "text":
                     yield from _documents(pieces(raw))
                 case "json" | "jsonl":

@@ -31,26 +31,29 @@ def csv_records(text: Iterator[str], file: DataFile) -> Iterator[tuple[str, Any]
     csv.field_size_limit(limits.ROW_CHARACTERS + 1)
     numbered = lines(text)
     head = list(islice(numbered, _TITLE_ROWS))
-    # The delimiter and the line on which most column names appear.
-    candidates = [
-        (_as_header(cells, file), -index, delimiter, len(cells))
-        for index, (_, line) in enumerate(head)
-        for delimiter in _DELIMITERS
-        for cells in csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True)
-    ]
+    candidates = []
+    for delimiter in _DELIMITERS if head else ():
+        top = [next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True)) for _, line in head]
+        likeness, index = _find_header(top, file)
+        candidates.append((likeness, -index, len(top[index]), delimiter))
     if candidates:
-        _, index, delimiter, width = max(candidates, key=lambda candidate: (*candidate[:2], candidate[3]))
+        _, index, width, delimiter = max(candidates, key=lambda candidate: candidate[:3])
         # With one column, a program that writes semicolons leaves commas unquoted.
         spaced = f"{delimiter} " in head[-index][1]
         rows = _split(chain(head[-index:], numbered), delimiter if width > 1 else _NO_DELIMITER, spaced)
         yield from _under_header((f"line {number}", cells) for number, cells in rows)
 
 
-def _as_header(cells: Sequence[Any], file: DataFile) -> tuple[int, int]:
-    """How much a row looks like the header. Where no name is known, the first row with two cells will do."""
+def _find_header(rows: Sequence[Sequence[Any]], file: DataFile) -> tuple[tuple[int, int], int]:
+    """How much the likeliest row looks like a header, and which it is. It has the most names, or else two cells."""
     mapped = {plain(column) for column in file.columns.values()}
-    filled = [cell for cell in cells if not _blank(cell)]
-    return len({plain(cell) for cell in filled if is_known(cell) or plain(cell) in mapped}), min(len(filled), 2)
+    filled = [[plain(cell) for cell in row if not _blank(cell)] for row in rows]
+    likeness = [(len({name for name in row if is_known(name) or name in mapped}), min(len(row), 2)) for row in filled]
+    best = likeness.index(max(likeness))
+    if likeness[best][0] == 1 and not mapped & set(filled[best]):
+        # One name may be chance. A row above that is as full is no title.
+        best = next((index for index in range(best) if len(filled[index]) >= max(2, len(filled[best]))), best)
+    return likeness[best], best
 
 
 def _split(numbered: Iterator[Line], delimiter: str, spaced: bool) -> Iterator[tuple[int, Cells]]:
@@ -132,14 +135,14 @@ def _sheet_with_data(book: Any, file: DataFile) -> tuple[Any, int]:
         [book[file.part]] if file.part else [each for each in book.worksheets if each.sheet_state == "visible"]
     ):
         sheet.reset_dimensions()  # Some programs write the wrong ones, which would hide rows.
-        scores = [_as_header(cells, file) for cells in sheet.iter_rows(max_row=_TITLE_ROWS, values_only=True)]
-        if any(filled for _, filled in scores):
-            found.append((max(scores), sheet, scores.index(max(scores)) + 1))
+        likeness, index = _find_header([*sheet.iter_rows(max_row=_TITLE_ROWS, values_only=True), ()], file)
+        if likeness[1]:
+            found.append((likeness, sheet, index + 1))
     if not found:
         raise Unreadable("which is empty")
     best = max(score for score, _, _ in found)
-    if len(tied := [sheet.title for score, sheet, _ in found if score[0] and score == best]) > 1:
-        raise Unreadable(f"whose sheets `{tied[0]}` and `{tied[1]}` both have data. Pick one with `split`")
+    if best[0] and len(rivals := [sheet.title for score, sheet, _ in found if score[0] >= min(best[0], 2)]) > 1:
+        raise Unreadable(f"whose sheets `{rivals[0]}` and `{rivals[1]}` both have data. Pick one with `split`")
     return next((sheet, start) for score, sheet, start in found if score == best)
 
 

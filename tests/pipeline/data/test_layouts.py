@@ -44,6 +44,15 @@ CHATS = [
     ({"prompt": "Q", "completion": "<s>gone</s>"}, turns("Q", "<s>gone</s>")),
     ({"prompt": "Q", "completion": "Human: hi\n\nAssistant: hello"}, turns("Q", "Human: hi\n\nAssistant: hello")),
     ({"text": "\n\nHuman: Q\n\nAssistant: A"}, QA),
+    ({"instruction": "Q", "input": "", "context": "C", "output": "A"}, turns("Q\n\nC", "A")),
+    ({"input": "Q", "context": "C", "output": "A"}, turns("Q\n\nC", "A")),
+    ({"instruction": "I", "question": "Q", "answer": "A"}, turns("I\n\nQ", "A")),
+    ({"prompt": "Do: Q", "instruction": "Q", "answer": "A"}, turns("Do: Q", "A")),
+    ({"problem": "Q", "solution": "A", "answer": "4"}, QA),
+    ({"messages": QA, "history": [["H", "R"]]}, turns("H", "R", "Q", "A")),
+    ({"conversation": turns("H", "R"), "prompt": "Q", "response": "A"}, turns("H", "R", "Q", "A")),
+    ({"messages": QA, "prompt": "Q", "response": "A"}, QA),
+    ({"messages": repr(turns("' '} {", "A")).replace("}, {", "}\n {")}, turns("' '} {", "A")),
     ({"messages": turns("unanswered", "", "Q", "A")}, QA),
     (
         {
@@ -99,6 +108,10 @@ RANKINGS = [
         "instruction": "Q",
         "completions": [{"response": "bad", "overall_score": 3}, {"response": "good", "overall_score": "8"}],
     },
+    {"prompt": "Q", "responses": "['good' 'bad']"},
+    {"conversation_a": turns("Q", "bad"), "conversation_b": turns("Q", "good"), "winner": "model_b"},
+    {"prompt": '["Q"]', "response_a": '["bad"]', "response_b": '["good"]'}
+    | {"winner_model_a": "0", "winner_model_b": "1", "winner_tie": "0"},
     {"question": "Q", "response_j": "good", "response_k": "bad"},
     {"prompt": node("prompter", "Q", replies=[node("assistant", "bad", 1), node("assistant", "good", 0)])},
     {"prompt": "Q", "Response A": "bad", "Response B": "good", "Winner": "B"},
@@ -141,6 +154,22 @@ def test_in_a_sheet_rank_1_is_best_and_each_rater_ranks_alone(rows):
     assert list(map(best_first, groups)) == [["b", "a"], ["a", "c"]]
 
 
+def test_ranks_decide_where_they_are_mapped_or_the_scores_are_blank(rows):
+    [mapped], _ = rows("ranked", "prompt,response,score,Platz", "Q,good,3,1", "Q,bad,9,2", columns={"rank": "Platz"})
+    [blank], _ = rows("ranked", "prompt,response,score,rank", "Q,good,,1", "Q,bad,,2")
+    assert best_first(mapped) == best_first(blank) == ["good", "bad"]
+
+
+def test_a_cell_that_happens_to_be_a_columns_name_is_not_taken_for_the_header(rows):
+    kept, account = rows("text", "id,review", "1,Fine", "2,Text", "3,Poor")
+    assert (kept, account.records) == ([], 3)
+
+
+def test_a_text_file_has_a_prompt_on_each_line(tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("Q\n\nR\n")
+    assert read(path, "prompts")[0] == [{"prompt": turns(each)} for each in "QR"]
+
+
 def test_columns_maps_everything_else_and_outranks_a_name_that_baton_knows(rows):
     columns = {"prompt": "Frage", "response": "Antwort", "rank": "score"}
     [row], _ = rows("ranked", "Umfrage 2026", "Frage,Antwort,score,prompt", "Q,good,1,x", "Q,bad,2,y", columns=columns)
@@ -151,6 +180,7 @@ def test_columns_maps_everything_else_and_outranks_a_name_that_baton_knows(rows)
     ("layout", "record", "reason"),
     [
         ("text", {"text": " "}, "the text is empty"),
+        ("chat", {"prompt": "Q", "completion": "A", "label": False}, "labelled as bad"),
         ("chat", {"prompt": "", "completion": "A"}, "the prompt is empty"),
         ("chat", {"prompt": "Q", "completion": None}, "there is no reply"),
         ("chat", {"messages": [{"role": "user", "content": [{"type": "image"}]}, QA[1]]}, "not text"),
@@ -176,8 +206,14 @@ def test_a_row_that_teaches_nothing_is_dropped_with_its_reason(rows, layout, rec
         ("ranked", {"prompt": "Q", "responses": ["a", "b"], "scores": [1, float("nan")]}, "should be a number"),
         ("ranked", {"prompt": "Q", "responses": ["a", "b"], "scores": ["1,234", 2]}, "may mean 1234 or 1.234"),
         ("ranked", {"prompt": "Q", "responses": ["a", "b"], "ranking": [1, 0]}, "`ranking` may order the responses"),
-        ("ranked", {"prompt": "Q", "responses": ["a", "b"], "helpfulness": [1, 5]}, "`helpfulness` may order"),
-        ("ranked", {"prompt": "Q", "responses": "['a' 'b']"}, "should be a list"),
+        ("ranked", {"prompt": "Q", "responses": ["a", "b"], "likes": [1, 5]}, "`likes` may order"),
+        ("ranked", {"prompt": "Q", "responses": ["a", "b"], "chosen_index": 1}, "`chosen_index` may order"),
+        ("ranked", {"prompt": "Q", "responses": [{"text": "a", "likes": 1}]}, "each response has `likes`"),
+        ("ranked", {"question": "Q", "answers": ["a", "b"]}, "may all be right"),
+        ("ranked", {"title": "Why so?", "chosen": "I do", "rejected": "I don't"}, "If `title` is it"),
+        ("ranked", {"prompt": "Q", "response_a": "2", "response_b": "3", "winner": "2"}, "quotes another"),
+        ("ranked", {"prompt": "Q", "response_a": "x", "response_b": "y", "winner": "both, B more"}, "should be A"),
+        ("ranked", {"prompt": "Q", "responses": "a or b"}, "should be a list"),
         ("ranked", {"frage": "Q", "chosen": "a", "rejected": "b"}, "there is no `prompt`"),
         ("ranked", {"prompt": "Q", "response_a": "x", "response_b": "y", "winner": "C"}, "should be A, B or tie"),
     ],

@@ -213,6 +213,7 @@ def test_in_a_tsv_with_no_quoting_a_quote_is_a_character(tmp_path):
             "both `train` and `test`. Pick one with `split`",
         ),
         ("rows.xlsx", workbook(One=TABLE, Two=TABLE), "`One` and `Two` both have data"),
+        ("rows.xlsx", workbook(One=TABLE, Two=[["prompt", "completion", "system"]]), "both have data"),
         ("rows.xlsx", b"prompt,completion", "not a sound .xlsx"),
         ("rows.parquet", b"PAR1", "not a sound parquet"),
         ("rows.csv", "prompt,Prompt,completion\na,b,c", "two columns are called `prompt`"),
