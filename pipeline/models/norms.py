@@ -1,6 +1,5 @@
 """RMSNorm in few passes over memory. The stock one converts to fp32 and back, and autograd takes a dozen more."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -33,15 +32,20 @@ class _RMSNorm(torch.autograd.Function):
         return (upstream * weight).addcmul_(normed, along).mul_(scale), by_weight, None
 
 
-def _forward(norm: Any, x: Tensor) -> Tensor:
-    if x.is_cuda or torch.compiler.is_compiling():  # There torch's own is one kernel.
-        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
-    if not torch.is_grad_enabled():
-        return (x * _scale(x, norm.variance_epsilon)).mul_(norm.weight)
-    return _RMSNorm.apply(x, norm.weight, norm.variance_epsilon)
+class RMSNorm(nn.Module):
+    weight: Tensor
+    variance_epsilon: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda or torch.compiler.is_compiling():  # There torch's own is one kernel.
+            return F.rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon)
+        if not torch.is_grad_enabled():
+            return (x * _scale(x, self.variance_epsilon)).mul_(self.weight)
+        return _RMSNorm.apply(x, self.weight, self.variance_epsilon)
 
 
 def quicken_norms(model: nn.Module) -> None:
     for module in model.modules():
         if type(module).__name__ in _PLAIN:
-            module.forward = partial(_forward, module)
+            # Not a `forward` of each one's own, for which every block would be compiled apart.
+            module.__class__ = RMSNorm
