@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.data.order import Key, uniform
+from pipeline.data.order import Key
 from pipeline.generation.cache import cache_for
-from pipeline.generation.sampling import Sampling, draw
+from pipeline.generation.sampling import Sampling, draw, noise_for
 from pipeline.models.chunked_head import log_softmax
 from pipeline.models.networks import LanguageModel
 
@@ -38,7 +38,7 @@ def decode(
     if not requests:
         return []
     device = model.device
-    noise = torch.from_numpy(np.stack([uniform(request.key, max_new_tokens) for request in requests])).to(device)
+    noise = torch.stack([noise_for(request.key, max_new_tokens, len(model.head)) for request in requests]).to(device)
     stops = torch.tensor(stop_ids, dtype=torch.long, device=device)
 
     # A prompt that several rows share is read once.
@@ -51,8 +51,8 @@ def decode(
         cache.select(copies)
         hidden, real = hidden[copies], real[copies]
 
-    tokens = torch.zeros_like(noise, dtype=torch.long)
-    logprobs, entropies = torch.zeros_like(noise), torch.zeros_like(noise)
+    tokens = torch.zeros(noise.shape[:2], dtype=torch.long, device=device)
+    logprobs, entropies = torch.zeros(2, *tokens.shape, device=device)
     rows = torch.arange(len(requests), device=device)
     going = torch.ones_like(rows, dtype=torch.bool)
     for column in range(max_new_tokens):

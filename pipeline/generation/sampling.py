@@ -1,9 +1,16 @@
 """Choosing the next token. Shapes: B rows, V tokens in the vocabulary."""
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from pipeline.data.order import Key, uniform
+
+_LEVELS = 3
 
 
 @dataclass(frozen=True)
@@ -34,9 +41,25 @@ def top_p(logprobs: Tensor, p: float) -> Tensor:
     return logprobs.masked_fill(beyond.scatter(-1, tokens, beyond), -torch.inf).log_softmax(-1)
 
 
+def noise_for(key: Key, tokens: int, vocab_size: int) -> Tensor:
+    """What `draw` takes for each of so many tokens: [tokens, levels, branches] exponential variates."""
+    branches = math.ceil(vocab_size ** (1 / _LEVELS))
+    chances = uniform(key, tokens * _LEVELS * branches).astype(np.float64) + 2**-25  # Neither 0 nor 1.
+    return torch.from_numpy(-np.log(chances)).float().view(tokens, _LEVELS, branches)
+
+
 def draw(probabilities: Tensor, noise: Tensor) -> Tensor:
-    """Invert the cumulative distribution. A token costs one number in [0, 1), which the caller can key as it likes."""
-    cumulative = probabilities.cumsum(-1)
-    # In (0, total], so that a token of probability zero is never the first to reach it.
-    level = (1 - noise[:, None]) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, level)[:, 0].clamp_(max=probabilities.shape[-1] - 1)
+    """Walk down a tree over the vocabulary, taking at each level the branch whose mass over its noise is greatest.
+
+    That is the Gumbel-max trick, at a few dozen numbers a token. Rounding changes its choice only in a near tie.
+    Inverting the cumulative distribution would be simpler, but there any of V boundaries may move past the noise.
+    """
+    batch, levels, branches = noise.shape
+    mass = F.pad(probabilities, (0, branches**levels - probabilities.shape[1]))
+    rows = torch.arange(batch, device=noise.device)
+    token = torch.zeros_like(rows)
+    for level in range(levels):
+        mass = mass.view(batch, branches, -1)
+        branch = (mass.sum(-1) / noise[:, level]).argmax(-1)
+        mass, token = mass[rows, branch], token * branches + branch
+    return token

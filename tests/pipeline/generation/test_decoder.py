@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.data.order import uniform
 from pipeline.generation.decoder import Request, decode
-from pipeline.generation.sampling import Sampling, draw
+from pipeline.generation.sampling import Sampling, draw, noise_for
 from pipeline.models.loading import Blueprint
 from tests.support.stock import stock_model
 
@@ -44,7 +43,14 @@ def test_top_k_and_top_p_keep_the_likeliest(sampling, kept):
 
 
 def test_drawn_frequencies_fit_and_an_impossible_token_never_comes():
-    noise = torch.from_numpy(np.append(uniform(("test",), 20_000), [0, 1 - 2**-24]).astype(np.float32))
-    counts = draw(torch.tensor([0, 0.6, 0, 0.3, 0.1, 0]).expand(len(noise), -1), noise).bincount(minlength=6)
-    assert counts[[0, 2, 5]].sum() == 0
-    assert (counts / len(noise))[[1, 3, 4]].tolist() == pytest.approx([0.6, 0.3, 0.1], abs=0.01)
+    probabilities = torch.zeros(30).index_put((torch.tensor([1, 2, 7, 29]),), torch.tensor([0.4, 0.2, 0.3, 0.1]))
+    counts = draw(probabilities.expand(20_000, -1), noise_for(("test",), 20_000, 30)).bincount()
+    assert counts[probabilities == 0].sum() == 0
+    assert (counts / 20_000).tolist() == pytest.approx(probabilities.tolist(), abs=0.01)
+
+
+def test_rounding_does_not_change_which_token_is_drawn_from_a_large_vocabulary():
+    torch.manual_seed(0)
+    logits, noise = torch.randn(500, 20_000), noise_for(("test",), 500, 20_000)
+    drifted = logits + torch.linspace(0, 1e-4, 20_000)
+    assert torch.equal(draw(logits.softmax(-1), noise), draw(drifted.softmax(-1), noise))
