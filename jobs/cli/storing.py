@@ -9,7 +9,6 @@ from typer import Argument, Option, confirm
 from jobs.cli.options import ArtifactArgument, JsonOption, StoreOption
 from jobs.display.console import figure, figures, out, print_json, say, size, table, tell
 from jobs.display.reports import headlines, print_lineage
-from pipeline import export as exporting
 from pipeline.errors import Damaged, UsageError
 from pipeline.store import Store, upkeep
 from pipeline.store.lineage import differences, lineage
@@ -168,6 +167,8 @@ def export(
 
     Example: baton export demo/ppo ./my-model --precision bf16
     """
+    from pipeline import export as exporting
+
     opened = _existing(store)
     name, snapshot = _open(artifact, opened)
     exporting.export(name, snapshot, opened, folder, precision)

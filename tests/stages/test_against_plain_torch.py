@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from pipeline.data.order import Order, permutation, uniform
+from pipeline.data.order import Order, permutation
 from pipeline.data.shards import TRAIN, Shards
+from pipeline.generation.sampling import draw, noise_for
 from pipeline.models.loading import Blueprint
 from pipeline.training.schedule import Schedule
 from tests.support.ranks import on_ranks
@@ -132,9 +133,8 @@ def test_ppo_follows_the_textbook(data, trained):
     def episode(prompt, key, coef):
         ids = chat_ids(tokenizer, prompt)
         e = {"ids": ids, "given": len(ids)}
-        for noise in uniform(key, 6):
-            cumulative = policy(torch.tensor([ids])).logits[0, -1].softmax(0).cumsum(0)
-            ids.append(int((cumulative < (1 - noise) * cumulative[-1]).sum()))
+        for noise in noise_for(key, 6, policy.config.vocab_size):
+            ids.append(int(draw(policy(torch.tensor([ids])).logits[:, -1].softmax(-1), noise[None])))
             if ids[-1] in stops:
                 break
         text = tokenizer.decode(ids[e["given"] :], skip_special_tokens=True)
