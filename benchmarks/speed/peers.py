@@ -115,11 +115,12 @@ def reward(model: str, data: str, batch_size: int, **settings: Any) -> Figures:
             "prompt": _turn("user", row["prompt"]),
             "chosen": _turn("assistant", row["chosen"]),
             "rejected": _turn("assistant", row["rejected"]),
+            "length": max(len(row["chosen"]), len(row["rejected"])),  # For grouping, which it cannot do by itself.
         }
         for row in _rows(data)
     ]
     scorer = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1)
-    config = RewardConfig(**_arguments(batch_size, **settings))
+    config = RewardConfig(**_arguments(batch_size, remove_unused_columns=False, **settings))
     rate, _ = _timed(RewardTrainer(scorer, config, train_dataset=Dataset.from_list(rows)))
     return {"examples_per_second": rate * batch_size}
 
