@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 
 from pipeline.data.account import MAX_BAD_ROWS, Account
-from pipeline.data.files import DataFile, is_remote
+from pipeline.data.files import HUB, DataFile, by_source, is_remote
 from pipeline.data.layouts import Layout, read_outcomes
 from pipeline.errors import UsageError
 from pipeline.evaluation.catalogue import Evaluation
@@ -14,7 +14,7 @@ from pipeline.inputs import Input, Stored, find_input
 from pipeline.models.folders import has_chat_template
 from pipeline.recipe.problems import Problems
 from pipeline.recipe.recipe import Recipe, Stage
-from pipeline.recipe.sources import HUB, Source, files_of
+from pipeline.recipe.sources import Source, files_of
 from pipeline.recipe.stage import ReadsData
 from pipeline.store import Store
 from pipeline.store.digests import data_ingredient
@@ -146,8 +146,8 @@ def _plan_stage(stage: Stage, recipe: Recipe, store: Store, ready: Mapping[str, 
 
 def _check_data(files: list[DataFile], layout: Layout, max_bad_rows: float) -> None:
     """Source by source, so that a large one does not hide that a small one is being misread."""
-    for _, group in groupby(files, lambda file: file.source):
-        account, some = Account(), list(group)
+    for some in by_source(files):
+        account = Account()
         for file in some[:: len(some) // _CORPUS_FILES + 1] if layout == "text" else some:
             for outcome in islice(read_outcomes(file, layout), _CORPUS_ROWS if layout == "text" else None):
                 account.enter(outcome)

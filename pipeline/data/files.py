@@ -2,7 +2,9 @@
 
 import glob
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Literal
 from urllib.parse import urlsplit
@@ -10,6 +12,8 @@ from urllib.parse import urlsplit
 from pipeline.errors import UsageError
 
 Container = Literal["text", "json", "jsonl", "csv", "xlsx", "parquet", "arrow"]
+
+HUB = "hf://"
 
 _SUFFIXES: dict[str, Container] = {
     **dict.fromkeys((".txt", ".md", ".markdown", ".rst"), "text"),
@@ -30,9 +34,13 @@ def is_remote(location: str) -> bool:
     return "://" in location
 
 
+def is_web(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
+
+
 def without_secrets(location: str) -> str:
     """A URL may carry a password or a signature."""
-    if not location.startswith(("http://", "https://")):
+    if not is_web(location):
         return location
     url = urlsplit(location)
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
@@ -63,6 +71,10 @@ class DataFile:
         from pipeline.data.remote import open_remote
 
         return open_remote(self)
+
+
+def by_source(files: Iterable[DataFile]) -> list[list[DataFile]]:
+    return [list(group) for _, group in groupby(files, lambda file: file.source)]
 
 
 Listing = dict[str, tuple[int, str | None]]  # Size and version, by location.

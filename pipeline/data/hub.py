@@ -3,17 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from pipeline.data.files import Container, DataFile, Listing, choose_files
+from pipeline.data.files import HUB, Container, DataFile, Listing, choose_files
 from pipeline.data.remote import remote_files, retried
 from pipeline.errors import UsageError, suggest
 
-PREFIX = "hf://"
 _PATHS_AT_ONCE = 500
 
 
 def repository_of(source: str) -> tuple[str, str]:
     """OWNER/NAME, and the path within it if there is one."""
-    parts = source.removeprefix(PREFIX).removeprefix("datasets/").strip("/").split("/", 2)
+    parts = source.removeprefix(HUB).removeprefix("datasets/").strip("/").split("/", 2)
     if len(parts) < 2:
         raise UsageError(f"{source} does not name a dataset. Write hf://OWNER/NAME")
     return "/".join(parts[:2]), "".join(parts[2:])
@@ -31,7 +30,7 @@ def hub_files(
     from huggingface_hub import HfApi, RepoFile
 
     (repository, path), commit = repository_of(source), commit_of(source, revision)
-    root = f"{PREFIX}datasets/{repository}@{commit}/"
+    root = f"{HUB}datasets/{repository}@{commit}/"
     if path:
         return [
             replace(file, version=commit + file.location.removeprefix(root))
@@ -56,5 +55,5 @@ def _splits(repository: str, config: str | None, commit: str) -> dict[str, Any]:
     try:
         builder = datasets.load_dataset_builder(repository, config, revision=commit)
     except ValueError as error:  # It names the configs that there are.
-        raise UsageError(f"{PREFIX}{repository}: {str(error).partition('Example of usage')[0].strip()}") from None
+        raise UsageError(f"{HUB}{repository}: {str(error).partition('Example of usage')[0].strip()}") from None
     return {str(split): files for split, files in builder.config.data_files.items()}

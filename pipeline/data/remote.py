@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import fsspec
 
-from pipeline.data.files import Container, DataFile, Listing, choose_files, without_secrets
+from pipeline.data.files import Container, DataFile, Listing, choose_files, is_web, without_secrets
 from pipeline.errors import BatonError, UsageError
 
 T = TypeVar("T")
@@ -22,10 +22,6 @@ RANGE_BYTES = 2**23
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "crc32c", "Content-MD5", "Digest", "Last-Modified", "mtime")
 _PASSING_STATUSES = (408, 425, 429)
-
-
-def is_web(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
 
 
 def _in_transport(error: BaseException) -> bool:

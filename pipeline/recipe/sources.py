@@ -8,11 +8,9 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from pipeline.data.columns import FIELDS
-from pipeline.data.files import Container, DataFile, is_remote, local_files
+from pipeline.data.files import HUB, Container, DataFile, is_remote, local_files
 from pipeline.errors import UsageError, suggest
 from pipeline.recipe.values import Count, NonNegative, Positive, Settings, Text, base_folder
-
-HUB = "hf://"
 
 
 class Source(Settings):

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from pipeline.data.files import DataFile, is_remote
+from pipeline.data.files import DataFile, is_remote, is_web
 from pipeline.errors import Damaged, UsageError
 from pipeline.store.manifest import Ingredient
 from pipeline.store.records import Record, digest_of, digest_of_file
@@ -44,7 +44,7 @@ def data_ingredient(file: DataFile, store_root: Path) -> Ingredient:
         content: object = content_digest(Path(file.location), store_root)
     elif file.version:
         # A web server's ETag may be only a time, which tells versions of one file apart but not two files.
-        content = [file.size, file.version, file.name if file.location.startswith("http") else None]
+        content = [file.size, file.version, file.name if is_web(file.location) else None]
     else:
         with file.open() as stream:
             content = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]

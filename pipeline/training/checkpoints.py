@@ -182,8 +182,9 @@ class Checkpoints:
             with suppress(Damaged):
                 if (checkpoint := self.work.open(slot)) and not checkpoint.manifest.trunk:
                     ordinary.append(slot)
+        branch_points = self.store.branch_points()
         for slot in ordinary[: -self.settings.keep_checkpoints]:
-            if (self.work.fingerprint, slot) not in self.store.branch_points():
+            if (self.work.fingerprint, slot) not in branch_points:
                 self.work.remove(slot)
 
 

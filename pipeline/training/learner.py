@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from pipeline.data.account import Account
 from pipeline.data.examples import read_examples
-from pipeline.data.files import DataFile
+from pipeline.data.files import DataFile, by_source
 from pipeline.inputs import Input
 from pipeline.models.loading import Blueprint
 from pipeline.recipe.resources import Resources
@@ -89,7 +88,7 @@ class Workbench:
         self.account = Account()
         sources = [
             read_examples(files, self.settings.layout, encode, self.account, self.world)
-            for _, files in groupby(self.files, lambda file: file.source)
+            for files in by_source(self.files)
         ]
         self.account.check(self.settings.max_bad_rows)
         return Batches(sources, weights_of(self.settings.data), self.settings, self.seed, length)

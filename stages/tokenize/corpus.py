@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 
 import numpy as np
 
 from pipeline.data.account import Account
+from pipeline.data.files import by_source
 from pipeline.runner.job import Assignment
 from pipeline.runner.tasks import Pool
 from pipeline.store.manifest import Snapshot
@@ -46,7 +46,7 @@ class Corpus:
     def __init__(self, sharder: Sharder, settings: TokenizeSettings, assignment: Assignment, pool: Pool) -> None:
         self._sharder, self._settings, self._assignment, self._pool = sharder, settings, assignment, pool
         self._tasks = settings.tasks or pool.size
-        sources = [list(files) for _, files in groupby(assignment.files, lambda file: file.source)]
+        sources = by_source(assignment.files)
         weights = assignment.stage.weights() or [max(1.0, sum(file.size for file in files)) for files in sources]
         self._readings = [
             Reading(bundles(files, _SHARDS_IN_A_BUNDLE * sharder.shard_bytes), weight)
