@@ -1,10 +1,10 @@
-"""Baton's Python interface. Nothing in its other packages is public."""
+"""Baton's Python interface is the names below. The subpackages are the command line, the servers and the report."""
 
 from baton import _neighbours  # noqa: F401
 from baton.artifacts import Artifact, open_artifact
 from baton.recipes import Recipe, load_recipe, run
-from pipeline.errors import BatonError, GateFailed, Stopped, UsageError
-from stages.own.settings import Stage
+from pipeline.core.errors import BatonError, GateFailed, Stopped, UsageError
+from stages.own.config import Stage
 
 __all__ = [
     "Artifact",

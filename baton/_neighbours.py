@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 # Each is known by a file in it, since a job's packages are unpacked into separate folders.
-_MARKS = {"pipeline": "store/leases.py", "stages": "own/settings.py", "jobs": "demo_world.py"}
+_MARKS = {"pipeline": "store/manifest.py", "stages": "own/task.py", "jobs": "ray_internals.py"}
 
 for _name, _mark in _MARKS.items():
     if (_spec := find_spec(_name)) and _spec.origin and not (Path(_spec.origin).parent / _mark).exists():

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.store import Store
-from pipeline.store.names import Reference
-from pipeline.store.results import evaluated
-from pipeline.store.snapshot import Snapshot, refuse_damaged
+from pipeline.store.names import ArtifactRef
+from pipeline.store.results import stored_metrics
+from pipeline.store.snapshot import Snapshot, raise_if_damaged
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Artifact:
     @property
     def path(self) -> Path:
         """A local folder that transformers loads. From a remote store it is downloaded."""
-        refuse_damaged(self.name, self._snapshot.faults(checksums=False))
+        raise_if_damaged(self.name, self._snapshot.faults(checksums=False))
         return self._snapshot.folder_with(
             lambda name: "/" not in name.removeprefix("adapter/") and not name.endswith(".bin")
         )
@@ -28,7 +28,7 @@ class Artifact:
 
 def open_artifact(name: str, *, store: str | Path | None = None) -> Artifact:
     """NAME/STAGE, with :vN, :latest or :TAG, and @STEP for a checkpoint."""
-    exact, snapshot = (opened := Store.at(store)).open(Reference.of(name))
+    exact, snapshot = (opened := Store.at(store)).open(ArtifactRef.of(name))
     manifest = snapshot.manifest
-    metrics = manifest.metrics | evaluated(opened.root, manifest.digest)
+    metrics = manifest.metrics | stored_metrics(opened.root, manifest.digest)
     return Artifact(str(exact), manifest.origin.kind, manifest.step, metrics, snapshot)

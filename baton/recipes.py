@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jobs.display.progress import following
+from baton.cli.progress import following
+from jobs.plan import make_plan
 from jobs.recipes import find_recipe
-from pipeline.errors import explained
-from pipeline.plan import make_plan
-from pipeline.recipe import recipe as parsed
-from pipeline.runner.supervisor import run_plan
+from jobs.supervisor import run_plan
+from pipeline.config.recipe import Recipe as ParsedRecipe
+from pipeline.core.errors import explain_os_errors
 from pipeline.store import Store
 from pipeline.store.names import check_tag
 
@@ -20,7 +20,7 @@ from pipeline.store.names import check_tag
 class Recipe:
     name: str
     stages: tuple[str, ...]
-    _parsed: parsed.Recipe = field(repr=False)
+    _parsed: ParsedRecipe = field(repr=False)
 
 
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = (), *, store: str | Path | None = None) -> Recipe:
@@ -42,7 +42,7 @@ def run(
     if tag is not None:
         check_tag(tag)
     recipe, opened = recipe if isinstance(recipe, Recipe) else load_recipe(recipe, store=store), Store.at(store)
-    with explained():
+    with explain_os_errors():
         plan = make_plan(recipe._parsed.until(until), opened)
         with following() if progress else nullcontext(_unsaid) as watch:
             outcome = run_plan(plan, opened, watch, until=until, tag=tag, address=address)

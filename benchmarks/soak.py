@@ -31,7 +31,7 @@ DEFAULT = [
     *(f"stages.{stage}.epochs=null" for stage in ("sft", "reward")),
     *(f"stages.{stage}.steps={steps}" for stage, steps in {"pretrain": 60, "sft": 90, "reward": 90, "ppo": 24}.items()),
 ]
-VICTIMS = {"a worker": "RayTrainWorker", "the driver": "pipeline.runner.driver", "the command": None, "everything": ""}
+VICTIMS = {"a worker": "RayTrainWorker", "the driver": "jobs.driver", "the command": None, "everything": ""}
 
 
 class Attempt:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import configs
-from jobs.demo_world import write_world
-from pipeline.errors import UsageError, suggest
-from pipeline.plan import Plan, make_plan
-from pipeline.recipe.parsing import load_recipe, parse_recipe
-from pipeline.recipe.recipe import Recipe
+from configs.demo_data import write_demo_data
+from jobs.plan import Plan, make_plan
+from pipeline.config.parser import load_recipe, parse_recipe
+from pipeline.config.recipe import Recipe
+from pipeline.core.errors import UsageError, suggest
+from pipeline.core.paths import local_staging
 from pipeline.store import Store
-from pipeline.store.places import working_copy
 from pipeline.store.runs import Run
 from stages import KINDS
 
@@ -47,6 +47,6 @@ def find_recipe(name: str, overrides: Sequence[str], store: Store, say: Callable
         raise UsageError(f"`{name}` is neither a recipe file nor a built-in recipe. {suggest(name, known)}")
     folder = Path()
     if name == "demo":
-        write_world(folder := working_copy(store.root / "data" / name))
+        write_demo_data(folder := local_staging(store.root / "data" / name))
         say(f"The demo generates its own data: made-up facts about animals, with rule-labelled rankings, in {folder}")
     return load_recipe(BUILT_IN[name], KINDS, overrides, folder)

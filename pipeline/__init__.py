@@ -1,1 +1,1 @@
-"""The machinery that runs stages. It knows no stage by name."""
+"""The library that stages are built from. It knows no stage by name, and never imports Ray."""

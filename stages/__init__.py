@@ -1,24 +1,33 @@
-"""What is learned. A new kind of stage is one folder, and one line here."""
+"""What is learned. A kind of stage is a folder with its config and its algorithm, and a line in this table."""
 
-from pipeline.recipe.recipe import Kinds
-from stages.dpo.settings import DPOSettings
-from stages.grpo.settings import GRPOSettings
-from stages.ppo.settings import PPOSettings
-from stages.pretrain.settings import PretrainSettings
-from stages.rank.settings import RankSettings
-from stages.reward.settings import RewardSettings
-from stages.sample.settings import SampleSettings
-from stages.sft.settings import SFTSettings
-from stages.tokenize.settings import TokenizeSettings
+from pkgutil import resolve_name
+from typing import Any
+
+from pipeline.config.recipe import Kind, Kinds
+from pipeline.config.stage import StageConfig
+from stages.dpo.config import DPOConfig
+from stages.grpo.config import GRPOConfig
+from stages.ppo.config import PPOConfig
+from stages.pretrain.config import PretrainConfig
+from stages.rank.config import RankConfig
+from stages.reward.config import RewardConfig
+from stages.sample.config import SampleConfig
+from stages.sft.config import SFTConfig
+from stages.tokenize.config import TokenizeConfig
 
 KINDS: Kinds = {
-    "tokenize": TokenizeSettings,
-    "pretrain": PretrainSettings,
-    "sft": SFTSettings,
-    "reward": RewardSettings,
-    "ppo": PPOSettings,
-    "dpo": DPOSettings,
-    "grpo": GRPOSettings,
-    "sample": SampleSettings,
-    "rank": RankSettings,
+    "tokenize": Kind(TokenizeConfig, "stages.tokenize.task:tokenize"),
+    "pretrain": Kind(PretrainConfig, "stages.pretrain.task:Pretraining"),
+    "sft": Kind(SFTConfig, "stages.sft.task:SFT"),
+    "reward": Kind(RewardConfig, "stages.reward.task:RewardModelling"),
+    "ppo": Kind(PPOConfig, "stages.ppo.task:PPO"),
+    "dpo": Kind(DPOConfig, "stages.dpo.task:DPO"),
+    "grpo": Kind(GRPOConfig, "stages.grpo.task:GRPO"),
+    "sample": Kind(SampleConfig, "stages.sample.task:Sample"),
+    "rank": Kind(RankConfig, "stages.rank.task:Rank"),
 }
+_USER_ALGORITHM = "stages.own.task:UserTask"  # Of every `kind: file.py:Name`.
+
+
+def load_algorithm(config: StageConfig) -> Any:
+    return resolve_name(_USER_ALGORITHM if config.code else KINDS[config.kind].algorithm)

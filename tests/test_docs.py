@@ -11,7 +11,7 @@ import pytest
 import yaml
 from typer.main import get_command
 
-from jobs.cli import app
+from baton.cli import app
 from jobs.recipes import BUILT_IN
 from tests.support.command import here, here_json
 from tests.support.small import SMALL, recipe_of, run_here

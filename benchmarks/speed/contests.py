@@ -16,11 +16,11 @@ import numpy as np
 import yaml
 
 from benchmarks.speed.commands import BATON, baton, digest_of_ids, peer, run
+from pipeline.config.shapes import Dimensions
 from pipeline.data.shards import HELD_OUT, TRAIN, token_dtype
 from pipeline.models.architecture import Architecture
-from pipeline.models.dimensions import Dimensions
 from pipeline.store import Store
-from pipeline.store.names import Reference
+from pipeline.store.names import ArtifactRef
 from pipeline.store.snapshot import Snapshot
 
 SMALL = {"layers": 4, "width": 192, "heads": 3, "context": 128}
@@ -83,7 +83,7 @@ class Arena:
 
 
 def _tokenized(store: Path) -> Snapshot:
-    return Store(store).open(Reference.parse("bench/tokenize"))[1]
+    return Store(store).open(ArtifactRef.parse("bench/tokenize"))[1]
 
 
 def _shards(corpus: Snapshot, split: str) -> list[str]:
@@ -95,7 +95,7 @@ def _pretrainers(arena: Arena, store: Path, corpus: Snapshot, model: Settings, b
     ours = partial(arena.stage, "pretrain", store, corpus="bench/tokenize", model=model, batch_size=batch_size)
     data = {"shards": _shards(corpus, TRAIN), "held_out": [], "dtype": token_dtype(vocab_size).str}
     return ours, partial(
-        peer, "pretrain", config=Architecture(**model).stock_config(vocab_size), batch_size=batch_size, **data
+        peer, "pretrain", config=Architecture(**model).hf_config(vocab_size), batch_size=batch_size, **data
     )
 
 
@@ -107,7 +107,7 @@ def _pretraining(arena: Arena, model: Settings, vocab_size: int, batch_size: int
     def rate(optimizer: str) -> float:
         return ours(steps=steps, decay=1, optimizer=optimizer, resources={"compile": True})["tokens_per_second"]
 
-    parameters = Dimensions.of(Architecture(**model).stock_config(vocab_size)).parameters
+    parameters = Dimensions.of(Architecture(**model).hf_config(vocab_size)).parameters
     return Contest(
         f"Pretraining tokens/s, {parameters / 1e6:.1f}M",
         "`Trainer`",
@@ -242,7 +242,7 @@ def memory(arena: Arena, vocab_size: int = 150_000) -> Contest:
     tokenizer = json.loads(small.path("tokenizer.json").read_bytes())
     tokenizer["model"]["vocab"] |= {f"unused{number}": number for number in range(4096, vocab_size)}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "config.json").write_text(json.dumps(Architecture(**SMALL).stock_config(vocab_size)))
+    (folder / "config.json").write_text(json.dumps(Architecture(**SMALL).hf_config(vocab_size)))
     ours, theirs = _pretrainers(arena, *arena.corpus("corpus-150000", tokenizer=str(folder), held_out=0), SMALL, 32)
     key = "gpu_bytes" if arena.gpu else "host_bytes"
     return Contest(

@@ -24,7 +24,7 @@ from transformers import (
 )
 
 from benchmarks.speed.commands import digest_of_ids
-from pipeline.training.setup import has_bf16
+from pipeline.core.devices import has_bf16
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 OUTPUT = tempfile.TemporaryDirectory()
@@ -162,34 +162,37 @@ def tokenize(tokenizer: str, documents: str, copies: int, processes: int | None)
 
 def sample(model: str, data: str, batch_size: int, max_new_tokens: int, batches: int, decoder: str) -> Figures:
     """Both sides, as no command samples a batch and does nothing else. Tokens count up to each reply's end."""
-    from pipeline.generation.decoder import Request, decode
-    from pipeline.generation.sampling import Sampling
-    from pipeline.models.blueprint import Blueprint
+    from pipeline.generation.engine import Request, generate
+    from pipeline.generation.sampling import SamplingParams
+    from pipeline.models.frozen import FrozenModel
+    from pipeline.models.spec import ModelSpec
 
     dtype = torch.bfloat16 if has_bf16(DEVICE) else torch.float32
-    blueprint = Blueprint(Path(model), "chat")
-    prompts = [blueprint.chat.prompt(_turn("user", row["prompt"])) for row in _rows(data)]
+    spec = ModelSpec(Path(model), "chat")
+    prompts = [spec.chat.prompt(_turn("user", row["prompt"])) for row in _rows(data)]
     if decoder == "baton":
-        network = blueprint.frozen(dtype, DEVICE)
+        model = FrozenModel(spec, dtype, DEVICE).model
     else:
-        network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(DEVICE)
+        model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(DEVICE)
 
     def ours(batch: list[list[int]], number: int) -> int:
-        requests = [Request(tuple(ids), (number, row), Sampling(), max_new_tokens) for row, ids in enumerate(batch)]
-        replies = decode(network, requests, blueprint.stop_ids)
+        requests = [
+            Request(tuple(ids), (number, row), SamplingParams(), max_new_tokens) for row, ids in enumerate(batch)
+        ]
+        replies = generate(model, requests, spec.stop_ids)
         return sum(len(reply.ids) for reply in replies)
 
     def theirs(batch: list[list[int]], number: int) -> int:
-        tokenizer = blueprint.chat.tokenizer
+        tokenizer = spec.chat.tokenizer
         inputs = tokenizer.pad({"input_ids": batch}, padding_side="left", return_tensors="pt").to(DEVICE)
         options = {"do_sample": True, "top_k": 0, "max_new_tokens": max_new_tokens, "cache_implementation": decoder}
-        replies = network.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :]
+        replies = model.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :]
         return int((replies != tokenizer.pad_token_id).sum())
 
-    generate = ours if decoder == "baton" else theirs
-    generate(prompts[-batch_size:], -1)
+    complete = ours if decoder == "baton" else theirs
+    complete(prompts[-batch_size:], -1)
     began = time.perf_counter()
-    tokens = sum(generate(prompts[n * batch_size : (n + 1) * batch_size], n) for n in range(batches))
+    tokens = sum(complete(prompts[n * batch_size : (n + 1) * batch_size], n) for n in range(batches))
     return {"tokens_per_second": tokens / (time.perf_counter() - began)}
 
 

@@ -29,6 +29,9 @@ class Prompt:
     columns: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # The row as the file has it.
 
 
+PromptCompletion = tuple[Prompt, str]
+
+
 @dataclass(frozen=True)
 class Ranking:
     prompt: list[Message]

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from pipeline.data.order import Mixture, Order, Stream
-from pipeline.errors import BatonError
+from pipeline.core.errors import BatonError
+from pipeline.data.sampler import MixtureSampler, Sampler, ShuffledSampler
 from pipeline.store.snapshot import Snapshot
 
 # A shard is named SOURCE-BUNDLE-BLOCK, and one of these.
@@ -33,16 +33,16 @@ class Shards:
         self.sizes = [max(count - 1, 0) // length for count in tokens]
         self._near: set[int] = set()
 
-    def stream(self, seed: int) -> Stream:
+    def sampler(self, seed: int) -> Sampler:
         if MIXTURE not in self._corpus.manifest.files:
-            return Order(self.sizes, seed)
+            return ShuffledSampler(self.sizes, seed)
         sources = [int(name.partition("-")[0]) for name in self._names]
-        return Mixture(self.sizes, sources, json.loads(self._corpus.path(MIXTURE).read_bytes()), seed)
+        return MixtureSampler(self.sizes, sources, json.loads(self._corpus.path(MIXTURE).read_bytes()), seed)
 
     def read(self, shard: int, sample: int) -> np.ndarray:
         return self._tokens(self._names[shard], sample * self._length, self._length + 1)
 
-    def fetch_ahead(self, stream: Stream, position: int) -> None:
+    def fetch_ahead(self, stream: Sampler, position: int) -> None:
         """Have a remote corpus's shards on this machine before they are read. The reader meets any fault."""
         if not self._corpus.remote:
             return

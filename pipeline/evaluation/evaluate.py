@@ -1,36 +1,39 @@
-"""Running one evaluation on all ranks."""
+"""Running one evaluation, on all ranks."""
 
 from collections.abc import Callable, Mapping
 
-from pipeline.evaluation import answers, benchmarks, choices, corpus, policies, rankings, text
-from pipeline.evaluation.catalogue import Evaluation
-from pipeline.evaluation.subject import Subject
-from pipeline.evaluation.trial import Trial
-from pipeline.inputs import Input
-from pipeline.models.local import blueprint_of, local_device, local_dtype
+from pipeline.config.evaluation import Evaluation
+from pipeline.evaluation.contamination import evaluate_memorisation, evaluate_overlap
+from pipeline.evaluation.context import EvalContext, EvalModel
+from pipeline.evaluation.generative import evaluate_answers, evaluate_prompts
+from pipeline.evaluation.likelihood import evaluate_choices, evaluate_last_word, evaluate_text
+from pipeline.evaluation.rankings import evaluate_rankings
+from pipeline.store.inputs import Input
 from pipeline.store.manifest import Metrics
-from pipeline.store.results import Result
-from pipeline.world import World
+from pipeline.store.results import EvalResult
 
-_METHODS: dict[str, Callable[[Trial], Metrics]] = {
-    "text": text.measure,
-    "last_word": text.last_word,
-    "choices": choices.measure,
-    "answers": answers.measure,
-    "rankings": rankings.measure,
-    "prompts": policies.measure,
-    "memorisation": corpus.memorisation,
-    "overlap": corpus.overlap,
-    "benchmarks": benchmarks.measure,
+
+def _evaluate_benchmarks(context: EvalContext) -> Metrics:
+    from pipeline.evaluation.harness import evaluate_benchmarks  # lm-evaluation-harness is an extra.
+
+    return evaluate_benchmarks(context)
+
+
+_TASKS: dict[str, Callable[[EvalContext], Metrics]] = {
+    "text": evaluate_text,
+    "last_word": evaluate_last_word,
+    "choices": evaluate_choices,
+    "answers": evaluate_answers,
+    "rankings": evaluate_rankings,
+    "prompts": evaluate_prompts,
+    "memorisation": evaluate_memorisation,
+    "overlap": evaluate_overlap,
+    "benchmarks": _evaluate_benchmarks,
 }
 
 
-def evaluate(evaluation: Evaluation, subject: Subject, inputs: Mapping[str, Input]) -> Result:
-    """`inputs` is by what the recipe calls them."""
-    trial = Trial(evaluation, subject, {role: inputs[source] for role, source in evaluation.inputs.items()})
-    metrics = {f"{evaluation.name}.{key}": value for key, value in _METHODS[evaluation.name](trial).items()}
-    return Result(metrics=metrics, account=trial.account.as_json())
-
-
-def local_subject(model: Input, precision: str | None) -> Subject:
-    return Subject(blueprint_of(model), World(device=local_device()), local_dtype(precision))
+def evaluate(evaluation: Evaluation, model: EvalModel, inputs: Mapping[str, Input]) -> EvalResult:
+    """`inputs` is keyed by the recipe's names for them."""
+    context = EvalContext(evaluation, model, {role: inputs[source] for role, source in evaluation.inputs.items()})
+    metrics = {f"{evaluation.name}.{key}": value for key, value in _TASKS[evaluation.name](context).items()}
+    return EvalResult(metrics=metrics, account=context.stats.as_json())

@@ -1,77 +1,29 @@
-"""Gates, such as `text.bits_per_byte < 1.05 * sft.text.bits_per_byte`. They are parsed, never evaluated as code."""
+"""Decisions on metrics: whether a stage passes its gates, and which of its steps is best."""
 
 import math
 import operator
-import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from pipeline.errors import UsageError, suggest
+from pipeline.config.gates import Criterion, Gate
+from pipeline.store.manifest import Metrics
 
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
-_GATE = re.compile(
-    rf"\s*(?P<metric>[\w.-]+)\s*(?P<sign>[<>]=?)\s*"
-    rf"(?:(?P<number>{_NUMBER})|(?:(?P<factor>{_NUMBER})\s*\*\s*)?(?P<other>[\w.-]+))\s*"
-)
-_CRITERION = re.compile(r"\s*(?:(?P<direction>min|max)\s+)?(?P<metric>[\w.-]+)\s*")
-_BETTER = {
-    "min": ("loss", "bits_per_byte", "perplexity", "word_perplexity", "wrong", "calibration_error", "repetition"),
-    "max": ("accuracy", "accuracy_norm", "right", "rank_correlation", "score", "reward", "win_rate", "diversity"),
-}
 
 
-@dataclass(frozen=True)
-class Gate:
-    text: str
-    metric: str
-    sign: str
-    factor: float
-    other: str | None  # The bound is `factor` times this metric, or else `factor` itself.
-
-    def shortfall(self, metrics: Mapping[str, float]) -> str | None:
-        """What fell short, if anything. A figure that is missing or not a number passes no gate."""
-        value = metrics.get(self.metric, math.nan)
-        bound = self.factor * (metrics.get(self.other, math.nan) if self.other else 1)
-        if _COMPARISONS[self.sign](value, bound):
-            return None
-        return f"`{self.text}` fails: {self.metric} is {value:.4g}, and must be {self.sign} {bound:.4g}"
+def gate_failure(gate: Gate, metrics: Metrics) -> str | None:
+    """Why the gate fails, if it does. A metric that is missing or NaN passes no gate."""
+    value = metrics.get(gate.metric, math.nan)
+    bound = gate.factor * (metrics.get(gate.other, math.nan) if gate.other else 1)
+    if _COMPARISONS[gate.sign](value, bound):
+        return None
+    return f"`{gate.text}` fails: {gate.metric} is {value:.4g}, and must be {gate.sign} {bound:.4g}"
 
 
-def parse_gate(text: str, known: Collection[str]) -> Gate:
-    if not (match := _GATE.fullmatch(text)):
-        raise UsageError(
-            f"`{text}` is not a gate. Write one like `rankings.accuracy > 0.6` or "
-            "`text.bits_per_byte < 1.05 * sft.text.bits_per_byte`."
-        )
-    for metric in filter(None, (match["metric"], match["other"])):
-        _check_known(metric, known)
-    factor = float(match["number"] or match["factor"] or 1)
-    return Gate(text.strip(), match["metric"], match["sign"], factor, match["other"])
+def best_steps(criterion: Criterion, history: Sequence[Metrics]) -> list[int]:
+    """The steps, best first. Of equals the latest wins, and a metric that is missing or NaN comes last."""
 
+    def merit(metrics: Metrics) -> float:
+        value = criterion.sign * metrics.get(criterion.metric, math.nan)
+        return -math.inf if math.isnan(value) else value
 
-@dataclass(frozen=True)
-class Criterion:
-    """What makes one checkpoint better than another."""
-
-    metric: str
-    sign: int
-
-    def merit(self, metrics: Mapping[str, float]) -> float:
-        merit = self.sign * metrics.get(self.metric, math.nan)
-        return -math.inf if math.isnan(merit) else merit
-
-
-def parse_criterion(text: str, known: Collection[str]) -> Criterion:
-    if not (match := _CRITERION.fullmatch(text)):
-        raise UsageError(f"`{text}` is not a metric. Write one like `rankings.accuracy` or `min text.bits_per_byte`.")
-    _check_known(metric := match["metric"], known)
-    last = metric.removesuffix(".low").removesuffix(".high").rpartition(".")[2]
-    if not (direction := match["direction"] or next((key for key, names in _BETTER.items() if last in names), None)):
-        raise UsageError(f"either end of `{metric}` may be meant. Write `min {metric}` or `max {metric}`.")
-    return Criterion(metric, 1 if direction == "max" else -1)
-
-
-def _check_known(metric: str, known: Collection[str]) -> None:
-    if metric not in known:
-        raise UsageError(f"neither this stage nor its `evaluate` reports `{metric}`. {suggest(metric, known)}")
+    return [step for _, step in sorted(((merit(each), int(each["step"])) for each in history), reverse=True)]

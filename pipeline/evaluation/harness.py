@@ -1,38 +1,63 @@
-"""The tasks of lm-evaluation-harness, each given by name or as its YAML file."""
+"""Named benchmarks, through lm-evaluation-harness. Every rank runs the harness, and they share the model's work."""
 
-import re
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UsageError, suggest
-from pipeline.recipe.yaml_reader import parse_yaml
+from lm_eval import simple_evaluate
+from lm_eval.api.model import LM
+from lm_eval.tasks import TaskManager
 
-# What tasks commonly report. Only running one tells for certain.
-GATEABLE = ("acc", "acc_norm", "exact_match", "f1", "perplexity", "word_perplexity", "bits_per_byte")
+from pipeline.config.evaluation import task_name
+from pipeline.core.errors import UsageError, suggest
+from pipeline.data.stats import Dropped
+from pipeline.evaluation.context import EvalContext, EvalModel
+from pipeline.evaluation.generative import generate_completions
+from pipeline.evaluation.likelihood import continuation, document_ids, total_logprob, windows
+from pipeline.evaluation.metrics import interval
+from pipeline.generation.generator import EncodedPrompt
+from pipeline.store.manifest import Metrics
 
-
-def task_name(task: str) -> str:
-    if not Path(task).is_absolute():
-        return task
-    named = re.search(r"^task:(.*)$", Path(task).read_text(errors="replace"), re.MULTILINE)
-    if not named or not isinstance(name := parse_yaml(named[1], task), str):
-        raise UsageError(f"{task} does not define one task: it has no line `task: NAME`.")
-    return name
-
-
-def task_files(task: str) -> Iterator[Path]:
-    """A task's own file, and those that it names: includes are found beside it, and data from the working folder."""
-    if (path := Path(task)).is_absolute():
-        words = re.findall(r"[\w./~-]{1,200}\.\w+", path.read_text(errors="replace"))
-        named = (folder / word for word in words for folder in (path.parent, Path.cwd()))
-        yield from (each for each in dict.fromkeys((path, *named)) if each.is_file())
+_RATES = ("acc", "acc_norm", "exact_match")
+_GENERATED_TOKENS = 256
 
 
-def task_index(tasks: Sequence[str]) -> Any:
-    """The harness's own index, once it is seen to have them all."""
-    from lm_eval.tasks import TaskManager
+class BatonLM(LM):
+    """The three questions that the harness puts to a model."""
 
+    def __init__(self, eval_model: EvalModel) -> None:
+        super().__init__()
+        self._eval_model = eval_model
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        try:
+            groups = [[continuation(self._eval_model, *request.args)[0]] for request in requests]
+        except Dropped as reason:
+            raise UsageError(f"A benchmark's question cannot be put to this model: {reason}.") from None
+        return [(total_logprob([each]), bool(each[:, 1].all())) for [each] in self._eval_model.predictions(groups)]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        eval_model = self._eval_model
+        texts = [
+            list(windows(document_ids(eval_model, each.args[0]), eval_model.window, eval_model.window))
+            for each in requests
+        ]
+        predictions = iter(eval_model.predictions([[row] for rows in texts for row in rows]))
+        return [total_logprob([next(predictions)[0] for _ in rows]) for rows in texts]
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        chat, context = self._eval_model.spec.chat, self._eval_model.spec.context
+        limit = min(max(each.args[1].get("max_gen_toks", _GENERATED_TOKENS) for each in requests), context // 2)
+        cues = []
+        for text, options in (request.args for request in requests):
+            stops = [until] if isinstance(until := options.get("until", ()), str) else until
+            cues.append(EncodedPrompt(tuple(chat.raw(text) or [chat.start_id])[limit - context :], stops=tuple(stops)))
+        return [text for _, text in generate_completions(self._eval_model, cues, 0.0, limit)]
+
+
+def task_index(tasks: Sequence[str]) -> TaskManager:
+    """The harness's index of tasks, checked to have these."""
     folders = [str(Path(task).parent) for task in tasks if Path(task).is_absolute()]
     # Listing the built-in tasks takes seconds.
     index = TaskManager(include_path=folders, include_defaults=len(folders) < len(tasks))
@@ -40,3 +65,34 @@ def task_index(tasks: Sequence[str]) -> Any:
         if name not in index.all_tasks:
             raise UsageError(f"lm-evaluation-harness has no task `{name}`. {suggest(name, index.all_tasks):.200}")
     return index
+
+
+def evaluate_benchmarks(context: EvalContext) -> Metrics:
+    names, known = list(map(task_name, context.evaluation.benchmarks)), task_index(context.evaluation.benchmarks)
+    try:
+        outcome = simple_evaluate(
+            BatonLM(context.eval_model),
+            tasks=names,
+            task_manager=known,
+            num_fewshot=context["shots"],
+            limit=context["limit"],
+            bootstrap_iters=0,
+            log_samples=False,
+        )
+    except (OSError, ValueError, KeyError) as error:
+        raise UsageError(f"lm-evaluation-harness cannot run {', '.join(names)}: {error!r:.500}") from None
+    metrics: Metrics = {}
+    for task, results in outcome["results"].items():
+        metrics |= _named(task, results, outcome["n-samples"].get(task, {}).get("effective"))
+    return metrics
+
+
+def _named(task: str, results: dict[str, Any], count: int | None) -> Metrics:
+    """The harness names a figure METRIC,FILTER. A metric's first filter gives its plain name."""
+    metrics: Metrics = {}
+    for key, value in results.items():
+        metric, _, kind = key.partition(",")
+        if kind and not metric.endswith("_stderr") and isinstance(value, float | int) and math.isfinite(value):
+            name = f"{task}.{metric}" + (f".{kind}" if f"{task}.{metric}" in metrics else "")
+            metrics |= interval(name, value, count) if metric in _RATES and count else {name: float(value)}
+    return metrics

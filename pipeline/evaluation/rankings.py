@@ -6,12 +6,12 @@ from statistics import fmean
 
 import numpy as np
 
-from pipeline.data.examples import Group, encode_ranking
 from pipeline.data.rows import Prompt, Ranking, with_reply
-from pipeline.evaluation.judges import ClassifierJudge, about_so_many_tokens, reads_conversations
-from pipeline.evaluation.statistics import calibration_error, correlation, ranks, rate
-from pipeline.evaluation.trial import Trial
-from pipeline.models.networks import Row
+from pipeline.data.sequences import RankedGroup, TokenSequence, encode_ranking
+from pipeline.evaluation.context import EvalContext
+from pipeline.evaluation.metrics import calibration_error, correlation, ranks, rate
+from pipeline.rewards import approximate_tokens
+from pipeline.rewards.models import ClassifierReward, reads_conversations
 from pipeline.store.manifest import Metrics
 
 _FILLER = " That is all that there is to say about it, and there is nothing more to add."
@@ -35,10 +35,10 @@ class Scored:
         return (self.rewards[:, None] - self.rewards)[self.preferred]
 
 
-def measure(trial: Trial) -> Metrics:
+def evaluate_rankings(context: EvalContext) -> Metrics:
     # The blueprint of one in training is still that of the model that it started from.
-    conversing = trial.subject.live or reads_conversations(trial.subject.blueprint)
-    groups, scale = (_by_reward_model if conversing else _by_classifier)(trial)
+    conversing = context.eval_model.live or reads_conversations(context.eval_model.spec)
+    groups, scale = (_by_reward_model if conversing else _by_classifier)(context)
     margins = np.concatenate([group.margins for group in groups])
     rewards, lengths = zip(*((each.rewards, list(map(len, each.ranking.responses))) for each in groups), strict=True)
     # Equal rewards count as wrong.
@@ -65,31 +65,31 @@ def _scored(ranking: Ranking, preferred: np.ndarray, scores: np.ndarray, probes:
     )
 
 
-def _by_reward_model(trial: Trial) -> tuple[list[Scored], float]:
+def _by_reward_model(context: EvalContext) -> tuple[list[Scored], float]:
     """With the factor that makes its margins log-odds again, as they were before its scores were scaled."""
-    chat, context = trial.subject.blueprint.chat, trial.subject.blueprint.context
+    chat, max_length = context.eval_model.spec.chat, context.eval_model.spec.context
 
-    def encode(ranking: Ranking) -> tuple[tuple[Ranking, Group, dict[str, Row]], bool]:
-        group, cut = encode_ranking(chat, context, ranking)
+    def encode(ranking: Ranking) -> tuple[tuple[Ranking, RankedGroup, dict[str, TokenSequence]], bool]:
+        group, cut = encode_ranking(chat, max_length, ranking)
         whole = {name: chat.conversation(with_reply(ranking.prompt, text)) for name, text in _spoilt(ranking).items()}
-        probes = {name: Row.to_score(ids, chat.tokenizer.pad_token_id) for name, ids in whole.items()}
-        return (ranking, group, {name: row for name, row in probes.items() if len(row.ids) <= context}), cut
+        probes = {name: TokenSequence.for_reward(ids, chat.tokenizer.pad_token_id) for name, ids in whole.items()}
+        return (ranking, group, {name: row for name, row in probes.items() if len(row.ids) <= max_length}), cut
 
-    examples = trial.examples(encode)
-    scores = trial.subject.scores([[*group.rows, *probes.values()] for _, group, probes in examples])
+    examples = context.examples(encode)
+    scores = context.eval_model.scores([[*group.rows, *probes.values()] for _, group, probes in examples])
     groups = [
         _scored(ranking, group.preferred, each, probes)
         for (ranking, group, probes), each in zip(examples, scores, strict=True)
     ]
-    return groups, getattr(trial.subject.network.model.config, "score_scale", 1.0)
+    return groups, getattr(context.eval_model.model.hf_model.config, "score_scale", 1.0)
 
 
-def _by_classifier(trial: Trial) -> tuple[list[Scored], float]:
-    subject, rankings = trial.subject, trial.examples(lambda ranking: (ranking, False))
-    judge = ClassifierJudge(subject.blueprint, subject.dtype, subject.world.device)
+def _by_classifier(context: EvalContext) -> tuple[list[Scored], float]:
+    eval_model, rankings = context.eval_model, context.examples(lambda ranking: (ranking, False))
+    judge = ClassifierReward(eval_model.spec, eval_model.dtype, eval_model.pg.device)
     episodes = [(Prompt(each.prompt), text) for each in rankings for text in (*each.responses, *_spoilt(each).values())]
     ends = np.cumsum([len(each.responses) + len(PROBES) for each in rankings])
-    scores = np.split(np.array(subject.map(judge, episodes, about_so_many_tokens)), ends[:-1])
+    scores = np.split(np.array(eval_model.map(judge, episodes, approximate_tokens)), ends[:-1])
     pairs = zip(rankings, scores, strict=True)
     return [_scored(each, np.greater.outer(each.scores, each.scores), got, PROBES) for each, got in pairs], 1.0
 

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.data.order import Key, uniform
-from pipeline.models.transfer import to_device
+from pipeline.core.devices import to_device
+from pipeline.core.rng import Key, uniform
 
 Past = tuple[Sequence[int], Sequence[int]]  # A prompt, and the reply so far.
 
@@ -19,7 +19,7 @@ _COLDEST = 1e-6  # Dividing by less may overflow.
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """These alone decide how tokens are drawn. A model's own generation config has no say."""
 
     temperature: float = 1.0  # Zero takes the likeliest token.

@@ -6,9 +6,9 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
-from pipeline.errors import UsageError
-from pipeline.models.folders import config_in
-from pipeline.recipe.values import Count, Positive, Settings, base_folder
+from pipeline.config.values import BaseConfig, Count, Positive, base_folder
+from pipeline.core.errors import UsageError
+from pipeline.store.folders import config_in
 
 Family = Literal["qwen3", "llama", "gpt2"]
 FAMILIES = get_args(Family)
@@ -26,7 +26,7 @@ _KEYS = {
 _NOT_SHAPE = ("_name_or_path", "architectures", "auto_map", "quantization_config", "dtype", "torch_dtype")
 
 
-class Architecture(Settings):
+class Architecture(BaseConfig):
     type: Family | None = None
     """`qwen3`, which is the default, `llama` or `gpt2`."""
     layers: Count | None = None
@@ -121,7 +121,7 @@ class Architecture(Settings):
         wanted = self._width * 8 / 3
         return 256 * math.ceil(wanted / 256) if self._width >= 256 else 64 * max(1, round(wanted / 64))
 
-    def stock_config(self, vocab_size: int, named: dict[str, Any] | None = None) -> dict[str, Any]:
+    def hf_config(self, vocab_size: int, named: dict[str, Any] | None = None) -> dict[str, Any]:
         """`named` is the config of the model that `config` names, if it names one."""
         given = named or (self.config if isinstance(self.config, dict) else {})
         config = self._changed(given) if self.foreign else self._described() | given

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from pipeline.models.transfer import to_device
+from pipeline.core.devices import to_device
 
 OWN_ATTENTION = "baton"
 _PLAIN_ATTENTION = ("qwen3", "qwen2", "llama", "gpt2")
@@ -22,15 +22,23 @@ _QUERY_BLOCK, _LONGEST_BY_PRODUCTS = 128, 2048
 _TOKEN_MULTIPLE = 32
 
 
-class Layout(Protocol):
+class AttentionBackend(Protocol):
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Takes [batch, H, length, D], and returns [batch, length, H, D]."""
 
 
 def _attention(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, layout: Layout, **_: Any
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    scaling: float,
+    backend: AttentionBackend,
+    **_: Any,
 ) -> tuple[Tensor, None]:
-    return layout.attend(layer, query, key, value, scaling), None
+    return backend.attend(layer, query, key, value, scaling), None
 
 
 AttentionInterface.register(OWN_ATTENTION, _attention)
@@ -42,7 +50,7 @@ def attention_for(config: PreTrainedConfig) -> str | None:
     return OWN_ATTENTION if config.model_type in _PLAIN_ATTENTION and not windowed else None
 
 
-def takes_layouts(model: PreTrainedModel) -> bool:
+def supports_packing(model: PreTrainedModel) -> bool:
     return model.config._attn_implementation == OWN_ATTENTION
 
 
@@ -70,14 +78,14 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     return mixed.transpose(1, 2)
 
 
-class Rectangle:
+class DenseBatch:
     """Rows of one length, as an ordinary batch."""
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         return _causal(query, key, value, scale)
 
 
-class EndToEnd:
+class PackedSequences:
     """Rows as one sequence of T tokens, spread out to [B, L] for attention alone.
 
     A causal model gives the same outputs for the same beginning, so one that rows share is in the sequence once. That

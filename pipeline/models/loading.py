@@ -8,34 +8,34 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
-from pipeline.data.chat import TURN_TOKENS, TURNS, ChatFormat
-from pipeline.errors import UsageError
-from pipeline.models.trust import refusal, trusted
+from pipeline.core.errors import UsageError
+from pipeline.data.chat_template import TURN_TOKENS, TURNS, ChatTokenizer
+from pipeline.models.trust import load_error, trust_remote_code
 
 SCORE_HEAD = "score.weight"
 
 
-def load_chat(folder: Path, template: str | None = None) -> ChatFormat:
+def load_chat(folder: Path, template: str | None = None) -> ChatTokenizer:
     """The template is for a tokenizer that has none."""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted())
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code())
     except (OSError, ValueError) as error:
-        raise refusal("a tokenizer", folder, error) from None
+        raise load_error("a tokenizer", folder, error) from None
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UsageError(f"{folder} has a tokenizer that the `tokenizers` library cannot run. Baton needs one.")
     if template and not tokenizer.chat_template:
         tokenizer.add_tokens(TURN_TOKENS if template == TURNS else [], special_tokens=True)
-        tokenizer.chat_template = "{{ bos_token }}" * ChatFormat(tokenizer).adds_bos + template
-    return ChatFormat(tokenizer)
+        tokenizer.chat_template = "{{ bos_token }}" * ChatTokenizer(tokenizer).adds_bos + template
+    return ChatTokenizer(tokenizer)
 
 
 def load_config(folder: Path) -> PreTrainedConfig:
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trusted())
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code())
     except (OSError, ValueError) as error:
-        raise refusal("a model", folder, error) from None
+        raise load_error("a model", folder, error) from None
 
 
 def load_model(family: Any, folder: Path, new_head: bool = False, **options: Any) -> PreTrainedModel:
@@ -44,14 +44,14 @@ def load_model(family: Any, folder: Path, new_head: bool = False, **options: Any
         model, report = family.from_pretrained(
             folder,
             use_safetensors=True,
-            trust_remote_code=trusted(),
+            trust_remote_code=trust_remote_code(),
             # By default it would swap layers for kernels from the Hub, and a resume would differ from a new model.
             use_kernels=False,
             output_loading_info=True,
             **options,
         )
     except (OSError, ValueError, SafetensorError) as error:
-        raise refusal("a model", folder, error) from None
+        raise load_error("a model", folder, error) from None
     missing = set(report["missing_keys"]) - ({SCORE_HEAD} if new_head else set())
     if SCORE_HEAD in missing:
         raise UsageError(f"{folder} has no reward head: its weights lack `{SCORE_HEAD}`.")

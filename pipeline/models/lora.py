@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from pipeline.errors import UsageError, suggest
-from pipeline.recipe.lora import Lora
+from pipeline.config.stage import Lora
+from pipeline.core.errors import UsageError, suggest
 
 FOLDER = "adapter"
 
@@ -39,7 +39,7 @@ def adapt(model: PreTrainedModel, settings: Lora, embeddings: bool) -> None:
 
 
 @contextmanager
-def switched_off(model: nn.Module) -> Iterator[None]:
+def adapter_disabled(model: nn.Module) -> Iterator[None]:
     """The model as it was before training."""
     layers = [module for module in model.modules() if hasattr(module, "lora_A")]
     # Not `enable_adapters`, which also changes what needs a gradient, under the engine's feet.
@@ -56,16 +56,16 @@ def is_factor(name: str) -> bool:
     return name.endswith((_DOWN, _UP))
 
 
-def first_value(name: str, shape: torch.Size, noise: torch.Generator) -> Tensor:
+def initial_value(name: str, shape: torch.Size, noise: torch.Generator) -> Tensor:
     """As PEFT draws them, so that the update starts at zero."""
     return torch.zeros(shape) if name.endswith(_UP) else (2 * torch.rand(shape, generator=noise) - 1) / shape[1] ** 0.5
 
 
-def stock_name(name: str) -> str:
+def base_name(name: str) -> str:
     return name.replace(_FROZEN, "")
 
 
-def saved_name(name: str) -> str:
+def peft_name(name: str) -> str:
     """As in the files that PEFT loads."""
     return f"base_model.model.{name.replace('.default.', '.')}"
 

@@ -15,10 +15,9 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-from pipeline.errors import Damaged, UsageError
-from pipeline.store.places import local_folder, sizes
+from pipeline.core.errors import Damaged, UsageError
+from pipeline.core.paths import RemotePath, local_folder, sizes
 from pipeline.store.records import digest_of_file
-from pipeline.store.remote import RemotePath
 
 _DEFAULT_GB = 20
 _HELD = ".held"

@@ -1,14 +1,19 @@
-"""Digests of users' files. Those of large ones are remembered, so that a run with nothing to do stays quick."""
+"""Identifying users' files by content, and Hub repositories by the commit that a store first used.
+
+The digests of large files are memoised, so that a run with nothing to do stays quick.
+"""
 
 import hashlib
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from pipeline.data.files import DataFile, is_remote, is_web
-from pipeline.errors import Damaged, UsageError
-from pipeline.store.manifest import Ingredient
-from pipeline.store.places import Place
+from pipeline.core.errors import Damaged, UsageError
+from pipeline.core.files import DataFile
+from pipeline.core.paths import AnyPath
+from pipeline.core.urls import is_remote, is_web
+from pipeline.store.manifest import Hex, InputRef
 from pipeline.store.records import Record, digest_of, digest_of_file
 
 REMEMBER_FROM_BYTES = 2**25
@@ -20,7 +25,7 @@ class Digest(Record):
     sha256: str
 
 
-def content_digest(path: Path, store_root: Place) -> str:
+def content_digest(path: Path, store_root: AnyPath) -> str:
     try:
         stat = path.stat()
         if stat.st_size < REMEMBER_FROM_BYTES or time.time() - stat.st_ctime < _SETTLED_SECONDS:
@@ -39,7 +44,7 @@ def content_digest(path: Path, store_root: Place) -> str:
     return digest.sha256
 
 
-def data_ingredient(file: DataFile, store_root: Place) -> Ingredient:
+def data_ref(file: DataFile, store_root: AnyPath) -> InputRef:
     """A data file by its content and by how it is read."""
     if file.sha256:
         content: object = file.sha256
@@ -51,4 +56,18 @@ def data_ingredient(file: DataFile, store_root: Place) -> Ingredient:
     else:
         with file.open() as stream:
             content = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
-    return Ingredient(name=file.name, digest=digest_of([content, file.container, file.columns, file.part, file.source]))
+    return InputRef(name=file.name, digest=digest_of([content, file.container, file.columns, file.part, file.source]))
+
+
+class Pin(Record):
+    name: str
+    revision: Hex
+
+
+def pinned(store_root: AnyPath, name: str, newest: Callable[[], str], refresh: bool = False) -> str:
+    path = store_root / "pins" / f"{digest_of(name)[:32]}.json"
+    if refresh:
+        Pin(name=name, revision=newest()).replace(path)
+    while not (pin := Pin.read(path)):
+        Pin(name=name, revision=newest()).create(path)
+    return pin.revision

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from pipeline.store.manifest import Ingredient, Origin
-from pipeline.store.results import evaluated
+from pipeline.store.manifest import InputRef, Origin
+from pipeline.store.results import stored_metrics
 from pipeline.store.snapshot import Snapshot
 from pipeline.store.store import Store
 
@@ -18,7 +18,7 @@ def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:
     manifest, origin = snapshot.manifest, snapshot.manifest.origin
     inputs = {}
     for role, ingredient in origin.inputs.items():
-        if earlier := store.ingredient(ingredient):
+        if earlier := store.open_input(ingredient):
             inputs[role] = lineage(ingredient.name, earlier, store)
         else:
             inputs[role] = {"name": ingredient.name, "digest": ingredient.digest}
@@ -36,7 +36,7 @@ def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:
         "step": manifest.step,
         "settings": details.get("settings", origin.settings),
         "data": [{"name": file.name, "digest": file.digest} for file in origin.data],
-        "metrics": manifest.metrics | evaluated(store.root, manifest.digest),
+        "metrics": manifest.metrics | stored_metrics(store.root, manifest.digest),
         **{key: details[key] for key in _DETAILS if key in details},
         "inputs": inputs,
     }
@@ -71,12 +71,12 @@ def leaves(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]
             yield prefix + key, value if isinstance(value, str) else json.dumps(value)
 
 
-def _name(ingredient: Ingredient | None) -> str:
+def _name(ingredient: InputRef | None) -> str:
     return ingredient.name if ingredient else "none"
 
 
-def _data_change(old: list[Ingredient], new: list[Ingredient]) -> str:
-    def only_in(files: list[Ingredient], others: list[Ingredient]) -> set[str]:
+def _data_change(old: list[InputRef], new: list[InputRef]) -> str:
+    def only_in(files: list[InputRef], others: list[InputRef]) -> set[str]:
         digests = {file.digest for file in others}
         return {PurePosixPath(file.name).name for file in files if file.digest not in digests}
 

@@ -1,6 +1,7 @@
 """What an artifact or a checkpoint holds, and what made it."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
@@ -24,7 +25,7 @@ def _inside(name: str) -> str:
     return name
 
 
-class Ingredient(Record):
+class InputRef(Record):
     """A data file or an earlier result. The digest identifies it, and the name is for people."""
 
     name: str
@@ -40,8 +41,8 @@ class Origin(Record):
     revision: int
     seed: int
     settings: dict[str, Any]  # Without those at their default, so that adding a setting leaves old results valid.
-    data: list[Ingredient]
-    inputs: dict[str, Ingredient]
+    data: list[InputRef]
+    inputs: dict[str, InputRef]
 
     def fingerprint(self, without: Iterable[str] = ()) -> str:
         settings = {key: value for key, value in self.settings.items() if key not in without}
@@ -71,3 +72,11 @@ class Manifest(Record):
     def digest(self) -> str:
         """Identifies the content. The history is left out, as it holds timings."""
         return digest_of({name: file.sha256 for name, file in self.files.items() if name != HISTORY})
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a stage adds to its artifact's manifest."""
+
+    metrics: Metrics = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from pipeline.errors import UsageError, suggest
+from pipeline.core.errors import UsageError, suggest
+from pipeline.core.paths import AnyPath, sorted_glob
 from pipeline.store.manifest import Hex
-from pipeline.store.places import Place, listed
 from pipeline.store.records import Record
 from pipeline.store.snapshot import Snapshot
 
@@ -18,7 +18,7 @@ _VERSION = re.compile(r"v([0-9]+)")
 
 
 @dataclass(frozen=True)
-class Reference:
+class ArtifactRef:
     name: str
     stage: str
     label: str | None = None
@@ -59,13 +59,13 @@ def check_tag(tag: str) -> None:
 
 
 @dataclass(frozen=True)
-class Series:
+class VersionIndex:
     """The numbered versions of one stage of one recipe."""
 
-    root: Place
+    root: AnyPath
 
-    def reference(self, number: int) -> Reference:
-        return Reference(self.root.parent.name, self.root.name, f"v{number}")
+    def reference(self, number: int) -> ArtifactRef:
+        return ArtifactRef(self.root.parent.name, self.root.name, f"v{number}")
 
     def numbers(self) -> list[int]:
         return sorted(int(path.stem[1:]) for path in self.root.glob("v[0-9]*.json"))
@@ -74,7 +74,7 @@ class Series:
         return Version.read(self.root / f"v{number}.json")
 
     def tags(self) -> dict[str, int]:
-        return {path.stem: tag.version for path in listed(self.root, "tags/*.json") if (tag := Tag.read(path))}
+        return {path.stem: tag.version for path in sorted_glob(self.root, "tags/*.json") if (tag := Tag.read(path))}
 
     def find(self, artifact: Snapshot) -> int | None:
         wanted = Version(fingerprint=artifact.fingerprint, digest=artifact.manifest.digest)

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from pipeline.errors import Damaged, UsageError
-from pipeline.store.places import Place, create, replace
+from pipeline.core.errors import Damaged, UsageError
+from pipeline.core.paths import AnyPath, create, replace
 
 FORMAT = 1
 
@@ -27,7 +27,7 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     @classmethod
-    def read(cls, path: Place) -> Self | None:
+    def read(cls, path: AnyPath) -> Self | None:
         """The record at `path`, or None if there is none."""
         try:
             envelope = json.loads(path.read_bytes())
@@ -44,11 +44,11 @@ class Record(BaseModel):
         except (ValueError, KeyError, TypeError, ValidationError) as error:
             raise Damaged(f"{path} is damaged: it is not a valid record.") from error
 
-    def create(self, path: Place) -> bool:
+    def create(self, path: AnyPath) -> bool:
         """Write the record durably unless another is there."""
         return create(path, self._enveloped())
 
-    def replace(self, path: Place) -> None:
+    def replace(self, path: AnyPath) -> None:
         replace(path, self._enveloped())
 
     def _enveloped(self) -> bytes:

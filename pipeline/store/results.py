@@ -5,30 +5,30 @@ from typing import Any
 
 from pydantic import Field
 
-from pipeline.errors import Damaged
+from pipeline.core.errors import Damaged
+from pipeline.core.paths import AnyPath, modified, sorted_glob
 from pipeline.store.manifest import Metrics
-from pipeline.store.places import Place, listed, modified
 from pipeline.store.records import Record
 
 
-class Result(Record):
+class EvalResult(Record):
     metrics: Metrics
     account: dict[str, Any] = Field(default_factory=dict)
     replies: list[str] = Field(default_factory=list)
 
 
-def result_path(store_root: Place, model_digest: str, evaluation_key: str) -> Place:
+def result_path(store_root: AnyPath, model_digest: str, evaluation_key: str) -> AnyPath:
     return store_root / "results" / model_digest[:32] / f"{evaluation_key}.json"
 
 
-def stored_result(path: Place) -> Result | None:
+def stored_result(path: AnyPath) -> EvalResult | None:
     """A damaged one is simply measured again."""
     with suppress(Damaged):
-        return Result.read(path)
+        return EvalResult.read(path)
     return None
 
 
-def evaluated(store_root: Place, model_digest: str) -> Metrics:
+def stored_metrics(store_root: AnyPath, model_digest: str) -> Metrics:
     """All that has been measured of a model. Where a metric was taken on several sets of data, the latest."""
-    paths = sorted(listed(result_path(store_root, model_digest, "any").parent, "*.json"), key=modified)
+    paths = sorted(sorted_glob(result_path(store_root, model_digest, "any").parent, "*.json"), key=modified)
     return {key: value for path in paths if (result := stored_result(path)) for key, value in result.metrics.items()}

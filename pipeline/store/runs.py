@@ -6,7 +6,7 @@ import threading
 import time
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
@@ -15,9 +15,9 @@ from typing import Any, Literal, Self
 import psutil
 from pydantic import Field
 
-from pipeline.errors import Damaged
-from pipeline.store.manifest import Hex, Ingredient, Metrics
-from pipeline.store.places import Place, remove, replace, working_copy
+from pipeline.core.errors import Damaged
+from pipeline.core.paths import AnyPath, local_staging, remove, replace
+from pipeline.store.manifest import Hex, InputRef, Metrics
 from pipeline.store.records import Record
 
 RunState = Literal["running", "succeeded", "failed", "gated", "stopped"]
@@ -47,14 +47,14 @@ def _birth(pid: int) -> float | None:
 
 
 @lru_cache(maxsize=1)
-def _existed(place: Place, period: float) -> bool:
+def _existed(place: AnyPath, period: float) -> bool:
     return place.exists()
 
 
-class Header(Record):
+class RunHeader(Record):
     recipe: dict[str, Any]  # With overrides applied and paths made absolute, so that `resume` needs no file.
     stages: list[str]
-    outside: list[Ingredient] = Field(default_factory=list)  # What it takes from the store, which `gc` must leave.
+    outside: list[InputRef] = Field(default_factory=list)  # What it takes from the store, which `gc` must leave.
     versions: dict[str, str] = Field(default_factory=dict)  # What names such as `other/sft` meant, for `resume`.
     until: str | None = None
     tag: str | None = None
@@ -65,7 +65,7 @@ class Header(Record):
     birth: float | None = Field(default_factory=lambda: _birth(os.getpid()))
 
 
-class Pulse(Record):
+class Heartbeat(Record):
     state: RunState = "running"
     error: str | None = None
     time: float = Field(default_factory=time.time)
@@ -100,13 +100,13 @@ class RunStatus(Record):
 
 @dataclass(frozen=True)
 class Run:
-    root: Place
+    root: AnyPath
 
     @classmethod
-    def begin(cls, folder: Place, header: Header) -> Self:
+    def begin(cls, folder: AnyPath, header: RunHeader) -> Self:
         run = cls(folder / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:4]}")
         run.logs.mkdir(parents=True)
-        run.beat()
+        run.write_heartbeat()
         header.create(run.root / "run.json")
         return run
 
@@ -121,42 +121,42 @@ class Run:
     @property
     def logs(self) -> Path:
         """On this machine."""
-        return working_copy(self.root / "logs")
+        return local_staging(self.root / "logs")
 
     @property
     def poll_seconds(self) -> float:
         """Between two reports, or two looks at them. Each request to an object store takes time, and is paid for."""
         return 0.25 if isinstance(self.root, Path) else 3.0
 
-    def header(self) -> Header:
-        if header := Header.read(self.root / "run.json"):
+    def header(self) -> RunHeader:
+        if header := RunHeader.read(self.root / "run.json"):
             return header
         raise Damaged(f"{self.root / 'run.json'} is missing.")
 
-    def beat(self, state: RunState = "running", error: str | None = None) -> None:
-        Pulse(state=state, error=error).replace(self.root / "pulse.json")
+    def write_heartbeat(self, state: RunState = "running", error: str | None = None) -> None:
+        Heartbeat(state=state, error=error).replace(self.root / "pulse.json")
 
-    def pulse(self) -> Pulse:
+    def heartbeat(self) -> Heartbeat:
         """The run's state as last written, corrected if the writer has since died."""
-        dead = Pulse(state="failed", error="The run was killed, or lost its machine. Run it again to resume.")
+        dead = Heartbeat(state="failed", error="The run was killed, or lost its machine. Run it again to resume.")
         try:
-            pulse, header = Pulse.read(self.root / "pulse.json"), self.header()
+            heartbeat, header = Heartbeat.read(self.root / "pulse.json"), self.header()
         except Damaged:  # Progress is not flushed to disk, so a power cut may tear it.
             return dead
-        if pulse is None or pulse.state != "running":
-            return pulse or dead
+        if heartbeat is None or heartbeat.state != "running":
+            return heartbeat or dead
         if header.machine == _machine():
             birth = _birth(header.pid)
             if birth is None or header.birth is None or abs(birth - header.birth) > 1.5:
                 return dead
-        return pulse if time.time() - pulse.time < SILENCE_SECONDS else dead
+        return heartbeat if time.time() - heartbeat.time < SILENCE_SECONDS else dead
 
     def stage(self, name: str) -> StageStatus:
         with suppress(Damaged):
             return StageStatus.read(self.root / "stages" / f"{name}.json") or StageStatus()
         return StageStatus()
 
-    def journal(self, stage: str) -> Place:
+    def metrics_log(self, stage: str) -> AnyPath:
         """A line of JSON for each step so far."""
         return self.root / "stages" / f"{stage}.jsonl"
 
@@ -168,23 +168,47 @@ class Run:
         if notice not in (notices := self.stage(stage).notices):
             self.report(stage, notices=[*notices, notice])
 
-    def ask_to_stop(self) -> None:
+    def request_stop(self) -> None:
         replace(self.root / "stop", b"")
 
-    def go_on(self) -> None:
+    def clear_stop_request(self) -> None:
         remove(self.root / "stop")
         _existed.cache_clear()
 
-    def asked_to_stop(self) -> bool:
+    def stop_requested(self) -> bool:
         stop = self.root / "stop"
         return stop.exists() if isinstance(stop, Path) else _existed(stop, time.monotonic() // self.poll_seconds)
 
-    def status(self, pulse: Pulse | None = None) -> RunStatus:
-        pulse = pulse or self.pulse()
+    def status(self, heartbeat: Heartbeat | None = None) -> RunStatus:
+        heartbeat = heartbeat or self.heartbeat()
         stages = {name: self.stage(name) for name in self.header().stages}
-        if pulse.state in ("failed", "stopped"):
+        if heartbeat.state in ("failed", "stopped"):
             for name, stage in stages.items():
                 if stage.state == "running":
-                    stages[name] = stage.model_copy(update={"state": pulse.state})
+                    stages[name] = stage.model_copy(update={"state": heartbeat.state})
         logs = str(self.root / "logs")
-        return RunStatus(name=self.name, run=self.id, state=pulse.state, error=pulse.error, logs=logs, stages=stages)
+        return RunStatus(
+            name=self.name, run=self.id, state=heartbeat.state, error=heartbeat.error, logs=logs, stages=stages
+        )
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How one stage of a run reports to the supervisor, and learns that it should stop."""
+
+    run: Run
+    stage: str
+    began: float = field(default_factory=time.time)
+
+    @property
+    def seconds(self) -> float:
+        return time.time() - self.began
+
+    def report(self, **changes: Any) -> None:
+        self.run.report(self.stage, seconds=self.seconds, **changes)
+
+    def notify(self, notice: str) -> None:
+        self.run.notify(self.stage, notice)
+
+    def stop_requested(self) -> bool:
+        return self.run.stop_requested()

@@ -5,26 +5,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from pipeline.errors import Damaged
+from pipeline.core.errors import Damaged
+from pipeline.core.paths import AnyPath, RemotePath, sizes
 from pipeline.store.cache import Cached, folder_for
 from pipeline.store.manifest import Manifest
-from pipeline.store.places import Place, sizes
 from pipeline.store.records import digest_of_file
-from pipeline.store.remote import RemotePath
 
 
 @dataclass(frozen=True)
 class Snapshot:
     manifest: Manifest
-    location: Place  # Of the manifest.
-    files_root: Place
+    location: AnyPath  # Of the manifest.
+    files_root: AnyPath
 
     @property
     def fingerprint(self) -> str:
         return self.files_root.parent.name
 
     @property
-    def place(self) -> Place:
+    def place(self) -> AnyPath:
         return self.files_root / self.manifest.prefix
 
     @property
@@ -85,7 +84,7 @@ class Snapshot:
         return place if isinstance(place, Path) else Cached(place, file.prefix, name, file.size, file.sha256)
 
 
-def refuse_damaged(name: str, faults: list[str]) -> None:
+def raise_if_damaged(name: str, faults: list[str]) -> None:
     if faults:
         raise Damaged(
             f"{name} is damaged: {'; '.join(faults[:3])}. "

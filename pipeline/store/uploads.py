@@ -9,21 +9,21 @@ from typing import Annotated
 
 from pydantic import Field
 
-from pipeline.data.files import Container, DataFile, is_remote
-from pipeline.errors import UsageError
+from pipeline.core.errors import UsageError
+from pipeline.core.files import Container, DataFile
+from pipeline.core.paths import AnyPath, RemotePath, any_path, remove, sizes, sync
+from pipeline.core.urls import is_remote
 from pipeline.store.cache import Cached, folder_for
 from pipeline.store.digests import content_digest
 from pipeline.store.manifest import Hex
-from pipeline.store.places import Place, place_at, remove, sizes, sync
 from pipeline.store.records import Record, digest_of
-from pipeline.store.remote import RemotePath
 
 LISTING = ".upload.json"
 
 _UPLOADED_FOLDER = re.compile(r"(.*/uploads)/([0-9a-f]{64})(?:/([^/]+))?")
 
 
-class Entry(Record):
+class UploadedFile(Record):
     folder: Hex
     name: Annotated[str, Field(pattern=r"^[^/]*[^/.][^/]*$")]
     size: int
@@ -32,10 +32,10 @@ class Entry(Record):
 
 
 class Listing(Record):
-    entries: list[Entry]
+    entries: list[UploadedFile]
 
 
-def upload_data(files: Sequence[DataFile], store_root: Place) -> str:
+def upload_data(files: Sequence[DataFile], store_root: AnyPath) -> str:
     """Returns what stands for them as a source."""
     entries = []
     for file in files:
@@ -43,7 +43,7 @@ def upload_data(files: Sequence[DataFile], store_root: Place) -> str:
         # Only the end of its name bears on how it is read.
         there = (name.rpartition("/")[2] for name in sizes(store_root / "uploads" / digest))
         name = next((name for name in there if Path(name).suffix == path.suffix), _plain(path.name))
-        entries.append(Entry(folder=digest, name=name, size=file.size, sha256=digest, container=file.container))
+        entries.append(UploadedFile(folder=digest, name=name, size=file.size, sha256=digest, container=file.container))
         _put(path, entries[-1], store_root)
     listing = Listing(entries=entries)
     listing.create(place := store_root / "uploads" / (digest_of(listing.model_dump()) + LISTING))
@@ -51,7 +51,7 @@ def upload_data(files: Sequence[DataFile], store_root: Place) -> str:
 
 
 def uploaded_data(source: str) -> list[DataFile]:
-    uploads = (place := place_at(source)).parent
+    uploads = (place := any_path(source)).parent
     return [
         DataFile(str(uploads / each.folder / each.name), each.container, each.size, sha256=each.sha256)
         for each in _read(place).entries
@@ -59,11 +59,13 @@ def uploaded_data(source: str) -> list[DataFile]:
     ]
 
 
-def upload_folder(paths: Sequence[Path], store_root: Place) -> Place:
+def upload_folder(paths: Sequence[Path], store_root: AnyPath) -> AnyPath:
     """Files that must lie together, as a model's do."""
     digests = {path: content_digest(path, store_root) for path in paths}
     folder = digest_of({path.name: digest for path, digest in digests.items()})
-    entries = [Entry(folder=folder, name=path.name, size=path.stat().st_size, sha256=digests[path]) for path in paths]
+    entries = [
+        UploadedFile(folder=folder, name=path.name, size=path.stat().st_size, sha256=digests[path]) for path in paths
+    ]
     for path, entry in zip(paths, entries, strict=True):
         _put(path, entry, store_root)
     Listing(entries=entries).create(store_root / "uploads" / (folder + LISTING))
@@ -82,7 +84,7 @@ def local_copy(location: str) -> Path:
     return folder_for(folder) / (name or "")
 
 
-def _read(place: Place) -> Listing:
+def _read(place: AnyPath) -> Listing:
     if listing := Listing.read(place):
         return listing
     raise UsageError(f"{place} is not in the store. Submit the recipe again")
@@ -93,7 +95,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
 
 
-def _put(path: Path, entry: Entry, store_root: Place) -> None:
+def _put(path: Path, entry: UploadedFile, store_root: AnyPath) -> None:
     place = store_root / "uploads" / entry.folder / entry.name
     if sizes(place).get(str(place)) == entry.size:
         return

@@ -1,4 +1,4 @@
-"""All that the store holds for one fingerprint: the artifact, and the checkpoints and parts on the way to it."""
+"""All that the store holds for one fingerprint: the artifact, its checkpoints and parts, and the lease on making it."""
 
 import uuid
 from collections.abc import Iterable, Iterator
@@ -6,17 +6,23 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-from pipeline.errors import BatonError, Damaged
+from pydantic import Field
+
+from pipeline.core.errors import BatonError, Damaged
+from pipeline.core.paths import AnyPath, RemotePath, local_staging, remove, sync
 from pipeline.store.manifest import File, Manifest
-from pipeline.store.places import Place, remove, sync, working_copy
-from pipeline.store.records import digest_of_file
-from pipeline.store.remote import RemotePath
+from pipeline.store.names import NAME
+from pipeline.store.records import Record, digest_of_file
+from pipeline.store.runs import Run
 from pipeline.store.snapshot import Snapshot
 
 ARTIFACT = "artifact"
 
 _REQUESTS_AT_ONCE = 16
+
+_Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 
 
 def checkpoint_slot(step: int) -> str:
@@ -28,10 +34,10 @@ def part_slot(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Draft:
+class StagingDir:
     """A fresh prefix. Nothing reads its files until a manifest commits them."""
 
-    place: Place
+    place: AnyPath
 
     @property
     def prefix(self) -> str:
@@ -39,7 +45,7 @@ class Draft:
 
     @property
     def folder(self) -> Path:
-        return working_copy(self.place)
+        return local_staging(self.place)
 
     def seal(self, paths: Iterable[Path] | None = None) -> dict[str, File]:
         """Make these files last, or all in the draft, and describe them for a manifest. Read none of them again."""
@@ -63,18 +69,18 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Work:
-    root: Place
+class WorkDir:
+    root: AnyPath
 
     @property
     def fingerprint(self) -> str:
         return self.root.name
 
     @property
-    def files_root(self) -> Place:
+    def files_root(self) -> AnyPath:
         return self.root / "files"
 
-    def location(self, slot: str) -> Place:
+    def location(self, slot: str) -> AnyPath:
         return self.root / f"{slot}.json"
 
     def slots(self) -> list[str]:
@@ -87,32 +93,41 @@ class Work:
         manifest = Manifest.read(self.location(slot))
         return Snapshot(manifest, self.location(slot), self.files_root) if manifest else None
 
+    def intact_part(self, name: str) -> Snapshot | None:
+        """A part that an earlier attempt committed. A damaged one is removed, to be made again."""
+        with suppress(Damaged):
+            part = self.open(part_slot(name))
+            if part is None or not part.faults():
+                return part
+        self.remove(part_slot(name))
+        return None
+
     def checkpoint_steps(self) -> list[int]:
         return sorted(int(path.stem) for path in self.root.glob("checkpoints/[0-9]*.json"))
 
     @contextmanager
-    def draft(self, prefix: str | None = None) -> Iterator[Draft]:
+    def staging(self, prefix: str | None = None) -> Iterator[StagingDir]:
         """A place to write, which is removed if the writing fails. Ranks share one by passing the same prefix."""
-        draft = Draft(self.files_root / (prefix or new_prefix()))
+        staging = StagingDir(self.files_root / (prefix or new_prefix()))
         try:
-            draft.folder.mkdir(parents=True, exist_ok=True)
-            yield draft
+            staging.folder.mkdir(parents=True, exist_ok=True)
+            yield staging
         except BaseException:
-            draft.discard()
+            staging.discard()
             raise
 
     def commit(self, slot: str, manifest: Manifest) -> Snapshot:
         """Make a draft real, unless the slot is taken. Returns whichever the slot holds."""
-        draft = Draft(self.files_root / manifest.prefix)
+        staging = StagingDir(self.files_root / manifest.prefix)
         try:
             manifest.create(self.location(slot))
         finally:
             # Even after an error, the slot alone says whether the files are needed.
             winner = self.open(slot)
             if winner is None or winner.manifest.prefix != manifest.prefix:
-                draft.discard()
+                staging.discard()
             elif winner.remote:
-                remove(draft.folder)
+                remove(staging.folder)
         if winner is None:
             raise Damaged(f"{self.location(slot)} was removed while it was being committed.")
         return winner
@@ -124,7 +139,7 @@ class Work:
             snapshot = self.open(slot)
         remove(self.location(slot))
         if snapshot:
-            Draft(snapshot.place).discard()
+            StagingDir(snapshot.place).discard()
 
     def remove_parts_outside(self, artifact: Snapshot) -> None:
         used = {file.prefix for file in artifact.manifest.files.values()}
@@ -140,3 +155,39 @@ class Work:
 
 def new_prefix() -> str:
     return uuid.uuid4().hex[:16]
+
+
+class Lease(Record):
+    """Says which run is making the artifact, for as long as that run lives. A successor writes the next number.
+
+    A lease only saves work. It is the create-only commit that keeps the store right.
+    """
+
+    name: _Name
+    run: _Name
+
+
+def _last_number(work: WorkDir) -> int:
+    return max((int(path.stem) for path in work.root.glob("leases/[0-9]*.json")), default=0)
+
+
+def _live_holder(work: WorkDir, number: int) -> Run | None:
+    with suppress(Damaged):
+        if lease := Lease.read(work.root / "leases" / f"{number}.json"):
+            run = Run(work.root.parent.parent / "runs" / lease.name / lease.run)
+            return run if run.heartbeat().state == "running" else None
+    return None
+
+
+def lease_holder(work: WorkDir) -> Run | None:
+    return _live_holder(work, _last_number(work))
+
+
+def claim_lease(work: WorkDir, run: Run) -> Run:
+    """Take the lease unless a live run has it. Returns the holder."""
+    while True:
+        number = _last_number(work)
+        if current := _live_holder(work, number):
+            return current
+        if Lease(name=run.name, run=run.id).create(work.root / "leases" / f"{number + 1}.json"):
+            return run

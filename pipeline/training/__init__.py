@@ -1,1 +1,1 @@
-"""The one training loop, and the engines under it."""
+"""The training loop, and the engines, optimizer, checkpoints and loggers under it."""

@@ -1,37 +1,42 @@
-"""Committing the learners to the store, and finding the checkpoint to go on from."""
+"""Saving checkpoints and the artifact, and finding the checkpoint to resume from.
+
+Saving has two halves. `_stage` copies the state to host memory while training waits. `_commit` writes the files and
+commits their manifest to the store, which for a checkpoint happens on a background thread.
+"""
 
 import json
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
+from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from pipeline.errors import Damaged
-from pipeline.provenance import environment
-from pipeline.recipe.stage import TrainingSettings
-from pipeline.recipe.values import seconds_in
-from pipeline.store import Store
-from pipeline.store.manifest import BEST_STEP, HISTORY, Manifest, Metrics, Origin
-from pipeline.store.places import remove
+from pipeline.config.stage import TrainingConfig
+from pipeline.config.values import seconds_in
+from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import Damaged
+from pipeline.core.hardware import environment
+from pipeline.core.paths import remove
+from pipeline.store.manifest import BEST_STEP, HISTORY, Manifest, Metrics, Summary
 from pipeline.store.snapshot import Snapshot
-from pipeline.store.work import ARTIFACT, Work, checkpoint_slot, new_prefix
+from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot, new_prefix
 from pipeline.training import state
-from pipeline.training.background import Background
-from pipeline.training.learner import MAIN, Workbench, folder_of
-from pipeline.world import World
+from pipeline.training.context import StageRun
+from pipeline.training.learner import MAIN, Learner, subfolder
+from pipeline.training.task import Task
 
 DEFAULT_SECONDS = 300
 MAX_OVERHEAD = 0.05
-# How many files a rank may hold in memory for writing later. Any more it writes while the training waits.
-_HELD_FILES = 8
+# How many files a rank may hold in memory for the background thread. It writes any more while training waits.
+_MAX_FILES_IN_MEMORY = 8
 
 
-class Cadence:
+class CheckpointTimer:
     """When the next checkpoint is due."""
 
     def __init__(self, every: int | str | None, clock: Callable[[], float] = time.monotonic) -> None:
@@ -48,12 +53,45 @@ class Cadence:
         self._last, self._cost = self._clock(), cost
 
 
-def faults_of(snapshot: Snapshot, world: World) -> list[str]:
-    """Check every checksum, with the ranks sharing the reading. A remote corpus's are checked as it is fetched."""
+class BackgroundThread:
+    """One job at a time.
+
+    Not an executor, whose thread would keep a failed worker from exiting while it waits for a dead peer.
+    """
+
+    def __init__(self) -> None:
+        self._pending: Future[None] | None = None
+
+    def start(self, work: Callable[[], None]) -> None:
+        self.wait()
+        pending = self._pending = Future()
+
+        def run() -> None:
+            try:
+                work()
+                pending.set_result(None)
+            except BaseException as error:
+                pending.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def check(self) -> None:
+        """Raise the work's error, if it has failed by now."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self, seconds: float | None = None) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result(seconds)
+
+
+def verify_checksums(snapshot: Snapshot, pg: ProcessGroup) -> list[str]:
+    """Its faults, with the ranks sharing the reading. A remote corpus's shards are checked as they are fetched."""
     if snapshot.remote and snapshot.manifest.product == "tokens":
-        return world.decide(lambda: snapshot.faults(checksums=False))
-    shares = world.gather(snapshot.faults(world.share(sorted(snapshot.manifest.files))))
-    return [fault for share in shares for fault in share]
+        return pg.broadcast(lambda: snapshot.faults(checksums=False))
+    by_rank = pg.all_gather(snapshot.faults(pg.shard(sorted(snapshot.manifest.files))))
+    return [fault for faults in by_rank for fault in faults]
 
 
 def read_history(checkpoint: Snapshot | None) -> list[Metrics]:
@@ -61,164 +99,166 @@ def read_history(checkpoint: Snapshot | None) -> list[Metrics]:
 
 
 @dataclass(frozen=True)
-class Checkpoints:
-    store: Store
-    origin: Origin
-    settings: TrainingSettings
-    world: World
-    background: Background = field(default_factory=Background)
+class _Staged:
+    """One rank's part of a checkpoint or an artifact. It no longer depends on the learners."""
 
-    @property
-    def work(self) -> Work:
-        return self.store.work(self.origin.fingerprint())
+    slot: str
+    manifest: Manifest  # Without its files.
+    history: list[Metrics]
+    written: list[Path]
+    in_memory: list[tuple[Path, dict[str, Tensor]]]
+    pg: ProcessGroup
 
-    @property
-    def _trunk(self) -> str:
-        """What this run has in common with any that differs from it in length alone."""
-        return self.origin.fingerprint(without=self.settings.lengths)
 
-    def latest(self, shared_until: int, warn: Callable[[str], None]) -> Snapshot | None:
-        """The last whole checkpoint: this run's own, or one that a shorter run took by step `shared_until`."""
-        for work, slot in self.world.decide(lambda: self._candidates(shared_until)):
-            checkpoint, faults = self.world.decide(lambda: _try_open(work, slot))  # noqa: B023
-            faults = faults_of(checkpoint, self.world) if checkpoint else faults
+class Checkpointer:
+    def __init__(self, run: StageRun, pg: ProcessGroup) -> None:
+        assert isinstance(run.stage.config, TrainingConfig)
+        self._run, self._config, self._pg = run, run.stage.config, pg
+        self._work, self._progress = run.work, run.progress
+        # What this run has in common with any that differs from it in length alone.
+        self._trunk = run.origin.fingerprint(without=self._config.lengths)
+        self.background = BackgroundThread()
+
+    def latest(self, shared_steps: int) -> Snapshot | None:
+        """The last intact checkpoint: this run's own, or one that a shorter run saved within `shared_steps`."""
+        for work, step in self._pg.broadcast(lambda: self._candidates(shared_steps)):
+            checkpoint, faults = self._open_verified(work, step)
             if checkpoint and not faults:
                 return checkpoint
-            if faults and self.world.leads:
-                step = int(slot.rpartition("/")[2])
-                warn(f"The checkpoint at step {step} is damaged, so an earlier one is used: {faults[0]}")
+            if faults and self._pg.is_main:
+                self._progress.notify(
+                    f"The checkpoint at step {step} is damaged, so an earlier one is used: {faults[0]}"
+                )
                 # Frees the slot for when training gets there again. The files stay until `gc`.
-                remove(work.location(slot))
+                remove(work.location(checkpoint_slot(step)))
         return None
 
-    def _candidates(self, shared_until: int) -> list[tuple[Work, str]]:
-        own = [(step, True, self.work) for step in self.work.checkpoint_steps()]
-        shared = [(step, False, work) for work, step in self._trunks() if step <= shared_until] if shared_until else []
-        ranked = sorted(own + shared, key=lambda candidate: candidate[:2], reverse=True)
-        return [(work, checkpoint_slot(step)) for step, _, work in ranked]
+    def save(self, task: Task, history: Sequence[Metrics], trunk: bool) -> None:
+        """Checkpoint all that the next step depends on. It is written and committed while training goes on."""
+        self.background.wait()
+        updates = {learner.name: learner.engine.optimizer.updates for learner in task.learners}
+        details: dict[str, Any] = {"updates": updates, "task": task.state_dict()}
+        if best := next((int(step[BEST_STEP]) for step in reversed(history) if BEST_STEP in step), 0):
+            details[BEST_STEP] = best
+        summary = Summary(history[-1], details)
+        staged = self._stage(checkpoint_slot(len(history)), task, history, summary, self._trunk if trunk else None)
 
-    def _trunks(self) -> Iterator[tuple[Work, int]]:
-        for work in self.store.works():
-            for step in work.checkpoint_steps() if work != self.work else ():
-                checkpoint, _ = _try_open(work, checkpoint_slot(step))
+        def commit() -> None:
+            self._commit(staged)
+            if self._pg.is_main:
+                self._prune(keep=best)
+                self._progress.report(checkpoint_step=len(staged.history))
+
+        self.background.start(commit)
+
+    def save_artifact(self, task: Task, history: Sequence[Metrics], summary: Summary) -> Snapshot:
+        """The main learner's weights alone."""
+        self.background.wait()
+        return self._commit(self._stage(ARTIFACT, task, history, summary))
+
+    def load_best(self, learner: Learner, best_steps: Sequence[int], current: int) -> int:
+        """Load the weights of the first of these steps whose checkpoint is intact, and return that step."""
+        self.background.wait()
+        chosen = current
+        for step in best_steps[: best_steps.index(current)]:
+            checkpoint, faults = self._open_verified(self._work, step)
+            if checkpoint and not faults:
+                folder = checkpoint.folder_with(lambda name: state.OPTIMIZER not in name)
+                state.load_weights(learner.engine, learner.engine.spec.restored(folder))
+                chosen = step
+                break
+        if self._pg.is_main:
+            lost = (
+                ""
+                if chosen == best_steps[0]
+                else f" that is intact, as that of step {best_steps[0]} is damaged or gone"
+            )
+            self._progress.notify(f"Keeping the checkpoint of step {chosen}, the best by `{self._config.best}`{lost}.")
+        return chosen
+
+    def _candidates(self, shared_steps: int) -> list[tuple[WorkDir, int]]:
+        """The latest first, and at equal steps this run's own."""
+        own = [(self._work, step) for step in self._work.checkpoint_steps()]
+        shared = [(work, step) for work, step in self._trunks() if step <= shared_steps] if shared_steps else []
+        return sorted(own + shared, key=lambda candidate: -candidate[1])
+
+    def _trunks(self) -> Iterator[tuple[WorkDir, int]]:
+        for work in self._run.store.works():
+            for step in work.checkpoint_steps() if work != self._work else ():
+                checkpoint, _ = _try_open(work, step)
                 if checkpoint and checkpoint.manifest.trunk == self._trunk:
                     yield work, step
 
-    def save(
-        self,
-        bench: Workbench,
-        history: list[Metrics],
-        task_state: dict[str, Any],
-        trunk: bool,
-        then: Callable[[], None],
-    ) -> None:
-        """Copy all that the next step depends on. It is written behind the training, and the leader calls `then`."""
-        self.background.wait()
-        updates = {name: learner.engine.optimizer.updates for name, learner in bench.learners.items()}
-        details: dict[str, Any]
-        details, slot = {"updates": updates, "task": task_state}, checkpoint_slot(len(history))
-        best = next((int(step[BEST_STEP]) for step in reversed(history) if BEST_STEP in step), 0)
-        details |= {BEST_STEP: best} if best else {}
-        commit = self._copy(slot, bench, history, details, metrics=history[-1], trunk=self._trunk if trunk else None)
+    def _open_verified(self, work: WorkDir, step: int) -> tuple[Snapshot | None, list[str]]:
+        checkpoint, faults = self._pg.broadcast(lambda: _try_open(work, step))
+        return checkpoint, verify_checksums(checkpoint, self._pg) if checkpoint else faults
 
-        def behind() -> None:
-            commit()
-            if self.world.leads:
-                self._prune(keep=checkpoint_slot(best))
-                then()
+    def _stage(
+        self, slot: str, task: Task, history: Sequence[Metrics], summary: Summary, trunk: str | None = None
+    ) -> _Staged:
+        background_pg = self._pg.for_background_thread()
+        with self._work.staging(self._pg.broadcast(new_prefix)) as staging:
+            files, in_memory = [], []
+            for learner in task.learners[:1] if slot == ARTIFACT else task.learners:
+                folder = staging.folder / subfolder(learner.name)
+                files += state.weight_files(learner.engine, folder, usable=learner.name == MAIN)
+                files += [] if slot == ARTIFACT else state.optimizer_files(learner.engine, folder)
+            # Rank 0 has written the config and the tokenizer. Other ranks may already be writing tensors beside them.
+            there = staging.folder.rglob("*") if self._pg.is_main else ()
+            written = [path for path in there if path.is_file() and path.suffix != ".safetensors"]
+            for file in state.assemble(files, self._pg):
+                in_memory.append(file)
+                if len(in_memory) > _MAX_FILES_IN_MEMORY:
+                    written.append(state.write(*in_memory.pop(0)))
+        manifest = Manifest(
+            origin=self._run.origin,
+            product=self._config.product,
+            prefix=staging.prefix,
+            files={},
+            step=len(history),
+            trunk=trunk,
+            metrics=summary.metrics,
+            details=summary.details | self._provenance(task),
+        )
+        return _Staged(slot, manifest, list(history), written, in_memory, background_pg)
 
-        self.background.start(behind)
+    def _commit(self, staged: _Staged) -> Snapshot:
+        """Every rank writes and checksums its files. Rank 0 then commits the checkpoint by creating its manifest."""
+        written = list(staged.written)
+        with self._work.staging(staged.manifest.prefix) as staging:
+            while staged.in_memory:
+                written.append(state.write(*staged.in_memory.pop(0)))
+            if staged.pg.is_main:
+                (staging.folder / HISTORY).write_text("".join(json.dumps(step) + "\n" for step in staged.history))
+                written.append(staging.folder / HISTORY)
+            files = {name: file for own in staged.pg.all_gather(staging.seal(written)) for name, file in own.items()}
+        manifest = staged.manifest.model_copy(update={"files": dict(sorted(files.items()))})
+        return staged.pg.broadcast(lambda: self._work.commit(staged.slot, manifest))
 
-    def go_back(self, bench: Workbench, ranking: Sequence[int], now: int, tell: Callable[[str], None]) -> int:
-        """Give the main learner the weights of the first of these steps that can be had, and return which it is."""
-        self.background.wait()
-        engine, chosen = bench.learners[MAIN].engine, now
-        for step in ranking[: ranking.index(now)]:
-            checkpoint, _ = self.world.decide(partial(_try_open, self.work, checkpoint_slot(step)))
-            if checkpoint and not faults_of(checkpoint, self.world):
-                folder = checkpoint.folder_with(lambda name: state.OPTIMIZER not in name)
-                state.load_weights(engine, engine.blueprint.restored(folder))
-                chosen = step
-                break
-        if self.world.leads:
-            lost = "" if chosen == ranking[0] else f" that is whole, as that of step {ranking[0]} is damaged or gone"
-            tell(f"Handing on the checkpoint of step {chosen}, the best by `{self.settings.best}`{lost}.")
-        return chosen
-
-    def hand_on(self, bench: Workbench, history: list[Metrics], metrics: Metrics, details: dict[str, Any]) -> Snapshot:
-        """The artifact: the main learner's weights alone."""
-        self.background.wait()
-        return self._copy(ARTIFACT, bench, history, details, metrics=metrics)()
-
-    def _copy(
-        self, slot: str, bench: Workbench, history: list[Metrics], details: dict[str, Any], **fields: Any
-    ) -> Callable[[], Snapshot]:
-        """Returns the rest of the work, which needs the learners no more, and which any thread may do."""
-        world, steps = self.world.aside(), list(history)
-        details = details | self._circumstances(bench)
-        with self.work.draft(self.world.decide(new_prefix)) as draft:
-            tensors, held, written = [], [], []
-            for name in [MAIN] if slot == ARTIFACT else bench.learners:
-                engine, folder = bench.learners[name].engine, draft.folder / folder_of(name)
-                tensors += state.weight_files(engine, folder, usable=name == MAIN)
-                tensors += [] if slot == ARTIFACT else state.optimizer_files(engine, folder)
-            written += [path for path in draft.folder.rglob("*") if _describes(path)] if world.leads else []
-            for file in state.assemble(tensors, self.world):
-                held.append(file)
-                if len(held) > _HELD_FILES:
-                    written.append(state.write(*held.pop(0)))
-
-        def commit() -> Snapshot:
-            with self.work.draft(draft.prefix):
-                while held:
-                    written.append(state.write(*held.pop(0)))
-                if world.leads:
-                    (draft.folder / HISTORY).write_text("".join(json.dumps(step) + "\n" for step in steps))
-                    written.append(draft.folder / HISTORY)
-                files = {name: file for share in world.gather(draft.seal(written)) for name, file in share.items()}
-            manifest = Manifest(
-                origin=self.origin,
-                product=self.settings.product,
-                prefix=draft.prefix,
-                files=dict(sorted(files.items())),
-                step=len(steps),
-                details=details,
-                **fields,
-            )
-            return world.decide(lambda: self.work.commit(slot, manifest))
-
-        return commit
-
-    def _circumstances(self, bench: Workbench) -> dict[str, Any]:
-        assert bench.setup
-        gpu = torch.cuda.get_device_name(self.world.device) if self.world.device.type == "cuda" else None
+    def _provenance(self, task: Task) -> dict[str, Any]:
+        engine, device = task.learners[0].engine, self._pg.device
         return {
-            "setup": bench.setup.model_dump(),
-            "settings": self.settings.in_full(),
-            "environment": environment(gpu),
-            "parameters": bench.learners[MAIN].engine.blueprint.parameters,
-            **({"account": bench.account.as_json()} if bench.account else {}),
+            "setup": engine.setup.model_dump(),
+            "settings": self._config.in_full(),
+            "environment": environment(torch.cuda.get_device_name(device) if device.type == "cuda" else None),
+            "parameters": engine.spec.parameters,
+            **({"account": task.data_stats.as_json()} if task.data_stats else {}),
         }
 
-    def _prune(self, keep: str) -> None:
-        ordinary = []
-        for slot in map(checkpoint_slot, self.work.checkpoint_steps()):
-            with suppress(Damaged):
-                if (checkpoint := self.work.open(slot)) and not checkpoint.manifest.trunk:
-                    ordinary.append(slot)
-        branch_points = self.store.branch_points()
-        for slot in ordinary[: -self.settings.keep_checkpoints]:
-            if slot != keep and (self.work.fingerprint, slot) not in branch_points:
-                self.work.remove(slot)
+    def _prune(self, keep: int) -> None:
+        prunable = [
+            step
+            for step in self._work.checkpoint_steps()
+            if (checkpoint := _try_open(self._work, step)[0]) and not checkpoint.manifest.trunk
+        ]
+        branch_points = self._run.store.branch_points()
+        for step in prunable[: -self._config.keep_checkpoints]:
+            if step != keep and (self._work.fingerprint, checkpoint_slot(step)) not in branch_points:
+                self._work.remove(checkpoint_slot(step))
 
 
-def _try_open(work: Work, slot: str) -> tuple[Snapshot | None, list[str]]:
+def _try_open(work: WorkDir, step: int) -> tuple[Snapshot | None, list[str]]:
     try:
-        return work.open(slot), []
+        return work.open(checkpoint_slot(step)), []
     except Damaged as error:
         return None, [str(error)]
-
-
-def _describes(path: Path) -> bool:
-    """The config and the tokenizer. Other ranks may already be writing tensors beside them."""
-    return path.is_file() and path.suffix != ".safetensors"

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.models.blueprint import Blueprint
-from pipeline.models.compiling import compile_blocks
-from pipeline.models.networks import Network
-from pipeline.recipe.resources import Resources
-from pipeline.training.optimizer import Partition, PartitionedOptimizer, Piece, parameter_groups
+from pipeline.config.resources import Resources
+from pipeline.core.distributed import ProcessGroup
+from pipeline.models.compile import compile_blocks
+from pipeline.models.model import Model
+from pipeline.models.spec import ModelSpec
+from pipeline.training.optimizer import ParamShard, Partition, PartitionedOptimizer, parameter_groups
 from pipeline.training.setup import Setup
-from pipeline.world import World
 
 
 @dataclass(frozen=True)
-class Rule:
+class OptimizerConfig:
     """How gradients become an update."""
 
     algorithm: str
@@ -26,31 +26,38 @@ class Rule:
 
 
 class Engine(ABC):
-    network: Network
+    model: Model
     optimizer: PartitionedOptimizer
 
-    def __init__(self, blueprint: Blueprint, rule: Rule, setup: Setup, resources: Resources, world: World) -> None:
-        self.blueprint, self.world = blueprint, world
-        self._rule, self._setup, self._resources = rule, setup, resources
-        self.network = self._build().train()
+    def __init__(
+        self, spec: ModelSpec, optimizer: OptimizerConfig, setup: Setup, resources: Resources, pg: ProcessGroup
+    ) -> None:
+        self.spec, self.pg = spec, pg
+        self._optimizer_config, self.setup, self._resources = optimizer, setup, resources
+        self.model = self._build().train()
         if resources.activation_checkpointing:
-            self.network.model.activation_checkpointing_enable({"use_reentrant": False})
+            self.model.hf_model.activation_checkpointing_enable({"use_reentrant": False})
         if setup.compile:
-            compile_blocks(self.network.model)
-        groups = parameter_groups(self.network.model, rule.algorithm, rule.weight_decay)
-        self.optimizer = PartitionedOptimizer(groups, world, setup.dtype)
+            compile_blocks(self.model.hf_model)
+        groups = parameter_groups(self.model.hf_model, optimizer.algorithm, optimizer.weight_decay)
+        self.optimizer = PartitionedOptimizer(groups, pg, setup.dtype)
         self.optimizer.bind(self._partition())
 
-    def _build(self) -> Network:
-        return self.blueprint.build(self._setup.dtype).to(self.world.device)
+    def _build(self) -> Model:
+        return self.spec.build(self.setup.dtype).to(self.pg.device)
 
     @abstractmethod
     def _partition(self) -> list[Partition]:
         """Give the optimizer its fp32 master weights."""
 
-    @abstractmethod
     def __call__(self, *arguments: Any) -> Tensor:
-        """The network's forward pass. Every rank must make as many as the others."""
+        """The model's forward pass. Every rank must make as many as the others."""
+        if not self.model.training:
+            self.model.train()
+        return self._forward(*arguments)
+
+    @abstractmethod
+    def _forward(self, *arguments: Any) -> Tensor: ...
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
@@ -62,15 +69,15 @@ class Engine(ABC):
 
     def assign(self, name: str, value: Tensor) -> None:
         """Set the weights that the network computes with. The master copy is the optimizer's."""
-        self.network.model.get_parameter(name).data.copy_(value)
+        self.model.hf_model.get_parameter(name).data.copy_(value)
 
-    def whole(self, name: str) -> Tensor:
+    def full_parameter(self, name: str) -> Tensor:
         """A copy of the weights that the network computes with."""
-        return self.network.model.get_parameter(name).data.to(torch.float32, copy=True)
+        return self.model.hf_model.get_parameter(name).data.to(torch.float32, copy=True)
 
     def unsharded(self) -> Any:
         """The network as it stands, whole on this rank, for work in which ranks do not keep in step."""
-        return self.network.eval()  # In training, layers whose activations are checkpointed ignore their cache.
+        return self.model.eval()  # In training, layers whose activations are checkpointed ignore their cache.
 
     def close(self) -> None:  # noqa: B027
         """Let go of what outlives the engine otherwise."""
@@ -78,22 +85,22 @@ class Engine(ABC):
 
 class TorchEngine(Engine):
     def _partition(self) -> list[Partition]:
-        names = {parameter: name for name, parameter in self.network.model.named_parameters()}
+        names = {parameter: name for name, parameter in self.model.hf_model.named_parameters()}
         self._groups = [group["params"] for group in self.optimizer.param_groups]
         partitions = []
         for index, parameters in enumerate(self._groups):
             flat = torch.cat([parameter.detach().flatten().float() for parameter in parameters])
             pieces, offset = [], 0
             for parameter in parameters:
-                pieces.append(Piece(names[parameter], parameter.shape, 0, offset, parameter.numel()))
+                pieces.append(ParamShard(names[parameter], parameter.shape, 0, offset, parameter.numel()))
                 offset += parameter.numel()
             self.optimizer.param_groups[index]["params"] = [flat]
             partitions.append(Partition(flat, pieces, index))
         self._partitions = partitions
         return partitions
 
-    def __call__(self, *arguments: Any) -> Tensor:
-        return self.network(*arguments)
+    def _forward(self, *arguments: Any) -> Tensor:
+        return self.model(*arguments)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -102,8 +109,10 @@ class TorchEngine(Engine):
         for partition, parameters in zip(self._partitions, self._groups, strict=True):
             gradients = (torch.zeros_like(each) if each.grad is None else each.grad for each in parameters)
             partition.flat.grad = torch.cat([gradient.flatten() for gradient in gradients]).float()
-        self.network.zero_grad()
-        norm = torch.nn.utils.clip_grad_norm_([each.flat for each in self._partitions], self._rule.max_grad_norm)
+        self.model.zero_grad()
+        norm = torch.nn.utils.clip_grad_norm_(
+            [each.flat for each in self._partitions], self._optimizer_config.max_grad_norm
+        )
         self.optimizer.step()
         self.optimizer.zero_grad()
         for partition, parameters in zip(self._partitions, self._groups, strict=True):

@@ -1,197 +1,134 @@
-"""The one training loop. It is a plain function of rank and world size."""
+"""The training loop, which every training stage shares. It needs a process group, and knows nothing of Ray."""
 
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Protocol
+from dataclasses import replace
 
 import torch
 
-from pipeline.errors import BatonError, Stopped
-from pipeline.store.manifest import BEST_STEP, Metrics
+from pipeline.config.stage import TrainingConfig
+from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import BatonError, Stopped
+from pipeline.store.manifest import BEST_STEP, Metrics, Summary
 from pipeline.store.snapshot import Snapshot
-from pipeline.training.checkpoints import Cadence, Checkpoints, read_history
-from pipeline.training.examining import Examiner
-from pipeline.training.learner import MAIN, Workbench
-from pipeline.training.schedule import Schedule
+from pipeline.training.checkpoints import Checkpointer, CheckpointTimer, read_history
+from pipeline.training.context import StageRun
+from pipeline.training.evaluator import Evaluator
+from pipeline.training.loggers import MetricLoggers
 from pipeline.training.state import NotFinite
-from pipeline.training.utilisation import gpu_metrics
+from pipeline.training.task import Task
+from pipeline.training.throughput import Throughput, gpu_metrics
 
-# Metrics that count a step's work, and so have a rate.
-_WORK = ("tokens", "examples", "episodes")
-# Left out of the rates, as they pay for allocating and compiling.
-_SLOW_STEPS = 2
+# After a failure, how long to wait for a checkpoint that is still being written. A peer may have died, or hang.
 _GRACE_SECONDS = 120
 
 
-@dataclass(frozen=True)
-class Summary:
-    metrics: Metrics = field(default_factory=dict)
-    details: dict[str, Any] = field(default_factory=dict)
+class Trainer:
+    """Trains one stage, from its last intact checkpoint to its artifact."""
 
+    def __init__(self, task_class: type[Task], run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> None:
+        self._stage, self._progress, self._pg, self._loggers = run.stage, run.progress, pg, loggers
+        self._checkpointer, self._evaluator = Checkpointer(run, pg), Evaluator(run.stage, run.sources)
+        context = run.context(pg)
+        self._config: TrainingConfig = context.config
+        # With `best`, a run cannot start from another's checkpoint, since the best step may be one that it lacks.
+        self._shared_steps = 0 if run.stage.best else task_class.shared_steps(context)
+        checkpoint = self._checkpointer.latest(self._shared_steps)
 
-class Task(ABC):
-    """What a stage gives the loop. Its methods run on every rank."""
+        self.task = task_class(replace(context, checkpoint=checkpoint))
+        self.history = read_history(checkpoint)
+        if checkpoint:
+            self.task.load_state_dict(checkpoint.manifest.details["task"])
+        self._last_report = 0.0
+        self._warned: set[str] = set()
 
-    schedule: Schedule
-    flops_per_token = 0  # Where it is set, MFU is logged.
+    def train(self) -> Snapshot:
+        try:
+            if self._pg.is_main:
+                self._report_start()
+            self._run_steps()
+            return self._finish()
+        except Stopped:
+            self._checkpointer.background.wait()
+            raise
+        except Exception:
+            with suppress(Exception):
+                self._checkpointer.background.wait(_GRACE_SECONDS)
+            raise
+        finally:
+            for learner in self.task.learners:
+                learner.engine.close()
 
-    @abstractmethod
-    def step(self, step: int) -> Metrics:
-        """Update the learners on this step's global batch."""
-
-    def state(self) -> dict[str, Any]:
-        """Whatever else than the learners the next step depends on, as JSON."""
-        return {}
-
-    def restore(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """Take back what `state` gave."""
-
-    def warnings(self, history: Sequence[Metrics]) -> dict[str, str]:
-        """What the user should know of, by kind. Each kind is told once."""
-        return {}
-
-    def early_end(self, metrics: Metrics) -> str | None:
-        """Why a step with these metrics should be the last, if it should."""
-        return None
-
-    def finish(self) -> Summary:
-        """Last touches and measurements, before the model is handed on."""
-        return Summary()
-
-
-class Listener(Protocol):
-    """Hears from the leader alone."""
-
-    @property
-    def poll_seconds(self) -> float: ...
-    def report(self, **changes: Any) -> None: ...
-    def notify(self, notice: str) -> None: ...
-    def asked_to_stop(self) -> bool: ...
-
-
-class Log(Protocol):
-    """Is given every step, by the leader alone."""
-
-    def begin(self, history: Sequence[Metrics]) -> None: ...
-    def log(self, metrics: Metrics) -> None: ...
-
-
-def train(bench: Workbench, checkpoints: Checkpoints, listener: Listener, examiner: Examiner, log: Log) -> Snapshot:
-    """Train a stage from its last whole checkpoint to its artifact."""
-    # Another run's best checkpoint would not be this one's to keep.
-    shared_until = 0 if examiner.best else bench.settings.shared_steps(bench)
-    bench.checkpoint = checkpoints.latest(shared_until, listener.notify)
-    history = read_history(bench.checkpoint)
-    try:
-        task = bench.settings.task(bench)
-        if bench.checkpoint:
-            task.restore(bench.checkpoint.manifest.details["task"])
-        if bench.world.leads:
-            resumed = len(history) or None
-            listener.report(step=len(history), steps=task.schedule.steps, resumed_from=resumed, checkpoint_step=resumed)
-            log.begin(history)
-            if bench.account:
-                listener.notify(str(bench.account))
-        _Loop(task, bench, history, checkpoints, listener, examiner, log, shared_until).run()
-        # The artifact is evaluated anew, from its files.
-        metrics = {key: value for key, value in history[-1].items() if "." not in key}
-        if examiner.best:
-            metrics[BEST_STEP] = checkpoints.go_back(bench, examiner.ranking(history), len(history), listener.notify)
-        summary = task.finish()
-        return checkpoints.hand_on(bench, history, metrics | summary.metrics, summary.details)
-    except Stopped:
-        checkpoints.background.wait()
-        raise
-    except Exception:
-        with suppress(Exception):  # The last checkpoint may still be on its way, unless a peer has died or hangs.
-            checkpoints.background.wait(_GRACE_SECONDS)
-        raise
-    finally:
-        bench.close()
-
-
-@dataclass
-class _Loop:
-    task: Task
-    bench: Workbench
-    history: list[Metrics]
-    checkpoints: Checkpoints
-    listener: Listener
-    examiner: Examiner
-    log: Log
-    trunk_step: int
-    _reported: float = 0.0
-    _warned: set[str] = field(default_factory=set)
-
-    def run(self) -> None:
-        world, history, steps = self.bench.world, self.history, self.task.schedule.steps
-        cadence, rates = Cadence(self.bench.settings.checkpoint_every), Rates()
-        while not self._over():
-            step = len(history) + 1
+    def _run_steps(self) -> None:
+        timer, throughput = CheckpointTimer(self._config.checkpoint_every), Throughput()
+        while not self._done():
+            step = len(self.history) + 1
             try:
-                history.append(self._step(step, rates))
-                if self.examiner.due(step, steps, last=self._over()):
-                    self.examiner.examine(self.bench, history)
+                self.history.append(self._step(step, throughput))
+                if self._evaluator.due(step, self.task.schedule.steps, last=self._done()):
+                    self.history[-1] = self._evaluator.evaluate(self.task.learners[0].engine, self.history)
 
-                # Clocks and files differ between ranks, so the leader decides for all.
-                wishes = [cadence.due(step), self.listener.asked_to_stop()] if world.leads else [False, False]
-                due, stop = world.sum(torch.tensor(wishes, dtype=torch.int32, device=world.device)).tolist()
-                saving = due or stop or self._over() or step in (self.trunk_step, history[-1].get(BEST_STEP))
-                if world.leads:
-                    self._tell(step, at_once=saving)
-                self.checkpoints.background.check()
-                if saving:
-                    began, then = time.monotonic(), partial(self.listener.report, checkpoint_step=step)
-                    self.checkpoints.save(self.bench, history, self.task.state(), step == self.trunk_step, then)
-                    cadence.saved(time.monotonic() - began)
+                due, stop = self._should_save_or_stop(step, timer)
+                save = due or stop or self._done() or step in (self._shared_steps, self.history[-1].get(BEST_STEP))
+                if self._pg.is_main:
+                    self._log(step, flush=save)
+                self._checkpointer.background.check()
+                if save:
+                    began = time.monotonic()
+                    self._checkpointer.save(self.task, self.history, trunk=step == self._shared_steps)
+                    timer.saved(time.monotonic() - began)
             except NotFinite as error:
                 raise BatonError(
                     f"At step {step}, {error}. Nothing from that step was saved. Lower `lr`, or look at the data."
                 ) from None
             if stop:
                 raise Stopped(f"Stopped after step {step}, which is saved.")
-        if world.leads and len(history) < steps:
-            self.listener.notify(f"Ended after step {len(history)} of {steps}: {self.task.early_end(history[-1])}")
 
-    def _over(self) -> bool:
-        done = len(self.history)
-        return done >= self.task.schedule.steps or (done > 0 and self.task.early_end(self.history[-1]) is not None)
-
-    def _step(self, step: int, rates: "Rates") -> Metrics:
-        for learner in self.bench.learners.values():
+    def _step(self, step: int, throughput: Throughput) -> Metrics:
+        for learner in self.task.learners:
             learner.lr = learner.peak_lr * self.task.schedule.at(step)
         metrics = self.task.step(step)
-        speeds = rates.after(metrics)
-        speeds |= gpu_metrics(self.bench.world, self.task.flops_per_token * speeds["tokens_per_second"])
-        return {"step": step, **metrics, "lr": self.bench.learners[MAIN].lr, **speeds}
+        rates = throughput.after(metrics)
+        rates |= gpu_metrics(self._pg, self.task.flops_per_token * rates["tokens_per_second"])
+        return {"step": step, **metrics, "lr": self.task.learners[0].lr, **rates}
 
-    def _tell(self, step: int, at_once: bool) -> None:
-        self.log.log(self.history[-1])
+    def _done(self) -> bool:
+        steps = len(self.history)
+        return steps >= self.task.schedule.steps or (steps > 0 and self.task.early_stop(self.history[-1]) is not None)
+
+    def _should_save_or_stop(self, step: int, timer: CheckpointTimer) -> list[bool]:
+        """Clocks and files differ between ranks, so rank 0 decides for all."""
+        flags = [timer.due(step), self._progress.stop_requested()] if self._pg.is_main else [False, False]
+        return self._pg.all_reduce(torch.tensor(flags, dtype=torch.int32, device=self._pg.device)).bool().tolist()
+
+    def _finish(self) -> Snapshot:
+        task, history = self.task, self.history
+        if self._pg.is_main and len(history) < task.schedule.steps:
+            reason = task.early_stop(history[-1])
+            self._progress.notify(f"Ended after step {len(history)} of {task.schedule.steps}: {reason}")
+        # Evaluations, whose names have a dot, are left out: the artifact is evaluated again from its files.
+        metrics = {key: value for key, value in history[-1].items() if "." not in key}
+        if self._stage.best:
+            best_steps = self._evaluator.best_steps(history)
+            metrics[BEST_STEP] = self._checkpointer.load_best(task.learners[0], best_steps, len(history))
+        summary = task.finish()
+        return self._checkpointer.save_artifact(task, history, Summary(metrics | summary.metrics, summary.details))
+
+    def _report_start(self) -> None:
+        resumed = len(self.history) or None
+        self._progress.report(
+            step=len(self.history), steps=self.task.schedule.steps, resumed_from=resumed, checkpoint_step=resumed
+        )
+        self._loggers.begin(self.history)
+        if self.task.data_stats:
+            self._progress.notify(str(self.task.data_stats))
+
+    def _log(self, step: int, flush: bool) -> None:
+        self._loggers.log(self.history[-1])
         for kind, warning in self.task.warnings(self.history).items():
             if kind not in self._warned:
                 self._warned.add(kind)
-                self.listener.notify(warning)
-        if at_once or time.monotonic() - self._reported > self.listener.poll_seconds:
-            self.listener.report(step=step, metrics=self.history[-1])
-            self._reported = time.monotonic()
-
-
-class Rates:
-    """Work done by all ranks, by the wall clock, from the third step on."""
-
-    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._clock, self._since = clock, clock()
-        self._steps = 0
-        self._done: Metrics = {}
-
-    def after(self, metrics: Metrics) -> Metrics:
-        self._steps += 1
-        self._done = {key: self._done.get(key, 0) + metrics[key] for key in _WORK if key in metrics}
-        rates = {f"{key}_per_second": done / (self._clock() - self._since) for key, done in self._done.items()}
-        if self._steps <= _SLOW_STEPS:
-            self._since, self._done = self._clock(), {}
-        return rates
+                self._progress.notify(warning)
+        if flush or time.monotonic() - self._last_report > self._progress.run.poll_seconds:
+            self._progress.report(step=step, metrics=self.history[-1])
+            self._last_report = time.monotonic()

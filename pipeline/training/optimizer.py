@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from transformers import PreTrainedModel
 
-from pipeline.world import World
+from pipeline.core.distributed import ProcessGroup
 
 WEIGHTS = "weights"
 BETAS, EPSILON, MOMENTUM = (0.9, 0.95), 1e-8, 0.95
@@ -24,7 +24,7 @@ _EXCHANGE_NUMEL = 2**26
 
 
 @dataclass(frozen=True)
-class Piece:
+class ParamShard:
     """The run of a flattened parameter that this rank holds. It may be empty."""
 
     name: str
@@ -45,7 +45,7 @@ class Partition:
     """This rank's fp32 master weights for some parameters, with a piece for every one of them."""
 
     flat: Tensor
-    pieces: list[Piece]
+    pieces: list[ParamShard]
     group: int
 
 
@@ -78,10 +78,10 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class PartitionedOptimizer(torch.optim.Optimizer):
-    def __init__(self, groups: list[dict[str, Any]], world: World, dtype: torch.dtype) -> None:
+    def __init__(self, groups: list[dict[str, Any]], pg: ProcessGroup, dtype: torch.dtype) -> None:
         super().__init__(groups, {"lr": 0.0})
         self.updates = 0  # Counting the one in progress. DeepSpeed calls `step` once for each partition.
-        self._world = world
+        self._pg = pg
         # Newton-Schulz in bf16 magnifies rounding, so it runs in the model's own precision.
         self._dtype = dtype
         self._partitions: dict[Tensor, Partition] = {}
@@ -95,9 +95,9 @@ class PartitionedOptimizer(torch.optim.Optimizer):
             self._partitions[partition.flat] = partition
             self._slots[partition.flat] = {name: torch.zeros_like(partition.flat.data) for name in names}
         split = [p.name for partition in partitions for p in partition.pieces if 0 < p.numel < p.shape.numel()]
-        self._split = set().union(*self._world.gather(split))
+        self._split = set().union(*self._pg.all_gather(split))
 
-    def holdings(self) -> Iterator[tuple[Piece, dict[str, Tensor]]]:
+    def shards(self) -> Iterator[tuple[ParamShard, dict[str, Tensor]]]:
         """For every parameter, views of this rank's part of its master weights and of its state."""
         for flat, partition in self._partitions.items():
             tensors = {WEIGHTS: flat.data, **self._slots[flat]}
@@ -132,19 +132,19 @@ class PartitionedOptimizer(torch.optim.Optimizer):
             self._orthogonalise([piece.of_partition(direction).view(piece.shape) for piece in bucket])
         flat.mul_(1 - lr * decay).sub_(direction, alpha=lr)
 
-    def _orthogonalise_together(self, pieces: Sequence[Piece], direction: Tensor) -> None:
+    def _orthogonalise_together(self, pieces: Sequence[ParamShard], direction: Tensor) -> None:
         """For matrices that lie across ranks: assemble them, give each to one rank, and hand the results round."""
         sizes = [piece.shape.numel() for piece in pieces]
-        buffer = torch.zeros(sum(sizes), device=self._world.device)
+        buffer = torch.zeros(sum(sizes), device=self._pg.device)
         matrices = [part.view(piece.shape) for piece, part in zip(pieces, buffer.split(sizes), strict=True)]
         for piece, matrix in zip(pieces, matrices, strict=True):
             piece.of_parameter(matrix).copy_(piece.of_partition(direction))
-        self._world.merge(buffer)
-        self._orthogonalise(self._world.share(matrices))
+        self._pg.all_reduce_disjoint(buffer)
+        self._orthogonalise(self._pg.shard(matrices))
         for index, matrix in enumerate(matrices):
-            if index % self._world.size != self._world.rank:
+            if index % self._pg.size != self._pg.rank:
                 matrix.zero_()
-        self._world.merge(buffer)
+        self._pg.all_reduce_disjoint(buffer)
         for piece, matrix in zip(pieces, matrices, strict=True):
             piece.of_partition(direction).copy_(piece.of_parameter(matrix))
 
@@ -154,13 +154,13 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         for matrix in matrices:
             by_shape[matrix.shape].append(matrix)
         for shape, alike in by_shape.items():
-            results = orthogonalise(torch.stack(alike).to(self._world.device, self._dtype))
+            results = orthogonalise(torch.stack(alike).to(self._pg.device, self._dtype))
             for matrix, result in zip(alike, results, strict=True):
                 matrix.copy_(result).mul_(0.2 * max(shape) ** 0.5)
 
 
-def _buckets(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-    bucket: list[Piece] = []
+def _buckets(pieces: Sequence[ParamShard]) -> Iterator[list[ParamShard]]:
+    bucket: list[ParamShard] = []
     for piece in pieces:
         bucket.append(piece)
         if sum(each.shape.numel() for each in bucket) >= _EXCHANGE_NUMEL:

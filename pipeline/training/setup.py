@@ -1,15 +1,16 @@
 """What `auto` chooses. A checkpoint records it, as the bits of the next step depend on it."""
 
 import torch
-from transformers import PreTrainedConfig
 
-from pipeline.errors import UsageError
-from pipeline.models.compiling import can_compile
-from pipeline.models.footprint import Footprint
-from pipeline.recipe.resources import Resources
-from pipeline.recipe.stage import Workload
+from pipeline.config.resources import Resources
+from pipeline.config.stage import TrainingConfig
+from pipeline.core.devices import has_bf16
+from pipeline.core.errors import UsageError
+from pipeline.models.compile import can_compile
+from pipeline.models.memory import MemoryFootprint
+from pipeline.models.spec import ModelSpec
 from pipeline.store.records import Record
-from pipeline.world import World
+from pipeline.training.context import StageContext
 
 # Compiling takes up to a minute and saves about a quarter. This is some three minutes' work for a thread or a GPU.
 _FLOPS_TO_REPAY_COMPILING = {"cpu": 1.5e13, "cuda": 5e16}
@@ -29,7 +30,7 @@ class Setup(Record):
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
-    def following(self, earlier: "Setup", resources: Resources) -> "Setup":
+    def resuming(self, earlier: "Setup", resources: Resources) -> "Setup":
         """On the same layout, repeat the earlier choices. On another, keep the precision if it can be had."""
         same = (self.engine, self.workers, self.device) == (earlier.engine, earlier.workers, earlier.device)
         repeated = ["zero", "precision", "micro_batch"] if same else ["precision"] * (earlier.precision == "fp32")
@@ -41,51 +42,46 @@ class Setup(Record):
         return self.model_copy(update=changes)
 
 
-def has_bf16(device: torch.device) -> bool:
-    """In hardware. Where it is emulated, it is several times slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
-
-
-def automatic_precision(resources: Resources, device: torch.device) -> str:
-    return resources.precision or ("bf16" if has_bf16(device) else "fp32")
-
-
-def choose_setup(
-    resources: Resources,
-    world: World,
-    config: PreTrainedConfig,
-    parameters: int,
-    row_tokens: int,
-    work: Workload,
-    adapted: bool,
-) -> Setup:
-    """From totals, never from what is free just now, so that the same machine always chooses the same."""
-    precision = automatic_precision(resources, world.device)
-    on_gpu = world.device.type == "cuda"
-    memory = torch.cuda.get_device_properties(world.device).total_memory if on_gpu else None
-    shape = parameters, config.num_hidden_layers, config.hidden_size, row_tokens
-    footprint = Footprint(*shape, world.size, precision, resources, memory, adapted, work.trained, work.frozen)
-    return Setup(
+def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, max_tokens: int, static_flops: int) -> Setup:
+    """From total memory, never from what is free just now, so that the same machine always chooses the same."""
+    resources, pg, work = context.resources, context.pg, context.config.workload(max_tokens, None)
+    precision = resources.precision or ("bf16" if has_bf16(pg.device) else "fp32")
+    footprint = MemoryFootprint(
+        parameters=spec.parameters,
+        layers=spec.config.num_hidden_layers,
+        width=spec.config.hidden_size,
+        row_tokens=max_tokens,
+        workers=pg.size,
+        precision=precision,
+        resources=resources,
+        gpu_bytes=torch.cuda.get_device_properties(pg.device).total_memory if pg.device.type == "cuda" else None,
+        adapted=spec.lora is not None,
+        learners=work.trained,
+        frozen=work.frozen,
+    )
+    setup = Setup(
         engine="deepspeed" if resources.on_deepspeed else "torch",
-        workers=world.size,
-        device=world.device.type,
+        workers=pg.size,
+        device=pg.device.type,
         zero=footprint.zero,
         precision=precision,
         micro_batch=footprint.micro_batch(footprint.zero),
         threads=torch.get_num_threads(),
     )
+    setup = setup.model_copy(update={"compile": worth_compiling(static_flops, setup, resources)})
+    if context.checkpoint:
+        return setup.resuming(Setup(**context.checkpoint.manifest.details["setup"]), resources)
+    return setup
 
 
-def worth_compiling(steady_flops: int, setup: Setup, resources: Resources) -> bool:
+def worth_compiling(static_flops: int, setup: Setup, resources: Resources) -> bool:
     """Only work of a steady shape is compiled. For others, the kernels would depend on which shape came first, and so
     differ after a resume. ZeRO 3 gathers weights in hooks, which would break every block into pieces."""
-    if not steady_flops or (setup.engine, setup.zero) == ("deepspeed", 3):
+    if not static_flops or (setup.engine, setup.zero) == ("deepspeed", 3):
         return False
     if resources.compile is not None:
         if resources.compile and not can_compile(setup.device):
             raise UsageError("`resources.compile` needs a C++ compiler, and on GPUs Triton. Install one, or unset it.")
         return resources.compile
     units = setup.workers * (setup.threads if setup.device == "cpu" else 1)
-    return steady_flops / units >= _FLOPS_TO_REPAY_COMPILING[setup.device] and can_compile(setup.device)
+    return static_flops / units >= _FLOPS_TO_REPAY_COMPILING[setup.device] and can_compile(setup.device)

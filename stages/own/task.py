@@ -8,37 +8,35 @@ from typing import Any
 
 import torch
 
-from pipeline.data.account import Dropped
-from pipeline.data.chat import CONTINUATION, TURNS
-from pipeline.data.examples import encode_conversation
+from pipeline.core.errors import UsageError
+from pipeline.data.chat_template import CONTINUATION, TURNS
 from pipeline.data.rows import Conversation
-from pipeline.errors import UsageError
-from pipeline.models.blueprint import Blueprint
-from pipeline.models.networks import Row
+from pipeline.data.sequences import TokenSequence, encode_conversation
+from pipeline.data.stats import Dropped
+from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
-from pipeline.training.learner import Sums, Workbench
-from pipeline.training.loop import Task
-from pipeline.training.reference import Reference
-from pipeline.training.schedule import Schedule
-from stages.own.settings import Stage
+from pipeline.training.batches import Batches
+from pipeline.training.context import StageContext
+from pipeline.training.learner import LossSums, build_learner, load_reference
+from pipeline.training.task import Schedule, Task
+from stages.own.config import Stage
 
 
 @dataclass(frozen=True)
 class Example:
     given: Any
-    rows: list[Row]
+    rows: list[TokenSequence]
 
     @property
     def tokens(self) -> int:
         return sum(len(row.ids) for row in self.rows)
 
 
-class OwnTask(Task):
-    def __init__(self, stage: Stage, bench: Workbench) -> None:
-        self.stage = stage
-        start = Blueprint(
-            bench.inputs["from"].folder(), "chat", template=CONTINUATION if stage.uses_reference else TURNS
-        )
+class UserTask(Task):
+    def __init__(self, context: StageContext[Stage]) -> None:
+        self.stage = stage = context.config
+        template = CONTINUATION if stage.uses_reference else TURNS
+        start = ModelSpec(context.inputs["from"].folder(), "chat", template=template)
         max_length = stage.row_length(start.context)
 
         def encode(given: Any) -> tuple[Example, bool]:
@@ -49,21 +47,22 @@ class OwnTask(Task):
                 raise Dropped("the stage has no use for it")
             return Example(given, [row for row, _ in encoded]), any(cut for _, cut in encoded)
 
-        self.batches = bench.batches(encode, length=lambda example: example.tokens)
+        self.batches = Batches(context, encode, length=lambda example: example.tokens)
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)
-        self.model = bench.learner(start, self.batches.longest)
-        self.reference = Reference(start, self.model, bench.dtype) if stage.uses_reference else None
+        self.model = build_learner(context, start, self.batches.longest)
+        self.reference = load_reference(start, self.model) if stage.uses_reference else None
+        self.learners, self.data_stats = [self.model], self.batches.stats
 
     def step(self, step: int) -> Metrics:
         batch = self.batches.at(step)
         metrics = self.model.update(batch, self.loss, count=len(batch))
         return metrics | {"tokens": sum(example.tokens for example in batch), "examples": len(batch)}
 
-    def loss(self, examples: Sequence[Example]) -> Sums:
+    def loss(self, examples: Sequence[Example]) -> LossSums:
         rows = [row for example in examples for row in example.rows]
         before = iter(self.reference.logprobs(rows) if self.reference else ())
         outputs = self.model(rows, 1.0)
-        logprobs = iter(outputs.split([len(row.read) for row in rows]) if rows else ())
+        logprobs = iter(outputs.split([len(row.loss_positions) for row in rows]) if rows else ())
         sums = dict.fromkeys(("loss", *self.stage.reports), outputs.sum() * 0)
         for example in examples:
             ours = [next(logprobs) for _ in example.rows]

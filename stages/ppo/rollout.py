@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from pipeline.data.order import Key
-from pipeline.models.networks import Row, by_row
-from pipeline.training.actor import Actor, Opening
+from pipeline.core.rng import Key
+from pipeline.data.sequences import TokenSequence
+from pipeline.models.model import split_by_sequence
+from pipeline.rl.actor import Actor, RolloutPrompt
 from pipeline.training.learner import Learner
 
 
@@ -18,7 +19,7 @@ from pipeline.training.learner import Learner
 class Rollout:
     """The global batch, the same on every rank. Shapes: B episodes, T tokens in the longest reply."""
 
-    rows: list[Row]  # Prompt and reply, read where each token of the reply was chosen.
+    rows: list[TokenSequence]  # Prompt and reply, read where each token of the reply was chosen.
     texts: list[str]
     mask: Tensor  # [B, T]
     logprobs: Tensor  # [B, T]
@@ -29,32 +30,32 @@ class Rollout:
     finished: Tensor  # [B]
 
 
-def roll_out(actor: Actor, critic: Learner, openings: Sequence[Opening], key: Key) -> Rollout:
-    replies = actor.sample(openings, key)
+def roll_out(actor: Actor, critic: Learner, prompts: Sequence[RolloutPrompt], key: Key) -> Rollout:
+    completions = actor.sample(prompts, key)
     # Longest first, so that the ranks get equal work.
-    episodes = sorted(zip(openings, replies, strict=True), key=lambda pair: -len(pair[0].ids) - len(pair[1].ids))
-    replies = [reply for _, reply in episodes]
-    rows = [Row.continuing([*opening.ids, *reply.ids], len(opening.ids)) for opening, reply in episodes]
-    texts = list(map(actor.text, replies))
+    episodes = sorted(zip(prompts, completions, strict=True), key=lambda pair: -len(pair[0].ids) - len(pair[1].ids))
+    completions = [completion for _, completion in episodes]
+    rows = [TokenSequence.for_lm([*prompt.ids, *completion.ids], len(prompt.ids)) for prompt, completion in episodes]
+    texts = list(map(actor.text, completions))
 
     def assess(indices: Sequence[int]) -> list[tuple[np.ndarray, np.ndarray, float]]:
         share = [rows[index] for index in indices]
         reference = actor.reference.logprobs(share, actor.temperature)
-        values = by_row(critic(share), share)
-        scores = actor.judge([(episodes[index][0].row, texts[index]) for index in indices])
+        values = split_by_sequence(critic(share), share)
+        scores = actor.reward([(episodes[index][0].row, texts[index]) for index in indices])
         return list(zip(reference, values, scores, strict=True))
 
     reference, values, scores = zip(*critic.map(assess, range(len(rows))), strict=True)
     return Rollout(
         rows=rows,
         texts=texts,
-        mask=_padded([np.ones(len(reply.ids), dtype=bool) for reply in replies]),
-        logprobs=_padded([reply.logprobs for reply in replies]),
+        mask=_padded([np.ones(len(completion.ids), dtype=bool) for completion in completions]),
+        logprobs=_padded([completion.logprobs for completion in completions]),
         reference_logprobs=_padded(reference),
-        entropies=_padded([reply.entropies for reply in replies]),
+        entropies=_padded([completion.entropies for completion in completions]),
         values=_padded(values),
         scores=torch.tensor(scores),
-        finished=torch.tensor([reply.finished for reply in replies]),
+        finished=torch.tensor([completion.finished for completion in completions]),
     )
 
 

@@ -9,30 +9,24 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pipeline.data.order import permutation
-from pipeline.evaluation.judges import RewardJudge
-from pipeline.evaluation.statistics import diversity
-from pipeline.models.blueprint import Blueprint
-from pipeline.models.transfer import to_device
-from pipeline.store.manifest import Metrics
-from pipeline.training.actor import Actor
-from pipeline.training.hacking import signs_of_hacking
-from pipeline.training.learner import Sums, Workbench
-from pipeline.training.loop import Summary, Task
-from stages.ppo.objectives import (
-    KLController,
-    RunningScale,
-    clipped_policy_loss,
-    clipped_value_loss,
-    gae,
-    token_rewards,
-    whiten,
-)
-from stages.ppo.rehearsal import Rehearsal
+from pipeline.core.devices import to_device
+from pipeline.core.rng import permutation
+from pipeline.evaluation.metrics import diversity
+from pipeline.models.spec import ModelSpec
+from pipeline.rewards.models import RewardModel
+from pipeline.rl.actor import Actor
+from pipeline.rl.kl_control import KLController
+from pipeline.rl.monitors import reward_hacking_warnings
+from pipeline.rl.objectives import RunningScale, clipped_policy_loss, clipped_value_loss, gae, token_rewards, whiten
+from pipeline.store.manifest import Metrics, Summary
+from pipeline.training.context import StageContext
+from pipeline.training.learner import LossSums, build_learner
+from pipeline.training.task import Task
+from stages.ppo.config import PPOConfig
+from stages.ppo.pretraining_loss import PretrainingLoss
 from stages.ppo.rollout import Rollout, roll_out
-from stages.ppo.settings import PPOSettings
 
-_KL_TARGET, _FIRST_KL_COEF = 5.0, 0.2
+_KL_TARGET, _INITIAL_KL_COEF = 5.0, 0.2
 
 
 @dataclass(frozen=True)
@@ -43,37 +37,45 @@ class Experience:
 
 
 class PPO(Task):
-    def __init__(self, settings: PPOSettings, bench: Workbench) -> None:
-        self.settings, self.seed = settings, bench.seed
-        self.actor = actor = Actor(settings, bench)
+    def __init__(self, context: StageContext[PPOConfig]) -> None:
+        self.config = config = context.config
+        self.seed = context.seed
+        self.actor = actor = Actor(context)
         self.policy, self.schedule = actor.policy, actor.schedule
-        critic = _critic_for(actor, bench.seed)
-        self.critic = bench.learner(critic, actor.longest, "critic", settings.critic_lr or self.policy.peak_lr)
-        self.rehearsal = Rehearsal(settings, bench, self.policy, actor.longest)
-        # A reward model has a scale already. A classifier, a function or a sum may have any.
-        self.scale = None if isinstance(actor.judge, RewardJudge) else RunningScale()
-        # A text that is continued has no end to reach.
-        self.penalty = 0.0 if actor.start.chat.continues else settings.unfinished_penalty
-        if settings.kl_coef is None:
-            self.kl = KLController(_FIRST_KL_COEF, settings.kl_target or _KL_TARGET)
+        self.critic = build_learner(
+            context,
+            _critic_spec(actor, context.seed),
+            actor.longest,
+            name="critic",
+            lr=config.critic_lr or self.policy.peak_lr,
+            setup=self.policy.engine.setup,
+        )
+        self.learners, self.data_stats = [self.policy, self.critic], actor.prompts.stats
+        self.pretraining_loss = PretrainingLoss(context, self.policy, actor.longest)
+        # A reward model's scores are standardised already. A classifier, a function or a sum may have any scale.
+        self.scale = None if isinstance(actor.reward, RewardModel) else RunningScale()
+        # A base model that continues its prompt has no end of turn to reach.
+        self.unfinished_penalty = 0.0 if actor.start.chat.continues else config.unfinished_penalty
+        if config.kl_coef is None:
+            self.kl = KLController(_INITIAL_KL_COEF, config.kl_target or _KL_TARGET)
         else:
-            self.kl = KLController(settings.kl_coef, None)
+            self.kl = KLController(config.kl_coef, None)
 
     def step(self, step: int) -> Metrics:
-        settings = self.settings
+        config = self.config
         rollout = roll_out(self.actor, self.critic, self.actor.prompts.at(step), (self.seed, "rollout", step))
         mask = rollout.mask
 
         kl = rollout.logprobs - rollout.reference_logprobs
         scores = self.scale.standardise(rollout.scores) if self.scale else rollout.scores
-        scores = scores - self.penalty * ~rollout.finished
+        scores = scores - self.unfinished_penalty * ~rollout.finished
         rewards = token_rewards(scores, kl, mask, self.kl.coef)
-        advantages = gae(rewards, rollout.values, mask, settings.gamma, settings.gae_lambda)
+        advantages = gae(rewards, rollout.values, mask, config.gamma, config.gae_lambda)
         experience = Experience(rollout, whiten(advantages, mask), returns=advantages + rollout.values)
 
         policy_updates, critic_updates = [], []
         for episodes in self.mini_batches(step, len(mask)):
-            tokens, others = int(mask[episodes].sum()), self.rehearsal.terms()
+            tokens, others = int(mask[episodes].sum()), self.pretraining_loss.terms()
             policy_updates.append(self.policy.update(episodes, partial(self.policy_loss, experience), tokens, *others))
             critic_updates.append(self.critic.update(episodes, partial(self.value_loss, experience), tokens))
 
@@ -96,38 +98,39 @@ class PPO(Task):
         return metrics
 
     def mini_batches(self, step: int, episodes: int) -> Iterator[list[int]]:
-        for epoch in range(self.settings.ppo_epochs):
+        for epoch in range(self.config.ppo_epochs):
             shuffled = permutation((self.seed, "mini-batches", step, epoch), episodes)
-            for part in np.array_split(shuffled, min(self.settings.mini_batches, episodes)):
+            for part in np.array_split(shuffled, min(self.config.mini_batches, episodes)):
                 yield sorted(part.tolist())
 
-    def policy_loss(self, experience: Experience, episodes: Sequence[int]) -> Sums:
-        rollout, clip = experience.rollout, self.settings.clip
-        logprobs = self.policy([rollout.rows[index] for index in episodes], self.settings.temperature)
+    def policy_loss(self, experience: Experience, episodes: Sequence[int]) -> LossSums:
+        """The PPO loss, summed over these episodes' tokens."""
+        rollout, clip = experience.rollout, self.config.clip
+        logprobs = self.policy([rollout.rows[index] for index in episodes], self.config.temperature)
         old_logprobs, advantages = _tokens_of(episodes, rollout, logprobs, rollout.logprobs, experience.advantages)
         ratio = (logprobs - old_logprobs).exp()
         gap = (ratio.detach() - 1).abs()
         loss = clipped_policy_loss(ratio, advantages, clip)
         return {"loss": loss.sum(), "clip_fraction": (gap > clip).sum(), "ratio_gap": gap.sum()}
 
-    def value_loss(self, experience: Experience, episodes: Sequence[int]) -> Sums:
+    def value_loss(self, experience: Experience, episodes: Sequence[int]) -> LossSums:
         rollout = experience.rollout
         values = self.critic([rollout.rows[index] for index in episodes])
         old_values, returns = _tokens_of(episodes, rollout, values, rollout.values, experience.returns)
-        return {"loss": clipped_value_loss(values, old_values, returns, self.settings.value_clip).sum()}
+        return {"loss": clipped_value_loss(values, old_values, returns, self.config.value_clip).sum()}
 
     def warnings(self, history: Sequence[Metrics]) -> dict[str, str]:
-        return signs_of_hacking(history)
+        return reward_hacking_warnings(history)
 
-    def early_end(self, metrics: Metrics) -> str | None:
-        if (budget := self.settings.kl_budget) and metrics["kl"] >= budget:
+    def early_stop(self, metrics: Metrics) -> str | None:
+        if (budget := self.config.kl_budget) and metrics["kl"] >= budget:
             return f"the KL is {metrics['kl']:.3g} nats a reply, and `kl_budget` is {budget:g}."
         return None
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"kl_coef": self.kl.coef} | ({"scale": asdict(self.scale)} if self.scale else {})
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.kl.coef = state["kl_coef"]
         self.scale = RunningScale(**state["scale"]) if "scale" in state else None
 
@@ -135,13 +138,13 @@ class PPO(Task):
         return self.actor.before_and_after()
 
 
-def _critic_for(actor: Actor, seed: int) -> Blueprint:
+def _critic_spec(actor: Actor, seed: int) -> ModelSpec:
     """The reward model, if it can read the policy's tokens. Otherwise the policy's trunk, under a new head."""
-    if isinstance(actor.judge, RewardJudge):
-        reward, vocabulary = actor.judge.blueprint, actor.start.chat.tokenizer.get_vocab()
+    if isinstance(actor.reward, RewardModel):
+        reward, vocabulary = actor.reward.spec, actor.start.chat.tokenizer.get_vocab()
         if reward.chat.tokenizer.get_vocab() == vocabulary and reward.context >= actor.longest:
             return reward
-    return Blueprint(actor.start.folder, "reward", new_head=True, seed=seed)
+    return ModelSpec(actor.start.folder, "reward", new_head=True, seed=seed)
 
 
 def _tokens_of(episodes: Sequence[int], rollout: Rollout, like: Tensor, *tensors: Tensor) -> list[Tensor]:

@@ -8,22 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.data.chat import TURNS
-from pipeline.data.examples import Group, encode_ranking
-from pipeline.data.order import permutation
-from pipeline.models.blueprint import Blueprint
-from pipeline.models.transfer import to_device
-from pipeline.store.manifest import Metrics
-from pipeline.training.learner import Sums, Workbench
-from pipeline.training.loop import Summary, Task
+from pipeline.core.devices import to_device
+from pipeline.core.rng import permutation
+from pipeline.data.chat_template import TURNS
+from pipeline.data.sequences import RankedGroup, encode_ranking
+from pipeline.models.spec import ModelSpec
+from pipeline.store.manifest import Metrics, Summary
+from pipeline.training.batches import Batches
+from pipeline.training.context import StageContext
+from pipeline.training.learner import LossSums, build_learner
 from pipeline.training.optimizer import WEIGHTS
-from pipeline.training.schedule import Schedule
-from stages.reward.settings import RewardSettings
+from pipeline.training.task import Schedule, Task
+from stages.reward.config import RewardConfig
 
 _GROUPS_FOR_SCALE = 512
 
 
-def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray]) -> Sums:
+def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray]) -> LossSums:
     """For each group, the mean over its ordered pairs of -log sigmoid(better - worse), so that groups weigh equally.
 
     `rewards` has the groups' responses end to end, and each preference matrix is true where row beats column.
@@ -42,38 +43,39 @@ def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray]) -> Sums:
 
 
 class RewardModelling(Task):
-    def __init__(self, settings: RewardSettings, bench: Workbench) -> None:
-        blueprint = Blueprint(bench.inputs["from"].folder(), "reward", new_head=True, seed=bench.seed, template=TURNS)
-        fit = partial(encode_ranking, blueprint.chat, settings.row_length(blueprint.context))
-        self.batches = bench.batches(fit, length=lambda group: group.tokens)
+    def __init__(self, context: StageContext[RewardConfig]) -> None:
+        spec = ModelSpec(context.inputs["from"].folder(), "reward", new_head=True, seed=context.seed, template=TURNS)
+        encode = partial(encode_ranking, spec.chat, context.config.row_length(spec.context))
+        self.batches = Batches(context, encode, length=lambda group: group.tokens)
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)
-        self.model = bench.learner(blueprint, self.batches.longest)
-        self.model.engine.network.model.config.score_scale = 1.0  # Whatever an earlier reward model had.
+        self.model = build_learner(context, spec, self.batches.longest)
+        self.model.engine.model.hf_model.config.score_scale = 1.0  # Whatever an earlier reward model had.
+        self.learners, self.data_stats = [self.model], self.batches.stats
 
     def step(self, step: int) -> Metrics:
         batch = self.batches.at(step)
         metrics = self.model.update(batch, self.loss, count=len(batch))
         return metrics | {"tokens": sum(group.tokens for group in batch), "examples": len(batch)}
 
-    def loss(self, groups: Sequence[Group]) -> Sums:
+    def loss(self, groups: Sequence[RankedGroup]) -> LossSums:
         return ranking_loss(self.rewards(groups), [group.preferred for group in groups])
 
-    def rewards(self, groups: Sequence[Group]) -> Tensor:
+    def rewards(self, groups: Sequence[RankedGroup]) -> Tensor:
         return self.model([row for group in groups for row in group.rows])
 
     def finish(self) -> Summary:
         """The loss fixes neither the rewards' centre nor their spread. Make them 0 and 1 on the training responses."""
 
-        def by_group(groups: Sequence[Group]) -> Sequence[Tensor]:
+        def by_group(groups: Sequence[RankedGroup]) -> Sequence[Tensor]:
             return self.rewards(groups).cpu().split([len(group.rows) for group in groups])[: len(groups)]
 
         everything = self.batches.examples
         sample = [everything[index] for index in permutation(("scale",), len(everything))[:_GROUPS_FOR_SCALE]]
-        config = self.model.engine.network.model.config
+        config = self.model.engine.model.hf_model.config
         logits = torch.cat(self.model.map(by_group, sample)) + getattr(config, "score_offset", 0.0)
         spread = max(float(logits.std()), 1e-6)
         config.score_offset, config.score_scale = float(logits.mean()) / spread, spread
-        for piece, views in self.model.engine.optimizer.holdings():
+        for piece, views in self.model.engine.optimizer.shards():
             if piece.name == "score.weight":
                 views[WEIGHTS] /= spread
         return Summary()

@@ -3,29 +3,30 @@
 from collections.abc import Sequence
 from functools import partial
 
-from pipeline.data.chat import TURNS
-from pipeline.data.examples import encode_conversation
-from pipeline.models.blueprint import Blueprint
-from pipeline.models.networks import Row
+from pipeline.data.chat_template import TURNS
+from pipeline.data.sequences import TokenSequence, encode_conversation
+from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
-from pipeline.training.learner import Sums, Workbench
-from pipeline.training.loop import Task
-from pipeline.training.schedule import Schedule
-from stages.sft.settings import SFTSettings
+from pipeline.training.batches import Batches
+from pipeline.training.context import StageContext
+from pipeline.training.learner import LossSums, build_learner
+from pipeline.training.task import Schedule, Task
+from stages.sft.config import SFTConfig
 
 
-class FineTuning(Task):
-    def __init__(self, settings: SFTSettings, bench: Workbench) -> None:
-        blueprint = Blueprint(bench.inputs["from"].folder(), "chat", template=TURNS)
-        fit = partial(encode_conversation, blueprint.chat, settings.row_length(blueprint.context))
-        self.batches = bench.batches(fit, length=lambda row: len(row.ids))
+class SFT(Task):
+    def __init__(self, context: StageContext[SFTConfig]) -> None:
+        spec = ModelSpec(context.inputs["from"].folder(), "chat", template=TURNS)
+        encode = partial(encode_conversation, spec.chat, context.config.row_length(spec.context))
+        self.batches = Batches(context, encode, length=lambda sequence: len(sequence.ids))
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)
-        self.model = bench.learner(blueprint, self.batches.longest)
+        self.model = build_learner(context, spec, self.batches.longest)
+        self.learners, self.data_stats = [self.model], self.batches.stats
 
     def step(self, step: int) -> Metrics:
         batch = self.batches.at(step)
-        metrics = self.model.update(batch, self.loss, count=sum(len(row.read) for row in batch))
-        return metrics | {"tokens": sum(len(row.ids) for row in batch), "examples": len(batch)}
+        metrics = self.model.update(batch, self.loss, count=sum(len(sequence.loss_positions) for sequence in batch))
+        return metrics | {"tokens": sum(len(sequence.ids) for sequence in batch), "examples": len(batch)}
 
-    def loss(self, rows: Sequence[Row]) -> Sums:
-        return {"loss": self.model(rows)}
+    def loss(self, sequences: Sequence[TokenSequence]) -> LossSums:
+        return {"loss": self.model(sequences)}

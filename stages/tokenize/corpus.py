@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline.data.account import Account
-from pipeline.data.files import by_source
-from pipeline.runner.job import Assignment
-from pipeline.runner.tasks import Pool
+from pipeline.core.files import by_source
+from pipeline.data.stats import DataStats
 from pipeline.store.snapshot import Snapshot
+from pipeline.training.context import StageRun, TaskPool
+from stages.tokenize.config import TokenizeConfig
 from stages.tokenize.duplicates import repeats
-from stages.tokenize.settings import TokenizeSettings
-from stages.tokenize.sharding import Bundle, Sharder, bundles, index_of, name_of
+from stages.tokenize.sharding import FileGroup, Sharder, group_files, index_of, name_of
 
 # Each stripe reads its whole bundle, and reading is only so many times faster than encoding.
 _MAX_STRIPES = 16
@@ -22,10 +21,10 @@ _CHARACTERS_IN_A_TOKEN = 5
 
 
 @dataclass
-class Reading:
+class SourceReader:
     """One source, as far as it has been read."""
 
-    bundles: list[Bundle]
+    file_groups: list[FileGroup]
     weight: float
     blocks: float = math.inf  # How far to read.
     shards: list[Snapshot] = field(default_factory=list)
@@ -43,69 +42,69 @@ def quotas(total: float, weights: Sequence[float], available: Sequence[float]) -
 
 
 class Corpus:
-    def __init__(self, sharder: Sharder, settings: TokenizeSettings, assignment: Assignment, pool: Pool) -> None:
-        self._sharder, self._settings, self._assignment, self._pool = sharder, settings, assignment, pool
-        sources = by_source(assignment.files)
-        weights = assignment.stage.weights() or [max(1.0, sum(file.size for file in files)) for files in sources]
+    def __init__(self, sharder: Sharder, config: TokenizeConfig, run: StageRun, pool: TaskPool) -> None:
+        self._sharder, self._config, self._run, self._pool = sharder, config, run, pool
+        sources = by_source(run.files)
+        weights = run.stage.weights() or [max(1.0, sum(file.size for file in files)) for files in sources]
         self._readings = [
-            Reading(bundles(files, _SHARDS_IN_A_BUNDLE * sharder.shard_bytes), weight)
+            SourceReader(group_files(files, _SHARDS_IN_A_BUNDLE * sharder.shard_bytes), weight)
             for files, weight in zip(sources, weights, strict=True)
         ]
 
-    def make(self) -> tuple[list[Snapshot], Account]:
+    def make(self) -> tuple[list[Snapshot], DataStats]:
         """Under a cap, read on until every source has its share. Otherwise one round reads everything."""
         while short := [(each, quota) for each, quota in self._quotas() if not each.exhausted and each.tokens < quota]:
             for reading, quota in short:
                 guess = quota * _CHARACTERS_IN_A_TOKEN / self._sharder.shard_bytes
                 reading.blocks = max(guess, 2 * reading.blocks if reading.shards else 1)
             self._read([reading for reading, _ in short])
-            if self._settings.max_tokens:
+            if self._config.max_tokens:
                 self._count()
         return self._keep()
 
-    def _quotas(self) -> list[tuple[Reading, float]]:
-        if not self._settings.max_tokens:
+    def _quotas(self) -> list[tuple[SourceReader, float]]:
+        if not self._config.max_tokens:
             return [(reading, math.inf) for reading in self._readings]
         available = [reading.tokens if reading.exhausted else math.inf for reading in self._readings]
-        shares = quotas(self._settings.max_tokens, [reading.weight for reading in self._readings], available)
+        shares = quotas(self._config.max_tokens, [reading.weight for reading in self._readings], available)
         return list(zip(self._readings, shares, strict=True))
 
-    def _read(self, readings: Sequence[Reading]) -> None:
+    def _read(self, readings: Sequence[SourceReader]) -> None:
         wanted = [each for reading in readings for each in self._within_reach(reading)]
-        stripes = min(math.ceil((self._settings.tasks or self._pool.size) / len(wanted)), _MAX_STRIPES)
-        jobs = [(bundle, stripe, stripes, blocks) for bundle, blocks in wanted for stripe in range(stripes)]
-        made: dict[str, list[Snapshot]] = {bundle.name: [] for bundle, _ in wanted}
+        stripes = min(math.ceil((self._config.tasks or self._pool.size) / len(wanted)), _MAX_STRIPES)
+        jobs = [(file_group, stripe, stripes, blocks) for file_group, blocks in wanted for stripe in range(stripes)]
+        made: dict[str, list[Snapshot]] = {file_group.name: [] for file_group, _ in wanted}
         ended = set()
         for done, (index, (shards, whole)) in enumerate(
-            self._pool.map(self._sharder.encode, jobs, self._settings.tasks), 1
+            self._pool.map(self._sharder.encode, jobs, self._config.tasks), 1
         ):
             made[name := jobs[index][0].name] += shards
             ended |= {name} if whole else set()
-            self._assignment.report(step=done, steps=len(jobs))
+            self._run.progress.report(step=done, steps=len(jobs))
         for reading in readings:
             reading.shards, reading.exhausted = [], True
-            for bundle in reading.bundles:
-                reading.shards += sorted(made.get(bundle.name, []), key=name_of)
-                if bundle.name not in ended:
+            for file_group in reading.file_groups:
+                reading.shards += sorted(made.get(file_group.name, []), key=name_of)
+                if file_group.name not in ended:
                     reading.exhausted = False
                     break
 
-    def _within_reach(self, reading: Reading) -> Iterator[tuple[Bundle, float]]:
+    def _within_reach(self, reading: SourceReader) -> Iterator[tuple[FileGroup, float]]:
         left = reading.blocks
-        for bundle in reading.bundles:
+        for file_group in reading.file_groups:
             if left > 0:
-                yield bundle, left
-            left -= max(1, bundle.size / self._sharder.shard_bytes)
+                yield file_group, left
+            left -= max(1, file_group.size / self._sharder.shard_bytes)
 
-    def _documents(self) -> Iterator[tuple[Reading, Snapshot, np.ndarray, np.ndarray]]:
+    def _documents(self) -> Iterator[tuple[SourceReader, Snapshot, np.ndarray, np.ndarray]]:
         """For every shard, which of its documents are first copies, and how many tokens each gives to training."""
         shards = [(reading, shard) for reading in self._readings for shard in reading.shards]
-        with self._sharder.work.draft() as scratch:
-            repeated = repeats([shard for _, shard in shards], scratch.folder) if self._settings.deduplicate else None
+        with self._sharder.work.staging() as scratch:
+            repeated = repeats([shard for _, shard in shards], scratch.folder) if self._config.deduplicate else None
             for reading, shard in shards:
                 documents = int(shard.manifest.metrics["documents"])
                 first = ~next(repeated) if repeated else np.ones(documents, dtype=bool)
-                if not self._settings.max_tokens:  # Then no count is needed, and the index stays unread.
+                if not self._config.max_tokens:  # Then no count is needed, and the index stays unread.
                     yield reading, shard, first, np.zeros(documents, np.int64)
                     continue
                 index = index_of(shard)
@@ -118,20 +117,20 @@ class Corpus:
         for reading, _, _, tokens in self._documents():
             reading.tokens += int(tokens.sum())
 
-    def _keep(self) -> tuple[list[Snapshot], Account]:
-        account, whole, thinned = Account(), [], []
+    def _keep(self) -> tuple[list[Snapshot], DataStats]:
+        stats, whole, thinned = DataStats(), [], []
         room = {id(reading): quota for reading, quota in self._quotas()}
         for reading, shard, first, tokens in self._documents():
             kept = first & (tokens.cumsum() <= room[id(reading)])
             room[id(reading)] -= int(tokens.sum())
-            account.add(Account.from_json(shard.manifest.details["account"]))
-            account.drop_kept("an exact duplicate", int((~first).sum()))
-            account.drop_kept("beyond `max_tokens`", int((first & ~kept).sum()))
+            stats.add(DataStats.from_json(shard.manifest.details["account"]))
+            stats.drop_kept("an exact duplicate", int((~first).sum()))
+            stats.drop_kept("beyond `max_tokens`", int((first & ~kept).sum()))
             if kept.all():
                 whole.append(shard)
             elif kept.any():
                 thinned.append((shard, np.packbits(kept)))
         if unread := sum(not reading.exhausted for reading in self._readings):
-            self._assignment.notify(f"`max_tokens` is reached, so {unread} of the sources were not read to the end.")
-        rewritten = [shard for _, shard in self._pool.map(self._sharder.thin, thinned, self._settings.tasks)]
-        return sorted(whole + rewritten, key=name_of), account
+            self._run.progress.notify(f"`max_tokens` is reached, so {unread} of the sources were not read to the end.")
+        rewritten = [shard for _, shard in self._pool.map(self._sharder.thin, thinned, self._config.tasks)]
+        return sorted(whole + rewritten, key=name_of), stats

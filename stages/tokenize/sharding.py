@@ -7,21 +7,20 @@ shards, and even a single compressed file is shared out.
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import TypeVar
 
 import numpy as np
 
-from pipeline.data.account import Account, Outcome
-from pipeline.data.files import DataFile
+from pipeline.core.errors import Stopped
+from pipeline.core.files import DataFile
 from pipeline.data.layouts import read_outcomes
 from pipeline.data.shards import HELD_OUT, TRAIN, token_dtype
-from pipeline.errors import Damaged, Stopped
+from pipeline.data.stats import DataStats, Outcome
 from pipeline.store.manifest import Manifest
 from pipeline.store.snapshot import Snapshot
-from pipeline.store.work import Work, part_slot
+from pipeline.store.work import WorkDir, part_slot
 from stages.tokenize.encoding import encoder
 
 # Beside each shard is a list of its documents, for removing some of them afterwards.
@@ -34,7 +33,7 @@ Encoded = tuple[tuple[int, int, int, bool], bytes]  # A document's entry, and it
 
 
 @dataclass(frozen=True)
-class Bundle:
+class FileGroup:
     name: str
     files: list[DataFile]
 
@@ -43,20 +42,10 @@ class Bundle:
         return sum(file.size for file in self.files)
 
 
-def bundles(files: Sequence[DataFile], size: int) -> list[Bundle]:
+def group_files(files: Sequence[DataFile], size: int) -> list[FileGroup]:
     """Of one source's files."""
     runs = _runs(files, size, lambda file: file.size)
-    return [Bundle(f"{files[0].source:03d}-{number:06d}", list(run)) for number, run in runs]
-
-
-def whole_part(work: Work, name: str) -> Snapshot | None:
-    """A part that an earlier attempt committed. A damaged one is cleared away, to be made again."""
-    with suppress(Damaged):
-        part = work.open(part_slot(name))
-        if part is None or not part.faults():
-            return part
-    work.remove(part_slot(name))
-    return None
+    return [FileGroup(f"{files[0].source:03d}-{number:06d}", list(run)) for number, run in runs]
 
 
 def name_of(shard: Snapshot) -> str:
@@ -70,27 +59,27 @@ def index_of(shard: Snapshot) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Sharder:
-    work: Work
+    work: WorkDir
     vocabulary: Snapshot
     shard_bytes: int
     held_out: float
-    asked_to_stop: Callable[[], bool]
+    stop_requested: Callable[[], bool]
 
     @property
     def _dtype(self) -> np.dtype:
         return token_dtype(self.vocabulary.manifest.details["vocab_size"])
 
-    def encode(self, bundle: Bundle, stripe: int, stripes: int, blocks: float) -> tuple[list[Snapshot], bool]:
+    def encode(self, file_group: FileGroup, stripe: int, stripes: int, blocks: float) -> tuple[list[Snapshot], bool]:
         """One stripe's shards among the bundle's first `blocks`, and whether the bundle ends within them."""
-        outcomes = (outcome for file in bundle.files for outcome in read_outcomes(file, "text"))
+        outcomes = (outcome for file in file_group.files for outcome in read_outcomes(file, "text"))
         shards: list[Snapshot] = []
         for block, run in _runs(outcomes, self.shard_bytes, _characters):
             if block >= blocks:
                 return shards, False
             if block % stripes == stripe:
-                name, account = f"{bundle.name}-{block:06d}", Account()
-                documents = self._encoded(run, account)
-                shards.append(whole_part(self.work, name) or self._write(name, name, documents, account))
+                name, stats = f"{file_group.name}-{block:06d}", DataStats()
+                documents = self._encoded(run, stats)
+                shards.append(self.work.intact_part(name) or self._write(name, name, documents, stats))
         return shards, True
 
     def thin(self, shard: Snapshot, packed: np.ndarray) -> Snapshot:
@@ -104,31 +93,31 @@ class Sharder:
                     yield from [(entry, ids)] if kept else []
 
         part = f"{name}+{hashlib.sha256(packed.tobytes()).hexdigest()[:16]}"
-        return whole_part(self.work, part) or self._write(part, name, documents(), Account())
+        return self.work.intact_part(part) or self._write(part, name, documents(), DataStats())
 
-    def _encoded(self, outcomes: Iterable[Outcome], account: Account) -> Iterator[Encoded]:
+    def _encoded(self, outcomes: Iterable[Outcome], stats: DataStats) -> Iterator[Encoded]:
         encode, width = encoder(self.vocabulary.path("tokenizer.json"), self._dtype), self._dtype.itemsize
         end = self.vocabulary.manifest.details["eos_id"].to_bytes(width, "little")
         for _, batch in _runs(outcomes, _CHARACTERS_BETWEEN_STOPS, _characters):
-            if self.asked_to_stop():
+            if self.stop_requested():
                 raise Stopped("Stopped. The shards so far are saved.")
             for outcome in batch:
-                account.enter(outcome)
+                stats.count(outcome)
                 if outcome.kept:
                     raw, ids = outcome.result.text.encode(), encode(outcome.result.text) + end
                     fingerprint = int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest())
                     # By content, so that no copy of a held-out document is trained on.
                     yield (fingerprint, len(ids) // width, len(raw), fingerprint < self.held_out * 2**64), ids
 
-    def _write(self, part: str, name: str, documents: Iterable[Encoded], account: Account) -> Snapshot:
-        with self.work.draft() as draft:
-            train, held, listing = (draft.folder / (name + suffix) for suffix in (TRAIN, HELD_OUT, INDEX))
+    def _write(self, part: str, name: str, documents: Iterable[Encoded], stats: DataStats) -> Snapshot:
+        with self.work.staging() as staging:
+            train, held, listing = (staging.folder / (name + suffix) for suffix in (TRAIN, HELD_OUT, INDEX))
             with train.open("wb") as train_file, held.open("wb") as held_file, listing.open("wb") as index_file:
                 for entry, ids in documents:
                     (held_file if entry[3] else train_file).write(ids)
                     index_file.write(np.array(entry, ENTRY).tobytes())
             index = np.fromfile(listing, ENTRY)
-            files = draft.seal()
+            files = staging.seal()
         counts = {
             "documents": len(index),
             "bytes": index["bytes"].sum(),
@@ -138,10 +127,10 @@ class Sharder:
         manifest = Manifest(
             origin=self.vocabulary.manifest.origin.model_copy(update={"data": []}),
             product="tokens",
-            prefix=draft.prefix,
+            prefix=staging.prefix,
             files=files,
             metrics={key: float(count) for key, count in counts.items()},
-            details={"account": account.as_json()},
+            details={"account": stats.as_json()},
         )
         return self.work.commit(part_slot(part), manifest)
 

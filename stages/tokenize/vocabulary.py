@@ -6,11 +6,11 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from pipeline.data.account import Account
-from pipeline.data.chat import EOS, PAD, TURN_TOKENS, TURNS
-from pipeline.data.files import DataFile
+from pipeline.core.files import DataFile
+from pipeline.data.chat_template import EOS, PAD, TURN_TOKENS, TURNS
 from pipeline.data.layouts import read_rows
-from pipeline.models.trust import refusal, trusted
+from pipeline.data.stats import DataStats
+from pipeline.models.trust import load_error, trust_remote_code
 
 _SAMPLED_FILES = 256
 
@@ -21,7 +21,7 @@ def sample(files: Sequence[DataFile], size: int) -> Iterator[str]:
     for index, file in enumerate(chosen):
         # What the smaller files could not supply goes to the larger.
         allowed = size // (len(chosen) - index)
-        for document in read_rows([file], "text", Account()):
+        for document in read_rows([file], "text", DataStats()):
             yield (text := document.text[:allowed])
             allowed, size = allowed - len(text), size - len(text)
             if allowed <= 0:
@@ -51,9 +51,9 @@ def adopt_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted())
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code())
     except (OSError, ValueError) as error:
-        raise refusal("a tokenizer", folder, error) from None
+        raise load_error("a tokenizer", folder, error) from None
     lacking = {name: token for name, token in (("eos_token", EOS), ("pad_token", PAD)) if not getattr(tokenizer, name)}
     tokenizer.add_special_tokens(lacking)
     if not tokenizer.chat_template:

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from pipeline.store.remote import RemotePath
+from pipeline.core.paths import RemotePath
 from tests.support.cluster import Cluster
 from tests.support.command import baton, baton_json, start, wait_until
 from tests.support.servers import Web, serving
@@ -36,7 +36,7 @@ def saved_step(store, job=None, after=0):
     def step():
         time.sleep(0.3)
         run = next(iter(store.runs()), None)
-        assert not run or job not in (None, run.header().job) or run.pulse().state == "running", run.status()
+        assert not run or job not in (None, run.header().job) or run.heartbeat().state == "running", run.status()
         saved = run and job in (None, run.header().job) and run.stage("pretrain").checkpoint_step
         return saved if saved and saved > after else None
 

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from pipeline.data.order import Order, permutation
+from pipeline.core.rng import permutation
+from pipeline.data.sampler import ShuffledSampler
 from pipeline.data.shards import TRAIN, Shards
 from pipeline.generation.sampling import draw, noise_for
-from pipeline.models.blueprint import Blueprint
-from pipeline.training.schedule import Schedule
+from pipeline.models.spec import ModelSpec
+from pipeline.training.task import Schedule
 from tests.support.ranks import on_ranks
 from tests.support.small import (
     SMALL,
@@ -54,7 +55,9 @@ class Plain:
 
 def batches(path, size):
     rows = [json.loads(line) for line in path.read_text().splitlines()]
-    return [[rows[index] for _, index in Order([len(rows)], 0).batch(step, size, 10**6)] for step in range(1, 7)]
+    return [
+        [rows[index] for _, index in ShuffledSampler([len(rows)], 0).batch(step, size, 10**6)] for step in range(1, 7)
+    ]
 
 
 def chat_ids(tokenizer, *contents):
@@ -65,16 +68,18 @@ def test_pretraining_follows_the_textbook(data, fresh):
     store = fresh()
     run_here(small_recipe(data, "stages.pretrain.optimizer=adamw").until("pretrain"), store)
     corpus = snapshot(store, "tokenize")
-    config = small_recipe(data).stages["pretrain"].settings.model.stock_config(corpus.manifest.details["vocab_size"])
-    blueprint = Blueprint(corpus.folder, "base", new=config)
-    model = AutoModelForCausalLM.from_config(blueprint.config)
-    first = blueprint.weights(blueprint.build(torch.float32))
+    config = small_recipe(data).stages["pretrain"].config.model.hf_config(corpus.manifest.details["vocab_size"])
+    spec = ModelSpec(corpus.folder, "base", new=config)
+    model = AutoModelForCausalLM.from_config(spec.config)
+    first = spec.weights(spec.build(torch.float32))
     for name, parameter in model.named_parameters():
         parameter.data = parameter.data if parameter.ndim == 1 else first(name, parameter.shape)
 
     plain, shards, losses = Plain(model, 6e-3, Schedule(6, 2, 0.4), decay=0.1), Shards(corpus, TRAIN, 64), []
     for step in range(1, 7):
-        ids = torch.tensor(np.stack([shards.read(*s) for s in Order(shards.sizes, 0).batch(step, 5, 30)]).astype(int))
+        ids = torch.tensor(
+            np.stack([shards.read(*s) for s in ShuffledSampler(shards.sizes, 0).batch(step, 5, 30)]).astype(int)
+        )
         losses.append(plain.learn(F.cross_entropy(model(ids[:, :-1]).logits.mT, ids[:, 1:]), step))
     plain.check(store, "pretrain", losses)
 
@@ -97,8 +102,8 @@ def test_reward_modelling_follows_the_textbook(data, trained):
     folder = snapshot(trained, "sft").folder
     tokenizer = AutoTokenizer.from_pretrained(folder)
     model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
-    blueprint = Blueprint(folder, "reward", new_head=True)
-    model.score.weight.data = blueprint.weights(blueprint.build(torch.float32))("score.weight", torch.Size([1, 32]))
+    spec = ModelSpec(folder, "reward", new_head=True)
+    model.score.weight.data = spec.weights(spec.build(torch.float32))("score.weight", torch.Size([1, 32]))
     plain, losses = Plain(model, 1e-3, Schedule.for_fine_tuning(6)), []
     for step, rows in enumerate(batches(data / "rankings.jsonl", 3), 1):
         total = 0

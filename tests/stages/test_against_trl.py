@@ -5,9 +5,10 @@ import torch
 from datasets import Dataset
 from trl import RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 
-from pipeline.data.examples import encode_conversation, encode_ranking
 from pipeline.data.rows import Conversation, Ranking
-from pipeline.models.blueprint import Blueprint
+from pipeline.data.sequences import encode_conversation, encode_ranking
+from pipeline.models.frozen import FrozenModel
+from pipeline.models.spec import ModelSpec
 from stages.reward.task import ranking_loss
 from tests.support.small import snapshot
 from tests.support.stock import turns
@@ -26,11 +27,9 @@ def test_the_sft_loss_is_trls(trained, tmp_path):
     rows = [{"prompt": turns(prompt), "completion": turns(prompt, reply)[1:]} for prompt, reply, _ in PAIRS]
     trainer = SFTTrainer(str(folder), SFTConfig(tmp_path, **ON_CPU), train_dataset=Dataset.from_list(rows))
 
-    blueprint = Blueprint(folder, "chat")
-    ours = [
-        encode_conversation(blueprint.chat, 64, Conversation(turns(prompt, reply)))[0] for prompt, reply, _ in PAIRS
-    ]
-    loss = blueprint.frozen()(ours) / sum(len(row.read) for row in ours)
+    spec = ModelSpec(folder, "chat")
+    ours = [encode_conversation(spec.chat, 64, Conversation(turns(prompt, reply)))[0] for prompt, reply, _ in PAIRS]
+    loss = FrozenModel(spec).model(ours) / sum(len(row.loss_positions) for row in ours)
     assert loss.item() == pytest.approx(loss_of(trainer), abs=1e-5)
 
 
@@ -39,10 +38,10 @@ def test_the_pairwise_reward_loss_is_trls(trained, tmp_path):
     rows = [{"chosen": turns(prompt, good), "rejected": turns(prompt, bad)} for prompt, good, bad in PAIRS]
     trainer = RewardTrainer(str(folder), RewardConfig(tmp_path, **ON_CPU), train_dataset=Dataset.from_list(rows))
 
-    blueprint = Blueprint(folder, "reward")
-    encoded = partial(encode_ranking, blueprint.chat, 64)
+    spec = ModelSpec(folder, "reward")
+    encoded = partial(encode_ranking, spec.chat, 64)
     groups = [encoded(Ranking(turns(prompt), [good, bad], [1, 0]))[0] for prompt, good, bad in PAIRS]
     with torch.no_grad():
-        rewards = blueprint.frozen()([row for group in groups for row in group.rows])
+        rewards = FrozenModel(spec).model([row for group in groups for row in group.rows])
     loss = ranking_loss(rewards, [group.preferred for group in groups])["loss"] / len(groups)
     assert loss.item() == pytest.approx(loss_of(trainer), abs=1e-5)

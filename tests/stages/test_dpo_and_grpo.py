@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from pipeline.core.distributed import ProcessGroup
+from pipeline.rl.objectives import group_advantages
 from pipeline.store import Store
-from pipeline.training.learner import Workbench
-from pipeline.world import World
-from stages.grpo.task import group_advantages
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import (
@@ -83,17 +82,17 @@ def test_a_function_is_climbed_from_a_base_model_with_learned_positions(kind, st
     assert tokenizer.apply_chat_template(turns("the fox"), add_generation_prompt=True, tokenize=False) == "<s>the fox"
 
 
-def weights_on_this_rank(world, recipe, store):
-    held, close = [], Workbench.close
+def weights_on_this_rank(pg, recipe, store):
+    from pipeline.training.zero import ZeroEngine
 
-    def closing(bench):
-        held.append(
-            torch.cat([each.flatten() for each in bench.learners["model"].engine.unsharded().parameters()]).detach()
-        )
-        close(bench)
+    held, close = [], ZeroEngine.close
 
-    Workbench.close = closing
-    run_stages(world, recipe, store)
+    def closing(engine):
+        held.append(torch.cat([each.flatten() for each in engine.unsharded().parameters()]).detach())
+        close(engine)
+
+    ZeroEngine.close = closing
+    run_stages(pg, recipe, store)
     return held
 
 
@@ -109,6 +108,6 @@ def test_two_workers_train_one_model_which_is_the_one_that_one_worker_trains(zer
 
 @pytest.mark.parametrize("name", STAGES)
 def test_each_resumes_to_the_same_bits(name, data, store, alone):
-    run_until_step(World(), recipe := recipe_of(data, **{name: STAGES[name]}), store, name, 1)
+    run_until_step(ProcessGroup(), recipe := recipe_of(data, **{name: STAGES[name]}), store, name, 1)
     assert run_here(recipe, store).stages[name].resumed_from == 1
     assert_same_bits(store, alone, [name])

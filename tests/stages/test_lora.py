@@ -5,9 +5,9 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from pipeline.errors import UsageError
+from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import UsageError
 from pipeline.store import Store
-from pipeline.world import World
 from tests.support.command import here
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
@@ -70,7 +70,7 @@ def test_the_reference_is_the_policy_with_its_adapter_off(adapted):
 
 def test_every_stage_resumes_to_the_same_bits(data, store, adapted):
     for name in STAGES:
-        run_until_step(World(), recipe_of(data, **STAGES), store, name, 1)
+        run_until_step(ProcessGroup(), recipe_of(data, **STAGES), store, name, 1)
     run_here(recipe_of(data, **STAGES), store)
     assert_same_bits(store, adapted, STAGES)
 
@@ -78,7 +78,7 @@ def test_every_stage_resumes_to_the_same_bits(data, store, adapted):
 @pytest.mark.slow
 @pytest.mark.parametrize("zero", [2, 3])
 def test_two_workers_go_on_from_one_workers_adapter(zero, data, store, adapted):
-    run_until_step(World(), recipe_of(data, **STAGES), store, "sft", 1)
+    run_until_step(ProcessGroup(), recipe_of(data, **STAGES), store, "sft", 1)
     on_ranks(2, run_stages, recipe_of(data, *on_deepspeed(zero), **STAGES), store)
     for name in STAGES:
         assert distance(tensors(store, name), tensors(adapted, name)) < 2e-5

@@ -1,9 +1,9 @@
 import pytest
 
-from pipeline.errors import UsageError
-from pipeline.plan import make_plan
-from pipeline.runner import writing
-from pipeline.world import World
+from jobs.plan import make_plan
+from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import UsageError
+from pipeline.data import writer
 from tests.support.ranks import on_ranks
 from tests.support.resuming import run_until_step
 from tests.support.small import checksums, recipe_of, rows_of, run_here, run_stages, snapshot, write_rows
@@ -45,16 +45,16 @@ def test_a_reward_that_is_avoided_is_not_the_judge(data, weight, judged):
     assert ("prompts.reward" in stage.metrics()) == judged
 
 
-def in_parts_of_four(world, recipe, store):
-    writing.ROWS_IN_A_PART = 4
-    return run_stages(world, recipe, store)
+def in_parts_of_four(pg, recipe, store):
+    writer.ROWS_IN_A_PART = 4
+    return run_stages(pg, recipe, store)
 
 
 @pytest.mark.slow
 def test_sampling_resumes_by_parts_and_does_not_depend_on_the_workers(data, store, monkeypatch):
-    monkeypatch.setattr(writing, "ROWS_IN_A_PART", 4)
+    monkeypatch.setattr(writer, "ROWS_PER_PART", 4)
     recipe = recipe_of(data, sample=SAMPLE)
-    run_until_step(World(), recipe, store, "sample", 2)
+    run_until_step(ProcessGroup(), recipe, store, "sample", 2)
     work = store.work(store.latest_run().stage("sample").fingerprint)
     assert work.slots() == ["parts/000000"]
     on_ranks(2, in_parts_of_four, recipe, store)

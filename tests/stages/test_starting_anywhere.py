@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pipeline.errors import UsageError
+from jobs.plan import make_plan
+from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import UsageError
 from pipeline.models import trust
-from pipeline.plan import make_plan
 from pipeline.store import Store
-from pipeline.world import World
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import SMALL, distance, on_deepspeed, recipe_of, run_here, run_stages, snapshot, tensors
@@ -38,7 +38,7 @@ def test_a_base_model_gets_a_template_and_embeddings_to_match_and_resumes_exactl
     assert (end := tokenizer.convert_tokens_to_ids("<|end|>")) in model.generation_config.eos_token_id
     assert not torch.equal(*(tensors(store, name)["lm_head.weight"][end] for name in ("sft@2", "sft")))
 
-    run_until_step(World(), recipe, broken, "sft", 1)
+    run_until_step(ProcessGroup(), recipe, broken, "sft", 1)
     run_here(recipe, broken)
     assert_same_bits(broken, store, stages)
 
@@ -86,7 +86,7 @@ def test_a_models_own_code_runs_only_when_asked_and_is_handed_on(data, tmp_path,
         run_here(recipe, store)
     assert not mark.exists()
 
-    monkeypatch.setenv(trust.VARIABLE, "1")
+    monkeypatch.setenv(trust.TRUST_VARIABLE, "1")
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     run_here(recipe, store)
     assert (

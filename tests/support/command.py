@@ -8,7 +8,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from jobs.cli import app
+from baton.cli import app
 
 BATON = str(Path(sys.executable).with_name("baton"))
 

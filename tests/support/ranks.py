@@ -10,7 +10,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from pipeline.world import World
+from pipeline.core.distributed import ProcessGroup
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
@@ -29,8 +29,8 @@ def _rank(rank, size, device, rendezvous, pipe, function, arguments):
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, store=dist.FileStore(rendezvous, size), rank=rank, world_size=size)
     try:
-        world = World(rank, size, torch.device(device, rank) if device == "cuda" else torch.device("cpu"))
-        pipe.send_bytes(pickle.dumps((True, function(world, *arguments))))
+        pg = ProcessGroup(rank, size, torch.device(device, rank) if device == "cuda" else torch.device("cpu"))
+        pipe.send_bytes(pickle.dumps((True, function(pg, *arguments))))
     except Exception as error:
         error.add_note(traceback.format_exc())
         pipe.send_bytes(pickle.dumps((False, error)))

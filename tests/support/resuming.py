@@ -6,27 +6,27 @@ from itertools import count
 
 import pytest
 
-from pipeline.errors import Stopped
-from pipeline.runner.job import Assignment
+from pipeline.core.errors import Stopped
+from pipeline.store.runs import Progress
 from tests.support.command import wait_until
 from tests.support.small import TRAINING, checksums, history, run_stages
 
 
-def run_until_step(world, recipe, store, stage, step, kill=False):
+def run_until_step(pg, recipe, store, stage, step, kill=False):
     """After that step's update: die, or ask to stop. The leader asks once before a stage and once in each step."""
     asked = count()
 
-    def asked_to_stop(assignment):
-        now = assignment.stage.name == stage and next(asked) + (assignment.run.stage(stage).resumed_from or 0) == step
+    def stop_requested(progress):
+        now = progress.stage == stage and next(asked) + (progress.run.stage(stage).resumed_from or 0) == step
         if now and kill:
-            wait_until(lambda: assignment.run.stage(stage).checkpoint_step == step - 1)  # It is written meanwhile.
+            wait_until(lambda: progress.run.stage(stage).checkpoint_step == step - 1)  # It is written meanwhile.
             os.kill(os.getpid(), signal.SIGKILL)
         return now
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Assignment, "asked_to_stop", asked_to_stop)
+        patch.setattr(Progress, "stop_requested", stop_requested)
         with pytest.raises(Stopped):
-            run_stages(world, recipe, store)
+            run_stages(pg, recipe, store)
 
 
 def assert_same_bits(store, unbroken, names=TRAINING):

@@ -6,16 +6,15 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from jobs import demo_world
-from pipeline.plan import make_plan
-from pipeline.recipe.parsing import parse_recipe
-from pipeline.recipe.stage import TaskSettings
-from pipeline.runner import job as jobs
-from pipeline.runner.tasks import carry_out_tasks
-from pipeline.runner.worker import carry_out
+from configs import demo_data
+from jobs import worker
+from jobs.job import start_job
+from jobs.plan import make_plan
+from jobs.tasks import run_task_stage
+from pipeline.config.parser import parse_recipe
+from pipeline.core.distributed import ProcessGroup
 from pipeline.store.manifest import HISTORY
-from pipeline.store.names import Reference
-from pipeline.world import World
+from pipeline.store.names import ArtifactRef
 from stages import KINDS
 
 TRAINING = ("pretrain", "sft", "reward", "ppo")
@@ -54,7 +53,7 @@ def write_rows(path, rows):
 
 
 def write_small_data(folder):
-    for name, rows in demo_world.files():
+    for name, rows in demo_data.files():
         write_rows(folder / name, rows[: 500 if name == "corpus.jsonl" else 40])
     (folder / "small.yaml").write_text(json.dumps(SMALL))
 
@@ -83,32 +82,32 @@ class InlinePool:
 
 
 def begin_job(recipe, store):
-    return jobs.begin_job(make_plan(recipe, store), store)
+    return start_job(make_plan(recipe, store), store)
 
 
-def run_stages(world, recipe, store):
+def run_stages(pg, recipe, store):
     """What a Ray Train worker does, with tokenizing thrown in."""
-    job = world.decide(lambda: begin_job(recipe, store))
+    job = pg.broadcast(lambda: begin_job(recipe, store))
     state = "failed"
     try:
         for stage in recipe.stages.values():
-            if isinstance(stage.settings, TaskSettings):
-                world.decide(lambda: carry_out_tasks(job, stage, InlinePool()))  # noqa: B023
+            if not stage.on_workers:
+                pg.broadcast(lambda: run_task_stage(job, stage, InlinePool()))  # noqa: B023
             else:
-                carry_out(job, [stage], world)
+                worker.run_stages(job, [stage], pg)
         state = "succeeded"
     finally:
-        if world.leads:
-            job.run.beat(state)
-    return world.decide(job.run.status)
+        if pg.is_main:
+            job.run.write_heartbeat(state)
+    return pg.broadcast(job.run.status)
 
 
 def run_here(recipe, store):
-    return run_stages(World(), recipe, store)
+    return run_stages(ProcessGroup(), recipe, store)
 
 
 def snapshot(store, name):
-    return store.open(Reference.parse(name if "/" in name else f"small/{name}"))[1]
+    return store.open(ArtifactRef.parse(name if "/" in name else f"small/{name}"))[1]
 
 
 def tensors(store, name, file="model.safetensors"):

@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
-from pipeline.models.folders import FILE_PATTERNS
+from pipeline.store.folders import FILE_PATTERNS
 
 # No generation tags, a BOS of its own, trimmed content, and a newline after each turn.
 CHATML = (

@@ -1,35 +1,33 @@
 """Records to rows. Layouts are told apart by their columns, row by row."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal
+from typing import Any
 
-from pipeline.data.account import Account, Dropped, Malformed, Outcome
-from pipeline.data.files import DataFile
-from pipeline.data.layouts import chat, choices, ranked
-from pipeline.data.layouts.arena import as_contest
+from pipeline.config.sources import Layout
+from pipeline.core.errors import UsageError
+from pipeline.core.files import DataFile
+from pipeline.core.limits import Unreadable
+from pipeline.data.layouts import chat, ranked
 from pipeline.data.layouts.fields import Fields
-from pipeline.data.layouts.sheets import Sheet, is_sheet_row
-from pipeline.data.limits import Unreadable
+from pipeline.data.layouts.ranked import Sheet, from_arena, is_sheet_row
 from pipeline.data.readers import read_records
-from pipeline.errors import UsageError
+from pipeline.data.stats import DataStats, Dropped, Malformed, Outcome
 
-Layout = Literal["text", "chat", "ranked", "prompts", "answers", "choices"]
-
-_PARSERS: dict[Layout, Callable[[Fields, chat.Mend], Iterator[Any]]] = {
+_PARSERS: dict[Layout, Callable[[Fields, chat.OnRepair], Iterator[Any]]] = {
     "text": chat.document,
     "chat": chat.conversation,
     "ranked": ranked.ranking,
     "prompts": chat.prompt,
     "answers": chat.question,
-    "choices": choices.multiple_choice,
+    "choices": chat.multiple_choice,
 }
 
 
-def read_rows(files: Iterable[DataFile], layout: Layout, account: Account) -> Iterator[Any]:
+def read_rows(files: Iterable[DataFile], layout: Layout, stats: DataStats) -> Iterator[Any]:
     """The rows that can be used. The account hears of all."""
     for file in files:
         for outcome in read_outcomes(file, layout):
-            account.enter(outcome)
+            stats.count(outcome)
             if outcome.kept:
                 yield outcome.result
 
@@ -37,15 +35,15 @@ def read_rows(files: Iterable[DataFile], layout: Layout, account: Account) -> It
 def read_outcomes(file: DataFile, layout: Layout) -> Iterator[Outcome]:
     sheet, prompts = Sheet(), set()
     for where, record in read_records(file, by_line=layout == "prompts"):
-        mended: list[str] = []
+        repaired: list[str] = []
         try:
             if isinstance(record, Malformed):
                 raise record
-            fields = as_contest(Fields(record, file.columns))
+            fields = from_arena(Fields(record, file.columns))
             if layout == "ranked" and is_sheet_row(fields):
                 sheet.add(fields)
                 continue
-            results = list(_PARSERS[layout](fields, mended.append))
+            results = list(_PARSERS[layout](fields, repaired.append))
             if layout == "prompts" and is_sheet_row(fields):
                 if (prompt := repr(results)) in prompts:
                     raise Dropped("the sheet repeats a prompt")
@@ -57,7 +55,7 @@ def read_outcomes(file: DataFile, layout: Layout) -> Iterator[Outcome]:
         except Unreadable as error:
             raise UsageError(f"Cannot read {file.name}, {where}: {error}.") from None
         for index, result in enumerate(results):
-            yield Outcome(result, records=int(index == 0), mended=mended if index == 0 else [])
+            yield Outcome(result, records=int(index == 0), repaired=repaired if index == 0 else [])
     for ranking, records in sheet.rankings():
-        mended = []
-        yield Outcome(ranked.usable(ranking, mended.append), records, mended)
+        repaired = []
+        yield Outcome(ranked.usable(ranking, repaired.append), records, repaired)

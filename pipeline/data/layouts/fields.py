@@ -8,8 +8,8 @@ from contextlib import suppress
 from datetime import date, time
 from typing import Any
 
-from pipeline.data.account import Malformed, Unrecognised
-from pipeline.data.columns import FIELDS, is_turn, plain
+from pipeline.config.columns import FIELDS, is_turn, normalize_column
+from pipeline.data.stats import Malformed, Unrecognised
 
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
@@ -29,8 +29,8 @@ class Fields:
         elif not isinstance(record, dict):
             raise Malformed(f"expected an object with named columns, and found {brief(record)}")
         self.record: dict[str, Any] = record
-        self.values = {plain(name): value for name, value in record.items()}
-        mapped = {ours: plain(theirs) for ours, theirs in (columns or {}).items()}
+        self.values = {normalize_column(name): value for name, value in record.items()}
+        mapped = {ours: normalize_column(theirs) for ours, theirs in (columns or {}).items()}
         if lacking := [theirs for theirs in mapped.values() if theirs not in self.values]:
             raise Malformed(f"`columns` names `{lacking[0]}`, and the row has {self.listed}")
         # A column that is mapped to one field does not also stand for another.

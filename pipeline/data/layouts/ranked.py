@@ -1,18 +1,28 @@
 """Rows that hold a whole ranking. Whatever the file says, a higher score is better here."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
-from pipeline.data import limits
-from pipeline.data.account import Dropped, Malformed
-from pipeline.data.columns import NUMBERED_RESPONSE, is_known, is_turn, plain
-from pipeline.data.layouts.chat import Mend, without_spelled_end
+from pipeline.config.columns import NUMBERED_RESPONSE, is_known_column, is_turn, normalize_column
+from pipeline.core import limits
+from pipeline.core.limits import Unreadable
+from pipeline.data.layouts.chat import OnRepair, without_spelled_end
 from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, unpacked
-from pipeline.data.layouts.trees import is_tree, rankings_in
-from pipeline.data.layouts.turns import check_prompt, implicit_prompt, opening, turns_in, with_system
-from pipeline.data.limits import Unreadable
+from pipeline.data.layouts.turns import (
+    check_prompt,
+    implicit_prompt,
+    is_tree,
+    opening,
+    rankings_in,
+    turns_in,
+    with_system,
+)
 from pipeline.data.rows import Message, Ranking
+from pipeline.data.stats import Dropped, Malformed
 
 _TIES = re.compile(r"tied?(_?\(.*\))?|draw|equal|same|both(_?(are_)?(equally_)?(good|bad|equal))?|neither|none|=")
 _SIDE_WORDS = re.compile(r"(response|answer|reply|output|completion|option|model)_?")
@@ -20,8 +30,13 @@ _SIDE_WORDS = re.compile(r"(response|answer|reply|output|completion|option|model
 _ORDERING = re.compile(r"score|rank|rating|order|grade|vote|label|prefer|best|winner|quality|reward|cho[is]|correct")
 _IDENTIFYING = re.compile(r"(.*_)?(id|idx|index|number|seed|temperature|tokens|length)")
 
+_VERDICTS = {"winner_model_a": "a", "winner_model_b": "b", "winner_tie": "tie"}
 
-def ranking(fields: Fields, mend: Mend) -> Iterator[Ranking | Dropped]:
+# A group goes through the model in one pass, so a prompt with more responses is dealt into several.
+GROUP_SIZE = 32
+
+
+def ranking(fields: Fields, on_repair: OnRepair) -> Iterator[Ranking | Dropped]:
     if is_tree(fields):
         if not (found := list(rankings_in(fields))):
             raise Dropped("no message has two ranked replies")
@@ -35,13 +50,13 @@ def ranking(fields: Fields, mend: Mend) -> Iterator[Ranking | Dropped]:
         raise fields.lacking(
             "`chosen` and `rejected`; `responses`; `response` with `score` or `rank`; or two responses and a `winner`"
         )
-    yield from (usable(each, mend) for each in found)
+    yield from (usable(each, on_repair) for each in found)
 
 
-def usable(group: Ranking, mend: Mend) -> Ranking | Dropped:
+def usable(group: Ranking, on_repair: OnRepair) -> Ranking | Dropped:
     if len(group.responses) > limits.RESPONSES:
         raise Malformed(f"{len(group.responses)} responses, and the most that Baton reads is {limits.RESPONSES}")
-    replies = (without_spelled_end(response, mend) for response in group.responses)
+    replies = (without_spelled_end(response, on_repair) for response in group.responses)
     kept = [(reply, score) for reply, score in zip(replies, group.scores, strict=True) if reply.strip()]
     try:
         check_prompt(group.prompt)
@@ -54,7 +69,7 @@ def usable(group: Ranking, mend: Mend) -> Ranking | Dropped:
     except Dropped as reason:
         return reason
     if len(kept) < len(group.responses):
-        mend("an empty response is removed")
+        on_repair("an empty response is removed")
     return Ranking(group.prompt, [reply for reply, _ in kept], [score for _, score in kept])
 
 
@@ -73,7 +88,7 @@ def _split(fields: Fields, responses: list[Any]) -> tuple[list[Message], list[st
         return with_system(before, fields), replies
     if not given and not fields.has_column("prompt"):
         prose = (name for name, value in fields.values.items() if isinstance(value, str) and " " in value.strip())
-        if unread := next((name for name in prose if not is_known(name)), None):
+        if unread := next((name for name in prose if not is_known_column(name)), None):
             raise Malformed(f"there is no `prompt`. If `{unread}` is it, map that with `columns`, or else remove it")
         return implicit_prompt(replies)
     # Some files have the chosen conversation in `messages` as well.
@@ -170,7 +185,7 @@ def _contest(fields: Fields, sides: dict[str, Any]) -> Ranking:
     verdict, labels = as_text(fields.get("winner"), "the winner"), list(sides)
     if not verdict.strip():
         raise Dropped("no winner is given")
-    said = re.sub(r"\.0$", "", _SIDE_WORDS.sub("", plain(verdict)))
+    said = re.sub(r"\.0$", "", _SIDE_WORDS.sub("", normalize_column(verdict)))
     places = {"a": 0, "b": 1, "left": 0, "right": 1, "first": 0, "second": 1}
     places |= {} if labels[0].isdigit() else {"1": 0, "2": 1}
     places |= {label: place for place, label in enumerate(labels)}
@@ -186,3 +201,67 @@ def _contest(fields: Fields, sides: dict[str, Any]) -> Ranking:
         )
     winner = places.get(said, quoted[0] if quoted else None)
     return Ranking(*_split(fields, list(sides.values())), [float(place == winner) for place in range(len(sides))])
+
+
+def from_arena(fields: Fields) -> Fields:
+    """Two conversations and a winner. Any other row comes back as it is."""
+    if not _VERDICTS.keys() <= fields.values.keys():
+        return fields
+    won = [verdict for column, verdict in _VERDICTS.items() if as_number(fields.values[column], f"`{column}`")]
+    if len(won) != 1:
+        raise Malformed(f"exactly one of {', '.join(_VERDICTS)} should be 1")
+    prompts = as_list(fields.get("prompt"), "the prompt")
+    sides = {
+        side: [
+            {"role": role, "content": content}
+            for exchange in zip(prompts, as_list(fields.get(side), f"`{side}`"), strict=False)
+            for role, content in zip(("user", "assistant"), exchange, strict=True)
+        ]
+        for side in ("response_a", "response_b")
+    }
+    return Fields(sides | {"winner": won[0]})
+
+
+def is_sheet_row(fields: Fields) -> bool:
+    rated = fields.has_column("score") or fields.has_column("rank")
+    return (
+        rated and fields.has_column("completion") and fields.get("chosen") is None and fields.get("responses") is None
+    )
+
+
+@dataclass
+class _Group:
+    prompt: list[Message]
+    merits: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+
+class Sheet:
+    """Raters' scores for a response are averaged. Ranks only compare within a rater, so each makes a group."""
+
+    def __init__(self) -> None:
+        self._groups: dict[object, _Group] = {}
+
+    def add(self, fields: Fields) -> None:
+        if not (prompt := opening(fields)):
+            if not fields.has_column("prompt"):
+                raise fields.lacking("`prompt`")
+            raise Malformed(
+                "the prompt is blank. If cells are merged, or a blank means the same as above, fill them in"
+            )
+        if fields.get(kind := merit_field(fields)) is None:
+            raise Dropped("the response is not rated")
+        if not (response := as_text(fields.get("completion"), "the response")).strip():
+            raise Dropped("a response is empty")
+        value = merit(fields, kind)
+        rater = as_text(fields.get("rater"), "the rater").strip().lower() if kind == "rank" else None
+        wording = tuple(" ".join(turn["content"].split()) for turn in prompt)
+        group = self._groups.setdefault((wording, rater, as_text(fields.get("group"), "the group")), _Group(prompt))
+        group.merits[response].append(value)
+
+    def rankings(self) -> Iterator[tuple[Ranking, int]]:
+        """Each with the number of rows that went into it."""
+        for group in self._groups.values():
+            responses, parts = list(group.merits), -(-len(group.merits) // GROUP_SIZE)
+            for dealt in (responses[part::parts] for part in range(parts)):
+                merits = [group.merits[response] for response in dealt]
+                yield Ranking(group.prompt, dealt, list(map(fmean, merits))), sum(map(len, merits))

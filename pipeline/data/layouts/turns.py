@@ -1,13 +1,15 @@
 """Conversations, in every way that people write them down."""
 
 import json
+import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
-from pipeline.data.account import Dropped, Malformed
-from pipeline.data.columns import is_turn, plain
-from pipeline.data.layouts.fields import Fields, as_list, as_text, brief, unpacked
-from pipeline.data.rows import Message
+from pipeline.config.columns import is_turn, normalize_column
+from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, unpacked
+from pipeline.data.rows import Message, Ranking
+from pipeline.data.stats import Dropped, Malformed
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -48,9 +50,9 @@ def _is_turns(value: Any) -> bool:
 def _turn(turn: Any) -> Message:
     if not is_turn(turn):
         raise Malformed(f"a turn should have `role` and `content`, or `from` and `value`, and is {brief(turn)}")
-    turn = {plain(key): value for key, value in turn.items() if value is not None}
+    turn = {normalize_column(key): value for key, value in turn.items() if value is not None}
     speaker = turn.get("role", turn.get("from"))
-    if (role := _ROLES.get(plain(str(speaker)))) is None:
+    if (role := _ROLES.get(normalize_column(str(speaker)))) is None:
         raise Malformed(f"the role {brief(speaker)} is not system, user, assistant or tool")
     if turn.get("weight") == 0 and role == "assistant":
         raise Dropped("a reply has weight 0")
@@ -140,3 +142,48 @@ def implicit_prompt(texts: list[str]) -> tuple[list[Message], list[str]]:
     if not shared:
         raise Malformed("there is no `prompt`, and the responses do not begin with one. Map its name with `columns`")
     return [Message(role="user", content=texts[0][:shared])], [text[shared:].lstrip() for text in texts]
+
+
+# OpenAssistant's message trees, in which a message's replies are ranked from 0, the best.
+Node = dict[str, Any]
+
+
+def is_tree(fields: Fields) -> bool:
+    return isinstance(root := fields.get("prompt"), dict) and "replies" in root
+
+
+def _tree_turn(node: Node) -> Message:
+    return turns_in({"role": node.get("role"), "content": node.get("text")}, "user", "a message")[0]
+
+
+def _replies(node: Node) -> list[Node]:
+    """Without those that were deleted, or that reviewers took for spam."""
+    replies = as_list(node.get("replies") or [], "`replies`")
+    if not all(isinstance(reply, dict) for reply in replies):
+        raise Malformed("`replies` should be a list of messages")
+    return [reply for reply in replies if not reply.get("deleted") and reply.get("review_result") is not False]
+
+
+def _rank(node: Node) -> float:
+    return math.inf if node.get("rank") is None else as_number(node["rank"], "a rank")
+
+
+def best_conversation(fields: Fields) -> list[Message]:
+    turns = [_tree_turn(node := fields.get("prompt"))]
+    while replies := _replies(node):
+        turns.append(_tree_turn(node := min(replies, key=_rank)))
+    return turns
+
+
+def rankings_in(fields: Fields) -> Iterator[Ranking]:
+    """One for each message, at any depth, that has two or more ranked replies from the assistant."""
+    waiting: list[tuple[list[Message], Node]] = [([], fields.get("prompt"))]
+    while waiting:
+        before, node = waiting.pop()
+        turns, replies = [*before, _tree_turn(node)], _replies(node)
+        ranked = [reply for reply in replies if _tree_turn(reply)["role"] == "assistant" and _rank(reply) < math.inf]
+        if len(ranked) > 1:
+            yield Ranking(
+                turns, [_tree_turn(reply)["content"] for reply in ranked], [0 - _rank(reply) for reply in ranked]
+            )
+        waiting += [(turns, reply) for reply in reversed(replies)]

@@ -8,12 +8,12 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.data.decoding import lines, pieces
-from pipeline.data.files import DataFile
-from pipeline.data.limits import Unreadable
+from pipeline.core.errors import UsageError
+from pipeline.core.files import DataFile
+from pipeline.core.limits import Unreadable
+from pipeline.core.text import lines, pieces
 from pipeline.data.readers.json_records import json_records
 from pipeline.data.readers.tables import csv_records, typed_records, xlsx_records
-from pipeline.errors import UsageError
 
 # A longer text file becomes several documents, split at the next blank line or, failing that, at twice this.
 DOCUMENT_CHARACTERS = 2**16

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from pipeline.data import limits
-from pipeline.data.account import Malformed
-from pipeline.data.columns import FIELDS, is_known, is_turn, plain
-from pipeline.data.decoding import lines
-from pipeline.data.files import DataFile
-from pipeline.data.limits import Unreadable
-from pipeline.errors import suggest
+from pipeline.config.columns import FIELDS, is_known_column, is_turn, normalize_column
+from pipeline.core import limits
+from pipeline.core.errors import suggest
+from pipeline.core.files import DataFile
+from pipeline.core.limits import Unreadable
+from pipeline.core.text import lines
+from pipeline.data.stats import Malformed
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 # Not strict, as people leave real tabs and newlines inside strings, which can mean nothing else.
@@ -62,7 +62,11 @@ def _shallow(value: Any, source: str, line: int) -> Any:
 
 
 class _Document:
-    """Steps through the outer list or object by hand, and leaves each row to the standard parser."""
+    """Steps through the outer list or object by hand, and leaves each row to the standard parser.
+
+    Not ijson, which gives no line numbers, refuses the NaN that Python and pandas write, and silently turns a lone
+    surrogate into "?". Working around those takes more code than this, and is slower.
+    """
 
     def __init__(self, text: Iterator[str], file: DataFile) -> None:
         self._text, self._file = text, file
@@ -87,11 +91,11 @@ class _Document:
         where, wanted = f"line {self._line}", self._file.part
         record: dict[str, Any] = {}
         lists: list[str] = []
-        mapped = {plain(column) for column in self._file.columns.values()}
+        mapped = {normalize_column(column) for column in self._file.columns.values()}
         for _ in self._members("{", "}"):
             key = str(self._value())
             self._take(":")
-            if self._peek() != "[" or any(map(is_known, record)) or plain(key) in mapped:
+            if self._peek() != "[" or any(map(is_known_column, record)) or normalize_column(key) in mapped:
                 record[key] = self._value()
                 continue
             items = self._items()
@@ -188,5 +192,5 @@ def _starts_rows(key: str, first: Any) -> bool:
         return bool(first) and is_turn(first[0])
     if not isinstance(first, dict) or is_turn(first):
         return False
-    has_prompt = any(plain(column) in FIELDS["prompt"] + FIELDS["messages"] for column in first)
-    return has_prompt or not is_known(key)
+    has_prompt = any(normalize_column(column) in FIELDS["prompt"] + FIELDS["messages"] for column in first)
+    return has_prompt or not is_known_column(key)

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
-from pipeline.data import limits
-from pipeline.data.account import Malformed
-from pipeline.data.columns import is_known, plain
-from pipeline.data.decoding import decompressed, lines
-from pipeline.data.files import DataFile
-from pipeline.data.limits import Unreadable
-from pipeline.errors import suggest
+from pipeline.config.columns import is_known_column, normalize_column
+from pipeline.core import limits
+from pipeline.core.errors import suggest
+from pipeline.core.files import DataFile
+from pipeline.core.limits import Unreadable
+from pipeline.core.text import decompressed, lines
+from pipeline.data.stats import Malformed
 
 Line = tuple[int, str]
 Cells = Sequence[Any] | Malformed
@@ -46,9 +46,11 @@ def csv_records(text: Iterator[str], file: DataFile) -> Iterator[tuple[str, Any]
 
 def _find_header(rows: Sequence[Sequence[Any]], file: DataFile) -> tuple[tuple[int, int], int]:
     """How much the likeliest row looks like a header, and which it is. It has the most names, or else two cells."""
-    mapped = {plain(column) for column in file.columns.values()}
-    filled = [[plain(cell) for cell in row if not _blank(cell)] for row in rows]
-    likeness = [(len({name for name in row if is_known(name) or name in mapped}), min(len(row), 2)) for row in filled]
+    mapped = {normalize_column(column) for column in file.columns.values()}
+    filled = [[normalize_column(cell) for cell in row if not _blank(cell)] for row in rows]
+    likeness = [
+        (len({name for name in row if is_known_column(name) or name in mapped}), min(len(row), 2)) for row in filled
+    ]
     best = likeness.index(max(likeness))
     if likeness[best][0] == 1 and not mapped & set(filled[best]):
         # One name may be chance. A row above that is as full is no title.
@@ -97,8 +99,8 @@ def _under_header(rows: Iterator[tuple[str, Cells]]) -> Iterator[tuple[str, Any]
     where, first = next(rows)
     if isinstance(first, Malformed):
         raise Unreadable(f"{where}: in the header, {first}")
-    header = ["" if _blank(cell) else plain(cell) for cell in first]
-    if twice := next((name for name in header if name and is_known(name) and header.count(name) > 1), None):
+    header = ["" if _blank(cell) else normalize_column(cell) for cell in first]
+    if twice := next((name for name in header if name and is_known_column(name) and header.count(name) > 1), None):
         raise Unreadable(f"{where}: two columns are called `{twice}`. Rename one")
     for where, cells in rows:
         if isinstance(cells, Malformed):
@@ -174,5 +176,5 @@ def typed_records(raw: BinaryIO, file: DataFile) -> Iterator[tuple[str, Any]]:
                         raise Unreadable(str(limits.too_long(number + index + 1)).replace("line", "row", 1))
             for record in part.to_pylist():
                 yield f"row {(number := number + 1)}", record
-    except pa.ArrowException as error:
+    except (pa.ArrowException, UnicodeDecodeError) as error:
         raise Unreadable(f"which is not a sound {file.container} file ({error})") from None

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.errors import UsageError
+from pipeline.core.errors import UsageError
 from tests.support.reading import read
 from tests.support.small import SHARED, write_rows
 from tests.support.stock import turns
@@ -136,16 +136,16 @@ def test_a_ranked_layout_puts_the_better_response_higher_and_serves_as_a_prompt(
 def test_a_tree_gives_a_group_at_every_depth_without_deleted_replies(rows):
     deeper = node("prompter", "R", replies=[node("assistant", "c", 0), node("assistant", "d", 1)])
     replies = [node("assistant", "a", 1, [deeper]), node("assistant", "b", 0), node("assistant", "x", 2, deleted=True)]
-    groups, account = rows("ranked", {"prompt": node("prompter", "Q", replies=replies)})
+    groups, stats = rows("ranked", {"prompt": node("prompter", "Q", replies=replies)})
     assert [(row["prompt"], best_first(row)) for row in groups] == [(Q, ["b", "a"]), (turns("Q", "a", "R"), ["c", "d"])]
-    assert str(account) == "read 1 rows as 2 groups, kept 2"
+    assert str(stats) == "read 1 rows as 2 groups, kept 2"
 
 
 def test_a_sheet_gathers_a_prompts_rows_from_anywhere_and_averages_raters_scores(rows):
     sheet = ("Prompt;Response;Score;Rater", "Q;a;1,5;r1", "R;c;1;r1", "Q;b;3;r1", "R;d;0;r2", "Q;a;2,5;r2", "S;e;1;r2")
-    groups, account = rows("ranked", *sheet)
+    groups, stats = rows("ranked", *sheet)
     assert [(row["responses"], row["scores"]) for row in groups] == [(["a", "b"], [2, 3]), (["c", "d"], [1, 0])]
-    assert (account.records, account.dropped) == (6, {"there is only one response": 1})
+    assert (stats.records, stats.dropped) == (6, {"there is only one response": 1})
     assert rows("prompts", *sheet)[0] == [{"prompt": turns(each)} for each in "QRS"]
 
 
@@ -161,8 +161,8 @@ def test_ranks_decide_where_they_are_mapped_or_the_scores_are_blank(rows):
 
 
 def test_a_cell_that_happens_to_be_a_columns_name_is_not_taken_for_the_header(rows):
-    kept, account = rows("text", "id,review", "1,Fine", "2,Text", "3,Poor")
-    assert (kept, account.records) == ([], 3)
+    kept, stats = rows("text", "id,review", "1,Fine", "2,Text", "3,Poor")
+    assert (kept, stats.records) == ([], 3)
 
 
 def test_a_text_file_has_a_prompt_on_each_line(tmp_path):
@@ -192,9 +192,9 @@ def test_columns_maps_everything_else_and_outranks_a_name_that_baton_knows(rows)
     ],
 )
 def test_a_row_that_teaches_nothing_is_dropped_with_its_reason(rows, layout, record, reason):
-    kept, account = rows(layout, record)
+    kept, stats = rows(layout, record)
     assert not kept
-    assert reason in next(iter(account.dropped))
+    assert reason in next(iter(stats.dropped))
 
 
 @pytest.mark.parametrize(
@@ -233,9 +233,9 @@ def test_every_example_in_the_manual_reads(tmp_path):
     assert len(examples) > 5
     for suffix, layout, text in examples:
         (path := tmp_path / f"example.{suffix}").write_text(text)
-        _, account = read(path, layout)
-        assert account.kept
-        assert not account.dropped
+        _, stats = read(path, layout)
+        assert stats.kept
+        assert not stats.dropped
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the shared public data")
@@ -243,20 +243,20 @@ class TestPublicData:
     @pytest.mark.parametrize(("folder", "layout"), [("chat", "chat"), ("preferences", "ranked")])
     def test_every_file_reads_with_no_settings_and_serves_as_prompts(self, folder, layout):
         for path in (SHARED / "data" / folder).iterdir():
-            for account in (read(path, layout)[1], read(path, "prompts")[1]):
-                assert account.kept > 0.9 * account.read
-                assert not account.bad_rows
+            for stats in (read(path, layout)[1], read(path, "prompts")[1]):
+                assert stats.kept > 0.9 * stats.read
+                assert not stats.bad_rows
 
     def test_the_odd_rows_are_handled_and_counted(self):
-        def account(name, layout):
+        def stats(name, layout):
             return read(SHARED / "data" / name, layout)[1]
 
-        assert account("preferences/hh_helpful_base_test.jsonl.gz", "ranked").dropped == {
+        assert stats("preferences/hh_helpful_base_test.jsonl.gz", "ranked").dropped == {
             "the conversations differ before the last reply": 9,
             "a response is empty": 4,
             "the responses are identical": 2,
         }
-        assert account("chat/prompt_completion_commongen.jsonl", "chat").mended == {
+        assert stats("chat/prompt_completion_commongen.jsonl", "chat").repaired == {
             "a spelled-out end token is removed": 200
         }
-        assert account("chat/axolotl_*", "chat").mended == {"a turn with an empty reply is removed": 1}
+        assert stats("chat/axolotl_*", "chat").repaired == {"a turn with an empty reply is removed": 1}

@@ -16,9 +16,11 @@ from fsspec.compression import compr
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.data import decoding, limits
-from pipeline.data.readers import DOCUMENT_CHARACTERS
-from pipeline.errors import UsageError
+from pipeline.core import limits
+from pipeline.core import text as text_module
+from pipeline.core.errors import UsageError
+from pipeline.core.files import DataFile
+from pipeline.data.readers import DOCUMENT_CHARACTERS, read_records
 from tests.support.command import baton
 from tests.support.reading import read
 from tests.support.stock import turns
@@ -107,9 +109,9 @@ def saved(folder, name, content):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_way_of_saving_gives_what_the_clean_file_gives(tmp_path, name):
-    rows, account = read(saved(tmp_path, name, FORMS[name]), "chat")
+    rows, stats = read(saved(tmp_path, name, FORMS[name]), "chat")
     assert rows == expected(RECORDS)
-    assert (account.records, account.kept) == (3, 3)
+    assert (stats.records, stats.kept) == (3, 3)
 
 
 WORDS = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n\t,;"'), max_size=30).map(
@@ -132,7 +134,7 @@ def test_any_text_survives_any_container(records, form, encoding, ending, piece)
     }
     name, text = ("rows.json", as_json[form](records)) if form in as_json else ("rows.csv", as_csv(records, form))
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "PIECE", piece)
+        patch.setattr(text_module, "PIECE", piece)
         assert read(saved(folder, name, text.replace("\n", ending).encode(encoding)), "chat")[0] == expected(records)
 
 
@@ -142,16 +144,68 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(name, place, junk, 
     with tempfile.TemporaryDirectory() as folder:
         path = saved(folder, name, FORMS[name][:place] + junk + (b"" if cut else FORMS[name][place + len(junk) :]))
         try:
-            rows, account = read(path, "chat")
+            rows, stats = read(path, "chat")
         except UsageError as error:
             assert name in str(error)  # noqa: PT017
         else:
-            assert len(rows) == account.kept
+            assert len(rows) == stats.kept
 
 
 def test_a_json_list_far_larger_than_the_buffer_is_read_row_by_row(tmp_path):
     records = [{"prompt": f"q{n}", "completion": "é\\" * (n % 900 + 1), "n": n * 1.5} for n in range(2000)]
     assert read(saved(tmp_path, "rows.json", json.dumps(records)), "chat")[0] == expected(records)
+
+
+def json_rows(folder, content):
+    path = saved(folder, "rows.json", content)
+    return list(read_records(DataFile(str(path), "json", path.stat().st_size)))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *("NaN", "-Infinity", "1e400", "1.0", "-0.0", "0.1", "1E5", str(2**64), "9" * 200, "null"),
+        *('"a\tb\nc\x01"', r'"\ud800"', r'"\ud800\u0041"', r'"\ud83d\ude00"', r'"\u0000"', r'"\\ud800"', '"NaN,]"'),
+        pytest.param('"' + "é\\\\" * 50_000 + '"', id="long"),
+    ],
+)
+def test_a_json_value_is_what_the_standard_library_reads(tmp_path, value):
+    row = f'{{"text": {value}, "\\udc00": [{value}]}}'
+    assert ascii(json_rows(tmp_path, f"[{row}]")) == ascii([("line 1, row 1", json.loads(row, strict=False))])
+
+
+@pytest.mark.parametrize(
+    ("content", "places"),
+    [
+        (" \n", []),
+        ('[{"text": "a\nb"},\n{"text": "c"},\n]', ["line 1, row 1", "line 3, row 2"]),
+        ('{1: 2, "data": [\n1.5\n], "rows": [\n{"text": "a"}\n,\n7\n,],}', ["line 4, row 1", "line 6, row 2"]),
+        ('[{"text": "a"}]\n\ufeff{"text": "b"}\n\ufeff[7]\x1a', ["line 1, row 1", "line 2", "line 3, row 1"]),
+    ],
+)
+def test_loosely_written_json_keeps_its_rows_and_their_places(tmp_path, content, places):
+    assert [place for place, _ in json_rows(tmp_path, content)] == places
+
+
+@pytest.mark.parametrize("bad", [b"\xff", rb"\ud800"])
+def test_a_lone_surrogate_in_a_json_list_spoils_only_its_row(tmp_path, bad):
+    content = json.dumps(RECORDS, ensure_ascii=False).encode()[:-1] + b',\n{"prompt": "%s", "completion": "x"}]' % bad
+    rows, account = read(saved(tmp_path, "rows.json", content), "chat")
+    assert rows == expected(RECORDS)
+    assert "line 2, row 4: the prompt has bytes" in account.bad_rows[0]
+
+
+@pytest.mark.parametrize("rest", ["[1 2]", "[1\ufeff2]", "[1,,]", "[01]", "[nan]", '["\\x"]', "[1", "[] x", "7 ", '"a'])
+def test_broken_json_is_refused_with_its_line(tmp_path, rest):
+    with pytest.raises(UsageError, match=r"line 2: it is not JSON \([^\n]+\)"):
+        json_rows(tmp_path, "[]\n" + rest)
+
+
+@pytest.mark.parametrize("filling", ["1,", "NaN,", " ", "\n"])
+def test_a_json_row_of_many_small_tokens_is_limited_too(tmp_path, monkeypatch, filling):
+    monkeypatch.setattr(limits, "ROW_CHARACTERS", 1000)
+    with pytest.raises(UsageError, match="line 1: a row is longer than 1,000"):
+        json_rows(tmp_path, '[{"text": [' + filling * 200_000 + "1]}]")
 
 
 def test_a_folder_is_read_in_order_without_what_tools_leave_in_it(tmp_path):
@@ -188,12 +242,12 @@ def test_a_huge_text_streams_as_documents_with_or_without_blank_lines(tmp_path, 
     ],
 )
 def test_a_malformed_row_is_named_by_file_and_line_and_spoils_no_other(tmp_path, name, content, complaint):
-    rows, account = read(saved(tmp_path, name, content), "chat")
+    rows, stats = read(saved(tmp_path, name, content), "chat")
     assert rows == expected(RECORDS)
-    assert f"{name}, {complaint}" in account.bad_rows[0]
-    account.check(max_bad_rows=0.25)
+    assert f"{name}, {complaint}" in stats.bad_rows[0]
+    stats.check(max_bad_rows=0.25)
     with pytest.raises(UsageError, match="More than 1% of the rows are malformed"):
-        account.check(max_bad_rows=0.01)
+        stats.check(max_bad_rows=0.01)
 
 
 def test_in_a_tsv_with_no_quoting_a_quote_is_a_character(tmp_path):

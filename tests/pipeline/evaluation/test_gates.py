@@ -2,8 +2,9 @@ import math
 
 import pytest
 
-from pipeline.errors import GateFailed, UsageError
-from pipeline.evaluation.gates import parse_gate
+from pipeline.config.gates import parse_gate
+from pipeline.core.errors import GateFailed, UsageError
+from pipeline.evaluation.gates import gate_failure
 from tests.support.small import run_here, small_recipe
 
 METRICS = {"loss": 2.0, "sft.loss": 1.95, "kl": math.nan}
@@ -15,7 +16,7 @@ METRICS = {"loss": 2.0, "sft.loss": 1.95, "kl": math.nan}
      ("loss <= sft.loss", False), ("kl < 9", False), ("kl > 9", False)],
 )  # fmt: skip
 def test_a_gate_compares_a_metric_with_a_number_or_another(text, passes):
-    assert (parse_gate(text, METRICS).shortfall(METRICS) is None) == passes
+    assert (gate_failure(parse_gate(text, METRICS), METRICS) is None) == passes
 
 
 @pytest.mark.parametrize("text", ["loss", "loss == 2", "loss < 1 + 1", "loss < print(1)", "los < 3"])

@@ -8,7 +8,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pipeline.errors import UsageError
+from pipeline.core.errors import UsageError
 from tests.support.command import here_json
 from tests.support.small import write_rows
 from tests.support.stock import stock_model, stock_tokenizer
@@ -101,7 +101,7 @@ def test_scores_agree_with_lm_evaluation_harness_on_local_tasks(measured, folder
     said = model.generate(**tokenizer("the fox", return_tensors="pt"), max_new_tokens=3)[0, -3:]
     prompts = [{"text": "the fox", "answer": tokenizer.decode(said)}, {"text": "where", "answer": "no"}]
     asking = {"doc_to_text": "{{query}}\nAnswer:", "doc_to_choice": "choices", "doc_to_target": "gold"}
-    ending = {"doc_to_text": "{{text.rsplit(' ', 1)[0]}}", "doc_to_target": "{{' ' + text.rsplit(' ', 1)[1]}}"}
+    finish_reason = {"doc_to_text": "{{text.rsplit(' ', 1)[0]}}", "doc_to_target": "{{' ' + text.rsplit(' ', 1)[1]}}"}
     rolling = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"}
     writing = {
         "doc_to_text": "text",
@@ -110,7 +110,7 @@ def test_scores_agree_with_lm_evaluation_harness_on_local_tasks(measured, folder
     }
     tasks = [
         task(tmp_path, "quiz", QUESTIONS, ["acc", "acc_norm"], output_type="multiple_choice", **asking),
-        task(tmp_path, "ends", texts, ["acc", "perplexity"], output_type="loglikelihood", **ending),
+        task(tmp_path, "ends", texts, ["acc", "perplexity"], output_type="loglikelihood", **finish_reason),
         task(tmp_path, "prose", texts, ["bits_per_byte"], **rolling),
         task(tmp_path, "said", prompts, ["exact_match"], output_type="generate_until", **writing),
     ]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pipeline.generation.sampling import Sampling, draw, noise_for
+from pipeline.generation.sampling import SamplingParams, draw, noise_for
 
 LOGITS = torch.tensor([[0.20, 0.40, 0.05, 0.35]]).log()
 
@@ -13,11 +13,11 @@ def noise(tokens, vocab_size):
 @pytest.mark.parametrize(
     ("sampling", "shares"),
     [
-        (Sampling(2), [236, 334, 118, 312]),
-        (Sampling(top_p=0.9), [20, 40, 0, 35]),
-        (Sampling(top_k=2), [0, 40, 0, 35]),
-        (Sampling(top_p=0), [0, 1, 0, 0]),
-        (Sampling(1e-300), [0, 1, 0, 0]),
+        (SamplingParams(2), [236, 334, 118, 312]),
+        (SamplingParams(top_p=0.9), [20, 40, 0, 35]),
+        (SamplingParams(top_k=2), [0, 40, 0, 35]),
+        (SamplingParams(top_p=0), [0, 1, 0, 0]),
+        (SamplingParams(1e-300), [0, 1, 0, 0]),
     ],
 )
 def test_the_rules_shape_the_distribution_and_drawn_frequencies_fit_it(sampling, shares):
@@ -29,7 +29,7 @@ def test_the_rules_shape_the_distribution_and_drawn_frequencies_fit_it(sampling,
 
 
 def test_openais_penalties_count_the_reply_alone():
-    sampling = Sampling(presence_penalty=1, frequency_penalty=0.5)
+    sampling = SamplingParams(presence_penalty=1, frequency_penalty=0.5)
     logprobs = sampling.distribution(torch.zeros(1, 4), [((0,), (1, 2, 2))])[0]
     assert (logprobs - logprobs[3]).tolist() == pytest.approx([0, -1.5, -2, 0], abs=1e-6)
 

@@ -5,13 +5,14 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from pipeline.errors import UsageError
-from pipeline.generation.decoder import Request, decode
-from pipeline.generation.sampling import Sampling
+from pipeline.config.shapes import Dimensions
+from pipeline.core.errors import UsageError
+from pipeline.data.sequences import TokenSequence
+from pipeline.generation.engine import Request, generate
+from pipeline.generation.sampling import SamplingParams
 from pipeline.models.architecture import Architecture
-from pipeline.models.blueprint import Blueprint
-from pipeline.models.dimensions import Dimensions
-from pipeline.models.networks import Row
+from pipeline.models.frozen import FrozenModel
+from pipeline.models.spec import ModelSpec
 from tests.support.ranks import on_ranks
 from tests.support.small import distance, history, on_deepspeed, run_here, run_stages, small_recipe, snapshot, tensors
 from tests.support.stock import stock_model, stock_tokenizer
@@ -43,15 +44,15 @@ def test_each_goes_through_all_five_stages_sees_no_future_and_decodes_as_a_full_
     assert not any(report.values())
     assert (stock.lm_head.weight is stock.get_input_embeddings().weight) == ARCHITECTURES[name].get("tied", True)
 
-    network, ids = Blueprint(folder, "chat").frozen(), np.arange(20, 40)
+    model, ids = FrozenModel(ModelSpec(folder, "chat")).model, np.arange(20, 40)
     changed = np.where(np.arange(20) < 12, ids, 99)
-    for others in ([], [Row.continuing(ids[3:9])]):  # Rows of one length and of several take different paths.
-        one, other = (network([Row.continuing(each), *others], 1.0)[:19] for each in (ids, changed))
+    for others in ([], [TokenSequence.for_lm(ids[3:9])]):  # Rows of one length and of several take different paths.
+        one, other = (model([TokenSequence.for_lm(each), *others], 1.0)[:19] for each in (ids, changed))
         torch.testing.assert_close(one[:11], other[:11])
         assert not torch.isclose(one[12:], other[12:]).any()
 
-    requests = [Request(tuple(ids[:length]), (length,), Sampling(), 12) for length in (2, 9)]
-    for request, reply in zip(requests, decode(network, requests, []), strict=True):
+    requests = [Request(tuple(ids[:length]), (length,), SamplingParams(), 12) for length in (2, 9)]
+    for request, reply in zip(requests, generate(model, requests, []), strict=True):
         logits = stock(torch.tensor([[*request.prompt, *reply.ids]])).logits[0, len(request.prompt) - 1 : -1]
         np.testing.assert_allclose(reply.logprobs, logits.detach().log_softmax(-1)[range(12), reply.ids], atol=1e-4)
 
@@ -70,21 +71,21 @@ def test_under_zero_3_each_trains_as_on_one_worker(data, fresh, name):
 )
 def test_the_planned_number_of_parameters_is_the_real_one(shape):
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**Architecture(**shape).stock_config(1000)))
-    assert Dimensions.of(Architecture(**shape).stock_config(1000)).parameters == model.num_parameters()
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**Architecture(**shape).hf_config(1000)))
+    assert Dimensions.of(Architecture(**shape).hf_config(1000)).parameters == model.num_parameters()
 
 
 @pytest.mark.parametrize("model_type", ["opt", "gpt_bigcode", "bloom"])
 def test_no_dropout_is_left_in_training_whatever_the_config_says(tmp_path, model_type):
     stock_tokenizer().save_pretrained(tmp_path)
     shape = Architecture(config={"model_type": model_type, "attention_dropout": 0.5}, layers=1, width=16, heads=2)
-    network = Blueprint(tmp_path, "base", shape.stock_config(290)).build(torch.float32).train()
-    rows = [Row.continuing(np.arange(20, 40))]
-    assert torch.equal(network(rows, 1.0), network(rows, 1.0))
+    model = ModelSpec(tmp_path, "base", shape.hf_config(290)).build(torch.float32).train()
+    rows = [TokenSequence.for_lm(np.arange(20, 40))]
+    assert torch.equal(model(rows, 1.0), model(rows, 1.0))
 
 
 def test_windows_alternate_and_the_rope_base_is_set():
-    config = AutoConfig.for_model(**Architecture(layers=3, sliding_window=4, rope_base=500).stock_config(10))
+    config = AutoConfig.for_model(**Architecture(layers=3, sliding_window=4, rope_base=500).hf_config(10))
     assert config.layer_types == ["sliding_attention", "full_attention", "sliding_attention"]
     assert (config.sliding_window, config.rope_parameters["rope_theta"]) == (4, 500)
 

@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from pipeline.models.blueprint import Blueprint
-from pipeline.models.networks import Row
-from pipeline.recipe.parsing import load_recipe
-from pipeline.store import Store, upkeep
+from pipeline.config.parser import load_recipe
+from pipeline.data.sequences import TokenSequence
+from pipeline.models.frozen import FrozenModel
+from pipeline.models.spec import ModelSpec
+from pipeline.store import Store
+from pipeline.store.verify import verify_store
 from stages import KINDS
 from tests.support.command import baton, baton_json
 from tests.support.small import history, run_here, snapshot
@@ -22,7 +24,7 @@ def old(tmp_path):
 
 
 def test_it_is_whole_and_the_commands_read_it(old, tmp_path):
-    findings = list(upkeep.verify(old))
+    findings = list(verify_store(old))
     assert len(findings) >= 5
     assert not [finding for finding in findings if finding.faults]
     assert [stage["state"] for stage in baton_json("status", "old", store=old)["stages"].values()] == [
@@ -38,7 +40,9 @@ def test_it_is_whole_and_the_commands_read_it(old, tmp_path):
 def test_its_models_compute_what_they_did(old, name, output):
     artifact = snapshot(old, f"old/{name}:v1")
     with torch.no_grad():
-        computed = Blueprint(artifact.folder, artifact.manifest.product).frozen()([Row.continuing([40, 50, 60])])
+        computed = FrozenModel(ModelSpec(artifact.folder, artifact.manifest.product)).model(
+            [TokenSequence.for_lm([40, 50, 60])]
+        )
     assert float(computed.sum()) == pytest.approx(output, abs=1e-3)
 
 

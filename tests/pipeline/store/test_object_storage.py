@@ -10,15 +10,16 @@ import sys
 import pytest
 from transformers import AutoModelForCausalLM
 
-from jobs.cluster.submission import portable
+from jobs.plan import make_plan
+from jobs.submission import portable
+from pipeline.config.parser import parse_recipe
+from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import Damaged, UsageError
+from pipeline.core.paths import RemotePath, local_folder, sizes
 from pipeline.data.shards import TRAIN, Shards
-from pipeline.errors import Damaged, UsageError
-from pipeline.plan import make_plan
-from pipeline.recipe.parsing import parse_recipe
-from pipeline.store import Store, upkeep
-from pipeline.store.places import local_folder, prepare, sizes
-from pipeline.store.remote import RemotePath
-from pipeline.world import World
+from pipeline.store import Store
+from pipeline.store.store import check_store
+from pipeline.store.verify import discard_damaged, verify_store
 from stages import KINDS
 from tests.support.command import here, here_json, wait_until
 from tests.support.resuming import assert_same_bits, run_until_step
@@ -33,7 +34,7 @@ def cached_shards():
 def test_a_run_stops_resumes_elsewhere_and_gives_the_bits_of_a_disk_and_every_command_reads_it(
     data, trained, bucket, tmp_path, monkeypatch
 ):
-    run_until_step(World(), small_recipe(data), bucket, "ppo", 3)
+    run_until_step(ProcessGroup(), small_recipe(data), bucket, "ppo", 3)
     monkeypatch.setenv("BATON_CACHE", str(tmp_path / "another machine"))
     status = run_here(small_recipe(data), bucket)
     assert [stage.state for stage in status.stages.values()] == ["cached"] * 4 + ["done"]
@@ -62,7 +63,7 @@ def test_a_corpus_larger_than_the_cache_is_fetched_ahead_and_dropped_behind(data
     recipe = small_recipe(data, "stages.tokenize.shard_bytes=700").until("tokenize")
     run_here(recipe, bucket)
     shards, corpus = Shards(snapshot(bucket, "tokenize"), TRAIN, 16), snapshot(bucket, "tokenize")
-    stream = shards.stream(0)
+    stream = shards.sampler(0)
     assert len(shards.sizes) > 32
     monkeypatch.setenv("BATON_CACHE", str(local_folder() / "new"))
     shards.fetch_ahead(stream, 0)
@@ -107,7 +108,7 @@ def test_what_is_held_leaves_the_whole_limit_to_the_shards(data, bucket, monkeyp
 def test_a_role_that_cannot_delete_is_refused(bucket, monkeypatch):
     monkeypatch.setattr(RemotePath, "remove", lambda self: None)
     with pytest.raises(UsageError, match="cannot be deleted"):
-        prepare(bucket.root)
+        check_store(bucket.root)
 
 
 def test_a_damaged_shard_is_never_trained_on_and_can_be_made_anew(data, bucket):
@@ -118,8 +119,8 @@ def test_a_damaged_shard_is_never_trained_on_and_can_be_made_anew(data, bucket):
     (corpus.files_root / file.prefix / name).write_bytes(bytes(file.size))
     with pytest.raises(Damaged, match="fails its checksum"):
         run_here(recipe, bucket)
-    [finding] = [each for each in upkeep.verify(bucket) if each.faults]
-    upkeep.discard(finding)
+    [finding] = [each for each in verify_store(bucket) if each.faults]
+    discard_damaged(finding)
     assert run_here(recipe, bucket).state == "succeeded"
 
 
@@ -135,7 +136,7 @@ def test_a_server_that_ignores_the_condition_is_refused(bucket, monkeypatch):
     write = s3fs.S3FileSystem._call_s3
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", lambda *given, IfNoneMatch=None, **more: write(*given, **more))
     with pytest.raises(UsageError, match="only if it is absent"):
-        prepare(bucket.root)
+        check_store(bucket.root)
     assert not sizes(bucket.root)
 
 
@@ -150,7 +151,7 @@ def test_a_server_that_ignores_the_condition_is_refused(bucket, monkeypatch):
 )
 def test_what_cannot_be_a_store_is_refused(bucket, uri, message):
     with pytest.raises(UsageError, match=message) as refusal:
-        prepare(Store.at(uri).root)
+        check_store(Store.at(uri).root)
     assert "hunter2" not in str(refusal.value)
 
 

@@ -7,26 +7,26 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pipeline.errors import Damaged, UsageError
-from pipeline.store import Store, digests, leases, runs
+from pipeline.core.errors import Damaged, UsageError
+from pipeline.store import Store, digests, runs
+from pipeline.store.digests import pinned
 from pipeline.store.manifest import Manifest, Origin
-from pipeline.store.names import Reference
-from pipeline.store.pins import pinned
+from pipeline.store.names import ArtifactRef
 from pipeline.store.records import digest_of
-from pipeline.store.runs import Header, Pulse
-from pipeline.store.work import ARTIFACT
+from pipeline.store.runs import Heartbeat, RunHeader
+from pipeline.store.work import ARTIFACT, claim_lease
 
 ORIGIN = Origin(kind="sft", revision=1, seed=0, settings={}, data=[], inputs={})
 
 
 def commit(work, content):
-    with work.draft() as draft:
+    with work.staging() as draft:
         (draft.folder / "weights").write_text(content)
     return work.commit(ARTIFACT, Manifest(origin=ORIGIN, product="chat", prefix=draft.prefix, files=draft.seal()))
 
 
 def begin(store, **header):
-    return store.begin_run("small", Header(recipe={}, stages=["sft"], **header))
+    return store.begin_run("small", RunHeader(recipe={}, stages=["sft"], **header))
 
 
 def test_of_many_writers_one_wins_and_all_get_its_artifact(tmp_path):
@@ -40,12 +40,12 @@ def test_of_many_writers_one_wins_and_all_get_its_artifact(tmp_path):
 def test_a_paused_holder_does_not_overwrite_its_successor(tmp_path):
     store = Store(tmp_path)
     paused, successor, work = begin(store), begin(store), store.work("ab")
-    assert leases.claim(work, paused) == leases.claim(work, successor) == paused
-    Pulse(time=time.time() - runs.SILENCE_SECONDS - 1).replace(paused.root / "pulse.json")
-    assert leases.claim(work, successor) == successor
+    assert claim_lease(work, paused) == claim_lease(work, successor) == paused
+    Heartbeat(time=time.time() - runs.SILENCE_SECONDS - 1).replace(paused.root / "pulse.json")
+    assert claim_lease(work, successor) == successor
     commit(work, "the successor's")
-    paused.beat()
-    assert leases.claim(work, paused) == successor
+    paused.write_heartbeat()
+    assert claim_lease(work, paused) == successor
     assert commit(work, "the late one's").path("weights").read_text() == "the successor's"
 
 
@@ -54,13 +54,13 @@ def test_a_holder_that_died_on_this_machine_is_replaced_at_once_and_one_elsewher
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
         identity = {"pid": process.pid, "birth": runs._birth(process.pid)}
         here, elsewhere, waiting = begin(store, **identity), begin(store, **identity, machine="other"), begin(store)
-        leases.claim(store.work("aa"), here)
-        leases.claim(store.work("bb"), elsewhere)
-        assert leases.claim(store.work("aa"), waiting) == here
+        claim_lease(store.work("aa"), here)
+        claim_lease(store.work("bb"), elsewhere)
+        assert claim_lease(store.work("aa"), waiting) == here
         process.kill()
-    assert leases.claim(store.work("aa"), waiting) == waiting
+    assert claim_lease(store.work("aa"), waiting) == waiting
     assert here.status().state == "failed"
-    assert leases.claim(store.work("bb"), waiting) == elsewhere
+    assert claim_lease(store.work("bb"), waiting) == elsewhere
 
 
 def test_version_numbers_never_collide_and_an_artifact_has_only_one(tmp_path):
@@ -81,10 +81,10 @@ def test_an_artifact_is_found_by_version_latest_or_tag(tmp_path):
     with pytest.raises(UsageError, match="cannot be a tag"):
         series.tag("../../outside", 2)
     for text, version in [("", "v11"), (":latest", "v11"), (":v3", "v3"), (":best", "v2")]:
-        exact, artifact = store.open(Reference.parse(f"small/sft{text}"))
+        exact, artifact = store.open(ArtifactRef.parse(f"small/sft{text}"))
         assert (exact.label, artifact.path("weights").read_text()) == (version, version)
     with pytest.raises(UsageError, match="Did you mean `best`"):
-        store.open(Reference.parse("small/sft:bets"))
+        store.open(ArtifactRef.parse("small/sft:bets"))
 
 
 def rewrite(path, change):

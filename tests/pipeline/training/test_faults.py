@@ -7,28 +7,28 @@ from pathlib import Path
 import pytest
 import torch
 
-from pipeline.errors import BatonError, Damaged
-from pipeline.store import upkeep
-from pipeline.world import World
+from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import BatonError, Damaged
+from pipeline.store.verify import discard_damaged, verify_store
 from stages.pretrain.task import Pretraining
 from tests.support.ranks import on_ranks
 from tests.support.small import checksums, flip_a_byte, on_deepspeed, run_here, run_stages, small_recipe, snapshot
 
 
-def poisoned(world, recipe, store, what):
+def poisoned(pg, recipe, store, what):
     """On the last rank alone, in step 4."""
     loss, calls = Pretraining.loss, count(1)
 
     def poison(self, samples):
         value = loss(self, samples)["loss"]
-        if next(calls) == 4 and world.rank == world.size - 1:
+        if next(calls) == 4 and pg.rank == pg.size - 1:
             value.register_hook(lambda gradient: gradient * (math.inf if what == "gradient" else 1))
             return {"loss": value + (math.nan if what == "loss" else 0)}
         return {"loss": value}
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Pretraining, "loss", poison)
-        run_stages(world, recipe, store)
+        run_stages(pg, recipe, store)
 
 
 def latest_steps(store):
@@ -39,7 +39,7 @@ def latest_steps(store):
 def test_what_is_not_finite_never_reaches_a_checkpoint(data, fresh, what):
     store = fresh()
     with pytest.raises(BatonError, match=f"At step 4, the {what} is not finite"):
-        poisoned(World(), small_recipe(data), store, what)
+        poisoned(ProcessGroup(), small_recipe(data), store, what)
     assert latest_steps(store) == [2, 3]
 
 
@@ -63,9 +63,9 @@ def test_a_damaged_artifact_is_never_trained_on_and_can_be_made_anew(data, train
     changed = small_recipe(data, "stages.ppo.steps=1")
     with pytest.raises(Damaged, match=r"small/sft:v1 is damaged.*model.safetensors fails its checksum"):
         run_here(changed, store)
-    for finding in upkeep.verify(store):
+    for finding in verify_store(store):
         if finding.faults:
-            upkeep.discard(finding)
+            discard_damaged(finding)
     states = {name: (stage.state, stage.artifact) for name, stage in run_here(changed, store).stages.items()}
     assert (states["sft"], states["reward"]) == (("done", "small/sft:v1"), ("cached", "small/reward:v1"))
     assert checksums(store, "sft") == checksums(trained, "sft")
@@ -104,7 +104,7 @@ def test_whichever_write_fails_the_store_opens_at_the_last_whole_state(data, fre
             break
         except BatonError as error:
             assert "The disk is full" in str(error)  # noqa: PT017
-        assert not [finding for finding in upkeep.verify(store) if finding.faults]
+        assert not [finding for finding in verify_store(store) if finding.faults]
         resumed_from.add(run_here(recipe, store).stages["pretrain"].resumed_from)
         assert checksums(store, "pretrain") == checksums(unbroken, "pretrain")
     assert resumed_from == {None, 1, 2}

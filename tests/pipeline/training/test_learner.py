@@ -2,32 +2,35 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.models.blueprint import Blueprint
-from pipeline.models.networks import Row
-from pipeline.recipe.resources import Resources
+from pipeline.config.resources import Resources
+from pipeline.core.distributed import ProcessGroup
+from pipeline.data.sequences import TokenSequence
+from pipeline.models.spec import ModelSpec
 from pipeline.training import state
-from pipeline.training.learner import Workbench
+from pipeline.training.context import StageContext
+from pipeline.training.learner import build_learner
 from pipeline.training.optimizer import orthogonalise
-from pipeline.training.schedule import Schedule
-from pipeline.world import World
-from stages.sft.settings import SFTSettings
+from pipeline.training.task import Schedule
+from stages.sft.config import SFTConfig
 from tests.support.ranks import on_ranks
 from tests.support.small import distance
 from tests.support.stock import stock_model
 
-ROWS = [Row.continuing(np.random.default_rng(n).integers(3, 250, n + 1)) for n in (2, 200, 7, 31)]
+ROWS = [TokenSequence.for_lm(np.random.default_rng(n).integers(3, 250, n + 1)) for n in (2, 200, 7, 31)]
 
 
-def after_updates(world, folder, optimizer, resources, rows, updates=2):
+def after_updates(pg, folder, optimizer, resources, rows, updates=2):
     """Every parameter's weights and state, and the last update's metrics."""
-    settings = SFTSettings.model_construct(optimizer=optimizer, lr=0.01, weight_decay=0.1)
-    bench = Workbench(settings, 0, {}, [], Resources(precision="fp32", **resources), world)
-    learner = bench.learner(Blueprint(folder, "chat"), 200)
+    config = SFTConfig.model_construct(optimizer=optimizer, lr=0.01, weight_decay=0.1)
+    context = StageContext(config, 0, {}, [], Resources(precision="fp32", **resources), pg)
+    learner = build_learner(context, ModelSpec(folder, "chat"), 200)
     for _ in range(updates):
-        metrics = learner.update(rows, lambda part: {"loss": learner(part)}, sum(len(row.read) for row in rows))
-    held = learner.engine.optimizer.holdings()
+        metrics = learner.update(
+            rows, lambda part: {"loss": learner(part)}, sum(len(row.loss_positions) for row in rows)
+        )
+    held = learner.engine.optimizer.shards()
     return {
-        f"{slot} {p.name}": state._assemble(p, view, world) for p, views in held for slot, view in views.items()
+        f"{slot} {p.name}": state._assemble(p, view, pg) for p, views in held for slot, view in views.items()
     }, metrics
 
 
@@ -41,7 +44,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(("ranks", "micro_batch"), [(1, 2), (1, 1), (2, 1), (3, 1)])
 def test_targets_of_2_and_200_tokens_give_one_gradient_however_they_are_split(folder, ranks, micro_batch):
     """With three ranks, one has no row. After one update, Adam's first moment is a multiple of the gradient."""
-    expected, metrics = after_updates(World(), folder, "adamw", {"engine": "torch"}, ROWS[:2], 1)
+    expected, metrics = after_updates(ProcessGroup(), folder, "adamw", {"engine": "torch"}, ROWS[:2], 1)
     resources = {"zero": 2, "micro_batch": micro_batch}
     ours, our_metrics = on_ranks(ranks, after_updates, folder, "adamw", resources, ROWS[:2], 1)[0]
     assert our_metrics == pytest.approx(metrics, rel=1e-5)
@@ -53,7 +56,7 @@ def test_targets_of_2_and_200_tokens_give_one_gradient_however_they_are_split(fo
 @pytest.mark.parametrize("zero", [1, 2, 3])
 @pytest.mark.parametrize(("ranks", "micro_batch"), [(1, 4), (1, 1), (2, 2), (2, 1), (3, 1)])
 def test_muon_makes_one_update_whatever_the_layout(folder, zero, ranks, micro_batch):
-    expected, _ = after_updates(World(), folder, "muon", {"engine": "torch"}, ROWS)
+    expected, _ = after_updates(ProcessGroup(), folder, "muon", {"engine": "torch"}, ROWS)
     ours, _ = on_ranks(ranks, after_updates, folder, "muon", {"zero": zero, "micro_batch": micro_batch}, ROWS)[0]
     assert distance(ours, expected) < 2e-6
 
@@ -72,7 +75,7 @@ def test_muon_follows_torchs_and_is_given_clipped_gradients(tmp_path):
         muon.step()
         adamw.step()
 
-    ours, _ = after_updates(World(), tmp_path, "muon", {"engine": "torch"}, ROWS[1:2])
+    ours, _ = after_updates(ProcessGroup(), tmp_path, "muon", {"engine": "torch"}, ROWS[1:2])
     moved = distance(before, {name: p.detach() for name, p in hidden.items()})
     # torch orthogonalises in bf16, which is all that is left between them.
     assert (

@@ -3,11 +3,11 @@ from itertools import count
 import pytest
 from transformers import AutoModelForCausalLM
 
-from pipeline.store.work import Draft
+from pipeline.core.distributed import ProcessGroup
+from pipeline.store.work import StagingDir
 from pipeline.training import state
-from pipeline.training.checkpoints import Cadence
-from pipeline.training.loop import Rates
-from pipeline.world import World
+from pipeline.training.checkpoints import CheckpointTimer
+from pipeline.training.throughput import Throughput
 from tests.support.ranks import RankDied, on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import (
@@ -51,7 +51,7 @@ def test_a_kill_inside_each_stage_changes_no_bit(data, fresh, zero, precision):
 
 def test_ppo_stopped_at_step_3_of_6_ends_with_the_same_policy_critic_coefficient_and_metrics(data, trained, fresh):
     store = fresh()
-    run_until_step(World(), small_recipe(data), store, "ppo", 3)
+    run_until_step(ProcessGroup(), small_recipe(data), store, "ppo", 3)
     assert run_here(small_recipe(data), store).stages["ppo"].resumed_from == 3
     assert_same_bits(store, trained)
     assert len({step["kl_coef"] for step in history(store, "ppo")}) == 6
@@ -89,7 +89,7 @@ def test_a_kill_between_writing_the_policy_and_the_critic_leaves_the_last_whole_
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(state, "write", dying)
-        patch.setattr(Draft, "discard", lambda self: None)  # A kill leaves no time to tidy up.
+        patch.setattr(StagingDir, "discard", lambda self: None)  # A kill leaves no time to tidy up.
         run_here(small_recipe(data), store)
     assert run_here(small_recipe(data), store).stages["ppo"].resumed_from == 2
     assert_same_bits(store, trained)
@@ -98,7 +98,7 @@ def test_a_kill_between_writing_the_policy_and_the_critic_leaves_the_last_whole_
 @pytest.mark.parametrize("part", ["manifest", "weights", "optimizer"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(data, trained, fresh, part):
     store, recipe = fresh(), small_recipe(data).until("sft")
-    run_until_step(World(), recipe, store, "sft", 4)
+    run_until_step(ProcessGroup(), recipe, store, "sft", 4)
     last = snapshot(store, "sft@4")
     files = {"weights": last.path("model.safetensors"), "optimizer": last.path("optimizer/exp_avg/state.safetensors")}
     flip_a_byte(damaged := files.get(part, last.location))
@@ -132,8 +132,8 @@ def test_a_stage_can_branch_from_a_checkpoint(data, store):
 def test_a_branch_under_the_same_name_resumes_and_its_start_is_not_pruned(data, fresh):
     store, trunk = fresh(), small_recipe(data, "stages.pretrain.keep_checkpoints=1").until("pretrain")
     branch = small_recipe(data, "stages.pretrain.from=small/pretrain@2", "stages.pretrain.model=null").until("pretrain")
-    run_until_step(World(), trunk, store, "pretrain", 2)
-    run_until_step(World(), branch, store, "pretrain", 4)
+    run_until_step(ProcessGroup(), trunk, store, "pretrain", 2)
+    run_until_step(ProcessGroup(), branch, store, "pretrain", 4)
     assert run_here(branch, store).stages["pretrain"].resumed_from == 4
     run_here(trunk, store)
     assert run_here(branch, store).stages["pretrain"].state == "cached"
@@ -142,15 +142,15 @@ def test_a_branch_under_the_same_name_resumes_and_its_start_is_not_pruned(data, 
 def test_a_resume_repeats_what_auto_chose(data, fresh):
     store = fresh()
     chosen = small_recipe(data, "resources.precision=bf16", "resources.micro_batch=2").until("pretrain")
-    run_until_step(World(), chosen, store, "pretrain", 2)
+    run_until_step(ProcessGroup(), chosen, store, "pretrain", 2)
     run_here(small_recipe(data, "resources.precision=auto").until("pretrain"), store)
     setup = snapshot(store, "pretrain").manifest.details["setup"]
     assert (setup["precision"], setup["micro_batch"]) == ("bf16", 2)
 
 
-def run_with_small_files(world, recipe, store, step=None):
+def run_with_small_files(pg, recipe, store, step=None):
     state.FILE_BYTES = 20_000
-    return run_until_step(world, recipe, store, "pretrain", step) if step else run_stages(world, recipe, store)
+    return run_until_step(pg, recipe, store, "pretrain", step) if step else run_stages(pg, recipe, store)
 
 
 @pytest.mark.slow
@@ -166,7 +166,7 @@ def test_a_large_model_is_written_as_several_files_that_transformers_loads(data,
 
 def test_checkpoints_come_every_five_minutes_unless_that_costs_over_a_twentieth():
     now = [0.0]
-    cadence = Cadence(None, lambda: now[0])
+    cadence = CheckpointTimer(None, lambda: now[0])
     for cost, wait in [(1, 300), (60, 1200)]:
         cadence.saved(cost)
         now[0] += wait - 1
@@ -177,7 +177,7 @@ def test_checkpoints_come_every_five_minutes_unless_that_costs_over_a_twentieth(
 
 def test_rates_count_from_the_third_step():
     now = [0.0]
-    rates = Rates(lambda: now[0])
+    rates = Throughput(lambda: now[0])
     for now[0] in (50, 60, 61, 62):
         last = rates.after({"tokens": 100})
     assert last == {"tokens_per_second": 100}

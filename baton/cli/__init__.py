@@ -1,0 +1,44 @@
+"""The `baton` command. So that it starts quickly, each command imports what is slow to load only when it runs."""
+
+import gc
+import os
+import sys
+
+import typer
+
+from baton.cli import cluster, data, evaluate, generate, run, serve, store, tokens
+from baton.cli.console import say
+from pipeline.core.errors import BatonError, explain_os_errors
+
+app = typer.Typer(
+    help="From raw text to an aligned chat model. Try `baton run demo`.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    *(data.init, data.data, data.schema),
+    *(run.run, run.plan, run.status, run.resume),
+    *(cluster.submit, cluster.doctor),
+    *(store.ls, store.show, store.diff, store.verify, store.gc, store.export),
+    *(evaluate.eval, evaluate.report, serve.label),
+    *(generate.generate, generate.chat, serve.serve, tokens.tokens, tokens.next),
+):
+    app.command()(command)
+app.add_typer(cluster.jobs, name="jobs")
+app.command(hidden=True)(cluster.carry_out)
+app.command(hidden=True)(cluster.examine)
+
+
+def main() -> None:
+    gc.freeze()  # Or else the collector walks all that was imported, at the latest on exit.
+    for name in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
+        os.environ.setdefault(name, "1")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        with explain_os_errors():
+            app()
+    except BatonError as error:
+        say(str(error), "red")
+        sys.exit(error.exit_status)

@@ -1,0 +1,85 @@
+"""The same prompts, answered by each of a run's models. The store keeps the replies, so a model is loaded once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+
+from pydantic import ValidationError
+
+from baton.report.runs import RunView, StageView
+from pipeline.config.evaluation import Evaluate
+from pipeline.core.errors import BatonError, UsageError
+from pipeline.data.layouts import read_rows
+from pipeline.data.rows import Message
+from pipeline.data.sources import files_of
+from pipeline.data.stats import DataStats
+from pipeline.store import Store
+from pipeline.store.inputs import Stored
+from pipeline.store.records import digest_of
+from pipeline.store.results import EvalResult, result_path, stored_result
+from stages import KINDS
+
+_ROWS_LOOKED_AT = 200
+_MAX_TOKENS, _TEMPERATURE = 96, 0.7
+
+
+def recipes_prompts(run: RunView, count: int) -> list[list[Message]]:
+    """Held-out ones if there are any, and otherwise those of the last stage that has some. Files may have moved."""
+    for data in _places(run) if count else ():
+        with suppress(ValidationError, UsageError):
+            rows = read_rows(files_of(Evaluate(prompts=data).prompts or []), "prompts", DataStats())
+            distinct = list({repr(row): row.prompt for row in islice(rows, _ROWS_LOOKED_AT)}.values())
+            if distinct:
+                return distinct[:count]
+    return []
+
+
+def _places(run: RunView) -> Iterator[list]:
+    blocks = [stage.written for stage in reversed(run.stages)]
+    for evaluate in (block.get("evaluate", {}) for block in (*blocks, run.header.recipe)):
+        yield from filter(None, (evaluate.get("prompts"), evaluate.get("answers")))
+    for block in blocks:
+        if (kind := KINDS.get(block["kind"])) and kind.config.layout in ("prompts", "chat"):
+            yield block["data"]
+
+
+def speaks(stage: StageView) -> bool:
+    return stage.artifact is not None and stage.artifact.manifest.product in ("base", "chat")
+
+
+def replies_of(
+    stage: StageView, prompts: Sequence[list[Message]], store: Store, say: Callable[[str], None]
+) -> list[str]:
+    assert stage.artifact
+    key = f"replies-{digest_of([prompts, _MAX_TOKENS, _TEMPERATURE])[:32]}"
+    place = result_path(store.root, stage.artifact.manifest.digest, key)
+    if not (result := stored_result(place)):
+        source = Stored(stage.status.artifact or stage.name, stage.artifact)
+        say(f"{source.name}: answering {len(prompts)} prompts")
+        try:
+            result = EvalResult(metrics={}, replies=_answer(source, prompts))
+        except BatonError as error:
+            return [f"({error})"] * len(prompts)
+        with suppress(OSError):  # The store may be read-only.
+            result.replace(place)
+    return result.replies
+
+
+def _answer(source: Stored, prompts: Sequence[list[Message]]) -> list[str]:
+    """A base model continues the last message. Every model has the same noise for the same prompt."""
+    from pipeline.generation.generator import GenerationParams, TextGenerator, encode_chat, encode_text
+    from pipeline.generation.sampling import SamplingParams
+
+    generator, replies = TextGenerator.load(source, None), []
+    for seed, prompt in enumerate(prompts):
+        try:
+            if generator.spec.product == "base":
+                cue = encode_text(generator.spec, prompt[-1]["content"], raw=True)
+            else:
+                cue = encode_chat(generator.spec, prompt)
+            replies += generator.generate(
+                generator.requests([cue], GenerationParams(SamplingParams(_TEMPERATURE), _MAX_TOKENS, seed))
+            )
+        except UsageError as error:
+            replies.append(f"({error})")
+    return replies

@@ -1,0 +1,129 @@
+"""The bodies of requests. A field that would change the answer, and that Baton lacks, is refused and not ignored."""
+
+import secrets
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+
+from baton.serve.server import APIError
+from pipeline.data.rows import Message
+from pipeline.generation.generator import GenerationParams
+from pipeline.generation.sampling import SamplingParams
+
+# With the values at which each asks for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "functions": ([],),
+    "logit_bias": ({},),
+    "suffix": ("",),
+    "best_of": (1,),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+}
+
+Limit = Annotated[int, Field(ge=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, raw: Any) -> Any:
+        return {key: value for key, value in raw.items() if value is not None} if isinstance(raw, dict) else raw
+
+
+class Part(Body):
+    type: Literal["text"]
+    text: str
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        list[Part], BeforeValidator(lambda raw: [{"type": "text", "text": raw}] if isinstance(raw, str) else raw)
+    ]
+
+    def message(self) -> Message:
+        role = "system" if self.role == "developer" else self.role
+        return Message(role=role, content="\n".join(part.text for part in self.content))
+
+
+Turns = Annotated[list[ChatMessage], Field(min_length=1)]
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class GenerationRequest(Body):
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    n: Annotated[int, Field(ge=1, le=128)] = 1
+    stop: Annotated[
+        list[Annotated[str, Field(max_length=256)]],
+        Field(max_length=16),
+        BeforeValidator(lambda raw: [raw] if isinstance(raw, str) else raw),
+    ] = []
+    seed: int = Field(default_factory=lambda: secrets.randbits(32))
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @model_validator(mode="after")
+    def _supported(self) -> Self:
+        for key, value in (self.model_extra or {}).items():
+            if key in _UNSUPPORTED and value not in _UNSUPPORTED[key]:
+                raise APIError(400, f"This server does not support `{key}`.", "unsupported_parameter", key)
+        return self
+
+    def _params(self, max_tokens: int | None, top_logprobs: int | None) -> GenerationParams:
+        penalties = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+        sampling = SamplingParams(self.temperature, max(self.top_k, 0), self.top_p, *penalties)
+        return GenerationParams(sampling, max_tokens, self.seed, tuple(self.stop), self.n, top_logprobs)
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    max_tokens: Limit = 16
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+
+    def prompts(self) -> list[Any]:
+        """Each a text, or token ids."""
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if several else [self.prompt]
+
+    def params(self) -> GenerationParams:
+        if self.echo and self.logprobs is not None:
+            raise APIError(400, "This server gives no `logprobs` with `echo`.", "unsupported_parameter", "echo")
+        return self._params(self.max_tokens, self.logprobs)
+
+
+class ChatCompletionRequest(GenerationRequest):
+    messages: Turns
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+    def params(self) -> GenerationParams:
+        if self.top_logprobs and not self.logprobs:
+            raise APIError(400, "`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
+        return self._params(self.max_completion_tokens or self.max_tokens, self.top_logprobs if self.logprobs else None)
+
+
+class ScoreRequest(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str | None = None
+    messages: Turns
+    responses: Annotated[list[str], Field(min_length=1)] | None = None

@@ -1,5 +1,0 @@
-"""How a cluster starts the code that was shipped to it, where `baton` would be whatever is installed there."""
-
-from jobs.cli import main
-
-main()

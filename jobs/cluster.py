@@ -1,0 +1,123 @@
+"""The driver's view of the cluster: connecting to Ray, and asking for capacity.
+
+Capacity is asked for as placement groups, which an autoscaler sees, and which end with the driver that made them.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from jobs import ray_internals
+from jobs.driver_process import LIBRARY_ENVIRONMENT
+from jobs.placement import Bundle, InsufficientCapacity, Node, Placement, choose_placement
+from pipeline.config.recipe import StageSpec
+from pipeline.config.resources import Resources
+from pipeline.core.errors import UsageError
+from pipeline.models.trust import TRUST_VARIABLE
+from pipeline.store.runs import Run
+
+_OBJECT_STORE_BYTES = 2**28
+# On a small machine a few more workers than cores is slow but useful, as in trying a resume on another number.
+_OVERSUBSCRIPTION = 2
+_AUTOSCALER_SECONDS = 30
+_MAX_BUNDLES = 2**14
+# Nodes that were asked for together come at about the same time, and each restart of the workers costs a start-up.
+_SETTLING_SECONDS = 30
+
+
+def connect(address: str | None, scratch: Path, most_workers: int, trust_remote_code: bool) -> None:
+    """Join the cluster at `address`, or start an embedded Ray that stays on this machine."""
+    environment = LIBRARY_ENVIRONMENT | {TRUST_VARIABLE: str(int(trust_remote_code))}
+    os.environ.update(environment)
+    if not address:
+        cores = ray_internals.available_cpus()
+        cpus = max(cores, min(most_workers, _OVERSUBSCRIPTION * cores))
+        ray_internals.init_embedded(scratch, num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES)
+        return
+    try:
+        ray.init(address, runtime_env={"env_vars": environment})
+    except (ray.exceptions.AuthenticationError, ConnectionError, ValueError, RuntimeError) as error:
+        raise UsageError(f"Cannot reach Ray at {address}: {error}") from None
+    # Ray stops a job by signalling all its processes, and the workers need their driver until they have saved.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def nodes() -> list[Node]:
+    alive = [(node, node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    return [
+        Node(int(has.get("CPU", 0)), int(has.get("GPU", 0)), node["NodeID"], node["NodeManagerAddress"])
+        for node, has in alive
+    ]
+
+
+def check_capacity(resources: Resources, ask_autoscaler: bool) -> None:
+    """Raise if the cluster is too small, unless the recipe says to wait or an autoscaler may add nodes.
+
+    Asking the autoscaler also makes it start them, so that is left until they are needed.
+    """
+    try:
+        choose_placement(resources, nodes())
+    except InsufficientCapacity as lack:
+        if resources.wait_for_nodes:
+            return
+        autoscaling = ray_internals.has_autoscaler()
+        # With no autoscaler, nodes that were there at the first check have been lost since, and may come back.
+        if (autoscaling and not _autoscaler_offers(lack.least)) if ask_autoscaler else not autoscaling:
+            raise
+
+
+@contextmanager
+def requesting(bundles: Sequence[Bundle]) -> Iterator[Any]:
+    group = ray.util.placement_group(list(bundles))
+    try:
+        yield group
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+@contextmanager
+def scaling_up(run: Run, stage: StageSpec, placement: Placement) -> Iterator[None]:
+    """While an elastic stage is short of workers, watch for capacity. Once there is some, have it save and stop."""
+    over, asked = threading.Event(), threading.Event()
+    before = run.stage(stage.name)
+
+    def watch() -> None:
+        # Not before the workers are placed, as these groups would otherwise take their resources.
+        while run.stage(stage.name) == before:
+            if over.wait(run.poll_seconds):
+                return
+        with ExitStack() as stack:
+            least = placement.bundle | {"CPU": stage.resources.cpus_per_worker or 1}
+            groups = [stack.enter_context(requesting([least])) for _ in range(placement.missing)]
+            ready = [group.ready() for group in groups]
+            while not ray.wait(ready, timeout=1)[0]:
+                if over.is_set():
+                    return
+            ray.wait(ready, num_returns=len(ready), timeout=_SETTLING_SECONDS)
+        if not over.is_set() and not run.stop_requested():
+            run.notify(stage.name, f"There is capacity for more than {placement.workers} workers. Saving, to use it.")
+            asked.set()
+            run.request_stop()
+
+    watcher = threading.Thread(target=watch if placement.missing else None, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
+        if asked.is_set():  # If the user has asked as well, the supervisor asks again.
+            run.clear_stop_request()
+
+
+def _autoscaler_offers(bundles: Sequence[Bundle]) -> bool:
+    if len(bundles) > _MAX_BUNDLES:
+        return False
+    with requesting(bundles) as group:
+        return ray_internals.autoscaler_can_place(group, _AUTOSCALER_SECONDS)

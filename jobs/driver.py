@@ -1,0 +1,121 @@
+"""Ray's driver. It connects to Ray, runs the preflight checks, and then each unfinished stage of a job.
+
+`jobs/driver_process.py` starts it, and says why it is a process of its own.
+"""
+
+import json
+import os
+import pickle
+import shutil
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from jobs import cluster
+from jobs.driver_process import DoctorRequest, RunRequest, kill_session
+from jobs.job import Job
+from jobs.placement import choose_placement
+from jobs.preflight import Preflight, healthy_nodes
+from jobs.tasks import RayPool, run_task_stage
+from pipeline.config.recipe import StageSpec
+from pipeline.config.resources import Resources
+from pipeline.core import errors
+from pipeline.core.errors import BatonError, explain_os_errors
+
+
+def run_job(job: Job, address: str | None, scratch: Path) -> None:
+    stages = job.unfinished()
+    _connect(stages, address, scratch, job.recipe.trust_remote_code)
+    if on_workers := [stage for stage in stages if stage.on_workers]:
+        # Importing Ray Train takes seconds, which can pass while tasks tokenize.
+        threading.Thread(target=import_module, args=("jobs.restarts",), daemon=True).start()
+    if address:
+        healthy_nodes(Preflight.of_job(job))
+    for stage in on_workers:
+        if stage.resources.workers not in (None, 1) and not stage.resources.on_deepspeed:
+            job.run.notify(stage.name, "Training on one worker, as the plain torch engine takes no more.")
+
+    while left := job.unfinished():
+        if left[0].on_workers:
+            from jobs.restarts import run_with_restarts
+
+            _check_capacity(left, ask_autoscaler=True)
+            run_with_restarts(job, preflight=bool(address))
+        else:
+            cpus = sum(node.cpus for node in cluster.nodes())
+            run_task_stage(job, left[0], RayPool(max(1, cpus), Preflight.of_job(job) if address else None))
+
+
+def run_doctor(request: DoctorRequest, scratch: Path) -> dict[str, Any]:
+    """The preflight checks, and an all-reduce among as many workers as a stage gets by default."""
+    from jobs.ray_train import try_all_reduce
+
+    _connect(request.stages, request.address, scratch, trust_remote_code=False)
+    _check_capacity(request.stages, ask_autoscaler=True)
+    preflight = Preflight.of(request.marker, request.stages, request.outside)
+    nodes = healthy_nodes(preflight)
+    # On CPUs the default would leave most nodes untried, so put one worker on each.
+    workers = None if any(node.gpus for node in nodes) or len(nodes) < 2 else sum(node.cpus > 0 for node in nodes)
+    placement = choose_placement(Resources(workers=workers or None, timeout="2min"), nodes)
+    try_all_reduce(placement, scratch)
+    return {
+        "nodes": [{"host": node.host, "cpus": node.cpus, "gpus": node.gpus} for node in nodes],
+        "versions": preflight.software,
+        "collective": {"workers": placement.workers, "backend": "nccl" if placement.gpu else "gloo"},
+    }
+
+
+def _connect(stages: Sequence[StageSpec], address: str | None, scratch: Path, trust_remote_code: bool) -> None:
+    resources = [stage.resources for stage in stages if stage.on_workers]
+    most_workers = max(((each.worker_range or (1, 1))[1] for each in resources), default=1)
+    cluster.connect(address, scratch, most_workers, trust_remote_code)
+    for each in () if address else resources:  # No node ever joins an embedded Ray.
+        choose_placement(each, cluster.nodes())
+    _check_capacity(stages, ask_autoscaler=False)
+
+
+def _check_capacity(stages: Sequence[StageSpec], ask_autoscaler: bool) -> None:
+    def needs(stage: StageSpec) -> Resources:
+        one_cpu = Resources(workers=1, device="cpu", wait_for_nodes=stage.resources.wait_for_nodes)
+        return stage.resources if stage.on_workers else one_cpu
+
+    for resources in dict.fromkeys(map(needs, stages)):
+        cluster.check_capacity(resources, ask_autoscaler)
+
+
+def _exit_with_supervisor(scratch: Path) -> None:
+    os.read(0, 1)
+    kill_session(os.getpid())
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(1)
+
+
+def main() -> None:
+    channel = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    request, scratch = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_exit_with_supervisor, args=(scratch,), daemon=True).start()
+    outcome: list[Any] = [None, None]  # The name of an error's class and its message; or None and the result.
+    try:
+        with explain_os_errors():
+            if isinstance(request, RunRequest):
+                run_job(request.job, request.address, scratch)
+            else:
+                outcome[1] = run_doctor(request, scratch)
+    except BatonError as error:
+        outcome = [next(kind.__name__ for kind in type(error).__mro__ if hasattr(errors, kind.__name__)), str(error)]
+    except Exception as error:
+        traceback.print_exc()
+        summary = str(error).strip().rpartition("\n")[2]
+        outcome = [BatonError.__name__, f"{type(error).__name__}: {summary:.500}"]
+    print(json.dumps(outcome), file=channel, flush=True)
+    # Everything is committed by now. The supervisor ends Ray faster than Ray's own shutdown would.
+    threading.Event().wait()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Preflight checks: every node must have the same store, data and software as the driver."""
+
+import hashlib
+import socket
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Self
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from jobs.cluster import nodes
+from jobs.job import Job
+from jobs.placement import Node
+from pipeline.config.recipe import StageSpec
+from pipeline.core.errors import BatonError, UsageError
+from pipeline.core.files import DataFile
+from pipeline.core.hardware import environment
+from pipeline.core.paths import AnyPath
+from pipeline.data.sources import list_files
+from pipeline.store.inputs import Folder, Function, Input
+
+_PACKAGES = ("jobs", "pipeline", "stages")  # The code that workers run.
+_HOSTS_NAMED = 3
+_ANSWER_SECONDS = 300
+
+_passed: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Preflight:
+    marker: AnyPath  # A file that has only just been written to the store.
+    files: list[DataFile]
+    inputs: list[Input]
+    software: dict[str, str]
+
+    @classmethod
+    def of(cls, marker: AnyPath, stages: Sequence[StageSpec], outside: Sequence[Input]) -> Self:
+        """A source's first and last files stand for all of it."""
+        sources = [list_files(source) for stage in stages for source in stage.data()]
+        ends = {file.location: file for files in sources for file in (files[0], files[-1])}
+        local: list[Input] = [
+            each for each in outside if isinstance(each, Folder | Function) and "://" not in each.name
+        ]
+        return cls(marker, list(ends.values()), local, _software())
+
+    @classmethod
+    def of_job(cls, job: Job) -> Self:
+        return cls.of(job.run.root / "run.json", job.unfinished(), list(job.outside.values()))
+
+    def check_late_node(self) -> None:
+        """For a node that may have joined since the checks. The data shows its own faults as it is read."""
+        if str(self.marker) not in _passed and (faults := replace(self, files=[], inputs=[]).failures()):
+            raise UsageError(f"Preflight failed on {socket.gethostname()}, {faults[0]}.")
+        _passed.add(str(self.marker))
+
+    def failures(self) -> list[str]:
+        """On the node where this runs."""
+        found, software = [], _software()
+        for name in sorted(software.keys() | self.software.keys()):
+            if (here := software.get(name, "missing")) != (there := self.software.get(name, "missing")):
+                found.append(f"{name} is {here}, and on the head it is {there}. Install the same on every node")
+        try:
+            if not self.marker.exists():
+                found.append(
+                    f"the store is not the head's, as it has no {self.marker}. "
+                    "Use a disk that all nodes share, or object storage"
+                )
+        except (BatonError, OSError) as error:
+            found.append(f"the store cannot be reached: {error}")
+        paths = [Path(each.file if isinstance(each, Function) else each.name) for each in self.inputs]
+        found += [f"there is no {path}" for path in paths if not path.exists()]
+        return found + list(filter(None, map(_fault_of, self.files)))
+
+
+def _fault_of(file: DataFile) -> str | None:
+    try:
+        with file.open() as stream:
+            stream.seek(max(0, file.size - 1))
+            if file.size and len(stream.read(2)) != 1:
+                return f"{file.name} differs from the head's in size"
+    except (BatonError, OSError) as error:
+        return f"the data cannot be read ({error}). `baton submit` puts local files into the store"
+    return None
+
+
+def _software() -> dict[str, str]:
+    """A head often has torch's CPU build, so what follows a `+` does not count. Baton counts by its code."""
+    versions = {name: version.partition("+")[0] for name, version in environment()["versions"].items()}
+    sources = [path for name in _PACKAGES for path in sorted(Path(import_module(name).__path__[0]).rglob("*.py"))]
+    return versions | {"baton-lm": hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]}
+
+
+def healthy_nodes(preflight: Preflight) -> list[Node]:
+    """Those that answer. Ray lists a dead node for a while, and this waits that out."""
+    look = ray.remote(num_cpus=0, max_retries=0)(Preflight.failures)
+    asked = {
+        node: look.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)).remote(preflight)
+        for node in nodes()
+    }
+    answering, hosts = [], defaultdict(list)
+    for node, answer in asked.items():
+        try:
+            faults = ray.get(answer, timeout=_ANSWER_SECONDS)
+            answering.append(node)
+        except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:
+            faults = [f"Baton cannot start there: {str(error).strip().rpartition(chr(10))[2]:.300}"]
+        except ray.exceptions.GetTimeoutError:
+            faults = ["the checks hang, as they do on a disk that has stopped answering"]
+        except ray.exceptions.RayError:
+            continue
+        for fault in faults:
+            hosts[fault].append(node.host)
+    if hosts:
+        lines = (f"\n  on {_some(where)}: {fault.rstrip('.')}." for fault, where in hosts.items())
+        raise UsageError(f"Preflight failed:{''.join(lines)}")
+    return answering
+
+
+def _some(hosts: list[str]) -> str:
+    more = f" and {len(hosts) - _HOSTS_NAMED} more" if len(hosts) > _HOSTS_NAMED else ""
+    return ", ".join(hosts[:_HOSTS_NAMED]) + more

@@ -1,0 +1,104 @@
+"""What each worker does for each stage: skip or run it, evaluate the artifact, and check its gates."""
+
+import ctypes
+import gc
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+import torch
+
+from jobs.job import Job
+from pipeline.config.recipe import StageSpec
+from pipeline.config.stage import TrainingConfig
+from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, explain_os_errors
+from pipeline.data.stats import DataStats
+from pipeline.data.writer import RowWriter
+from pipeline.evaluation.context import EvalModel
+from pipeline.evaluation.evaluate import evaluate
+from pipeline.evaluation.results import evaluation_path, missing_evaluations
+from pipeline.models.spec import ModelSpec
+from pipeline.store.inputs import Stored
+from pipeline.store.manifest import Metrics
+from pipeline.store.snapshot import Snapshot, raise_if_damaged
+from pipeline.training.checkpoints import verify_checksums
+from pipeline.training.context import StageRun
+from pipeline.training.loggers import MetricLoggers
+from pipeline.training.loop import Trainer
+from stages import load_algorithm
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def run_stages(job: Job, stages: Sequence[StageSpec], pg: ProcessGroup) -> None:
+    threads = torch.get_num_threads()
+    for stage in stages:
+        try:
+            with explain_os_errors():
+                _run_stage(job, stage, pg)
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                raise BatonError(f"{stage.name} ran out of memory. {OUT_OF_MEMORY_ADVICE}") from None
+            raise
+        finally:
+            torch.set_num_threads(threads)  # A resumed stage takes its checkpoint's number.
+        gc.collect()
+
+
+def _run_stage(job: Job, stage: StageSpec, pg: ProcessGroup) -> None:
+    run = pg.broadcast(lambda: job.start_stage(stage))
+    while pg.broadcast(lambda: job.must_wait(run)):
+        time.sleep(job.run.poll_seconds)
+    _set_determinism(stage.resources.deterministic)
+    with closing(MetricLoggers(run, stage.logging)) as loggers:
+        artifact = pg.broadcast(run.work.open) or _make_artifact(run, pg, loggers)
+        if metrics := _evaluate(run, artifact, pg):
+            loggers.log(metrics | {"step": artifact.manifest.step or 0})
+    pg.broadcast(lambda: job.finish_stage(stage, artifact, run.progress.seconds))
+
+
+def _make_artifact(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
+    for each in run.inputs.values():
+        if isinstance(each, Stored):
+            raise_if_damaged(each.name, verify_checksums(each.snapshot, pg))
+    config = run.stage.config
+    task_class = load_algorithm(config)
+    if isinstance(config, TrainingConfig):
+        return Trainer(task_class, run, pg, loggers).train()
+    return RowWriter(task_class(run.context(pg)), config, run.origin, run.work, run.progress, pg).write()
+
+
+def _evaluate(run: StageRun, artifact: Snapshot, pg: ProcessGroup) -> Metrics:
+    """From the committed files, so that what is measured is what the next stage gets."""
+    if not (missing := pg.broadcast(lambda: missing_evaluations(run.stage, artifact, run.store, run.sources))):
+        return {}
+    raise_if_damaged(f"The stored {run.stage.name}", verify_checksums(artifact, pg))
+    model = EvalModel(ModelSpec(artifact.folder, artifact.manifest.product), pg, run.context(pg).inference_dtype)
+    metrics: Metrics = {}
+    for evaluation in missing:
+        result = evaluate(evaluation, model, run.sources)
+        metrics |= result.metrics
+        if pg.is_main:
+            result.replace(evaluation_path(evaluation, run.store, artifact.manifest.digest, run.sources))
+            if (stats := DataStats.from_json(result.account)).dropped or stats.truncated or stats.repaired:
+                run.progress.notify(f"evaluate.{evaluation.name} {stats}")
+    return metrics
+
+
+def _set_determinism(wanted: bool) -> None:
+    if wanted != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(wanted)
+    if wanted:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def keep_freed_memory() -> None:
+    """glibc hands every large block back to the kernel, and then faults each page of the next one in again."""
+    if sys.platform == "linux":
+        with suppress(AttributeError, OSError):
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,1 @@
+"""The schema of a recipe, and its parser. Nothing here imports torch."""

@@ -1,0 +1,77 @@
+"""The `reward` key, and what stages share that train a policy on its own replies."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from pipeline.config.inputs import InputSpec
+from pipeline.config.shapes import Shape
+from pipeline.config.stage import DataConfig, FineTuningConfig, StageConfig
+from pipeline.config.values import Count, ModelReference, Number, Positive
+from pipeline.core.errors import UsageError
+
+
+def _weighted(raw: Any) -> Any:
+    names = [raw] if isinstance(raw, str) else raw
+    if isinstance(names, list) and all(isinstance(each, str) for each in names):
+        return {name: names.count(name) for name in names}
+    if not isinstance(raw, dict):
+        raise ValueError(
+            "expected a model or a function, or several with their weights, as in `{reward: 1, a.py:f: 2}`"
+        )
+    return raw
+
+
+Rewards = Annotated[
+    dict[ModelReference, Number],
+    Field(min_length=1),
+    BeforeValidator(_weighted, json_schema_input_type=str | list[str] | dict[str, float]),
+]
+
+
+class RewardsConfig(StageConfig):
+    reward: Rewards | None = None
+    """A reward model, a classifier or `file.py:name`; or several, by weight. By default the nearest reward stage."""
+
+    def reward_weights(self) -> dict[str, float]:
+        """By role. Only one that is all of the reward, and is sought, has the role that evaluations take as judge."""
+        weights = list(self.reward.values()) if self.reward else [1.0]
+        if len(weights) == 1 and weights[0] > 0:
+            return {"reward": weights[0]}
+        return {f"reward.{number}": weight for number, weight in enumerate(weights, 1)}
+
+    def needs(self) -> dict[str, InputSpec]:
+        named = zip(self.reward_weights(), self.reward or [None], strict=True)
+        return {role: InputSpec(name, ("reward",), ("reward",)) for role, name in named}
+
+    def decisive(self) -> dict[str, Any]:
+        weights = list(self.reward_weights().values())
+        return super().decisive() | ({} if weights == [1] else {"reward_weights": weights})
+
+
+class RolloutConfig(DataConfig, RewardsConfig, FineTuningConfig):
+    product = "chat"
+    layout = "prompts"
+    unfingerprinted = FineTuningConfig.unfingerprinted | {"reward"}
+    stand_ins = MappingProxyType({"judge": "reward", "reference": "from"})
+
+    max_new_tokens: Count | None = None
+    """The longest reply. By default half of `max_length`, up to 512."""
+    temperature: Positive = 1.0
+    """For the rollouts, and so for the policy and the reference alike."""
+
+    def needs(self) -> dict[str, InputSpec]:
+        return FineTuningConfig.needs(self) | RewardsConfig.needs(self)
+
+    def shape(self, inputs: Mapping[str, Shape]) -> Shape:
+        if context := inputs["from"].context:
+            self.completion_length(context)
+        return inputs["from"]
+
+    def completion_length(self, context: int) -> int:
+        room = self.row_length(context)
+        if (self.max_new_tokens or 0) >= room:
+            raise UsageError(f"`max_new_tokens` is {self.max_new_tokens}, which leaves none of {room} for the prompt.")
+        return self.max_new_tokens or min(room // 2, 512)

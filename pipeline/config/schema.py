@@ -1,0 +1,51 @@
+"""A JSON Schema for recipes as people write them, for editors. It checks less than `baton plan` does."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+
+from pipeline.config.recipe import Kinds, RecipeConfig
+from pipeline.config.values import BaseConfig
+
+_AUTOMATIC = {"enum": [None, "auto"]}
+_MAY_BE_A_STRING = ("Source", "Architecture")
+
+
+def recipe_schema(kinds: Kinds) -> dict[str, Any]:
+    models: list[type[BaseConfig]] = [RecipeConfig, *(kind.config for kind in kinds.values())]
+    blocks = models_json_schema([(model, "validation") for model in models])[1]["$defs"]
+    # Other schemas may refer to these definitions, so their published names stay.
+    published = {name: kind.config.__name__.replace("Config", "Settings") for name, kind in kinds.items()}
+    for name, kind in kinds.items():
+        block = blocks[published[name]] = blocks.pop(kind.config.__name__) | {"title": published[name]}
+        block["properties"] |= dict(kind.config.shorthands)
+    for name, block in blocks.items():
+        block["required"] = [key for key in block.get("required", ()) if key not in ("kind", "name")]
+        block["properties"] = {key: _or_automatic(each) for key, each in block["properties"].items()}
+        block["type"] = ["object", "string" if name in _MAY_BE_A_STRING else "null"]
+
+    def when(condition: dict[str, Any], kind: str) -> dict[str, Any]:
+        return {"if": condition, "then": {"$ref": f"#/$defs/{published[kind]}"}}
+
+    named = {
+        "required": ["kind"],
+        "properties": {"kind": {"anyOf": [{"enum": list(kinds)}, {"pattern": r"\.py:\w+$"}]}},
+    }
+    by_kind = [
+        when({"type": "object", "required": ["kind"], "properties": {"kind": {"const": kind}}}, kind) for kind in kinds
+    ]
+    recipe = blocks.pop(RecipeConfig.__name__)
+    recipe["properties"]["stages"] = {
+        "type": "object",
+        "minProperties": 1,
+        "properties": {kind: when({"not": {"required": ["kind"]}}, kind) for kind in kinds},
+        "additionalProperties": named,
+        "allOf": [{"additionalProperties": {"allOf": by_kind}}],
+    }
+    return {"$schema": GenerateJsonSchema.schema_dialect, **recipe, "title": "A Baton recipe", "$defs": blocks}
+
+
+def _or_automatic(key: dict[str, Any]) -> dict[str, Any]:
+    notes = {name: key.pop(name) for name in ("description", "default") if name in key}
+    key.pop("title", None)
+    return notes | {"anyOf": [*key.get("anyOf", [key]), _AUTOMATIC]}

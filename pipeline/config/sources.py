@@ -1,0 +1,111 @@
+"""The `data` block."""
+
+import glob
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from pipeline.config.columns import FIELDS
+from pipeline.config.values import BaseConfig, Positive, Text, base_folder, one_or_more
+from pipeline.core.errors import UsageError, suggest
+from pipeline.core.files import HUB, Container, DataFile, local_files
+from pipeline.core.urls import is_remote
+from pipeline.store.names import ArtifactRef
+from pipeline.store.uploads import LISTING, uploaded_data
+
+MAX_BAD_ROWS = 0.01
+
+Layout = Literal["text", "chat", "ranked", "prompts", "answers", "choices"]
+
+_STORED = "store://"
+
+
+class Source(BaseConfig):
+    source: Annotated[str, Field(min_length=1)]
+    """A file, folder, glob or URL, or `hf://OWNER/NAME`."""
+    config: Text | None = None
+    """Of a Hub dataset."""
+    split: Text | None = None
+    """Of a Hub dataset, where the default is `train`. Also a workbook's sheet, or the key of a JSON file's list."""
+    revision: Text | None = None
+    """Of a Hub dataset. It is pinned at first use."""
+    columns: dict[str, Text] = Field(default_factory=dict)
+    """Baton's field, to the file's column."""
+    format: Container | None = None
+    """What the files are, where their names do not say."""
+    weight: Positive | None = None
+    """This source's share of the training samples, against the others'. With no weights, it follows their sizes."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, raw: Any) -> Any:
+        return {"source": raw} if isinstance(raw, str) else raw
+
+    @field_validator("source")
+    @classmethod
+    def _locate(cls, source: str, info: ValidationInfo) -> str:
+        if is_remote(source := source.removeprefix("file://")):
+            return source
+        folder, path = base_folder(info), Path(source).expanduser()
+        # The recipe's own folder is never a pattern, whatever brackets its name has.
+        pattern = glob.has_magic(source) and not (folder / path).exists()
+        return str((Path(glob.escape(str(folder))) if pattern else folder) / path)
+
+    @field_validator("columns")
+    @classmethod
+    def _known_fields(cls, columns: dict[str, str]) -> dict[str, str]:
+        fields = {name: field for field, names in FIELDS.items() for name in names}
+        for name in columns.keys() - fields.keys():
+            raise ValueError(f"`{name}` is not a field. Write BATON'S FIELD: YOUR COLUMN. {suggest(name, FIELDS)}")
+        return {fields[name]: column for name, column in columns.items()}
+
+    @model_validator(mode="after")
+    def _exists(self) -> Self:
+        if (self.config or self.revision) and not self.source.startswith(HUB):
+            raise ValueError("`config` and `revision` belong to hf:// sources")
+        try:
+            files = [] if is_remote(self.source) else self.local_files()  # The plan checks remote ones.
+        except UsageError as error:
+            raise ValueError(str(error)) from None
+        if self.split and any(file.container not in ("xlsx", "json") for file in files):
+            raise ValueError("`split` belongs to hf:// sources, workbooks and JSON files. Name the split's own files")
+        return self
+
+    @property
+    def stored(self) -> str | None:
+        """The stage or the artifact that it names, if it does. Then it has no files until that is known."""
+        return self.source.removeprefix(_STORED) if self.source.startswith(_STORED) else None
+
+    def local_files(self) -> list[DataFile]:
+        return uploaded_data(self.source) if self.source.endswith(LISTING) else local_files(self.source, self.format)
+
+
+Data = Annotated[list[Source], Field(min_length=1), one_or_more(Source)]
+
+
+def with_stored(raw: Any, info: ValidationInfo) -> Any:
+    """Marks the sources that name a stage, or an artifact with its version."""
+    if isinstance(raw, list):
+        return [with_stored(each, info) for each in raw]
+    if isinstance(raw, dict) and isinstance(raw.get("source"), str):
+        return raw | {"source": with_stored(raw["source"], info)}
+    if not isinstance(raw, str):
+        return raw
+    context, reference = info.context or {}, ArtifactRef.parse(raw)
+    if raw in context.get("rankable", ()):
+        return _STORED + raw
+    if (base_folder(info) / raw).exists():
+        return raw
+    if reference and not reference.label and "." not in raw:
+        raise ValueError(f"there is no such file or folder. For an artifact, give its version, as in `{raw}:latest`")
+    return _STORED + raw if raw in context.get("stages", ()) or (reference and reference.label) else raw
+
+
+def data_role(index: int) -> str:
+    return f"data.{index + 1}" if index else "data"
+
+
+def weights_of(data: list[Source]) -> list[float] | None:
+    """None where the sources are simply pooled. Beside others that have one, a source with no weight has 1."""
+    return [source.weight or 1.0 for source in data] if len(data) > 1 and any(each.weight for each in data) else None

@@ -1,0 +1,117 @@
+"""The kinds of value that recipes hold, and the base of every block of settings."""
+
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+
+from pipeline.store.names import FUNCTION, NAME, NAME_RULE
+
+_MULTIPLES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+
+
+class BaseConfig(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_automatic(cls, raw: Any) -> Any:
+        """A key that is left empty or says `auto` takes its default, so an override can undo a setting."""
+        if not isinstance(raw, dict):
+            return raw
+        keys = cls.recipe_keys()
+        return {key: value for key, value in raw.items() if key not in keys or value not in (None, "auto")}
+
+    @classmethod
+    def recipe_keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    def overlaid(self, own: Self) -> Self:
+        """These settings, but for the keys that `own` sets."""
+        return self.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, and found {str(value).lower()}")
+    return value
+
+
+def _count(value: Any) -> Any:
+    if isinstance(value, str) and (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([KMBT]?)", value.upper())):
+        return Decimal(match[1]) * _MULTIPLES[match[2]]
+    return _number(value)
+
+
+def _text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+def seconds_in(duration: str) -> float:
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([a-z]+)", duration)
+    if not match or match[2] not in _SECONDS or float(match[1]) == 0:
+        raise ValueError(f"expected a time such as 30s, 10min or 2h, and found {duration!r}")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _duration(value: Any) -> str:
+    seconds_in(str(value))
+    return value
+
+
+def _cadence(value: Any) -> int | str:
+    if isinstance(value, str) and value.isdecimal():
+        value = int(value)
+    if type(value) is int and value > 0:
+        return value
+    if isinstance(value, str):
+        return _duration(value)
+    raise ValueError(f"expected a number of steps, or a time such as 10min, and found {value!r}")
+
+
+def check_name(value: Any) -> str:
+    if not isinstance(value, str | int) or isinstance(value, bool) or not re.fullmatch(NAME, str(value)):
+        raise ValueError(f"{value!r} cannot be a name: {NAME_RULE}")
+    return str(value)
+
+
+def base_folder(info: ValidationInfo) -> Path:
+    """Where relative paths start."""
+    return Path((info.context or {}).get("folder", ".")).absolute()
+
+
+def _model_reference(value: str, info: ValidationInfo) -> str:
+    if "://" in value or value in (info.context or {}).get("stages", ()):
+        return value
+    path = base_folder(info) / Path(value).expanduser()
+    return str(path.resolve()) if path.exists() or FUNCTION.fullmatch(value) or value.startswith((".", "~")) else value
+
+
+def one_or_more(item: Any) -> BeforeValidator:
+    """For a list that may be written as its one item."""
+    return BeforeValidator(
+        lambda raw: raw if isinstance(raw, list) else [raw], json_schema_input_type=item | list[item]
+    )
+
+
+_Counted = Annotated[float, Field(ge=0)] | Annotated[str, Field(pattern=r"^[0-9.e+]+ ?[KMBTkmbt]?$")]
+# PyYAML, and editors that follow it, take 3e-4 for text.
+_Numbered = float | Annotated[str, Field(pattern=r"^[-+]?[0-9.]+[eE][-+]?[0-9]+$")]
+
+NonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_count, json_schema_input_type=_Counted)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_count, json_schema_input_type=_Counted)]
+Number = Annotated[float, BeforeValidator(_number, json_schema_input_type=_Numbered)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Fraction = Annotated[Number, Field(ge=0, le=1)]
+Text = Annotated[str, BeforeValidator(_text, json_schema_input_type=str | float)]
+Duration = Annotated[str, BeforeValidator(_duration)]
+Interval = Annotated[int | str, BeforeValidator(_cadence)]
+Name = Annotated[str, BeforeValidator(check_name, json_schema_input_type=str | int)]
+# An earlier stage, an artifact, a folder or a Hub model.
+ModelReference = Annotated[str, Field(min_length=1), AfterValidator(_model_reference)]

@@ -1,0 +1,1 @@
+"""Errors, keyed randomness, process groups, file systems and hardware."""

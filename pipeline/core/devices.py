@@ -1,0 +1,28 @@
+"""Choosing a device and a dtype, and copying to the device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware has bf16. Emulated bf16 is several times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+
+
+def inference_dtype(device: torch.device, precision: str | None = None) -> torch.dtype:
+    """By default bf16 on a GPU that has it, and fp32 elsewhere."""
+    bf16 = precision == "bf16" if precision else device.type == "cuda" and has_bf16(device)
+    return torch.bfloat16 if bf16 else torch.float32
+
+
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory waits for all queued kernels. From pinned memory it is asynchronous."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,0 +1,82 @@
+"""The process group, `pg`, and its collectives. Every rank knows the global batch, and works on its shard of it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pipeline.core.errors import BatonError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@cache
+def _background_group() -> Any:
+    return dist.new_group(backend="gloo")
+
+
+@dataclass(frozen=True)
+class ProcessGroup:
+    """The default is a single process, in which every collective is a no-op."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    handle: Any = None  # torch's group. None is the default one.
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def for_background_thread(self) -> Self:
+        """The same ranks in a second gloo group, whose collectives cannot interleave with training's. A collective."""
+        return self if self.size == 1 else replace(self, device=torch.device("cpu"), handle=_background_group())
+
+    def shard(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.rank :: self.size]
+
+    def micro_batches(self, items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+        """This rank's shard in micro-batches. Every rank gets the same number, so some may be empty."""
+        for start in range(0, len(items), size * self.size):
+            yield self.shard(items[start : start + size * self.size])
+
+    def map(self, function: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], size: int) -> list[R]:
+        """Apply `function` to this rank's micro-batches, and all-gather the results in the order of `items`."""
+        shards = self.all_gather([result for batch in self.micro_batches(items, size) for result in function(batch)])
+        return [shards[index % self.size][index // self.size] for index in range(len(items))]
+
+    def all_gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.handle)
+        return values
+
+    def broadcast(self, function: Callable[[], T]) -> T:
+        """Call `function` on rank 0 alone, and broadcast its result. If it raises a BatonError, every rank does."""
+        if self.size == 1:
+            return function()
+        try:
+            result: list[Any] = [function() if self.is_main else None]
+        except BatonError as error:
+            result = [error]
+        dist.broadcast_object_list(result, src=0, group=self.handle)
+        if isinstance(result[0], BatonError):
+            raise result[0]
+        return result[0]
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def all_reduce_disjoint(self, tensor: Tensor) -> Tensor:
+        """For fp32 tensors that are zero outside each rank's own part. Summing them as integers keeps every bit."""
+        self.all_reduce(tensor.view(torch.int32))
+        return tensor

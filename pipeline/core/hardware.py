@@ -1,0 +1,53 @@
+"""GPUs' published specifications, and the hardware and library versions that a manifest records."""
+
+import platform
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_LIBRARIES = ("baton-lm", "torch", "deepspeed", "ray", "transformers", "tokenizers", "datasets")
+
+
+class Gpu(NamedTuple):
+    teraflops: int  # Dense, in bf16.
+    gigabytes: int
+
+
+# The first whose name is in the device's counts.
+GPUS = {
+    "H100 PCIe": Gpu(756, 80),
+    "H100 NVL": Gpu(835, 94),
+    "H200 NVL": Gpu(835, 141),
+    "H100": Gpu(989, 80),
+    "H200": Gpu(989, 141),
+    "B200": Gpu(2250, 180),
+    "A100 40GB": Gpu(312, 40),
+    "A100": Gpu(312, 80),
+    "L40S": Gpu(362, 48),
+    "L4": Gpu(121, 24),
+    "RTX 4090": Gpu(165, 24),
+}
+
+
+def gpu_named(name: str) -> Gpu | None:
+    words = f" {name.lower().replace('-', ' ')} "
+    return next((gpu for key, gpu in GPUS.items() if f" {key.lower()} " in words), None)
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+@cache
+def environment(gpu: str | None = None) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[library] = version(library)
+    return {"versions": versions, "hardware": gpu or _processor()}

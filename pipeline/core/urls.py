@@ -1,0 +1,20 @@
+"""Telling URLs from paths, and redacting them."""
+
+import re
+from urllib.parse import urlsplit
+
+
+def is_remote(location: str) -> bool:
+    return "://" in location
+
+
+def is_web(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
+
+
+def without_secrets(location: str) -> str:
+    """A URL may carry a password or a signature."""
+    if not is_web(location.lower()):
+        return re.sub(r"(?<=://)[^/:@]*:.*@", "", location, count=1)
+    url = urlsplit(location)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"

@@ -1,0 +1,102 @@
+"""From a recipe's sources to their files: local, remote, uploaded, or on the Hugging Face Hub.
+
+For a Hub dataset, `datasets` only says which files a config and a split have. They stream like any others.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pipeline.config.sources import Source
+from pipeline.core.errors import UsageError, suggest
+from pipeline.core.files import HUB, Container, DataFile, Listing, choose_files, local_files, remote_files
+from pipeline.core.paths import AnyPath
+from pipeline.core.urls import is_remote
+from pipeline.store.digests import pinned
+from pipeline.store.uploads import LISTING, uploaded_data
+
+_PATHS_AT_ONCE = 500
+
+
+def list_files(source: Source) -> list[DataFile]:
+    """The files of one source. One that names a stage or an artifact has none until that input is known."""
+    if source.stored:
+        return []
+    if source.source.startswith(HUB):
+        found = _hub_files(source.source, source.config, source.split, source.revision, source.format)
+        return [replace(file, columns=source.columns) for file in found]
+    if source.source.endswith(LISTING):
+        found = uploaded_data(source.source)
+    else:
+        found = (remote_files if is_remote(source.source) else local_files)(source.source, source.format)
+    return [replace(file, columns=source.columns, part=source.split) for file in found]
+
+
+def files_of(sources: list[Source]) -> list[DataFile]:
+    return [replace(file, source=index) for index, source in enumerate(sources) for file in list_files(source)]
+
+
+def pin_source(source: Source, store_root: AnyPath, refresh: bool) -> Source:
+    """Check that a remote source exists, and pin a Hub dataset to the commit that this store first used."""
+    if source.source.startswith(HUB):
+        name = f"{HUB}{_repository_of(source.source)[0]}@{source.revision or 'main'}"
+        commit = pinned(store_root, name, lambda: _commit_of(source.source, source.revision), refresh)
+        source = source.model_copy(update={"revision": commit})
+    if is_remote(source.source):
+        list_files(source)
+    return source
+
+
+def _repository_of(source: str) -> tuple[str, str]:
+    """OWNER/NAME, and the path within it if there is one."""
+    parts = source.removeprefix(HUB).removeprefix("datasets/").strip("/").split("/", 2)
+    if len(parts) < 2:
+        raise UsageError(f"{source} does not name a dataset. Write hf://OWNER/NAME")
+    return "/".join(parts[:2]), "".join(parts[2:])
+
+
+def _commit_of(source: str, revision: str | None) -> str:
+    from huggingface_hub import HfApi
+
+    from pipeline.core.remote import with_retries
+
+    return str(with_retries(source, lambda: HfApi().dataset_info(_repository_of(source)[0], revision=revision)).sha)
+
+
+def _hub_files(
+    source: str, config: str | None, split: str | None, revision: str | None, container: Container | None
+) -> list[DataFile]:
+    from huggingface_hub import HfApi, RepoFile
+
+    from pipeline.core.remote import with_retries
+
+    (repository, path), commit = _repository_of(source), _commit_of(source, revision)
+    root = f"{HUB}datasets/{repository}@{commit}/"
+    if path:
+        return [
+            replace(file, version=commit + file.location.removeprefix(root))
+            for file in remote_files(root + path, container)
+        ]
+
+    splits = with_retries(source, lambda: _splits(repository, config, commit))
+    if (split := split or ("train" if len(splits) > 1 else next(iter(splits)))) not in splits:
+        raise UsageError(f"{source} has no split `{split}`. {suggest(split, splits)}")
+    paths = [url.partition(f"@{commit}/")[2] for url in splits[split]]
+    listing: Listing = {}
+    for start in range(0, len(paths), _PATHS_AT_ONCE):
+        some = paths[start : start + _PATHS_AT_ONCE]
+        found = with_retries(
+            source, partial(HfApi().get_paths_info, repository, some, revision=commit, repo_type="dataset")
+        )
+        listing |= {root + each.path: (each.size, each.blob_id) for each in found if isinstance(each, RepoFile)}
+    return choose_files(source, listing, {}, container)
+
+
+def _splits(repository: str, config: str | None, commit: str) -> dict[str, Any]:
+    import datasets
+
+    try:
+        builder = datasets.load_dataset_builder(repository, config, revision=commit)
+    except ValueError as error:  # It names the configs that there are.
+        raise UsageError(f"{HUB}{repository}: {str(error).partition('Example of usage')[0].strip()}") from None
+    return {str(split): files for split, files in builder.config.data_files.items()}

@@ -1,0 +1,80 @@
+"""Stages whose artifact is a file of rows. It is committed in parts, so a stage that is stopped loses one at most."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.config.stage import StageConfig
+from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import Stopped
+from pipeline.core.hardware import environment
+from pipeline.data.preferences import to_jsonl
+from pipeline.store.manifest import Manifest, Origin, Summary
+from pipeline.store.runs import Progress
+from pipeline.store.snapshot import Snapshot
+from pipeline.store.work import ARTIFACT, WorkDir, part_slot
+
+ROWS_PER_PART = 256
+
+
+class InferenceTask(ABC):
+    """An algorithm that runs frozen models to produce rows."""
+
+    file: str
+    count: int  # How many rows there will be.
+    notice: str  # For the user, before it starts.
+
+    @abstractmethod
+    def rows(self, numbers: range) -> list[dict[str, Any]]:
+        """Runs on every rank."""
+
+    @abstractmethod
+    def summary(self, rows: Sequence[dict[str, Any]]) -> Summary:
+        """Runs on rank 0, on all the rows."""
+
+
+@dataclass(frozen=True)
+class RowWriter:
+    task: InferenceTask
+    config: StageConfig
+    origin: Origin
+    work: WorkDir
+    progress: Progress
+    pg: ProcessGroup
+
+    def write(self) -> Snapshot:
+        if self.pg.is_main:
+            self.progress.notify(self.task.notice)
+        starts, parts = range(0, self.task.count, ROWS_PER_PART), []
+        for index, start in enumerate(starts):
+            if self.pg.is_main:
+                self.progress.report(step=index, steps=len(starts))
+            if self.pg.broadcast(self.progress.stop_requested):
+                raise Stopped(f"Stopped after {start:,} rows, which are saved.")
+            parts.append(self._part(f"{index:06d}", range(start, min(start + ROWS_PER_PART, self.task.count))))
+        return self.pg.broadcast(lambda: self._join(parts))
+
+    def _part(self, name: str, numbers: range) -> Snapshot:
+        if part := self.pg.broadcast(lambda: self.work.intact_part(name)):
+            return part
+        content = to_jsonl(self.task.rows(numbers))
+        return self.pg.broadcast(lambda: self._commit(part_slot(name), content))
+
+    def _join(self, parts: Sequence[Snapshot]) -> Snapshot:
+        content = b"".join(part.path(self.task.file).read_bytes() for part in parts)
+        summary = self.task.summary(list(map(json.loads, content.splitlines())))
+        details = {"settings": self.config.in_full(), "environment": environment(), **summary.details}
+        artifact = self._commit(ARTIFACT, content, step=len(parts), metrics=summary.metrics, details=details)
+        self.work.remove_parts_outside(artifact)
+        return artifact
+
+    def _commit(self, slot: str, content: bytes, **fields: Any) -> Snapshot:
+        with self.work.staging() as staging:
+            (staging.folder / self.task.file).write_bytes(content)
+            files = staging.seal()
+        product = self.config.product
+        return self.work.commit(
+            slot, Manifest(origin=self.origin, product=product, prefix=staging.prefix, files=files, **fields)
+        )

@@ -1,0 +1,76 @@
+"""Frozen models: every model that is run but not trained, be it a reference, a reward model or one being served."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.core.devices import default_device, inference_dtype
+from pipeline.data.sequences import TokenSequence
+from pipeline.models import lora
+from pipeline.models.model import LanguageModel, Model, split_by_sequence
+from pipeline.models.spec import ModelSpec
+from pipeline.store.inputs import Input, Stored
+from pipeline.store.snapshot import raise_if_damaged
+
+
+class FrozenModel:
+    """A whole copy of a model on one device."""
+
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> None:
+        self.spec = spec
+        self.model: Any = spec.build(dtype).to(device).requires_grad_(False).eval()
+
+    @torch.no_grad()
+    def logprobs(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[np.ndarray]:
+        return split_by_sequence(self.model(sequences, temperature), sequences)
+
+    @contextmanager
+    def unsharded(self) -> Iterator[LanguageModel]:
+        """The model, to generate from."""
+        yield self.model
+
+
+class Policy(Protocol):
+    """A model in training, which may be sharded."""
+
+    model: Model
+
+    def __call__(self, *arguments: Any) -> Tensor: ...
+    def unsharded(self) -> LanguageModel: ...
+
+
+class LoraBaseModel:
+    """A LoRA policy with its adapter disabled, which is the model that it started from. It takes no further memory."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    @torch.no_grad()
+    def logprobs(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[np.ndarray]:
+        """Under ZeRO 3 this is a collective."""
+        with lora.adapter_disabled(self._policy.model):
+            return split_by_sequence(self._policy(sequences, temperature), sequences)
+
+    @contextmanager
+    def unsharded(self) -> Iterator[LanguageModel]:
+        with lora.adapter_disabled(model := self._policy.unsharded()):
+            yield model
+
+
+ReferenceModel = FrozenModel | LoraBaseModel
+
+
+def spec_of(source: Input) -> ModelSpec:
+    if isinstance(source, Stored):
+        raise_if_damaged(source.name, source.snapshot.faults(checksums=False))
+    return ModelSpec(source.folder(), source.product())
+
+
+def load_for_inference(spec: ModelSpec, precision: str | None = None) -> FrozenModel:
+    """On this machine's best device, outside any run."""
+    device = default_device()
+    return FrozenModel(spec, inference_dtype(device, precision), device)

@@ -1,1 +1,0 @@
-"""Recipes: their YAML, their schema, and what is wrong with them."""

@@ -1,0 +1,51 @@
+"""One interface to whatever scores a completion, for RL, ranking and evaluation alike.
+
+A reward is a reward model, any other classifier, a user's Python function, or a weighted sum of these. Each is given
+text, so it need not share the policy's tokenizer.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from pipeline.data.rows import PromptCompletion
+from pipeline.models.frozen import FrozenModel, spec_of
+from pipeline.rewards.functions import PythonReward
+from pipeline.rewards.models import ClassifierReward, RewardModel, reads_conversations
+from pipeline.store.inputs import Function, Input
+
+RewardFunction = Callable[[Sequence[PromptCompletion]], list[float]]
+
+
+@dataclass(frozen=True)
+class WeightedSum:
+    weights: list[float]
+    rewards: list[RewardFunction]
+
+    def __call__(self, samples: Sequence[PromptCompletion]) -> list[float]:
+        return np.dot(self.weights, [reward(samples) for reward in self.rewards]).tolist()
+
+
+def load_reward(source: Input, dtype: torch.dtype, device: torch.device) -> RewardFunction:
+    if isinstance(source, Function):
+        return PythonReward(source)
+    spec = spec_of(source)
+    if reads_conversations(spec):
+        return RewardModel(FrozenModel(spec, dtype, device))
+    return ClassifierReward(spec, dtype, device)
+
+
+def load_rewards(
+    weights: Mapping[str, float], inputs: Mapping[str, Input], dtype: torch.dtype, device: torch.device
+) -> RewardFunction:
+    """A stage's whole reward. Both mappings are keyed by role."""
+    rewards = [load_reward(inputs[role], dtype, device) for role in weights]
+    return rewards[0] if list(weights.values()) == [1] else WeightedSum(list(weights.values()), rewards)
+
+
+def approximate_tokens(sample: PromptCompletion) -> int:
+    """For sizing micro-batches without knowing the reward's tokenizer."""
+    row, completion = sample
+    return 16 + (sum(len(turn["content"]) for turn in row.prompt) + len(completion)) // 3

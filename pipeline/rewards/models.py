@@ -1,0 +1,65 @@
+"""Learned rewards: reward models, and other classifiers."""
+
+from collections.abc import Sequence
+
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from pipeline.data.rows import PromptCompletion, with_reply
+from pipeline.data.sequences import TokenSequence
+from pipeline.models.frozen import FrozenModel
+from pipeline.models.loading import load_config, load_model
+from pipeline.models.spec import ModelSpec
+from pipeline.store.folders import check_labels, has_chat_template
+
+
+def reads_conversations(spec: ModelSpec) -> bool:
+    return has_chat_template(spec.folder) and load_config(spec.folder).num_labels == 1
+
+
+class RewardModel:
+    """Scores the whole conversation, rendered by its own chat template."""
+
+    def __init__(self, frozen: FrozenModel) -> None:
+        self.spec, self._model = frozen.spec, frozen.model
+
+    def __call__(self, samples: Sequence[PromptCompletion]) -> list[float]:
+        """Centred scores. A conversation that is too long in this model's tokens is truncated on the left."""
+        encoded = (self.spec.chat.conversation(with_reply(row.prompt, completion)) for row, completion in samples)
+        return self._model([self._sequence(ids[-self.spec.context :]) for ids in encoded]).tolist()
+
+    @torch.inference_mode()
+    def logits(self, conversations: Sequence[list[int]]) -> list[float]:
+        """For token ids, as plain transformers would give them."""
+        return self._model.logits(list(map(self._sequence, conversations))).tolist()
+
+    def _sequence(self, ids: list[int]) -> TokenSequence:
+        return TokenSequence.for_reward(ids, self.spec.chat.tokenizer.pad_token_id)
+
+
+class ClassifierReward:
+    """Reads the reply alone. The score is its one logit, or the log-odds of the second of two labels."""
+
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
+        check_labels(spec.folder)
+        self._tokenizer, config = spec.chat.tokenizer, load_config(spec.folder)
+        config.pad_token_id = self._tokenizer.pad_token_id
+        model = load_model(AutoModelForSequenceClassification, spec.folder, config=config, dtype=dtype)
+        self._model = model.to(device).requires_grad_(False).eval()
+        # RoBERTa and its like count two positions that no token can take.
+        self._longest = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 514) - 2)
+
+    def __call__(self, samples: Sequence[PromptCompletion]) -> list[float]:
+        if not samples:
+            return []
+        inputs = self._tokenizer(
+            [completion or " " for _, completion in samples],
+            padding=True,
+            padding_side="right",
+            truncation=True,
+            max_length=self._longest,
+            split_special_tokens=True,
+            return_tensors="pt",
+        )
+        logits = self._model(**inputs.to(self._model.device)).logits.float()
+        return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()

@@ -1,0 +1,1 @@
+"""What RL stages share: rollouts, advantages, policy losses, KL control and monitors."""

@@ -1,0 +1,77 @@
+"""The policy side of an RL stage: its prompts, the policy that completes them, the reference model and the reward."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipeline.config.rewards import RolloutConfig
+from pipeline.core.rng import Key, permutation
+from pipeline.data.chat_template import CONTINUATION
+from pipeline.data.rows import Prompt
+from pipeline.data.sequences import encode_prompt
+from pipeline.generation.engine import Completion, Request, generate
+from pipeline.generation.sampling import SamplingParams
+from pipeline.models.model import LanguageModel
+from pipeline.models.spec import ModelSpec
+from pipeline.rewards import load_rewards
+from pipeline.store.manifest import Summary
+from pipeline.training.batches import Batches
+from pipeline.training.context import StageContext
+from pipeline.training.learner import build_learner, load_reference
+from pipeline.training.task import Schedule
+
+# Generation's batch, in training micro-batches. A row's KV cache is about a sixteenth of its activations in training.
+_GENERATION_BATCH_FACTOR = 8
+_SAMPLES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class RolloutPrompt:
+    row: Prompt
+    ids: tuple[int, ...]
+
+
+class Actor:
+    def __init__(self, context: StageContext[RolloutConfig], padded: bool = False) -> None:
+        config = context.config
+        self.temperature, self._seed = config.temperature, context.seed
+        self.start = start = ModelSpec(context.inputs["from"].folder(), "chat", template=CONTINUATION, padded=padded)
+        self.max_new_tokens = config.completion_length(start.context)
+        max_prompt_length = config.row_length(start.context) - self.max_new_tokens
+
+        def encode(row: Prompt) -> tuple[RolloutPrompt, bool]:
+            return RolloutPrompt(row, encode_prompt(start.chat, row.prompt, max_prompt_length)), False
+
+        self.prompts = Batches(context, encode, length=lambda prompt: len(prompt.ids))
+        self.schedule = Schedule(self.prompts.steps, warmup=min(self.prompts.steps // 20, 20), decay=0.2)
+        self.longest = self.prompts.longest + self.max_new_tokens
+        self.policy = build_learner(context, start, self.longest)
+        self.reference = load_reference(start, self.policy)
+        dtype = self.policy.engine.setup.dtype
+        self.reward = load_rewards(config.reward_weights(), context.inputs, dtype, context.pg.device)
+
+    def sample(
+        self, prompts: Sequence[RolloutPrompt], key: Key, model: LanguageModel | None = None
+    ) -> list[Completion]:
+        """A completion of each prompt, by default from the policy."""
+        engine, sampling = self.policy.engine, SamplingParams(self.temperature)
+        sampler = model or engine.unsharded()
+        return engine.pg.map(
+            lambda requests: generate(sampler, requests, self.start.stop_ids),
+            [Request(each.ids, (*key, row), sampling, self.max_new_tokens) for row, each in enumerate(prompts)],
+            engine.setup.micro_batch * _GENERATION_BATCH_FACTOR,
+        )
+
+    def text(self, completion: Completion) -> str:
+        return self.start.chat.decode(completion.content_ids)
+
+    def before_and_after(self) -> Summary:
+        """The same prompts completed by the reference and by the policy, with the same sampling noise."""
+        first, key = self.prompts.at(1), (self._seed, "samples")
+        prompts = [first[index] for index in permutation(key, len(first))[:_SAMPLES_SHOWN]]
+        with self.reference.unsharded() as reference:
+            before = self.sample(prompts, key, reference)
+        samples = [
+            {"prompt": prompt.row.prompt[-1]["content"], "before": self.text(old), "after": self.text(new)}
+            for prompt, old, new in zip(prompts, before, self.sample(prompts, key), strict=True)
+        ]
+        return Summary(details={"samples": samples})

@@ -1,0 +1,16 @@
+"""Adaptive KL control (Ziegler et al., 2019)."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class KLController:
+    """Raises the coefficient while the KL is above its target, and lowers it while below. With none, it is fixed."""
+
+    coef: float
+    target: float | None
+    gain: float = 0.1
+
+    def update(self, kl: float) -> None:
+        if self.target:
+            self.coef *= 1 + self.gain * min(max(kl / self.target - 1, -0.2), 1.0)

@@ -1,1 +1,0 @@
-"""Runs a recipe: a supervisor starts the driver, and the driver starts Ray's workers."""

@@ -1,0 +1,161 @@
+"""Finding a model or tokenizer by what a user calls it: an artifact, a checkpoint, a folder or a Hub name."""
+
+import re
+import symtable
+from dataclasses import dataclass
+from importlib.util import decode_source
+from pathlib import Path
+
+from pipeline.core.errors import UsageError, suggest
+from pipeline.core.urls import is_remote
+from pipeline.store.digests import content_digest, pinned
+from pipeline.store.folders import FILE_PATTERNS, model_files, product_in
+from pipeline.store.manifest import InputRef, Product
+from pipeline.store.names import FUNCTION, ArtifactRef
+from pipeline.store.records import digest_of
+from pipeline.store.snapshot import Snapshot
+from pipeline.store.store import Store
+from pipeline.store.uploads import local_copy
+from pipeline.store.work import ARTIFACT
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    snapshot: Snapshot
+
+    def input_ref(self, store: Store) -> InputRef:
+        manifest = self.snapshot.manifest
+        step = None if self.snapshot.location.stem == ARTIFACT else manifest.step
+        return InputRef(name=self.name, digest=manifest.digest, fingerprint=self.snapshot.fingerprint, step=step)
+
+    def product(self) -> Product:
+        return self.snapshot.manifest.product
+
+    def folder(self, weights: bool = True) -> Path:
+        return self.snapshot.folder_with(lambda name: "/" not in name and (weights or "safetensors" not in name))
+
+
+@dataclass(frozen=True)
+class Folder:
+    name: str
+
+    def input_ref(self, store: Store) -> InputRef:
+        files = {path.name: content_digest(path, store.root) for path in model_files(self.folder())}
+        return InputRef(name=self.name, digest=digest_of(files))
+
+    def product(self) -> Product:
+        return product_in(self.folder())
+
+    def folder(self, weights: bool = True) -> Path:
+        return local_copy(self.name)
+
+
+@dataclass(frozen=True)
+class HubModel:
+    name: str
+    revision: str
+
+    def input_ref(self, store: Store) -> InputRef:
+        return InputRef(name=self.name, digest=self.revision)
+
+    def product(self) -> Product:
+        return product_in(self.folder(weights=False))
+
+    def folder(self, weights: bool = True) -> Path:
+        """Downloads it, on whichever node asks."""
+        return _download(self.name, self.revision, weights)
+
+
+@dataclass(frozen=True)
+class Function:
+    """A user's `file.py:name`, which scores replies."""
+
+    file: str
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.file}:{self.attribute}"
+
+    def input_ref(self, store: Store) -> InputRef:
+        return InputRef(name=self.name, digest=digest_of([content_digest(self.path(), store.root), self.attribute]))
+
+    def path(self) -> Path:
+        return local_copy(self.file)
+
+    def product(self) -> Product:
+        return "reward"
+
+    def folder(self, weights: bool = True) -> Path:
+        raise UsageError(f"{self.name} is a function, and this needs a model.")
+
+
+Input = Stored | Folder | HubModel | Function
+
+
+def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = False) -> Input:
+    """With `pin`, a Hub model stays at the revision that this store first used, until `refresh`."""
+    if function := FUNCTION.fullmatch(text):
+        file = function[1]
+        return _function(file if is_remote(file) else str(Path(file).expanduser().resolve()), function[2])
+    if is_remote(text):
+        return Folder(text)
+    path = Path(text).expanduser()
+    reference = ArtifactRef.parse(text)
+    explicit = reference is not None and (reference.label is not None or reference.step is not None)
+    if path.is_dir() and not explicit:
+        return Folder(str(path.resolve()))
+    if reference and (explicit or reference.name in store.recipe_names()):
+        exact, snapshot = store.open(reference)
+        return Stored(str(exact), snapshot)
+    if text.endswith(".py"):
+        raise UsageError(f"Name the function too, as in `{text}:score`.")
+    if not _HUB_NAME.fullmatch(text):
+        raise UsageError(f"There is no such folder: {text}")
+
+    def newest() -> str:
+        return _download(text, None, weights=False).name
+
+    return HubModel(text, pinned(store.root, text, newest, refresh) if pin else newest())
+
+
+def made_from(result: Stored, store: Store) -> dict[str, Stored]:
+    """Those of its inputs that the store has, by role."""
+    inputs = result.snapshot.manifest.origin.inputs.items()
+    return {role: Stored(each.name, found) for role, each in inputs if (found := store.open_input(each))}
+
+
+def _function(file: str, name: str) -> Function:
+    """Looked for without running the file."""
+    try:
+        defined = symtable.symtable(decode_source(local_copy(file).read_bytes()), file, "exec").get_identifiers()
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"{file} is not valid Python: {error}.") from None
+    if name not in defined:
+        raise UsageError(f"{file} defines no `{name}`. {suggest(name, defined)}")
+    return Function(file, name)
+
+
+def _download(name: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = [pattern for pattern in (*FILE_PATTERNS, "*.py") if weights or "safetensors" not in pattern]
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    except Exception as error:  # The client raises its own errors, its transport's, and the disk's.
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"`{name}` is not a stage, an artifact or a folder, and the Hub did not provide it: {reason}\n"
+            "`baton ls` lists the store's artifacts, and --store names another store."
+        ) from None
+
+
+def find_language_model(name: str, store: Store) -> Input:
+    if (found := find_input(name, store)).product() not in ("base", "chat"):
+        raise UsageError(f"`{name}` does not generate text. Name a pretrained, SFT or PPO model.")
+    return found

@@ -1,0 +1,59 @@
+"""Checking every checksum in a store, and discarding what is damaged."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pipeline.core.errors import Damaged
+from pipeline.core.paths import AnyPath, remove, sorted_glob
+from pipeline.store.labels import Judgement
+from pipeline.store.names import Tag, Version
+from pipeline.store.records import Record
+from pipeline.store.store import Store, display_name, display_names
+from pipeline.store.work import ARTIFACT
+
+_OTHER_RECORDS: dict[str, type[Record]] = {
+    "names/*/*/v*.json": Version,
+    "names/*/*/tags/*.json": Tag,
+    "labels/*/[0-9]*.json": Judgement,
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    record: AnyPath  # Removing this file takes the thing out of the store.
+    faults: list[str]
+
+
+def verify_store(store: Store, only: AnyPath | None = None) -> Iterator[Finding]:
+    """Reads every file of every artifact, checkpoint and part, or of `only` the one with that manifest."""
+    known = display_names(store)
+    for work in store.works():
+        slots = work.slots()
+        for slot in slots:
+            location = work.location(slot)
+            # A finished artifact lists its parts' files itself.
+            if (only and only != location) or (ARTIFACT in slots and slot.startswith("parts/")):
+                continue
+            try:
+                snapshot = work.open(slot)
+                faults = snapshot.faults() if snapshot else []
+            except Damaged as error:
+                faults = [str(error)]
+            if location.exists():  # Else a run in progress has just pruned it.
+                yield Finding(display_name(work, slot, known), location, faults)
+    for pattern, record in () if only else _OTHER_RECORDS.items():
+        for path in sorted_glob(store.root, pattern):
+            try:
+                record.read(path)
+            except Damaged as error:
+                name = str(path).removeprefix(f"{store.root}/").removeprefix("names/").removesuffix(".json")
+                yield Finding(name, path, [str(error)])
+
+
+def discard_damaged(finding: Finding) -> None:
+    """Take a damaged thing out of use. Its files stay until `gc`."""
+    if finding.record.parent.parent.parent.name == "names" and finding.record.parent.name != "tags":
+        Version(fingerprint="0", digest="").replace(finding.record)  # Its number is never given out again.
+    else:
+        remove(finding.record)

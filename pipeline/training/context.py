@@ -1,0 +1,83 @@
+"""What a stage's algorithm is given. It is all read-only, and importing it imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+
+from pipeline.config.recipe import StageSpec
+from pipeline.config.resources import Resources
+from pipeline.config.stage import StageConfig
+from pipeline.core.files import DataFile
+from pipeline.store import Store
+from pipeline.store.inputs import Input
+from pipeline.store.manifest import Origin
+from pipeline.store.runs import Progress
+from pipeline.store.snapshot import Snapshot
+from pipeline.store.work import WorkDir
+
+if TYPE_CHECKING:
+    import torch
+
+    from pipeline.core.distributed import ProcessGroup
+
+C = TypeVar("C", bound=StageConfig, covariant=True)
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class StageContext(Generic[C]):
+    """For a stage that runs on the workers. Every rank has one."""
+
+    config: C
+    seed: int
+    inputs: Mapping[str, Input]  # By role, such as `from` or `reward`.
+    files: Sequence[DataFile]
+    resources: Resources
+    pg: ProcessGroup
+    input_names: Mapping[str, str] = field(default_factory=dict)  # What the recipe calls each input.
+    checkpoint: Snapshot | None = None  # To resume from.
+
+    @property
+    def inference_dtype(self) -> torch.dtype:
+        """For evaluating, sampling and ranking. On CPU it is fp32, whatever precision the stage trains in."""
+        from pipeline.core.devices import inference_dtype
+
+        return inference_dtype(self.pg.device, self.resources.precision if self.pg.device.type == "cuda" else None)
+
+
+@dataclass(frozen=True)
+class StageRun:
+    """One stage of one run, with its inputs resolved: what to make, where to commit it, and where to report."""
+
+    stage: StageSpec
+    origin: Origin
+    sources: Mapping[str, Input]  # All that it and its evaluations use, keyed by the recipe's names for them.
+    files: Sequence[DataFile]
+    store: Store
+    progress: Progress
+
+    @property
+    def inputs(self) -> dict[str, Input]:
+        return {role: self.sources[source] for role, source in self.stage.inputs.items()}
+
+    @property
+    def work(self) -> WorkDir:
+        return self.store.work(self.origin.fingerprint())
+
+    def context(self, pg: ProcessGroup) -> StageContext[Any]:
+        stage = self.stage
+        return StageContext(stage.config, self.origin.seed, self.inputs, self.files, stage.resources, pg, stage.inputs)
+
+
+class TaskPool(Protocol):
+    """For a stage that runs as parallel tasks, as tokenizing does."""
+
+    @property
+    def size(self) -> int: ...
+
+    def map(
+        self, function: Callable[..., R], jobs: Sequence[tuple[Any, ...]], at_once: int | None
+    ) -> Iterator[tuple[int, R]]:
+        """Call `function(*job)` for each job, and yield its index and result as it ends."""

@@ -1,0 +1,29 @@
+"""The recipe keys of a `dpo` stage."""
+
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Literal
+
+from pipeline.config.shapes import Workload
+from pipeline.config.stage import DataConfig, FineTuningConfig
+from pipeline.config.values import Positive
+
+
+class DPOConfig(DataConfig, FineTuningConfig):
+    revision = 1
+    product = "chat"
+    layout = "ranked"
+    metrics = (*FineTuningConfig.metrics, "examples_per_second", "accuracy", "margin")
+    stand_ins = MappingProxyType({"reference": "from"})
+    tuned_lr, lr_falloff = 2e-4, 0.7
+
+    beta: Positive = 0.1
+    """How close the policy keeps to the reference. Higher is closer."""
+    loss: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
+    """`sigmoid`, `hinge` or `ipo`, as TRL defines them."""
+    pairs: Literal["all", "extremes"] = "all"
+    """Of each group: `all` that are not tied, or only the `extremes`, its best and its worst."""
+
+    def workload(self, context: int, data_tokens: int | None) -> Workload:
+        work = super().workload(context, data_tokens).in_pairs(bool(self.steps))
+        return replace(work, passes=4, frozen=0 if self.lora else 1)

@@ -1,0 +1,36 @@
+"""The recipe keys of a `grpo` stage."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from pydantic import Field
+
+from pipeline.config.rewards import RolloutConfig
+from pipeline.config.shapes import Workload
+from pipeline.config.values import Count, NonNegative, Positive
+
+
+class GRPOConfig(RolloutConfig):
+    revision = 1
+    metrics = (
+        *RolloutConfig.metrics,
+        *("episodes_per_second", "score", "kl", "entropy", "length", "eos_share", "clip_fraction", "diversity"),
+    )
+    tuned_lr, lr_falloff = 2e-4, 0.6
+
+    batch_size: Count = 8
+    """Prompts in one rollout, over all workers."""
+    group_size: Annotated[Count, Field(ge=2)] = 8
+    """Replies to each prompt."""
+    kl_coef: NonNegative = 0.04
+    """The weight of the KL from the reference, for each token."""
+    iterations: Count = 1
+    """Updates on each rollout."""
+    clip: Positive = 0.2
+    """How far the probability ratio may move."""
+
+    def workload(self, context: int, data_tokens: int | None) -> Workload:
+        work = super().workload(context, data_tokens and 2 * data_tokens)
+        episodes, tokens = self.batch_size * self.group_size, work.tokens and work.tokens * self.group_size
+        work = replace(work, tokens=tokens, rows=episodes, sampled=episodes, passes=3 + 3 * self.iterations)
+        return replace(work, utilisation=0.15, frozen=1 if self.lora else 2)

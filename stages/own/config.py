@@ -1,0 +1,52 @@
+"""`baton.Stage`, the base class of a user's own stage."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import ConfigDict
+
+from pipeline.config.stage import DataConfig, FineTuningConfig
+from pipeline.core.errors import suggest
+from pipeline.data.rows import Message
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+_LAYOUTS = ("chat", "ranked", "prompts")
+
+
+class Stage(DataConfig, FineTuningConfig):
+    """Fine-tuning by a loss of your own. Annotated attributes of a subclass become keys of the recipe."""
+
+    model_config = ConfigDict(use_attribute_docstrings=False)
+
+    revision = 1
+    product = "chat"
+    layout = "chat"
+    metrics = (*FineTuningConfig.metrics, "examples_per_second")
+    tuned_lr, lr_falloff = 2e-4, 0.65
+    reports: ClassVar[tuple[str, ...]] = ()  # What `loss` returns besides the loss.
+    uses_reference: ClassVar[bool] = False
+
+    @abstractmethod
+    def conversations(self, row: Any) -> list[list[Message]]:
+        """Those that the model should read for this row. With none, the row is dropped."""
+
+    @abstractmethod
+    def loss(self, row: Any, logprobs: list[Tensor], reference: list[Tensor] | None) -> Tensor | Mapping[str, Any]:
+        """One row's loss, from the log-probabilities of the assistant's tokens in each of its conversations."""
+
+    @classmethod
+    def check_definition(cls) -> None:
+        if cls.layout not in _LAYOUTS:
+            raise ValueError(f"`{cls.layout}` is no layout. {suggest(str(cls.layout), _LAYOUTS)}")
+        if isinstance(cls.reports, str):
+            raise ValueError(f'`reports` is a tuple of names, as in `("{cls.reports}",)`')
+        cls.model_rebuild()
+
+    def reported(self) -> tuple[str, ...]:
+        return (*self.metrics, *self.reports)

@@ -1,0 +1,54 @@
+"""A score for every distinct reply. Each row says that no person gave it."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from pipeline.core.errors import UsageError
+from pipeline.data.preferences import RANKINGS, read_items
+from pipeline.data.rows import Prompt
+from pipeline.data.writer import InferenceTask
+from pipeline.rewards import load_rewards
+from pipeline.store.inputs import Function, Stored
+from pipeline.store.manifest import Summary
+from pipeline.training.context import StageContext
+from stages.rank.config import RankConfig
+
+_REPLIES_IN_A_PASS = 16
+
+
+class Rank(InferenceTask):
+    file = RANKINGS
+
+    def __init__(self, context: StageContext[RankConfig]) -> None:
+        inputs, weights, self._pg = context.inputs, context.config.reward_weights(), context.pg
+        samples = inputs["from"]
+        assert isinstance(samples, Stored)
+        self._items = [item for item in read_items(samples.snapshot) if len(item.distinct()) > 1]
+        if not self._items:
+            raise UsageError(f"No prompt of {samples.name} has two different replies. Raise its `temperature`.")
+        self.count = len(self._items)
+        self._reward = load_rewards(weights, inputs, context.inference_dtype, context.pg.device)
+        by_rule = all(isinstance(inputs[role], Function) for role in weights)
+        self._labels = "rule-labelled" if by_rule else "model-labelled"
+        self.notice = f"These rankings are {self._labels}."
+
+    @torch.no_grad()
+    def rows(self, numbers: range) -> list[dict[str, Any]]:
+        items = self._items[numbers.start : numbers.stop]
+        samples = [(Prompt(each.prompt, each.columns), each.samples[at]) for each in items for at in each.distinct()]
+        scores = iter(self._pg.map(self._reward, samples, _REPLIES_IN_A_PASS))
+        return [
+            item.group(item.distinct()) | {"scores": [next(scores) for _ in item.distinct()], "labels": self._labels}
+            for item in items
+        ]
+
+    def summary(self, rows: Sequence[dict[str, Any]]) -> Summary:
+        metrics = {
+            "groups": len(rows),
+            "score": fmean(score for row in rows for score in row["scores"]),
+            "tied_share": fmean(len(set(row["scores"])) == 1 for row in rows),
+        }
+        return Summary(metrics, {"labels": self._labels})

@@ -1,0 +1,77 @@
+"""The stage as parallel tasks. The tokenizer and each shard are committed as they are made, so it resumes by shard."""
+
+import json
+import shutil
+import time
+from collections import Counter
+
+from pipeline.core.hardware import environment
+from pipeline.data.shards import MIXTURE
+from pipeline.store.manifest import Manifest
+from pipeline.store.snapshot import Snapshot
+from pipeline.store.work import part_slot
+from pipeline.training.context import StageRun, TaskPool
+from stages.tokenize.config import TokenizeConfig
+from stages.tokenize.corpus import Corpus
+from stages.tokenize.sharding import INDEX, Sharder
+from stages.tokenize.vocabulary import adopt_tokenizer, sample, train_tokenizer
+
+_VOCABULARY = "vocabulary"
+_HELD_OUT_BYTES = 10**7
+
+
+def tokenize(run: StageRun, pool: TaskPool) -> Manifest:
+    """Write the artifact's files, and return the manifest that will commit them."""
+    config = run.stage.config
+    assert isinstance(config, TokenizeConfig)
+    work, files = run.work, run.files
+    run.progress.report(step=0)
+    if not (vocabulary := work.intact_part(_VOCABULARY)):
+        [(_, vocabulary)] = pool.map(_make_vocabulary, [(config, run)], 1)
+
+    size = max(1, sum(file.size for file in files))
+    shard_bytes = config.shard_bytes or min(max(size // 256, 2 * 10**6), 256 * 10**6)
+    held_out = min(0.01, _HELD_OUT_BYTES / size) if config.held_out is None else config.held_out
+    sharder = Sharder(work, vocabulary, shard_bytes, held_out, run.progress.stop_requested)
+    began = time.perf_counter()
+    shards, stats = Corpus(sharder, config, run, pool).make()
+    stats.check(config.max_bad_rows)
+    run.progress.notify(str(stats))
+
+    counts = sum((Counter(shard.manifest.metrics) for shard in shards), Counter())
+    metrics = {key: float(counts[key]) for key in ("documents", "tokens", "held_out_tokens")}
+    metrics["bytes_per_token"] = counts["bytes"] / (counts["tokens"] + counts["held_out_tokens"])
+    metrics["megabytes_per_second"] = counts["bytes"] / 1e6 / (time.perf_counter() - began)
+    with work.staging() as staging:
+        for name in vocabulary.manifest.files:
+            (staging.folder / name).parent.mkdir(exist_ok=True)
+            shutil.copy(vocabulary.path(name), staging.folder / name)
+        if weights := run.stage.weights():
+            (staging.folder / MIXTURE).write_text(json.dumps(weights))
+        listed = staging.seal()
+    listed |= {
+        name: file for shard in shards for name, file in shard.manifest.files.items() if not name.endswith(INDEX)
+    }
+    details = {"account": stats.as_json(), "settings": config.in_full(), "environment": environment()}
+    return Manifest(
+        origin=run.origin,
+        product="tokens",
+        prefix=staging.prefix,
+        files=listed,
+        step=len(shards),
+        metrics=metrics,
+        details=vocabulary.manifest.details | details,
+    )
+
+
+def _make_vocabulary(config: TokenizeConfig, run: StageRun) -> Snapshot:
+    if config.tokenizer:
+        tokenizer = adopt_tokenizer(run.inputs["tokenizer"].folder(weights=False))
+    else:
+        tokenizer = train_tokenizer(sample(run.files, config.sample_bytes), config.vocab_size)
+    details = {"vocab_size": max(tokenizer.get_vocab().values()) + 1, "eos_id": tokenizer.eos_token_id}
+    with run.work.staging() as staging:
+        tokenizer.save_pretrained(staging.folder)
+        files = staging.seal()
+    manifest = Manifest(origin=run.origin, product="tokens", prefix=staging.prefix, files=files, details=details)
+    return run.work.commit(part_slot(_VOCABULARY), manifest)

@@ -1,0 +1,100 @@
+"""The report, as a real browser shows it."""
+
+import shutil
+
+import pytest
+
+from baton.report import charts
+from baton.report import samples as samples_module
+from pipeline.core.errors import UsageError
+from pipeline.store.runs import Progress
+from tests.support.command import here, here_json
+from tests.support.small import MARKUP, SMALL, run_here, small_recipe
+
+
+@pytest.fixture
+def opened(browser):
+    page, asked = browser.new_page(), []
+    page.on("request", lambda request: asked.append(request.url))
+    page.on("console", lambda message: asked.append(message.text))
+
+    def open_page(path):
+        page.goto(path.as_uri())
+        assert asked == [path.as_uri()]
+        return page
+
+    yield open_page
+    page.close()
+
+
+def cells(page, section):
+    return page.locator(f"#{section} tr").evaluate_all("rows => rows.map(r => [...r.cells].map(c => c.textContent))")
+
+
+def test_a_finished_run_shows_its_lineage_metrics_curves_replies_and_data(data, store, tmp_path, opened):
+    status = run_here(small_recipe(data, "evaluate={text: valid-text.jsonl, rankings: valid-rankings.jsonl}"), store)
+    here("report", "-o", tmp_path / "r.html", "--samples", 2, store=store)
+    page = opened(tmp_path / "r.html")
+    assert page.locator("#lineage strong").all_inner_texts() == [f"small/{name}:v1" for name in SMALL["stages"]]
+    table = {name: rest for name, *rest in cells(page, "metrics")}
+    assert table["metric"] == ["pretrain", "sft", "reward", "ppo"]
+    assert table["text.bits_per_byte"][1:3] == [f"{status.stages['sft'].metrics['text.bits_per_byte']:.3g}", ""]
+    assert " to " in table["rankings.accuracy"][2]
+    assert page.get_by_role("img", name="reward against KL").locator("circle").count() == 6
+    assert page.get_by_role("img", name="tokens_per_second").count() == 4
+    assert page.get_by_role("img", name="loss").first.locator("polyline").bounding_box()["width"] > 150
+    assert [cells(page, "replies")[0], len(cells(page, "replies"))] == [["prompt", "pretrain", "sft", "ppo"], 3]
+    assert ["sft", "sft.jsonl", "40", "40", "0", "0", "0"] in cells(page, "data")
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_runs_are_compared_and_users_and_models_text_stays_text(data, store, tmp_path, opened, monkeypatch):
+    shutil.copy(data / "prompts.jsonl", named := tmp_path / "<b>bold.jsonl")
+    run_here(small_recipe(data, "stages.ppo.clip=0.1", f"stages.ppo.data={named}"), store)
+    monkeypatch.setattr(samples_module, "_answer", lambda source, prompts: [MARKUP])
+    here("report", "small/ppo:v1", "small/ppo:v2", "--prompt", MARKUP, "-o", tmp_path / "r.html", store=store)
+    page = opened(tmp_path / "r.html")
+    assert cells(page, "settings")[1:] == [
+        ["stages.ppo.clip", "0.2", "0.1"],
+        ["stages.ppo.data", str(data / "prompts.jsonl"), str(named)],
+    ]
+    headings = ["prompt", "pretrain", "sft", "ppo (small/ppo:v1)", "ppo (small/ppo:v2)"]
+    assert cells(page, "replies") == [headings, [MARKUP] * 5]
+    assert page.locator("body img, body script, body b").count() == 0
+    assert page.get_by_role("img", name="score").locator("polyline").count() == 2
+
+
+def test_a_run_in_progress_shows_its_steps_so_far(data, fresh, tmp_path, opened, monkeypatch):
+    store, report = fresh(), Progress.report
+
+    def reporting(progress, **changes):
+        report(progress, **changes)
+        if (progress.stage, changes.get("step")) == ("sft", 4):
+            here("report", "small", "-o", tmp_path / "r.html", store=store)
+
+    monkeypatch.setattr(Progress, "report", reporting)
+    run_here(small_recipe(data).until("reward"), store)
+    page = opened(tmp_path / "r.html")
+    assert page.locator("#lineage li .state").all_inner_texts() == ["cached", "done", "running", "pending"]
+    assert page.get_by_role("img", name="loss").nth(1).locator("circle").count() == 4
+    assert cells(page, "replies")[0] == ["prompt", "pretrain"]
+
+
+def test_replies_are_kept_and_no_other_file_is_overwritten(store, tmp_path, monkeypatch):
+    first = here_json("report", "-o", tmp_path / "r.html", "--samples", 1, store=store)
+    monkeypatch.delattr(samples_module, "_answer")
+    assert here_json("report", "-o", tmp_path / "r.html", "--samples", 1, store=store) == first
+    (tmp_path / "recipe.yaml").write_text("mine")
+    refused = {"no web page": ["-o", tmp_path / "recipe.yaml"], "is a file": ["-o", tmp_path / "recipe.yaml/r.html"]}
+    for message, arguments in (refused | {"tag `gone`": ["small:gone"]}).items():
+        with pytest.raises(UsageError, match=message):
+            here("report", *arguments, store=store)
+
+
+@pytest.mark.parametrize("values", [[0], [5, 5], [-1e-9, 2e-9], [1, float("inf"), 3e300], list(range(10_000))])
+def test_any_curve_stays_small_and_inside_its_frame(values):
+    [trace] = (drawn := charts.chart("x", "step", [list(enumerate(values))])).traces
+    assert 0 < len(trace.points) <= 300
+    assert all(charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y in trace.points)
+    assert 2 <= len(drawn.y_ticks) <= 8

@@ -1,0 +1,236 @@
+"""A real server on loopback, and the official client."""
+
+import http.client
+import json
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+import torch
+import uvicorn
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from baton.serve.app import model_app
+from baton.serve.server import Server
+from pipeline.core.errors import UsageError
+from pipeline.generation.engine import DecodeBatch
+from pipeline.models.frozen import FrozenModel
+from pipeline.models.spec import ModelSpec
+from tests.support.command import here, start, wait_until
+from tests.support.small import snapshot
+from tests.support.stock import stock_model, turns
+
+CHAT = {"model": "m", "messages": turns("Where does the fox live?"), "max_tokens": 10}
+
+
+@contextmanager
+def serving(folder, product="chat", key=None, max_batch=8, max_queue=32):
+    spec = ModelSpec(folder, product)
+    app = model_app(FrozenModel(spec), ["m"], max_batch, max_queue)
+    with Server.open("127.0.0.1", 0, key, max_bytes=10_000) as bound:
+        server = uvicorn.Server(uvicorn.Config(bound.guarding(app), log_level="critical", timeout_graceful_shutdown=1))
+        (thread := threading.Thread(target=server.run, args=([bound.listener],), daemon=True)).start()
+        try:
+            with client_of(f"{bound.url}/v1", key) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def client_of(url, key=None):
+    direct = openai.DefaultHttpxClient(trust_env=False)  # Through no proxy.
+    return openai.OpenAI(base_url=url, api_key=key or "none", max_retries=0, timeout=60, http_client=direct)
+
+
+def send(client, path, body=None, **headers):
+    connection = http.client.HTTPConnection(urlsplit(str(client.base_url)).netloc, timeout=60)
+    body = json.dumps(body) if isinstance(body, dict) else body
+    connection.request("GET" if body is None else "POST", path, body, {"Content-Type": "application/json", **headers})
+    return connection
+
+
+def ask(*arguments, **headers):
+    with closing(send(*arguments, **headers)) as connection:
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    stock_model(folder := tmp_path_factory.mktemp("served"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def client(folder):
+    with serving(folder) as client:
+        yield client
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Decoding takes a step only when this semaphore lets it."""
+    gate, step = threading.Semaphore(0), DecodeBatch.step
+    monkeypatch.setattr(DecodeBatch, "step", lambda batch: gate.acquire(timeout=60) and step(batch))
+    return gate
+
+
+def test_a_greedy_reply_its_logprobs_and_usage_are_what_transformers_gives(client, folder):
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    inputs = tokenizer.apply_chat_template(CHAT["messages"], add_generation_prompt=True, return_tensors="pt")
+    ids, given = model.generate(**inputs, max_new_tokens=10), inputs["input_ids"].shape[1]
+    top = model(ids).logits[0, given - 1 : -1].log_softmax(-1).topk(2).values
+
+    answer = client.chat.completions.create(**CHAT, temperature=0, logprobs=True, top_logprobs=2)
+    [choice] = answer.choices
+    assert choice.message.content == tokenizer.decode(ids[0, given:], skip_special_tokens=True)
+    assert (choice.finish_reason, answer.usage.prompt_tokens, answer.usage.total_tokens) == (
+        "length",
+        given,
+        given + 10,
+    )
+    tops = torch.tensor([[each.logprob for each in token.top_logprobs] for token in choice.logprobs.content])
+    torch.testing.assert_close(tops, top, atol=1e-4, rtol=0)
+    spelt = b"".join(bytes(token.bytes) for token in choice.logprobs.content)
+    assert spelt.decode(errors="replace") == choice.message.content
+    assert [each.id for each in client.models.list()] == [client.models.retrieve("m").id] == ["m"]
+
+
+def test_a_stream_adds_up_to_the_whole_answer(client):
+    request = {**CHAT, "n": 3, "seed": 5, "logprobs": True}
+    whole = client.chat.completions.create(**request)
+    with client.chat.completions.stream(**request, stop="never", stream_options={"include_usage": True}) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    assert len({choice.message.content for choice in whole.choices}) == 3
+    assert streamed.usage == whole.usage
+    for ours, theirs in zip(streamed.choices, whole.choices, strict=True):
+        assert (ours.message.role, ours.message.content) == ("assistant", theirs.message.content)
+        assert (ours.finish_reason, ours.logprobs.content) == (theirs.finish_reason, theirs.logprobs.content)
+
+
+def test_completions_take_several_prompts_stop_strings_echo_and_token_ids(client, folder):
+    request = {"model": "m", "prompt": ["the fox", "where"], "seed": 1, "n": 2}
+    texts = [choice.text for choice in client.completions.create(**request).choices]
+    assert client.completions.create(**request | {"prompt": "where"}, echo=True).choices[1].text == "where" + texts[3]
+    ids = AutoTokenizer.from_pretrained(folder).encode("the fox")
+    [choice, _] = client.completions.create(**request | {"prompt": ids}, logprobs=0).choices
+    assert choice.text == texts[0]
+    assert [*map(list, choice.logprobs.top_logprobs)] == [[token] for token in choice.logprobs.tokens]
+    stop = texts[0][6:9]
+    chunks = [chunk.choices[0] for chunk in client.completions.create(**request, stop=[stop], stream=True)]
+    first = [each for each in chunks if each.index == 0]
+    assert ("".join(each.text for each in first), first[-1].finish_reason) == (texts[0].partition(stop)[0], "stop")
+
+
+def test_concurrent_requests_share_a_batch_and_get_what_they_would_alone(client, held, monkeypatch):
+    def reply(seed):
+        return client.chat.completions.create(**CHAT | {"messages": turns("fox " * seed)}, seed=seed).choices[0]
+
+    with ThreadPoolExecutor(12) as pool:
+        together = pool.map(reply, range(1, 13))
+        wait_until(lambda: sum(ask(client, "/health")[1][key] for key in ("running", "waiting")) == 12)
+        held.release(40)  # One at a time, they would take over a hundred steps.
+        together = list(together)
+    monkeypatch.undo()
+    assert together == [reply(seed) for seed in range(1, 13)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_gets_a_429_and_a_client_that_hangs_up_frees_its_place(folder, held, stream):
+    long = CHAT | {"max_tokens": 90, "temperature": 0, "stream": stream}
+    with serving(folder, max_batch=1, max_queue=1) as client:
+
+        def until(running, waiting):
+            wait_until(lambda: ask(client, "/health")[1] == {"status": "ok", "running": running, "waiting": waiting})
+
+        first = send(client, "/v1/chat/completions", long)
+        until(1, 0)
+        second = send(client, "/v1/chat/completions", long)
+        until(1, 1)
+        with pytest.raises(openai.RateLimitError):
+            client.chat.completions.create(**long)
+        first.close()
+        second.close()
+        until(1, 0)
+        held.release(2)  # Far too few to have finished it.
+        until(0, 0)
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "code"),
+    [
+        (CHAT | {"messages": turns("fox! " * 200)}, 400, "context_length_exceeded"),
+        (CHAT | {"messages": turns("fox! " * 200), "stream": True}, 400, "context_length_exceeded"),
+        (CHAT | {"messages": turns("x" * 10_000)}, 413, "request_too_large"),
+        (CHAT | {"messages": turns("\ud800")}, 400, None),
+        (CHAT | {"messages": []}, 400, None),
+        (CHAT | {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, None),
+        (CHAT | {"model": "other\ud800"}, 404, "model_not_found"),
+        (CHAT | {"temperature": float("nan")}, 400, None),
+        (CHAT | {"n": 9}, 400, None),
+        (CHAT | {"tools": [{"type": "function"}]}, 400, "unsupported_parameter"),
+        ("{", 400, None),
+        ("[]", 400, None),
+        (None, 405, None),
+    ],
+)
+def test_a_bad_request_gets_an_error_in_openais_shape(client, body, status, code):
+    answered, answer = ask(client, "/v1/chat/completions", body)
+    assert (answered, answer["error"]["code"]) == (status, code)
+    assert answer["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_a_failure_in_decoding_ends_its_request_and_not_the_server(client, monkeypatch):
+    monkeypatch.setattr(DecodeBatch, "step", lambda batch: [][0])
+    with pytest.raises(openai.InternalServerError):
+        client.chat.completions.create(**CHAT, temperature=0)
+    with pytest.raises(openai.APIError, match="Decoding failed"):
+        list(client.chat.completions.create(**CHAT, temperature=0, stream=True))
+    monkeypatch.undo()
+    assert client.chat.completions.create(**CHAT, temperature=0).usage.completion_tokens == 10
+
+
+def test_a_key_is_checked_and_with_none_only_this_machine_is_answered(client, folder):
+    assert ask(client, "/v1/models", Host="rebound.example")[0] == 403
+    assert ask(client, "/v1/models", Origin="https://site.example")[0] == 403
+    with serving(folder, key="secret") as keyed:
+        assert keyed.models.list().data
+        with pytest.raises(openai.AuthenticationError):
+            keyed.with_options(api_key="guess").models.list()
+        assert ask(keyed, "/v1/models")[0] == 401
+    with pytest.raises(UsageError, match="needs an API key"):
+        here("serve", folder, "--host", "0.0.0.0")
+    with pytest.raises(UsageError, match="Cannot listen"):
+        here("serve", folder, "--port", client.base_url.port)
+
+
+def test_a_reward_model_gives_the_logit_that_transformers_does(trained):
+    folder, responses = snapshot(trained, "reward").folder, ["In the forest.", "No."]
+    inputs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        [turns("Where?", each) for each in responses], padding=True, return_tensors="pt"
+    )
+    expected = AutoModelForSequenceClassification.from_pretrained(folder)(**inputs).logits[:, 0].tolist()
+    with serving(folder, "reward") as client:
+        _, several = ask(client, "/v1/score", {"messages": turns("Where?"), "responses": responses})
+        _, one = ask(client, "/v1/score", {"messages": turns("Where?", responses[1])})
+        assert ask(client, "/v1/score", {"messages": turns("Where?", "No! " * 99)})[0] == 400
+    assert [each["score"] for each in several["data"] + one["data"]] == pytest.approx(
+        [*expected, expected[1]], abs=1e-3
+    )
+
+
+@pytest.mark.slow
+def test_the_command_serves_an_artifact_until_it_is_interrupted(trained):
+    with start("serve", "small/ppo", "--port", 0, store=trained) as server:
+        try:
+            with client_of(json.loads(server.stdout.readline())["url"]) as client:
+                assert client.chat.completions.create(**CHAT | {"model": "small/ppo:v1"}).model == "small/ppo"
+        finally:
+            server.send_signal(signal.SIGINT)
+        assert server.communicate(timeout=30) == ("", "")
+    assert server.returncode == 130

@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from pipeline.core.errors import UsageError
+from pipeline.data.sequences import TokenSequence
+from pipeline.models import attention, chunked_loss
+from pipeline.models.attention import PackedSequences, supports_packing
+from pipeline.models.frozen import FrozenModel
+from pipeline.models.model import LinearHeadLM
+from pipeline.models.spec import ModelSpec
+from tests.support.stock import stock_model
+
+
+@pytest.mark.parametrize("temperature", [None, 0.6])
+def test_the_chunked_head_has_the_plain_ones_value_and_gradients(monkeypatch, temperature):
+    monkeypatch.setattr(chunked_loss, "_chunks", lambda hidden, _: (slice(i, i + 4) for i in range(0, len(hidden), 4)))
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(11, 8, requires_grad=True), torch.randn(30, 8, requires_grad=True)
+    targets, upstream = torch.randint(30, (11,)), torch.randn(11)
+    plain = F.cross_entropy(hidden @ weight.T / (temperature or 1), targets, reduction="none")
+    if temperature:
+        ours, theirs = chunked_loss.token_logprobs(hidden, weight, targets, temperature) @ upstream, -plain @ upstream
+    else:
+        ours, theirs = 0.3 * chunked_loss.cross_entropy(hidden, weight, targets), 0.3 * plain.sum()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, [hidden, weight]), torch.autograd.grad(theirs, [hidden, weight])
+    )
+
+
+def test_the_full_logits_never_exist(monkeypatch):
+    sizes, real = [], chunked_loss._error
+    monkeypatch.setattr(chunked_loss, "_error", lambda hidden, *rest: sizes.append(len(hidden)) or real(hidden, *rest))
+    hidden = torch.randn(1000, 4, requires_grad=True)
+    chunked_loss.cross_entropy(hidden, torch.randn(20_000, 4), torch.zeros(1000, dtype=torch.long)).backward()
+    assert sum(sizes) == 1000
+    assert max(sizes) <= 256
+
+
+@pytest.mark.parametrize("lengths", [(9, 3, 6), (5, 5)])
+@pytest.mark.parametrize(
+    ("model_type", "packed"), [("qwen3", True), ("llama", True), ("gpt2", True), ("mistral", False)]
+)
+def test_rows_in_one_pass_give_what_the_stock_model_gives_each_alone(tmp_path, model_type, packed, lengths):
+    stock = stock_model(tmp_path, model_type, **({} if packed else {"sliding_window": 3}))
+    model = ModelSpec(tmp_path, "chat").build(torch.float32).train()
+    assert supports_packing(model.hf_model) == packed
+    rows = [np.random.default_rng(length + row).integers(3, 250, length) for row, length in enumerate(lengths)]
+    rows += [rows[0][:4], np.append(rows[0][:3], rows[1]), rows[1]] if len(set(lengths)) > 1 else []  # Shared starts.
+    ours = model([TokenSequence.for_lm(ids, prompt_length=2) for ids in rows])
+    theirs = sum(
+        F.cross_entropy(stock(i[None]).logits[0, 1:-1], i[2:], reduction="sum") for i in map(torch.tensor, rows)
+    )
+    torch.testing.assert_close(ours, theirs)
+    gradients = (
+        torch.autograd.grad(ours, list(model.parameters())),
+        torch.autograd.grad(theirs, list(stock.parameters())),
+    )
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_a_beginning_that_rows_share_is_computed_once():
+    rows = [np.array([*range(100), last]) for last in (7, 8)] + [np.arange(50)]
+    assert PackedSequences(rows, torch.device("cpu")).ids.shape == (1, 128)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 4])
+def test_attention_by_products_has_the_flash_kernels_value_and_gradients(monkeypatch, kv_heads):
+    monkeypatch.setattr(attention, "_QUERY_BLOCK", 4)
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, heads, 11, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
+    ours, theirs = attention._by_products(*inputs, 0.3), attention._causal(*inputs, 0.3)
+    torch.testing.assert_close(ours, theirs)
+    upstream = torch.randn_like(ours)
+    torch.testing.assert_close(*(torch.autograd.grad(each, inputs, upstream) for each in (ours, theirs)))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "llama"])
+def test_in_bf16_the_fast_paths_are_as_near_the_true_gradient_as_the_stock_model(tmp_path, model_type):
+    stock, ids = stock_model(tmp_path, model_type), np.random.default_rng(0).integers(3, 250, (4, 100))
+
+    def gradient(model, loss):
+        return torch.cat([each.flatten().float() for each in torch.autograd.grad(loss, list(model.parameters()))])
+
+    true, rounded = (
+        gradient(stock.to(dtype), stock(torch.tensor(ids), labels=torch.tensor(ids)).loss)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    model = ModelSpec(tmp_path, "chat").build(torch.bfloat16).train()
+    ours = gradient(model, model([TokenSequence.for_lm(row) for row in ids]) / ids[:, 1:].size)
+    assert (ours - true).norm() < 1.5 * (rounded - true).norm()
+
+
+def test_in_bf16_a_token_that_is_all_but_certain_keeps_its_gradient():
+    hidden, weight = torch.tensor([[8.0]], requires_grad=True), torch.tensor([[1.0], [0.0]])
+    chunked_loss.cross_entropy(hidden.bfloat16(), weight.bfloat16(), torch.tensor([0])).backward()
+    assert float(hidden.grad) == pytest.approx(-1 / (1 + np.exp(8)), rel=0.01)
+
+
+def test_no_layer_is_swapped_for_a_kernel_from_the_hub(tmp_path):
+    stock_model(tmp_path, "qwen3")
+    assert not ModelSpec(tmp_path, "chat").build(torch.float32).train().hf_model.use_kernels
+
+
+@pytest.mark.parametrize("model_type", [*LinearHeadLM.FAMILIES, "gemma2", "granite", "phi"])
+def test_whatever_its_head_does_a_model_gives_the_stock_log_probabilities(tmp_path, model_type):
+    stock = stock_model(tmp_path, model_type, **({"logits_scaling": 3.0} if model_type == "granite" else {}))
+    model, ids = FrozenModel(ModelSpec(tmp_path, "chat")).model, np.arange(20, 30)
+    expected = stock(torch.tensor(ids)[None]).logits[0, :-1].detach().log_softmax(-1)[range(9), ids[1:]]
+    torch.testing.assert_close(model([TokenSequence.for_lm(ids)], 1.0), expected)
+    torch.testing.assert_close(model.predictions([TokenSequence.for_lm(ids)])[:, 0], expected)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_weights_that_were_laid_out_for_inference_are_not_used_once_they_have_changed(tmp_path, model_type):
+    stock_model(tmp_path, model_type)
+    model, rows = FrozenModel(ModelSpec(tmp_path, "chat")).model, [TokenSequence.for_lm(np.arange(20, 30))]
+    before = model.predictions(rows)
+    for parameter in model.parameters():
+        parameter.data *= 1.5
+    after = model.eval().predictions(rows)
+    torch.testing.assert_close(after, model.train().predictions(rows))
+    assert not torch.allclose(before, after)
+
+
+def test_pickled_weights_are_never_loaded(tmp_path):
+    torch.save(stock_model(tmp_path).state_dict(), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(UsageError, match="safetensors"):
+        FrozenModel(ModelSpec(tmp_path, "chat"))

@@ -1,0 +1,82 @@
+"""The fast paths choose themselves, and change rounding alone."""
+
+import threading
+
+import pytest
+
+from pipeline.config.resources import Resources
+from pipeline.core.errors import UsageError
+from pipeline.models.compile import can_compile
+from pipeline.training import state
+from pipeline.training.setup import Setup, worth_compiling
+from pipeline.training.throughput import mfu
+from stages.pretrain.task import Pretraining
+from tests.support.ranks import on_ranks
+from tests.support.resuming import assert_same_bits, run_until_step
+from tests.support.small import distance, on_deepspeed, run_here, run_stages, small_recipe, snapshot, tensors
+
+SETUP = Setup(engine="deepspeed", workers=2, device="cpu", zero=2, precision="fp32", micro_batch=8, threads=1)
+needs_a_compiler = pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
+
+
+@needs_a_compiler
+def test_only_long_work_of_a_steady_shape_is_compiled():
+    assert worth_compiling(10**15, SETUP, Resources())
+    assert not worth_compiling(10**12, SETUP, Resources())
+    assert not worth_compiling(0, SETUP, Resources(compile=True))
+    assert not worth_compiling(10**15, SETUP, Resources(compile=False))
+    assert not worth_compiling(10**15, SETUP.model_copy(update={"zero": 3}), Resources())
+
+
+def test_with_no_compiler_a_long_run_does_without_and_asking_for_one_is_an_error(monkeypatch):
+    monkeypatch.setenv("CXX", "/bin/false")
+    monkeypatch.setattr("pipeline.training.setup.can_compile", can_compile.__wrapped__)
+    assert not worth_compiling(10**15, SETUP, Resources())
+    with pytest.raises(UsageError, match="needs a C"):
+        worth_compiling(10**15, SETUP, Resources(compile=True))
+
+
+def run_counting_graphs(pg, recipe, store):
+    from torch._dynamo.utils import counters
+
+    run_stages(pg, recipe, store)
+    return counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.slow
+@needs_a_compiler
+def test_compiled_blocks_follow_the_plain_ones_and_a_resume_compiles_too(data, fresh):
+    def recipe(*more):
+        return small_recipe(data, *on_deepspeed(2), "stages.pretrain.batch_size=4", *more).until("pretrain")
+
+    plain, unbroken, resumed = fresh(), fresh(), fresh()
+    assert on_ranks(2, run_counting_graphs, recipe(), plain) == [0, 0]
+    assert on_ranks(2, run_counting_graphs, recipe("resources.compile=true"), unbroken) == [1, 1]
+    assert distance(tensors(unbroken, "pretrain"), tensors(plain, "pretrain")) < 1e-5
+    on_ranks(2, run_until_step, recipe("resources.compile=true"), resumed, "pretrain", 2)
+    on_ranks(2, run_stages, recipe(), resumed)
+    assert snapshot(resumed, "pretrain").manifest.details["setup"]["compile"]
+    assert_same_bits(resumed, unbroken, ["pretrain"])
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(data, trained, fresh, monkeypatch):
+    """The checkpoint of step 2 cannot be written until step 3 is done."""
+    store, step, write, went_on = fresh(), Pretraining.step, state.write, threading.Event()
+
+    def stepping(self, number):
+        metrics = step(self, number)
+        if number == 3:
+            went_on.set()
+        return metrics
+
+    monkeypatch.setattr(Pretraining, "step", stepping)
+    monkeypatch.setattr(state, "write", lambda *file: write(*file) if went_on.wait(30) else pytest.fail("it waits"))
+    run_here(small_recipe(data).until("pretrain"), store)
+    assert distance(tensors(store, "pretrain@2"), tensors(trained, "pretrain@2")) == 0
+    assert distance(tensors(store, "pretrain@2"), tensors(store, "pretrain@3")) > 0
+
+
+def test_mfu_is_the_share_of_all_the_gpus_peak_where_that_is_known():
+    assert mfu(989e12, "NVIDIA H100 80GB HBM3", 2) == {"mfu": 0.5}
+    assert mfu(378e12, "NVIDIA H100 PCIe", 1) == {"mfu": 0.5}
+    assert mfu(1e12, "Another make", 1) == {}
