@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.store import Store
+from pipeline.store.manifest import Snapshot, raise_if_damaged
 from pipeline.store.names import ArtifactRef
 from pipeline.store.results import stored_metrics
-from pipeline.store.snapshot import Snapshot, raise_if_damaged
 
 
 @dataclass(frozen=True)

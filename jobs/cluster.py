@@ -19,7 +19,7 @@ from jobs.placement import Bundle, InsufficientCapacity, Node, Placement, choose
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
 from pipeline.core.errors import UsageError
-from pipeline.models.trust import TRUST_VARIABLE
+from pipeline.store.folders import TRUST_VARIABLE
 from pipeline.store.runs import Run
 
 _OBJECT_STORE_BYTES = 2**28

@@ -9,22 +9,35 @@ import pickle
 import shutil
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import ray
 
 from jobs import cluster
 from jobs.driver_process import DoctorRequest, RunRequest, kill_session
 from jobs.job import Job
 from jobs.placement import choose_placement
 from jobs.preflight import Preflight, healthy_nodes
-from jobs.tasks import RayPool, run_task_stage
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
 from pipeline.core import errors
 from pipeline.core.errors import BatonError, explain_os_errors
+from pipeline.store.inputs import Stored
+from pipeline.store.manifest import raise_if_damaged
+from pipeline.store.work import ARTIFACT
+from pipeline.training.context import TaskPool
+from stages import load_algorithm
+
+R = TypeVar("R")
+
+# So many tasks may be queued at once. It is queued tasks that make an autoscaler add nodes.
+_MAX_PENDING = 256
 
 
 def run_job(job: Job, address: str | None, scratch: Path) -> None:
@@ -32,7 +45,7 @@ def run_job(job: Job, address: str | None, scratch: Path) -> None:
     _connect(stages, address, scratch, job.recipe.trust_remote_code)
     if on_workers := [stage for stage in stages if stage.on_workers]:
         # Importing Ray Train takes seconds, which can pass while tasks tokenize.
-        threading.Thread(target=import_module, args=("jobs.restarts",), daemon=True).start()
+        threading.Thread(target=import_module, args=("jobs.ray_train",), daemon=True).start()
     if address:
         healthy_nodes(Preflight.of_job(job))
     for stage in on_workers:
@@ -41,7 +54,7 @@ def run_job(job: Job, address: str | None, scratch: Path) -> None:
 
     while left := job.unfinished():
         if left[0].on_workers:
-            from jobs.restarts import run_with_restarts
+            from jobs.ray_train import run_with_restarts
 
             _check_capacity(left, ask_autoscaler=True)
             run_with_restarts(job, preflight=bool(address))
@@ -119,3 +132,46 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+
+
+def run_task_stage(job: Job, stage: StageSpec, pool: TaskPool) -> None:
+    stage_run = job.start_stage(stage)
+    while job.must_wait(stage_run):
+        time.sleep(job.run.poll_seconds)
+    if not (artifact := stage_run.work.open()):
+        for each in stage_run.inputs.values():
+            if isinstance(each, Stored):
+                raise_if_damaged(each.name, each.snapshot.faults(checksums=not each.snapshot.remote))
+        manifest = load_algorithm(stage.config)(stage_run, pool)
+        artifact = stage_run.work.commit(ARTIFACT, manifest)
+        stage_run.work.remove_parts_outside(artifact)
+    job.finish_stage(stage, artifact, stage_run.progress.seconds)
+
+
+@dataclass(frozen=True)
+class RayPool:
+    size: int
+    preflight: Preflight | None = None  # Checked before each task, on its node.
+
+    def map(
+        self, function: Callable[..., R], jobs: Sequence[tuple[Any, ...]], at_once: int | None
+    ) -> Iterator[tuple[int, R]]:
+        call, shared = ray.remote(_call), (ray.put(self.preflight), ray.put(function))
+        waiting = list(enumerate(jobs))[::-1]
+        running: dict[Any, int] = {}
+        while waiting or running:
+            while waiting and len(running) < (at_once or max(self.size, _MAX_PENDING)):
+                index, job = waiting.pop()
+                running[call.remote(*shared, *job)] = index
+            [done], _ = ray.wait(list(running))
+            try:
+                yield running.pop(done), ray.get(done)
+            except ray.exceptions.RayTaskError as error:
+                raise (error.cause if isinstance(error.cause, BatonError) else error) from None
+
+
+def _call(preflight: Preflight | None, function: Callable[..., R], *arguments: Any) -> R:
+    with explain_os_errors():
+        if preflight:
+            preflight.check_late_node()
+        return function(*arguments)

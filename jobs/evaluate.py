@@ -15,7 +15,7 @@ from pipeline.config.evaluation import (
     evaluations_for,
 )
 from pipeline.config.inputs import InputSpec
-from pipeline.config.validation import Problems
+from pipeline.config.values import Problems
 from pipeline.core.errors import UsageError
 from pipeline.data.stats import DataStats
 from pipeline.evaluation.results import evaluation_path

@@ -9,10 +9,9 @@ from pipeline.evaluation.gates import gate_failure
 from pipeline.evaluation.results import evaluation_path
 from pipeline.store import Store
 from pipeline.store.inputs import Input, Stored
-from pipeline.store.manifest import Metrics
+from pipeline.store.manifest import Metrics, Snapshot
 from pipeline.store.results import stored_result
 from pipeline.store.runs import Progress, Run, RunHeader
-from pipeline.store.snapshot import Snapshot
 from pipeline.store.work import claim_lease
 from pipeline.training.context import StageRun
 

@@ -8,7 +8,7 @@ from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.sources import MAX_BAD_ROWS, Layout, Source, data_role
 from pipeline.config.stage import DataConfig
-from pipeline.config.validation import Problems
+from pipeline.config.values import Problems
 from pipeline.core.errors import Outage, UsageError
 from pipeline.core.files import DataFile, by_source
 from pipeline.data.layouts import read_outcomes
@@ -21,9 +21,8 @@ from pipeline.store.digests import data_ref
 from pipeline.store.folders import check_labels
 from pipeline.store.inputs import Function, Input, Stored, find_input
 from pipeline.store.lineage import differences
-from pipeline.store.manifest import Origin
+from pipeline.store.manifest import Origin, Snapshot, raise_if_damaged
 from pipeline.store.runs import Run
-from pipeline.store.snapshot import Snapshot, raise_if_damaged
 
 # A corpus is too large to read twice, so only its start is checked beforehand.
 _CORPUS_ROWS, _CORPUS_FILES = 1000, 8

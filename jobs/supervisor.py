@@ -1,26 +1,35 @@
-"""Runs a plan from the user's process, which imports neither torch nor Ray."""
+"""The user's side of a run: starting the driver, following it and taking signals. It imports no torch or Ray."""
 
 import signal
+import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
+from pathlib import Path
+from typing import Any
 
-from jobs.driver_process import DriverDied, DriverProcess, RunRequest
+from jobs.driver_process import DoctorRequest, DriverDied, DriverProcess, RunRequest
 from jobs.job import Job, start_job
 from jobs.plan import Plan
 from pipeline.core.errors import BatonError, GateFailed, Stopped, UsageError, explain_os_errors
-from pipeline.core.paths import publish
+from pipeline.core.paths import create, publish, remove
 from pipeline.store import Store
+from pipeline.store.records import Record
 from pipeline.store.runs import Heartbeat, RunState, RunStatus
+from pipeline.store.store import check_store
 
 Watcher = Callable[[RunStatus], None]
 
 _BEAT_SECONDS = 5
 # `timeout` and some schedulers signal both a process and its group, which must not count as insisting.
 _ECHO_SECONDS = 1
+
+_SECONDS = 600
+_LOG_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
@@ -117,3 +126,28 @@ def _supervise(job: Job, address: str | None, watch: Watcher, signals: _Signals)
             if signals.first:  # A scheduler may signal every process of a job.
                 raise Stopped("Stopped. The run resumes from its last checkpoint.") from None
             raise
+
+
+class DoctorReport(Record):
+    store: str
+    nodes: list[dict[str, Any]]
+    versions: dict[str, str]
+    collective: dict[str, Any]
+
+
+def diagnose(plan: Plan | None, store: Store, address: str | None) -> DoctorReport:
+    """Raises what is wrong."""
+    stages, outside = (list(plan.recipe.stages.values()), list(plan.outside.values())) if plan else ([], [])
+    check_store(store.root)
+    create(marker := store.root / f".{uuid.uuid4().hex}.probe", b"")
+    try:
+        with (
+            tempfile.TemporaryDirectory() as logs,
+            DriverProcess.start(DoctorRequest(marker, stages, outside, address), Path(logs)) as driver,
+        ):
+            if driver.running(_SECONDS):
+                log = Path(logs, "driver.log").read_text(errors="replace")[-_LOG_CHARACTERS:]
+                raise BatonError(f"The checks did not end. Other jobs may hold the cluster. Ray's log ends:\n{log}")
+            return DoctorReport(store=str(store.root), **driver.result())
+    finally:
+        remove(marker)

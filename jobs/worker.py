@@ -22,8 +22,7 @@ from pipeline.evaluation.evaluate import evaluate
 from pipeline.evaluation.results import evaluation_path, missing_evaluations
 from pipeline.models.spec import ModelSpec
 from pipeline.store.inputs import Stored
-from pipeline.store.manifest import Metrics
-from pipeline.store.snapshot import Snapshot, raise_if_damaged
+from pipeline.store.manifest import Metrics, Snapshot, raise_if_damaged
 from pipeline.training.checkpoints import verify_checksums
 from pipeline.training.context import StageRun
 from pipeline.training.loggers import MetricLoggers

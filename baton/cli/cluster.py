@@ -18,8 +18,8 @@ from pipeline.store.names import check_tag
 
 if TYPE_CHECKING:
     from jobs.client import JobInfo
-    from jobs.doctor import DoctorReport
     from jobs.plan import Plan
+    from jobs.supervisor import DoctorReport
 
 
 Address = Annotated[
@@ -146,8 +146,8 @@ def doctor(
 
     Example: baton doctor recipe.yaml --address http://head:8265 --store s3://bucket/baton
     """
-    from jobs.doctor import diagnose
     from jobs.recipes import plan_recipe
+    from jobs.supervisor import diagnose
 
     opened = Store.at(store)
     with errors_as_json(as_json):
@@ -160,8 +160,8 @@ def doctor(
 
 def _as_job(planned: "Plan | None", store: Store, address: str) -> "DoctorReport":
     from jobs.client import JobClient
-    from jobs.doctor import DoctorReport
     from jobs.submission import Submission, follow_job, portable, submit_job
+    from jobs.supervisor import DoctorReport
 
     (cluster := JobClient(address)).check()
     job = submit_job(Submission(recipe=planned and portable(planned, store, say)), cluster, store, "examine")
@@ -181,9 +181,9 @@ def carry_out(job: JobArgument, store: StoreOption = None) -> None:
 
 
 def examine(job: JobArgument, store: StoreOption = None) -> None:
-    from jobs.doctor import diagnose
     from jobs.recipes import plan_document
     from jobs.submission import Submission
+    from jobs.supervisor import diagnose
 
     submission = Submission.find(job, opened := Store.at(store))
     planned = plan_document(submission.recipe, None, opened) if submission.recipe else None

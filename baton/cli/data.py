@@ -10,7 +10,7 @@ from typer import Argument, Option
 from baton.cli.console import print_json, say, tell
 from baton.cli.options import JsonOption, StoreOption
 from pipeline.config.sources import MAX_BAD_ROWS, Source
-from pipeline.config.validation import Problems
+from pipeline.config.values import Problems
 from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import row_as_json

@@ -56,8 +56,7 @@ def generate(
     """
     found = find_language_model(model, Store.at(store))
     from pipeline.core.devices import default_device, inference_dtype
-    from pipeline.generation.beam_search import generate_with_transformers
-    from pipeline.generation.generator import GenerationParams, TextGenerator, encode_text
+    from pipeline.generation.generator import GenerationParams, TextGenerator, encode_text, generate_with_transformers
     from pipeline.generation.sampling import SamplingParams
     from pipeline.models.frozen import load_for_inference, spec_of
 

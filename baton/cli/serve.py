@@ -10,8 +10,8 @@ from baton.cli.options import Host, JsonOption, Key, ModelArgument, Port, Precis
 from pipeline.core.errors import Damaged, UsageError
 from pipeline.store import Store
 from pipeline.store.inputs import find_input
+from pipeline.store.manifest import Snapshot
 from pipeline.store.names import ArtifactRef
-from pipeline.store.snapshot import Snapshot
 
 _MAX_REQUEST_BYTES = 2**14
 

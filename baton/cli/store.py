@@ -14,9 +14,9 @@ from pipeline.core.errors import Damaged, UsageError
 from pipeline.store import Store
 from pipeline.store.gc import find_garbage, remove_garbage
 from pipeline.store.lineage import differences, lineage
+from pipeline.store.manifest import Snapshot
 from pipeline.store.names import ArtifactRef
 from pipeline.store.results import stored_metrics
-from pipeline.store.snapshot import Snapshot
 from pipeline.store.verify import discard_damaged, verify_store
 
 

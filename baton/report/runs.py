@@ -8,10 +8,9 @@ from typing import Any
 from pipeline.core.errors import Damaged, UsageError, suggest
 from pipeline.core.paths import AnyPath
 from pipeline.store import Store
-from pipeline.store.manifest import HISTORY, Metrics
+from pipeline.store.manifest import HISTORY, Metrics, Snapshot
 from pipeline.store.names import ArtifactRef
 from pipeline.store.runs import Run, RunHeader, RunStatus, StageStatus
-from pipeline.store.snapshot import Snapshot
 from pipeline.store.work import checkpoint_slot
 
 

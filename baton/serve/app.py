@@ -1,19 +1,23 @@
 """The application: the routes that suit the model, and every error in one shape."""
 
+import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from baton.serve.completions import generating_routes
-from baton.serve.scores import scoring_routes
+from baton.serve.requests import ScoreRequest
 from baton.serve.server import APIError
 from pipeline.core.errors import UsageError
-from pipeline.generation.generator import PromptTooLong, TextGenerator
+from pipeline.data.rows import Message, with_reply
+from pipeline.data.stats import Dropped
+from pipeline.generation.generator import PromptTooLong, TextGenerator, check_unicode
 from pipeline.generation.scheduler import QueueFull, Scheduler
 from pipeline.models.frozen import FrozenModel
 from pipeline.rewards.models import RewardModel
@@ -80,3 +84,51 @@ def _as_refusal(request: Request, error: Exception) -> APIError:
         case UsageError():
             return APIError(400, str(error), "context_length_exceeded" if isinstance(error, PromptTooLong) else None)
     return APIError(500, "The server failed. Its log says why.")
+
+
+def scoring_routes(
+    reward_model: RewardModel, served: Callable[[str | None], str], max_batch: int, max_queue: int
+) -> APIRouter:
+    spec = reward_model.spec
+    router, turn, held = APIRouter(), asyncio.Lock(), 0
+
+    def encode(messages: list[Message]) -> list[int]:
+        check_unicode("".join(message["content"] for message in messages))
+        try:
+            ids = spec.chat.conversation(messages)
+        except Dropped as reason:
+            raise APIError(400, f"The conversation cannot be used: {reason}", param="messages") from None
+        if len(ids) > spec.context:
+            raise PromptTooLong(f"A conversation has {len(ids)} tokens, and the model's context is {spec.context}.")
+        return ids
+
+    def logits(conversations: list[list[Message]]) -> tuple[list[float], int]:
+        rows = [encode(each) for each in conversations]
+        return reward_model.logits(rows), sum(map(len, rows))
+
+    @router.post("/v1/score")
+    async def score(body: ScoreRequest, request: Request) -> dict[str, Any]:
+        nonlocal held
+        model, messages = served(body.model), [each.message() for each in body.messages]
+        if len(body.responses or ()) > max_batch:
+            raise APIError(400, f"The most `responses` at once is {max_batch}.", param="responses")
+        if held > max_queue:
+            raise QueueFull
+        held += 1
+        try:
+            async with turn:
+                if await request.is_disconnected():
+                    raise APIError(499, "The client hung up.")
+                whole = [with_reply(messages, each) for each in body.responses] if body.responses else [messages]
+                scores, tokens = await run_in_threadpool(logits, whole)
+        finally:
+            held -= 1
+        data = [{"object": "score", "index": index, "score": each} for index, each in enumerate(scores)]
+        return {
+            "object": "list",
+            "model": model,
+            "data": data,
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+    return router

@@ -20,8 +20,8 @@ from pipeline.config.shapes import Dimensions
 from pipeline.data.shards import HELD_OUT, TRAIN, token_dtype
 from pipeline.models.architecture import Architecture
 from pipeline.store import Store
+from pipeline.store.manifest import Snapshot
 from pipeline.store.names import ArtifactRef
-from pipeline.store.snapshot import Snapshot
 
 SMALL = {"layers": 4, "width": 192, "heads": 3, "context": 128}
 LARGE = {"layers": 8, "width": 512, "heads": 8, "context": 512}

@@ -24,8 +24,7 @@ from pipeline.config.recipe import Kinds, Recipe, RecipeConfig, StageSpec
 from pipeline.config.shapes import Shape
 from pipeline.config.stage import StageConfig, TrainingConfig
 from pipeline.config.user_code import UserCode
-from pipeline.config.validation import Problems
-from pipeline.config.values import BaseConfig, check_name
+from pipeline.config.values import BaseConfig, Problems, check_name
 from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.errors import UsageError, suggest
 from pipeline.core.text import read_text

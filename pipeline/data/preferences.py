@@ -13,8 +13,8 @@ from pipeline.data.rows import Message
 from pipeline.store import Store
 from pipeline.store.inputs import Stored
 from pipeline.store.labels import Judgement, LabelStore
+from pipeline.store.manifest import Snapshot, raise_if_damaged
 from pipeline.store.runs import Run
-from pipeline.store.snapshot import Snapshot, raise_if_damaged
 
 SAMPLES, RANKINGS = "samples.jsonl", "rankings.jsonl"
 

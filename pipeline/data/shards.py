@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.core.errors import BatonError
 from pipeline.data.sampler import MixtureSampler, Sampler, ShuffledSampler
-from pipeline.store.snapshot import Snapshot
+from pipeline.store.manifest import Snapshot
 
 # A shard is named SOURCE-BUNDLE-BLOCK, and one of these.
 TRAIN, HELD_OUT = ".train.bin", ".held-out.bin"

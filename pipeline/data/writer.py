@@ -11,9 +11,8 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Stopped
 from pipeline.core.hardware import environment
 from pipeline.data.preferences import to_jsonl
-from pipeline.store.manifest import Manifest, Origin, Summary
+from pipeline.store.manifest import Manifest, Origin, Snapshot, Summary
 from pipeline.store.runs import Progress
-from pipeline.store.snapshot import Snapshot
 from pipeline.store.work import ARTIFACT, WorkDir, part_slot
 
 ROWS_PER_PART = 256

@@ -11,9 +11,9 @@ from pipeline.data.sources import files_of
 from pipeline.store import Store
 from pipeline.store.digests import content_digest, data_ref
 from pipeline.store.inputs import Input
+from pipeline.store.manifest import Snapshot
 from pipeline.store.records import digest_of
 from pipeline.store.results import result_path, stored_result
-from pipeline.store.snapshot import Snapshot
 
 
 def evaluation_key(evaluation: Evaluation, store: Store, inputs: Mapping[str, Input]) -> str:

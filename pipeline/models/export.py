@@ -14,8 +14,7 @@ from pipeline.data.preferences import RANKINGS, human_rankings, to_jsonl
 from pipeline.data.shards import HELD_OUT, MIXTURE, TRAIN
 from pipeline.store import Store
 from pipeline.store.lineage import lineage
-from pipeline.store.manifest import HISTORY
-from pipeline.store.snapshot import Snapshot, raise_if_damaged
+from pipeline.store.manifest import HISTORY, Snapshot, raise_if_damaged
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _MODELS = ("base", "chat", "reward")

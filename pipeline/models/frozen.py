@@ -14,7 +14,7 @@ from pipeline.models import lora
 from pipeline.models.model import LanguageModel, Model, split_by_sequence
 from pipeline.models.spec import ModelSpec
 from pipeline.store.inputs import Input, Stored
-from pipeline.store.snapshot import raise_if_damaged
+from pipeline.store.manifest import raise_if_damaged
 
 
 class FrozenModel:

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 
 from pipeline.core.errors import UsageError
 from pipeline.data.chat_template import TURN_TOKENS, TURNS, ChatTokenizer
-from pipeline.models.trust import load_error, trust_remote_code
+from pipeline.store.folders import load_error, trust_remote_code
 
 SCORE_HEAD = "score.weight"
 

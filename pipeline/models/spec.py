@@ -34,11 +34,9 @@ from pipeline.models.attention import attention_for
 from pipeline.models.kernels import use_fused_norms, use_prepacked_linears
 from pipeline.models.loading import SCORE_HEAD, load_chat, load_config, load_model, tensors_in
 from pipeline.models.model import LanguageModel, LinearHeadLM, Model, ScoreModel
-from pipeline.models.trust import trust_remote_code
-from pipeline.store.folders import code_in, has_chat_template
+from pipeline.store.folders import code_in, has_chat_template, trust_remote_code
 from pipeline.store.inputs import Stored
-from pipeline.store.manifest import Product
-from pipeline.store.snapshot import Snapshot
+from pipeline.store.manifest import Product, Snapshot
 
 # A parameter's fp32 value by name and shape, or None to leave it as built.
 Weights = Callable[[str, torch.Size], Tensor | None]

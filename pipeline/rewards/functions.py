@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.config.columns import normalize_column
+from pipeline.config.sources import normalize_column
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import Prompt, PromptCompletion
 from pipeline.store.inputs import Function

@@ -14,10 +14,9 @@ from pipeline.models.model import LanguageModel
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards import load_rewards
 from pipeline.store.manifest import Summary
-from pipeline.training.batches import Batches
 from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner, load_reference
-from pipeline.training.task import Schedule
+from pipeline.training.task import Batches, Schedule
 
 # Generation's batch, in training micro-batches. A row's KV cache is about a sixteenth of its activations in training.
 _GENERATION_BATCH_FACTOR = 8

@@ -1,6 +1,7 @@
 """What a Hugging Face folder says of itself, read without importing transformers."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from pipeline.store.manifest import Product
 
 # What a model or tokenizer is loaded from. Pickled weights are never among them.
 FILE_PATTERNS = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
+
+TRUST_VARIABLE = "BATON_TRUST_REMOTE_CODE"
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -58,3 +61,17 @@ def product_in(folder: Path) -> Product:
 def check_labels(folder: Path) -> None:
     if (labels := len(config_in(folder).get("id2label") or ())) > 2:
         raise UsageError(f"{folder} has {labels} labels, and a model that scores replies must have one or two.")
+
+
+def trust_remote_code() -> bool:
+    """Whether a model's own Python files may run. Ray's tasks and workers inherit the variable."""
+    return os.environ.get(TRUST_VARIABLE) == "1"
+
+
+def load_error(what: str, folder: Path, error: Exception) -> UsageError:
+    if "trust_remote_code" in str(error):
+        return UsageError(
+            f"{folder} needs code of its own, which Baton runs only when asked. Read it, and then set "
+            f"`trust_remote_code: true` at the top of the recipe, or for other commands {TRUST_VARIABLE}=1."
+        )
+    return UsageError(f"Cannot load {what} from {folder}: {error!s:.400}")

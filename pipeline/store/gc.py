@@ -7,8 +7,7 @@ from pathlib import Path
 
 from pipeline.core.errors import Damaged
 from pipeline.core.paths import AnyPath, remove, sizes, sorted_glob
-from pipeline.store.manifest import BEST_STEP
-from pipeline.store.snapshot import Snapshot
+from pipeline.store.manifest import BEST_STEP, Snapshot
 from pipeline.store.store import Store, display_name, display_names
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot, lease_holder
 

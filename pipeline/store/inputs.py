@@ -10,10 +10,9 @@ from pipeline.core.errors import UsageError, suggest
 from pipeline.core.urls import is_remote
 from pipeline.store.digests import content_digest, pinned
 from pipeline.store.folders import FILE_PATTERNS, model_files, product_in
-from pipeline.store.manifest import InputRef, Product
+from pipeline.store.manifest import InputRef, Product, Snapshot
 from pipeline.store.names import FUNCTION, ArtifactRef
 from pipeline.store.records import digest_of
-from pipeline.store.snapshot import Snapshot
 from pipeline.store.store import Store
 from pipeline.store.uploads import local_copy
 from pipeline.store.work import ARTIFACT

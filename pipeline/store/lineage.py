@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from pipeline.store.manifest import InputRef, Origin
+from pipeline.store.manifest import InputRef, Origin, Snapshot
 from pipeline.store.results import stored_metrics
-from pipeline.store.snapshot import Snapshot
 from pipeline.store.store import Store
 
 _DETAILS = ("parameters", "account", "labels", "setup", "environment", "samples")

@@ -6,9 +6,8 @@ from typing import Self
 
 from pipeline.core.errors import UsageError, suggest
 from pipeline.core.paths import AnyPath, sorted_glob
-from pipeline.store.manifest import Hex
+from pipeline.store.manifest import Hex, Snapshot
 from pipeline.store.records import Record
-from pipeline.store.snapshot import Snapshot
 
 NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"
 NAME_RULE = "use up to 100 letters, digits, `_`, `.` and `-`, and start with none of the last two"

@@ -11,10 +11,9 @@ from typing import Self
 
 from pipeline.core.errors import Damaged, UsageError, suggest
 from pipeline.core.paths import AnyPath, RemotePath, local_folder, modified, remove, sorted_glob
-from pipeline.store.manifest import InputRef
+from pipeline.store.manifest import InputRef, Snapshot
 from pipeline.store.names import ArtifactRef, VersionIndex
 from pipeline.store.runs import Run, RunHeader
-from pipeline.store.snapshot import Snapshot
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot
 
 _ABANDONED_SECONDS = 30 * 24 * 3600

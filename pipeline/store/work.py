@@ -12,11 +12,10 @@ from pydantic import Field
 
 from pipeline.core.errors import BatonError, Damaged
 from pipeline.core.paths import AnyPath, RemotePath, local_staging, remove, sync
-from pipeline.store.manifest import File, Manifest
+from pipeline.store.manifest import File, Manifest, Snapshot
 from pipeline.store.names import NAME
 from pipeline.store.records import Record, digest_of_file
 from pipeline.store.runs import Run
-from pipeline.store.snapshot import Snapshot
 
 ARTIFACT = "artifact"
 

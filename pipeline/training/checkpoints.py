@@ -22,8 +22,7 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Damaged
 from pipeline.core.hardware import environment
 from pipeline.core.paths import remove
-from pipeline.store.manifest import BEST_STEP, HISTORY, Manifest, Metrics, Summary
-from pipeline.store.snapshot import Snapshot
+from pipeline.store.manifest import BEST_STEP, HISTORY, Manifest, Metrics, Snapshot, Summary
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot, new_prefix
 from pipeline.training import state
 from pipeline.training.context import StageRun

@@ -12,9 +12,8 @@ from pipeline.config.stage import StageConfig
 from pipeline.core.files import DataFile
 from pipeline.store import Store
 from pipeline.store.inputs import Input
-from pipeline.store.manifest import Origin
+from pipeline.store.manifest import Origin, Snapshot
 from pipeline.store.runs import Progress
-from pipeline.store.snapshot import Snapshot
 from pipeline.store.work import WorkDir
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipeline.config.resources import Resources
 from pipeline.core.distributed import ProcessGroup
-from pipeline.models.compile import compile_blocks
+from pipeline.models.kernels import compile_blocks
 from pipeline.models.model import Model
 from pipeline.models.spec import ModelSpec
 from pipeline.training.optimizer import ParamShard, Partition, PartitionedOptimizer, parameter_groups

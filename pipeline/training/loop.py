@@ -1,19 +1,25 @@
 """The training loop, which every training stage shares. It needs a process group, and knows nothing of Ray."""
 
+import math
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
+from pipeline.config.recipe import StageSpec
 from pipeline.config.stage import TrainingConfig
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, Stopped
-from pipeline.store.manifest import BEST_STEP, Metrics, Summary
-from pipeline.store.snapshot import Snapshot
+from pipeline.evaluation.context import EvalModel
+from pipeline.evaluation.evaluate import evaluate
+from pipeline.evaluation.gates import best_steps
+from pipeline.store.inputs import Input
+from pipeline.store.manifest import BEST_STEP, Metrics, Snapshot, Summary
 from pipeline.training.checkpoints import Checkpointer, CheckpointTimer, read_history
 from pipeline.training.context import StageRun
-from pipeline.training.evaluator import Evaluator
+from pipeline.training.engine import Engine
 from pipeline.training.loggers import MetricLoggers
 from pipeline.training.state import NotFinite
 from pipeline.training.task import Task
@@ -21,6 +27,8 @@ from pipeline.training.throughput import Throughput, gpu_metrics
 
 # After a failure, how long to wait for a checkpoint that is still being written. A peer may have died, or hang.
 _GRACE_SECONDS = 120
+
+_DEFAULT_EVALUATIONS = 10  # In a stage that has `best` and no `evaluate.every`.
 
 
 class Trainer:
@@ -132,3 +140,36 @@ class Trainer:
         if flush or time.monotonic() - self._last_report > self._progress.run.poll_seconds:
             self._progress.report(step=step, metrics=self.history[-1])
             self._last_report = time.monotonic()
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Evaluates a model while it trains, and finds its best checkpoint."""
+
+    stage: StageSpec
+    sources: Mapping[str, Input]
+
+    def due(self, step: int, steps: int, last: bool) -> bool:
+        every = self.stage.every
+        if self.stage.best:
+            return last or step % (every or math.ceil(steps / _DEFAULT_EVALUATIONS)) == 0
+        return every is not None and step % every == 0
+
+    def evaluate(self, engine: Engine, history: Sequence[Metrics]) -> Metrics:
+        """The last step's metrics, with the evaluations of the weights as they stand and the best step so far."""
+        model = EvalModel(engine.spec, engine.pg, engine.setup.dtype, live=engine.unsharded())
+        metrics = dict(history[-1])
+        for evaluation in self.stage.evaluations:
+            if evaluation.task.periodic:
+                metrics |= evaluate(evaluation, model, self.sources).metrics
+        if self.stage.best:
+            metrics[BEST_STEP] = best_steps(self.stage.best, [*_evaluated(history[:-1]), metrics])[0]
+        return metrics
+
+    def best_steps(self, history: Sequence[Metrics]) -> list[int]:
+        assert self.stage.best
+        return best_steps(self.stage.best, _evaluated(history))
+
+
+def _evaluated(history: Sequence[Metrics]) -> list[Metrics]:
+    return [metrics for metrics in history if BEST_STEP in metrics]

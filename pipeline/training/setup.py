@@ -6,7 +6,7 @@ from pipeline.config.resources import Resources
 from pipeline.config.stage import TrainingConfig
 from pipeline.core.devices import has_bf16
 from pipeline.core.errors import UsageError
-from pipeline.models.compile import can_compile
+from pipeline.models.kernels import can_compile
 from pipeline.models.memory import MemoryFootprint
 from pipeline.models.spec import ModelSpec
 from pipeline.store.records import Record

@@ -14,10 +14,9 @@ from pipeline.data.sequences import TokenSequence, encode_ranking
 from pipeline.models.attention import common_length
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
-from pipeline.training.batches import Batches
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, build_learner, load_reference
-from pipeline.training.task import Schedule, Task
+from pipeline.training.task import Batches, Schedule, Task
 from pipeline.training.trl_adapter import LossOnly, TRLLoss
 from stages.dpo.config import DPOConfig
 

@@ -1,5 +1,6 @@
 """PPO against a reward. One step is a rollout, and a few passes of updates on it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -10,20 +11,23 @@ import numpy as np
 from torch import Tensor
 
 from pipeline.core.devices import to_device
-from pipeline.core.rng import permutation
+from pipeline.core.errors import UsageError
+from pipeline.core.rng import permutation, seed_of
+from pipeline.data.sequences import TokenSequence
+from pipeline.data.shards import TRAIN, Shards
 from pipeline.evaluation.metrics import diversity
-from pipeline.models.spec import ModelSpec
+from pipeline.models.spec import ModelSpec, corpus_for
 from pipeline.rewards.models import RewardModel
 from pipeline.rl.actor import Actor
 from pipeline.rl.kl_control import KLController
 from pipeline.rl.monitors import reward_hacking_warnings
 from pipeline.rl.objectives import RunningScale, clipped_policy_loss, clipped_value_loss, gae, token_rewards, whiten
+from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
-from pipeline.training.learner import LossSums, build_learner
+from pipeline.training.learner import Learner, LossSums, LossTerm, build_learner
 from pipeline.training.task import Task
 from stages.ppo.config import PPOConfig
-from stages.ppo.pretraining_loss import PretrainingLoss
 from stages.ppo.rollout import Rollout, roll_out
 
 _KL_TARGET, _INITIAL_KL_COEF = 5.0, 0.2
@@ -34,6 +38,32 @@ class Experience:
     rollout: Rollout
     advantages: Tensor
     returns: Tensor
+
+
+class PretrainingLoss:
+    """PPO-ptx (Ouyang et al., 2022): the pretraining loss mixed in, so that the policy keeps what it knew."""
+
+    def __init__(self, context: StageContext[PPOConfig], policy: Learner, length: int) -> None:
+        config = context.config
+        self._weight, self._policy, self._length = config.pretrain_coef, policy, length
+        self._size = math.ceil(config.batch_size / config.mini_batches)
+        if isinstance(corpus := context.inputs.get("corpus"), Stored):
+            self._shards = Shards(corpus_for(policy.engine.spec, corpus), TRAIN, length)
+            if not any(self._shards.sizes):
+                raise UsageError(f"No shard of {corpus.name} has {length + 1} tokens, which `pretrain_coef` needs.")
+            self._sampler = self._shards.sampler(seed_of((context.seed, "rehearsal")))
+
+    def terms(self) -> list[LossTerm]:
+        """For the policy's next update. Their count is in every checkpoint, so it serves as the place in the corpus."""
+        if not self._weight:
+            return []
+        update = self._policy.engine.optimizer.updates + 1
+        self._shards.fetch_ahead(self._sampler, (update - 1) * self._size)
+        batch = self._sampler.batch(update, self._size, update * self._size)
+        return [LossTerm(batch, self._loss, self._size * self._length, self._weight, "pretrain_")]
+
+    def _loss(self, samples: Sequence[tuple[int, int]]) -> LossSums:
+        return {"loss": self._policy([TokenSequence.for_lm(self._shards.read(*sample)) for sample in samples])}
 
 
 class PPO(Task):

@@ -14,11 +14,10 @@ from pipeline.data.chat_template import TURNS
 from pipeline.data.sequences import RankedGroup, encode_ranking
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics, Summary
-from pipeline.training.batches import Batches
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, build_learner
 from pipeline.training.optimizer import WEIGHTS
-from pipeline.training.task import Schedule, Task
+from pipeline.training.task import Batches, Schedule, Task
 from stages.reward.config import RewardConfig
 
 _GROUPS_FOR_SCALE = 512

@@ -7,10 +7,9 @@ from pipeline.data.chat_template import TURNS
 from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
-from pipeline.training.batches import Batches
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, build_learner
-from pipeline.training.task import Schedule, Task
+from pipeline.training.task import Batches, Schedule, Task
 from stages.sft.config import SFTConfig
 
 

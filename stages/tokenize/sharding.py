@@ -18,10 +18,9 @@ from pipeline.core.files import DataFile
 from pipeline.data.layouts import read_outcomes
 from pipeline.data.shards import HELD_OUT, TRAIN, token_dtype
 from pipeline.data.stats import DataStats, Outcome
-from pipeline.store.manifest import Manifest
-from pipeline.store.snapshot import Snapshot
+from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import WorkDir, part_slot
-from stages.tokenize.encoding import encoder
+from stages.tokenize.tokenizer import encoder
 
 # Beside each shard is a list of its documents, for removing some of them afterwards.
 INDEX = ".index.bin"

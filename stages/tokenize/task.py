@@ -7,14 +7,13 @@ from collections import Counter
 
 from pipeline.core.hardware import environment
 from pipeline.data.shards import MIXTURE
-from pipeline.store.manifest import Manifest
-from pipeline.store.snapshot import Snapshot
+from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import part_slot
 from pipeline.training.context import StageRun, TaskPool
 from stages.tokenize.config import TokenizeConfig
 from stages.tokenize.corpus import Corpus
 from stages.tokenize.sharding import INDEX, Sharder
-from stages.tokenize.vocabulary import adopt_tokenizer, sample, train_tokenizer
+from stages.tokenize.tokenizer import adopt_tokenizer, sample, train_tokenizer
 
 _VOCABULARY = "vocabulary"
 _HELD_OUT_BYTES = 10**7

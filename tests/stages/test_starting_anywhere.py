@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from jobs.plan import make_plan
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
-from pipeline.models import trust
 from pipeline.store import Store
+from pipeline.store import folders as folders_module
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import SMALL, distance, on_deepspeed, recipe_of, run_here, run_stages, snapshot, tensors
@@ -86,7 +86,7 @@ def test_a_models_own_code_runs_only_when_asked_and_is_handed_on(data, tmp_path,
         run_here(recipe, store)
     assert not mark.exists()
 
-    monkeypatch.setenv(trust.TRUST_VARIABLE, "1")
+    monkeypatch.setenv(folders_module.TRUST_VARIABLE, "1")
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     run_here(recipe, store)
     assert (

@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 
 from configs import demo_data
 from jobs import worker
+from jobs.driver import run_task_stage
 from jobs.job import start_job
 from jobs.plan import make_plan
-from jobs.tasks import run_task_stage
 from pipeline.config.parser import parse_recipe
 from pipeline.core.distributed import ProcessGroup
 from pipeline.store.manifest import HISTORY

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import date, time
 from typing import Any
 
-from pipeline.config.columns import FIELDS, is_turn, normalize_column
+from pipeline.config.sources import FIELDS, is_turn, normalize_column
 from pipeline.data.stats import Malformed, Unrecognised
 
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from pipeline.config.columns import NUMBERED_RESPONSE, is_known_column, is_turn, normalize_column
+from pipeline.config.sources import NUMBERED_RESPONSE, is_known_column, is_turn, normalize_column
 from pipeline.core import limits
 from pipeline.core.limits import Unreadable
 from pipeline.data.layouts.chat import OnRepair, without_spelled_end

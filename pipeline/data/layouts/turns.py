@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.config.columns import is_turn, normalize_column
+from pipeline.config.sources import is_turn, normalize_column
 from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, unpacked
 from pipeline.data.rows import Message, Ranking
 from pipeline.data.stats import Dropped, Malformed

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from pipeline.config.columns import FIELDS, is_known_column, is_turn, normalize_column
+from pipeline.config.sources import FIELDS, is_known_column, is_turn, normalize_column
 from pipeline.core import limits
 from pipeline.core.errors import suggest
 from pipeline.core.files import DataFile

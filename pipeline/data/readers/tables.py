@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
-from pipeline.config.columns import is_known_column, normalize_column
+from pipeline.config.sources import is_known_column, normalize_column
 from pipeline.core import limits
 from pipeline.core.errors import suggest
 from pipeline.core.files import DataFile

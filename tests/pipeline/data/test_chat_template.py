@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from pipeline.data.chat_template import ChatTokenizer
 from pipeline.data.rows import Conversation, Ranking
 from pipeline.data.sequences import encode_conversation, encode_prompt, encode_ranking
-from stages.tokenize.vocabulary import train_tokenizer
+from stages.tokenize.tokenizer import train_tokenizer
 from tests.support.stock import stock_tokenizer, turns
 
 STOCK = ChatTokenizer(stock_tokenizer())

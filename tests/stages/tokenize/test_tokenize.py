@@ -5,15 +5,15 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from jobs.tasks import run_task_stage
+from jobs.driver import run_task_stage
 from pipeline.core.errors import Stopped
 from pipeline.data.shards import HELD_OUT, TRAIN, Shards, token_dtype
 from pipeline.data.sources import files_of
 from pipeline.store import Store
 from pipeline.store.gc import find_garbage
-from stages.tokenize import duplicates
+from stages.tokenize import corpus as corpus_module
 from stages.tokenize.sharding import Sharder
-from stages.tokenize.vocabulary import sample
+from stages.tokenize.tokenizer import sample
 from tests.support.small import (
     InlinePool,
     begin_job,
@@ -115,7 +115,7 @@ def settings(**keys):
 
 @pytest.mark.parametrize("tasks", [1, 5])
 def test_exact_duplicates_are_removed_across_shards_and_sources_and_counted(data, tmp_path, monkeypatch, tasks):
-    monkeypatch.setattr(duplicates, "BUCKET_DOCUMENTS", 50)
+    monkeypatch.setattr(corpus_module, "BUCKET_DOCUMENTS", 50)
     first, second = [f"text {n % 70}" for n in range(200)], [f"text {n}" for n in range(50, 120)]
     store = Store(tmp_path / "store")
     tokenize(data, store, settings(data=sources(tmp_path, a=first, b=second), deduplicate=True), pool=InlinePool(tasks))
