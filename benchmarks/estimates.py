@@ -6,9 +6,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.speed.commands import BATON, baton, run
-from benchmarks.speed.contests import LARGE
+from benchmarks.speed.comparisons import LARGE
 
-# Each with its batch and its ZeRO stage.
+# (architecture, batch size, ZeRO stage)
 MODELS = [(LARGE, 4, 2), ({"layers": 12, "context": 512}, 2, 3)]
 
 with TemporaryDirectory() as store:

@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.speed.commands import baton
-from benchmarks.speed.contests import GPT2, SMALL
+from benchmarks.speed.comparisons import GPT2, SMALL
 
 for copies in (1, 10):
     with TemporaryDirectory() as store:

@@ -1,9 +1,9 @@
-"""Kill a run at random moments, and check that it ends with an unbroken run's weights and leaves no process behind.
+"""Kill a run at random moments, and check that it ends with an uninterrupted run's weights and leaks no process.
 
     python benchmarks/soak.py [RECIPE [OVERRIDE...]] [--kills 20] [--seed 0]
 
 A moment is a random point of the whole pipeline's progress, plus a random fraction of a second, so kills land inside
-steps, checkpoints and commits alike. Each takes a worker, Ray's driver, the command itself, or all of them at once.
+steps, checkpoints and commits alike. Each kills a worker, Ray's driver, the command itself, or all of them at once.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from pipeline.store import Store
 from pipeline.store.manifest import HISTORY
 from pipeline.store.runs import RunStatus
 
-# The demo, cut short, with a checkpoint so often that many kills land inside one.
+# A shortened demo, which checkpoints so often that many kills land inside a checkpoint.
 DEFAULT = [
     "demo",
     "evaluate=null",
@@ -31,10 +31,13 @@ DEFAULT = [
     *(f"stages.{stage}.epochs=null" for stage in ("sft", "reward")),
     *(f"stages.{stage}.steps={steps}" for stage, steps in {"pretrain": 60, "sft": 90, "reward": 90, "ppo": 24}.items()),
 ]
+# What to look for in a child's command line. None means the command alone, and "" the command with all its children.
 VICTIMS = {"a worker": "RayTrainWorker", "the driver": "jobs.driver", "the command": None, "everything": ""}
 
 
 class Attempt:
+    """One `baton run` process. Every descendant that it is seen to have is added to `seen`."""
+
     def __init__(self, recipe: list[str], store: Store, seen: set[psutil.Process]) -> None:
         baton = Path(sys.executable).with_name("baton")
         command = [baton, "run", *recipe, "resources.max_restarts=100", "--store", store.root, "--json"]
@@ -46,28 +49,28 @@ class Attempt:
         return runs[0].status() if runs and runs[0].header().pid == self.process.pid else None
 
     def progress(self) -> float:
-        """In stages, with the one in hand as a fraction."""
+        """The number of finished stages, plus the finished fraction of the current one."""
         stages = status.stages.values() if (status := self.status()) else ()
         return sum(1 if stage.finished else (stage.step or 0) / (stage.steps or sys.maxsize) for stage in stages)
 
-    def family(self, naming: str = "") -> list[psutil.Process]:
+    def descendants(self, pattern: str = "") -> list[psutil.Process]:
         found = []
         with suppress(psutil.Error):
             self.seen.update(children := self.process.children(recursive=True))
             for child in children:
                 with suppress(psutil.Error):
-                    found += [child] if naming in " ".join(child.cmdline()) else []
+                    found += [child] if pattern in " ".join(child.cmdline()) else []
         return found
 
-    def kill(self, victim: str, chance: random.Random) -> bool:
-        naming = VICTIMS[victim]
-        if naming is None or naming == "":
-            targets = [self.process, *(self.family() if naming == "" else ())]
-        elif candidates := self.family(naming):
-            targets = [chance.choice(candidates)]
+    def kill(self, victim: str, rng: random.Random) -> bool:
+        pattern = VICTIMS[victim]
+        if pattern is None or pattern == "":
+            targets = [self.process, *(self.descendants() if pattern == "" else ())]
+        elif candidates := self.descendants(pattern):
+            targets = [rng.choice(candidates)]
         else:
             return False
-        self.family()
+        self.descendants()
         for target in targets:
             with suppress(psutil.Error):
                 target.kill()
@@ -85,8 +88,8 @@ def results(store: Store) -> dict[str, object]:
 
 
 def survivors(seen: set[psutil.Process]) -> list[psutil.Process]:
-    _, left = psutil.wait_procs(list(seen), timeout=5)
-    return [process for process in left if process.status() != psutil.STATUS_ZOMBIE]
+    _, alive = psutil.wait_procs(list(seen), timeout=5)
+    return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
 
 def main() -> None:
@@ -95,40 +98,40 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    chance, seen, kills = random.Random(arguments.seed), set[psutil.Process](), Counter[str]()
+    rng, seen, kills = random.Random(arguments.seed), set[psutil.Process](), Counter[str]()
 
     with tempfile.TemporaryDirectory() as folder:
-        unbroken, soaked = Store(Path(folder, "unbroken")), Store(Path(folder, "soaked"))
-        if Attempt(arguments.recipe, unbroken, seen).process.wait():
-            sys.exit("The unbroken run failed.")
-        stages = len(unbroken.latest_run().header().stages)
+        baseline, soaked = Store(Path(folder, "unbroken")), Store(Path(folder, "soaked"))
+        if Attempt(arguments.recipe, baseline, seen).process.wait():
+            sys.exit("The uninterrupted run failed.")
+        stages = len(baseline.latest_run().header().stages)
 
         attempt = Attempt(arguments.recipe, soaked, seen)
-        for moment in sorted(chance.uniform(0.2, stages - 0.3) for _ in range(arguments.kills)):
+        for moment in sorted(rng.uniform(0.2, stages - 0.3) for _ in range(arguments.kills)):
             while attempt.progress() < moment and attempt.process.poll() is None:
                 time.sleep(0.05)
-            time.sleep(chance.uniform(0, 0.3))
+            time.sleep(rng.uniform(0, 0.3))
             if attempt.process.poll() is not None:
                 break
             at = attempt.progress()
-            while not attempt.kill(victim := chance.choice(list(VICTIMS)), chance):
+            while not attempt.kill(victim := rng.choice(list(VICTIMS)), rng):
                 pass
             kills[victim] += 1
             print(f"Killed {victim} at {at:.2f} of {stages} stages.", flush=True)
             if victim == "a worker":
-                old = set(attempt.family("RayTrainWorker"))
-                while attempt.process.poll() is None and not set(attempt.family("RayTrainWorker")) - old:
+                old = set(attempt.descendants("RayTrainWorker"))
+                while attempt.process.poll() is None and not set(attempt.descendants("RayTrainWorker")) - old:
                     time.sleep(0.2)
             else:
                 attempt.process.wait()
                 attempt = Attempt(arguments.recipe, soaked, seen)
-        attempt.family()
+        attempt.descendants()
         status = attempt.process.wait()
-        equal, left = results(soaked) == results(unbroken), survivors(seen)
+        equal, alive = results(soaked) == results(baseline), survivors(seen)
 
     print(f"{kills.total()} kills: {dict(kills)}. Last exit status: {status}.")
-    print(f"Weights and metrics equal the unbroken run's: {equal}. Processes left of {len(seen)} seen: {len(left)}.")
-    sys.exit(0 if status == 0 and equal and not left and kills.total() == arguments.kills else 1)
+    print(f"Weights and metrics equal the baseline's: {equal}. Processes left of {len(seen)} seen: {len(alive)}.")
+    sys.exit(0 if status == 0 and equal and not alive and kills.total() == arguments.kills else 1)
 
 
 if __name__ == "__main__":

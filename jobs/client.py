@@ -1,4 +1,4 @@
-"""Ray's job server, with its errors explained."""
+"""A client for the Ray Jobs API, which turns Ray's errors into messages for the user."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from pipeline.core.errors import BatonError, GateFailed, UsageError
 from pipeline.store import Store
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
-SAVING_SECONDS = 900
+STOP_GRACE_SECONDS = 900  # How long a stopped job has to save a checkpoint before Ray kills it.
 
 _PACKAGES = ("baton", "configs", "jobs", "pipeline", "stages")
 
@@ -26,14 +26,16 @@ class Unreachable(BatonError):
 
 
 class UnknownJob(UsageError):
-    """It was never submitted, or the head has been replaced since."""
+    """The job was never submitted, or the head node has been replaced since."""
 
 
 @dataclass(frozen=True)
 class JobInfo:
+    """A submitted job's state, as the job server reports it."""
+
     job: str
     name: str | None
-    state: str  # `pending`, or a run's.
+    state: str  # `pending`, or one of a run's states.
     exit_status: int | None
     started: float | None
     store: str | None
@@ -45,54 +47,56 @@ class JobInfo:
 
 
 class JobClient:
+    """Submits, lists, follows and stops Baton's jobs on one Ray job server."""
+
     def __init__(self, address: str | None) -> None:
-        # Ray would let these overrule even an address that is given.
-        preset = [os.environ.pop(name, "") for name in ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")]
-        address = address or next((each for each in preset if each.startswith("http")), DEFAULT_ADDRESS)
+        # Ray would let these variables override even an explicit address.
+        from_environment = [os.environ.pop(name, "") for name in ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")]
+        address = address or next((url for url in from_environment if url.startswith("http")), DEFAULT_ADDRESS)
         self.address = address.rstrip("/") if "://" in address else f"http://{address}"
         if not re.fullmatch(r"https?://[^@\s]+", self.address):
             raise UsageError(f"`--address` takes the URL of a Ray dashboard, such as {DEFAULT_ADDRESS}.")
 
     def check(self) -> None:
-        with self._asking() as client:
+        with self._request() as client:
             client.check_access()
 
     def submit(self, job: str, name: str, arguments: Sequence[str], store: Store) -> None:
-        """Nothing of this machine's environment goes with it."""
-        # Where the head has this very environment, as on a shared disk, it need not be on the path.
-        own = shlex.quote(sys.executable) if sys.prefix != sys.base_prefix else "python"
+        """Submit `baton ARGUMENTS` as a job. Baton's code is uploaded, and none of this machine's environment."""
+        # If the head has this same virtual environment, as on a shared disk, use it even if it is not on the PATH.
+        python = shlex.quote(sys.executable) if sys.prefix != sys.base_prefix else "python"
         command = shlex.join(["-P", "-m", "baton", *arguments, "--store", str(store.root)])
-        with self._asking() as client:
+        with self._request() as client:
             client.submit_job(
                 submission_id=job,
-                entrypoint=f'exec "$(command -v {own} || echo python)" {command}',
+                entrypoint=f'exec "$(command -v {python} || echo python)" {command}',
                 metadata={"baton": name, "store": str(store.root)},
                 runtime_env={
                     "py_modules": [_folder_of(package) for package in _PACKAGES],
                     "excludes": ["__pycache__"],
-                    "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(SAVING_SECONDS)},  # By default 3.
+                    "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_GRACE_SECONDS)},  # Ray's default is 3.
                 },
             )
 
     def jobs(self) -> list[JobInfo]:
-        """Baton's, oldest first."""
-        with self._asking() as client:
-            ours = [_described(each) for each in client.list_jobs() if "baton" in (each.metadata or {})]
-        return sorted(ours, key=lambda each: each.started or 0)
+        """List Baton's jobs, oldest first."""
+        with self._request() as client:
+            infos = [_job_info(job) for job in client.list_jobs() if "baton" in (job.metadata or {})]
+        return sorted(infos, key=lambda info: info.started or 0)
 
     def job(self, job: str) -> JobInfo:
-        with self._asking(job) as client:
-            return _described(client.get_job_info(job))
+        with self._request(job) as client:
+            return _job_info(client.get_job_info(job))
 
     def logs(self, job: str) -> str:
-        with self._asking(job) as client:
+        with self._request(job) as client:
             return client.get_job_logs(job)
 
     def tail(self, job: str) -> AsyncIterator[str]:
         return self._client.tail_job_logs(job)
 
     def stop(self, job: str) -> None:
-        with self._asking(job) as client:
+        with self._request(job) as client:
             client.stop_job(job)
 
     @cached_property
@@ -103,11 +107,11 @@ class JobClient:
         return JobServerClient(self.address)
 
     @contextmanager
-    def _asking(self, job: str | None = None) -> Iterator[Any]:
+    def _request(self, job: str | None = None) -> Iterator[Any]:
         from ray.exceptions import AuthenticationError
 
         if job is not None and not re.fullmatch(r"\w[\w.-]*", job):
-            raise UsageError(f"`{job}` is no job id. `baton jobs list` shows them.")
+            raise UsageError(f"`{job}` is not a job id. `baton jobs list` shows them.")
         try:
             yield self._client
         except AuthenticationError:
@@ -129,7 +133,7 @@ def _folder_of(package: str) -> str:
     return spec.submodule_search_locations[0]
 
 
-def _described(details: Any) -> JobInfo:
+def _job_info(details: Any) -> JobInfo:
     state, status, metadata = details.status.value.lower(), details.driver_exit_code, details.metadata or {}
     return JobInfo(
         job=details.submission_id,

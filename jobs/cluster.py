@@ -31,13 +31,13 @@ _MAX_BUNDLES = 2**14
 _SETTLING_SECONDS = 30
 
 
-def connect(address: str | None, scratch: Path, most_workers: int, trust_remote_code: bool) -> None:
+def connect(address: str | None, scratch: Path, max_workers: int, trust_remote_code: bool) -> None:
     """Join the cluster at `address`, or start an embedded Ray that stays on this machine."""
     environment = LIBRARY_ENVIRONMENT | {TRUST_VARIABLE: str(int(trust_remote_code))}
     os.environ.update(environment)
     if not address:
         cores = ray_internals.available_cpus()
-        cpus = max(cores, min(most_workers, _OVERSUBSCRIPTION * cores))
+        cpus = max(cores, min(max_workers, _OVERSUBSCRIPTION * cores))
         ray_internals.init_embedded(scratch, num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES)
         return
     try:
@@ -51,8 +51,8 @@ def connect(address: str | None, scratch: Path, most_workers: int, trust_remote_
 def nodes() -> list[Node]:
     alive = [(node, node["Resources"]) for node in ray.nodes() if node["Alive"]]
     return [
-        Node(int(has.get("CPU", 0)), int(has.get("GPU", 0)), node["NodeID"], node["NodeManagerAddress"])
-        for node, has in alive
+        Node(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), node["NodeID"], node["NodeManagerAddress"])
+        for node, resources in alive
     ]
 
 
@@ -63,17 +63,18 @@ def check_capacity(resources: Resources, ask_autoscaler: bool) -> None:
     """
     try:
         choose_placement(resources, nodes())
-    except InsufficientCapacity as lack:
+    except InsufficientCapacity as error:
         if resources.wait_for_nodes:
             return
         autoscaling = ray_internals.has_autoscaler()
         # With no autoscaler, nodes that were there at the first check have been lost since, and may come back.
-        if (autoscaling and not _autoscaler_offers(lack.least)) if ask_autoscaler else not autoscaling:
+        if (autoscaling and not _autoscaler_offers(error.min_bundles)) if ask_autoscaler else not autoscaling:
             raise
 
 
 @contextmanager
 def requesting(bundles: Sequence[Bundle]) -> Iterator[Any]:
+    """Request these bundles as a placement group for the duration of the block."""
     group = ray.util.placement_group(list(bundles))
     try:
         yield group
@@ -84,25 +85,25 @@ def requesting(bundles: Sequence[Bundle]) -> Iterator[Any]:
 @contextmanager
 def scaling_up(run: Run, stage: StageSpec, placement: Placement) -> Iterator[None]:
     """While an elastic stage is short of workers, watch for capacity. Once there is some, have it save and stop."""
-    over, asked = threading.Event(), threading.Event()
+    finished, stop_requested = threading.Event(), threading.Event()
     before = run.stage(stage.name)
 
     def watch() -> None:
         # Not before the workers are placed, as these groups would otherwise take their resources.
         while run.stage(stage.name) == before:
-            if over.wait(run.poll_seconds):
+            if finished.wait(run.poll_seconds):
                 return
         with ExitStack() as stack:
-            least = placement.bundle | {"CPU": stage.resources.cpus_per_worker or 1}
-            groups = [stack.enter_context(requesting([least])) for _ in range(placement.missing)]
+            min_bundle = placement.bundle | {"CPU": stage.resources.cpus_per_worker or 1}
+            groups = [stack.enter_context(requesting([min_bundle])) for _ in range(placement.missing)]
             ready = [group.ready() for group in groups]
             while not ray.wait(ready, timeout=1)[0]:
-                if over.is_set():
+                if finished.is_set():
                     return
             ray.wait(ready, num_returns=len(ready), timeout=_SETTLING_SECONDS)
-        if not over.is_set() and not run.stop_requested():
+        if not finished.is_set() and not run.stop_requested():
             run.notify(stage.name, f"There is capacity for more than {placement.workers} workers. Saving, to use it.")
-            asked.set()
+            stop_requested.set()
             run.request_stop()
 
     watcher = threading.Thread(target=watch if placement.missing else None, daemon=True)
@@ -110,9 +111,9 @@ def scaling_up(run: Run, stage: StageSpec, placement: Placement) -> Iterator[Non
     try:
         yield
     finally:
-        over.set()
+        finished.set()
         watcher.join()
-        if asked.is_set():  # If the user has asked as well, the supervisor asks again.
+        if stop_requested.is_set():  # If the user has asked as well, the supervisor asks again.
             run.clear_stop_request()
 
 

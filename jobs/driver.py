@@ -36,15 +36,16 @@ from stages import load_algorithm
 
 R = TypeVar("R")
 
-# So many tasks may be queued at once. It is queued tasks that make an autoscaler add nodes.
+# How many tasks may be queued at once. An autoscaler adds nodes only for queued tasks.
 _MAX_PENDING = 256
 
 
 def run_job(job: Job, address: str | None, scratch: Path) -> None:
+    """Run the job's unfinished stages in order, each on Ray Train's workers or as Ray tasks."""
     stages = job.unfinished()
     _connect(stages, address, scratch, job.recipe.trust_remote_code)
     if on_workers := [stage for stage in stages if stage.on_workers]:
-        # Importing Ray Train takes seconds, which can pass while tasks tokenize.
+        # Importing Ray Train takes seconds, so overlap it with tokenizing.
         threading.Thread(target=import_module, args=("jobs.ray_train",), daemon=True).start()
     if address:
         healthy_nodes(Preflight.of_job(job))
@@ -52,19 +53,19 @@ def run_job(job: Job, address: str | None, scratch: Path) -> None:
         if stage.resources.workers not in (None, 1) and not stage.resources.on_deepspeed:
             job.run.notify(stage.name, "Training on one worker, as the plain torch engine takes no more.")
 
-    while left := job.unfinished():
-        if left[0].on_workers:
+    while remaining := job.unfinished():
+        if remaining[0].on_workers:
             from jobs.ray_train import run_with_restarts
 
-            _check_capacity(left, ask_autoscaler=True)
+            _check_capacity(remaining, ask_autoscaler=True)
             run_with_restarts(job, preflight=bool(address))
         else:
             cpus = sum(node.cpus for node in cluster.nodes())
-            run_task_stage(job, left[0], RayPool(max(1, cpus), Preflight.of_job(job) if address else None))
+            run_task_stage(job, remaining[0], RayPool(max(1, cpus), Preflight.of_job(job) if address else None))
 
 
 def run_doctor(request: DoctorRequest, scratch: Path) -> dict[str, Any]:
-    """The preflight checks, and an all-reduce among as many workers as a stage gets by default."""
+    """Run the preflight checks, and an all-reduce among as many workers as a stage gets by default."""
     from jobs.ray_train import try_all_reduce
 
     _connect(request.stages, request.address, scratch, trust_remote_code=False)
@@ -84,10 +85,10 @@ def run_doctor(request: DoctorRequest, scratch: Path) -> dict[str, Any]:
 
 def _connect(stages: Sequence[StageSpec], address: str | None, scratch: Path, trust_remote_code: bool) -> None:
     resources = [stage.resources for stage in stages if stage.on_workers]
-    most_workers = max(((each.worker_range or (1, 1))[1] for each in resources), default=1)
-    cluster.connect(address, scratch, most_workers, trust_remote_code)
-    for each in () if address else resources:  # No node ever joins an embedded Ray.
-        choose_placement(each, cluster.nodes())
+    max_workers = max(((stage_resources.worker_range or (1, 1))[1] for stage_resources in resources), default=1)
+    cluster.connect(address, scratch, max_workers, trust_remote_code)
+    for stage_resources in () if address else resources:  # No node ever joins an embedded Ray.
+        choose_placement(stage_resources, cluster.nodes())
     _check_capacity(stages, ask_autoscaler=False)
 
 
@@ -100,48 +101,15 @@ def _check_capacity(stages: Sequence[StageSpec], ask_autoscaler: bool) -> None:
         cluster.check_capacity(resources, ask_autoscaler)
 
 
-def _exit_with_supervisor(scratch: Path) -> None:
-    os.read(0, 1)
-    kill_session(os.getpid())
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(1)
-
-
-def main() -> None:
-    channel = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    request, scratch = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_exit_with_supervisor, args=(scratch,), daemon=True).start()
-    outcome: list[Any] = [None, None]  # The name of an error's class and its message; or None and the result.
-    try:
-        with explain_os_errors():
-            if isinstance(request, RunRequest):
-                run_job(request.job, request.address, scratch)
-            else:
-                outcome[1] = run_doctor(request, scratch)
-    except BatonError as error:
-        outcome = [next(kind.__name__ for kind in type(error).__mro__ if hasattr(errors, kind.__name__)), str(error)]
-    except Exception as error:
-        traceback.print_exc()
-        summary = str(error).strip().rpartition("\n")[2]
-        outcome = [BatonError.__name__, f"{type(error).__name__}: {summary:.500}"]
-    print(json.dumps(outcome), file=channel, flush=True)
-    # Everything is committed by now. The supervisor ends Ray faster than Ray's own shutdown would.
-    threading.Event().wait()
-
-
-if __name__ == "__main__":
-    main()
-
-
 def run_task_stage(job: Job, stage: StageSpec, pool: TaskPool) -> None:
+    """Run a stage that needs no worker group, such as tokenizing, as parallel tasks."""
     stage_run = job.start_stage(stage)
     while job.must_wait(stage_run):
         time.sleep(job.run.poll_seconds)
     if not (artifact := stage_run.work.open()):
-        for each in stage_run.inputs.values():
-            if isinstance(each, Stored):
-                raise_if_damaged(each.name, each.snapshot.faults(checksums=not each.snapshot.remote))
+        for source in stage_run.inputs.values():
+            if isinstance(source, Stored):
+                raise_if_damaged(source.name, source.snapshot.faults(checksums=not source.snapshot.remote))
         manifest = load_algorithm(stage.config)(stage_run, pool)
         artifact = stage_run.work.commit(ARTIFACT, manifest)
         stage_run.work.remove_parts_outside(artifact)
@@ -150,6 +118,8 @@ def run_task_stage(job: Job, stage: StageSpec, pool: TaskPool) -> None:
 
 @dataclass(frozen=True)
 class RayPool:
+    """A `TaskPool` of Ray tasks."""
+
     size: int
     preflight: Preflight | None = None  # Checked before each task, on its node.
 
@@ -175,3 +145,38 @@ def _call(preflight: Preflight | None, function: Callable[..., R], *arguments: A
         if preflight:
             preflight.check_late_node()
         return function(*arguments)
+
+
+def _exit_with_supervisor(scratch: Path) -> None:
+    """Block until standard input closes, which means that the supervisor has died, and then kill Ray and exit."""
+    os.read(0, 1)
+    kill_session(os.getpid())
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(1)
+
+
+def main() -> None:
+    channel = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    request, scratch = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_exit_with_supervisor, args=(scratch,), daemon=True).start()
+    outcome: list[Any] = [None, None]  # [error class name, message], or [None, result].
+    try:
+        with explain_os_errors():
+            if isinstance(request, RunRequest):
+                run_job(request.job, request.address, scratch)
+            else:
+                outcome[1] = run_doctor(request, scratch)
+    except BatonError as error:
+        outcome = [next(kind.__name__ for kind in type(error).__mro__ if hasattr(errors, kind.__name__)), str(error)]
+    except Exception as error:
+        traceback.print_exc()
+        summary = str(error).strip().rpartition("\n")[2]
+        outcome = [BatonError.__name__, f"{type(error).__name__}: {summary:.500}"]
+    print(json.dumps(outcome), file=channel, flush=True)
+    # Everything is committed by now. The supervisor ends Ray faster than Ray's own shutdown would.
+    threading.Event().wait()
+
+
+if __name__ == "__main__":
+    main()

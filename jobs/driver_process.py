@@ -53,7 +53,7 @@ _KILL_SECONDS = 10
 @dataclass(frozen=True)
 class RunRequest:
     job: Job
-    address: str | None  # Of a Ray head. With none, Ray is embedded.
+    address: str | None  # A Ray head's address, or None to start an embedded Ray.
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,13 @@ class DoctorRequest:
 
 
 class DriverDied(BatonError):
-    """It ended without reporting an outcome."""
+    """The driver exited without reporting an outcome."""
 
 
 @dataclass(frozen=True)
 class DriverProcess:
+    """The supervisor's handle on the driver's process."""
+
     _process: subprocess.Popen[bytes]
 
     @classmethod
@@ -80,9 +82,9 @@ class DriverProcess:
             raise UsageError("`--address` takes the HOST:PORT of a Ray head, or `auto`. For a URL, use `baton submit`.")
         embedded = {} if request.address else _EMBEDDED_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         # Ray puts sockets in the scratch folder, and their paths may not exceed about 100 bytes.
-        short = None if len(tempfile.gettempdir()) < 20 else "/tmp"
+        temp_root = None if len(tempfile.gettempdir()) < 20 else "/tmp"
         with (
-            tempfile.TemporaryDirectory(prefix="baton-", dir=short, ignore_cleanup_errors=True) as scratch,
+            tempfile.TemporaryDirectory(prefix="baton-", dir=temp_root, ignore_cleanup_errors=True) as scratch,
             (logs / "driver.log").open("ab") as log,
             subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "jobs.driver"],
@@ -104,7 +106,7 @@ class DriverProcess:
                 kill_session(process.pid)
 
     def running(self, wait_seconds: float | None) -> bool:
-        """Whether it is still at work, after waiting up to this long for it to end."""
+        """Whether the driver is still running, after waiting up to `wait_seconds` for it to finish."""
         assert self._process.stdout
         return not select.select([self._process.stdout], [], [], wait_seconds)[0] and self._process.poll() is None
 
@@ -120,7 +122,7 @@ class DriverProcess:
 
 
 def kill_session(session: int) -> None:
-    """Kill all but the caller. The driver leads the session, and Ray's processes may be starting others meanwhile."""
+    """Kill every process of the driver's session but the caller. It loops, as Ray may be starting more meanwhile."""
     deadline = time.monotonic() + _KILL_SECONDS
     while (members := _session_members(session)) and time.monotonic() < deadline:
         for process in members:

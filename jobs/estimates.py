@@ -1,4 +1,4 @@
-"""What each stage of a plan will cost, worked out on paper."""
+"""Estimates of each planned stage's tokens, FLOPs, time and memory, computed without loading a model."""
 
 import math
 import os
@@ -22,41 +22,43 @@ from pipeline.store.inputs import Input, Stored
 
 ZERO_STAGES = (1, 2, 3)
 
-_BYTES_IN_A_TOKEN, _COMPRESSION = 4, 2.5
+_BYTES_PER_TOKEN, _COMPRESSION_RATIO = 4, 2.5
 _PLAIN_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".arrow")
 _CORE_FLOPS = 2e11
-# The libraries, once imported; and CUDA's context with NCCL's buffers.
+# A worker's fixed overhead: the imported libraries on CPU, and the CUDA context with NCCL's buffers on a GPU.
 _PROCESS_BYTES, _CUDA_BYTES = 0.7e9, 2e9
-_BUCKET_VALUES = 10**8
-_CHUNK_LOGITS = {False: 2**21, True: 2**27}
+_BUCKET_NUMEL = 10**8
+_CHUNK_LOGITS = {False: 2**21, True: 2**27}  # Logits in one chunk of the loss, keyed by whether it is on a GPU.
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The hardware that an estimate assumes."""
+
     name: str
     gpu: bool
     workers: int
-    flops: float  # Of all workers together, at the peak.
-    memory: float  # For each.
+    flops: float  # Peak FLOP/s of all workers together.
+    memory: float  # Bytes per worker.
     precision: str
 
     @classmethod
     def of(cls, resources: Resources) -> "Hardware":
-        """This machine's, unless the recipe asks for GPUs."""
-        here = [] if resources.on_gpus is False else _gpus_here()
-        if not here and not resources.on_gpus:
+        """Use this machine's hardware, unless the recipe asks for GPUs that it lacks. The default GPU is an H100."""
+        local_gpus = [] if resources.on_gpus is False else _local_gpus()
+        if not local_gpus and not resources.on_gpus:
             workers, cores = (resources.worker_range or (2, 2))[1], os.cpu_count() or 1
-            memory, precision = psutil.virtual_memory().total / workers, resources.precision or _precision_here()
+            memory, precision = psutil.virtual_memory().total / workers, resources.precision or _cpu_precision()
             return cls("CPU", False, workers, cores * _CORE_FLOPS, memory, precision)
-        name = next(each for each in (resources.gpu, *here, "H100") if each and gpu_named(each))
-        gpu, workers = gpu_named(name) or GPUS["H100"], (resources.worker_range or (1, len(here) or 1))[1]
+        name = next(gpu_name for gpu_name in (resources.gpu, *local_gpus, "H100") if gpu_name and gpu_named(gpu_name))
+        gpu, workers = gpu_named(name) or GPUS["H100"], (resources.worker_range or (1, len(local_gpus) or 1))[1]
         flops = workers * gpu.teraflops * 1e12 / (16 if resources.precision == "fp32" else 1)
         return cls(name, True, workers, flops, gpu.gigabytes * 1e9, resources.precision or "bf16")
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """What cannot be told is None."""
+    """One stage's estimated cost. A field that cannot be estimated is None."""
 
     tokens: int | None = None
     parameters: int | None = None
@@ -65,56 +67,57 @@ class Estimate:
     hardware: str | None = None
     workers: int | None = None
     zero: int | None = None
-    memory_bytes: dict[int, int] | None = None  # For each worker, by ZeRO stage.
+    memory_bytes: dict[int, int] | None = None  # Peak per worker, by ZeRO stage.
     checkpoint_bytes: int | None = None
     warnings: list[str] = field(default_factory=list)
 
 
 def estimates(plan: Plan) -> dict[str, Estimate]:
-    shapes = {name: _shape_of(each) for name, each in plan.outside.items()}
-    found = {}
+    """Estimate every stage of the plan, by stage name."""
+    shapes = {name: _shape_of(source) for name, source in plan.outside.items()}
+    by_stage = {}
     for planned in plan.stages:
-        stage, known = (
-            planned.stage,
-            None if planned.unreached else _tokens_in(files_of(planned.stage.config.sources())),
-        )
+        stage = planned.stage
+        file_tokens = None if planned.unreached else _tokens_in(files_of(stage.config.sources()))
         inputs = {role: shapes.get(source, Shape()) for role, source in stage.inputs.items()}
         shape = stage.config.shape(inputs)
         if not isinstance(stage.config, TrainingConfig):
-            capped = min(filter(None, (known, shape.tokens)), default=None)
+            capped = min(filter(None, (file_tokens, shape.tokens)), default=None)
             shape = _shape_of(Stored("", planned.artifact)) if planned.artifact else replace(shape, tokens=capped)
-            found[stage.name] = Estimate(tokens=shape.tokens)
-        elif size := shape.dimensions:
-            data = known or inputs.get("corpus", Shape()).tokens
-            found[stage.name] = _training(planned, size, stage.config.workload(size.context, data))
+            by_stage[stage.name] = Estimate(tokens=shape.tokens)
+        elif dimensions := shape.dimensions:
+            data_tokens = file_tokens or inputs.get("corpus", Shape()).tokens
+            by_stage[stage.name] = _estimate_training(
+                planned, dimensions, stage.config.workload(dimensions.context, data_tokens)
+            )
         else:
             details = planned.artifact.manifest.details if planned.artifact else {}
-            found[stage.name] = Estimate(parameters=details.get("parameters"))
+            by_stage[stage.name] = Estimate(parameters=details.get("parameters"))
         shapes[stage.name] = shape
-    return found
+    return by_stage
 
 
-def _training(planned: Planned, size: Dimensions, work: Workload) -> Estimate:
-    settings, resources = planned.stage.config, planned.stage.resources
-    assert isinstance(settings, TrainingConfig)
-    on = Hardware.of(resources)
-    gpu_bytes = on.memory if on.gpu else None
-    shape, adapted = (size.parameters, size.layers, size.width, work.row_tokens), settings.adapter is not None
+def _estimate_training(planned: Planned, dims: Dimensions, workload: Workload) -> Estimate:
+    config, resources = planned.stage.config, planned.stage.resources
+    assert isinstance(config, TrainingConfig)
+    hardware = Hardware.of(resources)
+    gpu_bytes = hardware.memory if hardware.gpu else None
+    shape, adapted = (dims.parameters, dims.layers, dims.width, workload.row_tokens), config.adapter is not None
     footprint = MemoryFootprint(
-        *shape, on.workers, on.precision, resources, gpu_bytes, adapted, work.trained, work.frozen
+        *shape, hardware.workers, hardware.precision, resources, gpu_bytes, adapted, workload.trained, workload.frozen
     )
-    saved = int(footprint.trained) * work.trained * (12 if settings.optimizer == "adamw" else 8)
-    if adapted:  # The merged model.
-        saved += 4 * size.parameters
-    elif settings.optimizer == "muon":  # AdamW keeps the embeddings.
-        saved += 4 * size.vocab_size * size.width * work.trained
-    memory = {zero: int(_peak(footprint, size, work, zero, saved)) for zero in ZERO_STAGES}
-    flops = work.tokens and work.tokens * work.passes * forward_flops(
-        size.parameters, size.layers, size.width, work.length
+    checkpoint_bytes = int(footprint.trained) * workload.trained * (12 if config.optimizer == "adamw" else 8)
+    if adapted:  # The checkpoint also holds the merged model.
+        checkpoint_bytes += 4 * dims.parameters
+    elif config.optimizer == "muon":  # The embeddings use AdamW, which has a second moment.
+        checkpoint_bytes += 4 * dims.vocab_size * dims.width * workload.trained
+    memory = {zero: int(_peak_memory(footprint, dims, workload, zero, checkpoint_bytes)) for zero in ZERO_STAGES}
+    flops = workload.tokens and workload.tokens * workload.passes * forward_flops(
+        dims.parameters, dims.layers, dims.width, workload.length
     )
     warnings = []
-    if (needed := memory[footprint.zero]) > on.memory:
-        fitting = [zero for zero in ZERO_STAGES if memory[zero] <= on.memory]
+    if (needed := memory[footprint.zero]) > hardware.memory:
+        fitting = [zero for zero in ZERO_STAGES if memory[zero] <= hardware.memory]
         advice = (
             f"It would under `resources.zero: {fitting[0]}`."
             if fitting
@@ -122,50 +125,69 @@ def _training(planned: Planned, size: Dimensions, work: Workload) -> Estimate:
         )
         warnings.append(
             f"It won't fit: each worker needs about {needed / 1e9:.3g} GB under ZeRO {footprint.zero}, "
-            f"and has {on.memory / 1e9:.3g} GB ({on.name}). {advice}"
+            f"and has {hardware.memory / 1e9:.3g} GB ({hardware.name}). {advice}"
         )
-    seconds = flops and flops / (on.flops * work.utilisation)
+    seconds = flops and flops / (hardware.flops * workload.utilisation)
     return Estimate(
-        work.tokens, size.parameters, flops, seconds, on.name, on.workers, footprint.zero, memory, saved, warnings
+        workload.tokens,
+        dims.parameters,
+        flops,
+        seconds,
+        hardware.name,
+        hardware.workers,
+        footprint.zero,
+        memory,
+        checkpoint_bytes,
+        warnings,
     )
 
 
-def _peak(footprint: MemoryFootprint, size: Dimensions, work: Workload, zero: int, saved: int) -> float:
-    value, on_gpu = footprint.value_bytes, bool(footprint.gpu_bytes)
-    # Under ZeRO 3, a model that samples does so from a whole copy.
-    whole = (zero == 3 and work.sampled > 0) * size.parameters * value
-    buckets = work.trained * min(size.parameters, _BUCKET_VALUES) * value * (2 if on_gpu else 1)
-    lasting = (_CUDA_BYTES if on_gpu else _PROCESS_BYTES) + footprint.state(zero) + whole + buckets
+def _peak_memory(
+    footprint: MemoryFootprint, dims: Dimensions, workload: Workload, zero: int, checkpoint_bytes: int
+) -> float:
+    """Estimate one worker's peak memory in bytes: what stays resident, plus the largest transient allocation."""
+    value_bytes, on_gpu = footprint.value_bytes, bool(footprint.gpu_bytes)
+    # Under ZeRO 3, generation runs on an unsharded replica.
+    replica = dims.parameters * value_bytes if zero == 3 and workload.sampled > 0 else 0
+    buckets = workload.trained * min(dims.parameters, _BUCKET_NUMEL) * value_bytes * (2 if on_gpu else 1)
+    resident = (_CUDA_BYTES if on_gpu else _PROCESS_BYTES) + footprint.state(zero) + replica + buckets
 
-    rows = min(footprint.micro_batch(zero), math.ceil(work.rows / footprint.workers))
-    logits = min(rows * work.row_tokens * size.vocab_size, max(_CHUNK_LOGITS[on_gpu], 256 * size.vocab_size))
-    a_pass = rows * footprint.row + 2 * value * logits + 8 * size.vocab_size * size.width
-    cached = math.ceil(work.sampled / footprint.workers) * work.length * size.layers * 2 * size.kv_width
-    # On CPU the cache is in fp32, and a checkpoint's copy of the state is in the same memory as all else.
-    passing = [a_pass, cached * value] if on_gpu else [a_pass, cached * 4, 2 * saved / footprint.workers]
-    return lasting + max(passing)
+    rows = min(footprint.micro_batch(zero), math.ceil(workload.rows / footprint.workers))
+    logits = min(rows * workload.row_tokens * dims.vocab_size, max(_CHUNK_LOGITS[on_gpu], 256 * dims.vocab_size))
+    micro_batch = rows * footprint.row + 2 * value_bytes * logits + 8 * dims.vocab_size * dims.width
+    kv_cache_numel = math.ceil(workload.sampled / footprint.workers) * workload.length * dims.layers * 2 * dims.kv_width
+    # On CPU the KV cache is in fp32, and a checkpoint's host copy of the state counts against the same memory.
+    transient = (
+        [micro_batch, kv_cache_numel * value_bytes]
+        if on_gpu
+        else [micro_batch, kv_cache_numel * 4, 2 * checkpoint_bytes / footprint.workers]
+    )
+    return resident + max(transient)
 
 
 def _tokens_in(files: list[DataFile]) -> int | None:
-    text = sum(file.size * (1 if file.name.lower().endswith(_PLAIN_SUFFIXES) else _COMPRESSION) for file in files)
-    return int(text / _BYTES_IN_A_TOKEN) or None
+    """Estimate the number of tokens from the files' sizes."""
+    text_bytes = sum(
+        file.size * (1 if file.name.lower().endswith(_PLAIN_SUFFIXES) else _COMPRESSION_RATIO) for file in files
+    )
+    return int(text_bytes / _BYTES_PER_TOKEN) or None
 
 
-def _shape_of(given: Input) -> Shape:
-    if isinstance(given, Stored) and (manifest := given.snapshot.manifest).product == "tokens":
+def _shape_of(source: Input) -> Shape:
+    if isinstance(source, Stored) and (manifest := source.snapshot.manifest).product == "tokens":
         return Shape(manifest.details["vocab_size"], tokens=int(manifest.metrics["tokens"]))
     with suppress(UsageError):  # It may be a tokenizer alone, or a function.
-        config = config_in(given.folder(weights=False))
+        config = config_in(source.folder(weights=False))
         return Shape(config.get("vocab_size"), dimensions=Dimensions.of(config), config=config)
     return Shape()
 
 
-def _gpus_here() -> list[str]:
+def _local_gpus() -> list[str]:
     cards = Path("/proc/driver/nvidia/gpus").glob("*/information")
     return [card.read_text().partition("\n")[0].removeprefix("Model:").strip() for card in cards]
 
 
-def _precision_here() -> str:
+def _cpu_precision() -> str:
     with suppress(OSError):
         return "bf16" if "_bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
     return "fp32"

@@ -30,32 +30,33 @@ if TYPE_CHECKING:
 
 
 def evaluate_model(
-    name: str, asked: dict[str, Any], store: Store, precision: str | None, say: Callable[[str], None]
+    name: str, block: dict[str, Any], store: Store, precision: str | None, say: Callable[[str], None]
 ) -> Metrics:
-    """`asked` is an `evaluate` block."""
+    """Run the evaluations in `block`, a recipe's `evaluate` block, reusing any results that the store has."""
     problems = Problems("Cannot evaluate")
-    wanted = problems.validate(Evaluate, asked, "")
+    config = problems.validate(Evaluate, block, "")
     problems.raise_any()
-    assert wanted
+    assert config
     model = find_input(name, store)
-    evaluations, sources = _plan(model, wanted, store)
+    evaluations, sources = _plan(model, config, store)
     digest = model.input_ref(store).digest
-    # The store has what the automatic precision gave.
-    places = [None if precision else evaluation_path(each, store, digest, sources) for each in evaluations]
-    results = [stored_result(place) if place else None for place in places]
-    for evaluation in (each for each, result in zip(evaluations, results, strict=True) if not result):
-        check_evaluation(evaluation)
+    # Stored results are for the automatic precision, so an explicit one bypasses the cache.
+    paths = [None if precision else evaluation_path(evaluation, store, digest, sources) for evaluation in evaluations]
+    results = [stored_result(path) if path else None for path in paths]
+    for evaluation, result in zip(evaluations, results, strict=True):
+        if not result:
+            check_evaluation(evaluation)
 
     metrics, eval_model = Metrics(), None
-    for evaluation, place, result in zip(evaluations, places, results, strict=True):
+    for evaluation, path, result in zip(evaluations, paths, results, strict=True):
         if not result:
             from pipeline.evaluation.evaluate import evaluate
 
             say(f"{evaluation.name}: measuring")
             result = evaluate(evaluation, eval_model := eval_model or _load(model, precision), sources)
             with suppress(OSError):  # The store may be read-only.
-                if place:
-                    result.replace(place)
+                if path:
+                    result.replace(path)
         if result.account["read"]:
             say(f"{evaluation.name}: {DataStats.from_json(result.account)}")
         metrics |= result.metrics
@@ -72,31 +73,32 @@ def _load(source: Input, precision: str | None) -> "EvalModel":
     return EvalModel(spec_of(source), ProcessGroup(device=device), inference_dtype(device, precision))
 
 
-def _plan(model: Input, wanted: Evaluate, store: Store) -> tuple[list[Evaluation], dict[str, Input]]:
-    if not (names := [name for name in EVALUATIONS if getattr(wanted, name)]):
+def _plan(model: Input, config: Evaluate, store: Store) -> tuple[list[Evaluation], dict[str, Input]]:
+    """Return the evaluations to run, and the other models and data that they use, by role."""
+    if not (names := [name for name in EVALUATIONS if getattr(config, name)]):
         raise UsageError("Say what to measure, as with `--text FILE`. `baton eval --help` lists the choices.")
-    check_harness(wanted)
+    check_harness(config)
     for name in names:
         InputSpec(None, EVALUATIONS[name].fits).check(model.name, model.product(), f"`{name}`")
     by_role = _from_lineage(model, store)
     for role in NAMED_ROLES:
-        if named := getattr(wanted, role):
-            if not wanted.prompts:
-                raise UsageError(f"`--{role}` bears on replies, so it needs `--prompts`.")
+        if named := getattr(config, role):
+            if not config.prompts:
+                raise UsageError(f"`--{role}` applies to completions, so it needs `--prompts`.")
             by_role[role] = find_input(named, store)
             ROLES[role].check(named, by_role[role].product(), f"`--{role}`")
-    if wanted.versus and "judge" not in by_role:
-        raise UsageError("`--versus` needs a `--judge`, to say which reply wins.")
-    return evaluations_for(model.product(), wanted, {role: role for role in by_role}), by_role
+    if config.versus and "judge" not in by_role:
+        raise UsageError("`--versus` needs a `--judge`, to say which completion wins.")
+    return evaluations_for(model.product(), config, {role: role for role in by_role}), by_role
 
 
 def _from_lineage(model: Input, store: Store) -> dict[str, Input]:
-    """What a recipe would take for the judge, the reference and the corpus, as far as the store still has it."""
+    """Find the default judge, reference and corpus in the model's lineage, as far as the store still has them."""
     if not isinstance(model, Stored):
         return {}
-    made = made_from(model, store)
+    parents = made_from(model, store)
     stand_ins = kind.config.stand_ins if (kind := KINDS.get(model.snapshot.manifest.origin.kind)) else {}
-    found: dict[str, Input] = {role: made[own] for role, own in stand_ins.items() if own in made}
-    while "corpus" not in made and "from" in made:
-        made = made_from(made["from"], store)
-    return found | ({"corpus": made["corpus"]} if "corpus" in made else {})
+    found: dict[str, Input] = {role: parents[own_role] for role, own_role in stand_ins.items() if own_role in parents}
+    while "corpus" not in parents and "from" in parents:
+        parents = made_from(parents["from"], store)
+    return found | ({"corpus": parents["corpus"]} if "corpus" in parents else {})

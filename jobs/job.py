@@ -18,8 +18,10 @@ from pipeline.training.context import StageRun
 
 @dataclass(frozen=True)
 class Job:
+    """A run in progress. It is pickled to the driver and the workers, and keeps all its state in the store."""
+
     recipe: Recipe
-    outside: dict[str, Input]  # The inputs that the recipe does not make itself, by its names for them.
+    outside: dict[str, Input]  # External inputs, which the recipe does not make, keyed by their names in it.
     store: Store
     run: Run
     tag: str | None = None
@@ -28,7 +30,7 @@ class Job:
         return [stage for stage in self.recipe.stages.values() if not self.run.stage(stage.name).finished]
 
     def start_stage(self, stage: StageSpec) -> StageRun:
-        """The fingerprint is taken now, as the data may have changed while earlier stages ran."""
+        """Resolve the stage's inputs and mark it running. It is fingerprinted here, as data may change during a run."""
         if self.run.stop_requested():
             raise Stopped("Stopped.")
         sources = self._sources(stage)
@@ -101,12 +103,13 @@ class Job:
 def start_job(
     plan: Plan, store: Store, until: str | None = None, tag: str | None = None, submission: str | None = None
 ) -> Job:
-    stored = {source: each for source, each in plan.outside.items() if isinstance(each, Stored)}
+    """Record a new run of the plan in the store."""
+    stored = {name: source for name, source in plan.outside.items() if isinstance(source, Stored)}
     header = RunHeader(
         recipe=plan.recipe.document,
         stages=list(plan.recipe.stages),
-        outside=[each.input_ref(store) for each in stored.values()],
-        versions={source: each.name for source, each in stored.items()},
+        outside=[source.input_ref(store) for source in stored.values()],
+        versions={name: source.name for name, source in stored.items()},
         until=until,
         tag=tag,
         job=submission,

@@ -1,4 +1,4 @@
-"""How many workers a stage gets, and what each asks of Ray."""
+"""How many workers a stage gets, and which Ray resources each of them requests."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from pipeline.config.resources import Resources
 from pipeline.config.values import seconds_in
 from pipeline.core.errors import UsageError
 
-_MAX_CPUS_FOR_A_GPU = 8
+_MAX_CPUS_PER_GPU = 8
 
-Bundle = dict[str, float]
+Bundle = dict[str, float]  # One worker's resources, as in a Ray placement group.
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,13 @@ class Node:
 
 @dataclass(frozen=True)
 class Placement:
+    """A worker group: its size, each worker's resources, and the timeout of its collectives in seconds."""
+
     workers: int
     gpu: bool
     cpus: int
     timeout: float
-    missing: int = 0  # How many more workers the stage would take.
+    missing: int = 0  # How many more workers an elastic stage could use.
 
     @property
     def bundle(self) -> Bundle:
@@ -34,33 +36,33 @@ class Placement:
 
 
 class InsufficientCapacity(UsageError):
-    """These nodes have too little room."""
+    """The nodes cannot hold the stage's minimum number of workers, whose bundles are `min_bundles`."""
 
-    def __init__(self, message: str, least: Sequence[Bundle] = ()) -> None:
+    def __init__(self, message: str, min_bundles: Sequence[Bundle] = ()) -> None:
         super().__init__(message)
-        self.least = list(least)
+        self.min_bundles = list(min_bundles)
 
 
 def choose_placement(resources: Resources, nodes: Sequence[Node]) -> Placement:
-    """Stages in a row with equal placements share one set of workers."""
+    """Fit as many workers as the stage allows. Consecutive stages with equal placements share one worker group."""
     gpus = sum(node.gpus for node in nodes)
     gpu = gpus > 0 if resources.on_gpus is None else resources.on_gpus
-    automatic = max(gpus, 1) if gpu else max(1, min(2, sum(node.cpus for node in nodes)))
-    fewest, most = resources.worker_range or (automatic, automatic)
-    least = Placement(fewest, gpu, resources.cpus_per_worker or 1, seconds_in(resources.timeout))
+    default_workers = max(gpus, 1) if gpu else max(1, min(2, sum(node.cpus for node in nodes)))
+    min_workers, max_workers = resources.worker_range or (default_workers, default_workers)
+    smallest = Placement(min_workers, gpu, resources.cpus_per_worker or 1, seconds_in(resources.timeout))
 
-    def room(cpus: int) -> int:
-        return sum(min(node.cpus // cpus, node.gpus if gpu else most) for node in nodes)
+    def capacity(cpus: int) -> int:
+        return sum(min(node.cpus // cpus, node.gpus if gpu else max_workers) for node in nodes)
 
-    if (workers := min(most, room(least.cpus))) < fewest:
-        if gpu and gpus < fewest:
-            lack = f"{fewest} GPUs, and Ray has {gpus}. Lower `resources.workers`"
+    if (workers := min(max_workers, capacity(smallest.cpus))) < min_workers:
+        if gpu and gpus < min_workers:
+            shortfall = f"{min_workers} GPUs, and Ray has {gpus}. Lower `resources.workers`"
         else:
-            lack = (
-                f"{fewest} workers with {least.cpus} CPUs each, and Ray has room for {workers}. "
+            shortfall = (
+                f"{min_workers} workers with {smallest.cpus} CPUs each, and Ray has room for {workers}. "
                 "Lower `resources.workers` or `resources.cpus_per_worker`"
             )
-        raise InsufficientCapacity(f"The stage asks for {lack}.", [least.bundle] * fewest)
-    ample = _MAX_CPUS_FOR_A_GPU if gpu else max(node.cpus for node in nodes)
-    cpus = resources.cpus_per_worker or next(cpus for cpus in range(ample, 0, -1) if room(cpus) >= workers)
-    return Placement(workers, gpu, cpus, least.timeout, most - workers)
+        raise InsufficientCapacity(f"The stage asks for {shortfall}.", [smallest.bundle] * min_workers)
+    max_cpus = _MAX_CPUS_PER_GPU if gpu else max(node.cpus for node in nodes)
+    cpus = resources.cpus_per_worker or next(cpus for cpus in range(max_cpus, 0, -1) if capacity(cpus) >= workers)
+    return Placement(workers, gpu, cpus, smallest.timeout, max_workers - workers)

@@ -1,4 +1,4 @@
-"""What a recipe would run, and why."""
+"""Planning a recipe: which stages would run, which are cached, and why."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -30,12 +30,14 @@ _CORPUS_ROWS, _CORPUS_FILES = 1000, 8
 
 @dataclass(frozen=True)
 class Planned:
+    """One stage of a plan, with its cached artifact if there is one."""
+
     stage: StageSpec
     reason: str
     artifact: Snapshot | None = None
     version: str | None = None
     unevaluated: tuple[Evaluation, ...] = ()
-    unreached: bool = False  # Whether some of its data, or its evaluations', is out of reach.
+    unreached: bool = False  # Whether any of its data, or its evaluations' data, is unreachable.
     obstacle: str | None = None  # What the user must do before it can run.
 
     @property
@@ -45,14 +47,16 @@ class Planned:
 
 @dataclass(frozen=True)
 class Plan:
+    """A recipe with its external inputs resolved, and what would be done for each stage."""
+
     recipe: Recipe
-    outside: dict[str, Input]  # The inputs that the recipe does not make itself, by what it calls them.
+    outside: dict[str, Input]  # External inputs, which the recipe does not make, keyed by their names in it.
     stages: list[Planned]
     warnings: list[str] = field(default_factory=list)
 
 
 def files_for(stage: StageSpec, sources: Mapping[str, Input], store: Store, run: Run | None = None) -> list[DataFile]:
-    """Its data, with what of it is in the store."""
+    """List the stage's data files, including rankings that are in the store."""
     files = files_of(stage.config.sources())
     for index in range(len(stage.config.sources())):
         if isinstance(source := sources.get(stage.inputs.get(data_role(index), "")), Stored):
@@ -61,11 +65,13 @@ def files_for(stage: StageSpec, sources: Mapping[str, Input], store: Store, run:
 
 
 def origin_of(stage: StageSpec, seed: int, files: list[DataFile], sources: Mapping[str, Input], store: Store) -> Origin:
-    """`sources` has all that the stage uses, by what the recipe calls it."""
+    """Collect all that the stage's fingerprint depends on. `sources` holds its inputs, by their names in the recipe."""
     settings = stage.config.decisive() | ({"weights": weights} if (weights := stage.weights()) else {})
-    if stage.best:  # Then an evaluation picks the output.
+    if stage.best:  # An evaluation then picks the checkpoint that becomes the artifact.
         deciding = [
-            evaluation_key(each, store, sources) for each in stage.evaluations if stage.best.metric in each.metrics
+            evaluation_key(evaluation, store, sources)
+            for evaluation in stage.evaluations
+            if stage.best.metric in evaluation.metrics
         ]
         settings["best_by"] = {"every": stage.every, "evaluation": deciding}
     if code := stage.config.code:
@@ -87,30 +93,30 @@ def make_plan(
     versions: Mapping[str, str] | None = None,
     lenient: bool = False,
 ) -> Plan:
-    """Also reads the data of all that would run, so that no bad file is found only after hours of training.
+    """Plan the recipe, and validate the data of all that would run, so that a bad file fails before any training.
 
-    `versions` says which artifacts to take for names that may have moved on. A `lenient` plan is only to be looked
-    at, and does without remote data that is out of reach.
+    `versions` pins the artifacts to use for names that may have newer versions by now. A `lenient` plan is for display
+    only, and tolerates remote data that is unreachable.
     """
-    problems, unreached = Problems(f"{recipe.name} cannot run"), dict[str, str]()
+    problems, unreachable = Problems(f"{recipe.name} cannot run"), dict[str, str]()
 
-    def reached(source: Source) -> Source:
+    def pinned(source: Source) -> Source:
         try:
-            return source if source.source in unreached else pin_source(source, store.root, refresh)
+            return source if source.source in unreachable else pin_source(source, store.root, refresh)
         except UsageError as error:
             if isinstance(error, Outage) and not lenient:
                 raise
-            unreached[source.source] = str(error)
+            unreachable[source.source] = str(error)
             return source
 
-    recipe = recipe.with_sources(reached)
-    for reason in () if lenient else unreached.values():
+    recipe = recipe.with_sources(pinned)
+    for reason in () if lenient else unreachable.values():
         problems.add("data", reason)
-    outside = _find_outside(recipe, store, refresh, versions or {}, problems)
+    outside = _find_external_inputs(recipe, store, refresh, versions or {}, problems)
     problems.raise_any()
     ready, stages = dict(outside), []
     for stage in recipe.stages.values():
-        if any(source.source in unreached for source in stage.data()):
+        if any(source.source in unreachable for source in stage.data()):
             stages.append(Planned(stage, "its data is out of reach", unreached=True))
             continue
         planned = _plan_stage(stage, recipe, store, ready)
@@ -121,28 +127,28 @@ def make_plan(
             with problems.at(f"stages.{stage.name}.data"):
                 _check_data(files_of(stage.config.sources()), stage.config.layout, stage.config.max_bad_rows)
     pending = [planned.stage for planned in stages if planned.action != "skip" and not planned.unreached]
-    evaluations = [each for stage in pending for each in stage.evaluations]
+    evaluations = [evaluation for stage in pending for evaluation in stage.evaluations]
     for index, evaluation in enumerate(evaluations):
         if evaluation not in evaluations[:index]:
             with problems.at(f"evaluate.{evaluation.name}"):
                 check_evaluation(evaluation)
     problems.raise_any()
-    return Plan(recipe, outside, stages, [f"A run would be refused: {reason:.200}." for reason in unreached.values()])
+    return Plan(recipe, outside, stages, [f"A run would be refused: {reason:.200}." for reason in unreachable.values()])
 
 
-def _find_outside(
+def _find_external_inputs(
     recipe: Recipe, store: Store, refresh: bool, versions: Mapping[str, str], problems: Problems
 ) -> dict[str, Input]:
     outside: dict[str, Input] = {}
     for stage in recipe.stages.values():
-        for key, source, need in stage.uses():
+        for key, source, spec in stage.uses():
             if source in recipe.stages:
                 continue
             with problems.at(f"stages.{stage.name}.{key}"):
                 name = versions.get(source, source)
                 found = outside[source] = outside.get(source) or find_input(name, store, pin=True, refresh=refresh)
-                if need.accepts:
-                    need.check(source, found.product())
+                if spec.accepts:
+                    spec.check(source, found.product())
                     if found.product() == "reward" and not isinstance(found, Function):
                         check_labels(found.folder(weights=False))
     return outside
@@ -162,7 +168,7 @@ def _plan_stage(stage: StageSpec, recipe: Recipe, store: Store, ready: Mapping[s
         version = str(series.reference(number)) if number else None
         raise_if_damaged(version or f"The stored {stage.name}", artifact.faults(checksums=False))
         missing = missing_evaluations(stage, artifact, store, ready)
-        reason = f"needs {', '.join(each.name for each in missing)}" if missing else "in the store"
+        reason = f"needs {', '.join(evaluation.name for evaluation in missing)}" if missing else "in the store"
         return Planned(stage, reason, artifact, version, tuple(missing))
     if steps := work.checkpoint_steps():
         return Planned(stage, f"resumes from step {steps[-1]}")
@@ -173,6 +179,7 @@ def _plan_stage(stage: StageSpec, recipe: Recipe, store: Store, ready: Mapping[s
 
 
 def check_evaluation(evaluation: Evaluation) -> None:
+    """Raise if the evaluation's data is invalid, or one of its benchmarks is unknown."""
     _check_data(files_of(evaluation.data), evaluation.task.layout, MAX_BAD_ROWS)
     if evaluation.benchmarks:
         from pipeline.evaluation.harness import task_index  # lm-evaluation-harness is an extra.
@@ -181,10 +188,10 @@ def check_evaluation(evaluation: Evaluation) -> None:
 
 
 def _check_data(files: list[DataFile], layout: Layout, max_bad_rows: float) -> None:
-    """Source by source, so that a large one does not hide that a small one is being misread."""
-    for some in by_source(files):
+    """Validate each source separately, so that a large one does not hide that a small one is being misread."""
+    for source_files in by_source(files):
         stats = DataStats()
-        for file in some[:: len(some) // _CORPUS_FILES + 1] if layout == "text" else some:
+        for file in source_files[:: len(source_files) // _CORPUS_FILES + 1] if layout == "text" else source_files:
             for outcome in islice(read_outcomes(file, layout), _CORPUS_ROWS if layout == "text" else None):
                 stats.count(outcome)
         stats.check(max_bad_rows)

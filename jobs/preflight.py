@@ -24,14 +24,16 @@ from pipeline.data.sources import list_files
 from pipeline.store.inputs import Folder, Function, Input
 
 _PACKAGES = ("jobs", "pipeline", "stages")  # The code that workers run.
-_HOSTS_NAMED = 3
-_ANSWER_SECONDS = 300
+_MAX_HOSTS_SHOWN = 3
+_TIMEOUT_SECONDS = 300
 
-_passed: set[str] = set()
+_passed: set[str] = set()  # The markers of the runs whose checks this process has passed.
 
 
 @dataclass(frozen=True)
 class Preflight:
+    """What the driver expects every node to see."""
+
     marker: AnyPath  # A file that has only just been written to the store.
     files: list[DataFile]
     inputs: list[Input]
@@ -39,11 +41,13 @@ class Preflight:
 
     @classmethod
     def of(cls, marker: AnyPath, stages: Sequence[StageSpec], outside: Sequence[Input]) -> Self:
-        """A source's first and last files stand for all of it."""
+        """Build the checks for these stages. Only the first and last file of each source are checked."""
         sources = [list_files(source) for stage in stages for source in stage.data()]
         ends = {file.location: file for files in sources for file in (files[0], files[-1])}
         local: list[Input] = [
-            each for each in outside if isinstance(each, Folder | Function) and "://" not in each.name
+            source_input
+            for source_input in outside
+            if isinstance(source_input, Folder | Function) and "://" not in source_input.name
         ]
         return cls(marker, list(ends.values()), local, _software())
 
@@ -52,31 +56,33 @@ class Preflight:
         return cls.of(job.run.root / "run.json", job.unfinished(), list(job.outside.values()))
 
     def check_late_node(self) -> None:
-        """For a node that may have joined since the checks. The data shows its own faults as it is read."""
+        """Check a node that may have joined after preflight. Data is skipped, since reading it reveals any fault."""
         if str(self.marker) not in _passed and (faults := replace(self, files=[], inputs=[]).failures()):
             raise UsageError(f"Preflight failed on {socket.gethostname()}, {faults[0]}.")
         _passed.add(str(self.marker))
 
     def failures(self) -> list[str]:
-        """On the node where this runs."""
-        found, software = [], _software()
+        """Run the checks on this node, and describe each one that fails."""
+        faults, software = [], _software()
         for name in sorted(software.keys() | self.software.keys()):
-            if (here := software.get(name, "missing")) != (there := self.software.get(name, "missing")):
-                found.append(f"{name} is {here}, and on the head it is {there}. Install the same on every node")
+            if (version := software.get(name, "missing")) != (head_version := self.software.get(name, "missing")):
+                faults.append(
+                    f"{name} is {version}, and on the head it is {head_version}. Install the same on every node"
+                )
         try:
             if not self.marker.exists():
-                found.append(
+                faults.append(
                     f"the store is not the head's, as it has no {self.marker}. "
                     "Use a disk that all nodes share, or object storage"
                 )
         except (BatonError, OSError) as error:
-            found.append(f"the store cannot be reached: {error}")
-        paths = [Path(each.file if isinstance(each, Function) else each.name) for each in self.inputs]
-        found += [f"there is no {path}" for path in paths if not path.exists()]
-        return found + list(filter(None, map(_fault_of, self.files)))
+            faults.append(f"the store cannot be reached: {error}")
+        paths = [Path(source.file if isinstance(source, Function) else source.name) for source in self.inputs]
+        faults += [f"there is no {path}" for path in paths if not path.exists()]
+        return faults + list(filter(None, map(_check_file, self.files)))
 
 
-def _fault_of(file: DataFile) -> str | None:
+def _check_file(file: DataFile) -> str | None:
     try:
         with file.open() as stream:
             stream.seek(max(0, file.size - 1))
@@ -88,23 +94,26 @@ def _fault_of(file: DataFile) -> str | None:
 
 
 def _software() -> dict[str, str]:
-    """A head often has torch's CPU build, so what follows a `+` does not count. Baton counts by its code."""
+    """Return the library versions, and a hash of Baton's source in place of its version.
+
+    A suffix such as `+cpu` is ignored, since a head node often has torch's CPU build.
+    """
     versions = {name: version.partition("+")[0] for name, version in environment()["versions"].items()}
     sources = [path for name in _PACKAGES for path in sorted(Path(import_module(name).__path__[0]).rglob("*.py"))]
     return versions | {"baton-lm": hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]}
 
 
 def healthy_nodes(preflight: Preflight) -> list[Node]:
-    """Those that answer. Ray lists a dead node for a while, and this waits that out."""
-    look = ray.remote(num_cpus=0, max_retries=0)(Preflight.failures)
-    asked = {
-        node: look.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)).remote(preflight)
+    """Run preflight on every node, and return those that answer. Ray lists a dead node for a while, so this waits."""
+    check = ray.remote(num_cpus=0, max_retries=0)(Preflight.failures)
+    pending = {
+        node: check.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)).remote(preflight)
         for node in nodes()
     }
     answering, hosts = [], defaultdict(list)
-    for node, answer in asked.items():
+    for node, result in pending.items():
         try:
-            faults = ray.get(answer, timeout=_ANSWER_SECONDS)
+            faults = ray.get(result, timeout=_TIMEOUT_SECONDS)
             answering.append(node)
         except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:
             faults = [f"Baton cannot start there: {str(error).strip().rpartition(chr(10))[2]:.300}"]
@@ -115,11 +124,11 @@ def healthy_nodes(preflight: Preflight) -> list[Node]:
         for fault in faults:
             hosts[fault].append(node.host)
     if hosts:
-        lines = (f"\n  on {_some(where)}: {fault.rstrip('.')}." for fault, where in hosts.items())
+        lines = (f"\n  on {_format_hosts(affected)}: {fault.rstrip('.')}." for fault, affected in hosts.items())
         raise UsageError(f"Preflight failed:{''.join(lines)}")
     return answering
 
 
-def _some(hosts: list[str]) -> str:
-    more = f" and {len(hosts) - _HOSTS_NAMED} more" if len(hosts) > _HOSTS_NAMED else ""
-    return ", ".join(hosts[:_HOSTS_NAMED]) + more
+def _format_hosts(hosts: list[str]) -> str:
+    more = f" and {len(hosts) - _MAX_HOSTS_SHOWN} more" if len(hosts) > _MAX_HOSTS_SHOWN else ""
+    return ", ".join(hosts[:_MAX_HOSTS_SHOWN]) + more

@@ -15,7 +15,7 @@ _REQUEST_SECONDS = 30
 
 
 def available_cpus() -> int:
-    """Within the container's limits, if there are any."""
+    """The number of CPUs, within the container's limits if there are any."""
     return max(1, get_num_cpus())
 
 
@@ -38,9 +38,14 @@ def session_folder() -> str:
 
 
 def skip_unused_callbacks(trainer: Any) -> None:
-    """Two of Ray Train's each start an actor, at seconds apiece. Baton uses no Ray Data, and ends its own jobs."""
+    """Drop two of Ray Train's callbacks, which each take seconds to start an actor.
+
+    Baton needs neither: it uses no Ray Data, and ends its own jobs.
+    """
     create, unused = trainer._create_default_callbacks, ("DatasetsCallback", "PlacementGroupCleanerCallback")
-    trainer._create_default_callbacks = lambda: [each for each in create() if type(each).__name__ not in unused]
+    trainer._create_default_callbacks = lambda: [
+        callback for callback in create() if type(callback).__name__ not in unused
+    ]
 
 
 def has_autoscaler() -> bool:
@@ -48,7 +53,7 @@ def has_autoscaler() -> bool:
 
 
 def autoscaler_can_place(group: Any, seconds: int) -> bool:
-    """The autoscaler does not publish its limits, but it says which pending placement groups are infeasible."""
+    """Whether the autoscaler can fit the placement group. It publishes no limits, only which groups are infeasible."""
     pending_since = None
     for _ in range(seconds):
         if group.wait(1):
@@ -72,7 +77,7 @@ def _among(group: Any, requests: Sequence[Any]) -> bool:
 
 class JobServerClient(JobSubmissionClient):
     def _do_request(self, *arguments: Any, **options: Any) -> Any:
-        """With a timeout, as a head that has lost its machine closes no connection."""
+        """Add a timeout, since a head whose machine is lost never closes the connection."""
         return super()._do_request(*arguments, **{"timeout": 2 * _REQUEST_SECONDS} | options)
 
     def check_access(self) -> None:

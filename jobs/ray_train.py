@@ -41,10 +41,10 @@ def run_with_restarts(job: Job, preflight: bool) -> None:
     Ray's own limit on failures never resets, and it retries errors that are sure to come again. So retry here.
     """
     failures, last_saved = 0, None
-    while left := list(takewhile(lambda stage: stage.on_workers, job.unfinished())):
+    while remaining := list(takewhile(lambda stage: stage.on_workers, job.unfinished())):
         if job.run.stop_requested():
             raise Stopped("Stopped.")
-        first = left[0]
+        first = remaining[0]
         placement = _wait_for_placement(job, first, preflight)
         if placement.missing:
             job.run.notify(
@@ -53,7 +53,7 @@ def run_with_restarts(job: Job, preflight: bool) -> None:
         try:
             with cluster.scaling_up(job.run, first, placement):
                 name = f"{first.name}-{uuid.uuid4().hex[:8]}"
-                run_on_workers(job, [first, *_with_same_placement(left[1:], placement)], placement, name)
+                run_on_workers(job, [first, *_with_same_placement(remaining[1:], placement)], placement, name)
         except ray.train.TrainingFailedError as error:
             causes = causes_of(error)
             if "StartupTimeout" in type(causes[0]).__name__:  # Other jobs hold the resources, or a node has just gone.
@@ -62,28 +62,30 @@ def run_with_restarts(job: Job, preflight: bool) -> None:
             if explained := next((cause for cause in causes if isinstance(cause, BatonError)), None):
                 raise explained from None
             print(error, flush=True)
-            stage = next(iter(job.unfinished()), left[-1])
+            stage = next(iter(job.unfinished()), remaining[-1])
             saved = (stage.name, job.run.stage(stage.name).checkpoint_step)
             failures, last_saved = (failures + 1 if saved == last_saved else 1), saved
             _announce_or_give_up(job, stage, causes, failures)
 
 
 def _wait_for_placement(job: Job, stage: StageSpec, preflight: bool) -> Placement:
-    patience = stage.resources.wait_for_nodes or _DEFAULT_WAIT
-    deadline = time.monotonic() + seconds_in(patience)
+    max_wait = stage.resources.wait_for_nodes or _DEFAULT_WAIT
+    deadline = time.monotonic() + seconds_in(max_wait)
     while True:
         try:
             return choose_placement(stage.resources, _checked_nodes(job) if preflight else cluster.nodes())
         except InsufficientCapacity as error:
-            lack = str(error).partition(" Lower")[0]
-            job.run.notify(stage.name, f"{lack} Waiting up to {patience} for nodes.")
-            with cluster.requesting(error.least) as group:
+            shortfall = str(error).partition(" Lower")[0]
+            job.run.notify(stage.name, f"{shortfall} Waiting up to {max_wait} for nodes.")
+            with cluster.requesting(error.min_bundles) as group:
                 granted = False
                 while not granted:
                     if job.run.stop_requested():
                         raise Stopped("Stopped while waiting for nodes.") from None
                     if time.monotonic() > deadline:
-                        raise BatonError(f"{lack} No more came in {patience} (`resources.wait_for_nodes`).") from None
+                        raise BatonError(
+                            f"{shortfall} No more came in {max_wait} (`resources.wait_for_nodes`)."
+                        ) from None
                     granted = group.wait(1)
 
 
@@ -122,7 +124,7 @@ class _SharedDevices(Backend):
 
 
 class _OwnProcessGroup(BackendConfig):
-    """Ray's torch backend would listen on every interface, and import torch in the driver and the controller."""
+    """Replaces Ray's torch backend, which listens on every interface and imports torch in the driver and controller."""
 
     @property
     def backend_cls(self) -> type[Backend]:
@@ -142,6 +144,7 @@ def try_all_reduce(placement: Placement, scratch: Path) -> None:
 
 
 def causes_of(error: Exception) -> list[Exception]:
+    """Return the workers' errors behind a Ray Train failure, or else the controller's."""
     return list(getattr(error, "worker_failures", {}).values()) or [getattr(error, "controller_failure", error)]
 
 
@@ -167,7 +170,7 @@ def _fit(
 def _stages_worker(config: dict[str, Any]) -> None:
     # The imports make a million objects that live for good, which the garbage collector would walk again and again.
     gc.disable()
-    _keep_compiled_kernels()
+    _set_inductor_cache()
     pg = _init_process_group(config["placement"])
     from jobs.worker import keep_freed_memory, run_stages
 
@@ -188,9 +191,9 @@ def _all_reduce_worker(config: dict[str, Any]) -> None:
         raise BatonError("The sum over the workers is wrong.")
 
 
-def _keep_compiled_kernels() -> None:
-    """Where a restart does not remove them. torch settles on a folder as it is imported."""
-    with suppress(OSError, RuntimeError):  # There may be no home, or none to write to.
+def _set_inductor_cache() -> None:
+    """Cache compiled kernels where a restart does not remove them. This must run before torch is imported."""
+    with suppress(OSError, RuntimeError):  # The home folder may be missing or read-only.
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton" / "inductor"
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
@@ -215,10 +218,10 @@ def _init_process_group(placement: Placement) -> "ProcessGroup":
     local_rank = device.index if placement.gpu else context.get_local_rank()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(local_rank), DS_ACCELERATOR=device.type)
 
-    # gloo would go by the host's name, which on many systems stands for a loopback address.
+    # gloo would resolve the hostname, which on many systems gives a loopback address.
     host = ray.util.get_node_ip_address()
     for interface, addresses in psutil.net_if_addrs().items():
-        if any(each.address == host for each in addresses):
+        if any(address.address == host for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     store = _rendezvous(host, rank, size)
     timeout = timedelta(seconds=placement.timeout)

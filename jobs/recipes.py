@@ -1,4 +1,4 @@
-"""Planning a recipe: a file, a built-in name, or that of an earlier run."""
+"""Finding and planning a recipe, given as a file, a built-in name, an earlier run or a submitted document."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -31,6 +31,7 @@ def plan_recipe(
 
 
 def plan_again(run: Run, overrides: Sequence[str], until: str | None, store: Store) -> Plan:
+    """Plan an earlier run's recipe, with the same versions of its external inputs."""
     recipe = parse_recipe(run.header().recipe, KINDS, overrides, where=run.name)
     return make_plan(recipe.until(until), store, versions=run.header().versions)
 
@@ -40,6 +41,7 @@ def plan_document(document: dict[str, Any], until: str | None, store: Store) -> 
 
 
 def find_recipe(name: str, overrides: Sequence[str], store: Store, say: Callable[[str], None]) -> Recipe:
+    """Load a recipe file or a built-in recipe. For `demo`, also generate its data."""
     if Path(name).is_file():
         return load_recipe(Path(name), KINDS, overrides)
     if name not in BUILT_IN:

@@ -25,8 +25,8 @@ from pipeline.store.uploads import LISTING, upload_data, upload_folder
 T = TypeVar("T")
 Say = Callable[[str], None]
 
-# How long the job server may be away: where nothing could be done about it, and where the job can start again.
-_OUTAGE_SECONDS, _RETURN_SECONDS = 60, 3600
+# How long to tolerate an unreachable job server: with no retries left, and when the job can be resubmitted.
+_OUTAGE_SECONDS, _RESUBMIT_OUTAGE_SECONDS = 60, 3600
 _POLL_SECONDS = 1
 
 
@@ -46,25 +46,25 @@ class Submission(Record):
             "Use a disk that you and all nodes share, or object storage."
         )
 
-    def file(self, store: Store) -> str:
-        """Under a new job id, which is returned."""
+    def save(self, store: Store) -> str:
+        """Save the submission in the store under a new job id, and return that id."""
         job = f"{(self.recipe or {}).get('name', 'doctor')}-{uuid.uuid4().hex[:8]}"
         self.create(store.root / "submissions" / f"{job}.json")
         return job
 
     def waiting_for_nodes(self) -> Self:
-        """For a cluster that has just come back, whose nodes may still be joining."""
+        """Return a copy that waits for nodes, which may still be joining a cluster that has just restarted."""
         recipe = self.recipe or {}
         resources = {"wait_for_nodes": "30min"} | recipe.get("resources", {})
         return self.model_copy(update={"recipe": recipe | {"resources": resources}})
 
 
 def portable(plan: Plan, store: Store, say: Callable[[str], None]) -> dict[str, Any]:
-    """The recipe, with its local files put into the store. Fingerprints stay the same."""
-    # The head reads the user's own kinds of stage even where they come after `--until`.
+    """Upload the recipe's local files to the store, and return a recipe that points at them. Fingerprints are kept."""
+    # The head imports the user's custom stages even if they come after `--until`.
     kinds = (FUNCTION.fullmatch(block["kind"]) for block in plan.recipe.document["stages"].values())
-    outside = {own[0]: Function(own[1], own[2]) for own in kinds if own} | plan.outside
-    models, sources = {name: _uploaded(each, store) for name, each in outside.items()}, dict[str, str]()
+    outside = {match[0]: Function(match[1], match[2]) for match in kinds if match} | plan.outside
+    models, sources = {name: _upload_input(model, store) for name, model in outside.items()}, dict[str, str]()
 
     def uploaded(block: dict[str, Any]) -> str:
         source = Source.model_validate(block)
@@ -79,7 +79,8 @@ def portable(plan: Plan, store: Store, say: Callable[[str], None]) -> dict[str, 
         if isinstance(value, dict):
             if "source" in value and value.keys() <= Source.model_fields.keys() and isinstance(value["source"], str):
                 return value | {"source": uploaded(value)}
-            return {models.get(key) or key: rewritten(each) for key, each in value.items()}  # A reward is a key.
+            # Keys are rewritten too, since a weighted reward is named by its key.
+            return {models.get(key) or key: rewritten(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(rewritten, value))
         return models.get(value) or value
@@ -87,7 +88,8 @@ def portable(plan: Plan, store: Store, say: Callable[[str], None]) -> dict[str, 
     return rewritten(plan.recipe.document)
 
 
-def _uploaded(model: Input, store: Store) -> str | None:
+def _upload_input(model: Input, store: Store) -> str | None:
+    """Upload a local model folder or Python file and return its new name, or None if it is not local."""
     if isinstance(model, Folder) and not is_remote(model.name):
         return str(upload_folder(model_files(model.folder()), store.root))
     if isinstance(model, Function) and not is_remote(model.file):
@@ -96,20 +98,20 @@ def _uploaded(model: Input, store: Store) -> str | None:
 
 
 def submit_job(submission: Submission, cluster: JobClient, store: Store, command: str = "carry-out") -> str:
-    job = submission.file(store)
+    job = submission.save(store)
     cluster.submit(job, job.rpartition("-")[0], [command, job], store)
     return job
 
 
-def follow_job(cluster: JobClient, job: str, write: Say, patience: float = _OUTAGE_SECONDS) -> JobInfo:
-    """Passes on the job's log. Only the server's word on its state ends this, as a stream may hang or break."""
-    log = _Log(cluster, job, write)
+def follow_job(cluster: JobClient, job: str, write: Say, outage_seconds: float = _OUTAGE_SECONDS) -> JobInfo:
+    """Stream the job's log to `write` until the job ends. Its state is polled, as a log stream may hang or break."""
+    log = _LogFollower(cluster, job, write)
     try:
-        while not (info := _despite_outage(lambda: cluster.job(job), patience)).over:
+        while not (info := _retry_during_outage(lambda: cluster.job(job), outage_seconds)).over:
             log.keep_streaming()
             time.sleep(_POLL_SECONDS)
         with suppress(BatonError):
-            log.take(0, cluster.logs(job))
+            log.write_new(0, cluster.logs(job))
         return info
     finally:
         log.close()
@@ -118,38 +120,41 @@ def follow_job(cluster: JobClient, job: str, write: Say, patience: float = _OUTA
 def submit_and_wait(
     submission: Submission, cluster: JobClient, store: Store, retries: int, say: Say, write: Say
 ) -> JobInfo:
-    """A failure is tried again, unless it was a refusal, a gate or a stop, which would only come again."""
+    """Submit and follow a job, resubmitting it if it fails. A usage error, a failed gate or a stop is not retried."""
     job = submit_job(submission, cluster, store)
-    for left in range(retries, -1, -1):
+    for retries_left in range(retries, -1, -1):
         say(f"Following job {job}. Ctrl-C leaves it running.")
         try:
-            info = follow_job(cluster, job, write, _RETURN_SECONDS if left else _OUTAGE_SECONDS)
+            info = follow_job(cluster, job, write, _RESUBMIT_OUTAGE_SECONDS if retries_left else _OUTAGE_SECONDS)
         except UnknownJob:
             info = JobInfo(job, None, "failed", None, None, None, "The cluster was lost, and the job with it.")
-        if not left or info.state != "failed" or info.exit_status == 2:
+        if not retries_left or info.state != "failed" or info.exit_status == 2:
             break
-        say(f"{info.message or 'The job failed.'} Submitting it again (retry {retries - left + 1} of {retries}).")
-        job = _despite_outage(lambda: submit_job(submission.waiting_for_nodes(), cluster, store), _RETURN_SECONDS)
+        retry = retries - retries_left + 1
+        say(f"{info.message or 'The job failed.'} Submitting it again (retry {retry} of {retries}).")
+        job = _retry_during_outage(
+            lambda: submit_job(submission.waiting_for_nodes(), cluster, store), _RESUBMIT_OUTAGE_SECONDS
+        )
     return info
 
 
-def _despite_outage(ask: Callable[[], T], seconds: float) -> T:
+def _retry_during_outage(request: Callable[[], T], seconds: float) -> T:
     deadline = time.monotonic() + seconds
     while True:
         try:
-            return ask()
+            return request()
         except (Unreachable, StoreUnavailable):
             if time.monotonic() > deadline:
                 raise
             time.sleep(2 * _POLL_SECONDS)
 
 
-class _Log:
-    """Every stream starts from the top, so this remembers how much has been written."""
+class _LogFollower:
+    """Streams a job's log without repeats. Ray starts every stream from the top, so this counts what was written."""
 
     def __init__(self, cluster: JobClient, job: str, write: Say) -> None:
         self._cluster, self._job, self._write = cluster, job, write
-        self._written, self._closed, self._turn = 0, False, threading.Lock()
+        self._written, self._closed, self._lock = 0, False, threading.Lock()
         self._stream = threading.Thread()
 
     def keep_streaming(self) -> None:
@@ -157,19 +162,20 @@ class _Log:
             self._stream = threading.Thread(target=asyncio.run, args=(self._read(),), daemon=True)
             self._stream.start()
 
-    def take(self, start: int, text: str) -> None:
-        with self._turn:
+    def write_new(self, start: int, text: str) -> None:
+        """Write the part of `text` that is new. `start` is its offset in the log."""
+        with self._lock:
             if not self._closed and (new := text[self._written - start :]):
                 self._write(new)
                 self._written += len(new)
 
     def close(self) -> None:
-        with self._turn:
+        with self._lock:
             self._closed = True
 
     async def _read(self) -> None:
         start = 0
-        with suppress(Exception):  # aiohttp's errors, and Ray's.
+        with suppress(Exception):  # Both aiohttp and Ray raise here. `keep_streaming` reconnects.
             async for text in self._cluster.tail(self._job):
-                self.take(start, text)
+                self.write_new(start, text)
                 start += len(text)

@@ -1,4 +1,4 @@
-"""The user's side of a run: starting the driver, following it and taking signals. It imports no torch or Ray."""
+"""The user's side of a run: starting the driver, monitoring it and handling signals. It imports no torch or Ray."""
 
 import signal
 import tempfile
@@ -24,16 +24,18 @@ from pipeline.store.store import check_store
 
 Watcher = Callable[[RunStatus], None]
 
-_BEAT_SECONDS = 5
-# `timeout` and some schedulers signal both a process and its group, which must not count as insisting.
-_ECHO_SECONDS = 1
+_HEARTBEAT_SECONDS = 5
+# `timeout` and some schedulers signal both a process and its group, which must not count as a second signal.
+_DEBOUNCE_SECONDS = 1
 
-_SECONDS = 600
-_LOG_CHARACTERS = 2000
+_DOCTOR_TIMEOUT_SECONDS = 600
+_LOG_TAIL_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a run ended, and the exit status for the command."""
+
     status: RunStatus
     exit_status: int
     failure: BatonError | None
@@ -41,25 +43,25 @@ class Outcome:
 
 @dataclass
 class _Signals:
-    """The first asks the workers to save and stop. A later one does not wait for them."""
+    """Records SIGINT and SIGTERM. The first asks the workers to save and stop, and a second stops them at once."""
 
     first: int | None = None
-    insisted: bool = False
+    forced: bool = False
     _since: float = field(default=0.0)
 
     def _receive(self, number: int, _: object) -> None:
         if self.first is None:
             self.first, self._since = number, time.monotonic()
-        self.insisted = time.monotonic() - self._since > _ECHO_SECONDS
+        self.forced = time.monotonic() - self._since > _DEBOUNCE_SECONDS
 
     @contextmanager
     def caught(self) -> Iterator[None]:
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._receive) for number in numbers}
+        old_handlers = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in old_handlers.items():
                 signal.signal(number, handler)
 
 
@@ -73,6 +75,7 @@ def run_plan(
     address: str | None = None,
     submission: str | None = None,
 ) -> Outcome:
+    """Run the plan to its end, calling `watch` with its status. The driver starts only if a stage has work to do."""
     signals = _Signals()
     with signals.caught():
         job = start_job(plan, store, until, tag, submission)
@@ -82,9 +85,9 @@ def run_plan(
                 for planned in takewhile(lambda planned: planned.action == "skip", plan.stages):
                     assert planned.artifact
                     job.finish_stage(planned.stage, planned.artifact)
-                if left := [planned for planned in plan.stages if planned.action != "skip"]:
-                    if left[0].obstacle:
-                        raise UsageError(left[0].obstacle)
+                if remaining := [planned for planned in plan.stages if planned.action != "skip"]:
+                    if remaining[0].obstacle:
+                        raise UsageError(remaining[0].obstacle)
                     _supervise(job, address, watch, signals)
         except BatonError as error:
             failure = error
@@ -106,20 +109,20 @@ def _state_after(failure: BatonError | None) -> RunState:
 
 def _supervise(job: Job, address: str | None, watch: Watcher, signals: _Signals) -> None:
     with DriverProcess.start(RunRequest(job, address), job.run.logs) as driver:
-        beaten = time.monotonic()
+        last_heartbeat = time.monotonic()
         while driver.running(job.run.poll_seconds):
-            if signals.insisted:
+            if signals.forced:
                 raise Stopped("Stopped at once. The run resumes from its last checkpoint.")
             if signals.first and not job.run.stop_requested():
                 job.run.request_stop()
-            if time.monotonic() - beaten > _BEAT_SECONDS:
+            if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
                 job.run.write_heartbeat()
-                beaten = time.monotonic()
+                last_heartbeat = time.monotonic()
             watch(status := job.run.status(Heartbeat()))
             if all(stage.finished for stage in status.stages.values()):
                 return  # All that is left is for Ray Train to wind down.
             if signals.first and not any(stage.state in ("running", "gated") for stage in status.stages.values()):
-                raise Stopped("Stopped.")  # There is nothing to save, and the workers may be waiting for room.
+                raise Stopped("Stopped.")  # There is nothing to save, and the workers may be waiting for capacity.
         try:
             driver.result()
         except DriverDied:
@@ -129,6 +132,8 @@ def _supervise(job: Job, address: str | None, watch: Watcher, signals: _Signals)
 
 
 class DoctorReport(Record):
+    """What `baton doctor` found on a healthy cluster."""
+
     store: str
     nodes: list[dict[str, Any]]
     versions: dict[str, str]
@@ -136,7 +141,7 @@ class DoctorReport(Record):
 
 
 def diagnose(plan: Plan | None, store: Store, address: str | None) -> DoctorReport:
-    """Raises what is wrong."""
+    """Run the preflight checks and a test all-reduce for `baton doctor`. Raises if any of them fails."""
     stages, outside = (list(plan.recipe.stages.values()), list(plan.outside.values())) if plan else ([], [])
     check_store(store.root)
     create(marker := store.root / f".{uuid.uuid4().hex}.probe", b"")
@@ -145,8 +150,8 @@ def diagnose(plan: Plan | None, store: Store, address: str | None) -> DoctorRepo
             tempfile.TemporaryDirectory() as logs,
             DriverProcess.start(DoctorRequest(marker, stages, outside, address), Path(logs)) as driver,
         ):
-            if driver.running(_SECONDS):
-                log = Path(logs, "driver.log").read_text(errors="replace")[-_LOG_CHARACTERS:]
+            if driver.running(_DOCTOR_TIMEOUT_SECONDS):
+                log = Path(logs, "driver.log").read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]
                 raise BatonError(f"The checks did not end. Other jobs may hold the cluster. Ray's log ends:\n{log}")
             return DoctorReport(store=str(store.root), **driver.result())
     finally:

@@ -60,9 +60,9 @@ def _run_stage(job: Job, stage: StageSpec, pg: ProcessGroup) -> None:
 
 
 def _make_artifact(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
-    for each in run.inputs.values():
-        if isinstance(each, Stored):
-            raise_if_damaged(each.name, verify_checksums(each.snapshot, pg))
+    for source in run.inputs.values():
+        if isinstance(source, Stored):
+            raise_if_damaged(source.name, verify_checksums(source.snapshot, pg))
     config = run.stage.config
     task_class = load_algorithm(config)
     if isinstance(config, TrainingConfig):
@@ -71,7 +71,7 @@ def _make_artifact(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> S
 
 
 def _evaluate(run: StageRun, artifact: Snapshot, pg: ProcessGroup) -> Metrics:
-    """From the committed files, so that what is measured is what the next stage gets."""
+    """Run the missing evaluations on the committed files, so that what is measured is what the next stage gets."""
     if not (missing := pg.broadcast(lambda: missing_evaluations(run.stage, artifact, run.store, run.sources))):
         return {}
     raise_if_damaged(f"The stored {run.stage.name}", verify_checksums(artifact, pg))
@@ -87,15 +87,15 @@ def _evaluate(run: StageRun, artifact: Snapshot, pg: ProcessGroup) -> Metrics:
     return metrics
 
 
-def _set_determinism(wanted: bool) -> None:
-    if wanted != torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(wanted)
-    if wanted:
+def _set_determinism(enabled: bool) -> None:
+    if enabled != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(enabled)
+    if enabled:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 def keep_freed_memory() -> None:
-    """glibc hands every large block back to the kernel, and then faults each page of the next one in again."""
+    """Make glibc's malloc reuse large blocks. By default it unmaps each one, and page-faults the next one in."""
     if sys.platform == "linux":
         with suppress(AttributeError, OSError):
             libc = ctypes.CDLL(None)

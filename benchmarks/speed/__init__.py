@@ -1,1 +1,1 @@
-"""Baton beside its peers. See docs/performance.md."""
+"""Baton's speed compared with its peers', such as transformers and TRL. See docs/performance.md."""

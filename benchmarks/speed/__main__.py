@@ -6,42 +6,45 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.speed.commands import peer
-from benchmarks.speed.contests import CONTESTS, Arena, Contest
+from benchmarks.speed.comparisons import COMPARISONS, Comparison, Fixtures
 
 
-def play(contest: Contest, rounds: int, ceiling: float) -> Iterator[str]:
-    """The first round tries each of the peer's settings, and the others use the best."""
+def compare(comparison: Comparison, rounds: int, peak_flops: float) -> Iterator[str]:
+    """Yield a comparison's table rows. The first round tries each of the peer's settings, and the rest use the best."""
     theirs: list[float] = []
-    ours: dict[str, list[float]] = {variant: [] for variant in contest.ours}
-    candidates, best = contest.candidates, min if contest.less_is_better else max
+    ours: dict[str, list[float]] = {variant: [] for variant in comparison.ours}
+    candidates, best = comparison.candidates, min if comparison.less_is_better else max
     for _ in range(rounds):
-        tried = [(contest.theirs(**settings), settings) for settings in candidates]
-        figure, settings = best(tried, key=lambda each: each[0])
+        tried = [(comparison.theirs(**settings), settings) for settings in candidates]
+        value, settings = best(tried, key=lambda trial: trial[0])
         candidates = [settings]
-        theirs.append(figure)
-        for variant, measure in contest.ours.items():
+        theirs.append(value)
+        for variant, measure in comparison.ours.items():
             ours[variant].append(measure())
-        print(f"  {contest.work}: peer {tried}, Baton {[figures[-1] for figures in ours.values()]}", flush=True)
+        print(f"  {comparison.work}: peer {tried}, Baton {[values[-1] for values in ours.values()]}", flush=True)
 
-    for variant, figures in ours.items():
+    for variant, values in ours.items():
         ratios = [
-            (mine / other) ** (-1 if contest.less_is_better else 1) for mine, other in zip(figures, theirs, strict=True)
+            (mine / other) ** (-1 if comparison.less_is_better else 1)
+            for mine, other in zip(values, theirs, strict=True)
         ]
-        share = f"{median(figures) * contest.flops_per_unit / ceiling:.0%}" if contest.flops_per_unit else ""
+        utilisation = (
+            f"{median(values) * comparison.flops_per_unit / peak_flops:.0%}" if comparison.flops_per_unit else ""
+        )
         cells = [
-            f"{contest.work}, {variant}" if variant else contest.work,
-            contest.rival,
-            *(f"{figure:,.{0 if figure >= 100 else 1}f}" for figure in (median(theirs), median(figures))),
+            f"{comparison.work}, {variant}" if variant else comparison.work,
+            comparison.peer_name,
+            *(f"{value:,.{0 if value >= 100 else 1}f}" for value in (median(theirs), median(values))),
             f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})",
-            f"{contest.target:g}",
-            share,
+            f"{comparison.target:g}",
+            utilisation,
         ]
         yield f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("make bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=CONTESTS, default=list(CONTESTS))
+    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--shared", type=Path, default=Path("../shared"), help="has recipes/reviews.yaml and data/")
     parser.add_argument("--folder", type=Path, default=Path(".bench"), help="keeps the corpora and starting models")
@@ -51,8 +54,12 @@ def main() -> None:
 
     machine = peer("ceiling")
     arguments.folder.mkdir(exist_ok=True)
-    arena = Arena(arguments.shared.resolve(), arguments.folder.resolve(), machine["gpu"])
-    rows = [row for name in arguments.only for row in play(CONTESTS[name](arena), arguments.rounds, machine["flops"])]
+    fixtures = Fixtures(arguments.shared.resolve(), arguments.folder.resolve(), machine["gpu"])
+    rows = [
+        row
+        for name in arguments.only
+        for row in compare(COMPARISONS[name](fixtures), arguments.rounds, machine["flops"])
+    ]
     print(f"\n{machine['hardware']}: a matrix product reaches {machine['flops'] / 1e9:,.0f} GFLOP/s.\n")
     print("| work | peer | peer's | Baton's | times better (range) | target | share of ceiling |")
     print("|---|---|--:|--:|---|--:|--:|", *rows, sep="\n")

@@ -25,7 +25,7 @@ _ENVIRONMENT = {
 
 
 def run(command: Sequence[Any], watch_memory: bool = False, **environment: str) -> tuple[str, dict[str, float]]:
-    """Its output, and what it cost. Memory is the peak of the proportional set size of all its processes together."""
+    """Run a command, and return its output and its cost. `host_bytes` is the peak total PSS of its process tree."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began, peak, largest = time.perf_counter(), 0, 0
         process = psutil.Popen(
@@ -33,9 +33,12 @@ def run(command: Sequence[Any], watch_memory: bool = False, **environment: str) 
         )
         while watch_memory and process.poll() is None:
             with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                held = [each.memory_full_info() for each in family]
-                peak, largest = max(peak, sum(each.pss for each in held)), max(largest, *(each.rss for each in held))
+                tree = [process, *process.children(recursive=True)]
+                usages = [member.memory_full_info() for member in tree]
+                peak, largest = (
+                    max(peak, sum(usage.pss for usage in usages)),
+                    max(largest, *(usage.rss for usage in usages)),
+                )
             time.sleep(0.02)
         status, seconds = process.wait(), time.perf_counter() - began
         output.seek(0)
@@ -46,7 +49,7 @@ def run(command: Sequence[Any], watch_memory: bool = False, **environment: str) 
 
 
 def baton(recipe: dict[str, Any], store: Path, watch_memory: bool = False) -> dict[str, Any]:
-    """Every stage's status, with its metrics and the command's cost laid over it."""
+    """Run a recipe, and return each stage's status merged with its metrics and the command's cost."""
     store.mkdir(parents=True, exist_ok=True)
     (path := store / "recipe.yaml").write_text(json.dumps({"name": "bench", **recipe}))
     output, cost = run([BATON, "run", path, "--store", store, "--json"], watch_memory)
@@ -54,6 +57,7 @@ def baton(recipe: dict[str, Any], store: Path, watch_memory: bool = False) -> di
 
 
 def peer(name: str, watch_memory: bool = False, path: str = "", **arguments: Any) -> dict[str, Any]:
+    """Run one function of `peers.py` in its own process, and return its results merged with the cost."""
     command = [sys.executable, "-m", "benchmarks.speed.peers", name, json.dumps(arguments)]
     output, cost = run(command, watch_memory, **({"PYTHONPATH": path} if path else {}))
     return json.loads(output.splitlines()[-1]) | cost

@@ -1,4 +1,4 @@
-"""The peers' side of each contest, run in a process of its own: `python -m benchmarks.speed.peers NAME JSON`.
+"""The peers' side of each comparison, run in a process of its own: `python -m benchmarks.speed.peers NAME JSON`.
 
 A trainer's rate is taken over the second half of its steps, so that it is not charged for compiling.
 """
@@ -28,7 +28,7 @@ from pipeline.core.devices import has_bf16
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 OUTPUT = tempfile.TemporaryDirectory()
-Figures = dict[str, Any]
+Results = dict[str, Any]
 
 
 class Stopwatch(TrainerCallback):
@@ -46,14 +46,14 @@ class Stopwatch(TrainerCallback):
 
 
 def _arguments(batch_size: int, **more: Any) -> dict[str, Any]:
-    """Nothing that is not training: no checkpoints, no logs, and no activations computed twice."""
+    """Trainer arguments with all overhead off: no checkpoints, no logging and no activation checkpointing."""
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
     hardware = {"use_cpu": DEVICE.type == "cpu", "bf16": has_bf16(DEVICE), "gradient_checkpointing": False}
     return {"output_dir": OUTPUT.name, "per_device_train_batch_size": batch_size, **quiet, **hardware, **more}
 
 
 def _timed(trainer: Any) -> tuple[float, float]:
-    """Steps a second, and seconds in all."""
+    """Train, and return the steps per second and the total seconds."""
     trainer.add_callback(watch := Stopwatch())
     began = time.perf_counter()
     trainer.train()
@@ -61,28 +61,28 @@ def _timed(trainer: Any) -> tuple[float, float]:
 
 
 def _sequences(shards: list[str], length: int, dtype: str) -> torch.Tensor:
-    """Cut as Baton cuts them: `length` + 1 tokens that overlap by one."""
+    """Cut the shards into sequences as Baton does: `length + 1` tokens that overlap by one."""
     arrays = [np.fromfile(path, dtype).astype(np.int64) for path in shards]
-    return torch.cat([torch.from_numpy(each).unfold(0, length + 1, length) for each in arrays if len(each) > length])
+    return torch.cat([torch.from_numpy(ids).unfold(0, length + 1, length) for ids in arrays if len(ids) > length])
 
 
 def pretrain(
     config: dict[str, Any], shards: list[str], held_out: list[str], dtype: str, batch_size: int, **settings: Any
-) -> Figures:
+) -> Results:
     length = config["max_position_embeddings"]
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, use_cache=False))
     rows = [{"input_ids": row[:-1], "labels": row[:-1]} for row in _sequences(shards, length, dtype)]
     trainer = Trainer(model, TrainingArguments(**_arguments(batch_size, **settings)), train_dataset=rows)
     rate, seconds = _timed(trainer)
-    figures = {"tokens_per_second": rate * batch_size * length, "seconds": seconds}
+    results = {"tokens_per_second": rate * batch_size * length, "seconds": seconds}
     if DEVICE.type == "cuda":
-        figures["gpu_bytes"] = torch.cuda.max_memory_allocated()
+        results["gpu_bytes"] = torch.cuda.max_memory_allocated()
     if held_out:
         with torch.no_grad():
             batches = _sequences(held_out, length, dtype).to(DEVICE).split(batch_size)
             losses = [model(input_ids=batch, labels=batch).loss * len(batch) for batch in batches]
-        figures["held_out_loss"] = float(sum(losses)) / sum(map(len, batches))
-    return figures
+        results["held_out_loss"] = float(sum(losses)) / sum(map(len, batches))
+    return results
 
 
 def _turn(role: str, text: str) -> list[dict[str, str]]:
@@ -93,7 +93,7 @@ def _rows(path: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def sft(model: str, data: str, batch_size: int, **settings: Any) -> Figures:
+def sft(model: str, data: str, batch_size: int, **settings: Any) -> Results:
     from trl import SFTConfig, SFTTrainer
 
     rows = [
@@ -107,7 +107,7 @@ def sft(model: str, data: str, batch_size: int, **settings: Any) -> Figures:
     return {"examples_per_second": rate * batch_size}
 
 
-def reward(model: str, data: str, batch_size: int, **settings: Any) -> Figures:
+def reward(model: str, data: str, batch_size: int, **settings: Any) -> Results:
     from trl import RewardConfig, RewardTrainer
 
     rows = [
@@ -115,7 +115,7 @@ def reward(model: str, data: str, batch_size: int, **settings: Any) -> Figures:
             "prompt": _turn("user", row["prompt"]),
             "chosen": _turn("assistant", row["chosen"]),
             "rejected": _turn("assistant", row["rejected"]),
-            "length": max(len(row["chosen"]), len(row["rejected"])),  # For grouping, which it cannot do by itself.
+            "length": max(len(row["chosen"]), len(row["rejected"])),  # TRL cannot group by length without it.
         }
         for row in _rows(data)
     ]
@@ -125,26 +125,30 @@ def reward(model: str, data: str, batch_size: int, **settings: Any) -> Figures:
     return {"examples_per_second": rate * batch_size}
 
 
-def ppo(model: str, scorer: str, data: str, batch_size: int, steps: int, halved: bool, **settings: Any) -> Figures:
+def ppo(
+    model: str, scorer: str, data: str, batch_size: int, steps: int, bf16_weights: bool, **settings: Any
+) -> Results:
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
     tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
     prompts = [_turn("user", row["prompt"]) for row in _rows(data)]
     ids = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, return_dict=True)["input_ids"]
-    dataset, dtype = Dataset.from_dict({"input_ids": ids}), torch.bfloat16 if halved else torch.float32
+    dataset, dtype = Dataset.from_dict({"input_ids": ids}), torch.bfloat16 if bf16_weights else torch.float32
     policy, reference = (AutoModelForCausalLM.from_pretrained(model, dtype=dtype) for _ in range(2))
-    judge, critic = (AutoModelForSequenceClassification.from_pretrained(scorer, dtype=dtype) for _ in range(2))
+    reward_model, critic = (AutoModelForSequenceClassification.from_pretrained(scorer, dtype=dtype) for _ in range(2))
     config = PPOConfig(
         **_arguments(batch_size, **settings),
         total_episodes=steps * batch_size,
         stop_token_id=policy.generation_config.eos_token_id[0],
         num_sample_generations=0,
     )
-    rate, _ = _timed(PPOTrainer(config, tokenizer, policy, reference, judge, dataset, critic, eval_dataset=dataset))
+    rate, _ = _timed(
+        PPOTrainer(config, tokenizer, policy, reference, reward_model, dataset, critic, eval_dataset=dataset)
+    )
     return {"episodes_per_second": rate * batch_size}
 
 
-def tokenize(tokenizer: str, documents: str, copies: int, processes: int | None) -> Figures:
+def tokenize(tokenizer: str, documents: str, copies: int, processes: int | None) -> Results:
     """The text is already in Arrow files when the clock starts."""
     encoder = AutoTokenizer.from_pretrained(tokenizer)
     dataset = load_dataset("json", data_files=[documents] * copies, split="train", cache_dir=OUTPUT.name)
@@ -160,8 +164,8 @@ def tokenize(tokenizer: str, documents: str, copies: int, processes: int | None)
     return {"megabytes_per_second": size / 1e6 / seconds, "ids": digest_of_ids(rows)}
 
 
-def sample(model: str, data: str, batch_size: int, max_new_tokens: int, batches: int, decoder: str) -> Figures:
-    """Both sides, as no command samples a batch and does nothing else. Tokens count up to each reply's end."""
+def sample(model: str, data: str, batch_size: int, max_new_tokens: int, batches: int, decoder: str) -> Results:
+    """Measure either side, since no Baton command only samples a batch. Padding after a completion is not counted."""
     from pipeline.generation.engine import Request, generate
     from pipeline.generation.sampling import SamplingParams
     from pipeline.models.frozen import FrozenModel
@@ -179,15 +183,15 @@ def sample(model: str, data: str, batch_size: int, max_new_tokens: int, batches:
         requests = [
             Request(tuple(ids), (number, row), SamplingParams(), max_new_tokens) for row, ids in enumerate(batch)
         ]
-        replies = generate(model, requests, spec.stop_ids)
-        return sum(len(reply.ids) for reply in replies)
+        completions = generate(model, requests, spec.stop_ids)
+        return sum(len(completion.ids) for completion in completions)
 
     def theirs(batch: list[list[int]], number: int) -> int:
         tokenizer = spec.chat.tokenizer
         inputs = tokenizer.pad({"input_ids": batch}, padding_side="left", return_tensors="pt").to(DEVICE)
         options = {"do_sample": True, "top_k": 0, "max_new_tokens": max_new_tokens, "cache_implementation": decoder}
-        replies = model.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :]
-        return int((replies != tokenizer.pad_token_id).sum())
+        completions = model.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :]
+        return int((completions != tokenizer.pad_token_id).sum())
 
     complete = ours if decoder == "baton" else theirs
     complete(prompts[-batch_size:], -1)
@@ -196,7 +200,7 @@ def sample(model: str, data: str, batch_size: int, max_new_tokens: int, batches:
     return {"tokens_per_second": tokens / (time.perf_counter() - began)}
 
 
-def ceiling() -> Figures:
+def ceiling() -> Results:
     """The best rate of one large matrix product, in the precision that `auto` chooses."""
     size, dtype = 8192 if DEVICE.type == "cuda" else 2048, torch.bfloat16 if has_bf16(DEVICE) else torch.float32
     left, right = torch.randn(2, size, size, dtype=dtype, device=DEVICE)

@@ -30,6 +30,8 @@ class RolloutPrompt:
 
 
 class Actor:
+    """Holds the prompts, policy, reference model and reward of an RL stage, and samples rollouts."""
+
     def __init__(self, context: StageContext[RolloutConfig], padded: bool = False) -> None:
         config = context.config
         self.temperature, self._seed = config.temperature, context.seed
@@ -51,12 +53,12 @@ class Actor:
     def sample(
         self, prompts: Sequence[RolloutPrompt], key: Key, model: LanguageModel | None = None
     ) -> list[Completion]:
-        """A completion of each prompt, by default from the policy."""
+        """Sample one completion for each prompt, by default from the policy."""
         engine, sampling = self.policy.engine, SamplingParams(self.temperature)
         sampler = model or engine.unsharded()
         return engine.pg.map(
             lambda requests: generate(sampler, requests, self.start.stop_ids),
-            [Request(each.ids, (*key, row), sampling, self.max_new_tokens) for row, each in enumerate(prompts)],
+            [Request(prompt.ids, (*key, row), sampling, self.max_new_tokens) for row, prompt in enumerate(prompts)],
             engine.setup.micro_batch * _GENERATION_BATCH_FACTOR,
         )
 
@@ -64,7 +66,7 @@ class Actor:
         return self.start.chat.decode(completion.content_ids)
 
     def before_and_after(self) -> Summary:
-        """The same prompts completed by the reference and by the policy, with the same sampling noise."""
+        """Complete a few prompts with both the reference and the policy, using the same sampling noise."""
         first, key = self.prompts.at(1), (self._seed, "samples")
         prompts = [first[index] for index in permutation(key, len(first))[:_SAMPLES_SHOWN]]
         with self.reference.unsharded() as reference:

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass
 class KLController:
-    """Raises the coefficient while the KL is above its target, and lowers it while below. With none, it is fixed."""
+    """Raises the KL coefficient while the KL is above `target`, and lowers it while below.
+
+    Without a target, the coefficient is fixed.
+    """
 
     coef: float
     target: float | None

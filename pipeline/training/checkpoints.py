@@ -36,7 +36,7 @@ _MAX_FILES_IN_MEMORY = 8
 
 
 class CheckpointTimer:
-    """When the next checkpoint is due."""
+    """Decides when a checkpoint is due: by steps, by time, or by default so that saving stays within `MAX_OVERHEAD`."""
 
     def __init__(self, every: int | str | None, clock: Callable[[], float] = time.monotonic) -> None:
         self._every, self._clock = every, clock
@@ -53,9 +53,9 @@ class CheckpointTimer:
 
 
 class BackgroundThread:
-    """One job at a time.
+    """Runs one function at a time on a daemon thread.
 
-    Not an executor, whose thread would keep a failed worker from exiting while it waits for a dead peer.
+    An executor's thread would keep a failed worker from exiting while it waits for a dead peer.
     """
 
     def __init__(self) -> None:
@@ -86,7 +86,10 @@ class BackgroundThread:
 
 
 def verify_checksums(snapshot: Snapshot, pg: ProcessGroup) -> list[str]:
-    """Its faults, with the ranks sharing the reading. A remote corpus's shards are checked as they are fetched."""
+    """Return the snapshot's faults, with its files sharded over the ranks.
+
+    A remote corpus's checksums are skipped here, since its shards are checked as they are fetched.
+    """
     if snapshot.remote and snapshot.manifest.product == "tokens":
         return pg.broadcast(lambda: snapshot.faults(checksums=False))
     by_rank = pg.all_gather(snapshot.faults(pg.shard(sorted(snapshot.manifest.files))))
@@ -99,7 +102,7 @@ def read_history(checkpoint: Snapshot | None) -> list[Metrics]:
 
 @dataclass(frozen=True)
 class _Staged:
-    """One rank's part of a checkpoint or an artifact. It no longer depends on the learners."""
+    """One rank's part of a checkpoint or an artifact, copied out of the learners so that training can go on."""
 
     slot: str
     manifest: Manifest  # Without its files.
@@ -110,12 +113,14 @@ class _Staged:
 
 
 class Checkpointer:
+    """Saves, finds and prunes one stage's checkpoints, and saves its artifact."""
+
     def __init__(self, run: StageRun, pg: ProcessGroup) -> None:
         assert isinstance(run.stage.config, TrainingConfig)
         self._run, self._config, self._pg = run, run.stage.config, pg
         self._work, self._progress = run.work, run.progress
-        # What this run has in common with any that differs from it in length alone.
-        self._trunk = run.origin.fingerprint(without=self._config.lengths)
+        # Equal for all runs that differ only in length. A manifest stores it as `trunk`.
+        self._trunk_fingerprint = run.origin.fingerprint(without=self._config.lengths)
         self.background = BackgroundThread()
 
     def latest(self, shared_steps: int) -> Snapshot | None:
@@ -132,15 +137,20 @@ class Checkpointer:
                 remove(work.location(checkpoint_slot(step)))
         return None
 
-    def save(self, task: Task, history: Sequence[Metrics], trunk: bool) -> None:
-        """Checkpoint all that the next step depends on. It is written and committed while training goes on."""
+    def save(self, task: Task, history: Sequence[Metrics], shareable: bool) -> None:
+        """Save everything that the next step depends on. It is written and committed in the background.
+
+        A `shareable` checkpoint is one that a longer run may resume from. It is never pruned.
+        """
         self.background.wait()
         updates = {learner.name: learner.engine.optimizer.updates for learner in task.learners}
         details: dict[str, Any] = {"updates": updates, "task": task.state_dict()}
         if best := next((int(step[BEST_STEP]) for step in reversed(history) if BEST_STEP in step), 0):
             details[BEST_STEP] = best
         summary = Summary(history[-1], details)
-        staged = self._stage(checkpoint_slot(len(history)), task, history, summary, self._trunk if trunk else None)
+        staged = self._stage(
+            checkpoint_slot(len(history)), task, history, summary, self._trunk_fingerprint if shareable else None
+        )
 
         def commit() -> None:
             self._commit(staged)
@@ -151,7 +161,7 @@ class Checkpointer:
         self.background.start(commit)
 
     def save_artifact(self, task: Task, history: Sequence[Metrics], summary: Summary) -> Snapshot:
-        """The main learner's weights alone."""
+        """Save the main learner's weights, without optimizer state, as the stage's artifact."""
         self.background.wait()
         return self._commit(self._stage(ARTIFACT, task, history, summary))
 
@@ -176,16 +186,21 @@ class Checkpointer:
         return chosen
 
     def _candidates(self, shared_steps: int) -> list[tuple[WorkDir, int]]:
-        """The latest first, and at equal steps this run's own."""
+        """List the checkpoints to try, latest first. At equal steps this run's own comes first."""
         own = [(self._work, step) for step in self._work.checkpoint_steps()]
-        shared = [(work, step) for work, step in self._trunks() if step <= shared_steps] if shared_steps else []
+        shared = (
+            [(work, step) for work, step in self._shareable_checkpoints() if step <= shared_steps]
+            if shared_steps
+            else []
+        )
         return sorted(own + shared, key=lambda candidate: -candidate[1])
 
-    def _trunks(self) -> Iterator[tuple[WorkDir, int]]:
+    def _shareable_checkpoints(self) -> Iterator[tuple[WorkDir, int]]:
+        """Yield the shareable checkpoints of other runs that differ from this one only in length."""
         for work in self._run.store.works():
             for step in work.checkpoint_steps() if work != self._work else ():
                 checkpoint, _ = _try_open(work, step)
-                if checkpoint and checkpoint.manifest.trunk == self._trunk:
+                if checkpoint and checkpoint.manifest.trunk == self._trunk_fingerprint:
                     yield work, step
 
     def _open_verified(self, work: WorkDir, step: int) -> tuple[Snapshot | None, list[str]]:
@@ -200,11 +215,11 @@ class Checkpointer:
             files, in_memory = [], []
             for learner in task.learners[:1] if slot == ARTIFACT else task.learners:
                 folder = staging.folder / subfolder(learner.name)
-                files += state.weight_files(learner.engine, folder, usable=learner.name == MAIN)
+                files += state.weight_files(learner.engine, folder, loadable=learner.name == MAIN)
                 files += [] if slot == ARTIFACT else state.optimizer_files(learner.engine, folder)
             # Rank 0 has written the config and the tokenizer. Other ranks may already be writing tensors beside them.
-            there = staging.folder.rglob("*") if self._pg.is_main else ()
-            written = [path for path in there if path.is_file() and path.suffix != ".safetensors"]
+            existing = staging.folder.rglob("*") if self._pg.is_main else ()
+            written = [path for path in existing if path.is_file() and path.suffix != ".safetensors"]
             for file in state.assemble(files, self._pg):
                 in_memory.append(file)
                 if len(in_memory) > _MAX_FILES_IN_MEMORY:

@@ -27,7 +27,7 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class StageContext(Generic[C]):
-    """For a stage that runs on the workers. Every rank has one."""
+    """The config, inputs and process group of a stage that runs on the workers. Every rank has one."""
 
     config: C
     seed: int
@@ -36,11 +36,11 @@ class StageContext(Generic[C]):
     resources: Resources
     pg: ProcessGroup
     input_names: Mapping[str, str] = field(default_factory=dict)  # What the recipe calls each input.
-    checkpoint: Snapshot | None = None  # To resume from.
+    checkpoint: Snapshot | None = None  # The checkpoint to resume from.
 
     @property
     def inference_dtype(self) -> torch.dtype:
-        """For evaluating, sampling and ranking. On CPU it is fp32, whatever precision the stage trains in."""
+        """The dtype for evaluating, sampling and ranking. On CPU it is fp32, whatever the training precision."""
         from pipeline.core.devices import inference_dtype
 
         return inference_dtype(self.pg.device, self.resources.precision if self.pg.device.type == "cuda" else None)
@@ -52,7 +52,7 @@ class StageRun:
 
     stage: StageSpec
     origin: Origin
-    sources: Mapping[str, Input]  # All that it and its evaluations use, keyed by the recipe's names for them.
+    sources: Mapping[str, Input]  # The stage's and its evaluations' inputs, keyed by their names in the recipe.
     files: Sequence[DataFile]
     store: Store
     progress: Progress
@@ -71,7 +71,7 @@ class StageRun:
 
 
 class TaskPool(Protocol):
-    """For a stage that runs as parallel tasks, as tokenizing does."""
+    """Runs functions in parallel, for a stage that needs no process group, such as tokenizing."""
 
     @property
     def size(self) -> int: ...

@@ -1,4 +1,4 @@
-"""What the loop needs of an engine, and a plain torch one for where DeepSpeed is not to be had."""
+"""The training engine's interface, and a plain torch engine for machines without DeepSpeed."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from pipeline.training.setup import Setup
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    """How gradients become an update."""
+    """The optimizer's algorithm, weight decay and gradient clipping."""
 
     algorithm: str
     weight_decay: float
@@ -26,6 +26,8 @@ class OptimizerConfig:
 
 
 class Engine(ABC):
+    """Owns a model and its optimizer, and runs the forward pass, the backward pass and the optimizer step."""
+
     model: Model
     optimizer: PartitionedOptimizer
 
@@ -48,10 +50,10 @@ class Engine(ABC):
 
     @abstractmethod
     def _partition(self) -> list[Partition]:
-        """Give the optimizer its fp32 master weights."""
+        """Create this rank's flat fp32 master weights, and describe which parameter shards they hold."""
 
     def __call__(self, *arguments: Any) -> Tensor:
-        """The model's forward pass. Every rank must make as many as the others."""
+        """Run the model's forward pass. Every rank must call this the same number of times."""
         if not self.model.training:
             self.model.train()
         return self._forward(*arguments)
@@ -61,41 +63,43 @@ class Engine(ABC):
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
-        """Add to the gradient, which is summed over passes and ranks."""
+        """Accumulate gradients. They are summed, not averaged, over micro-batches and ranks."""
 
     @abstractmethod
     def step(self) -> float:
-        """Clip, update and clear. Returns the gradient's norm before clipping."""
+        """Clip the gradients, update the weights and zero the gradients. Returns the norm before clipping."""
 
     def assign(self, name: str, value: Tensor) -> None:
-        """Set the weights that the network computes with. The master copy is the optimizer's."""
+        """Set one of the model's parameters. The optimizer's fp32 master copy is left unchanged."""
         self.model.hf_model.get_parameter(name).data.copy_(value)
 
     def full_parameter(self, name: str) -> Tensor:
-        """A copy of the weights that the network computes with."""
+        """Return an unsharded fp32 copy of one of the model's parameters."""
         return self.model.hf_model.get_parameter(name).data.to(torch.float32, copy=True)
 
     def unsharded(self) -> Any:
-        """The network as it stands, whole on this rank, for work in which ranks do not keep in step."""
-        return self.model.eval()  # In training, layers whose activations are checkpointed ignore their cache.
+        """Return the current model, unsharded and in eval mode, for inference that ranks run independently."""
+        return self.model.eval()  # In train mode, layers with activation checkpointing ignore the KV cache.
 
     def close(self) -> None:  # noqa: B027
-        """Let go of what outlives the engine otherwise."""
+        """Release whatever garbage collection of the engine would not free."""
 
 
 class TorchEngine(Engine):
+    """A single-process engine in plain torch, with one partition for each parameter group."""
+
     def _partition(self) -> list[Partition]:
         names = {parameter: name for name, parameter in self.model.hf_model.named_parameters()}
         self._groups = [group["params"] for group in self.optimizer.param_groups]
         partitions = []
         for index, parameters in enumerate(self._groups):
             flat = torch.cat([parameter.detach().flatten().float() for parameter in parameters])
-            pieces, offset = [], 0
+            shards, offset = [], 0
             for parameter in parameters:
-                pieces.append(ParamShard(names[parameter], parameter.shape, 0, offset, parameter.numel()))
+                shards.append(ParamShard(names[parameter], parameter.shape, 0, offset, parameter.numel()))
                 offset += parameter.numel()
             self.optimizer.param_groups[index]["params"] = [flat]
-            partitions.append(Partition(flat, pieces, index))
+            partitions.append(Partition(flat, shards, index))
         self._partitions = partitions
         return partitions
 
@@ -107,15 +111,15 @@ class TorchEngine(Engine):
 
     def step(self) -> float:
         for partition, parameters in zip(self._partitions, self._groups, strict=True):
-            gradients = (torch.zeros_like(each) if each.grad is None else each.grad for each in parameters)
+            gradients = (torch.zeros_like(param) if param.grad is None else param.grad for param in parameters)
             partition.flat.grad = torch.cat([gradient.flatten() for gradient in gradients]).float()
         self.model.zero_grad()
         norm = torch.nn.utils.clip_grad_norm_(
-            [each.flat for each in self._partitions], self._optimizer_config.max_grad_norm
+            [partition.flat for partition in self._partitions], self._optimizer_config.max_grad_norm
         )
         self.optimizer.step()
         self.optimizer.zero_grad()
         for partition, parameters in zip(self._partitions, self._groups, strict=True):
-            for piece, parameter in zip(partition.pieces, parameters, strict=True):
-                parameter.data.copy_(piece.of_partition(partition.flat).view(piece.shape))
+            for shard, parameter in zip(partition.shards, parameters, strict=True):
+                parameter.data.copy_(shard.in_partition(partition.flat).view(shard.shape))
         return float(norm)

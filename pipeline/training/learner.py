@@ -34,10 +34,12 @@ class LossTerm:
     loss: Callable[[Sequence[Any]], LossSums]
     count: int
     weight: float = 1.0
-    prefix: str = ""  # Of its metrics' names.
+    prefix: str = ""  # Prepended to its metrics' names.
 
 
 class Learner:
+    """A model in training, with its engine and its learning rate."""
+
     def __init__(self, name: str, engine: Engine, peak_lr: float) -> None:
         self.name, self.engine = name, engine
         self.lr = self.peak_lr = peak_lr
@@ -78,7 +80,7 @@ class Learner:
 
     @torch.no_grad()
     def map(self, function: Callable[[Sequence[T]], Sequence[Any]], items: Sequence[T]) -> list[Any]:
-        """Inference over all ranks, in micro-batches of the size that training uses."""
+        """Run inference sharded over the ranks, in micro-batches of the size that training uses."""
         return self.engine.pg.map(function, items, self.engine.setup.micro_batch)
 
 
@@ -94,8 +96,8 @@ def build_learner(
 ) -> Learner:
     """Build a model with its optimizer, from the context's checkpoint if there is one.
 
-    `max_tokens` is the most that one row of a batch holds. If every batch has the same shape, `static_flops` is the
-    work of the whole stage, which decides whether to compile. A stage's later learners pass its first one's `setup`.
+    `max_tokens` is the most tokens that one row of a batch holds. If every batch has the same shape, `static_flops`
+    is the stage's total FLOPs, which decides whether to compile. A stage's later learners pass its first one's `setup`.
     """
     config, checkpoint = context.config, context.checkpoint
     if config.adapter:
@@ -115,7 +117,7 @@ def build_learner(
 
 
 def load_reference(start: ModelSpec, policy: Learner) -> ReferenceModel:
-    """The model that the policy started from."""
+    """Load the frozen reference model that the policy started from. With LoRA it shares the policy's weights."""
     engine = policy.engine
     return LoraBaseModel(engine) if engine.spec.lora else FrozenModel(start, engine.setup.dtype, engine.pg.device)
 

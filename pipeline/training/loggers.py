@@ -1,4 +1,4 @@
-"""Where each step's metrics go as they are made: the run's journal, TensorBoard, and by choice Weights & Biases."""
+"""Metric loggers for a running stage: the run's JSONL log, TensorBoard and, optionally, Weights & Biases."""
 
 import json
 import os
@@ -12,7 +12,8 @@ from pipeline.core.paths import AnyPath, local_staging, publish, remove
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageRun
 
-_MIRROR_SECONDS, _MIRROR_SHARE = 30, 0.005
+# Uploads are at least this many seconds apart, and take at most this fraction of the wall time.
+_UPLOAD_SECONDS, _MAX_UPLOAD_OVERHEAD = 30, 0.005
 _FLUSH_SECONDS = 5
 
 
@@ -22,24 +23,28 @@ class MetricLogger(Protocol):
 
 
 class _Mirror:
-    """An object cannot be added to, so a remote store is given the whole file, as seldom as keeps that cheap."""
+    """A local copy of a log that is uploaded in full from time to time, since object storage cannot append."""
 
-    def __init__(self, place: AnyPath) -> None:
-        self._place, self.path, self._due = place, local_staging(place), time.monotonic() + _MIRROR_SECONDS
+    def __init__(self, destination: AnyPath) -> None:
+        self._destination, self.path, self._next_upload = (
+            destination,
+            local_staging(destination),
+            time.monotonic() + _UPLOAD_SECONDS,
+        )
 
-    def now_and_then(self) -> None:
-        if (began := time.monotonic()) >= self._due:
-            publish(self._place)
-            self._due = began + max(_MIRROR_SECONDS, (time.monotonic() - began) / _MIRROR_SHARE)
+    def upload_if_due(self) -> None:
+        if (began := time.monotonic()) >= self._next_upload:
+            publish(self._destination)
+            self._next_upload = began + max(_UPLOAD_SECONDS, (time.monotonic() - began) / _MAX_UPLOAD_OVERHEAD)
 
     def close(self) -> None:
-        publish(self._place)
-        if self.path != self._place:
+        publish(self._destination)
+        if self.path != self._destination:
             remove(self.path)
 
 
 class JsonlLogger:
-    """For the report on a run in progress."""
+    """Writes one JSON line a step, which `baton report` reads while the run is in progress."""
 
     def __init__(self, stage_run: StageRun) -> None:
         self._mirror = _Mirror(stage_run.progress.run.metrics_log(stage_run.stage.name))
@@ -48,7 +53,7 @@ class JsonlLogger:
 
     def log(self, step: int, metrics: Metrics) -> None:
         self._file.write(json.dumps({"step": step, **metrics}) + "\n")
-        self._mirror.now_and_then()
+        self._mirror.upload_if_due()
 
     def close(self) -> None:
         self._file.close()
@@ -57,25 +62,26 @@ class JsonlLogger:
 
 class TensorBoardLogger:
     def __init__(self, stage_run: StageRun) -> None:
-        # Not SummaryWriter, whose queue blocks for ever once its thread has met a full disk.
+        # SummaryWriter is avoided: its queue blocks for ever once its thread has hit a full disk.
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
         run, self._event = stage_run.progress.run, Event
         series = stage_run.store.root / "tensorboard" / run.name / stage_run.stage.name
-        remove(place := series / stage_run.work.fingerprint[:8])  # It may have steps that were lost with a worker.
-        self._mirror = _Mirror(place)
+        # Old event files may hold steps that were lost when a worker died.
+        remove(destination := series / stage_run.work.fingerprint[:8])
+        self._mirror = _Mirror(destination)
         (folder := self._mirror.path).mkdir(parents=True, exist_ok=True)
-        self._writer, self._flushed = EventsWriter(str(folder / "events")), 0.0
+        self._writer, self._last_flush = EventsWriter(str(folder / "events")), 0.0
         self._writer.write_event(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
 
     def log(self, step: int, metrics: Metrics) -> None:
         values = [{"tag": name.replace(".", "/", 1), "simple_value": value} for name, value in metrics.items()]
         self._writer.write_event(self._event(wall_time=time.time(), step=step, summary={"value": values}))
-        if time.monotonic() - self._flushed > _FLUSH_SECONDS:  # It waits for the disk.
+        if time.monotonic() - self._last_flush > _FLUSH_SECONDS:  # Flushing blocks on the disk.
             self._writer.flush()
-            self._flushed = time.monotonic()
-        self._mirror.now_and_then()
+            self._last_flush = time.monotonic()
+        self._mirror.upload_if_due()
 
     def close(self) -> None:
         self._writer.close()
@@ -102,10 +108,10 @@ class WandbLogger:
             dir=run.logs,
             settings=wandb.Settings(console="off", disable_git=True, save_code=False),
         )
-        self._next = self._run.step
+        self._next_step = self._run.step
 
     def log(self, step: int, metrics: Metrics) -> None:
-        if step >= self._next:  # It keeps what it has, and would warn of each earlier step.
+        if step >= self._next_step:  # W&B keeps the steps it has, and would warn about each one logged again.
             self._run.log(metrics, step=step, commit=False)
 
     def close(self) -> None:
@@ -113,16 +119,17 @@ class WandbLogger:
 
 
 class MetricLoggers:
-    """On the leader. One that fails is given up with a notice, as training is worth more than its curves."""
+    """A stage's loggers, opened on rank 0. One that fails is disabled with a notice, and training continues."""
 
-    def __init__(self, stage_run: StageRun, wanted: Logging) -> None:
-        self._stage_run, self._wanted = stage_run, wanted
-        self._open: dict[str, MetricLogger] = {}
+    def __init__(self, stage_run: StageRun, config: Logging) -> None:
+        self._stage_run, self._config = stage_run, config
+        self._loggers: dict[str, MetricLogger] = {}
 
     def begin(self, history: Sequence[Metrics]) -> None:
-        stage_run, project = self._stage_run, self._wanted.wandb
-        self._start("the journal", lambda: JsonlLogger(stage_run))
-        if self._wanted.tensorboard:
+        """Open the loggers, and replay the history of a resumed stage into them."""
+        stage_run, project = self._stage_run, self._config.wandb
+        self._start("the JSONL log", lambda: JsonlLogger(stage_run))
+        if self._config.tensorboard:
             self._start("TensorBoard", lambda: TensorBoardLogger(stage_run))
         if project:
             self._start("Weights & Biases", lambda: WandbLogger(stage_run, project))
@@ -130,23 +137,23 @@ class MetricLoggers:
             self.log(metrics)
 
     def log(self, metrics: Metrics) -> None:
-        for name, logger in list(self._open.items()):
+        for name, logger in list(self._loggers.items()):
             try:
                 logger.log(int(metrics["step"]), {key: value for key, value in metrics.items() if key != "step"})
             except Exception as error:
-                self._give_up(name, error)
+                self._disable(name, error)
 
     def close(self) -> None:
-        while self._open:
+        while self._loggers:
             with suppress(Exception):
-                self._open.popitem()[1].close()
+                self._loggers.popitem()[1].close()
 
     def _start(self, name: str, start: Callable[[], MetricLogger]) -> None:
         try:
-            self._open[name] = start()
+            self._loggers[name] = start()
         except Exception as error:
-            self._give_up(name, error)
+            self._disable(name, error)
 
-    def _give_up(self, name: str, error: Exception) -> None:
-        self._open.pop(name, None)
-        self._stage_run.progress.notify(f"Metrics do not go to {name}, and training goes on: {error!s:.200}")
+    def _disable(self, name: str, error: Exception) -> None:
+        self._loggers.pop(name, None)
+        self._stage_run.progress.notify(f"Metrics do not go to {name}, and training continues: {error!s:.200}")

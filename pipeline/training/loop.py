@@ -83,7 +83,7 @@ class Trainer:
                 self._checkpointer.background.check()
                 if save:
                     began = time.monotonic()
-                    self._checkpointer.save(self.task, self.history, trunk=step == self._shared_steps)
+                    self._checkpointer.save(self.task, self.history, shareable=step == self._shared_steps)
                     timer.saved(time.monotonic() - began)
             except NotFinite as error:
                 raise BatonError(
@@ -156,7 +156,7 @@ class Evaluator:
         return every is not None and step % every == 0
 
     def evaluate(self, engine: Engine, history: Sequence[Metrics]) -> Metrics:
-        """The last step's metrics, with the evaluations of the weights as they stand and the best step so far."""
+        """Evaluate the current weights, and return the last step's metrics with the results and the best step."""
         model = EvalModel(engine.spec, engine.pg, engine.setup.dtype, live=engine.unsharded())
         metrics = dict(history[-1])
         for evaluation in self.stage.evaluations:

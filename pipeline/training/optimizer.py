@@ -1,8 +1,8 @@
 """AdamW and Muon on ZeRO's flat partitions.
 
 DeepSpeed's own Muon clips the orthogonalised update instead of the gradient and hides its momentum, and torch's needs
-whole matrices. This one is told which slices of which parameters each partition holds, which is also all that a
-checkpoint needs in order to forget the layout.
+unsharded matrices. This one is told which shards of which parameters each partition holds, which is also all that a
+checkpoint needs in order to be independent of the sharding.
 """
 
 from collections import defaultdict
@@ -19,50 +19,57 @@ from pipeline.core.distributed import ProcessGroup
 
 WEIGHTS = "weights"
 BETAS, EPSILON, MOMENTUM = (0.9, 0.95), 1e-8, 0.95
-_STATE = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum",)}
-_EXCHANGE_NUMEL = 2**26
+_STATE_NAMES = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum",)}
+_BUCKET_NUMEL = 2**26
 
 
 @dataclass(frozen=True)
 class ParamShard:
-    """The run of a flattened parameter that this rank holds. It may be empty."""
+    """The contiguous range of a flattened parameter that this rank holds. It may be empty."""
 
     name: str
     shape: torch.Size
-    start: int  # In the parameter.
-    offset: int  # In the partition.
+    start: int  # Index of its first element in the flattened parameter.
+    offset: int  # Index of its first element in the partition.
     numel: int
 
-    def of_parameter(self, whole: Tensor) -> Tensor:
-        return whole.view(-1)[self.start : self.start + self.numel]
+    def in_parameter(self, full: Tensor) -> Tensor:
+        """Return a view of this shard in a tensor with the full parameter's shape."""
+        return full.view(-1)[self.start : self.start + self.numel]
 
-    def of_partition(self, flat: Tensor) -> Tensor:
+    def in_partition(self, flat: Tensor) -> Tensor:
+        """Return a view of this shard in a tensor laid out like the flat partition."""
         return flat[self.offset : self.offset + self.numel]
 
 
 @dataclass(frozen=True)
 class Partition:
-    """This rank's fp32 master weights for some parameters, with a piece for every one of them."""
+    """This rank's flat fp32 master weights for some parameters, with one shard for each of them."""
 
     flat: Tensor
-    pieces: list[ParamShard]
-    group: int
+    shards: list[ParamShard]
+    group: int  # Index into the optimizer's `param_groups`.
 
 
 def parameter_groups(model: PreTrainedModel, algorithm: str, weight_decay: float) -> list[dict[str, Any]]:
-    """The hidden matrices, and the rest: embeddings, heads, norms and biases, which AdamW takes with no decay."""
-    outer = [module for module in model.base_model.modules() if isinstance(module, nn.Embedding)]
-    hidden = {id(p) for p in model.base_model.parameters() if len(shape_of(p)) == 2} - {id(m.weight) for m in outer}
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    """Split the trainable parameters into two groups.
+
+    Hidden matrices use `algorithm` and weight decay. Embeddings, heads, norms and biases use AdamW with no decay.
+    """
+    embeddings = [module for module in model.base_model.modules() if isinstance(module, nn.Embedding)]
+    hidden = {id(p) for p in model.base_model.parameters() if len(shape_of(p)) == 2} - {
+        id(m.weight) for m in embeddings
+    }
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
-        {"params": [p for p in trained if id(p) in hidden], "algorithm": algorithm, "decay": weight_decay},
-        {"params": [p for p in trained if id(p) not in hidden], "algorithm": "adamw", "decay": 0.0},
+        {"params": [p for p in trainable if id(p) in hidden], "algorithm": algorithm, "decay": weight_decay},
+        {"params": [p for p in trainable if id(p) not in hidden], "algorithm": "adamw", "decay": 0.0},
     ]
     return [group for group in groups if group["params"]]
 
 
 def shape_of(parameter: Tensor) -> torch.Size:
-    """ZeRO 3 leaves a parameter empty between uses."""
+    """Return a parameter's full shape, even under ZeRO 3, which empties the tensor between uses."""
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
@@ -78,45 +85,47 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class PartitionedOptimizer(torch.optim.Optimizer):
+    """Updates each flat partition with AdamW or Muon, as its parameter group says."""
+
     def __init__(self, groups: list[dict[str, Any]], pg: ProcessGroup, dtype: torch.dtype) -> None:
         super().__init__(groups, {"lr": 0.0})
-        self.updates = 0  # Counting the one in progress. DeepSpeed calls `step` once for each partition.
+        self.updates = 0  # Includes the update in progress. DeepSpeed calls `step` once for each partition.
         self._pg = pg
         # Newton-Schulz in bf16 magnifies rounding, so it runs in the model's own precision.
         self._dtype = dtype
         self._partitions: dict[Tensor, Partition] = {}
         self._slots: dict[Tensor, dict[str, Tensor]] = {}
-        self._split: set[str] = set()
+        self._split: set[str] = set()  # Names of the parameters that span more than one rank.
 
     def bind(self, partitions: Sequence[Partition]) -> None:
-        """Learn where the parameters ended up, and create their state."""
+        """Register the partitions that the engine created, and allocate their optimizer state."""
         for partition in partitions:
-            names = _STATE[self.param_groups[partition.group]["algorithm"]]
+            names = _STATE_NAMES[self.param_groups[partition.group]["algorithm"]]
             self._partitions[partition.flat] = partition
             self._slots[partition.flat] = {name: torch.zeros_like(partition.flat.data) for name in names}
-        split = [p.name for partition in partitions for p in partition.pieces if 0 < p.numel < p.shape.numel()]
+        split = [p.name for partition in partitions for p in partition.shards if 0 < p.numel < p.shape.numel()]
         self._split = set().union(*self._pg.all_gather(split))
 
     def shards(self) -> Iterator[tuple[ParamShard, dict[str, Tensor]]]:
-        """For every parameter, views of this rank's part of its master weights and of its state."""
+        """Yield each parameter's local shard, with views of its master weights and optimizer state."""
         for flat, partition in self._partitions.items():
             tensors = {WEIGHTS: flat.data, **self._slots[flat]}
-            for piece in partition.pieces:
-                yield piece, {name: piece.of_partition(tensor) for name, tensor in tensors.items()}
+            for shard in partition.shards:
+                yield shard, {name: shard.in_partition(tensor) for name, tensor in tensors.items()}
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            rule = self._muon if group["algorithm"] == "muon" else self._adamw
+            update = self._muon if group["algorithm"] == "muon" else self._adamw
             for flat in group["params"]:
-                rule(flat, group["lr"], group["decay"])
+                update(flat, group["lr"], group["decay"])
 
     def _adamw(self, flat: Tensor, lr: float, decay: float) -> None:
         assert flat.grad is not None
         state = self._slots[flat]
-        done = torch.full((), self.updates - 1.0, device=flat.device)
+        steps_taken = torch.full((), self.updates - 1.0, device=flat.device)
         adamw(
-            [flat], [flat.grad], [state["exp_avg"]], [state["exp_avg_sq"]], [], [done],
+            [flat], [flat.grad], [state["exp_avg"]], [state["exp_avg_sq"]], [], [steps_taken],
             fused=True, amsgrad=False, maximize=False,
             beta1=BETAS[0], beta2=BETAS[1], eps=EPSILON, lr=lr, weight_decay=decay,
         )  # fmt: skip
@@ -125,45 +134,45 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         assert flat.grad is not None
         momentum = self._slots[flat]["momentum"].lerp_(flat.grad, 1 - MOMENTUM)
         direction = flat.grad.lerp_(momentum, MOMENTUM)  # Nesterov.
-        pieces = self._partitions[flat].pieces
-        for bucket in _buckets([piece for piece in pieces if piece.name in self._split]):
-            self._orthogonalise_together(bucket, direction)
-        for bucket in _buckets([piece for piece in pieces if piece.numel and piece.name not in self._split]):
-            self._orthogonalise([piece.of_partition(direction).view(piece.shape) for piece in bucket])
+        shards = self._partitions[flat].shards
+        for bucket in _buckets([shard for shard in shards if shard.name in self._split]):
+            self._orthogonalise_across_ranks(bucket, direction)
+        for bucket in _buckets([shard for shard in shards if shard.numel and shard.name not in self._split]):
+            self._orthogonalise([shard.in_partition(direction).view(shard.shape) for shard in bucket])
         flat.mul_(1 - lr * decay).sub_(direction, alpha=lr)
 
-    def _orthogonalise_together(self, pieces: Sequence[ParamShard], direction: Tensor) -> None:
-        """For matrices that lie across ranks: assemble them, give each to one rank, and hand the results round."""
-        sizes = [piece.shape.numel() for piece in pieces]
+    def _orthogonalise_across_ranks(self, shards: Sequence[ParamShard], direction: Tensor) -> None:
+        """Orthogonalise matrices that span ranks: all-reduce them, give each to one rank, all-reduce the results."""
+        sizes = [shard.shape.numel() for shard in shards]
         buffer = torch.zeros(sum(sizes), device=self._pg.device)
-        matrices = [part.view(piece.shape) for piece, part in zip(pieces, buffer.split(sizes), strict=True)]
-        for piece, matrix in zip(pieces, matrices, strict=True):
-            piece.of_parameter(matrix).copy_(piece.of_partition(direction))
+        matrices = [part.view(shard.shape) for shard, part in zip(shards, buffer.split(sizes), strict=True)]
+        for shard, matrix in zip(shards, matrices, strict=True):
+            shard.in_parameter(matrix).copy_(shard.in_partition(direction))
         self._pg.all_reduce_disjoint(buffer)
         self._orthogonalise(self._pg.shard(matrices))
         for index, matrix in enumerate(matrices):
             if index % self._pg.size != self._pg.rank:
                 matrix.zero_()
         self._pg.all_reduce_disjoint(buffer)
-        for piece, matrix in zip(pieces, matrices, strict=True):
-            piece.of_partition(direction).copy_(piece.of_parameter(matrix))
+        for shard, matrix in zip(shards, matrices, strict=True):
+            shard.in_partition(direction).copy_(shard.in_parameter(matrix))
 
     def _orthogonalise(self, matrices: Sequence[Tensor]) -> None:
-        """In place, and scaled to the RMS of an AdamW update, so that one learning rate serves both."""
+        """Orthogonalise in place, and scale to the RMS of an AdamW update so that one learning rate serves both."""
         by_shape = defaultdict(list)
         for matrix in matrices:
             by_shape[matrix.shape].append(matrix)
-        for shape, alike in by_shape.items():
-            results = orthogonalise(torch.stack(alike).to(self._pg.device, self._dtype))
-            for matrix, result in zip(alike, results, strict=True):
+        for shape, same_shape in by_shape.items():
+            results = orthogonalise(torch.stack(same_shape).to(self._pg.device, self._dtype))
+            for matrix, result in zip(same_shape, results, strict=True):
                 matrix.copy_(result).mul_(0.2 * max(shape) ** 0.5)
 
 
-def _buckets(pieces: Sequence[ParamShard]) -> Iterator[list[ParamShard]]:
+def _buckets(shards: Sequence[ParamShard]) -> Iterator[list[ParamShard]]:
     bucket: list[ParamShard] = []
-    for piece in pieces:
-        bucket.append(piece)
-        if sum(each.shape.numel() for each in bucket) >= _EXCHANGE_NUMEL:
+    for shard in shards:
+        bucket.append(shard)
+        if sum(member.shape.numel() for member in bucket) >= _BUCKET_NUMEL:
             yield bucket
             bucket = []
     if bucket:

@@ -1,4 +1,4 @@
-"""What `auto` chooses. A checkpoint records it, as the bits of the next step depend on it."""
+"""Resolving the `auto` resource settings. A checkpoint records the result, since bit-exact resume depends on it."""
 
 import torch
 
@@ -12,11 +12,14 @@ from pipeline.models.spec import ModelSpec
 from pipeline.store.records import Record
 from pipeline.training.context import StageContext
 
-# Compiling takes up to a minute and saves about a quarter. This is some three minutes' work for a thread or a GPU.
-_FLOPS_TO_REPAY_COMPILING = {"cpu": 1.5e13, "cuda": 5e16}
+# Compiling takes up to a minute and saves about a quarter of the time, so it breaks even after about three minutes.
+# These are the FLOPs that one CPU thread or one GPU does in that time.
+_COMPILE_BREAK_EVEN_FLOPS = {"cpu": 1.5e13, "cuda": 5e16}
 
 
 class Setup(Record):
+    """The engine, ZeRO stage, precision and micro-batch size that a stage trains with."""
+
     engine: str
     workers: int
     device: str
@@ -31,20 +34,26 @@ class Setup(Record):
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
     def resuming(self, earlier: "Setup", resources: Resources) -> "Setup":
-        """On the same layout, repeat the earlier choices. On another, keep the precision if it can be had."""
-        same = (self.engine, self.workers, self.device) == (earlier.engine, earlier.workers, earlier.device)
-        repeated = ["zero", "precision", "micro_batch"] if same else ["precision"] * (earlier.precision == "fp32")
+        """Adapt this setup to the checkpoint's, leaving alone whatever the recipe sets explicitly.
+
+        With the same engine, world size and device, the earlier choices are repeated. Otherwise only fp32 is kept.
+        """
+        same_layout = (self.engine, self.workers, self.device) == (earlier.engine, earlier.workers, earlier.device)
+        if same_layout:
+            repeated = ["zero", "precision", "micro_batch"]
+        else:
+            repeated = ["precision"] if earlier.precision == "fp32" else []
         changes = {key: getattr(earlier, key) for key in repeated if getattr(resources, key) is None}
-        if same and resources.compile is None and changes.get("zero", self.zero) == earlier.zero:
+        if same_layout and resources.compile is None and changes.get("zero", self.zero) == earlier.zero:
             changes["compile"] = earlier.compile and can_compile(self.device)
-        if same and resources.cpus_per_worker is None:
+        if same_layout and resources.cpus_per_worker is None:
             changes["threads"] = earlier.threads
         return self.model_copy(update=changes)
 
 
 def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, max_tokens: int, static_flops: int) -> Setup:
-    """From total memory, never from what is free just now, so that the same machine always chooses the same."""
-    resources, pg, work = context.resources, context.pg, context.config.workload(max_tokens, None)
+    """Choose a setup from the device's total memory, not its free memory, so that a machine always chooses the same."""
+    resources, pg, workload = context.resources, context.pg, context.config.workload(max_tokens, None)
     precision = resources.precision or ("bf16" if has_bf16(pg.device) else "fp32")
     footprint = MemoryFootprint(
         parameters=spec.parameters,
@@ -56,8 +65,8 @@ def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, max_tok
         resources=resources,
         gpu_bytes=torch.cuda.get_device_properties(pg.device).total_memory if pg.device.type == "cuda" else None,
         adapted=spec.lora is not None,
-        learners=work.trained,
-        frozen=work.frozen,
+        learners=workload.trained,
+        frozen=workload.frozen,
     )
     setup = Setup(
         engine="deepspeed" if resources.on_deepspeed else "torch",
@@ -75,8 +84,12 @@ def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, max_tok
 
 
 def worth_compiling(static_flops: int, setup: Setup, resources: Resources) -> bool:
-    """Only work of a steady shape is compiled. For others, the kernels would depend on which shape came first, and so
-    differ after a resume. ZeRO 3 gathers weights in hooks, which would break every block into pieces."""
+    """Decide whether to use `torch.compile`.
+
+    Only static shapes are compiled. With dynamic ones the kernels would depend on which shape came first, and so
+    differ after a resume. ZeRO 3 is never compiled: it gathers weights in hooks, which cause graph breaks in every
+    block.
+    """
     if not static_flops or (setup.engine, setup.zero) == ("deepspeed", 3):
         return False
     if resources.compile is not None:
@@ -84,4 +97,4 @@ def worth_compiling(static_flops: int, setup: Setup, resources: Resources) -> bo
             raise UsageError("`resources.compile` needs a C++ compiler, and on GPUs Triton. Install one, or unset it.")
         return resources.compile
     units = setup.workers * (setup.threads if setup.device == "cpu" else 1)
-    return static_flops / units >= _FLOPS_TO_REPAY_COMPILING[setup.device] and can_compile(setup.device)
+    return static_flops / units >= _COMPILE_BREAK_EVEN_FLOPS[setup.device] and can_compile(setup.device)

@@ -1,6 +1,7 @@
-"""An engine's weights and optimizer state as files that do not know how many ranks there were.
+"""Saving and loading an engine's weights and optimizer state, in files that do not depend on the world size.
 
-Tensors are whole, in fp32, under their parameters' names. Each file is assembled on one rank, and the ranks take turns.
+Tensors are stored unsharded, in fp32, under their parameters' names. Files go to the ranks round-robin, and each is
+assembled and written by one rank.
 """
 
 import json
@@ -25,22 +26,31 @@ FILE_BYTES = 2**30
 OPTIMIZER = "optimizer"
 
 
+class NotFinite(BatonError):
+    """Training has diverged: a loss, gradient or weight is NaN or infinite."""
+
+
 @dataclass(frozen=True)
 class LazyTensor:
-    """A tensor that is yet to be made whole. Every rank must take part in that."""
+    """A tensor that is gathered on demand. `gather` is a collective, so every rank must call it."""
 
     shape: torch.Size
-    make: Callable[[], Tensor]
+    gather: Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
 class StateFile:
+    """A safetensors file to be written, and the tensors that belong in it."""
+
     path: Path
     entries: dict[str, LazyTensor]
 
 
-def weight_files(engine: Engine, folder: Path, usable: bool) -> list[StateFile]:
-    """Named as transformers and PEFT expect. Where the folder must be `usable` as a model, an adapter is merged."""
+def weight_files(engine: Engine, folder: Path, loadable: bool) -> list[StateFile]:
+    """List the weight files, named as transformers and PEFT expect.
+
+    With LoRA that is the adapter, and also the merged model if the folder must be `loadable` as a plain model.
+    """
     trained = _entries(engine, WEIGHTS)
     if not engine.spec.lora:
         return _model_files(engine, trained, folder)
@@ -48,92 +58,94 @@ def weight_files(engine: Engine, folder: Path, usable: bool) -> list[StateFile]:
         lora.describe(engine.model.hf_model, folder / lora.FOLDER)
     saved = {lora.peft_name(name): entry for name, entry in trained.items()}
     adapter = StateFile(folder / lora.FOLDER / "adapter_model.safetensors", saved)
-    return [adapter, *(_model_files(engine, _merged(engine, trained), folder) if usable else ())]
+    return [adapter, *(_model_files(engine, _merged(engine, trained), folder) if loadable else ())]
 
 
 def optimizer_files(engine: Engine, folder: Path) -> list[StateFile]:
+    """List the optimizer state's files, with a folder for each slot, such as `exp_avg` or `momentum`."""
     slots = sorted({slot for _, views in engine.optimizer.shards() for slot in views} - {WEIGHTS})
     return [file for slot in slots for file in _files(_entries(engine, slot), folder / OPTIMIZER / slot, "state")]
 
 
 def assemble(files: Sequence[StateFile], pg: ProcessGroup) -> Iterator[tuple[Path, dict[str, Tensor]]]:
-    """Copies, on the host, of the files that are this rank's to write. Every rank must run this to its end."""
+    """Gather the tensors, and yield host copies of the files that this rank writes. Every rank must exhaust this."""
     for start in range(0, len(files), pg.size):
-        mine = None
+        own_file = None
         for writer, file in enumerate(files[start : start + pg.size]):
             tensors = {}
             for name, entry in file.entries.items():
-                if not (whole := entry.make()).isfinite().all():
+                if not (full := entry.gather()).isfinite().all():
                     raise NotFinite(f"`{name}` is not finite")
                 if writer == pg.rank:
-                    tensors[name] = whole.cpu().contiguous()
-            mine = (file.path, tensors) if writer == pg.rank else mine
-        if mine:
-            yield mine
+                    tensors[name] = full.cpu().contiguous()
+            own_file = (file.path, tensors) if writer == pg.rank else own_file
+        if own_file:
+            yield own_file
 
 
 def write(path: Path, tensors: dict[str, Tensor]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Not `save_file`, whose errors hide whether the disk is full, and whose files only their owner can read.
+    # `save_file` is avoided: its errors hide a full disk, and only their owner can read its files.
     path.write_bytes(save(tensors, metadata={"format": "pt"}))
     return path
 
 
 def load_weights(engine: Engine, spec: ModelSpec) -> None:
-    """Set the network and the fp32 masters, which an engine would otherwise take from rounded weights."""
+    """Load the model's weights and the fp32 master weights, which would otherwise be copies of rounded weights."""
     weights = spec.weights(engine.model)
-    for piece, views in engine.optimizer.shards():
-        if (value := weights(piece.name, piece.shape)) is not None:
-            engine.assign(piece.name, value)
-            views[WEIGHTS].copy_(piece.of_parameter(value))
+    for shard, views in engine.optimizer.shards():
+        if (value := weights(shard.name, shard.shape)) is not None:
+            engine.assign(shard.name, value)
+            views[WEIGHTS].copy_(shard.in_parameter(value))
 
 
 def load_optimizer(engine: Engine, folder: Path) -> None:
+    """Load this rank's shards of the optimizer state from a checkpoint."""
     readers = {path.name: tensors_in(path) for path in (folder / OPTIMIZER).iterdir()}
-    for piece, views in engine.optimizer.shards():
-        for slot in views.keys() - {WEIGHTS} if piece.numel else ():
-            if (value := readers[slot](piece.name)) is None:
-                raise Damaged(f"{folder} has no {slot} for {piece.name}.")
-            views[slot].copy_(piece.of_parameter(value))
+    for shard, views in engine.optimizer.shards():
+        for slot in views.keys() - {WEIGHTS} if shard.numel else ():
+            if (value := readers[slot](shard.name)) is None:
+                raise Damaged(f"{folder} has no {slot} for {shard.name}.")
+            views[slot].copy_(shard.in_parameter(value))
 
 
 def _entries(engine: Engine, slot: str) -> dict[str, LazyTensor]:
-    held = ((piece, views[slot]) for piece, views in engine.optimizer.shards() if slot in views)
-    return {piece.name: LazyTensor(piece.shape, partial(_assemble, piece, view, engine.pg)) for piece, view in held}
+    local = ((shard, views[slot]) for shard, views in engine.optimizer.shards() if slot in views)
+    return {shard.name: LazyTensor(shard.shape, partial(_assemble, shard, view, engine.pg)) for shard, view in local}
 
 
 def _merged(engine: Engine, trained: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """What is frozen comes from the first model's files, as the network may hold it rounded."""
+    """Merge LoRA into the base weights, which are read from the base model's files, as the engine's may be rounded."""
     model, stored = engine.model.hf_model, engine.spec.weights(engine.model)
 
-    def make(name: str, shape: torch.Size) -> Tensor:
+    def gather(name: str, shape: torch.Size) -> Tensor:
         frozen = stored(lora.base_name(name), shape)
         frozen = engine.full_parameter(name) if frozen is None else frozen
-        return lora.merged(model, name, frozen, lambda factor: trained[factor].make())
+        return lora.merged(model, name, frozen, lambda factor: trained[factor].gather())
 
     return {
-        lora.base_name(name): trained.get(name) or LazyTensor(shape_of(each), partial(make, name, shape_of(each)))
-        for name, each in model.named_parameters()
+        lora.base_name(name): trained.get(name) or LazyTensor(shape_of(param), partial(gather, name, shape_of(param)))
+        for name, param in model.named_parameters()
         if not lora.is_factor(name)
     }
 
 
 def _model_files(engine: Engine, entries: dict[str, LazyTensor], folder: Path) -> list[StateFile]:
-    """The leader writes the rest of the model's folder now."""
+    """List the model's weight files. Rank 0 also writes the folder's other files, such as the config, right away."""
     files = _files(entries, folder, "model")
     if engine.pg.is_main:
         folder.mkdir(parents=True, exist_ok=True)
         engine.spec.describe(engine.model, folder)
         if len(files) > 1:
-            places = {name: file.path.name for file in files for name in file.entries}
+            weight_map = {name: file.path.name for file in files for name in file.entries}
             size = sum(4 * entry.shape.numel() for entry in entries.values())
-            index = {"metadata": {"total_size": size}, "weight_map": places}
+            index = {"metadata": {"total_size": size}, "weight_map": weight_map}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
     return files
 
 
 def _files(entries: dict[str, LazyTensor], folder: Path, stem: str) -> list[StateFile]:
-    if len(parts := list(_parts(entries))) == 1:
+    if len(parts := list(_split_by_size(entries))) == 1:
         return [StateFile(folder / f"{stem}.safetensors", parts[0])]
     return [
         StateFile(folder / f"{stem}-{number:05d}-of-{len(parts):05d}.safetensors", part)
@@ -141,7 +153,8 @@ def _files(entries: dict[str, LazyTensor], folder: Path, stem: str) -> list[Stat
     ]
 
 
-def _parts(entries: dict[str, LazyTensor]) -> Iterator[dict[str, LazyTensor]]:
+def _split_by_size(entries: dict[str, LazyTensor]) -> Iterator[dict[str, LazyTensor]]:
+    """Split the entries into groups of at most `FILE_BYTES`, one for each file. A larger tensor gets its own."""
     part: dict[str, LazyTensor] = {}
     size = 0
     for name in sorted(entries):
@@ -153,11 +166,7 @@ def _parts(entries: dict[str, LazyTensor]) -> Iterator[dict[str, LazyTensor]]:
     yield part
 
 
-def _assemble(piece: ParamShard, view: Tensor, pg: ProcessGroup) -> Tensor:
-    whole = torch.zeros(piece.shape, device=pg.device)
-    piece.of_parameter(whole).copy_(view)
-    return pg.all_reduce_disjoint(whole)
-
-
-class NotFinite(BatonError):
-    """Training has diverged."""
+def _assemble(shard: ParamShard, view: Tensor, pg: ProcessGroup) -> Tensor:
+    full = torch.zeros(shard.shape, device=pg.device)
+    shard.in_parameter(full).copy_(view)
+    return pg.all_reduce_disjoint(full)

@@ -21,11 +21,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear warm-up, a constant rate, and a linear decay. Steps count from 1."""
+    """Warmup-stable-decay (WSD): a linear warm-up, a constant rate, and a linear decay. Steps count from 1."""
 
     steps: int
     warmup: int = 0
-    decay: float = 0.0  # The share of the steps.
+    decay: float = 0.0  # The fraction of the steps that the decay takes.
 
     @classmethod
     def for_fine_tuning(cls, steps: int) -> "Schedule":
@@ -33,10 +33,11 @@ class Schedule:
 
     @property
     def last_undecayed(self) -> int:
-        """Up to this step, a longer run would have used the same rates."""
+        """The last step before the decay. Up to it, a longer run would have used the same learning rates."""
         return self.steps - math.ceil(round(self.steps * self.decay, 9))
 
     def at(self, step: int) -> float:
+        """The multiplier of the peak learning rate at this step."""
         rising = step / max(self.warmup, 1)
         falling = (self.steps + 1 - step) / (self.steps + 1 - self.last_undecayed)
         return min(rising, 1.0) * min(falling, 1.0)
@@ -63,7 +64,7 @@ class Task(ABC):
         """Update the learners on this step's global batch."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What the next step depends on besides the learners, as JSON."""
+        """Return the state, besides the learners', that the next step depends on. It must be JSON-serialisable."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
@@ -78,7 +79,7 @@ class Task(ABC):
         return None
 
     def finish(self) -> Summary:
-        """Final adjustments and measurements, before the artifact is saved."""
+        """Make any final adjustments and measurements, before the artifact is saved."""
         return Summary()
 
 
@@ -110,6 +111,6 @@ class Batches(Generic[T]):
         self.longest = max(map(length, self.examples))
 
     def at(self, step: int) -> list[T]:
-        """Longest first, so that ranks get equal work and a micro-batch holds rows of similar length."""
+        """This step's global batch, longest first, so that ranks get equal work and micro-batches similar lengths."""
         batch = (self._shards[shard][index] for shard, index in self._sampler.batch(step, self._size, self._total))
         return sorted(batch, key=self._length, reverse=True)

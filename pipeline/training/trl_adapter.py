@@ -34,22 +34,24 @@ class LossOnly:
 
 
 class TRLLoss:
+    """Computes a TRL trainer's loss on a learner's model."""
+
     def __init__(
         self, trainer_class: type, args_class: type, learner: Learner, args: Mapping[str, Any], **arguments: Any
     ) -> None:
         """The learner's model must be `padded`."""
         self._learner, engine = learner, learner.engine
         self._device = engine.pg.device
-        # `use_cpu` only keeps it from choosing a GPU, and moving the model there.
-        plain = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}
+        # `use_cpu` only keeps the trainer from choosing a GPU, and moving the model there.
+        overrides = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}
         with (
             _environment(ACCELERATE_TORCH_DEVICE=str(self._device), **_SINGLE_PROCESS),
             tempfile.TemporaryDirectory() as folder,
         ):
             self._trainer = trainer_class(
                 model=engine.model.hf_model,
-                # With a KL term, it would load a reference of its own.
-                args=args_class(folder, **plain, **{**args, "beta": 0.0}, router_aux_loss_coef=0.0),
+                # With a nonzero beta, the trainer would load its own reference model.
+                args=args_class(folder, **overrides, **{**args, "beta": 0.0}, router_aux_loss_coef=0.0),
                 train_dataset=Dataset.from_dict({"prompt": ["unused"]}),
                 processing_class=engine.spec.chat.tokenizer,
                 **arguments,
@@ -65,10 +67,10 @@ class TRLLoss:
 
         A rank with an empty micro-batch must still run the forward pass, on any inputs, with a count of zero.
         """
-        placed = {name: tensor.to(self._device) for name, tensor in inputs.items()}
-        means = {"loss": self._learner(lambda model: self._trainer.compute_loss(model, placed))}
+        on_device = {name: tensor.to(self._device) for name, tensor in inputs.items()}
+        means = {"loss": self._learner(lambda model: self._trainer.compute_loss(model, on_device))}
         log = self._trainer._metrics.pop("train")
-        means |= {ours: torch.tensor(log[theirs][0], device=self._device) for ours, theirs in logged.items()}
+        means |= {name: torch.tensor(log[trl_name][0], device=self._device) for name, trl_name in logged.items()}
         self._trainer._metrics["train"] = type(log)(list)
         return {name: mean * count for name, mean in means.items()}
 

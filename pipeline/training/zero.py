@@ -18,20 +18,22 @@ from pipeline.training.optimizer import ParamShard, Partition, shape_of
 # On CPU, DeepSpeed would compile a shared-memory collective at first use, which takes minutes and needs a compiler.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
-_MAX_BUCKET = 10**8
+_MAX_BUCKET_NUMEL = 10**8
 
 
 class ZeroEngine(Engine):
+    """Data-parallel training with DeepSpeed ZeRO stage 1, 2 or 3."""
+
     @cached_property
     def _config(self) -> dict[str, Any]:
         on_gpu = self.pg.device.type == "cuda"
-        # Buckets are allocated whole, and the default size is 500 million values.
-        bucket = min(self.spec.parameters + 1024, _MAX_BUCKET)
+        # DeepSpeed allocates each bucket in full, and its default size is 500 million elements.
+        bucket = min(self.spec.parameters + 1024, _MAX_BUCKET_NUMEL)
         zero: dict[str, Any] = {
             "stage": self.setup.zero,
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket + bucket % 2,
-            # ZeRO 1 cannot overlap when the caller decides how many passes make a step.
+            # ZeRO 1 cannot overlap communication when the caller manages gradient accumulation.
             "overlap_comm": on_gpu and self.setup.zero > 1,
         }
         if self._resources.offload_optimizer:
@@ -40,7 +42,7 @@ class ZeroEngine(Engine):
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,
             "gradient_clipping": self._optimizer_config.max_grad_norm,
-            # The gradient's norm shows an overflow too, and saves a pass and a collective.
+            # The gradient norm reveals an overflow anyway, so skip this check's extra scan and collective.
             "bf16": {"enabled": self.setup.precision == "bf16", "check_grad_overflow": False},
             "zero_optimization": zero,
             "zero_allow_untested_optimizer": True,
@@ -51,7 +53,7 @@ class ZeroEngine(Engine):
         deepspeed.init_distributed("nccl" if self.pg.device.type == "cuda" else "gloo", auto_mpi_discovery=False)
         if self.setup.zero < 3:
             return super()._build()
-        # While this lives, transformers builds under `zero.Init`, so that no rank ever holds the whole model.
+        # While this object is alive, transformers builds under `zero.Init`, so no rank ever holds the full model.
         sharding = HfDeepSpeedConfig(self._config)  # noqa: F841
         try:
             model = self.spec.build(self.setup.dtype)
@@ -60,7 +62,7 @@ class ZeroEngine(Engine):
         for buffer in model.buffers():
             buffer.data = buffer.data.to(self.pg.device)
         if isinstance(model, LinearHeadLM) or self.spec.padded:
-            # The chunked head, and TRL's, read these without calling the module that owns them.
+            # The chunked loss, and TRL's, read the LM head's weights without calling its module.
             for parameter in model.hf_model.get_output_embeddings().parameters():
                 deepspeed.zero.register_external_parameter(model, parameter)
         return model
@@ -70,42 +72,42 @@ class ZeroEngine(Engine):
             model=self.model, optimizer=self.optimizer, config=self._config
         )
         names = {id(parameter): name for name, parameter in self.model.hf_model.named_parameters()}
-        return list(self._sliced_parameters(names) if self.setup.zero == 3 else self._sliced_groups(names))
+        return list(self._zero3_partitions(names) if self.setup.zero == 3 else self._zero12_partitions(names))
 
-    def _sliced_groups(self, names: dict[int, str]) -> Iterator[Partition]:
-        """ZeRO 1 and 2 lay a group's parameters end to end, and give each rank one stretch."""
+    def _zero12_partitions(self, names: dict[int, str]) -> Iterator[Partition]:
+        """ZeRO 1 and 2 flatten and concatenate a group's parameters, and give each rank one contiguous range."""
         for group, flat in enumerate(self._zero.single_partition_of_fp32_groups):
-            pieces = []
+            shards = []
             for parameter in self._zero.bit16_groups[group]:
                 start = offset = numel = 0
                 if mapping := parameter._hp_mapping:
                     start, numel = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
                     offset = mapping.hp_fragment_address.start
-                pieces.append(ParamShard(names[id(parameter)], parameter.shape, start, offset, numel))
-            yield Partition(flat, pieces, group)
+                shards.append(ParamShard(names[id(parameter)], parameter.shape, start, offset, numel))
+            yield Partition(flat, shards, group)
 
-    def _sliced_parameters(self, names: dict[int, str]) -> Iterator[Partition]:
-        """ZeRO 3 pads each parameter to a multiple of the ranks, and gives each rank one slice of it."""
+    def _zero3_partitions(self, names: dict[int, str]) -> Iterator[Partition]:
+        """ZeRO 3 pads each parameter to a multiple of the world size, and gives each rank one shard of it."""
         for index, flat in enumerate(self._zero.fp32_partitioned_groups_flat):
             parameters = self._zero.fp16_groups[index]
             sizes = [parameter.partition_numel() for parameter in parameters]
-            pieces = []
+            shards = []
             for parameter, size, offset in zip(parameters, sizes, accumulate(sizes, initial=0), strict=False):
                 start = min(self.pg.rank * size, parameter.ds_numel)
                 numel = min(size, parameter.ds_numel - start)
-                pieces.append(ParamShard(names[id(parameter)], shape_of(parameter), start, offset, numel))
-            yield Partition(flat, pieces, self._zero.sub_group_to_group_id[index])
+                shards.append(ParamShard(names[id(parameter)], shape_of(parameter), start, offset, numel))
+            yield Partition(flat, shards, self._zero.sub_group_to_group_id[index])
 
     def _forward(self, *arguments: Any) -> Tensor:
         return self._engine(*arguments)
 
     def backward(self, loss: Tensor) -> None:
-        # DeepSpeed averages over the ranks.
+        # DeepSpeed averages gradients over the ranks, and the engine must sum them.
         self._engine.backward(loss * self.pg.size, scale_wrt_gas=False)
 
     def step(self) -> float:
         self._engine.step()
-        # A norm that is not finite shows as an overflow, or in bf16 as -1.
+        # DeepSpeed reports a non-finite norm as an overflow, or in bf16 as -1.
         norm = math.nan if self._zero.overflow else float(self._engine.get_global_grad_norm())
         return norm if norm >= 0 else math.nan
 
@@ -118,16 +120,19 @@ class ZeroEngine(Engine):
             return super().full_parameter(name)
 
     def unsharded(self) -> Any:
-        """Under ZeRO 3 every forward pass is a collective, so ranks whose replies end at different times would hang."""
+        """Under ZeRO 3, gather the weights into a full replica.
+
+        Every ZeRO 3 forward pass is a collective, so ranks whose completions end at different times would hang.
+        """
         if self.setup.zero < 3:
             return super().unsharded()
-        for parameter, copy in zip(self.model.parameters(), self._twin.parameters(), strict=True):
+        for parameter, copy in zip(self.model.parameters(), self._replica.parameters(), strict=True):
             with deepspeed.zero.GatheredParameters(parameter):
                 copy.copy_(parameter.data)
-        return self._twin.eval()
+        return self._replica.eval()
 
     @cached_property
-    def _twin(self) -> Model:
+    def _replica(self) -> Model:
         return FrozenModel(self.spec, self.setup.dtype, self.pg.device).model
 
     def close(self) -> None:

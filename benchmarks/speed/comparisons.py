@@ -1,4 +1,4 @@
-"""The contests. In each, Baton and a peer do the same work on the same model, data and batch."""
+"""The speed comparisons. In each, Baton and a peer do the same work on the same model, data and batch size."""
 
 import json
 import os
@@ -30,9 +30,11 @@ Settings = dict[str, Any]
 
 
 @dataclass
-class Contest:
+class Comparison:
+    """One workload, with functions that measure Baton and the peer on it."""
+
     work: str
-    rival: str
+    peer_name: str
     target: float  # How many times better Baton should be.
     ours: dict[str, Callable[[], float]]  # One row of the table each.
     theirs: Callable[..., float]
@@ -42,8 +44,8 @@ class Contest:
 
 
 @dataclass
-class Arena:
-    """What the contests need is made once, and kept in `folder`."""
+class Fixtures:
+    """The corpora and starting models that the comparisons need, built once and cached in `folder`."""
 
     shared: Path
     folder: Path
@@ -63,11 +65,11 @@ class Arena:
         recipe = self.shared / "recipes/reviews.yaml"
         command = [BATON, "run", recipe, f"resources.workers={self.resources['workers']}", "--until", "reward"]
         stages = json.loads(run([*command, "--store", self.folder / "store", "--json"])[0])["stages"]
-        written = yaml.safe_load(recipe.read_text())["stages"]
-        return {name: written[name] | stages.get(name, {}) for name in written}
+        blocks = yaml.safe_load(recipe.read_text())["stages"]
+        return {name: blocks[name] | stages.get(name, {}) for name in blocks}
 
     def corpus(self, name: str, **settings: Any) -> tuple[Path, Snapshot]:
-        """A store that has this corpus and nothing else."""
+        """Tokenize the reviews into a store of their own, and return the store and the corpus."""
         stage = {"data": str(self.reviews / "corpus"), **settings}
         baton({"stages": {"tokenize": stage}}, store := self.folder / name)
         return store, _tokenized(store)
@@ -90,25 +92,29 @@ def _shards(corpus: Snapshot, split: str) -> list[str]:
     return [str(corpus.path(name)) for name in sorted(corpus.manifest.files) if name.endswith(split)]
 
 
-def _pretrainers(arena: Arena, store: Path, corpus: Snapshot, model: Settings, batch_size: int) -> tuple[Any, Any]:
+def _pretrainers(
+    fixtures: Fixtures, store: Path, corpus: Snapshot, model: Settings, batch_size: int
+) -> tuple[Any, Any]:
     vocab_size = corpus.manifest.details["vocab_size"]
-    ours = partial(arena.stage, "pretrain", store, corpus="bench/tokenize", model=model, batch_size=batch_size)
+    ours = partial(fixtures.stage, "pretrain", store, corpus="bench/tokenize", model=model, batch_size=batch_size)
     data = {"shards": _shards(corpus, TRAIN), "held_out": [], "dtype": token_dtype(vocab_size).str}
     return ours, partial(
         peer, "pretrain", config=Architecture(**model).hf_config(vocab_size), batch_size=batch_size, **data
     )
 
 
-def _pretraining(arena: Arena, model: Settings, vocab_size: int, batch_size: int, steps: int, target: float) -> Contest:
-    """A long run compiles by itself. This one is short, so it is told to."""
-    corpus = arena.corpus(f"corpus-{vocab_size}", vocab_size=vocab_size)
-    ours, theirs = _pretrainers(arena, *corpus, model, batch_size)
+def _pretraining(
+    fixtures: Fixtures, model: Settings, vocab_size: int, batch_size: int, steps: int, target: float
+) -> Comparison:
+    """Compare pretraining throughput. Compiling is forced, since `auto` would not compile so short a run."""
+    corpus = fixtures.corpus(f"corpus-{vocab_size}", vocab_size=vocab_size)
+    ours, theirs = _pretrainers(fixtures, *corpus, model, batch_size)
 
     def rate(optimizer: str) -> float:
         return ours(steps=steps, decay=1, optimizer=optimizer, resources={"compile": True})["tokens_per_second"]
 
     parameters = Dimensions.of(Architecture(**model).hf_config(vocab_size)).parameters
-    return Contest(
+    return Comparison(
         f"Pretraining tokens/s, {parameters / 1e6:.1f}M",
         "`Trainer`",
         target,
@@ -118,23 +124,23 @@ def _pretraining(arena: Arena, model: Settings, vocab_size: int, batch_size: int
     )
 
 
-def pretrain_small(arena: Arena) -> Contest:
-    return _pretraining(arena, SMALL, vocab_size=4096, batch_size=32, steps=60, target=2.2)
+def pretrain_small(fixtures: Fixtures) -> Comparison:
+    return _pretraining(fixtures, SMALL, vocab_size=4096, batch_size=32, steps=60, target=2.2)
 
 
-def pretrain_large(arena: Arena) -> Contest:
-    return _pretraining(arena, LARGE, vocab_size=16384, batch_size=8, steps=9, target=1.8)
+def pretrain_large(fixtures: Fixtures) -> Comparison:
+    return _pretraining(fixtures, LARGE, vocab_size=16384, batch_size=8, steps=9, target=1.8)
 
 
-def time_to_loss(arena: Arena) -> Contest:
-    """Baton runs the fewest steps, in twenties, that reach the peer's loss. Both clocks run for the whole stage."""
-    store, corpus = arena.corpus("corpus-4096", vocab_size=4096)
-    ours, theirs = _pretrainers(arena, store, corpus, SMALL, 32)
+def time_to_loss(fixtures: Fixtures) -> Comparison:
+    """Baton runs the fewest steps, in multiples of 20, that reach the peer's loss. Whole stages are timed."""
+    store, corpus = fixtures.corpus("corpus-4096", vocab_size=4096)
+    ours, theirs = _pretrainers(fixtures, store, corpus, SMALL, 32)
     tuned = {"learning_rate": 4e-3, "adam_beta2": 0.95, "weight_decay": 0.1, "warmup_steps": 20}
     decay = {"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": {"num_decay_steps": 200}}
     goal, fewest = 0.0, 120
 
-    def rival() -> float:
+    def peer_seconds() -> float:
         nonlocal goal
         result = theirs(max_steps=500, torch_compile=True, held_out=_shards(corpus, HELD_OUT), **tuned, **decay)
         goal = result["held_out_loss"]
@@ -146,106 +152,112 @@ def time_to_loss(arena: Arena) -> Contest:
         print(f"  {fewest} steps reach {result['held_out_loss']:.3f}, where the peer's 500 reach {goal:.3f}")
         return result["seconds"]
 
-    return Contest(
-        "Seconds to the peer's held-out loss", "`Trainer`", 5, {"": baton_seconds}, rival, less_is_better=True
+    return Comparison(
+        "Seconds to the peer's held-out loss", "`Trainer`", 5, {"": baton_seconds}, peer_seconds, less_is_better=True
     )
 
 
 _COMPILING = [{}, {"torch_compile": True}]
-# Rows of like length share a batch, which spares the peer nearly all its padding.
-_FINE_TUNING = [{"train_sampling_strategy": "group_by_length", **each} for each in _COMPILING]
+# Grouping by length spares the peer nearly all its padding.
+_FINE_TUNING = [{"train_sampling_strategy": "group_by_length", **settings} for settings in _COMPILING]
 _FINE_TUNING_STEPS = 60
 
 
-def _fine_tuning(arena: Arena, kind: str, start: str, data: Path, batch_size: int, rival: str) -> Contest:
-    model, same = arena.trained[start]["path"], {"data": str(data), "batch_size": batch_size}
-    return Contest(
+def _fine_tuning(fixtures: Fixtures, kind: str, start: str, data: Path, batch_size: int, peer_name: str) -> Comparison:
+    model, same = fixtures.trained[start]["path"], {"data": str(data), "batch_size": batch_size}
+    return Comparison(
         f"{'SFT examples' if kind == 'sft' else 'Reward pairs'}/s",
-        rival,
+        peer_name,
         2,
-        {"": lambda: arena.stage(kind, steps=_FINE_TUNING_STEPS, **same, **{"from": model})["examples_per_second"]},
+        {"": lambda: fixtures.stage(kind, steps=_FINE_TUNING_STEPS, **same, **{"from": model})["examples_per_second"]},
         lambda **best: peer(kind, model=model, max_steps=_FINE_TUNING_STEPS, **same, **best)["examples_per_second"],
         _FINE_TUNING,
     )
 
 
-def sft(arena: Arena) -> Contest:
-    return _fine_tuning(arena, "sft", "pretrain", arena.reviews / "sft.jsonl", 32, "`SFTTrainer`")
+def sft(fixtures: Fixtures) -> Comparison:
+    return _fine_tuning(fixtures, "sft", "pretrain", fixtures.reviews / "sft.jsonl", 32, "`SFTTrainer`")
 
 
-def reward(arena: Arena) -> Contest:
+def reward(fixtures: Fixtures) -> Comparison:
     """TRL takes only pairs, so both sides get each group's best and worst."""
-    with (pairs := arena.folder / "pairs.jsonl").open("w") as file:
-        for row in map(json.loads, (arena.reviews / "rankings.jsonl").read_text().splitlines()):
+    with (pairs := fixtures.folder / "pairs.jsonl").open("w") as file:
+        for row in map(json.loads, (fixtures.reviews / "rankings.jsonl").read_text().splitlines()):
             (_, worst), *_, (_, best) = sorted(zip(row["scores"], row["responses"], strict=True))
             print(json.dumps({"prompt": row["prompt"], "chosen": best, "rejected": worst}), file=file)
-    return _fine_tuning(arena, "reward", "sft", pairs, 32, "`RewardTrainer`")
+    return _fine_tuning(fixtures, "reward", "sft", pairs, 32, "`RewardTrainer`")
 
 
-def ppo(arena: Arena) -> Contest:
-    model, scorer, written = arena.trained["sft"]["path"], arena.trained["reward"]["path"], arena.trained["ppo"]
-    same = {"data": str(arena.reviews / "prompts.jsonl"), "batch_size": written["batch_size"], "temperature": 1.0}
+def ppo(fixtures: Fixtures) -> Comparison:
+    model, scorer, block = fixtures.trained["sft"]["path"], fixtures.trained["reward"]["path"], fixtures.trained["ppo"]
+    same = {"data": str(fixtures.reviews / "prompts.jsonl"), "batch_size": block["batch_size"], "temperature": 1.0}
     ours = {"from": model, "reward": scorer, "ppo_epochs": 2, "mini_batches": 2, "steps": 10}
     theirs = {"model": model, "scorer": scorer, "num_ppo_epochs": 2, "num_mini_batches": 2, "steps": 4}
-    ours["max_new_tokens"] = theirs["response_length"] = written["max_new_tokens"]
-    old_trl = str(arena.folder / "trl-1.12")
-    return Contest(
+    ours["max_new_tokens"] = theirs["response_length"] = block["max_new_tokens"]
+    old_trl = str(fixtures.folder / "trl-1.12")
+    return Comparison(
         "PPO episodes/s",
         "TRL 1.12 `PPOTrainer`",
         4,
-        {"": lambda: arena.stage("ppo", **same, **ours)["episodes_per_second"]},
+        {"": lambda: fixtures.stage("ppo", **same, **ours)["episodes_per_second"]},
         lambda **best: peer("ppo", path=old_trl, **same, **theirs, **best)["episodes_per_second"],
-        [{"halved": False}, {"halved": True}],
+        [{"bf16_weights": False}, {"bf16_weights": True}],
     )
 
 
-def sampling(arena: Arena) -> Contest:
+def sampling(fixtures: Fixtures) -> Comparison:
     def rate(decoder: str) -> float:
-        work = {"model": arena.trained["sft"]["path"], "data": str(arena.reviews / "prompts.jsonl"), "batches": 10}
+        work = {
+            "model": fixtures.trained["sft"]["path"],
+            "data": str(fixtures.reviews / "prompts.jsonl"),
+            "batches": 10,
+        }
         return peer("sample", batch_size=64, max_new_tokens=48, decoder=decoder, **work)["tokens_per_second"]
 
     caches = [{"decoder": "dynamic"}, {"decoder": "static"}]
-    return Contest("Sampled tokens/s, batch 64", "`generate`", 2, {"": partial(rate, "baton")}, rate, caches)
+    return Comparison("Sampled tokens/s, batch 64", "`generate`", 2, {"": partial(rate, "baton")}, rate, caches)
 
 
-def tokenizing(arena: Arena, copies: int = 10) -> Contest:
-    books, ids = arena.shared / "data/books", set()
-    (documents := arena.folder / "books.jsonl").write_text(run([BATON, "data", books, "--as", "text", "--dump"])[0])
+def tokenizing(fixtures: Fixtures, copies: int = 10) -> Comparison:
+    books, digests = fixtures.shared / "data/books", set()
+    (documents := fixtures.folder / "books.jsonl").write_text(run([BATON, "data", books, "--as", "text", "--dump"])[0])
 
-    def agreeing(digest: str) -> None:
-        ids.add(digest)
-        if len(ids) > 1:
+    def check_ids(digest: str) -> None:
+        digests.add(digest)
+        if len(digests) > 1:
             raise AssertionError("The two sides gave different ids.")
 
     def ours() -> float:
-        with arena.scratch() as store:
+        with fixtures.scratch() as store:
             stage = {"data": [str(books)] * copies, "tokenizer": GPT2, "held_out": 0}
             result = baton({"stages": {"tokenize": stage}}, store)["tokenize"]
-            agreeing(digest_of_ids(np.fromfile(path, "<u2") for path in _shards(_tokenized(store), TRAIN)))
+            check_ids(digest_of_ids(np.fromfile(path, "<u2") for path in _shards(_tokenized(store), TRAIN)))
         return result["megabytes_per_second"]
 
     def theirs(processes: int | None) -> float:
         result = peer("tokenize", tokenizer=GPT2, documents=str(documents), copies=copies, processes=processes)
-        agreeing(result["ids"])
+        check_ids(result["ids"])
         return result["megabytes_per_second"]
 
     candidates = [{"processes": None}, {"processes": os.cpu_count()}]
-    return Contest("Tokenizing MB/s", "`datasets.map`", 3, {"": ours}, theirs, candidates)
+    return Comparison("Tokenizing MB/s", "`datasets.map`", 3, {"": ours}, theirs, candidates)
 
 
-def memory(arena: Arena, vocab_size: int = 150_000) -> Contest:
-    """The corpus has too few words for such a vocabulary, so a small one is filled up with tokens that never occur."""
-    small = arena.corpus("corpus-4096", vocab_size=4096)[1]
-    (folder := arena.folder / "large-vocabulary").mkdir(exist_ok=True)
+def memory(fixtures: Fixtures, vocab_size: int = 150_000) -> Comparison:
+    """Compare peak memory. The corpus cannot fill such a vocabulary, so a small one is padded with unused tokens."""
+    small = fixtures.corpus("corpus-4096", vocab_size=4096)[1]
+    (folder := fixtures.folder / "large-vocabulary").mkdir(exist_ok=True)
     for name in ("tokenizer_config.json", "chat_template.jinja"):
         shutil.copy(small.path(name), folder)
     tokenizer = json.loads(small.path("tokenizer.json").read_bytes())
     tokenizer["model"]["vocab"] |= {f"unused{number}": number for number in range(4096, vocab_size)}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "config.json").write_text(json.dumps(Architecture(**SMALL).hf_config(vocab_size)))
-    ours, theirs = _pretrainers(arena, *arena.corpus("corpus-150000", tokenizer=str(folder), held_out=0), SMALL, 32)
-    key = "gpu_bytes" if arena.gpu else "host_bytes"
-    return Contest(
+    ours, theirs = _pretrainers(
+        fixtures, *fixtures.corpus("corpus-150000", tokenizer=str(folder), held_out=0), SMALL, 32
+    )
+    key = "gpu_bytes" if fixtures.gpu else "host_bytes"
+    return Comparison(
         f"Peak GB, vocabulary of {vocab_size:,}",
         "`Trainer`",
         2,
@@ -256,7 +268,7 @@ def memory(arena: Arena, vocab_size: int = 150_000) -> Contest:
     )
 
 
-CONTESTS = {
-    each.__name__.replace("_", "-"): each
-    for each in (pretrain_small, pretrain_large, time_to_loss, sft, reward, ppo, sampling, tokenizing, memory)
+COMPARISONS = {
+    build.__name__.replace("_", "-"): build
+    for build in (pretrain_small, pretrain_large, time_to_loss, sft, reward, ppo, sampling, tokenizing, memory)
 }
