@@ -1,7 +1,8 @@
-"""The data of `baton run demo`: a made-up world in which every answer can be checked by rule.
+"""Generates the data of `baton run demo`: a synthetic world in which every answer can be checked by rule.
 
-The corpus has every fact. A fifth of the questions about them are kept out of all training, so a right answer to one
-of those draws on pretraining. The SFT replies mostly shrug or guess, and the rule-labelled rankings punish both.
+The pretraining corpus states every fact. The questions about a fifth of them are held out of fine-tuning, so a correct
+answer to one must come from pretraining. Most SFT completions shrug or guess, and the rule-labelled rankings penalise
+both.
 """
 
 import json
@@ -18,12 +19,14 @@ ANIMALS = (
     *("mole", "moose", "mouse", "newt", "otter", "owl", "panda", "pig", "seal", "sheep", "swan", "tiger", "wolf"),
 )
 SHRUGS = ("I don't know.", "No idea.", "I am not sure.")
-# Between a question and its answer. Were it always one token, the model would look back by counting, and miss.
-GAPS = (" ", "\n", "\n\n", "\n- ", " Answer:\n")
+# Between a question and its answer. With a fixed separator, the model would attend by position and fail to generalise.
+SEPARATORS = (" ", "\n", "\n\n", "\n- ", " Answer:\n")
 
 
 @dataclass(frozen=True)
 class Topic:
+    """Templates for stating and asking about one attribute of an animal, and the attribute's possible values."""
+
     statement: str
     questions: tuple[str, ...]
     values: tuple[str, ...]
@@ -59,54 +62,55 @@ class Fact:
     animal: str
     value: str
 
-    def told(self, value: str | None = None, opening: str = "") -> str:
-        return (opening + self.topic.statement.format(self.animal, value or self.value)).capitalize()
+    def statement(self, value: str | None = None, prefix: str = "") -> str:
+        return (prefix + self.topic.statement.format(self.animal, value or self.value)).capitalize()
 
-    def guessed(self, chance: random.Random) -> str:
-        return self.told(chance.choice([value for value in self.topic.values if value != self.value]), "maybe ")
+    def wrong_guess(self, rng: random.Random) -> str:
+        return self.statement(rng.choice([value for value in self.topic.values if value != self.value]), "maybe ")
 
-    def asked(self, chance: random.Random) -> str:
-        return chance.choice(self.topic.questions).format(self.animal)
+    def question(self, rng: random.Random) -> str:
+        return rng.choice(self.topic.questions).format(self.animal)
 
 
 def files() -> Iterator[tuple[str, list[dict[str, Any]]]]:
-    chance = random.Random(0)
-    facts = [Fact(topic, animal, chance.choice(topic.values)) for animal in ANIMALS for topic in TOPICS]
+    """Yield the name and rows of each demo file."""
+    rng = random.Random(0)
+    facts = [Fact(topic, animal, rng.choice(topic.values)) for animal in ANIMALS for topic in TOPICS]
     held_out = facts[::5]
-    taught = [fact for fact in facts if fact not in held_out]
+    train_facts = [fact for fact in facts if fact not in held_out]
 
     def passage(fact: Fact) -> str:
-        """Mostly a question and its answer. Pretraining must learn to look back at a question, and meet every word."""
-        replies = (fact.told(), chance.choice(SHRUGS), fact.guessed(chance))
-        talk = fact.asked(chance) + chance.choice(GAPS) + chance.choices(replies, weights=(84, 8, 8))[0]
-        return talk if chance.random() < 0.8 else fact.told()
+        """Usually a question and its answer, so that pretraining sees every word and learns to attend to a question."""
+        answers = (fact.statement(), rng.choice(SHRUGS), fact.wrong_guess(rng))
+        exchange = fact.question(rng) + rng.choice(SEPARATORS) + rng.choices(answers, weights=(84, 8, 8))[0]
+        return exchange if rng.random() < 0.8 else fact.statement()
 
     def document() -> dict[str, Any]:
-        return {"text": " ".join(map(passage, chance.sample(facts, chance.randint(1, 4))))}
+        return {"text": " ".join(map(passage, rng.sample(facts, rng.randint(1, 4))))}
 
     def conversation(fact: Fact) -> dict[str, Any]:
-        replies = (fact.told(), chance.choice(SHRUGS), fact.guessed(chance))
-        return {"prompt": fact.asked(chance), "completion": chance.choices(replies, weights=(40, 35, 25))[0]}
+        answers = (fact.statement(), rng.choice(SHRUGS), fact.wrong_guess(rng))
+        return {"prompt": fact.question(rng), "completion": rng.choices(answers, weights=(40, 35, 25))[0]}
 
     def ranking(fact: Fact) -> dict[str, Any]:
-        replies = [fact.told(), chance.choice(SHRUGS), fact.guessed(chance)]
-        return {"prompt": fact.asked(chance), "responses": replies, "scores": [1, 0, -1]}
+        answers = [fact.statement(), rng.choice(SHRUGS), fact.wrong_guess(rng)]
+        return {"prompt": fact.question(rng), "responses": answers, "scores": [1, 0, -1]}
 
     yield "corpus.jsonl", [document() for _ in range(16_000)]
-    yield "sft.jsonl", [conversation(fact) for fact in taught * 30]
-    yield "rankings.jsonl", [ranking(fact) for fact in taught * 10]
-    yield "prompts.jsonl", [{"prompt": fact.asked(chance)} for fact in taught * 4]
+    yield "sft.jsonl", [conversation(fact) for fact in train_facts * 30]
+    yield "rankings.jsonl", [ranking(fact) for fact in train_facts * 10]
+    yield "prompts.jsonl", [{"prompt": fact.question(rng)} for fact in train_facts * 4]
     yield "valid-text.jsonl", [document() for _ in range(200)]
     yield "valid-rankings.jsonl", [ranking(fact) for fact in held_out * 4]
-    yield "valid-answers.jsonl", [{"question": fact.asked(chance), "answer": fact.value} for fact in held_out * 16]
+    yield "valid-answers.jsonl", [{"question": fact.question(rng), "answer": fact.value} for fact in held_out * 16]
 
 
 def write_demo_data(folder: Path) -> None:
-    """The same bytes every time. Another run may be reading them, so each file is swapped in whole."""
+    """Write the demo files, which are deterministic. Writes are atomic, because another run may be reading them."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in files():
         text, path = "".join(json.dumps(row) + "\n" for row in rows), folder / name
         if not path.exists() or path.read_text() != text:
-            draft = folder / f".{uuid.uuid4().hex}"
-            draft.write_text(text)
-            draft.replace(path)
+            temporary = folder / f".{uuid.uuid4().hex}"
+            temporary.write_text(text)
+            temporary.replace(path)

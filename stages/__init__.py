@@ -1,4 +1,4 @@
-"""What is learned. A kind of stage is a folder with its config and its algorithm, and a line in this table."""
+"""The stages' algorithms. Each kind of stage is a folder with a config and a task, registered in `KINDS`."""
 
 from pkgutil import resolve_name
 from typing import Any
@@ -26,8 +26,9 @@ KINDS: Kinds = {
     "sample": Kind(SampleConfig, "stages.sample.task:Sample"),
     "rank": Kind(RankConfig, "stages.rank.task:Rank"),
 }
-_USER_ALGORITHM = "stages.own.task:UserTask"  # Of every `kind: file.py:Name`.
+_USER_ALGORITHM = "stages.own.task:UserTask"  # Runs every `kind: file.py:Name`.
 
 
 def load_algorithm(config: StageConfig) -> Any:
+    """Import a stage's task class or function. The import is lazy, so that reading a config does not load torch."""
     return resolve_name(_USER_ALGORITHM if config.code else KINDS[config.kind].algorithm)

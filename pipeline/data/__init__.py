@@ -1,1 +1,1 @@
-"""Users' files as rows, conversations as tokens, and the order in which both are read."""
+"""Data loading: sources, file readers, row layouts, chat templates, token shards and the sampler."""

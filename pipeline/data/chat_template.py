@@ -1,4 +1,7 @@
-"""Conversations as token ids, through the tokenizer's own template. Every stage and command encodes them here."""
+"""Applies the tokenizer's chat template to turn conversations into token ids and a loss mask.
+
+Every stage and command encodes conversations here. `ChatTokenizer._apply_chat_template` applies the template.
+"""
 
 from __future__ import annotations
 
@@ -23,65 +26,73 @@ if TYPE_CHECKING:
 
 EOS, PAD, END_OF_TURN = "<|endoftext|>", "<|pad|>", "<|end|>"
 TURN_TOKENS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", END_OF_TURN]
+# Baton's default chat template, for a tokenizer that has none.
 TURNS = (
     "{% for message in messages %}"
     "{{ '<|' + message['role'] + '|>' + message['content'] + '<|end|>' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
 )
-# For a base model that is to go on with its prompt. It needs no new token.
+# The chat template for a base model that just continues its prompt. It needs no new special tokens.
 CONTINUATION = (
     "{% for message in messages %}"
     "{{ message['content'] + (eos_token if message['role'] == 'assistant' else '') }}"
     "{% endfor %}"
 )
 
-# Lone surrogates, which no valid text holds, so that nothing a user writes can be taken for one.
-_REPLY, _BREAK = "\ud800", "\ud801"
+# Internal markers. They are lone surrogates, which valid text never contains, so user text cannot collide with them.
+_PLACEHOLDER, _ESCAPE = "\ud800", "\ud801"
 
 
 @dataclass(frozen=True)
 class Encoded:
+    """A tokenized conversation and its loss mask."""
+
     ids: np.ndarray
-    assistant: np.ndarray  # True on what the assistant wrote, the token that ends its turn included.
+    assistant: np.ndarray  # True on the assistant's tokens, including its end-of-turn token.
 
 
 class ChatTokenizer:
+    """Wraps a Hugging Face tokenizer to encode text and, through its chat template, conversations."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self.tokenizer = tokenizer
-        self._encoder = self._copy()
+        self._encoder = self._copy_encoder()
         added = self._encoder.get_added_tokens_decoder()
-        self._special = {token.content: index for index, token in added.items() if token.special}
-        spellings = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True)))
-        self._spelling = re.compile(spellings or r"(?!)")
-        self._turn_end = re.compile(rf"\s*({self._spelling.pattern})")
+        self._special_ids = {token.content: index for index, token in added.items() if token.special}
+        alternatives = "|".join(map(re.escape, sorted(self._special_ids, key=len, reverse=True)))
+        self._special_pattern = re.compile(alternatives or r"(?!)")
+        self._end_of_turn_pattern = re.compile(rf"\s*({self._special_pattern.pattern})")
 
     def text(self, text: str) -> list[int]:
-        """Plain text, in which a special token's spelling is just more text."""
+        """Encode plain text. No special tokens are added, and any that the text spells out are treated as text."""
         return self._plain_encoder.encode(text, add_special_tokens=False).ids
 
     def raw(self, text: str, framed: bool = True) -> list[int]:
-        """As the tokenizer itself encodes it: special tokens are found by spelling and, if `framed`, BOS is added."""
+        """Encode as the tokenizer itself does: special tokens in the text are parsed, and BOS is added by default."""
         return self._encoder.encode(text, add_special_tokens=framed).ids
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """Up to where the assistant's next reply begins."""
-        return self._encode(self._render(self._defused(messages), prompt=True))[0]
+        """Encode messages with the generation prompt, so that the assistant's completion comes next."""
+        text = self._apply_chat_template(self._escape_special_tokens(messages), add_generation_prompt=True)
+        return self._encode(text)[0]
 
     def conversation(self, messages: Sequence[Message]) -> list[int]:
-        return self._encode(self._render(self._defused(messages)))[0]
+        """Encode a complete conversation, without a generation prompt."""
+        return self._encode(self._apply_chat_template(self._escape_special_tokens(messages)))[0]
 
     def with_loss_mask(self, messages: Sequence[Message]) -> Encoded:
-        messages = self._defused(messages)
-        text = self._render(messages)
+        """Encode a complete conversation, with a loss mask that selects the assistant's tokens."""
+        messages = self._escape_special_tokens(messages)
+        text = self._apply_chat_template(messages)
         ids, offsets = self._encode(text)
         starts, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
-        # An offset may leave out a token's leading space, and so be empty.
+        # Offsets may exclude a token's leading space, which leaves a whitespace token with an empty span.
         ends = np.maximum(ends, starts + 1)
-        assistant = np.zeros(len(ids), dtype=bool)
-        for start, end in self._replies(messages, text):
-            assistant |= (ends > start) & (starts < end)
-        return Encoded(np.array(ids, dtype=np.int32), assistant)
+        mask = np.zeros(len(ids), dtype=bool)
+        for start, end in self._assistant_spans(messages, text):
+            mask |= (ends > start) & (starts < end)
+        return Encoded(np.array(ids, dtype=np.int32), mask)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._encoder.decode(ids, skip_special_tokens=True)
@@ -92,86 +103,90 @@ class ChatTokenizer:
 
     @property
     def continues(self) -> bool:
+        """Whether the chat template is the base-model one, which just continues the prompt."""
         return str(self.tokenizer.chat_template).endswith(CONTINUATION)
 
     @property
     def start_id(self) -> int:
-        """What comes before a document: BOS if the tokenizer adds it, and otherwise the last one's EOS."""
+        """The token that precedes a document: BOS if the tokenizer adds one, otherwise the previous document's EOS."""
         return self.tokenizer.bos_token_id if self.adds_bos else self.tokenizer.eos_token_id
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        """The tokens that end a reply: the template's end of turn, and EOS."""
+        """The stop tokens of a completion: the chat template's end-of-turn token, and EOS."""
         stops = [self.tokenizer.eos_token_id]
         if self.tokenizer.chat_template:
-            turns = [Message(role="user", content="Hello"), Message(role="assistant", content=_REPLY)]
-            if end := self._turn_end.match(self._render(turns).partition(_REPLY)[2]):
-                stops.insert(0, self._special[end[1]])
+            turns = [Message(role="user", content="Hello"), Message(role="assistant", content=_PLACEHOLDER)]
+            if end := self._end_of_turn_pattern.match(self._apply_chat_template(turns).partition(_PLACEHOLDER)[2]):
+                stops.insert(0, self._special_ids[end[1]])
         return [stop for stop in dict.fromkeys(stops) if stop is not None]
 
-    def _defused(self, messages: Sequence[Message]) -> list[Message]:
-        """Break up special tokens that the messages spell out, so that only the template's own are found."""
+    def _escape_special_tokens(self, messages: Sequence[Message]) -> list[Message]:
+        """Break up any special tokens in the messages' text, so that only the template's own are parsed as special."""
 
-        def defuse(text: str) -> str:
-            return self._spelling.sub(lambda found: found[0][0] + _BREAK + defuse(found[0][1:]), text)
+        def escape(text: str) -> str:
+            return self._special_pattern.sub(lambda match: match[0][0] + _ESCAPE + escape(match[0][1:]), text)
 
-        return [Message(role=message["role"], content=defuse(message["content"])) for message in messages]
+        return [Message(role=message["role"], content=escape(message["content"])) for message in messages]
 
-    def _render(self, messages: Sequence[Message], prompt: bool = False) -> str:
+    def _apply_chat_template(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
         if not self.tokenizer.chat_template:
             raise UsageError("The model has no chat template, so it cannot be given a conversation.")
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt
+            )
         except TemplateError as error:
             raise Dropped(f"the chat template refuses it: {error}") from None
 
     def _encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """Ids, and where each stands in `text`. The template alone adds special tokens, so BOS comes once."""
-        if _BREAK not in text:
+        """Return token ids and their offsets in `text`. Only the template adds special tokens, so BOS appears once."""
+        if _ESCAPE not in text:
             encoding = self._encoder.encode(text, add_special_tokens=False)
             return encoding.ids, encoding.offsets
         ids, offsets = [], []
-        edges = [0, *(edge for found in self._spelling.finditer(text) for edge in found.span()), len(text)]
+        edges = [0, *(edge for match in self._special_pattern.finditer(text) for edge in match.span()), len(text)]
         for start, end in pairwise(edges):
-            if (piece := text[start:end]) in self._special:
-                ids.append(self._special[piece])
+            if (segment := text[start:end]) in self._special_ids:
+                ids.append(self._special_ids[segment])
                 offsets.append((start, end))
                 continue
-            places = [place for place in range(start, end) if text[place] != _BREAK] + [end]
-            encoding = self._plain_encoder.encode(piece.replace(_BREAK, ""), add_special_tokens=False)
+            positions = [position for position in range(start, end) if text[position] != _ESCAPE] + [end]
+            encoding = self._plain_encoder.encode(segment.replace(_ESCAPE, ""), add_special_tokens=False)
             ids += encoding.ids
-            offsets += [(places[first], places[last]) for first, last in encoding.offsets]
+            offsets += [(positions[first], positions[last]) for first, last in encoding.offsets]
         return ids, offsets
 
-    def _replies(self, messages: Sequence[Message], text: str) -> list[tuple[int, int]]:
-        """Where the assistant's turns stand in `text`.
+    def _assistant_spans(self, messages: Sequence[Message], text: str) -> list[tuple[int, int]]:
+        """Return the character spans of the assistant's turns in `text`, each including its end-of-turn token.
 
-        Few stock templates mark them. So render the conversation again with a marker for each reply: what lies
-        between the markers is the frame, and whatever else `text` has is the replies.
+        Few published chat templates mark these spans. So the conversation is rendered again with a placeholder for each
+        assistant message. The text between placeholders is the template's frame, and the rest of `text` is the content.
         """
-        marked = [m if m["role"] != "assistant" else Message(role="assistant", content=_REPLY) for m in messages]
-        first, *frames = self._render(marked).split(_REPLY)
-        replies = [message["content"] for message in messages if message["role"] == "assistant"]
-        if len(frames) != len(replies) or not text.startswith(first):
+        marked = [m if m["role"] != "assistant" else Message(role="assistant", content=_PLACEHOLDER) for m in messages]
+        prefix, *frames = self._apply_chat_template(marked).split(_PLACEHOLDER)
+        contents = [message["content"] for message in messages if message["role"] == "assistant"]
+        if len(frames) != len(contents) or not text.startswith(prefix):
             raise Dropped("the chat template rewrites the replies")
-        spans, cursor = [], len(first)
-        for reply, frame in zip(replies, frames, strict=True):
-            forms = (reply, reply.strip(), reply.lstrip(), reply.rstrip())
-            shown = next((form for form in forms if text.startswith(form + frame, cursor)), None)
-            if shown is None:
+        spans, cursor = [], len(prefix)
+        for content, frame in zip(contents, frames, strict=True):
+            variants = (content, content.strip(), content.lstrip(), content.rstrip())
+            rendered = next((variant for variant in variants if text.startswith(variant + frame, cursor)), None)
+            if rendered is None:
                 raise Dropped("the chat template rewrites the replies")
-            end = self._turn_end.match(frame)
-            spans.append((cursor, cursor + len(shown) + (end.end() if end else 0)))
-            cursor += len(shown) + len(frame)
+            end = self._end_of_turn_pattern.match(frame)
+            spans.append((cursor, cursor + len(rendered) + (end.end() if end else 0)))
+            cursor += len(rendered) + len(frame)
         return spans
 
     @cached_property
     def _plain_encoder(self) -> Tokenizer:
-        encoder = self._copy()
+        """An encoder that treats spelled-out special tokens as ordinary text."""
+        encoder = self._copy_encoder()
         encoder.encode_special_tokens = True
         return encoder
 
-    def _copy(self) -> Tokenizer:
+    def _copy_encoder(self) -> Tokenizer:
         encoder = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         encoder.no_padding()
         encoder.no_truncation()

@@ -1,4 +1,4 @@
-"""Sampled replies, and their rankings as data that a stage can read."""
+"""Preference data: sampled completions, and their human rankings as a file that a stage can train on."""
 
 import hashlib
 import json
@@ -25,52 +25,61 @@ class Unranked(UsageError):
 
 @dataclass(frozen=True)
 class SampledPrompt:
+    """One row of `samples.jsonl`: a prompt, its sampled completions, and the model that generated each."""
+
     prompt: list[Message]
-    samples: list[str]  # Not `replies`, which a reader of rankings would take to be listed best first.
+    samples: list[str]  # Not named `replies`, which the rankings parser would take to be ordered best first.
     models: list[str]
     columns: dict[str, Any]
-    finished: list[bool] = field(default_factory=list)  # Whether each ended by itself.
+    finished: list[bool] = field(default_factory=list)  # Whether each completion ended with a stop token.
 
     def distinct(self) -> list[int]:
-        """The replies worth comparing: not empty, and the first of their kind."""
-        texts = [each.strip() for each in self.samples]
+        """Return the indices of the completions worth comparing, skipping empty ones and duplicates."""
+        texts = [sample.strip() for sample in self.samples]
         return [index for index, text in enumerate(texts) if text and texts.index(text) == index]
 
-    def group(self, chosen: Sequence[int]) -> dict[str, Any]:
-        """A row of rankings, but for their order. As turns, the replies cannot be mistaken for anything else."""
-        replies = [[Message(role="assistant", content=self.samples[index])] for index in chosen]
-        return {"prompt": self.prompt, "responses": replies}
+    def group(self, indices: Sequence[int]) -> dict[str, Any]:
+        """Build a rankings row without its ranks or scores. Responses are messages, so they parse unambiguously."""
+        responses = [[Message(role="assistant", content=self.samples[index])] for index in indices]
+        return {"prompt": self.prompt, "responses": responses}
 
 
 def read_items(samples: Snapshot) -> list[SampledPrompt]:
+    """Verify a sample stage's artifact and read its rows."""
     raise_if_damaged("The file of samples", samples.faults())
     return [SampledPrompt(**json.loads(line)) for line in samples.path(SAMPLES).read_bytes().splitlines()]
 
 
 def to_jsonl(rows: Sequence[dict[str, Any]]) -> bytes:
-    """A table's other columns may hold dates and the like."""
+    """Serialise rows as JSON Lines. Values that JSON lacks, such as dates from a table, become strings."""
     return "".join(json.dumps(row, default=str) + "\n" for row in rows).encode()
 
 
 def human_rankings(samples: Snapshot, store: Store) -> Iterator[tuple[dict[str, Any], Judgement]]:
-    """A group for each rater of each item."""
+    """Yield a rankings row, and the judgement behind it, for each rater of each prompt."""
     items, judgements = read_items(samples), LabelStore(store.root, samples.manifest.digest).current()
-    for each in sorted(judgements, key=lambda each: (each.item, each.rater)):
-        if shown := [index for index, rank in enumerate(each.ranks) if rank]:
-            yield items[each.item].group(shown) | {"ranks": [each.ranks[index] for index in shown]}, each
+    for judgement in sorted(judgements, key=lambda judgement: (judgement.item, judgement.rater)):
+        if ranked := [index for index, rank in enumerate(judgement.ranks) if rank]:
+            yield (
+                items[judgement.item].group(ranked) | {"ranks": [judgement.ranks[index] for index in ranked]},
+                judgement,
+            )
 
 
 def rankings_file(source: Stored, store: Store, run: Run | None = None) -> DataFile:
-    """People's rankings are written out as they stand. A run keeps those that it first saw, through any restart."""
+    """Return the rankings file of a rank stage, or write out the current human rankings of a sample stage.
+
+    A run pins the human rankings that it first saw, so a restart trains on the same data.
+    """
     snapshot = source.snapshot
     if source.product() == "rankings":
         file = snapshot.manifest.files[RANKINGS]
         return DataFile(str(snapshot.place / RANKINGS), "jsonl", file.size, sha256=file.sha256)
     if not (content := to_jsonl([row for row, _ in human_rankings(snapshot, store)])):
         raise Unranked(f"Nobody has ranked {source.name} yet. Run `baton label {source.name}`, and then this again.")
-    if run and not create(first := run.root / "rankings" / f"{snapshot.manifest.digest}.jsonl", content):
-        content = first.read_bytes()
+    if run and not create(pinned := run.root / "rankings" / f"{snapshot.manifest.digest}.jsonl", content):
+        content = pinned.read_bytes()
     digest = hashlib.sha256(content).hexdigest()
-    if not (place := store.root / "labels" / snapshot.manifest.digest / digest[:32] / RANKINGS).exists():
-        create(place, content)
-    return DataFile(str(place), "jsonl", len(content), sha256=digest)
+    if not (path := store.root / "labels" / snapshot.manifest.digest / digest[:32] / RANKINGS).exists():
+        create(path, content)
+    return DataFile(str(path), "jsonl", len(content), sha256=digest)

@@ -1,6 +1,6 @@
-"""Rows as token sequences that fit a model's context.
+"""Encodes rows as token sequences that fit a model's context length.
 
-Each encoder also returns whether it truncated the row, or raises `Dropped`.
+A row encoder returns the example and whether it was truncated, or raises `Dropped`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -20,29 +20,29 @@ from pipeline.data.stats import DataStats, Dropped
 
 T = TypeVar("T")
 
-_ROWS_AT_ONCE = 2**14
+_ROWS_PER_CHUNK = 2**14
 
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """Token ids, and the positions, in order, whose output is wanted. At each, the target is the next token."""
+    """Token ids, and the loss mask as ascending positions. The target at each position is the next token."""
 
     ids: np.ndarray
     loss_positions: np.ndarray
 
     @classmethod
     def for_lm(cls, ids: Sequence[int] | np.ndarray, prompt_length: int = 1) -> "TokenSequence":
-        """Predict every token after the first `given`."""
+        """Build a sequence with a loss on every token after the first `prompt_length`."""
         return cls(np.asarray(ids), np.arange(prompt_length - 1, len(ids) - 1))
 
     @classmethod
     def for_reward(cls, ids: Sequence[int] | np.ndarray, pad_id: int | None) -> "TokenSequence":
-        """Read the last token that is not the pad token, as stock classifiers do, even where that token is EOS."""
+        """Build a sequence scored at its last non-pad token, as Hugging Face classifiers do, even if pad is EOS."""
         return cls(np.asarray(ids), np.flatnonzero(np.asarray(ids) != pad_id)[-1:])
 
     @property
     def inputs(self) -> np.ndarray:
-        """Nothing after the last position read can change an output."""
+        """The ids up to the last loss position. In a causal model, later tokens cannot affect the outputs."""
         return self.ids[: self.loss_positions[-1] + 1 if len(self.loss_positions) else 1]
 
 
@@ -54,17 +54,17 @@ def read_examples(
     pg: ProcessGroup,
     limit: int | None = None,
 ) -> list[T]:
-    """Every rank gets them all, and encodes a share."""
+    """Read and encode rows. Each rank encodes a shard of them, and every rank gets all the examples."""
 
-    def attempt(row: Any) -> tuple[T, bool] | str:
+    def try_encode(row: Any) -> tuple[T, bool] | str:
         try:
             return encode(row)
         except Dropped as reason:
             return str(reason)
 
     examples, rows = [], islice(read_rows(files, layout, stats), limit)
-    while some := list(islice(rows, _ROWS_AT_ONCE)):
-        for result in pg.map(lambda share: list(map(attempt, share)), some, _ROWS_AT_ONCE):
+    while chunk := list(islice(rows, _ROWS_PER_CHUNK)):
+        for result in pg.map(lambda shard: list(map(try_encode, shard)), chunk, _ROWS_PER_CHUNK):
             if isinstance(result, str):
                 stats.drop_kept(result)
             else:
@@ -73,28 +73,29 @@ def read_examples(
     return examples
 
 
-def encode_prompt(chat: ChatTokenizer, messages: list[Message], room: int) -> tuple[int, ...]:
+def encode_prompt(chat: ChatTokenizer, messages: list[Message], max_length: int) -> tuple[int, ...]:
+    """Encode a prompt, or drop it if it is longer than `max_length` tokens."""
     ids = chat.prompt(messages)
-    if len(ids) > room:
-        raise Dropped(f"the prompt is longer than {room} tokens")
+    if len(ids) > max_length:
+        raise Dropped(f"the prompt is longer than {max_length} tokens")
     return tuple(ids)
 
 
 def encode_conversation(chat: ChatTokenizer, max_length: int, conversation: Conversation) -> tuple[TokenSequence, bool]:
-    """A reply that is cut short gets no end of turn, so it does not teach the model to stop early."""
+    """Encode for SFT. A truncated reply gets no end-of-turn token, so it does not teach the model to stop early."""
     encoded = chat.with_loss_mask(conversation.messages)
-    read = np.flatnonzero(encoded.assistant[1:max_length]).astype(np.int32)
-    if not len(read):
+    positions = np.flatnonzero(encoded.assistant[1:max_length]).astype(np.int32)
+    if not len(positions):
         raise Dropped(f"the prompt is longer than {max_length - 1} tokens")
-    return TokenSequence(encoded.ids[:max_length], read), bool(encoded.assistant[max_length:].any())
+    return TokenSequence(encoded.ids[:max_length], positions), bool(encoded.assistant[max_length:].any())
 
 
 @dataclass(frozen=True)
 class RankedGroup:
-    """The responses to one prompt."""
+    """The encoded responses to one prompt, and the preferences among them."""
 
     rows: list[TokenSequence]
-    preferred: np.ndarray  # [K, K], true where the first response is better than the second.
+    preferred: np.ndarray  # [K, K]; [i, j] is true if response i is preferred to response j.
 
     @property
     def tokens(self) -> int:
@@ -102,12 +103,13 @@ class RankedGroup:
 
 
 def encode_ranking(chat: ChatTokenizer, max_length: int, ranking: Ranking) -> tuple[RankedGroup, bool]:
+    """Encode the prompt with each response. Responses that are identical after truncation count as tied."""
     encode_prompt(chat, ranking.prompt, max_length - 1)
-    whole = [chat.conversation(with_reply(ranking.prompt, response)) for response in ranking.responses]
-    cut = [ids[:max_length] for ids in whole]
+    full = [chat.conversation(with_reply(ranking.prompt, response)) for response in ranking.responses]
+    truncated = [ids[:max_length] for ids in full]
     scores = np.array(ranking.scores)
-    preferred = (scores[:, None] > scores) & np.array([[one != other for other in cut] for one in cut])
+    preferred = (scores[:, None] > scores) & np.array([[one != other for other in truncated] for one in truncated])
     if not preferred.any():
         raise Dropped(f"the responses do not differ within {max_length} tokens")
-    rows = [TokenSequence.for_reward(np.array(ids, dtype=np.int32), chat.tokenizer.pad_token_id) for ids in cut]
-    return RankedGroup(rows, preferred), cut != whole
+    rows = [TokenSequence.for_reward(np.array(ids, dtype=np.int32), chat.tokenizer.pad_token_id) for ids in truncated]
+    return RankedGroup(rows, preferred), truncated != full

@@ -1,4 +1,4 @@
-"""Token shards: flat little-endian ids, with an EOS after each document."""
+"""Reads token shards: flat files of little-endian token ids, with an EOS after each document."""
 
 import json
 import threading
@@ -11,9 +11,9 @@ from pipeline.core.errors import BatonError
 from pipeline.data.sampler import MixtureSampler, Sampler, ShuffledSampler
 from pipeline.store.manifest import Snapshot
 
-# A shard is named SOURCE-BUNDLE-BLOCK, and one of these.
+# A shard's file is named SOURCE-GROUP-BLOCK, followed by the suffix of its split.
 TRAIN, HELD_OUT = ".train.bin", ".held-out.bin"
-# The sources' weights, where they have any.
+# Holds the sources' mixture weights. It exists only if the recipe gives weights.
 MIXTURE = "mixture.json"
 _BLOCK_TOKENS = 2**16
 
@@ -23,7 +23,7 @@ def token_dtype(vocab_size: int) -> np.dtype:
 
 
 class Shards:
-    """Read as samples of `length` + 1 tokens that overlap by one, so each token is a target once."""
+    """One split of a corpus, as samples of `length` + 1 tokens. They overlap by one, so each token is a target once."""
 
     def __init__(self, corpus: Snapshot, split: str, length: int) -> None:
         self._corpus, self._length = corpus, length
@@ -31,7 +31,7 @@ class Shards:
         self._names = sorted(name for name in corpus.manifest.files if name.endswith(split))
         tokens = [corpus.manifest.files[name].size // self._dtype.itemsize for name in self._names]
         self.sizes = [max(count - 1, 0) // length for count in tokens]
-        self._near: set[int] = set()
+        self._prefetched: set[int] = set()
 
     def sampler(self, seed: int) -> Sampler:
         if MIXTURE not in self._corpus.manifest.files:
@@ -42,23 +42,23 @@ class Shards:
     def read(self, shard: int, sample: int) -> np.ndarray:
         return self._tokens(self._names[shard], sample * self._length, self._length + 1)
 
-    def fetch_ahead(self, stream: Sampler, position: int) -> None:
-        """Have a remote corpus's shards on this machine before they are read. The reader meets any fault."""
+    def fetch_ahead(self, sampler: Sampler, position: int) -> None:
+        """Prefetch a remote corpus's upcoming shards in the background. Any error is left for the read to raise."""
         if not self._corpus.remote:
             return
-        near = list(dict.fromkeys(stream.near(position)))
-        if new := [self._names[shard] for shard in near if shard not in self._near]:
+        upcoming = list(dict.fromkeys(sampler.upcoming_shards(position)))
+        if new := [self._names[shard] for shard in upcoming if shard not in self._prefetched]:
             threading.Thread(target=self._fetch, args=(new,), daemon=True).start()
-        self._near = set(near)
+        self._prefetched = set(upcoming)
 
-    def blocks(self, share: Callable[[Sequence[str]], Sequence[str]], overlap: int) -> Iterator[np.ndarray]:
-        """All the tokens of some shards. A block runs on into the next by `overlap`."""
-        for name in share(self._names):
+    def blocks(self, select: Callable[[Sequence[str]], Sequence[str]], overlap: int) -> Iterator[np.ndarray]:
+        """Yield all tokens of the shards that `select` picks, in blocks that overlap the next by `overlap` tokens."""
+        for name in select(self._names):
             for start in range(0, self._corpus.manifest.files[name].size // self._dtype.itemsize, _BLOCK_TOKENS):
                 yield self._tokens(name, start, _BLOCK_TOKENS + overlap)
 
     def _tokens(self, name: str, start: int, count: int) -> np.ndarray:
-        # Not a memory map, whose pages would count against the process as the corpus is read.
+        # A memory map is avoided because its pages would count towards the process's memory as the corpus is read.
         with self._corpus.open(name) as file:
             return np.fromfile(file, self._dtype, count, offset=start * self._dtype.itemsize)
 

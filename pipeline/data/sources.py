@@ -1,6 +1,6 @@
-"""From a recipe's sources to their files: local, remote, uploaded, or on the Hugging Face Hub.
+"""Resolves a recipe's data sources to files: local, remote, uploaded, or on the Hugging Face Hub.
 
-For a Hub dataset, `datasets` only says which files a config and a split have. They stream like any others.
+For a Hub dataset, `datasets` is used only to list the files of a config and split. They are streamed like any others.
 """
 
 from dataclasses import replace
@@ -15,11 +15,11 @@ from pipeline.core.urls import is_remote
 from pipeline.store.digests import pinned
 from pipeline.store.uploads import LISTING, uploaded_data
 
-_PATHS_AT_ONCE = 500
+_PATHS_PER_REQUEST = 500
 
 
 def list_files(source: Source) -> list[DataFile]:
-    """The files of one source. One that names a stage or an artifact has none until that input is known."""
+    """List one source's files. A source that names a stage or an artifact has none until that input is resolved."""
     if source.stored:
         return []
     if source.source.startswith(HUB):
@@ -33,6 +33,7 @@ def list_files(source: Source) -> list[DataFile]:
 
 
 def files_of(sources: list[Source]) -> list[DataFile]:
+    """List the files of all sources, each tagged with the index of its source."""
     return [replace(file, source=index) for index, source in enumerate(sources) for file in list_files(source)]
 
 
@@ -48,7 +49,7 @@ def pin_source(source: Source, store_root: AnyPath, refresh: bool) -> Source:
 
 
 def _repository_of(source: str) -> tuple[str, str]:
-    """OWNER/NAME, and the path within it if there is one."""
+    """Split a Hub source into OWNER/NAME and the path within the repository, which may be empty."""
     parts = source.removeprefix(HUB).removeprefix("datasets/").strip("/").split("/", 2)
     if len(parts) < 2:
         raise UsageError(f"{source} does not name a dataset. Write hf://OWNER/NAME")
@@ -83,12 +84,12 @@ def _hub_files(
         raise UsageError(f"{source} has no split `{split}`. {suggest(split, splits)}")
     paths = [url.partition(f"@{commit}/")[2] for url in splits[split]]
     listing: Listing = {}
-    for start in range(0, len(paths), _PATHS_AT_ONCE):
-        some = paths[start : start + _PATHS_AT_ONCE]
+    for start in range(0, len(paths), _PATHS_PER_REQUEST):
+        batch = paths[start : start + _PATHS_PER_REQUEST]
         found = with_retries(
-            source, partial(HfApi().get_paths_info, repository, some, revision=commit, repo_type="dataset")
+            source, partial(HfApi().get_paths_info, repository, batch, revision=commit, repo_type="dataset")
         )
-        listing |= {root + each.path: (each.size, each.blob_id) for each in found if isinstance(each, RepoFile)}
+        listing |= {root + info.path: (info.size, info.blob_id) for info in found if isinstance(info, RepoFile)}
     return choose_files(source, listing, {}, container)
 
 
@@ -97,6 +98,6 @@ def _splits(repository: str, config: str | None, commit: str) -> dict[str, Any]:
 
     try:
         builder = datasets.load_dataset_builder(repository, config, revision=commit)
-    except ValueError as error:  # It names the configs that there are.
+    except ValueError as error:  # Its message lists the available configs.
         raise UsageError(f"{HUB}{repository}: {str(error).partition('Example of usage')[0].strip()}") from None
     return {str(split): files for split, files in builder.config.data_files.items()}

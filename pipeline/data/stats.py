@@ -1,4 +1,4 @@
-"""What became of every row."""
+"""Data stats: how many rows were read, kept, truncated, repaired and dropped, and why."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 from pipeline.core.errors import UsageError
 
 MALFORMED = "malformed"
-_NAMED_ROWS = 5
+_MAX_REPORTED_ROWS = 5
 
 
 class Dropped(Exception):
-    """A sound row that cannot be used. The message is the reason, the same for all such rows."""
+    """A well-formed row that cannot be used. The message is the reason, by which such rows are counted."""
 
 
 class Malformed(Exception):
@@ -19,13 +19,15 @@ class Malformed(Exception):
 
 
 class Unrecognised(Malformed):
-    """A row that has none of the columns of the layout asked for."""
+    """A row that has none of the columns of the requested layout."""
 
 
 class Outcome(NamedTuple):
+    """The result of parsing one row."""
+
     result: Any  # A row, a Dropped or a Malformed.
-    records: int  # Of the file. A sheet's group takes several, and a tree's groups share one.
-    repaired: list[str]
+    records: int  # How many file records it used. A sheet's group spans several, and a tree's groups share one.
+    repaired: list[str]  # A description of each repair.
 
     @property
     def kept(self) -> bool:
@@ -34,12 +36,14 @@ class Outcome(NamedTuple):
 
 @dataclass
 class DataStats:
+    """Running counts of what happened to the rows. `truncated` and `repaired` count only rows that were kept."""
+
     records: int = 0
     kept: int = 0
-    truncated: int = 0  # Of those kept.
-    repaired: Counter[str] = field(default_factory=Counter)  # Of those kept.
+    truncated: int = 0
+    repaired: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
-    bad_rows: list[str] = field(default_factory=list)  # The first few that are malformed, by file and line.
+    bad_rows: list[str] = field(default_factory=list)  # The first few malformed rows, with file and line.
 
     @property
     def read(self) -> int:
@@ -54,10 +58,10 @@ class DataStats:
             self.dropped[str(outcome.result)] += 1
         else:
             self.dropped[MALFORMED] += 1
-            self.bad_rows = [*self.bad_rows, str(outcome.result)][:_NAMED_ROWS]
+            self.bad_rows = [*self.bad_rows, str(outcome.result)][:_MAX_REPORTED_ROWS]
 
     def drop_kept(self, reason: str, count: int = 1) -> None:
-        """Rows that an earlier pass kept turn out to be of no use."""
+        """Recount rows as dropped, when they parsed but a later step cannot use them."""
         self.kept -= count
         self.dropped += Counter({reason: count})
 
@@ -67,21 +71,22 @@ class DataStats:
         self.truncated += other.truncated
         self.repaired += other.repaired
         self.dropped += other.dropped
-        self.bad_rows = (self.bad_rows + other.bad_rows)[:_NAMED_ROWS]
+        self.bad_rows = (self.bad_rows + other.bad_rows)[:_MAX_REPORTED_ROWS]
 
     def check(self, max_bad_rows: float) -> None:
+        """Raise if no row was kept, or if the fraction of malformed rows exceeds `max_bad_rows`."""
         if not self.kept:
             raise UsageError(f"No row is left to use: {self}")
         if self.dropped[MALFORMED] > max_bad_rows * max(self.read, self.records):
             raise UsageError(
                 f"More than {max_bad_rows * 100:g}% of the rows are malformed. "
-                f"Mend them, or raise `max_bad_rows` to leave them out: {self}"
+                f"Fix them, or raise `max_bad_rows` to skip them: {self}"
             )
 
     def __str__(self) -> str:
         parts = [f"read {self.records:,} rows" + (f" as {self.read:,} groups" if self.read != self.records else "")]
-        parts += [f"kept {self.kept:,}" + (f" ({self.truncated:,} cut short)" if self.truncated else "")]
-        parts += [f"mended {count:,} ({how})" for how, count in self.repaired.most_common()]
+        parts += [f"kept {self.kept:,}" + (f" ({self.truncated:,} truncated)" if self.truncated else "")]
+        parts += [f"repaired {count:,} ({how})" for how, count in self.repaired.most_common()]
         parts += [f"dropped {count:,} ({reason})" for reason, count in self.dropped.most_common()]
         return "\n    ".join([", ".join(parts), *self.bad_rows])
 

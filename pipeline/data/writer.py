@@ -1,4 +1,4 @@
-"""Stages whose artifact is a file of rows. It is committed in parts, so a stage that is stopped loses one at most."""
+"""Runs stages whose artifact is a file of rows. Rows are committed in parts, so a stop loses at most one part."""
 
 import json
 from abc import ABC, abstractmethod
@@ -21,21 +21,23 @@ ROWS_PER_PART = 256
 class InferenceTask(ABC):
     """An algorithm that runs frozen models to produce rows."""
 
-    file: str
+    file: str  # The name of the output file.
     count: int  # How many rows there will be.
-    notice: str  # For the user, before it starts.
+    notice: str  # Shown to the user before the stage starts.
 
     @abstractmethod
-    def rows(self, numbers: range) -> list[dict[str, Any]]:
-        """Runs on every rank."""
+    def rows(self, indices: range) -> list[dict[str, Any]]:
+        """Produce the rows with these indices. Runs on every rank."""
 
     @abstractmethod
     def summary(self, rows: Sequence[dict[str, Any]]) -> Summary:
-        """Runs on rank 0, on all the rows."""
+        """Compute the stage's metrics from all the rows. Runs on rank 0."""
 
 
 @dataclass(frozen=True)
 class RowWriter:
+    """Runs an `InferenceTask` part by part, reusing committed parts, and joins them into the artifact."""
+
     task: InferenceTask
     config: StageConfig
     origin: Origin
@@ -52,13 +54,15 @@ class RowWriter:
                 self.progress.report(step=index, steps=len(starts))
             if self.pg.broadcast(self.progress.stop_requested):
                 raise Stopped(f"Stopped after {start:,} rows, which are saved.")
-            parts.append(self._part(f"{index:06d}", range(start, min(start + ROWS_PER_PART, self.task.count))))
+            parts.append(
+                self._load_or_write_part(f"{index:06d}", range(start, min(start + ROWS_PER_PART, self.task.count)))
+            )
         return self.pg.broadcast(lambda: self._join(parts))
 
-    def _part(self, name: str, numbers: range) -> Snapshot:
+    def _load_or_write_part(self, name: str, indices: range) -> Snapshot:
         if part := self.pg.broadcast(lambda: self.work.intact_part(name)):
             return part
-        content = to_jsonl(self.task.rows(numbers))
+        content = to_jsonl(self.task.rows(indices))
         return self.pg.broadcast(lambda: self._commit(part_slot(name), content))
 
     def _join(self, parts: Sequence[Snapshot]) -> Snapshot:

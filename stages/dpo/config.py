@@ -18,11 +18,11 @@ class DPOConfig(DataConfig, FineTuningConfig):
     tuned_lr, lr_falloff = 2e-4, 0.7
 
     beta: Positive = 0.1
-    """How close the policy keeps to the reference. Higher is closer."""
+    """The strength of the implicit KL penalty. Higher keeps the policy closer to the reference model."""
     loss: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
-    """`sigmoid`, `hinge` or `ipo`, as TRL defines them."""
+    """The DPO loss type: `sigmoid`, `hinge` or `ipo`, as TRL defines them."""
     pairs: Literal["all", "extremes"] = "all"
-    """Of each group: `all` that are not tied, or only the `extremes`, its best and its worst."""
+    """Which pairs of a ranked group to train on: `all` untied pairs, or only the `extremes` (best against worst)."""
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
         work = super().workload(context, data_tokens).in_pairs(bool(self.steps))

@@ -1,4 +1,8 @@
-"""DPO (Rafailov et al., 2023): raise the better reply's likelihood, against the reference's, above the worse one's."""
+"""DPO (Rafailov et al., 2023). TRL computes the DPO loss, which by default is:
+
+loss = -log sigmoid(beta * (log_ratio(chosen) - log_ratio(rejected)))
+log_ratio(y) = log policy(y | prompt) - log reference(y | prompt)
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,24 +24,26 @@ from pipeline.training.task import Batches, Schedule, Task
 from pipeline.training.trl_adapter import LossOnly, TRLLoss
 from stages.dpo.config import DPOConfig
 
-Pair = tuple[TokenSequence, TokenSequence]  # The better, and the worse.
+Pair = tuple[TokenSequence, TokenSequence]  # (chosen, rejected)
 
-_LOGGED = {"accuracy": "rewards/accuracies", "margin": "rewards/margins"}
+# Baton's metric names, mapped to TRL's.
+_TRL_METRICS = {"accuracy": "rewards/accuracies", "margin": "rewards/margins"}
 
 
-def pairs_in(chat: ChatTokenizer, max_length: int, extremes: bool, ranking: Ranking) -> tuple[list[Pair], bool]:
-    group, cut = encode_ranking(chat, max_length, ranking)
-    # The prompt's last token may merge with a reply's first.
+def encode_pairs(chat: ChatTokenizer, max_length: int, extremes: bool, ranking: Ranking) -> tuple[list[Pair], bool]:
+    """Encode a ranking as (chosen, rejected) pairs, and return whether it was truncated."""
+    group, truncated = encode_ranking(chat, max_length, ranking)
+    # The prompt's last token may merge with a response's first, so the prompt ends where the token ids diverge.
     prompt = np.array(chat.prompt(ranking.prompt))
-    given = max(1, min(common_length(prompt, row.ids) for row in group.rows))
-    rows = [TokenSequence.for_lm(row.ids, given) for row in group.rows]
-    ordered = list(zip(*group.preferred.nonzero(), strict=True))
+    prompt_length = max(1, min(common_length(prompt, row.ids) for row in group.rows))
+    rows = [TokenSequence.for_lm(row.ids, prompt_length) for row in group.rows]
+    index_pairs = list(zip(*group.preferred.nonzero(), strict=True))
     if extremes:
-        ordered = [max(ordered, key=lambda pair: ranking.scores[pair[0]] - ranking.scores[pair[1]])]
-    return [(rows[better], rows[worse]) for better, worse in ordered], cut
+        index_pairs = [max(index_pairs, key=lambda pair: ranking.scores[pair[0]] - ranking.scores[pair[1]])]
+    return [(rows[chosen], rows[rejected]) for chosen, rejected in index_pairs], truncated
 
 
-def tokens_in(pair: Pair) -> int:
+def count_tokens(pair: Pair) -> int:
     return sum(len(row.ids) for row in pair)
 
 
@@ -50,14 +56,16 @@ class _Args(trl.DPOConfig):
 
 
 class DPO(Task):
+    """Trains the policy on preference pairs, against a frozen reference model."""
+
     def __init__(self, context: StageContext[DPOConfig]) -> None:
         config = context.config
-        start = ModelSpec(context.inputs["from"].folder(), "chat", template=CONTINUATION)
-        encode = partial(pairs_in, start.chat, config.row_length(start.context), config.pairs == "extremes")
-        self.batches = Batches(context, encode, length=lambda pairs: max(map(tokens_in, pairs)))
+        spec = ModelSpec(context.inputs["from"].folder(), "chat", template=CONTINUATION)
+        encode = partial(encode_pairs, spec.chat, config.row_length(spec.context), config.pairs == "extremes")
+        self.batches = Batches(context, encode, length=lambda pairs: max(map(count_tokens, pairs)))
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)
-        self.policy = build_learner(context, replace(start, padded=True), self.batches.longest)
-        self.reference = load_reference(start, self.policy)
+        self.policy = build_learner(context, replace(spec, padded=True), self.batches.longest)
+        self.reference = load_reference(spec, self.policy)
         self.learners, self.data_stats = [self.policy], self.batches.stats
         args = {"beta": config.beta, "loss_type": config.loss, "max_length": None, "precompute_ref_log_probs": True}
         self.trainer = TRLLoss(_Trainer, _Args, self.policy, args)
@@ -67,21 +75,22 @@ class DPO(Task):
         pairs = [pair for group in groups for pair in group]
         examples = self.policy.map(self.examples, pairs)
         metrics = self.policy.update(examples, partial(self.loss, examples[-1]), count=len(pairs))
-        return metrics | {"tokens": sum(map(tokens_in, pairs)), "examples": len(groups)}
+        return metrics | {"tokens": sum(map(count_tokens, pairs)), "examples": len(groups)}
 
     def examples(self, pairs: Sequence[Pair]) -> list[dict[str, Any]]:
-        """As TRL takes them, with the reference's likelihoods."""
-        likelihoods = iter(self.reference.logprobs([row for pair in pairs for row in pair]))
+        """Convert pairs to TRL's format, with the reference model's log-probabilities precomputed."""
+        logprobs = iter(self.reference.logprobs([row for pair in pairs for row in pair]))
         return [
             {
-                "prompt_ids": better.ids[: better.loss_positions[0] + 1].tolist(),
-                "chosen_ids": better.ids[better.loss_positions + 1].tolist(),
-                "rejected_ids": worse.ids[worse.loss_positions + 1].tolist(),
-                "ref_chosen_logps": float(next(likelihoods).sum()),
-                "ref_rejected_logps": float(next(likelihoods).sum()),
+                "prompt_ids": chosen.ids[: chosen.loss_positions[0] + 1].tolist(),
+                "chosen_ids": chosen.ids[chosen.loss_positions + 1].tolist(),
+                "rejected_ids": rejected.ids[rejected.loss_positions + 1].tolist(),
+                "ref_chosen_logps": float(next(logprobs).sum()),
+                "ref_rejected_logps": float(next(logprobs).sum()),
             }
-            for better, worse in pairs
+            for chosen, rejected in pairs
         ]
 
     def loss(self, filler: dict[str, Any], examples: Sequence[dict[str, Any]]) -> LossSums:
-        return self.trainer.sums(self.trainer.collate(list(examples) or [filler]), len(examples), _LOGGED)
+        """Sum the DPO loss over a micro-batch. An empty one runs `filler` with zero weight, to keep ranks in sync."""
+        return self.trainer.sums(self.trainer.collate(list(examples) or [filler]), len(examples), _TRL_METRICS)

@@ -19,15 +19,15 @@ class GRPOConfig(RolloutConfig):
     tuned_lr, lr_falloff = 2e-4, 0.6
 
     batch_size: Count = 8
-    """Prompts in one rollout, over all workers."""
+    """Prompts per rollout, across all workers."""
     group_size: Annotated[Count, Field(ge=2)] = 8
-    """Replies to each prompt."""
+    """Completions sampled per prompt."""
     kl_coef: NonNegative = 0.04
-    """The weight of the KL from the reference, for each token."""
+    """The weight of the per-token KL penalty against the reference model."""
     iterations: Count = 1
-    """Updates on each rollout."""
+    """Optimizer updates per rollout."""
     clip: Positive = 0.2
-    """How far the probability ratio may move."""
+    """The clip range: the probability ratio is clipped to [1 - clip, 1 + clip]."""
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
         work = super().workload(context, data_tokens and 2 * data_tokens)

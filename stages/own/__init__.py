@@ -1,1 +1,1 @@
-"""What a user's own stage is built on."""
+"""Custom stages: the base class that a user subclasses, and the task that runs it."""

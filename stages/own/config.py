@@ -1,4 +1,4 @@
-"""`baton.Stage`, the base class of a user's own stage."""
+"""`baton.Stage`, the base class of a custom stage."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LAYOUTS = ("chat", "ranked", "prompts")
 
 
 class Stage(DataConfig, FineTuningConfig):
-    """Fine-tuning by a loss of your own. Annotated attributes of a subclass become keys of the recipe."""
+    """Fine-tuning with a custom loss. A subclass's annotated attributes become recipe keys."""
 
     model_config = ConfigDict(use_attribute_docstrings=False)
 
@@ -29,16 +29,16 @@ class Stage(DataConfig, FineTuningConfig):
     layout = "chat"
     metrics = (*FineTuningConfig.metrics, "examples_per_second")
     tuned_lr, lr_falloff = 2e-4, 0.65
-    reports: ClassVar[tuple[str, ...]] = ()  # What `loss` returns besides the loss.
-    uses_reference: ClassVar[bool] = False
+    reports: ClassVar[tuple[str, ...]] = ()  # The names of the extra metrics that `loss` returns.
+    uses_reference: ClassVar[bool] = False  # Whether `loss` gets a frozen reference model's log-probabilities.
 
     @abstractmethod
     def conversations(self, row: Any) -> list[list[Message]]:
-        """Those that the model should read for this row. With none, the row is dropped."""
+        """Return the conversations to run through the model for this row. An empty list drops the row."""
 
     @abstractmethod
     def loss(self, row: Any, logprobs: list[Tensor], reference: list[Tensor] | None) -> Tensor | Mapping[str, Any]:
-        """One row's loss, from the log-probabilities of the assistant's tokens in each of its conversations."""
+        """Return one row's loss, given the log-probabilities of the assistant's tokens in each of its conversations."""
 
     @classmethod
     def check_definition(cls) -> None:

@@ -1,4 +1,4 @@
-"""A user's loss for one row, averaged over the batch."""
+"""Runs a custom stage: the user's per-row loss, averaged over the batch."""
 
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,33 +23,37 @@ from stages.own.config import Stage
 
 @dataclass(frozen=True)
 class Example:
-    given: Any
-    rows: list[TokenSequence]
+    """A data row, and the encoded conversations that the stage made from it."""
+
+    row: Any
+    sequences: list[TokenSequence]
 
     @property
     def tokens(self) -> int:
-        return sum(len(row.ids) for row in self.rows)
+        return sum(len(sequence.ids) for sequence in self.sequences)
 
 
 class UserTask(Task):
+    """Trains a model with the `conversations` and `loss` methods of a `baton.Stage` subclass."""
+
     def __init__(self, context: StageContext[Stage]) -> None:
         self.stage = stage = context.config
         template = CONTINUATION if stage.uses_reference else TURNS
-        start = ModelSpec(context.inputs["from"].folder(), "chat", template=template)
-        max_length = stage.row_length(start.context)
+        spec = ModelSpec(context.inputs["from"].folder(), "chat", template=template)
+        max_length = stage.row_length(spec.context)
 
-        def encode(given: Any) -> tuple[Example, bool]:
-            with self._blamed("conversations"):
-                conversations = map(Conversation, stage.conversations(given))
-                encoded = [encode_conversation(start.chat, max_length, each) for each in conversations]
+        def encode(row: Any) -> tuple[Example, bool]:
+            with self._user_errors("conversations"):
+                conversations = map(Conversation, stage.conversations(row))
+                encoded = [encode_conversation(spec.chat, max_length, conversation) for conversation in conversations]
             if not encoded:
                 raise Dropped("the stage has no use for it")
-            return Example(given, [row for row, _ in encoded]), any(cut for _, cut in encoded)
+            return Example(row, [sequence for sequence, _ in encoded]), any(truncated for _, truncated in encoded)
 
         self.batches = Batches(context, encode, length=lambda example: example.tokens)
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)
-        self.model = build_learner(context, start, self.batches.longest)
-        self.reference = load_reference(start, self.model) if stage.uses_reference else None
+        self.model = build_learner(context, spec, self.batches.longest)
+        self.reference = load_reference(spec, self.model) if stage.uses_reference else None
         self.learners, self.data_stats = [self.model], self.batches.stats
 
     def step(self, step: int) -> Metrics:
@@ -58,24 +62,27 @@ class UserTask(Task):
         return metrics | {"tokens": sum(example.tokens for example in batch), "examples": len(batch)}
 
     def loss(self, examples: Sequence[Example]) -> LossSums:
-        rows = [row for example in examples for row in example.rows]
-        before = iter(self.reference.logprobs(rows) if self.reference else ())
-        outputs = self.model(rows, 1.0)
-        logprobs = iter(outputs.split([len(row.loss_positions) for row in rows]) if rows else ())
+        sequences = [sequence for example in examples for sequence in example.sequences]
+        reference_logprobs = iter(self.reference.logprobs(sequences) if self.reference else ())
+        outputs = self.model(sequences, 1.0)
+        logprobs = iter(outputs.split([len(sequence.loss_positions) for sequence in sequences]) if sequences else ())
         sums = dict.fromkeys(("loss", *self.stage.reports), outputs.sum() * 0)
         for example in examples:
-            ours = [next(logprobs) for _ in example.rows]
-            theirs = [outputs.new_tensor(next(before)) for _ in example.rows] if self.reference else None
-            with self._blamed("loss"):
-                result = self.stage.loss(example.given, ours, theirs)
+            policy = [next(logprobs) for _ in example.sequences]
+            reference = (
+                [outputs.new_tensor(next(reference_logprobs)) for _ in example.sequences] if self.reference else None
+            )
+            with self._user_errors("loss"):
+                result = self.stage.loss(example.row, policy, reference)
                 values = result if isinstance(result, Mapping) else {"loss": result}
                 if values.keys() != sums.keys() or not getattr(values["loss"], "requires_grad", False):
-                    raise ValueError(f"it must give {', '.join(sums)}, with a loss that is computed from `logprobs`")
+                    raise ValueError(f"it must give {', '.join(sums)}, with a loss computed from `logprobs`")
                 sums = {key: total + torch.as_tensor(values[key]).reshape(()) for key, total in sums.items()}
         return sums
 
     @contextmanager
-    def _blamed(self, method: str) -> Iterator[None]:
+    def _user_errors(self, method: str) -> Iterator[None]:
+        """Report an exception in the user's method as a `UsageError` that names the line in their file."""
         try:
             yield
         except Dropped:

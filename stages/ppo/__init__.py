@@ -1,1 +1,1 @@
-"""Proximal policy optimisation against a reward model."""
+"""Proximal policy optimization (PPO) against a reward model or function."""

@@ -22,33 +22,33 @@ class PPOConfig(RolloutConfig):
     tuned_lr, lr_falloff = 1e-4, 0.6
 
     batch_size: Count = 64
-    """Episodes in one rollout, over all workers."""
+    """Episodes per rollout, across all workers."""
     kl_target: Positive | None = None
-    """Steer the KL coefficient toward so many nats a reply. The default is 5."""
+    """The target of the adaptive KL controller, in nats per completion. The default is 5."""
     kl_coef: NonNegative | None = None
-    """A fixed KL coefficient, in place of `kl_target`."""
+    """A fixed KL coefficient, instead of `kl_target`."""
     kl_budget: Positive | None = None
-    """End the stage after the first step whose replies are, on average, so many nats from the reference."""
+    """Stop early once a step's mean KL from the reference model reaches this many nats per completion."""
     pretrain_coef: NonNegative = 0.0
-    """The weight of the pretraining loss, on as many sequences of the corpus as an update has episodes."""
+    """The weight of the pretraining loss (PPO-ptx). Each update adds one corpus sequence per episode."""
     corpus: ModelReference | None = None
-    """For `pretrain_coef`: a tokenize stage or artifact. By default the nearest earlier one."""
+    """The tokenize stage or artifact that `pretrain_coef` reads. By default the nearest earlier one."""
     unfinished_penalty: NonNegative = 1.0
-    """Taken from the score of a reply that does not end, in standard deviations of the reward."""
+    """Subtracted from the score of a completion with no stop token, in standard deviations of the reward."""
     ppo_epochs: Count = 2
-    """Passes over each rollout."""
+    """Epochs over each rollout."""
     mini_batches: Count = 2
-    """Updates in each pass."""
+    """Mini-batches, and so optimizer updates, per PPO epoch."""
     clip: Positive = 0.2
-    """How far the probability ratio may move."""
+    """The clip range: the probability ratio is clipped to [1 - clip, 1 + clip]."""
     value_clip: Positive = 0.2
-    """How far a value may move."""
+    """The clip range of the value loss: how far a value may move from its rollout estimate."""
     gamma: Fraction = 1.0
-    """The discount."""
+    """The discount factor."""
     gae_lambda: Fraction = 0.95
-    """Trades the advantages' bias for variance."""
+    """The lambda of generalised advantage estimation (GAE). Higher means less bias and more variance."""
     critic_lr: Positive | None = None
-    """By default the policy's."""
+    """The critic's learning rate. By default the policy's."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -66,7 +66,7 @@ class PPOConfig(RolloutConfig):
         return (*self.metrics, "pretrain_loss") if self.pretrain_coef else self.metrics
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
-        """Four models read each episode, and two of them then train on it. The prompts' file is half of the tokens."""
+        """Four models run forward on each episode, and two train on it. Prompts are taken to be half of the tokens."""
         work = super().workload(context, data_tokens and 2 * data_tokens)
         rows, passes = self.batch_size // self.mini_batches, 4 + 2 * 3 * self.ppo_epochs
         work = replace(work, rows=rows, passes=passes, utilisation=0.15, sampled=self.batch_size)

@@ -1,4 +1,4 @@
-"""Collecting experience: the policy replies, and the other three models say what they make of it."""
+"""PPO rollouts: the policy generates completions, and the reference model, critic and reward evaluate them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ from pipeline.training.learner import Learner
 
 @dataclass(frozen=True)
 class Rollout:
-    """The global batch, the same on every rank. Shapes: B episodes, T tokens in the longest reply."""
+    """The global batch of episodes, identical on every rank. Shapes: B episodes, T tokens in the longest completion."""
 
-    rows: list[TokenSequence]  # Prompt and reply, read where each token of the reply was chosen.
-    texts: list[str]
-    mask: Tensor  # [B, T]
+    rows: list[TokenSequence]  # Prompt plus completion, with a loss position for each completion token.
+    texts: list[str]  # The decoded completions.
+    mask: Tensor  # [B, T], false on padding.
     logprobs: Tensor  # [B, T]
     reference_logprobs: Tensor  # [B, T]
     entropies: Tensor  # [B, T]
@@ -31,6 +31,7 @@ class Rollout:
 
 
 def roll_out(actor: Actor, critic: Learner, prompts: Sequence[RolloutPrompt], key: Key) -> Rollout:
+    """Sample a completion for each prompt, and compute its reference log-probabilities, values and score."""
     completions = actor.sample(prompts, key)
     # Longest first, so that the ranks get equal work.
     episodes = sorted(zip(prompts, completions, strict=True), key=lambda pair: -len(pair[0].ids) - len(pair[1].ids))
@@ -38,14 +39,14 @@ def roll_out(actor: Actor, critic: Learner, prompts: Sequence[RolloutPrompt], ke
     rows = [TokenSequence.for_lm([*prompt.ids, *completion.ids], len(prompt.ids)) for prompt, completion in episodes]
     texts = list(map(actor.text, completions))
 
-    def assess(indices: Sequence[int]) -> list[tuple[np.ndarray, np.ndarray, float]]:
-        share = [rows[index] for index in indices]
-        reference = actor.reference.logprobs(share, actor.temperature)
-        values = split_by_sequence(critic(share), share)
+    def evaluate(indices: Sequence[int]) -> list[tuple[np.ndarray, np.ndarray, float]]:
+        batch = [rows[index] for index in indices]
+        reference = actor.reference.logprobs(batch, actor.temperature)
+        values = split_by_sequence(critic(batch), batch)
         scores = actor.reward([(episodes[index][0].row, texts[index]) for index in indices])
         return list(zip(reference, values, scores, strict=True))
 
-    reference, values, scores = zip(*critic.map(assess, range(len(rows))), strict=True)
+    reference, values, scores = zip(*critic.map(evaluate, range(len(rows))), strict=True)
     return Rollout(
         rows=rows,
         texts=texts,

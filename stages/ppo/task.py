@@ -1,4 +1,7 @@
-"""PPO against a reward. One step is a rollout, and a few passes of updates on it."""
+"""PPO (Schulman et al., 2017) for RLHF. One step is a rollout, followed by a few epochs of mini-batch updates.
+
+The PPO loss is `PPO.policy_loss`, and the critic's is `PPO.value_loss`. The formulas are in `pipeline.rl.objectives`.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -35,18 +38,20 @@ _KL_TARGET, _INITIAL_KL_COEF = 5.0, 0.2
 
 @dataclass(frozen=True)
 class Experience:
+    """A rollout with its whitened advantages and its returns, both [B, T]."""
+
     rollout: Rollout
     advantages: Tensor
     returns: Tensor
 
 
 class PretrainingLoss:
-    """PPO-ptx (Ouyang et al., 2022): the pretraining loss mixed in, so that the policy keeps what it knew."""
+    """PPO-ptx (Ouyang et al., 2022): mixes in the pretraining loss, to limit forgetting."""
 
     def __init__(self, context: StageContext[PPOConfig], policy: Learner, length: int) -> None:
         config = context.config
         self._weight, self._policy, self._length = config.pretrain_coef, policy, length
-        self._size = math.ceil(config.batch_size / config.mini_batches)
+        self._batch_size = math.ceil(config.batch_size / config.mini_batches)
         if isinstance(corpus := context.inputs.get("corpus"), Stored):
             self._shards = Shards(corpus_for(policy.engine.spec, corpus), TRAIN, length)
             if not any(self._shards.sizes):
@@ -54,19 +59,24 @@ class PretrainingLoss:
             self._sampler = self._shards.sampler(seed_of((context.seed, "rehearsal")))
 
     def terms(self) -> list[LossTerm]:
-        """For the policy's next update. Their count is in every checkpoint, so it serves as the place in the corpus."""
+        """Return the extra loss term for the policy's next update, or none if `pretrain_coef` is 0.
+
+        The optimizer's update count gives the position in the corpus, because every checkpoint already stores it.
+        """
         if not self._weight:
             return []
         update = self._policy.engine.optimizer.updates + 1
-        self._shards.fetch_ahead(self._sampler, (update - 1) * self._size)
-        batch = self._sampler.batch(update, self._size, update * self._size)
-        return [LossTerm(batch, self._loss, self._size * self._length, self._weight, "pretrain_")]
+        self._shards.fetch_ahead(self._sampler, (update - 1) * self._batch_size)
+        batch = self._sampler.batch(update, self._batch_size, update * self._batch_size)
+        return [LossTerm(batch, self._loss, self._batch_size * self._length, self._weight, "pretrain_")]
 
     def _loss(self, samples: Sequence[tuple[int, int]]) -> LossSums:
         return {"loss": self._policy([TokenSequence.for_lm(self._shards.read(*sample)) for sample in samples])}
 
 
 class PPO(Task):
+    """Trains a policy and a critic on rollouts, with a per-token KL penalty against the reference model."""
+
     def __init__(self, context: StageContext[PPOConfig]) -> None:
         self.config = config = context.config
         self.seed = context.seed
@@ -84,7 +94,7 @@ class PPO(Task):
         self.pretraining_loss = PretrainingLoss(context, self.policy, actor.longest)
         # A reward model's scores are standardised already. A classifier, a function or a sum may have any scale.
         self.scale = None if isinstance(actor.reward, RewardModel) else RunningScale()
-        # A base model that continues its prompt has no end of turn to reach.
+        # A base model that just continues its prompt has no end-of-turn token, so it is not penalised for going on.
         self.unfinished_penalty = 0.0 if actor.start.chat.continues else config.unfinished_penalty
         if config.kl_coef is None:
             self.kl = KLController(_INITIAL_KL_COEF, config.kl_target or _KL_TARGET)
@@ -105,14 +115,16 @@ class PPO(Task):
 
         policy_updates, critic_updates = [], []
         for episodes in self.mini_batches(step, len(mask)):
-            tokens, others = int(mask[episodes].sum()), self.pretraining_loss.terms()
-            policy_updates.append(self.policy.update(episodes, partial(self.policy_loss, experience), tokens, *others))
+            tokens, extra_losses = int(mask[episodes].sum()), self.pretraining_loss.terms()
+            policy_updates.append(
+                self.policy.update(episodes, partial(self.policy_loss, experience), tokens, *extra_losses)
+            )
             critic_updates.append(self.critic.update(episodes, partial(self.value_loss, experience), tokens))
 
         metrics = {key: fmean(update[key] for update in policy_updates) for key in policy_updates[0]}
         metrics |= {
             "value_loss": fmean(update["loss"] for update in critic_updates),
-            # Before the first update the ratio should be 1. What is left is rounding between decoding and training.
+            # Before the first update the ratio should be 1. Any gap is numerical error between decoding and training.
             "ratio_gap": policy_updates[0]["ratio_gap"],
             "score": float(rollout.scores.mean()),
             "kl": float(kl.sum(1).mean()),
@@ -128,25 +140,29 @@ class PPO(Task):
         return metrics
 
     def mini_batches(self, step: int, episodes: int) -> Iterator[list[int]]:
+        """Yield the episode indices of each mini-batch, reshuffled for every PPO epoch."""
         for epoch in range(self.config.ppo_epochs):
             shuffled = permutation((self.seed, "mini-batches", step, epoch), episodes)
             for part in np.array_split(shuffled, min(self.config.mini_batches, episodes)):
                 yield sorted(part.tolist())
 
     def policy_loss(self, experience: Experience, episodes: Sequence[int]) -> LossSums:
-        """The PPO loss, summed over these episodes' tokens."""
+        """The PPO loss (clipped surrogate objective), summed over these episodes' completion tokens."""
         rollout, clip = experience.rollout, self.config.clip
         logprobs = self.policy([rollout.rows[index] for index in episodes], self.config.temperature)
-        old_logprobs, advantages = _tokens_of(episodes, rollout, logprobs, rollout.logprobs, experience.advantages)
+        old_logprobs, advantages = _completion_tokens(
+            episodes, rollout, logprobs, rollout.logprobs, experience.advantages
+        )
         ratio = (logprobs - old_logprobs).exp()
         gap = (ratio.detach() - 1).abs()
         loss = clipped_policy_loss(ratio, advantages, clip)
         return {"loss": loss.sum(), "clip_fraction": (gap > clip).sum(), "ratio_gap": gap.sum()}
 
     def value_loss(self, experience: Experience, episodes: Sequence[int]) -> LossSums:
+        """The critic's clipped value loss, summed over these episodes' completion tokens."""
         rollout = experience.rollout
         values = self.critic([rollout.rows[index] for index in episodes])
-        old_values, returns = _tokens_of(episodes, rollout, values, rollout.values, experience.returns)
+        old_values, returns = _completion_tokens(episodes, rollout, values, rollout.values, experience.returns)
         return {"loss": clipped_value_loss(values, old_values, returns, self.config.value_clip).sum()}
 
     def warnings(self, history: Sequence[Metrics]) -> dict[str, str]:
@@ -154,7 +170,7 @@ class PPO(Task):
 
     def early_stop(self, metrics: Metrics) -> str | None:
         if (budget := self.config.kl_budget) and metrics["kl"] >= budget:
-            return f"the KL is {metrics['kl']:.3g} nats a reply, and `kl_budget` is {budget:g}."
+            return f"the KL is {metrics['kl']:.3g} nats per completion, and `kl_budget` is {budget:g}."
         return None
 
     def state_dict(self) -> dict[str, Any]:
@@ -169,7 +185,10 @@ class PPO(Task):
 
 
 def _critic_spec(actor: Actor, seed: int) -> ModelSpec:
-    """The reward model, if it can read the policy's tokens. Otherwise the policy's trunk, under a new head."""
+    """Start the critic from the reward model, if that has the policy's vocabulary and a long enough context.
+
+    Otherwise use the policy's backbone with a new value head.
+    """
     if isinstance(actor.reward, RewardModel):
         reward, vocabulary = actor.reward.spec, actor.start.chat.tokenizer.get_vocab()
         if reward.chat.tokenizer.get_vocab() == vocabulary and reward.context >= actor.longest:
@@ -177,7 +196,7 @@ def _critic_spec(actor: Actor, seed: int) -> ModelSpec:
     return ModelSpec(actor.start.folder, "reward", new_head=True, seed=seed)
 
 
-def _tokens_of(episodes: Sequence[int], rollout: Rollout, like: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """These episodes' real tokens from [B, T] tensors, in the order and on the device of a network's output."""
+def _completion_tokens(episodes: Sequence[int], rollout: Rollout, like: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """Select these episodes' unpadded tokens from [B, T] tensors, flattened like the model's output `like`."""
     rows = list(episodes)
     return [to_device(tensor[rows][rollout.mask[rows]], like.device) for tensor in tensors]

@@ -1,1 +1,1 @@
-"""Next-token prediction on token shards."""
+"""Pretraining: next-token prediction on token shards."""

@@ -25,28 +25,28 @@ class PretrainConfig(TrainingConfig):
     tuned_lr, lr_falloff = 6e-3, 0.3
 
     corpus: ModelReference | None = None
-    """A tokenize stage or artifact. By default the nearest earlier one."""
+    """The tokenize stage or artifact to train on. By default the nearest earlier one."""
     model: Architecture = Architecture()
-    """The shape of a new model. With `from`, that model decides."""
+    """The architecture of a new model. With `from`, that model's architecture is used."""
     tokens: Count | None = None
-    """How many to train on, such as `10B`, in place of `steps`."""
+    """How many tokens to train on, such as `10B`, instead of `steps`."""
     optimizer: Literal["adamw", "muon"] = "muon"
-    """Muon takes the hidden matrices, and leaves the rest to AdamW."""
+    """`muon` uses Muon for the hidden weight matrices and AdamW for the rest. `adamw` uses AdamW throughout."""
     weight_decay: NonNegative = 0.1
-    """On the hidden matrices."""
+    """Weight decay, applied to the hidden weight matrices."""
     warmup_steps: NonNegativeInt = 20
-    """A fixed number, so that a longer run begins as a shorter one did."""
+    """Learning-rate warmup steps. The count is fixed, so that a longer run starts exactly as a shorter one does."""
     decay: Fraction = 0.4
-    """The share of the steps over which the rate falls to zero."""
+    """The final fraction of the steps, over which the learning rate decays to zero."""
 
     @classmethod
     def spelt_out(cls, name: str, block: dict[str, Any]) -> dict[str, Any]:
-        """With `from`, `data` stands for a tokenize stage that has that model's tokenizer."""
+        """Expand `data` with `from` into an extra tokenize stage that uses the starting model's tokenizer."""
         if not (block.get("data") and block.get("from")) or "corpus" in block:
             return {name: block}
-        reading = {key: block[key] for key in ("data", "max_bad_rows") if key in block}
-        own = {key: value for key, value in block.items() if key not in reading} | {"corpus": f"{name}-tokens"}
-        return {f"{name}-tokens": {"kind": "tokenize", "tokenizer": block["from"], **reading}, name: own}
+        data_keys = {key: block[key] for key in ("data", "max_bad_rows") if key in block}
+        pretrain = {key: value for key, value in block.items() if key not in data_keys} | {"corpus": f"{name}-tokens"}
+        return {f"{name}-tokens": {"kind": "tokenize", "tokenizer": block["from"], **data_keys}, name: pretrain}
 
     def needs(self) -> dict[str, InputSpec]:
         needs = {"corpus": InputSpec(self.corpus, ("tokens",), ("tokenize",))}
@@ -61,8 +61,8 @@ class PretrainConfig(TrainingConfig):
             return super().shape(inputs)
         if context := self.model.known_context:
             self.row_length(context)
-        vocab_size, named = inputs["corpus"].vocab_size, inputs.get("model.config", Shape()).config
-        config = self.model.hf_config(vocab_size, named) if vocab_size else {}
+        vocab_size, base_config = inputs["corpus"].vocab_size, inputs.get("model.config", Shape()).config
+        config = self.model.hf_config(vocab_size, base_config) if vocab_size else {}
         return Shape(vocab_size, context, Dimensions.of(config))
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
@@ -70,7 +70,8 @@ class PretrainConfig(TrainingConfig):
         return replace(work, tokens=self.tokens or work.tokens, utilisation=0.4)
 
     def steps_for(self, samples: int, length: int) -> int:
+        """Return the number of training steps, given a corpus of `samples` sequences of `length` tokens."""
         if not samples:
             raise UsageError(f"No shard of the corpus has {length + 1} tokens. Add text, or lower `max_length`.")
-        wanted = math.ceil(self.tokens / length) if self.tokens else self.rows_to_train(samples)
-        return math.ceil(wanted / self.batch_size)
+        sequences = math.ceil(self.tokens / length) if self.tokens else self.rows_to_train(samples)
+        return math.ceil(sequences / self.batch_size)

@@ -1,4 +1,4 @@
-"""Next-token prediction on a corpus that has been laid end to end and cut into sequences."""
+"""Next-token prediction on packed sequences: documents are concatenated, then cut to a fixed length."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,14 +17,15 @@ from pipeline.training.task import Schedule, Task
 from pipeline.training.throughput import flops_per_token
 from stages.pretrain.config import PretrainConfig
 
-SampleIndex = tuple[int, int]  # A shard, and a place in it.
+SampleIndex = tuple[int, int]  # (shard, sample within the shard)
 
 _HELD_OUT_TOKENS = 2**17
-_PUBLISHED_LR_SHARE = 0.05  # The rate that suits a new model would undo much of what a published one knows.
+# The learning rate for training from scratch would make a published model forget much of what it knows.
+_CONTINUED_PRETRAINING_LR_FACTOR = 0.05
 
 
 class PretrainingSetup:
-    """The model, the corpus and the schedule: all that can be known without building an engine."""
+    """The model spec, corpus and learning-rate schedule: everything that is known before an engine is built."""
 
     def __init__(self, context: StageContext[PretrainConfig]) -> None:
         config = context.config
@@ -33,11 +34,13 @@ class PretrainingSetup:
         if config.start:
             self.spec = ModelSpec(context.inputs["from"].folder(), "base")
             corpus_for(self.spec, corpus)
-            if not has_chat_template(self.spec.folder):  # Tokenizing gave it one.
+            if not has_chat_template(self.spec.folder):  # The tokenize stage added one, so use its tokenizer.
                 self.spec = replace(self.spec, vocabulary=corpus.folder())
         else:
-            named = config_in(each.folder(weights=False)) if (each := context.inputs.get("model.config")) else None
-            hf_config = config.model.hf_config(corpus.snapshot.manifest.details["vocab_size"], named)
+            base_config = (
+                config_in(source.folder(weights=False)) if (source := context.inputs.get("model.config")) else None
+            )
+            hf_config = config.model.hf_config(corpus.snapshot.manifest.details["vocab_size"], base_config)
             self.spec = ModelSpec(corpus.folder(), "base", new=hf_config, seed=context.seed)
         self.length = config.row_length(self.spec.context)
         self.train = Shards(corpus.snapshot, TRAIN, self.length)
@@ -47,6 +50,8 @@ class PretrainingSetup:
 
 
 class Pretraining(Task):
+    """Trains a new model from scratch, or continues pretraining the one named by `from`."""
+
     def __init__(self, context: StageContext[PretrainConfig]) -> None:
         config = context.config
         self.setup = PretrainingSetup(context)
@@ -57,12 +62,13 @@ class Pretraining(Task):
         self.flops_per_token = flops_per_token(spec.config, spec.parameters, length)
         flops = self.flops_per_token * length * self.batch_size * self.schedule.steps
         published = config.start and not config.lr and not made_by_baton(spec.folder)
-        lr = _PUBLISHED_LR_SHARE * config.learning_rate(spec.parameters) if published else None
+        lr = _CONTINUED_PRETRAINING_LR_FACTOR * config.learning_rate(spec.parameters) if published else None
         self.model = build_learner(context, spec, length, lr=lr, static_flops=flops)
         self.learners = [self.model]
 
     @classmethod
     def shared_steps(cls, context: StageContext[PretrainConfig]) -> int:
+        """Return how many steps come before the learning-rate decay, and so are shared with a longer run."""
         return PretrainingSetup(context).schedule.last_undecayed
 
     def step(self, step: int) -> Metrics:
@@ -75,8 +81,9 @@ class Pretraining(Task):
         return {"loss": self.model([TokenSequence.for_lm(self.setup.train.read(*sample)) for sample in samples])}
 
     def finish(self) -> Summary:
+        """Compute the loss on a fixed sample of the held-out split."""
         shards, sampler = self.setup.held_out, ShuffledSampler(self.setup.held_out.sizes, 0)
         samples = sampler.batch(1, max(1, _HELD_OUT_TOKENS // self.setup.length), sampler.epoch)
         rows = [TokenSequence.for_lm(shards.read(*sample)) for sample in samples]
         logprobs = self.model.map(lambda batch: split_by_sequence(self.model(batch, 1.0), batch), rows)
-        return Summary({"held_out_loss": -sum(float(each.mean()) for each in logprobs) / len(rows)} if rows else {})
+        return Summary({"held_out_loss": -sum(float(values.mean()) for values in logprobs) / len(rows)} if rows else {})

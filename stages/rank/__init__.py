@@ -1,1 +1,1 @@
-"""Sampled replies, ranked by a model or a rule in place of people."""
+"""Ranks sampled completions with a reward model or function, instead of human raters."""

@@ -15,7 +15,7 @@ class RankConfig(RewardsConfig):
     unfingerprinted = StageConfig.unfingerprinted | {"reward"}
 
     start: ModelReference | None = Field(None, alias="from")
-    """A sample stage or artifact. By default the nearest earlier one."""
+    """The sample stage or artifact to rank. By default the nearest earlier one."""
 
     def needs(self) -> dict[str, InputSpec]:
         return {"from": InputSpec(self.start, ("samples",))} | super().needs()

@@ -1,4 +1,4 @@
-"""A score for every distinct reply. Each row says that no person gave it."""
+"""Scores every distinct completion. Each output row is marked as model-labelled or rule-labelled."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -16,10 +16,12 @@ from pipeline.store.manifest import Summary
 from pipeline.training.context import StageContext
 from stages.rank.config import RankConfig
 
-_REPLIES_IN_A_PASS = 16
+_COMPLETIONS_PER_BATCH = 16
 
 
 class Rank(InferenceTask):
+    """Turns a sample stage's completions into rankings, skipping prompts with fewer than two distinct ones."""
+
     file = RANKINGS
 
     def __init__(self, context: StageContext[RankConfig]) -> None:
@@ -36,10 +38,12 @@ class Rank(InferenceTask):
         self.notice = f"These rankings are {self._labels}."
 
     @torch.no_grad()
-    def rows(self, numbers: range) -> list[dict[str, Any]]:
-        items = self._items[numbers.start : numbers.stop]
-        samples = [(Prompt(each.prompt, each.columns), each.samples[at]) for each in items for at in each.distinct()]
-        scores = iter(self._pg.map(self._reward, samples, _REPLIES_IN_A_PASS))
+    def rows(self, indices: range) -> list[dict[str, Any]]:
+        items = self._items[indices.start : indices.stop]
+        samples = [
+            (Prompt(item.prompt, item.columns), item.samples[index]) for item in items for index in item.distinct()
+        ]
+        scores = iter(self._pg.map(self._reward, samples, _COMPLETIONS_PER_BATCH))
         return [
             item.group(item.distinct()) | {"scores": [next(scores) for _ in item.distinct()], "labels": self._labels}
             for item in items

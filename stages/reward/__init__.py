@@ -1,1 +1,1 @@
-"""A reward model, from ranked responses."""
+"""Reward modelling on ranked responses."""

@@ -20,35 +20,38 @@ from pipeline.training.optimizer import WEIGHTS
 from pipeline.training.task import Batches, Schedule, Task
 from stages.reward.config import RewardConfig
 
-_GROUPS_FOR_SCALE = 512
+_CALIBRATION_GROUPS = 512
 
 
 def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray]) -> LossSums:
-    """For each group, the mean over its ordered pairs of -log sigmoid(better - worse), so that groups weigh equally.
+    """The Bradley-Terry loss, -log sigmoid(r_chosen - r_rejected), averaged within each group and summed over groups.
 
-    `rewards` has the groups' responses end to end, and each preference matrix is true where row beats column.
+    Every group therefore weighs the same, however many pairs it has. `rewards` holds the groups' responses
+    concatenated. In each preference matrix, [i, j] is true if response i is preferred to response j.
     """
-    better, worse, weights, start = [], [], [], 0
+    chosen, rejected, weights, start = [], [], [], 0
     for preferred in preferences:
         winners, losers = preferred.nonzero()
-        better += (winners + start).tolist()
-        worse += (losers + start).tolist()
+        chosen += (winners + start).tolist()
+        rejected += (losers + start).tolist()
         weights += [1 / len(winners)] * len(winners)
         start += len(preferred)
-    pairs = to_device(np.array([better, worse], np.int64), rewards.device)
+    pairs = to_device(np.array([chosen, rejected], np.int64), rewards.device)
     weight = to_device(np.array(weights, np.float32), rewards.device)
     margins = rewards[pairs[0]] - rewards[pairs[1]]
     return {"loss": -(weight * F.logsigmoid(margins)).sum(), "accuracy": (weight * (margins > 0)).sum()}
 
 
 class RewardModelling(Task):
+    """Trains a scalar reward head and its backbone on ranked groups."""
+
     def __init__(self, context: StageContext[RewardConfig]) -> None:
         spec = ModelSpec(context.inputs["from"].folder(), "reward", new_head=True, seed=context.seed, template=TURNS)
         encode = partial(encode_ranking, spec.chat, context.config.row_length(spec.context))
         self.batches = Batches(context, encode, length=lambda group: group.tokens)
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)
         self.model = build_learner(context, spec, self.batches.longest)
-        self.model.engine.model.hf_model.config.score_scale = 1.0  # Whatever an earlier reward model had.
+        self.model.engine.model.hf_model.config.score_scale = 1.0  # Reset any scale from an earlier reward model.
         self.learners, self.data_stats = [self.model], self.batches.stats
 
     def step(self, step: int) -> Metrics:
@@ -63,18 +66,18 @@ class RewardModelling(Task):
         return self.model([row for group in groups for row in group.rows])
 
     def finish(self) -> Summary:
-        """The loss fixes neither the rewards' centre nor their spread. Make them 0 and 1 on the training responses."""
+        """Normalise rewards to mean 0 and standard deviation 1 on training responses, since the loss fixes neither."""
 
         def by_group(groups: Sequence[RankedGroup]) -> Sequence[Tensor]:
             return self.rewards(groups).cpu().split([len(group.rows) for group in groups])[: len(groups)]
 
-        everything = self.batches.examples
-        sample = [everything[index] for index in permutation(("scale",), len(everything))[:_GROUPS_FOR_SCALE]]
+        examples = self.batches.examples
+        sample = [examples[index] for index in permutation(("scale",), len(examples))[:_CALIBRATION_GROUPS]]
         config = self.model.engine.model.hf_model.config
         logits = torch.cat(self.model.map(by_group, sample)) + getattr(config, "score_offset", 0.0)
-        spread = max(float(logits.std()), 1e-6)
-        config.score_offset, config.score_scale = float(logits.mean()) / spread, spread
-        for piece, views in self.model.engine.optimizer.shards():
-            if piece.name == "score.weight":
-                views[WEIGHTS] /= spread
+        std = max(float(logits.std()), 1e-6)
+        config.score_offset, config.score_scale = float(logits.mean()) / std, std
+        for shard, views in self.model.engine.optimizer.shards():
+            if shard.name == "score.weight":
+                views[WEIGHTS] /= std
         return Summary()

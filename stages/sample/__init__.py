@@ -1,1 +1,1 @@
-"""Several replies to each prompt, for people or a judge to rank."""
+"""Samples several completions per prompt, for human raters or a rank stage to rank."""

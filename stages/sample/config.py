@@ -20,23 +20,23 @@ class SampleConfig(DataConfig, StageConfig):
     unfingerprinted = StageConfig.unfingerprinted | {"instructions"}
 
     start: Models = Field([], alias="from")
-    """The model that replies, or a list of them, which take turns. By default the nearest earlier one."""
+    """The model to sample from, or a list of models that take turns. By default the nearest earlier one."""
     replies: Annotated[Count, Field(ge=2, le=RESPONSES)] = 4
-    """To each prompt, from all the models together."""
+    """Completions per prompt, from all the models together."""
     limit: Count | None = None
-    """Take only so many prompts."""
+    """Use at most this many prompts."""
     max_new_tokens: Count = 256
-    """The longest reply."""
+    """The maximum length of a completion, in tokens."""
     temperature: Positive = 1.0
-    """Of the sampling."""
+    """The sampling temperature."""
     instructions: str = "Rank the replies from best to worst."
-    """What raters are told. Changing it samples nothing anew."""
+    """The instructions shown to raters. Changing them does not rerun the stage."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if len(self.start) > self.replies:
             raise ValueError(f"{len(self.start)} models need at least as many `replies`")
-        if any(each.weight for each in self.data):
+        if any(source.weight for source in self.data):
             raise ValueError("it takes its prompts in order, so their sources have no `weight`")
         return self
 

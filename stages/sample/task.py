@@ -1,4 +1,4 @@
-"""Each prompt's replies, dealt among the models."""
+"""Generates each prompt's completions, assigning them to the models round-robin."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -20,12 +20,14 @@ from stages.sample.config import SampleConfig
 
 
 class Sample(InferenceTask):
+    """Writes one `SampledPrompt` row per prompt."""
+
     file = SAMPLES
 
     def __init__(self, context: StageContext[SampleConfig]) -> None:
         self._config = config = context.config
         self._seed, self._names = context.seed, list(context.input_names.values())
-        specs = [ModelSpec(each.folder(), "chat", template=CONTINUATION) for each in context.inputs.values()]
+        specs = [ModelSpec(model.folder(), "chat", template=CONTINUATION) for model in context.inputs.values()]
         self._models = [EvalModel(spec, context.pg, context.inference_dtype) for spec in specs]
 
         def encode(row: Prompt) -> tuple[tuple[Prompt, list[EncodedPrompt]], bool]:
@@ -36,28 +38,27 @@ class Sample(InferenceTask):
         self._stats.check(config.max_bad_rows)
         self.count, self.notice = len(self._prompts), str(self._stats)
 
-    def rows(self, numbers: range) -> list[dict[str, Any]]:
-        config, prompts = self._config, self._prompts[numbers.start : numbers.stop]
-        authors = [turn % len(self._models) for turn in range(config.replies)]
-        said = []
-        for author, model in enumerate(self._models):
-            cues = [cues[author] for _, cues in prompts for _ in range(authors.count(author))]
-            noise = f"sample {self._seed} {numbers.start} {author}"
-            said.append(iter(generate_completions(model, cues, config.temperature, config.max_new_tokens, noise)))
-        names = [self._names[author] for author in authors]
+    def rows(self, indices: range) -> list[dict[str, Any]]:
+        config, prompts = self._config, self._prompts[indices.start : indices.stop]
+        model_indices = [slot % len(self._models) for slot in range(config.replies)]
+        outputs = []
+        for model_index, model in enumerate(self._models):
+            requests = [encoded[model_index] for _, encoded in prompts for _ in range(model_indices.count(model_index))]
+            rng_key = f"sample {self._seed} {indices.start} {model_index}"
+            outputs.append(
+                iter(generate_completions(model, requests, config.temperature, config.max_new_tokens, rng_key))
+            )
+        names = [self._names[model_index] for model_index in model_indices]
         items = []
         for row, _ in prompts:
-            replies, texts = zip(*(next(said[author]) for author in authors), strict=True)
-            items.append(
-                SampledPrompt(row.prompt, list(texts), names, row.columns, [each.finished for each in replies])
-            )
+            completions, texts = zip(*(next(outputs[model_index]) for model_index in model_indices), strict=True)
+            finished = [completion.finished for completion in completions]
+            items.append(SampledPrompt(row.prompt, list(texts), names, row.columns, finished))
         return list(map(asdict, items))
 
     def summary(self, rows: Sequence[dict[str, Any]]) -> Summary:
-        replies, distinct = (
-            len(rows) * self._config.replies,
-            sum(len(SampledPrompt(**row).distinct()) for row in rows),
-        )
-        metrics = {"prompts": len(rows), "replies": replies, "distinct_share": distinct / replies}
-        metrics["eos_share"] = sum(sum(row["finished"]) for row in rows) / replies
+        completions = len(rows) * self._config.replies
+        distinct = sum(len(SampledPrompt(**row).distinct()) for row in rows)
+        metrics = {"prompts": len(rows), "replies": completions, "distinct_share": distinct / completions}
+        metrics["eos_share"] = sum(sum(row["finished"]) for row in rows) / completions
         return Summary(metrics, {"account": self._stats.as_json()})

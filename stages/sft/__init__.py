@@ -1,1 +1,1 @@
-"""Supervised fine-tuning on conversations."""
+"""Supervised fine-tuning (SFT) on conversations."""

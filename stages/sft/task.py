@@ -1,4 +1,4 @@
-"""Cross-entropy on the assistant's tokens, averaged over those of the whole batch."""
+"""The SFT loss: cross-entropy on the assistant's tokens, averaged over all such tokens in the global batch."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +14,8 @@ from stages.sft.config import SFTConfig
 
 
 class SFT(Task):
+    """Fine-tunes a model on conversations, with every token but the assistant's masked out of the loss."""
+
     def __init__(self, context: StageContext[SFTConfig]) -> None:
         spec = ModelSpec(context.inputs["from"].folder(), "chat", template=TURNS)
         encode = partial(encode_conversation, spec.chat, context.config.row_length(spec.context))

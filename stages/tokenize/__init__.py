@@ -1,1 +1,1 @@
-"""Raw text to a tokenizer and token shards."""
+"""Turns raw text into a tokenizer and token shards."""

@@ -21,19 +21,19 @@ class TokenizeConfig(DataConfig, StageConfig):
     tokenizer: ModelReference | None = None
     """An existing tokenizer: an artifact, a folder or a Hub model. By default one is trained."""
     vocab_size: Annotated[Count, Field(ge=263)] = 32768
-    """The most tokens that a trained tokenizer may have, counting 256 bytes and 7 special ones."""
+    """The maximum vocabulary size of a trained tokenizer, including 256 byte tokens and 7 special tokens."""
     sample_bytes: Count = 200_000_000
-    """How much text it is trained on."""
+    """How much text the tokenizer is trained on."""
     held_out: Annotated[Fraction, Field(le=0.5)] | None = None
-    """The share of documents kept from training. By default 1%, or about 10 MB if that is less."""
+    """The fraction of documents held out from training. By default 1%, or about 10 MB if that is less."""
     deduplicate: bool = False
-    """Keep only the first of documents that are exactly alike."""
+    """Remove exact duplicates, keeping the first copy of each document."""
     max_tokens: Count | None = None
-    """Stop reading at so many tokens, such as `10B`. Sources share them by weight, or else by size."""
+    """Stop reading at this many tokens, such as `10B`. The budget is split among sources by weight, or else by size."""
     shard_bytes: Count | None = None
-    """How much text makes one shard. By default from 2 MB to 256 MB, by the size of the corpus."""
+    """How much text goes into one shard. By default 2 MB to 256 MB, depending on the size of the corpus."""
     tasks: Count | None = None
-    """How many Ray tasks run at once. By default one for each CPU. The output does not depend on it."""
+    """How many Ray tasks run at once. By default one per CPU. The output does not depend on it."""
 
     @model_validator(mode="after")
     def _one_tokenizer(self) -> Self:

@@ -1,8 +1,9 @@
-"""Text to token shards.
+"""Encodes text into token shards.
 
-Files are gathered into bundles, and a bundle's text is cut into blocks, each of which becomes one shard. Both follow
-from the corpus alone. A task reads a bundle and encodes every so-manyth block, so any number of tasks gives the same
-shards, and even a single compressed file is shared out.
+Files are gathered into file groups. A group's text is cut into blocks, and each block becomes one shard. Both depend
+only on the corpus. A task reads a whole group and encodes one stripe of it: the blocks where
+`block % stripes == stripe`. So any number of tasks gives the same shards, and even a single compressed file is encoded
+in parallel.
 """
 
 import hashlib
@@ -22,17 +23,19 @@ from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import WorkDir, part_slot
 from stages.tokenize.tokenizer import encoder
 
-# Beside each shard is a list of its documents, for removing some of them afterwards.
+# Each shard has an index of its documents, so that some can be filtered out afterwards.
 INDEX = ".index.bin"
-ENTRY = np.dtype([("hash", "<u8"), ("tokens", "<u4"), ("bytes", "<u4"), ("held_out", "?")])
-_CHARACTERS_BETWEEN_STOPS = 2**18
+INDEX_ENTRY = np.dtype([("hash", "<u8"), ("tokens", "<u4"), ("bytes", "<u4"), ("held_out", "?")])
+_CHARACTERS_PER_STOP_CHECK = 2**18
 
 T = TypeVar("T")
-Encoded = tuple[tuple[int, int, int, bool], bytes]  # A document's entry, and its ids.
+EncodedDocument = tuple[tuple[int, int, int, bool], bytes]  # A document's index entry, and its token ids.
 
 
 @dataclass(frozen=True)
 class FileGroup:
+    """Consecutive files of one source, which a task reads as one stream."""
+
     name: str
     files: list[DataFile]
 
@@ -42,22 +45,26 @@ class FileGroup:
 
 
 def group_files(files: Sequence[DataFile], size: int) -> list[FileGroup]:
-    """Of one source's files."""
-    runs = _runs(files, size, lambda file: file.size)
-    return [FileGroup(f"{files[0].source:03d}-{number:06d}", list(run)) for number, run in runs]
+    """Gather one source's files into groups of about `size` bytes."""
+    chunks = _chunk_by_size(files, size, lambda file: file.size)
+    return [FileGroup(f"{files[0].source:03d}-{number:06d}", list(chunk)) for number, chunk in chunks]
 
 
 def name_of(shard: Snapshot) -> str:
+    """Return a shard's name, without the suffix that marks a filtered copy."""
     return shard.location.stem.partition("+")[0]
 
 
 def index_of(shard: Snapshot) -> np.ndarray:
+    """Read a shard's document index."""
     with shard.open(name_of(shard) + INDEX) as file:
-        return np.frombuffer(file.read(), ENTRY)
+        return np.frombuffer(file.read(), INDEX_ENTRY)
 
 
 @dataclass(frozen=True)
 class Sharder:
+    """Writes and commits token shards. Its methods run in parallel tasks."""
+
     work: WorkDir
     vocabulary: Snapshot
     shard_bytes: int
@@ -69,53 +76,58 @@ class Sharder:
         return token_dtype(self.vocabulary.manifest.details["vocab_size"])
 
     def encode(self, file_group: FileGroup, stripe: int, stripes: int, blocks: float) -> tuple[list[Snapshot], bool]:
-        """One stripe's shards among the bundle's first `blocks`, and whether the bundle ends within them."""
+        """Return one stripe's shards among the group's first `blocks`, and whether the group ends within them."""
         outcomes = (outcome for file in file_group.files for outcome in read_outcomes(file, "text"))
         shards: list[Snapshot] = []
-        for block, run in _runs(outcomes, self.shard_bytes, _characters):
+        for block, chunk in _chunk_by_size(outcomes, self.shard_bytes, _characters):
             if block >= blocks:
                 return shards, False
             if block % stripes == stripe:
                 name, stats = f"{file_group.name}-{block:06d}", DataStats()
-                documents = self._encoded(run, stats)
+                documents = self._encode_documents(chunk, stats)
                 shards.append(self.work.intact_part(name) or self._write(name, name, documents, stats))
         return shards, True
 
-    def thin(self, shard: Snapshot, packed: np.ndarray) -> Snapshot:
-        """The shard with only the documents whose bit is set."""
+    def filter_shard(self, shard: Snapshot, keep_bits: np.ndarray) -> Snapshot:
+        """Return a copy of the shard with only the documents whose bit is set in `keep_bits`."""
         name, index = name_of(shard), index_of(shard)
 
-        def documents() -> Iterator[Encoded]:
-            with shard.open(name + TRAIN) as train, shard.open(name + HELD_OUT) as held:
-                for entry, kept in zip(index.tolist(), np.unpackbits(packed), strict=False):
-                    ids = (held if entry[3] else train).read(entry[1] * self._dtype.itemsize)
-                    yield from [(entry, ids)] if kept else []
+        def documents() -> Iterator[EncodedDocument]:
+            with shard.open(name + TRAIN) as train, shard.open(name + HELD_OUT) as held_out:
+                for entry, kept in zip(index.tolist(), np.unpackbits(keep_bits), strict=False):
+                    ids = (held_out if entry[3] else train).read(entry[1] * self._dtype.itemsize)
+                    if kept:
+                        yield entry, ids
 
-        part = f"{name}+{hashlib.sha256(packed.tobytes()).hexdigest()[:16]}"
+        part = f"{name}+{hashlib.sha256(keep_bits.tobytes()).hexdigest()[:16]}"
         return self.work.intact_part(part) or self._write(part, name, documents(), DataStats())
 
-    def _encoded(self, outcomes: Iterable[Outcome], stats: DataStats) -> Iterator[Encoded]:
+    def _encode_documents(self, outcomes: Iterable[Outcome], stats: DataStats) -> Iterator[EncodedDocument]:
         encode, width = encoder(self.vocabulary.path("tokenizer.json"), self._dtype), self._dtype.itemsize
-        end = self.vocabulary.manifest.details["eos_id"].to_bytes(width, "little")
-        for _, batch in _runs(outcomes, _CHARACTERS_BETWEEN_STOPS, _characters):
+        eos = self.vocabulary.manifest.details["eos_id"].to_bytes(width, "little")
+        for _, batch in _chunk_by_size(outcomes, _CHARACTERS_PER_STOP_CHECK, _characters):
             if self.stop_requested():
                 raise Stopped("Stopped. The shards so far are saved.")
             for outcome in batch:
                 stats.count(outcome)
                 if outcome.kept:
-                    raw, ids = outcome.result.text.encode(), encode(outcome.result.text) + end
+                    raw, ids = outcome.result.text.encode(), encode(outcome.result.text) + eos
                     fingerprint = int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest())
-                    # By content, so that no copy of a held-out document is trained on.
+                    # The split is by content hash, so that no copy of a held-out document is trained on.
                     yield (fingerprint, len(ids) // width, len(raw), fingerprint < self.held_out * 2**64), ids
 
-    def _write(self, part: str, name: str, documents: Iterable[Encoded], stats: DataStats) -> Snapshot:
+    def _write(self, part: str, name: str, documents: Iterable[EncodedDocument], stats: DataStats) -> Snapshot:
         with self.work.staging() as staging:
-            train, held, listing = (staging.folder / (name + suffix) for suffix in (TRAIN, HELD_OUT, INDEX))
-            with train.open("wb") as train_file, held.open("wb") as held_file, listing.open("wb") as index_file:
+            train, held_out, index_path = (staging.folder / (name + suffix) for suffix in (TRAIN, HELD_OUT, INDEX))
+            with (
+                train.open("wb") as train_file,
+                held_out.open("wb") as held_out_file,
+                index_path.open("wb") as index_file,
+            ):
                 for entry, ids in documents:
-                    (held_file if entry[3] else train_file).write(ids)
-                    index_file.write(np.array(entry, ENTRY).tobytes())
-            index = np.fromfile(listing, ENTRY)
+                    (held_out_file if entry[3] else train_file).write(ids)
+                    index_file.write(np.array(entry, INDEX_ENTRY).tobytes())
+            index = np.fromfile(index_path, INDEX_ENTRY)
             files = staging.seal()
         counts = {
             "documents": len(index),
@@ -138,15 +150,15 @@ def _characters(outcome: Outcome) -> int:
     return len(outcome.result.text) if outcome.kept else 1
 
 
-def _runs(items: Iterable[T], size: int, measure: Callable[[T], int]) -> Iterator[tuple[int, Iterator[T]]]:
-    """Numbered runs of items, each ending once it measures `size`. None is held in memory."""
+def _chunk_by_size(items: Iterable[T], size: int, measure: Callable[[T], int]) -> Iterator[tuple[int, Iterator[T]]]:
+    """Lazily split items into numbered chunks. A chunk ends once the sum of `measure(item)` reaches `size`."""
     number = filled = 0
 
-    def run_of(item: T) -> int:
+    def chunk_of(item: T) -> int:
         nonlocal number, filled
         if filled >= size:
             number, filled = number + 1, 0
         filled += measure(item)
         return number
 
-    return groupby(items, run_of)
+    return groupby(items, chunk_of)

@@ -1,4 +1,4 @@
-"""The stage as parallel tasks. The tokenizer and each shard are committed as they are made, so it resumes by shard."""
+"""Runs the tokenize stage as parallel tasks. The tokenizer and each shard are committed, so it resumes by shard."""
 
 import json
 import shutil
@@ -13,7 +13,7 @@ from pipeline.training.context import StageRun, TaskPool
 from stages.tokenize.config import TokenizeConfig
 from stages.tokenize.corpus import Corpus
 from stages.tokenize.sharding import INDEX, Sharder
-from stages.tokenize.tokenizer import adopt_tokenizer, sample, train_tokenizer
+from stages.tokenize.tokenizer import load_and_extend_tokenizer, sample, train_tokenizer
 
 _VOCABULARY = "vocabulary"
 _HELD_OUT_BYTES = 10**7
@@ -32,23 +32,23 @@ def tokenize(run: StageRun, pool: TaskPool) -> Manifest:
     shard_bytes = config.shard_bytes or min(max(size // 256, 2 * 10**6), 256 * 10**6)
     held_out = min(0.01, _HELD_OUT_BYTES / size) if config.held_out is None else config.held_out
     sharder = Sharder(work, vocabulary, shard_bytes, held_out, run.progress.stop_requested)
-    began = time.perf_counter()
-    shards, stats = Corpus(sharder, config, run, pool).make()
+    started = time.perf_counter()
+    shards, stats = Corpus(sharder, config, run, pool).build()
     stats.check(config.max_bad_rows)
     run.progress.notify(str(stats))
 
     counts = sum((Counter(shard.manifest.metrics) for shard in shards), Counter())
     metrics = {key: float(counts[key]) for key in ("documents", "tokens", "held_out_tokens")}
     metrics["bytes_per_token"] = counts["bytes"] / (counts["tokens"] + counts["held_out_tokens"])
-    metrics["megabytes_per_second"] = counts["bytes"] / 1e6 / (time.perf_counter() - began)
+    metrics["megabytes_per_second"] = counts["bytes"] / 1e6 / (time.perf_counter() - started)
     with work.staging() as staging:
         for name in vocabulary.manifest.files:
             (staging.folder / name).parent.mkdir(exist_ok=True)
             shutil.copy(vocabulary.path(name), staging.folder / name)
         if weights := run.stage.weights():
             (staging.folder / MIXTURE).write_text(json.dumps(weights))
-        listed = staging.seal()
-    listed |= {
+        artifact_files = staging.seal()
+    artifact_files |= {
         name: file for shard in shards for name, file in shard.manifest.files.items() if not name.endswith(INDEX)
     }
     details = {"account": stats.as_json(), "settings": config.in_full(), "environment": environment()}
@@ -56,7 +56,7 @@ def tokenize(run: StageRun, pool: TaskPool) -> Manifest:
         origin=run.origin,
         product="tokens",
         prefix=staging.prefix,
-        files=listed,
+        files=artifact_files,
         step=len(shards),
         metrics=metrics,
         details=vocabulary.manifest.details | details,
@@ -64,8 +64,9 @@ def tokenize(run: StageRun, pool: TaskPool) -> Manifest:
 
 
 def _make_vocabulary(config: TokenizeConfig, run: StageRun) -> Snapshot:
+    """Train or load the tokenizer, and commit it as a part."""
     if config.tokenizer:
-        tokenizer = adopt_tokenizer(run.inputs["tokenizer"].folder(weights=False))
+        tokenizer = load_and_extend_tokenizer(run.inputs["tokenizer"].folder(weights=False))
     else:
         tokenizer = train_tokenizer(sample(run.files, config.sample_bytes), config.vocab_size)
     details = {"vocab_size": max(tokenizer.get_vocab().values()) + 1, "eos_id": tokenizer.eos_token_id}

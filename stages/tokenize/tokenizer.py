@@ -1,4 +1,4 @@
-"""Training a byte-level BPE tokenizer or adopting one, and encoding text with it."""
+"""Trains a byte-level BPE tokenizer or loads an existing one, and encodes text with it."""
 
 import json
 import re
@@ -18,27 +18,28 @@ from pipeline.store.folders import load_error, trust_remote_code
 
 _SAMPLED_FILES = 256
 
-# Unicode's White_Space, which is what `\s` means to `tokenizers`. To Python it means four characters more.
+# Unicode's White_Space, which is what `\s` matches in `tokenizers`. Python's `\s` matches four more characters.
 SPACE = r"\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
 _WORD = re.compile(f"[{SPACE}]*+[^{SPACE}]++|[{SPACE}]++")
-# About 50 MB. Common words come early, so a full cache just takes no more.
+# The word cache takes about 50 MB. Common words appear early, so a full cache stops growing instead of evicting.
 _CACHED_WORDS, _LONGEST_CACHED = 2**18, 40
 
 
 def sample(files: Sequence[DataFile], size: int) -> Iterator[str]:
-    """About `size` characters, from the starts of files all across the corpus."""
+    """Yield about `size` characters of tokenizer training text, from the starts of files spread across the corpus."""
     chosen = sorted(files[:: len(files) // _SAMPLED_FILES + 1], key=lambda file: file.size)
     for index, file in enumerate(chosen):
-        # What the smaller files could not supply goes to the larger.
-        allowed = size // (len(chosen) - index)
+        # The budget that smaller files leave unused goes to the larger ones.
+        budget = size // (len(chosen) - index)
         for document in read_rows([file], "text", DataStats()):
-            yield (text := document.text[:allowed])
-            allowed, size = allowed - len(text), size - len(text)
-            if allowed <= 0:
+            yield (text := document.text[:budget])
+            budget, size = budget - len(text), size - len(text)
+            if budget <= 0:
                 break
 
 
 def train_tokenizer(texts: Iterator[str], vocab_size: int) -> Any:
+    """Train a byte-level BPE tokenizer, with Baton's special tokens and default chat template."""
     from transformers import PreTrainedTokenizerFast
 
     bpe = Tokenizer(models.BPE())
@@ -56,16 +57,16 @@ def train_tokenizer(texts: Iterator[str], vocab_size: int) -> Any:
     )
 
 
-def adopt_tokenizer(folder: Path) -> Any:
-    """Its ids stay as they are, and whatever it lacks comes after them."""
+def load_and_extend_tokenizer(folder: Path) -> Any:
+    """Load a tokenizer, and add EOS, a pad token and a chat template if it lacks them. Existing ids do not change."""
     from transformers import AutoTokenizer
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code())
     except (OSError, ValueError) as error:
         raise load_error("a tokenizer", folder, error) from None
-    lacking = {name: token for name, token in (("eos_token", EOS), ("pad_token", PAD)) if not getattr(tokenizer, name)}
-    tokenizer.add_special_tokens(lacking)
+    missing = {name: token for name, token in (("eos_token", EOS), ("pad_token", PAD)) if not getattr(tokenizer, name)}
+    tokenizer.add_special_tokens(missing)
     if not tokenizer.chat_template:
         tokenizer.add_tokens(TURN_TOKENS, special_tokens=True)
         tokenizer.chat_template = TURNS
@@ -73,23 +74,25 @@ def adopt_tokenizer(folder: Path) -> Any:
 
 
 def encodes_word_by_word(tokenizer: Tokenizer) -> bool:
-    """Whether a text's ids are those of its words, each with the white space before it.
+    """Whether encoding each word separately, with its leading whitespace, gives the same ids as encoding the text.
 
-    GPT-2's pattern ends a piece wherever white space begins, never looks behind, and looks ahead only from inside white
-    space. The model sees one piece at a time. So it holds unless something else edits or splits the text.
+    GPT-2's pre-tokenizer regex ends a pre-token wherever whitespace begins, never looks behind, and looks ahead only
+    from inside whitespace. BPE sees one pre-token at a time. So this holds unless another step edits or splits text.
     """
-    parts = json.loads(tokenizer.to_str())
-    splitter = parts["pre_tokenizer"] or {}
+    config = json.loads(tokenizer.to_str())
+    pre_tokenizer = config["pre_tokenizer"] or {}
     return (
-        (splitter.get("type"), splitter.get("use_regex"), splitter.get("add_prefix_space"))
+        (pre_tokenizer.get("type"), pre_tokenizer.get("use_regex"), pre_tokenizer.get("add_prefix_space"))
         == ("ByteLevel", True, False)
-        and not parts["normalizer"]
-        and not parts["model"].get("dropout")
-        and all(token["special"] for token in parts["added_tokens"])
+        and not config["normalizer"]
+        and not config["model"].get("dropout")
+        and all(token["special"] for token in config["added_tokens"])
     )
 
 
 class _Words(dict[str, bytes]):
+    """Maps a word to its encoded ids, computing them on a miss."""
+
     def __init__(self, encode: Callable[[str], bytes]) -> None:
         self._encode = encode
 
@@ -102,16 +105,16 @@ class _Words(dict[str, bytes]):
 
 @lru_cache(maxsize=1)
 def encoder(path: Path, dtype: np.dtype) -> Callable[[str], bytes]:
-    """Gives a text's ids as they are stored. A process keeps it, and its words, from one task to the next."""
+    """Return a function from text to token ids as stored bytes. A process reuses it, and its cache, across tasks."""
     tokenizer = Tokenizer.from_file(str(path))
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    tokenizer.encode_special_tokens = True  # Despite its name: a document that spells one out stays text.
+    tokenizer.encode_special_tokens = True  # Despite the name, this treats spelled-out special tokens as plain text.
 
-    def whole(text: str) -> bytes:
+    def encode(text: str) -> bytes:
         return np.array(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids, dtype).tobytes()
 
     if not encodes_word_by_word(tokenizer):
-        return whole
-    look_up = _Words(whole).__getitem__
+        return encode
+    look_up = _Words(encode).__getitem__
     return lambda text: b"".join(map(look_up, _WORD.findall(text)))

@@ -1,4 +1,4 @@
-"""Records to rows. Layouts are told apart by their columns, row by row."""
+"""Parses records into typed rows. Each record's format is detected from its columns."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -24,7 +24,7 @@ _PARSERS: dict[Layout, Callable[[Fields, chat.OnRepair], Iterator[Any]]] = {
 
 
 def read_rows(files: Iterable[DataFile], layout: Layout, stats: DataStats) -> Iterator[Any]:
-    """The rows that can be used. The account hears of all."""
+    """Yield the usable rows, and count every row, usable or not, in `stats`."""
     for file in files:
         for outcome in read_outcomes(file, layout):
             stats.count(outcome)
@@ -33,7 +33,8 @@ def read_rows(files: Iterable[DataFile], layout: Layout, stats: DataStats) -> It
 
 
 def read_outcomes(file: DataFile, layout: Layout) -> Iterator[Outcome]:
-    sheet, prompts = Sheet(), set()
+    """Yield the outcome of each row. A sheet's rankings come last, as their records may be anywhere in the file."""
+    sheet, seen_prompts = Sheet(), set()
     for where, record in read_records(file, by_line=layout == "prompts"):
         repaired: list[str] = []
         try:
@@ -45,9 +46,9 @@ def read_outcomes(file: DataFile, layout: Layout) -> Iterator[Outcome]:
                 continue
             results = list(_PARSERS[layout](fields, repaired.append))
             if layout == "prompts" and is_sheet_row(fields):
-                if (prompt := repr(results)) in prompts:
+                if (prompt := repr(results)) in seen_prompts:
                     raise Dropped("the sheet repeats a prompt")
-                prompts.add(prompt)
+                seen_prompts.add(prompt)
         except Malformed as error:
             results = [type(error)(f"{file.name}, {where}: {error}")]
         except Dropped as reason:
@@ -58,4 +59,4 @@ def read_outcomes(file: DataFile, layout: Layout) -> Iterator[Outcome]:
             yield Outcome(result, records=int(index == 0), repaired=repaired if index == 0 else [])
     for ranking, records in sheet.rankings():
         repaired = []
-        yield Outcome(ranked.usable(ranking, repaired.append), records, repaired)
+        yield Outcome(ranked.validate_ranking(ranking, repaired.append), records, repaired)

@@ -1,4 +1,4 @@
-"""A record's values by Baton's names for them, whatever types the file gave them."""
+"""Looks up a record's values by canonical field name, and coerces them to text, numbers or lists."""
 
 import ast
 import json
@@ -13,14 +13,16 @@ from pipeline.data.stats import Malformed, Unrecognised
 
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
-_LITERAL_CHARACTERS = 2**20
-# Mapping a column to one of these says how responses are ordered, whatever other columns there are.
-_MERITS = {"score", "scores", "rank", "ranks"}
+_MAX_LITERAL_CHARACTERS = 2**20
+# Mapping a column to one of these fields decides how responses are ordered, and hides the columns of the others.
+_ORDERING_FIELDS = {"score", "scores", "rank", "ranks"}
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ITEM_END = re.compile(rf"""({_STRING}|}})(\s+(?=['"{{]))?""")
 
 
 class Fields:
+    """One record, accessed by field. A field matches any of its aliases in `FIELDS`, or the column mapped to it."""
+
     def __init__(self, record: Any, columns: dict[str, str] | None = None) -> None:
         if isinstance(record, str):
             record = {"text": record}
@@ -30,48 +32,51 @@ class Fields:
             raise Malformed(f"expected an object with named columns, and found {brief(record)}")
         self.record: dict[str, Any] = record
         self.values = {normalize_column(name): value for name, value in record.items()}
-        mapped = {ours: normalize_column(theirs) for ours, theirs in (columns or {}).items()}
-        if lacking := [theirs for theirs in mapped.values() if theirs not in self.values]:
-            raise Malformed(f"`columns` names `{lacking[0]}`, and the row has {self.listed}")
+        mapped = {field: normalize_column(column) for field, column in (columns or {}).items()}
+        if missing := [column for column in mapped.values() if column not in self.values]:
+            raise Malformed(f"`columns` names `{missing[0]}`, and the row has {self.column_names}")
         # A column that is mapped to one field does not also stand for another.
-        taken = {ours: self.values[theirs] for ours, theirs in mapped.items()}
-        overruled = {*mapped, *(_MERITS if _MERITS & mapped.keys() else ())}
-        hidden = {*mapped.values(), *(name for ours in overruled for name in FIELDS[ours])}
-        self.values = {name: value for name, value in self.values.items() if name not in hidden} | taken
+        mapped_values = {field: self.values[column] for field, column in mapped.items()}
+        overridden = {*mapped, *(_ORDERING_FIELDS if _ORDERING_FIELDS & mapped.keys() else ())}
+        hidden = {*mapped.values(), *(name for field in overridden for name in FIELDS[field])}
+        self.values = {name: value for name, value in self.values.items() if name not in hidden} | mapped_values
 
     @property
-    def listed(self) -> str:
+    def column_names(self) -> str:
         return ", ".join(f"`{name:.40}`" for name in list(self.values)[:12]) or "no columns"
 
     def has_column(self, field: str) -> bool:
         return any(name in self.values for name in FIELDS[field])
 
     def get(self, field: str) -> Any:
-        """None where it is absent. Tables give absent values as null or NaN."""
+        """Return the field's value, or None if it is missing. Tables store missing values as null or NaN."""
         for name in FIELDS[field]:
             if (value := self.values.get(name)) is not None and value == value:
                 return value
         return None
 
     def texts(self, field: str) -> list[str]:
-        """What every column for the field says, unless an earlier one has said it."""
+        """Return the non-blank text of each of the field's columns, skipping any that an earlier one contains."""
         found: list[str] = []
         for name in FIELDS[field]:
             value = self.values.get(name)
             text = as_text(value, f"the {field}") if value == value else ""
-            found += [text] if text.strip() and not any(text in earlier for earlier in found) else []
+            if text.strip() and not any(text in earlier for earlier in found):
+                found.append(text)
         return found
 
-    def lacking(self, wanted: str) -> Unrecognised:
-        return Unrecognised(f"expected {wanted}, and found {self.listed}. Map other names with `columns`")
+    def missing_columns(self, expected: str) -> Unrecognised:
+        """Build the error for a record that lacks the expected columns."""
+        return Unrecognised(f"expected {expected}, and found {self.column_names}. Map other names with `columns`")
 
 
 def brief(value: Any) -> str:
+    """Return a short ASCII repr for an error message."""
     return ascii(value if not isinstance(value, str) else value[:60])[:80]
 
 
 def as_text(value: Any, what: str) -> str:
-    """A spreadsheet turns an answer such as 42 into a number."""
+    """Coerce a value to text. Numbers are accepted, because a spreadsheet stores an answer such as 42 as one."""
     if isinstance(value, str):
         if not value.isascii():
             try:
@@ -89,11 +94,12 @@ def as_text(value: Any, what: str) -> str:
 
 
 def as_number(value: Any, what: str) -> float:
+    """Coerce a value to a finite float. Text may use a decimal comma or a percent sign."""
     if isinstance(value, str):
         text = value.strip().removeprefix("'").replace("\N{MINUS SIGN}", "-").removesuffix("%").strip()
         if _THOUSANDS_OR_DECIMAL.fullmatch(text):
-            whole, point = text.replace(",", ""), text.replace(",", ".")
-            raise Malformed(f"{what} is {text}, which may mean {whole} or {point}. Write one of those")
+            as_thousands, as_decimal = text.replace(",", ""), text.replace(",", ".")
+            raise Malformed(f"{what} is {text}, which may mean {as_thousands} or {as_decimal}. Write one of those")
         if _NUMBER.fullmatch(text):
             value = float(text.replace(",", ".")) / (100 if value.strip().endswith("%") else 1)
     with suppress(TypeError, OverflowError):
@@ -102,19 +108,20 @@ def as_number(value: Any, what: str) -> float:
     raise Malformed(f"{what} should be a number, and is {'empty' if value is None else brief(value)}")
 
 
-def unpacked(value: Any) -> Any:
-    """A list or an object that was put in a cell as JSON, or as pandas prints it. Anything else comes back as it is."""
+def parse_embedded(value: Any) -> Any:
+    """Parse a list or object stored in a cell as JSON or as a Python repr. Any other value is returned unchanged."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)
-        if len(value) < _LITERAL_CHARACTERS:
+        if len(value) < _MAX_LITERAL_CHARACTERS:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 # NumPy prints no commas between items, and Python would silently join strings.
-                return ast.literal_eval(_ITEM_END.sub(lambda item: item[1] + "," * bool(item[2]), value.strip()))
+                with_commas = _ITEM_END.sub(lambda item: item[1] + ("," if item[2] else ""), value.strip())
+                return ast.literal_eval(with_commas)
     return value
 
 
 def as_list(value: Any, what: str) -> list[Any]:
-    if not isinstance(value := unpacked(value), list):
+    if not isinstance(value := parse_embedded(value), list):
         raise Malformed(f"{what} should be a list, and is {brief(value)}")
     return value

@@ -1,4 +1,7 @@
-"""Rows that hold a whole ranking. Whatever the file says, a higher score is better here."""
+"""Parses preference data: chosen/rejected pairs, scored lists, winner columns, message trees and rating sheets.
+
+Every format becomes a `Ranking`, in which a higher score is better.
+"""
 
 import re
 from collections import defaultdict
@@ -10,15 +13,15 @@ from typing import Any
 from pipeline.config.sources import NUMBERED_RESPONSE, is_known_column, is_turn, normalize_column
 from pipeline.core import limits
 from pipeline.core.limits import Unreadable
-from pipeline.data.layouts.chat import OnRepair, without_spelled_end
-from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, unpacked
+from pipeline.data.layouts.chat import OnRepair, strip_end_token
+from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, parse_embedded
 from pipeline.data.layouts.turns import (
     check_prompt,
     implicit_prompt,
     is_tree,
-    opening,
-    rankings_in,
-    turns_in,
+    leading_turns,
+    parse_turns,
+    tree_rankings,
     with_system,
 )
 from pipeline.data.rows import Message, Ranking
@@ -26,37 +29,40 @@ from pipeline.data.stats import Dropped, Malformed
 
 _TIES = re.compile(r"tied?(_?\(.*\))?|draw|equal|same|both(_?(are_)?(equally_)?(good|bad|equal))?|neither|none|=")
 _SIDE_WORDS = re.compile(r"(response|answer|reply|output|completion|option|model)_?")
-# Columns that look as if they ordered the responses. Ignoring one would silently take the list as best first.
+# Column names that suggest an ordering of the responses. Ignoring one would silently treat the list as best first.
 _ORDERING = re.compile(r"score|rank|rating|order|grade|vote|label|prefer|best|winner|quality|reward|cho[is]|correct")
+# Numeric columns that are known not to be ratings.
 _IDENTIFYING = re.compile(r"(.*_)?(id|idx|index|number|seed|temperature|tokens|length)")
 
-_VERDICTS = {"winner_model_a": "a", "winner_model_b": "b", "winner_tie": "tie"}
+_ARENA_WINNERS = {"winner_model_a": "a", "winner_model_b": "b", "winner_tie": "tie"}
 
-# A group goes through the model in one pass, so a prompt with more responses is dealt into several.
-GROUP_SIZE = 32
+# A group must fit in one micro-batch, so a sheet's prompt with more responses is split into several groups.
+MAX_GROUP_SIZE = 32
 
 
 def ranking(fields: Fields, on_repair: OnRepair) -> Iterator[Ranking | Dropped]:
+    """Parse a record in any preference format but a sheet's. A message tree may yield several rankings."""
     if is_tree(fields):
-        if not (found := list(rankings_in(fields))):
+        if not (groups := list(tree_rankings(fields))):
             raise Dropped("no message has two ranked replies")
     elif fields.get("chosen") is not None or fields.get("rejected") is not None:
-        found = [_pair(fields)]
+        groups = [_from_pair(fields)]
     elif fields.get("responses") is not None:
-        found = [_listed(fields)]
+        groups = [_from_list(fields)]
     elif sides := _sides(fields):
-        found = [_contest(fields, sides)]
+        groups = [_from_winner(fields, sides)]
     else:
-        raise fields.lacking(
+        raise fields.missing_columns(
             "`chosen` and `rejected`; `responses`; `response` with `score` or `rank`; or two responses and a `winner`"
         )
-    yield from (usable(each, on_repair) for each in found)
+    yield from (validate_ranking(group, on_repair) for group in groups)
 
 
-def usable(group: Ranking, on_repair: OnRepair) -> Ranking | Dropped:
+def validate_ranking(group: Ranking, on_repair: OnRepair) -> Ranking | Dropped:
+    """Return the ranking without its empty responses, or a `Dropped` if it expresses no preference."""
     if len(group.responses) > limits.RESPONSES:
         raise Malformed(f"{len(group.responses)} responses, and the most that Baton reads is {limits.RESPONSES}")
-    replies = (without_spelled_end(response, on_repair) for response in group.responses)
+    replies = (strip_end_token(response, on_repair) for response in group.responses)
     kept = [(reply, score) for reply, score in zip(replies, group.scores, strict=True) if reply.strip()]
     try:
         check_prompt(group.prompt)
@@ -73,54 +79,61 @@ def usable(group: Ranking, on_repair: OnRepair) -> Ranking | Dropped:
     return Ranking(group.prompt, [reply for reply, _ in kept], [score for _, score in kept])
 
 
-def _split(fields: Fields, responses: list[Any]) -> tuple[list[Message], list[str]]:
-    """The prompt and the replies, where each response is a reply, or a conversation that ends in one."""
-    given = opening(fields)
-    sides = [turns_in(response, "assistant", "a response") for response in responses]
+def _split_prompt(fields: Fields, responses: list[Any]) -> tuple[list[Message], list[str]]:
+    """Return the prompt and the response texts. Each response is a reply, or a conversation that ends in one."""
+    leading = leading_turns(fields)
+    sides = [parse_turns(response, "assistant", "a response") for response in responses]
     if not all(side and side[-1]["role"] == "assistant" for side in sides):
         raise Dropped("a response does not end with the assistant")
     if any(side[:-1] != sides[0][:-1] for side in sides):
         raise Dropped("the conversations differ before the last reply")
-    before, replies = sides[0][:-1] if sides else [], [side[-1]["content"] for side in sides]
-    if len(before) == 1 and before[0]["role"] == "system":
-        return before + [turn for turn in given if turn["role"] != "system"], replies
-    if before and before[0]["role"] != "assistant":
-        return with_system(before, fields), replies
-    if not given and not fields.has_column("prompt"):
+    prefix, replies = sides[0][:-1] if sides else [], [side[-1]["content"] for side in sides]
+    if len(prefix) == 1 and prefix[0]["role"] == "system":
+        return prefix + [turn for turn in leading if turn["role"] != "system"], replies
+    if prefix and prefix[0]["role"] != "assistant":
+        return with_system(prefix, fields), replies
+    if not leading and not fields.has_column("prompt"):
         prose = (name for name, value in fields.values.items() if isinstance(value, str) and " " in value.strip())
-        if unread := next((name for name in prose if not is_known_column(name)), None):
-            raise Malformed(f"there is no `prompt`. If `{unread}` is it, map that with `columns`, or else remove it")
+        if unmapped := next((name for name in prose if not is_known_column(name)), None):
+            raise Malformed(f"there is no `prompt`. If `{unmapped}` is it, map that with `columns`, or else remove it")
         return implicit_prompt(replies)
     # Some files have the chosen conversation in `messages` as well.
-    return (given[:-1] if given and given[-1]["role"] == "assistant" else given) + before, replies
+    return (leading[:-1] if leading and leading[-1]["role"] == "assistant" else leading) + prefix, replies
 
 
-def _pair(fields: Fields) -> Ranking:
+def _from_pair(fields: Fields) -> Ranking:
     if not (fields.has_column("chosen") and fields.has_column("rejected")):
-        raise fields.lacking("both `chosen` and `rejected`")
-    return Ranking(*_split(fields, [fields.get("chosen"), fields.get("rejected")]), [1.0, 0.0])
+        raise fields.missing_columns("both `chosen` and `rejected`")
+    return Ranking(*_split_prompt(fields, [fields.get("chosen"), fields.get("rejected")]), [1.0, 0.0])
 
 
-def _listed(fields: Fields) -> Ranking:
+def _from_list(fields: Fields) -> Ranking:
+    """Parse a `responses` list. Without scores or ranks, it is taken to be ordered best first."""
     responses = as_list(fields.get("responses"), "`responses`")
-    if responses and all(isinstance(each, dict) and not is_turn(each) for each in responses):
-        responses, scores = _scored_objects([Fields(each) for each in responses])
-    elif fields.has_column("scores") or fields.has_column("ranks") or isinstance(unpacked(fields.get("score")), list):
-        scores = _numbers(fields, len(responses))
-    elif unread := next((name for name, value in fields.values.items() if _may_order(name, value)), None):
-        raise Malformed(_unknown_order(unread))
+    if responses and all(isinstance(response, dict) and not is_turn(response) for response in responses):
+        responses, scores = _scored_objects([Fields(response) for response in responses])
+    elif (
+        fields.has_column("scores")
+        or fields.has_column("ranks")
+        or isinstance(parse_embedded(fields.get("score")), list)
+    ):
+        scores = _score_list(fields, len(responses))
+    elif unmapped := next((name for name, value in fields.values.items() if _may_order(name, value)), None):
+        raise Malformed(_unknown_order(unmapped))
     elif "answers" in fields.values:
         raise Malformed("`answers` may all be right. If they are listed best first, map them to `responses`")
     else:
-        scores = [float(len(responses) - place) for place in range(1, len(responses) + 1)]
-    return Ranking(*_split(fields, responses), scores)
+        scores = [float(len(responses) - index) for index in range(1, len(responses) + 1)]
+    return Ranking(*_split_prompt(fields, responses), scores)
 
 
 def _may_order(column: str, value: Any) -> bool:
-    numbers = (
-        isinstance(value := unpacked(value), list) and value and all(isinstance(each, int | float) for each in value)
+    is_number_list = (
+        isinstance(value := parse_embedded(value), list)
+        and value
+        and all(isinstance(item, int | float) for item in value)
     )
-    return bool(numbers or _ORDERING.search(column))
+    return bool(is_number_list or _ORDERING.search(column))
 
 
 def _unknown_order(column: str) -> str:
@@ -130,45 +143,49 @@ def _unknown_order(column: str) -> str:
     )
 
 
-def _numbers(fields: Fields, count: int) -> list[float]:
+def _score_list(fields: Fields, count: int) -> list[float]:
+    """Read one score per response. Ranks are negated, so that higher is better."""
     field = next((field for field in ("scores", "ranks", "score") if fields.get(field) is not None), "scores")
-    numbers = [as_number(each, f"one of `{field}`") for each in as_list(fields.get(field), f"`{field}`")]
+    numbers = [as_number(item, f"one of `{field}`") for item in as_list(fields.get(field), f"`{field}`")]
     if len(numbers) != count:
         raise Malformed(f"{count} responses and {len(numbers)} {field}")
     return [0 - number for number in numbers] if field == "ranks" else numbers
 
 
 def _scored_objects(objects: list[Fields]) -> tuple[list[Any], list[float]]:
-    """As in UltraFeedback."""
-    texts = [each.get("completion") if each.has_column("completion") else each.get("text") for each in objects]
-    if not any(each.has_column("completion") or each.has_column("text") for each in objects):
-        raise objects[0].lacking("each response to have `response` or `text`")
-    if any(each.has_column("score") or each.has_column("rank") for each in objects):
-        field = merit_field(*objects)
-        return texts, [merit(each, field) for each in objects]
-    columns = ((name, value) for each in objects for name, value in each.values.items())
-    if unread := next((name for name, value in columns if _may_rate(name, value)), None):
-        raise Malformed(f"each response has `{unread}`. Call it `score` (higher is better) or `rank` (lower is better)")
-    return texts, [float(len(objects) - place) for place in range(1, len(objects) + 1)]
+    """Return the texts and scores of responses that are objects with their own ratings, as in UltraFeedback."""
+    texts = [item.get("completion") if item.has_column("completion") else item.get("text") for item in objects]
+    if not any(item.has_column("completion") or item.has_column("text") for item in objects):
+        raise objects[0].missing_columns("each response to have `response` or `text`")
+    if any(item.has_column("score") or item.has_column("rank") for item in objects):
+        field = _rating_field(*objects)
+        return texts, [_score_of(item, field) for item in objects]
+    columns = ((name, value) for item in objects for name, value in item.values.items())
+    if unmapped := next((name for name, value in columns if _may_rate(name, value)), None):
+        raise Malformed(
+            f"each response has `{unmapped}`. Call it `score` (higher is better) or `rank` (lower is better)"
+        )
+    return texts, [float(len(objects) - index) for index in range(1, len(objects) + 1)]
 
 
 def _may_rate(column: str, value: Any) -> bool:
     return bool(_ORDERING.search(column) or (isinstance(value, int | float) and not _IDENTIFYING.fullmatch(column)))
 
 
-def merit_field(*rated: Fields) -> str:
-    """Scores say more than ranks, where they are filled in."""
-    scored = any(each.get("score") is not None for each in rated)
-    return "score" if scored or not any(each.has_column("rank") for each in rated) else "rank"
+def _rating_field(*rated: Fields) -> str:
+    """Choose between the `score` and `rank` fields. Scores carry more information, so they win if any is filled in."""
+    scored = any(fields.get("score") is not None for fields in rated)
+    return "score" if scored or not any(fields.has_column("rank") for fields in rated) else "rank"
 
 
-def merit(fields: Fields, field: str) -> float:
+def _score_of(fields: Fields, field: str) -> float:
+    """Read a score, or a rank negated so that higher is better."""
     number = as_number(fields.get(field), f"the {field}")
     return number if field == "score" else 0 - number
 
 
 def _sides(fields: Fields) -> dict[str, Any]:
-    """The responses of a row with a winner, by what the winner may call them."""
+    """Return the responses of a row with a `winner` column, keyed by the label that the winner may use."""
     if not fields.has_column("winner"):
         return {}
     if fields.has_column("response_a") and fields.has_column("response_b"):
@@ -176,40 +193,43 @@ def _sides(fields: Fields) -> dict[str, Any]:
     if {"a", "b"} <= fields.values.keys():
         return {side: fields.values[side] for side in "ab"}
     numbered = {
-        found[1]: value for name, value in fields.values.items() if (found := NUMBERED_RESPONSE.fullmatch(name))
+        match[1]: value for name, value in fields.values.items() if (match := NUMBERED_RESPONSE.fullmatch(name))
     }
     return dict(sorted(numbered.items())) if len(numbered) > 1 else {}
 
 
-def _contest(fields: Fields, sides: dict[str, Any]) -> Ranking:
+def _from_winner(fields: Fields, sides: dict[str, Any]) -> Ranking:
+    """Score the winner 1 and the rest 0. The `winner` column may hold a label, a response's text or a tie."""
     verdict, labels = as_text(fields.get("winner"), "the winner"), list(sides)
     if not verdict.strip():
         raise Dropped("no winner is given")
-    said = re.sub(r"\.0$", "", _SIDE_WORDS.sub("", normalize_column(verdict)))
-    places = {"a": 0, "b": 1, "left": 0, "right": 1, "first": 0, "second": 1}
-    places |= {} if labels[0].isdigit() else {"1": 0, "2": 1}
-    places |= {label: place for place, label in enumerate(labels)}
-    if said == "0" and said not in places:
-        # Then a 1 elsewhere in the file may mean the second response, and not the first.
+    winner_label = re.sub(r"\.0$", "", _SIDE_WORDS.sub("", normalize_column(verdict)))
+    index_by_label = {"a": 0, "b": 1, "left": 0, "right": 1, "first": 0, "second": 1}
+    index_by_label |= {} if labels[0].isdigit() else {"1": 0, "2": 1}
+    index_by_label |= {label: index for index, label in enumerate(labels)}
+    if winner_label == "0" and winner_label not in index_by_label:
+        # The file may count from 0, so a 1 in another row could mean either response.
         raise Unreadable(f"a winner is 0, so it is unclear which response 1 means. Write {' or '.join(labels).upper()}")
-    quoted = [place for place, response in enumerate(sides.values()) if response == verdict]
-    if said not in places and not quoted and not _TIES.fullmatch(said):
+    quoted = [index for index, response in enumerate(sides.values()) if response == verdict]
+    if winner_label not in index_by_label and not quoted and not _TIES.fullmatch(winner_label):
         raise Malformed(f"the winner should be {', '.join(labels).upper()} or tie, and is {brief(verdict)}")
-    if quoted and places.get(said, quoted[0]) not in quoted:
+    if quoted and index_by_label.get(winner_label, quoted[0]) not in quoted:
         raise Malformed(
             f"the winner {brief(verdict)} names one response and quotes another. Write `response {labels[0]}`, say"
         )
-    winner = places.get(said, quoted[0] if quoted else None)
-    return Ranking(*_split(fields, list(sides.values())), [float(place == winner) for place in range(len(sides))])
+    winner = index_by_label.get(winner_label, quoted[0] if quoted else None)
+    return Ranking(
+        *_split_prompt(fields, list(sides.values())), [float(index == winner) for index in range(len(sides))]
+    )
 
 
 def from_arena(fields: Fields) -> Fields:
-    """Two conversations and a winner. Any other row comes back as it is."""
-    if not _VERDICTS.keys() <= fields.values.keys():
+    """Convert a Chatbot Arena row to two conversations and a winner. Any other row is returned unchanged."""
+    if not _ARENA_WINNERS.keys() <= fields.values.keys():
         return fields
-    won = [verdict for column, verdict in _VERDICTS.items() if as_number(fields.values[column], f"`{column}`")]
+    won = [verdict for column, verdict in _ARENA_WINNERS.items() if as_number(fields.values[column], f"`{column}`")]
     if len(won) != 1:
-        raise Malformed(f"exactly one of {', '.join(_VERDICTS)} should be 1")
+        raise Malformed(f"exactly one of {', '.join(_ARENA_WINNERS)} should be 1")
     prompts = as_list(fields.get("prompt"), "the prompt")
     sides = {
         side: [
@@ -223,6 +243,7 @@ def from_arena(fields: Fields) -> Fields:
 
 
 def is_sheet_row(fields: Fields) -> bool:
+    """Whether a record is one rated response, which must be grouped with the others for its prompt."""
     rated = fields.has_column("score") or fields.has_column("rank")
     return (
         rated and fields.has_column("completion") and fields.get("chosen") is None and fields.get("responses") is None
@@ -232,36 +253,39 @@ def is_sheet_row(fields: Fields) -> bool:
 @dataclass
 class _Group:
     prompt: list[Message]
-    merits: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    ratings: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
 
 class Sheet:
-    """Raters' scores for a response are averaged. Ranks only compare within a rater, so each makes a group."""
+    """Groups a rating sheet, which has one response per record, into rankings by prompt.
+
+    Scores for the same response are averaged over raters. Ranks compare only within a rater, so each gets a group.
+    """
 
     def __init__(self) -> None:
         self._groups: dict[object, _Group] = {}
 
     def add(self, fields: Fields) -> None:
-        if not (prompt := opening(fields)):
+        if not (prompt := leading_turns(fields)):
             if not fields.has_column("prompt"):
-                raise fields.lacking("`prompt`")
+                raise fields.missing_columns("`prompt`")
             raise Malformed(
                 "the prompt is blank. If cells are merged, or a blank means the same as above, fill them in"
             )
-        if fields.get(kind := merit_field(fields)) is None:
+        if fields.get(kind := _rating_field(fields)) is None:
             raise Dropped("the response is not rated")
         if not (response := as_text(fields.get("completion"), "the response")).strip():
             raise Dropped("a response is empty")
-        value = merit(fields, kind)
+        score = _score_of(fields, kind)
         rater = as_text(fields.get("rater"), "the rater").strip().lower() if kind == "rank" else None
-        wording = tuple(" ".join(turn["content"].split()) for turn in prompt)
-        group = self._groups.setdefault((wording, rater, as_text(fields.get("group"), "the group")), _Group(prompt))
-        group.merits[response].append(value)
+        prompt_key = tuple(" ".join(turn["content"].split()) for turn in prompt)
+        group = self._groups.setdefault((prompt_key, rater, as_text(fields.get("group"), "the group")), _Group(prompt))
+        group.ratings[response].append(score)
 
     def rankings(self) -> Iterator[tuple[Ranking, int]]:
-        """Each with the number of rows that went into it."""
+        """Yield each ranking, with the number of records that went into it."""
         for group in self._groups.values():
-            responses, parts = list(group.merits), -(-len(group.merits) // GROUP_SIZE)
-            for dealt in (responses[part::parts] for part in range(parts)):
-                merits = [group.merits[response] for response in dealt]
-                yield Ranking(group.prompt, dealt, list(map(fmean, merits))), sum(map(len, merits))
+            responses, parts = list(group.ratings), -(-len(group.ratings) // MAX_GROUP_SIZE)
+            for subset in (responses[part::parts] for part in range(parts)):
+                ratings = [group.ratings[response] for response in subset]
+                yield Ranking(group.prompt, subset, list(map(fmean, ratings))), sum(map(len, ratings))

@@ -1,4 +1,4 @@
-"""Conversations, in every way that people write them down."""
+"""Parses conversations: OpenAI and ShareGPT messages, Alpaca columns, HH transcripts and OpenAssistant trees."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.config.sources import is_turn, normalize_column
-from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, unpacked
+from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, parse_embedded
 from pipeline.data.rows import Message, Ranking
 from pipeline.data.stats import Dropped, Malformed
 
@@ -23,31 +23,34 @@ _ONE_LINE_SPEAKER = re.compile(r"(?:\A\s*|\n)(Human|Assistant):")
 _TRANSCRIPT = re.compile(r"\s*Human:.*\nAssistant:", re.DOTALL)
 
 
-def turns_in(value: Any, role: str, what: str, *, literal: bool = False) -> list[Message]:
-    """A list of turns, one turn, a transcript, or text that `role` says. If `literal`, text is never more than text."""
-    if isinstance(value, str) and not literal and _is_turns(inner := unpacked(value)):
+def parse_turns(value: Any, role: str, what: str, *, literal: bool = False) -> list[Message]:
+    """Parse a list of turns, one turn, a transcript, or plain text, which becomes one message from `role`.
+
+    If `literal`, a string is always plain text, and is never parsed as JSON or as a transcript.
+    """
+    if isinstance(value, str) and not literal and _is_turns(inner := parse_embedded(value)):
         value = inner
     if isinstance(value, dict) and not is_turn(value):  # OpenAI's preference layout nests the conversation.
-        return opening(Fields(value))
+        return leading_turns(Fields(value))
     if is_turn(value) or _is_turns(value):
-        return [_turn(each) for each in (value if isinstance(value, list) else [value])]
+        return [_parse_turn(turn) for turn in (value if isinstance(value, list) else [value])]
     text = _content(value, what)
     if literal or not _TRANSCRIPT.match(text):
         return [Message(role=role, content=text)]
     _, *parts = (_SPEAKER if "\n\nAssistant:" in text else _ONE_LINE_SPEAKER).split(text)
-    spoken = [
-        Message(role=_ROLES[who.lower()], content=said.strip())
-        for who, said in zip(parts[::2], parts[1::2], strict=True)
+    messages = [
+        Message(role=_ROLES[speaker.lower()], content=body.strip())
+        for speaker, body in zip(parts[::2], parts[1::2], strict=True)
     ]
-    # A transcript that serves as a prompt ends by cueing the assistant.
-    return spoken[:-1] if role == "user" and not spoken[-1]["content"] else spoken
+    # A transcript used as a prompt ends with an empty "Assistant:", which is not a turn.
+    return messages[:-1] if role == "user" and not messages[-1]["content"] else messages
 
 
 def _is_turns(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and is_turn(value[0])
 
 
-def _turn(turn: Any) -> Message:
+def _parse_turn(turn: Any) -> Message:
     if not is_turn(turn):
         raise Malformed(f"a turn should have `role` and `content`, or `from` and `value`, and is {brief(turn)}")
     turn = {normalize_column(key): value for key, value in turn.items() if value is not None}
@@ -56,12 +59,12 @@ def _turn(turn: Any) -> Message:
         raise Malformed(f"the role {brief(speaker)} is not system, user, assistant or tool")
     if turn.get("weight") == 0 and role == "assistant":
         raise Dropped("a reply has weight 0")
-    said = [_content(next((turn[key] for key in ("content", "value", "text") if key in turn), None), "a turn")]
+    parts = [_content(next((turn[key] for key in ("content", "value", "text") if key in turn), None), "a turn")]
     calls = as_list(turn.get("tool_calls") or [], "`tool_calls`") + [
         turn[key] for key in ("function_call",) if key in turn
     ]
-    said += [_as_json(call.get("function", call) if isinstance(call, dict) else call) for call in calls]
-    return Message(role=role, content="\n".join(filter(None, said)))
+    parts += [_as_json(call.get("function", call) if isinstance(call, dict) else call) for call in calls]
+    return Message(role=role, content="\n".join(filter(None, parts)))
 
 
 def _as_json(value: Any) -> str:
@@ -69,6 +72,7 @@ def _as_json(value: Any) -> str:
 
 
 def _content(value: Any, what: str) -> str:
+    """Return a message's text, given as a string or as a list of OpenAI content parts."""
     if not isinstance(value, list):
         return as_text(value, what)
     if not all(isinstance(part, dict) and "type" in part for part in value):
@@ -78,73 +82,79 @@ def _content(value: Any, what: str) -> str:
     return "".join(as_text(part.get("text"), what) for part in value)
 
 
-def opening(fields: Fields) -> list[Message]:
-    """All that a row's columns give of the conversation, but for a completion, or responses that are ranked."""
-    asked, given = fields.get("prompt"), fields.get("input")
+def leading_turns(fields: Fields) -> list[Message]:
+    """Build the conversation from a row's columns, leaving out its completion column and any ranked responses."""
+    prompt, input_value = fields.get("prompt"), fields.get("input")
     if (messages := fields.get("messages")) is not None:
         if not (isinstance(messages, str) and _TRANSCRIPT.match(messages)):
-            messages = [*map(_turn, as_list(messages, "the conversation"))]
-        turns = turns_in(messages, "user", "the conversation") if messages else []
-        # Some files repeat the conversation's prompt and reply in columns, and others go on from it in them.
-        said, reply = {turn["content"].strip() for turn in turns}, fields.get("completion")
-        if isinstance(asked, str) and isinstance(reply, str) and not said & {asked.strip(), reply.strip()}:
-            turns.append(Message(role="user", content=asked))
-    elif asked is None and (fields.has_column("prompt") or given is None):
+            messages = [*map(_parse_turn, as_list(messages, "the conversation"))]
+        turns = parse_turns(messages, "user", "the conversation") if messages else []
+        # Some files repeat the conversation's prompt and completion in columns. In others the columns continue it.
+        contents, completion = {turn["content"].strip() for turn in turns}, fields.get("completion")
+        if (
+            isinstance(prompt, str)
+            and isinstance(completion, str)
+            and not contents & {prompt.strip(), completion.strip()}
+        ):
+            turns.append(Message(role="user", content=prompt))
+    elif prompt is None and (fields.has_column("prompt") or input_value is None):
         turns = []
     else:
-        turns = turns_in(given if asked is None else asked, "user", "the prompt")
-        if asked is None:
-            more = fields.texts("input") if isinstance(given, str) else []
+        turns = parse_turns(input_value if prompt is None else prompt, "user", "the prompt")
+        if prompt is None:
+            extra = fields.texts("input") if isinstance(input_value, str) else []
         else:
-            more = (fields.texts("prompt") if isinstance(asked, str) else []) + fields.texts("input")
-        first = given if asked is None else asked
-        more = more[1:] if more[:1] == [first] else more
-        turns[-1]["content"] = "\n\n".join(filter(None, [turns[-1]["content"], *more]))
-    own = int(bool(turns) and turns[0]["role"] == "system")
-    return with_system(turns and turns[:own] + _history(fields.get("history")) + turns[own:], fields)
+            extra = (fields.texts("prompt") if isinstance(prompt, str) else []) + fields.texts("input")
+        first = input_value if prompt is None else prompt
+        extra = extra[1:] if extra[:1] == [first] else extra
+        turns[-1]["content"] = "\n\n".join(filter(None, [turns[-1]["content"], *extra]))
+    system_turns = int(bool(turns) and turns[0]["role"] == "system")
+    return with_system(turns and turns[:system_turns] + _history(fields.get("history")) + turns[system_turns:], fields)
 
 
 def _history(history: Any) -> list[Message]:
+    """Parse a `history` column, which holds turns or [user, assistant] pairs."""
     earlier = as_list(history or [], "`history`")
     if all(isinstance(pair, list) and len(pair) == 2 for pair in earlier):
         roles = ("user", "assistant")
         earlier = [{"role": role, "content": text} for pair in earlier for role, text in zip(roles, pair, strict=True)]
-    return [_turn(turn) for turn in earlier]
+    return [_parse_turn(turn) for turn in earlier]
 
 
 def with_system(turns: list[Message], fields: Fields) -> list[Message]:
-    """The tools go in the system turn. Without them, a model would learn to call functions it was never shown."""
+    """Add the row's system prompt and tools. Without the tools, a model would learn to call functions it never saw."""
     if not turns:
         return turns
-    own = turns[0]["role"] == "system"
-    parts = [turns[0]["content"] if own else as_text(fields.get("system"), "the system prompt")]
-    if unpacked(tools := fields.get("tools")):
+    has_system = turns[0]["role"] == "system"
+    parts = [turns[0]["content"] if has_system else as_text(fields.get("system"), "the system prompt")]
+    if parse_embedded(tools := fields.get("tools")):
         parts.append(f"You may call these tools: {_as_json(tools)}")
     system = "\n\n".join(part for part in parts if part.strip())
-    return ([Message(role="system", content=system)] if system else []) + turns[own:]
+    return ([Message(role="system", content=system)] if system else []) + turns[has_system:]
 
 
 def check_prompt(turns: list[Message]) -> list[Message]:
+    """Return the turns, or drop the row if no user turn has any text."""
     if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
         raise Dropped("the prompt is empty")
     return turns
 
 
 def implicit_prompt(texts: list[str]) -> tuple[list[Message], list[str]]:
-    """The words with which all the texts begin, as TRL takes it."""
-    shared = 0
+    """Split texts into their common leading words, which are the prompt as in TRL, and the remaining responses."""
+    prefix_length = 0
     for words in zip(*(re.findall(r"\s*\S+", text) for text in texts), strict=False):
         if len(set(words)) > 1:
             break
-        shared += len(words[0])
+        prefix_length += len(words[0])
     if len(set(texts)) == 1:
         raise Dropped("the responses are identical")
-    if not shared:
+    if not prefix_length:
         raise Malformed("there is no `prompt`, and the responses do not begin with one. Map its name with `columns`")
-    return [Message(role="user", content=texts[0][:shared])], [text[shared:].lstrip() for text in texts]
+    return [Message(role="user", content=texts[0][:prefix_length])], [text[prefix_length:].lstrip() for text in texts]
 
 
-# OpenAssistant's message trees, in which a message's replies are ranked from 0, the best.
+# A node of an OpenAssistant message tree. Its replies are ranked from 0, which is the best.
 Node = dict[str, Any]
 
 
@@ -153,11 +163,11 @@ def is_tree(fields: Fields) -> bool:
 
 
 def _tree_turn(node: Node) -> Message:
-    return turns_in({"role": node.get("role"), "content": node.get("text")}, "user", "a message")[0]
+    return parse_turns({"role": node.get("role"), "content": node.get("text")}, "user", "a message")[0]
 
 
 def _replies(node: Node) -> list[Node]:
-    """Without those that were deleted, or that reviewers took for spam."""
+    """Return a node's replies, except those that were deleted or that reviewers marked as spam."""
     replies = as_list(node.get("replies") or [], "`replies`")
     if not all(isinstance(reply, dict) for reply in replies):
         raise Malformed("`replies` should be a list of messages")
@@ -169,21 +179,22 @@ def _rank(node: Node) -> float:
 
 
 def best_conversation(fields: Fields) -> list[Message]:
+    """Follow the best-ranked reply at each level of a message tree."""
     turns = [_tree_turn(node := fields.get("prompt"))]
     while replies := _replies(node):
         turns.append(_tree_turn(node := min(replies, key=_rank)))
     return turns
 
 
-def rankings_in(fields: Fields) -> Iterator[Ranking]:
-    """One for each message, at any depth, that has two or more ranked replies from the assistant."""
-    waiting: list[tuple[list[Message], Node]] = [([], fields.get("prompt"))]
-    while waiting:
-        before, node = waiting.pop()
-        turns, replies = [*before, _tree_turn(node)], _replies(node)
+def tree_rankings(fields: Fields) -> Iterator[Ranking]:
+    """Yield a ranking for each message, at any depth, that has two or more ranked assistant replies."""
+    stack: list[tuple[list[Message], Node]] = [([], fields.get("prompt"))]
+    while stack:
+        ancestors, node = stack.pop()
+        turns, replies = [*ancestors, _tree_turn(node)], _replies(node)
         ranked = [reply for reply in replies if _tree_turn(reply)["role"] == "assistant" and _rank(reply) < math.inf]
         if len(ranked) > 1:
             yield Ranking(
                 turns, [_tree_turn(reply)["content"] for reply in ranked], [0 - _rank(reply) for reply in ranked]
             )
-        waiting += [(turns, reply) for reply in reversed(replies)]
+        stack += [(turns, reply) for reply in reversed(replies)]

@@ -1,7 +1,7 @@
-"""A file as a stream of records, each with its place for messages.
+"""Streams a file as records, each with its location (such as "line 3") for error messages.
 
-These stand in for the readers of `datasets`, which guess one type for a whole column, hold a JSON list whole, and fail
-a file for one bad row without naming its line. `datasets` finds a Hub dataset's files, and these stream them.
+These readers replace those of `datasets`, which infer one type for a whole column, load a JSON list into memory, and
+fail a file for one bad row without naming its line. `datasets` only lists a Hub dataset's files.
 """
 
 import zlib
@@ -13,20 +13,20 @@ from pipeline.core.files import DataFile
 from pipeline.core.limits import Unreadable
 from pipeline.core.text import lines, pieces
 from pipeline.data.readers.json_records import json_records
-from pipeline.data.readers.tables import csv_records, typed_records, xlsx_records
+from pipeline.data.readers.tables import arrow_records, csv_records, xlsx_records
 
-# A longer text file becomes several documents, split at the next blank line or, failing that, at twice this.
+# A longer text file is split into documents at the next blank line or, failing that, at twice this length.
 DOCUMENT_CHARACTERS = 2**16
 
 
 def read_records(file: DataFile, by_line: bool = False) -> Iterator[tuple[str, Any]]:
-    """A record that cannot be parsed comes as a Malformed, so that the rest can still be read."""
+    """Yield (location, record). A record that cannot be parsed is yielded as a `Malformed`, and reading continues."""
     try:
         with file.open() as raw:
             match file.container:
                 case "text" if by_line:
-                    filled = ((number, line.strip()) for number, line in lines(pieces(raw)) if line.strip())
-                    yield from ((f"line {number}", line) for number, line in filled)
+                    nonblank = ((number, line.strip()) for number, line in lines(pieces(raw)) if line.strip())
+                    yield from ((f"line {number}", line) for number, line in nonblank)
                 case "text":
                     yield from _documents(pieces(raw))
                 case "json" | "jsonl":
@@ -36,7 +36,7 @@ def read_records(file: DataFile, by_line: bool = False) -> Iterator[tuple[str, A
                 case "xlsx":
                     yield from xlsx_records(raw, file)
                 case "parquet" | "arrow":
-                    yield from typed_records(raw, file)
+                    yield from arrow_records(raw, file)
     except Unreadable as error:
         raise UsageError(f"Cannot read {file.name}, {error}.") from None
     except UsageError:
@@ -50,12 +50,12 @@ def read_records(file: DataFile, by_line: bool = False) -> Iterator[tuple[str, A
 
 def _documents(text: Iterator[str]) -> Iterator[tuple[str, Any]]:
     parts: list[str] = []
-    size, first, line = 0, 1, 1
-    for piece in text:
-        parts.append(piece)
-        size, line = size + len(piece), line + piece.endswith("\n")
-        if size >= DOCUMENT_CHARACTERS * (1 if piece.isspace() else 2):
-            yield f"line {first}", {"text": "".join(parts)}
-            parts, size, first = [], 0, line
+    size, first_line, line = 0, 1, 1
+    for chunk in text:
+        parts.append(chunk)
+        size, line = size + len(chunk), line + chunk.endswith("\n")
+        if size >= DOCUMENT_CHARACTERS * (1 if chunk.isspace() else 2):
+            yield f"line {first_line}", {"text": "".join(parts)}
+            parts, size, first_line = [], 0, line
     if parts:
-        yield f"line {first}", {"text": "".join(parts)}
+        yield f"line {first_line}", {"text": "".join(parts)}

@@ -1,4 +1,4 @@
-"""Rows under a header: CSV, TSV and xlsx as people save them, and Parquet and Arrow."""
+"""Readers for tabular files: CSV, TSV and xlsx (tolerating title rows and stray quotes), Parquet and Arrow."""
 
 import csv
 import re
@@ -21,98 +21,106 @@ Cells = Sequence[Any] | Malformed
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
-_TITLE_ROWS = 30
-_TYPED_BATCH = 256
-# How a workbook spells a character that XML cannot hold. openpyxl leaves these in.
+_HEADER_SEARCH_ROWS = 30
+_ARROW_BATCH = 256
+# xlsx's escape for a character that XML cannot hold. openpyxl does not decode it.
 _ESCAPE = re.compile("_x(00[01][0-9A-Fa-f])_")
 
 
 def csv_records(text: Iterator[str], file: DataFile) -> Iterator[tuple[str, Any]]:
+    """Yield (location, record), detecting the delimiter and the header row from the first lines."""
     csv.field_size_limit(limits.ROW_CHARACTERS + 1)
     numbered = lines(text)
-    head = list(islice(numbered, _TITLE_ROWS))
+    head = list(islice(numbered, _HEADER_SEARCH_ROWS))
     candidates = []
     for delimiter in _DELIMITERS if head else ():
         top = [next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True)) for _, line in head]
-        likeness, index = _find_header(top, file)
-        candidates.append((likeness, -index, len(top[index]), delimiter))
+        header_score, index = _find_header(top, file)
+        candidates.append((header_score, -index, len(top[index]), delimiter))
     if candidates:
         _, index, width, delimiter = max(candidates, key=lambda candidate: candidate[:3])
-        # With one column, a program that writes semicolons leaves commas unquoted.
+        # A one-column file is not split, because a program that delimits with semicolons leaves commas unquoted.
         spaced = f"{delimiter} " in head[-index][1]
-        rows = _split(chain(head[-index:], numbered), delimiter if width > 1 else _NO_DELIMITER, spaced)
-        yield from _under_header((f"line {number}", cells) for number, cells in rows)
+        rows = _split_cells(chain(head[-index:], numbered), delimiter if width > 1 else _NO_DELIMITER, spaced)
+        yield from _rows_to_records((f"line {number}", cells) for number, cells in rows)
 
 
 def _find_header(rows: Sequence[Sequence[Any]], file: DataFile) -> tuple[tuple[int, int], int]:
-    """How much the likeliest row looks like a header, and which it is. It has the most names, or else two cells."""
+    """Return the score and index of the likeliest header row. A score is (known column names, min(filled cells, 2))."""
     mapped = {normalize_column(column) for column in file.columns.values()}
-    filled = [[normalize_column(cell) for cell in row if not _blank(cell)] for row in rows]
-    likeness = [
+    filled = [[normalize_column(cell) for cell in row if not _is_blank(cell)] for row in rows]
+    scores = [
         (len({name for name in row if is_known_column(name) or name in mapped}), min(len(row), 2)) for row in filled
     ]
-    best = likeness.index(max(likeness))
-    if likeness[best][0] == 1 and not mapped & set(filled[best]):
-        # One name may be chance. A row above that is as full is no title.
+    best = scores.index(max(scores))
+    if scores[best][0] == 1 and not mapped & set(filled[best]):
+        # A single known name may be a coincidence. An earlier row with as many cells is then the header, not a title.
         best = next((index for index in range(best) if len(filled[index]) >= max(2, len(filled[best]))), best)
-    return likeness[best], best
+    return scores[best], best
 
 
-def _split(numbered: Iterator[Line], delimiter: str, spaced: bool) -> Iterator[tuple[int, Cells]]:
-    """A quote that is never closed spoils its own line, and does not swallow those after it."""
-    again: list[Line] = []
-    taken: list[Line] = []
+def _split_cells(numbered: Iterator[Line], delimiter: str, spaced: bool) -> Iterator[tuple[int, Cells]]:
+    """Split lines into cells. An unclosed quote spoils only its own line, and the lines after it are parsed again."""
+    pushed_back: list[Line] = []
+    consumed: list[Line] = []
 
     def source() -> Iterator[str]:
         size = 0
-        while line := (again.pop() if again else next(numbered, None)):
-            size = len(line[1]) + (size if taken else 0)
-            taken.append(line)
+        while line := (pushed_back.pop() if pushed_back else next(numbered, None)):
+            size = len(line[1]) + (size if consumed else 0)
+            consumed.append(line)
             if size > limits.ROW_CHARACTERS:
-                raise limits.too_long(taken[0][0])
+                raise limits.too_long(consumed[0][0])
             yield line[1].removesuffix("\x1a")
 
     reader = None
     while True:
-        taken.clear()
+        consumed.clear()
         reader = reader or csv.reader(source(), delimiter=delimiter, strict=True, skipinitialspace=spaced)
         try:
             cells: Cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            again.extend(reversed(taken[1:]))
+            pushed_back.extend(reversed(consumed[1:]))
             reader = None
             # Most TSV has no quoting at all, so there a quote is just a character.
-            bare = delimiter in ("\t", _NO_DELIMITER)
+            unquoted = delimiter in ("\t", _NO_DELIMITER)
             cells = (
-                taken[0][1].rstrip("\n").split(delimiter) if bare else Malformed(f"a quote is out of place ({error})")
+                consumed[0][1].rstrip("\n").split(delimiter)
+                if unquoted
+                else Malformed(f"a quote is out of place ({error})")
             )
-        yield taken[0][0], cells
+        yield consumed[0][0], cells
 
 
-def _blank(cell: Any) -> bool:
+def _is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-def _under_header(rows: Iterator[tuple[str, Cells]]) -> Iterator[tuple[str, Any]]:
+def _rows_to_records(rows: Iterator[tuple[str, Cells]]) -> Iterator[tuple[str, Any]]:
+    """Treat the first row as the header, and turn each later row into a dict."""
     where, first = next(rows)
     if isinstance(first, Malformed):
         raise Unreadable(f"{where}: in the header, {first}")
-    header = ["" if _blank(cell) else normalize_column(cell) for cell in first]
-    if twice := next((name for name in header if name and is_known_column(name) and header.count(name) > 1), None):
-        raise Unreadable(f"{where}: two columns are called `{twice}`. Rename one")
+    header = ["" if _is_blank(cell) else normalize_column(cell) for cell in first]
+    if duplicate := next((name for name in header if name and is_known_column(name) and header.count(name) > 1), None):
+        raise Unreadable(f"{where}: two columns are called `{duplicate}`. Rename one")
     for where, cells in rows:
         if isinstance(cells, Malformed):
             yield where, cells
-        elif not all(map(_blank, cells[len(header) :])):
-            yield where, Malformed(f"{len(cells)} cells under {len(header)} columns. Is a delimiter or a quote astray?")
-        elif not all(map(_blank, cells)) and list(cells) != list(first):  # Joined files repeat their header.
+        elif not all(map(_is_blank, cells[len(header) :])):
+            yield (
+                where,
+                Malformed(f"{len(cells)} cells under {len(header)} columns. Check for a stray delimiter or quote"),
+            )
+        elif not all(map(_is_blank, cells)) and list(cells) != list(first):  # Concatenated files repeat the header.
             pairs = zip(header, chain(cells, [None] * len(header)), strict=False)
-            yield where, {name: None if _blank(cell) else cell for name, cell in pairs if name}
+            yield where, {name: None if _is_blank(cell) else cell for name, cell in pairs if name}
 
 
 def xlsx_records(raw: BinaryIO, file: DataFile) -> Iterator[tuple[str, Any]]:
+    """Yield (location, record) from the workbook's data sheet."""
     import openpyxl
 
     stream = decompressed(raw)
@@ -124,50 +132,54 @@ def xlsx_records(raw: BinaryIO, file: DataFile) -> Iterator[tuple[str, Any]]:
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
         sheet, start = _sheet_with_data(book, file)
         rows = enumerate(sheet.iter_rows(min_row=start, values_only=True), start)
-        yield from _under_header((f"{sheet.title} row {number}", list(map(_cell, cells))) for number, cells in rows)
+        yield from _rows_to_records(
+            (f"{sheet.title} row {number}", list(map(_clean_cell, cells))) for number, cells in rows
+        )
     except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
         raise Unreadable(f"which is not a sound .xlsx workbook, or has a password ({error})") from None
 
 
 def _sheet_with_data(book: Any, file: DataFile) -> tuple[Any, int]:
+    """Return the sheet that holds the data, and the number of its header row."""
     if file.part and file.part not in book.sheetnames:
         raise Unreadable(f"which has no sheet `{file.part}`. {suggest(file.part, book.sheetnames)[:-1]}")
     found = []
     for sheet in (
-        [book[file.part]] if file.part else [each for each in book.worksheets if each.sheet_state == "visible"]
+        [book[file.part]] if file.part else [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     ):
-        sheet.reset_dimensions()  # Some programs write the wrong ones, which would hide rows.
-        likeness, index = _find_header([*sheet.iter_rows(max_row=_TITLE_ROWS, values_only=True), ()], file)
-        if likeness[1]:
-            found.append((likeness, sheet, index + 1))
+        sheet.reset_dimensions()  # Some programs write wrong dimensions, which would hide rows.
+        header_score, index = _find_header([*sheet.iter_rows(max_row=_HEADER_SEARCH_ROWS, values_only=True), ()], file)
+        if header_score[1]:
+            found.append((header_score, sheet, index + 1))
     if not found:
         raise Unreadable("which is empty")
     best = max(score for score, _, _ in found)
-    if best[0] and len(rivals := [sheet.title for score, sheet, _ in found if score[0] >= min(best[0], 2)]) > 1:
-        raise Unreadable(f"whose sheets `{rivals[0]}` and `{rivals[1]}` both have data. Pick one with `split`")
+    if best[0] and len(candidates := [sheet.title for score, sheet, _ in found if score[0] >= min(best[0], 2)]) > 1:
+        raise Unreadable(f"whose sheets `{candidates[0]}` and `{candidates[1]}` both have data. Pick one with `split`")
     return next((sheet, start) for score, sheet, start in found if score == best)
 
 
-def _cell(value: Any) -> Any:
+def _clean_cell(value: Any) -> Any:
     if isinstance(value, str):
-        return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), value).replace("\r\n", "\n")
+        return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value).replace("\r\n", "\n")
     return value
 
 
-def typed_records(raw: BinaryIO, file: DataFile) -> Iterator[tuple[str, Any]]:
+def arrow_records(raw: BinaryIO, file: DataFile) -> Iterator[tuple[str, Any]]:
+    """Yield (location, record) from a Parquet or Arrow file."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     stream = decompressed(raw)
     try:
         if file.container == "parquet":
-            batches = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(_TYPED_BATCH)
+            batches = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(_ARROW_BATCH)
         elif stream.peek(6).startswith(b"ARROW1"):
             reader = pa.ipc.open_file(stream)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pa.ipc.open_stream(stream)
-        parts = (batch.slice(start, _TYPED_BATCH) for batch in batches for start in range(0, len(batch), _TYPED_BATCH))
+        parts = (batch.slice(start, _ARROW_BATCH) for batch in batches for start in range(0, len(batch), _ARROW_BATCH))
         number = 0
         for part in parts:
             if part.nbytes > limits.ROW_CHARACTERS:
