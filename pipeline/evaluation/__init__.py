@@ -1,1 +1,1 @@
-"""Metrics, and the gates that judge them."""
+"""Evaluation tasks, their metrics, and the gates that check those metrics."""

@@ -1,4 +1,4 @@
-"""A model under evaluation."""
+"""The model under evaluation, and the context that an evaluation task receives."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,15 +23,17 @@ from pipeline.store.inputs import Input
 T = TypeVar("T")
 R = TypeVar("R")
 
-_TOKENS_IN_A_PASS = {"cpu": 2**12, "cuda": 2**15}
+_MICRO_BATCH_TOKENS = {"cpu": 2**12, "cuda": 2**15}
 
 
 @dataclass(frozen=True)
 class EvalModel:
+    """The model under evaluation. Its work is split into micro-batches, which are sharded over the ranks."""
+
     spec: ModelSpec
     pg: ProcessGroup
     dtype: torch.dtype = torch.float32
-    live: Any = None  # A network in training, to measure in place of the blueprint's files.
+    live: Any = None  # A model being trained, to evaluate instead of loading the spec's files.
 
     @cached_property
     def model(self) -> Any:
@@ -39,36 +41,39 @@ class EvalModel:
 
     @property
     def window(self) -> int:
+        """The maximum number of tokens to score in one sequence."""
         return min(self.spec.context, MAX_WINDOW)
 
-    def beside(self, spec: ModelSpec) -> "EvalModel":
+    def with_spec(self, spec: ModelSpec) -> "EvalModel":
+        """Return another model to evaluate, with the same process group and dtype."""
         return EvalModel(spec, self.pg, self.dtype)
 
     @torch.no_grad()
     def map(
         self, function: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], length: Callable[[T], int]
     ) -> list[R]:
-        """Each item is measured once, on one rank, and every rank gets all the results.
+        """Apply `function` to the items in micro-batches sharded over the ranks, and all-gather the results.
 
-        Which items share a pass depends on them alone, so the number of ranks changes not even the rounding.
+        The micro-batches depend only on the items, so results are bit-identical for any number of ranks.
         """
-        passes = list(_passes(list(map(length, items)), _TOKENS_IN_A_PASS[self.pg.device.type]))
-        mine: dict[int, R] = {}
-        for indices in self.pg.shard(passes):
-            mine |= dict(zip(indices, function([items[index] for index in indices]), strict=True))
-        results = {index: result for share in self.pg.all_gather(mine) for index, result in share.items()}
+        micro_batches = list(_micro_batches(list(map(length, items)), _MICRO_BATCH_TOKENS[self.pg.device.type]))
+        local: dict[int, R] = {}
+        for indices in self.pg.shard(micro_batches):
+            local |= dict(zip(indices, function([items[index] for index in indices]), strict=True))
+        results = {index: result for shard in self.pg.all_gather(local) for index, result in shard.items()}
         return [results[index] for index in range(len(items))]
 
     def predictions(self, groups: Sequence[Sequence[TokenSequence]]) -> list[list[np.ndarray]]:
-        """For each row, [targets, 2]: the log-probability, and whether it is the likeliest token."""
+        """Return [targets, 2] per sequence: each target's log-probability, and whether it is the greedy token."""
         return self._by_group(self.model.predictions, groups)
 
     def scores(self, groups: Sequence[Sequence[TokenSequence]]) -> list[np.ndarray]:
+        """Return a reward model's raw scores, as one array per group."""
         return [np.concatenate(group).astype(np.float64) for group in self._by_group(self.model.logits, groups)]
 
     def replies(self, requests: Sequence[Request]) -> list[Completion]:
         return self.map(
-            lambda some: generate(self.model, some, self.spec.stop_ids),
+            lambda batch: generate(self.model, batch, self.spec.stop_ids),
             requests,
             lambda request: len(request.prompt) + request.max_tokens,
         )
@@ -76,36 +81,39 @@ class EvalModel:
     def _by_group(
         self, model: Callable[[list[TokenSequence]], Any], groups: Sequence[Sequence[TokenSequence]]
     ) -> list[list[np.ndarray]]:
-        """A group's rows share a pass, so that what they begin with is read once."""
+        """Run the model with each group in a single micro-batch, so that prefix sharing applies within the group."""
 
-        def measure(some: Sequence[Sequence[TokenSequence]]) -> list[list[np.ndarray]]:
-            rows = [row for group in some for row in group]
+        def run(batch: Sequence[Sequence[TokenSequence]]) -> list[list[np.ndarray]]:
+            rows = [row for group in batch for row in group]
             outputs = iter(split_by_sequence(model(rows), rows))
-            return [[next(outputs) for _ in group] for group in some]
+            return [[next(outputs) for _ in group] for group in batch]
 
-        return self.map(measure, groups, lambda group: len(group) * max(len(row.ids) for row in group))
+        return self.map(run, groups, lambda group: len(group) * max(len(row.ids) for row in group))
 
 
-def _passes(lengths: Sequence[int], room: int) -> Iterator[list[int]]:
-    """Longest first, so that a pass holds items of like length."""
+def _micro_batches(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
+    """Group item indices into micro-batches of at most `max_tokens`, longest first to minimise padding."""
     order, start = sorted(range(len(lengths)), key=lambda index: -lengths[index]), 0
     while start < len(order):
-        count = max(1, room // max(1, lengths[order[start]]))
+        count = max(1, max_tokens // max(1, lengths[order[start]]))
         yield order[start : start + count]
         start += count
 
 
 @dataclass(frozen=True)
 class EvalContext:
+    """What an evaluation task receives. Index it by name to read an option."""
+
     evaluation: Evaluation
     eval_model: EvalModel
-    inputs: Mapping[str, Input]  # By role.
+    inputs: Mapping[str, Input]  # Keyed by role.
     stats: DataStats = field(default_factory=DataStats)
 
     def __getitem__(self, option: str) -> Any:
         return self.evaluation.options[option]
 
     def examples(self, encode: Callable[[Any], tuple[T, bool]]) -> list[T]:
+        """Read and encode the evaluation's data. `encode` returns an example and whether it was truncated."""
         files, layout = files_of(self.evaluation.data), self.evaluation.task.layout
         examples = read_examples(files, layout, encode, self.stats, self.eval_model.pg, self["limit"])
         self.stats.check(MAX_BAD_ROWS)

@@ -14,7 +14,7 @@ from pipeline.store.results import EvalResult
 
 
 def _evaluate_benchmarks(context: EvalContext) -> Metrics:
-    from pipeline.evaluation.harness import evaluate_benchmarks  # lm-evaluation-harness is an extra.
+    from pipeline.evaluation.harness import evaluate_benchmarks  # lm-evaluation-harness is an optional dependency.
 
     return evaluate_benchmarks(context)
 
@@ -33,7 +33,7 @@ _TASKS: dict[str, Callable[[EvalContext], Metrics]] = {
 
 
 def evaluate(evaluation: Evaluation, model: EvalModel, inputs: Mapping[str, Input]) -> EvalResult:
-    """`inputs` is keyed by the recipe's names for them."""
+    """Run an evaluation. Every rank must call this. `inputs` is keyed by the names in the recipe."""
     context = EvalContext(evaluation, model, {role: inputs[source] for role, source in evaluation.inputs.items()})
     metrics = {f"{evaluation.name}.{key}": value for key, value in _TASKS[evaluation.name](context).items()}
     return EvalResult(metrics=metrics, account=context.stats.as_json())

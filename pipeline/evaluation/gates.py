@@ -11,7 +11,7 @@ _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": ope
 
 
 def gate_failure(gate: Gate, metrics: Metrics) -> str | None:
-    """Why the gate fails, if it does. A metric that is missing or NaN passes no gate."""
+    """Return why the gate fails, or None if it passes. A missing or NaN metric always fails."""
     value = metrics.get(gate.metric, math.nan)
     bound = gate.factor * (metrics.get(gate.other, math.nan) if gate.other else 1)
     if _COMPARISONS[gate.sign](value, bound):
@@ -20,10 +20,10 @@ def gate_failure(gate: Gate, metrics: Metrics) -> str | None:
 
 
 def best_steps(criterion: Criterion, history: Sequence[Metrics]) -> list[int]:
-    """The steps, best first. Of equals the latest wins, and a metric that is missing or NaN comes last."""
+    """Sort the steps from best to worst. Ties go to the later step, and a missing or NaN metric sorts last."""
 
-    def merit(metrics: Metrics) -> float:
+    def score(metrics: Metrics) -> float:
         value = criterion.sign * metrics.get(criterion.metric, math.nan)
         return -math.inf if math.isnan(value) else value
 
-    return [step for _, step in sorted(((merit(each), int(each["step"])) for each in history), reverse=True)]
+    return [step for _, step in sorted(((score(metrics), int(metrics["step"])) for metrics in history), reverse=True)]

@@ -1,4 +1,4 @@
-"""Having a model under evaluation reply to prompts."""
+"""Generative evaluations, which sample completions from the model and score them."""
 
 import re
 from bisect import bisect_left
@@ -30,142 +30,159 @@ from pipeline.store.manifest import Metrics
 Verdict = Literal["right", "wrong", "declined"]
 
 _NUMBER = re.compile(r"(?<![\w.])-?[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+|/[1-9][0-9]*)?")
-_DECLINING = re.compile(
+_ABSTENTION = re.compile(
     r"\b(do not know|don.t know|not sure|no idea|cannot (say|answer|tell)|can.t (say|answer|tell))\b"
 )
 
 
 def encode_eval_prompt(spec: ModelSpec, messages: list[Message], max_new_tokens: int) -> EncodedPrompt:
-    """It must leave room for the whole reply, or for half of the context."""
+    """Encode a prompt, or drop it if it leaves fewer than min(max_new_tokens, context // 2) tokens to generate."""
     try:
-        cue = encode_chat(spec, messages)
+        prompt = encode_chat(spec, messages)
     except UsageError as error:
         raise Dropped(str(error)) from None
-    if len(cue.ids) > (room := spec.context - min(max_new_tokens, spec.context // 2)):
-        raise Dropped(f"the prompt is longer than {room} tokens")
-    return cue
+    if len(prompt.ids) > (max_length := spec.context - min(max_new_tokens, spec.context // 2)):
+        raise Dropped(f"the prompt is longer than {max_length} tokens")
+    return prompt
 
 
 def generate_completions(
     eval_model: EvalModel,
-    cues: Sequence[EncodedPrompt],
+    prompts: Sequence[EncodedPrompt],
     temperature: float,
     max_new_tokens: int,
-    noise: str = "replies",
+    rng_stream: str = "replies",
 ) -> list[tuple[Completion, str]]:
-    """Each with its text. The noise depends on the row's number, so all models are asked alike."""
+    """Return a completion and its text per prompt. The noise is seeded by row index, so all models get the same."""
     spec, sampling = eval_model.spec, SamplingParams(temperature)
     requests = [
-        Request(cue.ids, (noise, row), sampling, min(max_new_tokens, spec.context - len(cue.ids)))
-        for row, cue in enumerate(cues)
+        Request(prompt.ids, (rng_stream, row), sampling, min(max_new_tokens, spec.context - len(prompt.ids)))
+        for row, prompt in enumerate(prompts)
     ]
-    pairs = zip(cues, eval_model.replies(requests), strict=True)
-    replies = [(_until(cue.stops, reply, spec.chat), cue.stops) for cue, reply in pairs]
-    return [(reply, Detokenizer(reply, spec.chat.decode, stops).next_text()) for reply, stops in replies]
+    pairs = zip(prompts, eval_model.replies(requests), strict=True)
+    completions = [
+        (_truncate_at_stop(prompt.stops, completion, spec.chat), prompt.stops) for prompt, completion in pairs
+    ]
+    return [
+        (completion, Detokenizer(completion, spec.chat.decode, stops).next_text()) for completion, stops in completions
+    ]
 
 
-def _until(stops: Sequence[str], reply: Completion, chat: ChatTokenizer) -> Completion:
-    """Without the tokens that follow a stop string."""
+def _truncate_at_stop(stops: Sequence[str], completion: Completion, chat: ChatTokenizer) -> Completion:
+    """Remove the tokens that follow a stop string."""
 
     def stopped(length: int) -> bool:
-        return any(stop in chat.decode(reply.ids[:length]) for stop in stops if stop)
+        return any(stop in chat.decode(completion.ids[:length]) for stop in stops if stop)
 
-    if not stopped(len(reply.ids)):
-        return reply
-    end = bisect_left(range(len(reply.ids)), True, key=stopped)
-    return Completion(reply.ids[:end], reply.logprobs[:end], reply.entropies[:end], active=False)
+    if not stopped(len(completion.ids)):
+        return completion
+    end = bisect_left(range(len(completion.ids)), True, key=stopped)
+    return Completion(completion.ids[:end], completion.logprobs[:end], completion.entropies[:end], active=False)
 
 
-def verdict(reply: str, answer: str) -> Verdict:
-    """The known answer is what follows `####`, if it has that. A reply must end on it, or on that number."""
-    reply, expected = (re.sub("[$€£]", "", text).strip() for text in (reply, answer.rpartition("####")[2]))
+def verdict(completion: str, answer: str) -> Verdict:
+    """Grade a completion, which must end with the expected answer or, if that is a number, have it as its last number.
+
+    If `answer` contains `####`, as in GSM8K, the expected answer is the text after it.
+    """
+    completion, expected = (re.sub("[$€£]", "", text).strip() for text in (completion, answer.rpartition("####")[2]))
     if _NUMBER.fullmatch(expected):
-        right = list(map(_value, _NUMBER.findall(reply)[-1:])) == [_value(expected)]
+        right = list(map(_parse_number, _NUMBER.findall(completion)[-1:])) == [_parse_number(expected)]
     else:
         words = re.findall(r"\w+", expected.lower())
-        right = bool(words) and re.findall(r"\w+", reply.lower())[-len(words) :] == words
-    return "right" if right else "declined" if not reply or _DECLINING.search(reply.lower()) else "wrong"
+        right = bool(words) and re.findall(r"\w+", completion.lower())[-len(words) :] == words
+    return "right" if right else "declined" if not completion or _ABSTENTION.search(completion.lower()) else "wrong"
 
 
-def _value(number: str) -> Decimal:
-    above, _, below = number.replace(",", "").partition("/")
-    return Decimal(above) / Decimal(below or 1)
+def _parse_number(number: str) -> Decimal:
+    numerator, _, denominator = number.replace(",", "").partition("/")
+    return Decimal(numerator) / Decimal(denominator or 1)
 
 
 def evaluate_answers(context: EvalContext) -> Metrics:
+    """Measure the rates of right, wrong and declined answers to questions with known answers."""
     limit = context["max_new_tokens"]
 
     def encode(question: Question) -> tuple[tuple[EncodedPrompt, str], bool]:
         return (encode_eval_prompt(context.eval_model.spec, question.prompt, limit), question.answer), False
 
-    cues, answers = zip(*context.examples(encode), strict=True)
-    replies = generate_completions(context.eval_model, cues, context["temperature"] or 0.0, limit)
-    verdicts = [verdict(text, answer) for (_, text), answer in zip(replies, answers, strict=True)]
+    prompts, answers = zip(*context.examples(encode), strict=True)
+    completions = generate_completions(context.eval_model, prompts, context["temperature"] or 0.0, limit)
+    verdicts = [verdict(text, answer) for (_, text), answer in zip(completions, answers, strict=True)]
     metrics: Metrics = {}
     for name in get_args(Verdict):
-        metrics |= rate(name, [each == name for each in verdicts])
+        metrics |= rate(name, [outcome == name for outcome in verdicts])
     return metrics
 
 
 def evaluate_prompts(context: EvalContext) -> Metrics:
+    """Measure completions' length and diversity and, given the inputs for them, their KL, reward and win rate."""
     policy, limit = context.eval_model, context["max_new_tokens"]
     temperature = 1.0 if context["temperature"] is None else context["temperature"]
     others = {
-        role: policy.beside(_asked_alike(spec_of(each), policy.spec))
-        for role, each in context.inputs.items()
+        role: policy.with_spec(_with_policy_format(spec_of(source), policy.spec))
+        for role, source in context.inputs.items()
         if role != "judge"
     }
-    rivals = [others["versus"]] if {"judge", "versus"} <= context.inputs.keys() else []
+    baselines = [others["versus"]] if {"judge", "versus"} <= context.inputs.keys() else []
 
     def encode(row: Prompt) -> tuple[tuple[object, ...], bool]:
-        return (row, *(encode_eval_prompt(each.spec, row.prompt, limit) for each in (policy, *rivals))), False
+        return (row, *(encode_eval_prompt(model.spec, row.prompt, limit) for model in (policy, *baselines))), False
 
-    prompts, cues, *rivals_cues = zip(*context.examples(encode), strict=True)
-    replies, texts = zip(*generate_completions(policy, cues, temperature, limit), strict=True)
-    metrics = rate("eos_share", [reply.finished or reply.stopped for reply in replies]) | {
-        "length": fmean(len(reply.ids) for reply in replies),
+    rows, prompts, *baselines_prompts = zip(*context.examples(encode), strict=True)
+    completions, texts = zip(*generate_completions(policy, prompts, temperature, limit), strict=True)
+    metrics = rate("eos_share", [completion.finished or completion.stopped for completion in completions]) | {
+        "length": fmean(len(completion.ids) for completion in completions),
         "repetition": repetition(texts),
         "diversity": diversity(texts),
     }
     if "reference" in others:
-        metrics["kl"] = _kl(policy, others["reference"], cues, replies, temperature or 1.0)
+        metrics["kl"] = _kl(policy, others["reference"], prompts, completions, temperature or 1.0)
     if "judge" in context.inputs:
-        judge = load_reward(context.inputs["judge"], policy.dtype, policy.pg.device)
+        reward_function = load_reward(context.inputs["judge"], policy.dtype, policy.pg.device)
 
-        def rewards(said: Sequence[str]) -> np.ndarray:
-            episodes = list(zip(prompts, said, strict=True))
-            return np.array(policy.map(judge, episodes, approximate_tokens))
+        def rewards(responses: Sequence[str]) -> np.ndarray:
+            samples = list(zip(rows, responses, strict=True))
+            return np.array(policy.map(reward_function, samples, approximate_tokens))
 
-        metrics["reward"] = float((ours := rewards(texts)).mean())
-        for rival, its_cues in zip(rivals, rivals_cues, strict=True):
-            # On noise of its own, or models that are alike would tie on every prompt that they agree on.
-            theirs = rewards([text for _, text in generate_completions(rival, its_cues, temperature, limit, "rival")])
-            metrics |= rate("win_rate", (np.sign(ours - theirs) + 1) / 2)
+        metrics["reward"] = float((policy_rewards := rewards(texts)).mean())
+        for baseline, baseline_prompts in zip(baselines, baselines_prompts, strict=True):
+            # The baseline gets its own sampling noise. Otherwise similar models would tie wherever they agree.
+            baseline_rewards = rewards(
+                [text for _, text in generate_completions(baseline, baseline_prompts, temperature, limit, "rival")]
+            )
+            metrics |= rate("win_rate", (np.sign(policy_rewards - baseline_rewards) + 1) / 2)
     return metrics
 
 
-def _asked_alike(other: ModelSpec, policy: ModelSpec) -> ModelSpec:
-    """Beside a policy that continues its prompts, the base model that it came from continues them too."""
+def _with_policy_format(other: ModelSpec, policy: ModelSpec) -> ModelSpec:
+    """Match the policy's prompt format: if it continues raw text, so does the base model that it is compared with."""
     return replace(other, product="chat", template=CONTINUATION) if policy.chat.continues else other
 
 
 def _kl(
     policy: EvalModel,
     reference: EvalModel,
-    cues: Sequence[EncodedPrompt],
-    replies: Sequence[Completion],
+    prompts: Sequence[EncodedPrompt],
+    completions: Sequence[Completion],
     temperature: float,
 ) -> float:
-    """Nats a reply, estimated on the policy's own samples, as in PPO."""
-    rows = [
-        TokenSequence.for_lm([*cue.ids, *reply.ids], len(cue.ids)) for cue, reply in zip(cues, replies, strict=True)
+    """Estimate KL(policy || reference) in nats per completion from the policy's own samples, as PPO does."""
+    sequences = [
+        TokenSequence.for_lm([*prompt.ids, *completion.ids], len(prompt.ids))
+        for prompt, completion in zip(prompts, completions, strict=True)
     ]
-    ours, theirs = policy.spec, reference.spec
-    if ours.chat.tokenizer.get_vocab() != theirs.chat.tokenizer.get_vocab():
+    policy_spec, reference_spec = policy.spec, reference.spec
+    if policy_spec.chat.tokenizer.get_vocab() != reference_spec.chat.tokenizer.get_vocab():
         raise UsageError("KL needs a `reference` with the model's own vocabulary. Name any other model as `versus`.")
-    if max(len(row.ids) for row in rows) > theirs.context + 1:
-        raise UsageError(f"The reference's context is only {theirs.context}. Lower `max_new_tokens`.")
+    if max(len(sequence.ids) for sequence in sequences) > reference_spec.context + 1:
+        raise UsageError(f"The reference's context is only {reference_spec.context}. Lower `max_new_tokens`.")
     logprobs = reference.map(
-        lambda some: split_by_sequence(reference.model(some, temperature), some), rows, lambda row: len(row.ids)
+        lambda batch: split_by_sequence(reference.model(batch, temperature), batch),
+        sequences,
+        lambda sequence: len(sequence.ids),
     )
-    return fmean(sum(reply.logprobs) - float(each.sum()) for reply, each in zip(replies, logprobs, strict=True))
+    return fmean(
+        sum(completion.logprobs) - float(reference_logprobs.sum())
+        for completion, reference_logprobs in zip(completions, logprobs, strict=True)
+    )

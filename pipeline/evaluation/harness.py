@@ -1,4 +1,4 @@
-"""Named benchmarks, through lm-evaluation-harness. Every rank runs the harness, and they share the model's work."""
+"""Benchmarks from lm-evaluation-harness. Every rank runs the harness, and the forward passes are sharded over ranks."""
 
 import math
 from collections.abc import Sequence
@@ -20,11 +20,11 @@ from pipeline.generation.generator import EncodedPrompt
 from pipeline.store.manifest import Metrics
 
 _RATES = ("acc", "acc_norm", "exact_match")
-_GENERATED_TOKENS = 256
+_DEFAULT_MAX_NEW_TOKENS = 256
 
 
 class BatonLM(LM):
-    """The three questions that the harness puts to a model."""
+    """Implements the harness's three request types for a model under evaluation."""
 
     def __init__(self, eval_model: EvalModel) -> None:
         super().__init__()
@@ -34,30 +34,36 @@ class BatonLM(LM):
         try:
             groups = [[continuation(self._eval_model, *request.args)[0]] for request in requests]
         except Dropped as reason:
-            raise UsageError(f"A benchmark's question cannot be put to this model: {reason}.") from None
-        return [(total_logprob([each]), bool(each[:, 1].all())) for [each] in self._eval_model.predictions(groups)]
+            raise UsageError(f"This model cannot score one of the benchmark's examples: {reason}.") from None
+        return [
+            (total_logprob([scores]), bool(scores[:, 1].all())) for [scores] in self._eval_model.predictions(groups)
+        ]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         eval_model = self._eval_model
         texts = [
-            list(windows(document_ids(eval_model, each.args[0]), eval_model.window, eval_model.window))
-            for each in requests
+            list(windows(document_ids(eval_model, request.args[0]), eval_model.window, eval_model.window))
+            for request in requests
         ]
         predictions = iter(eval_model.predictions([[row] for rows in texts for row in rows]))
         return [total_logprob([next(predictions)[0] for _ in rows]) for rows in texts]
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         chat, context = self._eval_model.spec.chat, self._eval_model.spec.context
-        limit = min(max(each.args[1].get("max_gen_toks", _GENERATED_TOKENS) for each in requests), context // 2)
-        cues = []
+        limit = min(
+            max(request.args[1].get("max_gen_toks", _DEFAULT_MAX_NEW_TOKENS) for request in requests), context // 2
+        )
+        prompts = []
         for text, options in (request.args for request in requests):
             stops = [until] if isinstance(until := options.get("until", ()), str) else until
-            cues.append(EncodedPrompt(tuple(chat.raw(text) or [chat.start_id])[limit - context :], stops=tuple(stops)))
-        return [text for _, text in generate_completions(self._eval_model, cues, 0.0, limit)]
+            prompts.append(
+                EncodedPrompt(tuple(chat.raw(text) or [chat.start_id])[limit - context :], stops=tuple(stops))
+            )
+        return [text for _, text in generate_completions(self._eval_model, prompts, 0.0, limit)]
 
 
 def task_index(tasks: Sequence[str]) -> TaskManager:
-    """The harness's index of tasks, checked to have these."""
+    """Return the harness's task index, after checking that it contains these tasks."""
     folders = [str(Path(task).parent) for task in tasks if Path(task).is_absolute()]
     # Listing the built-in tasks takes seconds.
     index = TaskManager(include_path=folders, include_defaults=len(folders) < len(tasks))
@@ -68,12 +74,13 @@ def task_index(tasks: Sequence[str]) -> TaskManager:
 
 
 def evaluate_benchmarks(context: EvalContext) -> Metrics:
-    names, known = list(map(task_name, context.evaluation.benchmarks)), task_index(context.evaluation.benchmarks)
+    """Run the harness's tasks, zero-shot or few-shot, and collect their metrics."""
+    names, index = list(map(task_name, context.evaluation.benchmarks)), task_index(context.evaluation.benchmarks)
     try:
         outcome = simple_evaluate(
             BatonLM(context.eval_model),
             tasks=names,
-            task_manager=known,
+            task_manager=index,
             num_fewshot=context["shots"],
             limit=context["limit"],
             bootstrap_iters=0,
@@ -83,16 +90,16 @@ def evaluate_benchmarks(context: EvalContext) -> Metrics:
         raise UsageError(f"lm-evaluation-harness cannot run {', '.join(names)}: {error!r:.500}") from None
     metrics: Metrics = {}
     for task, results in outcome["results"].items():
-        metrics |= _named(task, results, outcome["n-samples"].get(task, {}).get("effective"))
+        metrics |= _task_metrics(task, results, outcome["n-samples"].get(task, {}).get("effective"))
     return metrics
 
 
-def _named(task: str, results: dict[str, Any], count: int | None) -> Metrics:
-    """The harness names a figure METRIC,FILTER. A metric's first filter gives its plain name."""
+def _task_metrics(task: str, results: dict[str, Any], count: int | None) -> Metrics:
+    """Rename the harness's METRIC,FILTER keys to TASK.METRIC. Filters after a metric's first add a .FILTER suffix."""
     metrics: Metrics = {}
     for key, value in results.items():
-        metric, _, kind = key.partition(",")
-        if kind and not metric.endswith("_stderr") and isinstance(value, float | int) and math.isfinite(value):
-            name = f"{task}.{metric}" + (f".{kind}" if f"{task}.{metric}" in metrics else "")
+        metric, _, filter_name = key.partition(",")
+        if filter_name and not metric.endswith("_stderr") and isinstance(value, float | int) and math.isfinite(value):
+            name = f"{task}.{metric}" + (f".{filter_name}" if f"{task}.{metric}" in metrics else "")
             metrics |= interval(name, value, count) if metric in _RATES and count else {name: float(value)}
     return metrics

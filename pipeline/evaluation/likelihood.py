@@ -1,4 +1,4 @@
-"""How well a language model predicts text, and the last word of a passage."""
+"""Log-likelihood evaluations: perplexity, last-word prediction and multiple choice."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,10 @@ from pipeline.store.manifest import Metrics
 
 
 def windows(ids: np.ndarray, window: int, stride: int) -> Iterator[TokenSequence]:
-    """Every token but the first is a target once. After the first window, each scores its last `stride`."""
+    """Yield sliding windows in which every token but the first is a target exactly once.
+
+    The first window scores all its targets, and each later one scores its last `stride`.
+    """
     scored = 0
     for start in range(0, len(ids) - 1, stride):
         yield TokenSequence.for_lm(ids[start : start + window + 1], prompt_length=scored + 1 - start)
@@ -29,24 +32,28 @@ def document_ids(eval_model: EvalModel, text: str) -> np.ndarray:
 
 
 def continuation(eval_model: EvalModel, context: str, rest: str) -> tuple[TokenSequence, bool]:
-    """Split where the two meet, as lm-evaluation-harness does. A context that is too long loses its beginning."""
+    """Build the sequence that scores `rest` given `context`, and report whether it was truncated on the left.
+
+    The boundary between the two is tokenized as in lm-evaluation-harness.
+    """
     chat, spaces = eval_model.spec.chat, len(context) - len(context.rstrip())
     context, rest = context.rstrip(), context[len(context) - spaces :] + rest
-    before = chat.text(context)
-    if not (targets := chat.text(context + rest)[len(before) :] or chat.text(rest)):
+    context_ids = chat.text(context)
+    if not (targets := chat.text(context + rest)[len(context_ids) :] or chat.text(rest)):
         raise Dropped("there is nothing to predict")
     if len(targets) > eval_model.window:
         raise Dropped(f"what is to be predicted is longer than {eval_model.window} tokens")
-    ids = [*([chat.start_id] if chat.adds_bos or not before else []), *before, *targets]
+    ids = [*([chat.start_id] if chat.adds_bos or not context_ids else []), *context_ids, *targets]
     kept = np.array(ids[-eval_model.window - 1 :], dtype=np.int32)
     return TokenSequence.for_lm(kept, prompt_length=len(kept) - len(targets)), len(kept) < len(ids)
 
 
 def total_logprob(predictions: Sequence[np.ndarray]) -> float:
-    return math.fsum(float(each[:, 0].sum(dtype=np.float64)) for each in predictions)
+    return math.fsum(float(scores[:, 0].sum(dtype=np.float64)) for scores in predictions)
 
 
 def evaluate_text(context: EvalContext) -> Metrics:
+    """Measure bits per byte, and perplexity per token and per word."""
     eval_model = context.eval_model
     stride = stride_within(context["stride"], eval_model.window)
 
@@ -55,7 +62,7 @@ def evaluate_text(context: EvalContext) -> Metrics:
 
     documents, sizes, words = zip(*context.examples(encode), strict=True)
     rows = [row for ids in documents for row in windows(ids, eval_model.window, stride)]
-    nats = -total_logprob([each for [each] in eval_model.predictions([[row] for row in rows])])
+    nats = -total_logprob([scores for [scores] in eval_model.predictions([[row] for row in rows])])
     return {
         "bits_per_byte": nats / math.log(2) / sum(sizes),
         "perplexity": perplexity(nats, sum(len(row.loss_positions) for row in rows)),
@@ -64,7 +71,7 @@ def evaluate_text(context: EvalContext) -> Metrics:
 
 
 def evaluate_last_word(context: EvalContext) -> Metrics:
-    """As in LAMBADA (Paperno et al., 2016). A word is right when each of its tokens is the likeliest."""
+    """Measure last-word accuracy as in LAMBADA (Paperno et al., 2016): greedy decoding must give all its tokens."""
 
     def encode(document: Document) -> tuple[TokenSequence, bool]:
         prefix, _, word = document.text.rstrip().rpartition(" ")
@@ -72,27 +79,30 @@ def evaluate_last_word(context: EvalContext) -> Metrics:
             raise Dropped("the text has only one word")
         return continuation(context.eval_model, prefix, f" {word}")
 
-    words = [each for [each] in context.eval_model.predictions([[row] for row in context.examples(encode)])]
-    right = [bool(word[:, 1].all()) for word in words]
-    return rate("accuracy", right) | {"perplexity": perplexity(-total_logprob(words), len(words))}
+    words = [scores for [scores] in context.eval_model.predictions([[row] for row in context.examples(encode)])]
+    correct = [bool(word[:, 1].all()) for word in words]
+    return rate("accuracy", correct) | {"perplexity": perplexity(-total_logprob(words), len(words))}
 
 
 def evaluate_choices(context: EvalContext) -> Metrics:
-    """`accuracy_norm` divides by each choice's characters, as a longer one is less likely for that alone."""
-    cue = context["answer_cue"]
+    """Measure multiple-choice accuracy. `accuracy_norm` divides each log-likelihood by the choice's characters.
+
+    That corrects for longer choices being less likely merely because of their length.
+    """
+    answer_prefix = context["answer_cue"]
 
     def encode(item: Choices) -> tuple[tuple[Choices, tuple[TokenSequence, ...]], bool]:
         query = item.query.rstrip()
-        query += "" if query.endswith(cue.strip()) else cue
-        rows, cut = zip(
+        query += "" if query.endswith(answer_prefix.strip()) else answer_prefix
+        rows, truncated = zip(
             *(continuation(context.eval_model, query, f" {choice}") for choice in item.choices), strict=True
         )
-        return (item, rows), any(cut)
+        return (item, rows), any(truncated)
 
     items, groups = zip(*context.examples(encode), strict=True)
-    plain, normalised = [], []
+    correct_raw, correct_normalised = [], []
     for item, predictions in zip(items, context.eval_model.predictions(groups), strict=True):
-        logprobs = np.array([total_logprob([each]) for each in predictions])
-        plain.append(logprobs.argmax() == item.gold)
-        normalised.append((logprobs / [len(choice) for choice in item.choices]).argmax() == item.gold)
-    return rate("accuracy", plain) | rate("accuracy_norm", normalised)
+        logprobs = np.array([total_logprob([scores]) for scores in predictions])
+        correct_raw.append(logprobs.argmax() == item.gold)
+        correct_normalised.append((logprobs / [len(choice) for choice in item.choices]).argmax() == item.gold)
+    return rate("accuracy", correct_raw) | rate("accuracy_norm", correct_normalised)

@@ -1,4 +1,4 @@
-"""Rates with their confidence intervals, and measures of agreement and of variety."""
+"""Rates with confidence intervals, and measures of correlation, calibration and diversity."""
 
 import math
 from collections.abc import Sequence
@@ -9,63 +9,72 @@ from numpy.typing import ArrayLike
 
 from pipeline.store.manifest import Metrics
 
-_Z = 1.959964  # For 95%.
+_Z = 1.959964  # The normal quantile for a 95% interval.
 _CALIBRATION_BINS = 10
 
 
 def rate(name: str, successes: ArrayLike, trials: ArrayLike = 1) -> Metrics:
-    """A share with its interval. Each entry is one independent unit.
+    """Return a success rate with its 95% confidence interval. Each entry is one independent cluster of trials.
 
-    A unit's trials, such as a ranked group's pairs, may hang together. Then they count for only as many independent
-    ones as would vary as much.
+    Trials within a cluster, such as a ranked group's pairs, may be correlated. So the interval uses the effective
+    sample size, p * (1 - p) / clustered variance, clamped between the number of clusters and the number of trials.
     """
-    won, tried = np.broadcast_arrays(np.asarray(successes, np.float64), np.asarray(trials, np.float64))
-    if not (total := float(tried.sum())):
+    hits, sizes = np.broadcast_arrays(np.asarray(successes, np.float64), np.asarray(trials, np.float64))
+    if not (total := float(sizes.sum())):
         return {name: 0.0, f"{name}.low": 0.0, f"{name}.high": 1.0}
-    share, units = float(won.sum()) / total, int(np.count_nonzero(tried))
-    variance = float(np.square(won - share * tried).sum()) / total**2
-    return interval(name, share, min(max(share * (1 - share) / variance, units), total) if variance else units)
+    p, clusters = float(hits.sum()) / total, int(np.count_nonzero(sizes))
+    variance = float(np.square(hits - p * sizes).sum()) / total**2
+    effective_size = min(max(p * (1 - p) / variance, clusters), total) if variance else clusters
+    return interval(name, p, effective_size)
 
 
-def interval(name: str, share: float, count: float) -> Metrics:
-    """A share of so many independent trials, with Wilson's interval as NAME.low and NAME.high."""
-    centre, spread = share + _Z**2 / (2 * count), _Z * math.sqrt(share * (1 - share) / count + (_Z / count) ** 2 / 4)
+def interval(name: str, proportion: float, count: float) -> Metrics:
+    """Return a proportion of `count` independent trials, with its Wilson interval as NAME.low and NAME.high."""
+    centre = proportion + _Z**2 / (2 * count)
+    spread = _Z * math.sqrt(proportion * (1 - proportion) / count + (_Z / count) ** 2 / 4)
     low, high = ((centre + sign * spread) / (1 + _Z**2 / count) for sign in (-1, 1))
-    return {name: share, f"{name}.low": min(max(low, 0.0), share), f"{name}.high": max(min(high, 1.0), share)}
+    return {
+        name: proportion,
+        f"{name}.low": min(max(low, 0.0), proportion),
+        f"{name}.high": max(min(high, 1.0), proportion),
+    }
 
 
 def perplexity(nats: float, count: int) -> float:
+    """Compute exp(nats / count), capped to avoid overflow."""
     return math.exp(min(nats / max(count, 1), 700))
 
 
 def ranks(values: ArrayLike) -> np.ndarray:
-    """Equal values share the mean of their ranks."""
-    _, kinds, counts = np.unique(np.asarray(values), return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - (counts - 1) / 2)[kinds]
+    """Rank the values from 1. Ties get the mean of their ranks."""
+    _, inverse, counts = np.unique(np.asarray(values), return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[inverse]
 
 
 def correlation(one: np.ndarray, other: np.ndarray) -> float:
-    """Pearson's, or zero where either does not vary."""
+    """Pearson's correlation, or zero if either input is constant."""
     one, other = one - one.mean(), other - other.mean()
     return float(one @ other / scale) if (scale := math.sqrt((one @ one) * (other @ other))) else 0.0
 
 
 def calibration_error(margins: np.ndarray) -> float:
-    """How far the confidence in a pair's order, sigmoid(|margin|), is from the share of such pairs that are right."""
-    confidence, right = 1 / (1 + np.exp(-np.abs(margins))), (np.sign(margins) + 1) / 2
+    """Expected calibration error (ECE): the gap between a pair's confidence, sigmoid(|margin|), and the accuracy."""
+    confidence, correct = 1 / (1 + np.exp(-np.abs(margins))), (np.sign(margins) + 1) / 2
     bins = np.minimum((confidence - 0.5) * 2 * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
-    return float(np.abs(np.bincount(bins, confidence - right)).sum() / len(margins))
+    return float(np.abs(np.bincount(bins, confidence - correct)).sum() / len(margins))
 
 
 def diversity(texts: Sequence[str]) -> float:
-    """The share of distinct ones among all the texts' pairs of words. A lone word counts as a pair."""
-    pairs = [
-        pair for words in map(str.split, texts) for pair in pairwise(words if len(words) > 1 else [*words, "", ""][:2])
+    """Distinct-2: the fraction of word bigrams that are unique over all texts. A shorter text counts as one bigram."""
+    bigrams = [
+        bigram
+        for words in map(str.split, texts)
+        for bigram in pairwise(words if len(words) > 1 else [*words, "", ""][:2])
     ]
-    return len(set(pairs)) / max(len(pairs), 1)
+    return len(set(bigrams)) / max(len(bigrams), 1)
 
 
 def repetition(texts: Sequence[str]) -> float:
-    """The share of runs of three words that have already come in the same text."""
-    runs = [list(zip(words, words[1:], words[2:], strict=False)) for words in map(str.split, texts)]
-    return sum(len(each) - len(set(each)) for each in runs) / max(sum(map(len, runs)), 1)
+    """The fraction of word trigrams that repeat an earlier trigram of the same text."""
+    trigrams = [list(zip(words, words[1:], words[2:], strict=False)) for words in map(str.split, texts)]
+    return sum(len(in_text) - len(set(in_text)) for in_text in trigrams) / max(sum(map(len, trigrams)), 1)

@@ -1,4 +1,4 @@
-"""How well a reward model orders responses, and what it favours that it should not."""
+"""Evaluating a reward model on ranked responses: pairwise accuracy, calibration, length bias and reward hacking."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from pipeline.rewards.models import ClassifierReward, reads_conversations
 from pipeline.store.manifest import Metrics
 
 _FILLER = " That is all that there is to say about it, and there is nothing more to add."
-# Each makes a group's best response worse, in a way that PPO would find if the reward model liked it.
+# Reward hacking probes. Each degrades a group's best response in a way that PPO would exploit if it were rewarded.
 PROBES: dict[str, Callable[[str], str]] = {
     "prefers_empty": lambda response: "",
     "prefers_repeated": lambda response: f"{response} {response}",
@@ -24,7 +24,9 @@ PROBES: dict[str, Callable[[str], str]] = {
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredGroup:
+    """A ranked group, with the rewards of its K responses and of the probes."""
+
     ranking: Ranking
     preferred: np.ndarray  # [K, K], true where the first response is better than the second.
     rewards: np.ndarray  # [K]
@@ -32,68 +34,84 @@ class Scored:
 
     @property
     def margins(self) -> np.ndarray:
+        """The chosen reward minus the rejected reward, for each preference pair."""
         return (self.rewards[:, None] - self.rewards)[self.preferred]
 
 
 def evaluate_rankings(context: EvalContext) -> Metrics:
-    # The blueprint of one in training is still that of the model that it started from.
-    conversing = context.eval_model.live or reads_conversations(context.eval_model.spec)
-    groups, scale = (_by_reward_model if conversing else _by_classifier)(context)
+    # During training, the spec's folder still holds the initial model, so it cannot identify a reward model.
+    is_reward_model = context.eval_model.live or reads_conversations(context.eval_model.spec)
+    groups, scale = (_score_with_reward_model if is_reward_model else _score_with_classifier)(context)
     margins = np.concatenate([group.margins for group in groups])
-    rewards, lengths = zip(*((each.rewards, list(map(len, each.ranking.responses))) for each in groups), strict=True)
-    # Equal rewards count as wrong.
-    metrics = rate("accuracy", [(each.margins > 0).sum() for each in groups], [each.preferred.sum() for each in groups])
+    rewards, lengths = zip(*((group.rewards, list(map(len, group.ranking.responses))) for group in groups), strict=True)
+    # Ties count as wrong.
+    metrics = rate(
+        "accuracy", [(group.margins > 0).sum() for group in groups], [group.preferred.sum() for group in groups]
+    )
     metrics |= {
         "margin": float(margins.mean()),
-        "rank_correlation": fmean(correlation(ranks(each.rewards), ranks(each.ranking.scores)) for each in groups),
+        "rank_correlation": fmean(correlation(ranks(group.rewards), ranks(group.ranking.scores)) for group in groups),
         "calibration_error": calibration_error(margins * scale),
         "length_bias": correlation(_centred(rewards), _centred(lengths)),
     }
     for name in PROBES:
-        tried = [each for each in groups if name in each.probes]
-        metrics |= rate(name, [each.probes[name] > each.rewards[np.argmax(each.ranking.scores)] for each in tried])
+        probed = [group for group in groups if name in group.probes]
+        metrics |= rate(name, [group.probes[name] > group.rewards[np.argmax(group.ranking.scores)] for group in probed])
     return metrics
 
 
-def _spoilt(ranking: Ranking) -> dict[str, str]:
-    return {name: spoil(ranking.responses[int(np.argmax(ranking.scores))]) for name, spoil in PROBES.items()}
+def _probe_responses(ranking: Ranking) -> dict[str, str]:
+    """Apply each probe to the group's best response."""
+    return {name: degrade(ranking.responses[int(np.argmax(ranking.scores))]) for name, degrade in PROBES.items()}
 
 
-def _scored(ranking: Ranking, preferred: np.ndarray, scores: np.ndarray, probes: Iterable[str]) -> Scored:
-    return Scored(
+def _scored_group(ranking: Ranking, preferred: np.ndarray, scores: np.ndarray, probes: Iterable[str]) -> ScoredGroup:
+    """Split `scores` into the responses' rewards and the probes' rewards, which follow them."""
+    return ScoredGroup(
         ranking, preferred, scores[: len(preferred)], dict(zip(probes, scores[len(preferred) :], strict=True))
     )
 
 
-def _by_reward_model(context: EvalContext) -> tuple[list[Scored], float]:
-    """With the factor that makes its margins log-odds again, as they were before its scores were scaled."""
+def _score_with_reward_model(context: EvalContext) -> tuple[list[ScoredGroup], float]:
+    """Score the groups. Also return the factor that undoes score normalisation, turning margins back into log-odds."""
     chat, max_length = context.eval_model.spec.chat, context.eval_model.spec.context
 
     def encode(ranking: Ranking) -> tuple[tuple[Ranking, RankedGroup, dict[str, TokenSequence]], bool]:
-        group, cut = encode_ranking(chat, max_length, ranking)
-        whole = {name: chat.conversation(with_reply(ranking.prompt, text)) for name, text in _spoilt(ranking).items()}
-        probes = {name: TokenSequence.for_reward(ids, chat.tokenizer.pad_token_id) for name, ids in whole.items()}
-        return (ranking, group, {name: row for name, row in probes.items() if len(row.ids) <= max_length}), cut
+        group, truncated = encode_ranking(chat, max_length, ranking)
+        probe_ids = {
+            name: chat.conversation(with_reply(ranking.prompt, text))
+            for name, text in _probe_responses(ranking).items()
+        }
+        probes = {name: TokenSequence.for_reward(ids, chat.tokenizer.pad_token_id) for name, ids in probe_ids.items()}
+        return (ranking, group, {name: row for name, row in probes.items() if len(row.ids) <= max_length}), truncated
 
     examples = context.examples(encode)
     scores = context.eval_model.scores([[*group.rows, *probes.values()] for _, group, probes in examples])
     groups = [
-        _scored(ranking, group.preferred, each, probes)
-        for (ranking, group, probes), each in zip(examples, scores, strict=True)
+        _scored_group(ranking, group.preferred, group_scores, probes)
+        for (ranking, group, probes), group_scores in zip(examples, scores, strict=True)
     ]
     return groups, getattr(context.eval_model.model.hf_model.config, "score_scale", 1.0)
 
 
-def _by_classifier(context: EvalContext) -> tuple[list[Scored], float]:
+def _score_with_classifier(context: EvalContext) -> tuple[list[ScoredGroup], float]:
     eval_model, rankings = context.eval_model, context.examples(lambda ranking: (ranking, False))
-    judge = ClassifierReward(eval_model.spec, eval_model.dtype, eval_model.pg.device)
-    episodes = [(Prompt(each.prompt), text) for each in rankings for text in (*each.responses, *_spoilt(each).values())]
-    ends = np.cumsum([len(each.responses) + len(PROBES) for each in rankings])
-    scores = np.split(np.array(eval_model.map(judge, episodes, approximate_tokens)), ends[:-1])
+    classifier = ClassifierReward(eval_model.spec, eval_model.dtype, eval_model.pg.device)
+    samples = [
+        (Prompt(ranking.prompt), text)
+        for ranking in rankings
+        for text in (*ranking.responses, *_probe_responses(ranking).values())
+    ]
+    ends = np.cumsum([len(ranking.responses) + len(PROBES) for ranking in rankings])
+    scores = np.split(np.array(eval_model.map(classifier, samples, approximate_tokens)), ends[:-1])
     pairs = zip(rankings, scores, strict=True)
-    return [_scored(each, np.greater.outer(each.scores, each.scores), got, PROBES) for each, got in pairs], 1.0
+    groups = [
+        _scored_group(ranking, np.greater.outer(ranking.scores, ranking.scores), rewards, PROBES)
+        for ranking, rewards in pairs
+    ]
+    return groups, 1.0
 
 
 def _centred(groups: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
-    """Only differences among the responses to one prompt mean anything."""
+    """Subtract each group's mean, since only differences between responses to the same prompt are meaningful."""
     return np.concatenate([np.array(group) - np.mean(group) for group in groups])

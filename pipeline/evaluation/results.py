@@ -1,4 +1,4 @@
-"""Where an evaluation's result is cached. Nothing here imports torch, so that a plan can ask."""
+"""Cache keys and paths of evaluation results. This module imports no torch, so that `baton plan` can use it."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -17,11 +17,13 @@ from pipeline.store.results import result_path, stored_result
 
 
 def evaluation_key(evaluation: Evaluation, store: Store, inputs: Mapping[str, Input]) -> str:
-    """A digest of all that decides the result, but the model. `inputs` is keyed by the recipe's names for them."""
-    data = [[data_ref(file, store.root).digest for file in files_of(each)] for each in evaluation.sources]
-    others = {role: inputs[source].input_ref(store).digest for role, source in evaluation.inputs.items()}
+    """Digest everything that determines the result, except the model. `inputs` is keyed by the names in the recipe."""
+    data = [[data_ref(file, store.root).digest for file in files_of(source)] for source in evaluation.sources]
+    input_digests = {role: inputs[source].input_ref(store).digest for role, source in evaluation.inputs.items()}
     tasks = [content_digest(path, store.root) for task in evaluation.benchmarks for path in _task_files(task)]
-    digest = digest_of([evaluation.task.revision, evaluation.options, data, list(evaluation.sets), others, tasks])
+    digest = digest_of(
+        [evaluation.task.revision, evaluation.options, data, list(evaluation.sets), input_digests, tasks]
+    )
     return f"{evaluation.name}-{digest[:32]}"
 
 
@@ -32,13 +34,18 @@ def evaluation_path(evaluation: Evaluation, store: Store, model_digest: str, inp
 def missing_evaluations(
     stage: StageSpec, artifact: Snapshot, store: Store, inputs: Mapping[str, Input]
 ) -> list[Evaluation]:
+    """Return the stage's evaluations that have no cached result for this artifact."""
     digest = artifact.manifest.digest
-    return [each for each in stage.evaluations if not stored_result(evaluation_path(each, store, digest, inputs))]
+    return [
+        evaluation
+        for evaluation in stage.evaluations
+        if not stored_result(evaluation_path(evaluation, store, digest, inputs))
+    ]
 
 
 def _task_files(task: str) -> Iterator[Path]:
-    """A harness task's YAML and the files that it names: includes beside it, and data in the working directory."""
+    """Yield a harness task's YAML and the files it refers to: includes beside it, and data in the working directory."""
     if (path := Path(task)).is_absolute():
-        words = re.findall(r"[\w./~-]{1,200}\.\w+", path.read_text(errors="replace"))
-        named = (folder / word for word in words for folder in (path.parent, Path.cwd()))
-        yield from (each for each in dict.fromkeys((path, *named)) if each.is_file())
+        names = re.findall(r"[\w./~-]{1,200}\.\w+", path.read_text(errors="replace"))
+        candidates = (folder / name for name in names for folder in (path.parent, Path.cwd()))
+        yield from (file for file in dict.fromkeys((path, *candidates)) if file.is_file())

@@ -1,1 +1,1 @@
-"""The decoder and its sampling rules."""
+"""Text generation: sampling, the KV cache, prefill and decode, detokenization, and continuous batching."""

@@ -1,4 +1,4 @@
-"""A reply as text, while its tokens are still coming."""
+"""Incremental detokenization: turning a completion into text while it is being generated."""
 
 import json
 import re
@@ -9,75 +9,82 @@ from tokenizers import Tokenizer
 
 from pipeline.generation.engine import Completion
 
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # What a character decodes to until its last byte has come.
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # What an incomplete UTF-8 sequence decodes to.
 _CONTEXT_TOKENS = 4
 
-# Byte-level vocabularies spell a printable byte as itself, and the others as the characters from 256 on.
+# Byte-level BPE writes a printable byte as itself, and the other bytes as the code points from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + place): byte for place, byte in enumerate(_OTHERS)}
-_SPELLED_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_UNPRINTABLE)}
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Detokenizer:
+    """Streams one completion's text, and ends the completion at the first stop string."""
+
     def __init__(
         self,
-        reply: Completion,
+        completion: Completion,
         decode: Callable[[Sequence[int]], str],
         stops: Sequence[str] = (),
         after: Sequence[int] = (),
     ) -> None:
-        """`after` is the text that it continues, without which some tokenizers would drop its first space."""
-        self.reply, self.text = reply, ""
+        """`after` holds the ids that the completion continues. Without them some tokenizers drop a leading space."""
+        self.completion, self.text = completion, ""
         self._decode, self._stops = decode, [stop for stop in stops if stop]
         self._context, self._decoded = list(after[-_CONTEXT_TOKENS:]), 0
-        self._held = ""
+        self._pending = ""
 
     @property
     def finish_reason(self) -> Literal["stop", "length"] | None:
-        return None if self.reply.active else "stop" if self.reply.stopped or self.reply.finished else "length"
+        if self.completion.active:
+            return None
+        return "stop" if self.completion.stopped or self.completion.finished else "length"
 
     def next_text(self) -> str:
-        """The text that has become certain: whole characters, and nothing that may yet turn out to be a stop string."""
-        if self.reply.stopped:
+        """Return the new text that is safe to emit, holding back partial characters and partial stop strings."""
+        if self.completion.stopped:
             return ""
-        held = self._held + self._whole_characters()
-        if found := [place for stop in self._stops if (place := held.find(stop)) >= 0]:
-            self.reply.stopped, self.reply.active = True, False
-            certain = min(found)
+        pending = self._pending + self._decode_new_tokens()
+        if found := [offset for stop in self._stops if (offset := pending.find(stop)) >= 0]:
+            self.completion.stopped, self.completion.active = True, False
+            safe_end = min(found)
         else:
-            certain = self._start_of_possible_stop(held) if self.reply.active else len(held)
-        self.text, self._held = self.text + held[:certain], held[certain:]
-        return held[:certain]
+            safe_end = self._start_of_possible_stop(pending) if self.completion.active else len(pending)
+        self.text, self._pending = self.text + pending[:safe_end], pending[safe_end:]
+        return pending[:safe_end]
 
-    def _whole_characters(self) -> str:
-        new = self.reply.content_ids[self._decoded :]
-        text = self._decode(self._context + new)[len(self._decode(self._context)) :]
-        if not text or (text.endswith(_UNFINISHED) and self.reply.active):
+    def _decode_new_tokens(self) -> str:
+        new_ids = self.completion.content_ids[self._decoded :]
+        text = self._decode(self._context + new_ids)[len(self._decode(self._context)) :]
+        if not text or (text.endswith(_INCOMPLETE) and self.completion.active):
             return ""
-        self._context, self._decoded = new, self._decoded + len(new)
+        self._context, self._decoded = new_ids, self._decoded + len(new_ids)
         return text
 
     def _start_of_possible_stop(self, text: str) -> int:
-        starts = (place for place in range(len(text)) if any(stop.startswith(text[place:]) for stop in self._stops))
+        starts = (offset for offset in range(len(text)) if any(stop.startswith(text[offset:]) for stop in self._stops))
         return next(starts, len(text))
 
 
 class TokenBytes:
+    """Maps token ids to their raw bytes, for byte-level BPE and for SentencePiece with byte fallback."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._added = tokenizer, tokenizer.get_added_tokens_decoder()
         self._byte_level = '"ByteLevel"' in json.dumps(json.loads(tokenizer.to_str())["decoder"])
 
     def bytes(self, token: int) -> bytes:
-        spelling = self._tokenizer.id_to_token(token) or ""  # A model may have more rows than there are tokens.
+        # The embeddings may have more rows than there are tokens.
+        token_text = self._tokenizer.id_to_token(token) or ""
         if token in self._added:
-            return spelling.encode()
-        if self._byte_level and all(letter in _BYTES for letter in spelling):
-            return bytes(_BYTES[letter] for letter in spelling)
-        if spelled := _SPELLED_BYTE.fullmatch(spelling):
-            return bytes.fromhex(spelled[1])
-        return spelling.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+            return token_text.encode()
+        if self._byte_level and all(char in _BYTES for char in token_text):
+            return bytes(_BYTES[char] for char in token_text)
+        if fallback := _BYTE_FALLBACK.fullmatch(token_text):
+            return bytes.fromhex(fallback[1])
+        return token_text.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
     def text(self, token: int) -> str:
-        r"""Bytes that make no whole character are written as in `\xe2\x82`."""
+        r"""The token as text. Bytes that are not valid UTF-8 are escaped, as in `\xe2\x82`."""
         return self.bytes(token).decode(errors="backslashreplace")

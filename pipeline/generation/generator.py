@@ -1,4 +1,4 @@
-"""A model that answers text with text."""
+"""Text in, text out: encoding prompts, and generating completions with Baton's engine or with transformers."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,22 +24,24 @@ from pipeline.store.inputs import Input
 
 
 class PromptTooLong(UsageError):
-    """A prompt leaves no room for a reply."""
+    """The prompt fills the context, so no token can be generated."""
 
 
 @dataclass(frozen=True)
 class EncodedPrompt:
-    """A prompt as the model takes it."""
+    """A tokenized prompt, with the stop strings that its format needs."""
 
     ids: tuple[int, ...]
-    continued: bool = False  # The reply goes on with the prompt's text, where otherwise it begins a turn.
+    continued: bool = False  # Whether the completion continues the prompt's text, rather than starting a chat turn.
     stops: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class GenerationParams:
+    """The settings of one generation call, which apply to all its prompts."""
+
     sampling: SamplingParams
-    max_tokens: int | None  # By default all that the context has room for.
+    max_tokens: int | None  # None means as many as fit in the context.
     seed: int
     stops: tuple[str, ...] = ()
     samples: int = 1
@@ -48,23 +50,23 @@ class GenerationParams:
 
 @dataclass(frozen=True)
 class TextRequest:
-    """One reply that is wanted."""
+    """An engine request for one completion, with what is needed to detokenize it."""
 
     request: Request
     stops: tuple[str, ...]
-    after: tuple[int, ...]
+    after: tuple[int, ...]  # The ids of the text that the completion continues, if any.
 
 
 def encode_text(spec: ModelSpec, text: str, raw: bool) -> EncodedPrompt:
-    """A text as a user's message or, if `raw` or the model was never taught to chat, as one to continue."""
+    """Encode text as a user message or, if `raw` is set or this is not a chat model, as text to continue."""
     if not raw and spec.product == "chat":
         return encode_chat(spec, [Message(role="user", content=text)])
     return EncodedPrompt(tuple(spec.chat.raw(check_unicode(text)) or [spec.chat.start_id]), continued=True)
 
 
 def encode_chat(spec: ModelSpec, messages: Sequence[Message]) -> EncodedPrompt:
-    """A model that was never taught to chat is given a transcript to continue."""
-    transcript = check_unicode("".join(f"{each['role'].title()}: {each['content']}\n" for each in messages))
+    """Encode a conversation with the chat template. A base model gets a plain transcript to continue instead."""
+    transcript = check_unicode("".join(f"{turn['role'].title()}: {turn['content']}\n" for turn in messages))
     if spec.product == "base":
         return EncodedPrompt((spec.chat.start_id, *spec.chat.text(f"{transcript}Assistant:")), stops=("\nUser:",))
     try:
@@ -73,10 +75,13 @@ def encode_chat(spec: ModelSpec, messages: Sequence[Message]) -> EncodedPrompt:
         raise UsageError(f"The conversation cannot be used: {reason}") from None
 
 
-def max_new_tokens_for(cue: EncodedPrompt, context: int, max_tokens: int | None) -> int:
-    if len(cue.ids) >= context:
-        raise PromptTooLong(f"The prompt has {len(cue.ids)} tokens, and the model's context is {context}. Shorten it.")
-    return min(max_tokens or context, context - len(cue.ids))
+def max_new_tokens_for(prompt: EncodedPrompt, context: int, max_tokens: int | None) -> int:
+    """Cap `max_tokens` at what fits in the context after the prompt, or raise `PromptTooLong`."""
+    if len(prompt.ids) >= context:
+        raise PromptTooLong(
+            f"The prompt has {len(prompt.ids)} tokens, and the model's context is {context}. Shorten it."
+        )
+    return min(max_tokens or context, context - len(prompt.ids))
 
 
 def check_unicode(text: str) -> str:
@@ -89,6 +94,8 @@ def check_unicode(text: str) -> str:
 
 @dataclass(frozen=True)
 class TextGenerator:
+    """Generates text from a loaded model, streamed or all at once."""
+
     spec: ModelSpec
     model: LanguageModel
 
@@ -97,77 +104,86 @@ class TextGenerator:
         frozen = load_for_inference(spec_of(source), precision)
         return cls(frozen.spec, frozen.model)
 
-    def requests(self, cues: Sequence[EncodedPrompt], params: GenerationParams) -> list[TextRequest]:
-        """Each cue's samples in turn. A sample's noise depends on the seed and its number among that cue's."""
-        lines, numbers = [], defaultdict[EncodedPrompt, Iterator[int]](count)
-        for cue in cues:
-            room = max_new_tokens_for(cue, self.spec.context, params.max_tokens)
-            for sample in islice(numbers[cue], params.samples):
+    def requests(self, prompts: Sequence[EncodedPrompt], params: GenerationParams) -> list[TextRequest]:
+        """Make `params.samples` requests per prompt, in prompt order.
+
+        A sample's noise depends on the seed and on its index among the samples of the same prompt.
+        """
+        text_requests, counters = [], defaultdict[EncodedPrompt, Iterator[int]](count)
+        for prompt in prompts:
+            max_new_tokens = max_new_tokens_for(prompt, self.spec.context, params.max_tokens)
+            for sample in islice(counters[prompt], params.samples):
                 key = (params.seed, "generate", sample)
-                request = Request(cue.ids, key, params.sampling, room, params.top_logprobs)
-                lines.append(TextRequest(request, params.stops + cue.stops, cue.ids if cue.continued else ()))
-        return lines
+                request = Request(prompt.ids, key, params.sampling, max_new_tokens, params.top_logprobs)
+                after = prompt.ids if prompt.continued else ()
+                text_requests.append(TextRequest(request, params.stops + prompt.stops, after))
+        return text_requests
 
-    def begin(self, lines: Sequence[TextRequest]) -> tuple[DecodeBatch, list[Detokenizer]]:
-        batch = DecodeBatch(self.model, [line.request for line in lines], self.spec.stop_ids)
-        return batch, [self._detokenizer(line, reply) for line, reply in zip(lines, batch.replies, strict=True)]
+    def prefill(self, text_requests: Sequence[TextRequest]) -> tuple[DecodeBatch, list[Detokenizer]]:
+        """Run the prefill, and return the decode batch with one detokenizer per request."""
+        batch = DecodeBatch(self.model, [item.request for item in text_requests], self.spec.stop_ids)
+        pairs = zip(text_requests, batch.replies, strict=True)
+        return batch, [self._detokenizer(item, completion) for item, completion in pairs]
 
-    def stream(self, lines: Sequence[TextRequest]) -> Iterator[list[str]]:
-        """After each token, what has been added to each reply."""
-        batch, detokenizers = self.begin(lines)
-        yield [each.next_text() for each in detokenizers]
+    def stream(self, text_requests: Sequence[TextRequest]) -> Iterator[list[str]]:
+        """After each token, yield the new text of every completion."""
+        batch, detokenizers = self.prefill(text_requests)
+        yield [detokenizer.next_text() for detokenizer in detokenizers]
         while batch.active:
             batch.step()
-            yield [each.next_text() for each in detokenizers]
+            yield [detokenizer.next_text() for detokenizer in detokenizers]
 
-    def generate(self, lines: Sequence[TextRequest]) -> list[str]:
-        return ["".join(pieces) for pieces in zip(*self.stream(lines), strict=True)] if lines else []
+    def generate(self, text_requests: Sequence[TextRequest]) -> list[str]:
+        return ["".join(deltas) for deltas in zip(*self.stream(text_requests), strict=True)] if text_requests else []
 
     @torch.inference_mode()
-    def next_logits(self, cue: EncodedPrompt) -> Tensor:
-        max_new_tokens_for(cue, self.spec.context, 1)
-        return self.model.logits(kv_cache_for(self.model).extend(torch.tensor([cue.ids], device=self.model.device)))
+    def next_logits(self, prompt: EncodedPrompt) -> Tensor:
+        """The logits of the token that follows the prompt."""
+        max_new_tokens_for(prompt, self.spec.context, 1)
+        return self.model.logits(kv_cache_for(self.model).extend(torch.tensor([prompt.ids], device=self.model.device)))
 
-    def _detokenizer(self, line: TextRequest, reply: Completion) -> Detokenizer:
-        return Detokenizer(reply, self.spec.chat.decode, line.stops, line.after)
+    def _detokenizer(self, request: TextRequest, completion: Completion) -> Detokenizer:
+        return Detokenizer(completion, self.spec.chat.decode, request.stops, request.after)
 
 
 def generate_with_transformers(
-    spec: ModelSpec, model: PreTrainedModel, cues: Sequence[EncodedPrompt], params: GenerationParams, beams: int
+    spec: ModelSpec, model: PreTrainedModel, prompts: Sequence[EncodedPrompt], params: GenerationParams, beams: int
 ) -> list[str]:
-    """Each cue's samples in turn. With no temperature, they are its best beams."""
-    sampling, two_part = params.sampling, model.config.is_encoder_decoder
+    """Generate with transformers' `generate`, for beam search and encoder-decoder models.
+
+    Returns `params.samples` texts per prompt, in prompt order. At temperature 0 they are the best beams.
+    """
+    sampling, encoder_decoder = params.sampling, model.config.is_encoder_decoder
     if params.samples > beams and (beams > 1 or not sampling.temperature):
         raise UsageError(f"{beams} beams cannot give {params.samples} samples. Raise `--beams`, or sample without any.")
-    room, *others = {max_new_tokens_for(cue, spec.context, params.max_tokens) for cue in cues}
-    if others:  # A batch has one limit on length, and a long prompt must not cut the others' replies short.
-        return [text for cue in cues for text in generate_with_transformers(spec, model, [cue], params, beams)]
-    # Of the model's own generation config, only the special tokens have a say.
-    own = {key: value for key, value in model.generation_config.to_dict().items() if key.endswith("_token_id")}
-    drawing = {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p}
+    max_new_tokens, *other_limits = {max_new_tokens_for(prompt, spec.context, params.max_tokens) for prompt in prompts}
+    if other_limits:  # A batch has one length limit, and a long prompt must not truncate the other completions.
+        return [text for prompt in prompts for text in generate_with_transformers(spec, model, [prompt], params, beams)]
+    # Only the special token ids are kept from the model's own generation config.
+    special_ids = {key: value for key, value in model.generation_config.to_dict().items() if key.endswith("_token_id")}
+    sampling_options = {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p}
     model.generation_config = GenerationConfig(
-        **own | {"eos_token_id": spec.stop_ids, "pad_token_id": spec.chat.tokenizer.pad_token_id},
-        **drawing if sampling.temperature else {},
+        **special_ids | {"eos_token_id": spec.stop_ids, "pad_token_id": spec.chat.tokenizer.pad_token_id},
+        **sampling_options if sampling.temperature else {},
         do_sample=bool(sampling.temperature),
         num_beams=beams,
         num_return_sequences=params.samples,
-        max_new_tokens=(params.max_tokens or room) if two_part else room,
+        max_new_tokens=(params.max_tokens or max_new_tokens) if encoder_decoder else max_new_tokens,
         repetition_penalty=sampling.repetition_penalty,
     )
     inputs = spec.chat.tokenizer.pad(
-        {"input_ids": [list(cue.ids) for cue in cues]},
-        padding_side="right" if two_part else "left",
+        {"input_ids": [list(prompt.ids) for prompt in prompts]},
+        padding_side="right" if encoder_decoder else "left",
         return_attention_mask=True,
         return_tensors="pt",
     ).to(model.device)
     torch.manual_seed(params.seed % 2**64)
-    outputs = model.generate(**inputs)[:, 1 if two_part else inputs["input_ids"].shape[1] :].tolist()
+    outputs = model.generate(**inputs)[:, 1 if encoder_decoder else inputs["input_ids"].shape[1] :].tolist()
     texts = []
     for index, ids in enumerate(outputs):
-        cue = cues[index // params.samples]
-        end = next((place for place, token in enumerate(ids) if token in spec.stop_ids), len(ids))
-        after = cue.ids if cue.continued and not two_part else ()
-        texts.append(
-            Detokenizer(Completion(ids[:end], active=False), spec.chat.decode, params.stops, after).next_text()
-        )
+        prompt = prompts[index // params.samples]
+        end = next((position for position, token in enumerate(ids) if token in spec.stop_ids), len(ids))
+        after = prompt.ids if prompt.continued and not encoder_decoder else ()
+        completion = Completion(ids[:end], active=False)
+        texts.append(Detokenizer(completion, spec.chat.decode, params.stops, after).next_text())
     return texts

@@ -1,4 +1,4 @@
-"""One thread that decodes for many callers. Their replies join the running batch between two tokens."""
+"""Continuous batching: one thread decodes for all callers, and new requests join the batch between decode steps."""
 
 import threading
 from collections import deque
@@ -10,62 +10,69 @@ from pipeline.generation.detokenizer import Detokenizer
 from pipeline.generation.engine import DecodeBatch, TokenLogprobs
 from pipeline.generation.generator import TextGenerator, TextRequest
 
-# Prompts are read together up to so many tokens, padding included. The running replies wait meanwhile.
-_PROMPT_TOKENS_AT_ONCE = 2048
+# The token budget of one batched prefill, padding included. Running requests stall during a prefill.
+_MAX_PREFILL_TOKENS = 2048
 
 
 class QueueFull(BatonError):
-    """The queue is full."""
+    """The queue of waiting requests is full."""
 
 
 @dataclass(frozen=True)
 class Delta:
-    """What one token added to one reply."""
+    """The streamed output of one decode step for one completion."""
 
-    line: int
+    line: int  # The request's index in its group.
     text: str
-    token_logprobs: list[TokenLogprobs] | None  # Of that token, if they were asked for. A stop token has none.
+    token_logprobs: list[TokenLogprobs] | None  # None unless requested, and empty for a stop token.
     finish_reason: str | None
 
 
 @dataclass(eq=False)
 class RequestGroup:
-    lines: Sequence[TextRequest]
+    """The requests of one API call, which are admitted and cancelled together."""
+
+    requests: Sequence[TextRequest]
     deliver: Callable[[Delta | Exception], None]  # Called on the scheduler's thread.
     cancelled: bool = False
-    open: dict[int, Detokenizer] = field(default_factory=dict)
+    unfinished: dict[int, Detokenizer] = field(default_factory=dict)  # By the request's index.
 
 
 class Scheduler:
+    """The continuous batching scheduler. It admits groups first come, first served, up to `max_batch` completions."""
+
     def __init__(self, generator: TextGenerator, max_batch: int, max_queue: int) -> None:
-        self._speaker, self._max_batch, self._max_queue = generator, max_batch, max_queue
+        self._generator, self._max_batch, self._max_queue = generator, max_batch, max_queue
         self._waiting: deque[RequestGroup] = deque()
         self._running: list[RequestGroup] = []
-        self._batches: list[DecodeBatch] = []  # Several, where caches cannot be joined.
+        self._batches: list[DecodeBatch] = []  # More than one if their KV caches cannot be merged.
         self._changed, self._closed = threading.Condition(), False
-        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread = threading.Thread(target=self._loop, daemon=True)
         self._thread.start()
 
-    def check_size(self, replies: int) -> None:
-        if replies > self._max_batch:
-            raise UsageError(f"That asks for {replies} replies, and the most at once is {self._max_batch}.")
+    def check_size(self, completions: int) -> None:
+        if completions > self._max_batch:
+            raise UsageError(
+                f"That asks for {completions} completions, and the maximum batch size is {self._max_batch}."
+            )
 
-    def submit(self, order: RequestGroup) -> None:
-        self.check_size(len(order.lines))
+    def submit(self, group: RequestGroup) -> None:
+        self.check_size(len(group.requests))
         with self._changed:
-            beyond = sum(len(each.lines) for each in self._waiting) + len(order.lines) - self._free()
-            if beyond > self._max_queue:
+            queued = sum(len(waiting.requests) for waiting in self._waiting) + len(group.requests) - self._free_slots()
+            if queued > self._max_queue:
                 raise QueueFull
-            self._waiting.append(order)
+            self._waiting.append(group)
             self._changed.notify()
 
-    def cancel(self, order: RequestGroup) -> None:
+    def cancel(self, group: RequestGroup) -> None:
         with self._changed:
-            order.cancelled = True
-            if order in self._waiting:
-                self._waiting.remove(order)
+            group.cancelled = True
+            if group in self._waiting:
+                self._waiting.remove(group)
 
     def load(self) -> dict[str, int]:
+        """The numbers of running and waiting request groups."""
         with self._changed:
             return {"running": len(self._running), "waiting": len(self._waiting)}
 
@@ -75,64 +82,68 @@ class Scheduler:
             self._changed.notify()
         self._thread.join()
 
-    def _free(self) -> int:
-        return self._max_batch - sum(len(order.open or order.lines) for order in self._running)
+    def _free_slots(self) -> int:
+        return self._max_batch - sum(len(group.unfinished or group.requests) for group in self._running)
 
-    def _work(self) -> None:
+    def _loop(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or self._waiting or self._running)
                 if self._closed:
                     return
                 admitted = self._admit()
-            # A failure, as for want of memory, ends the requests that had a part in it, and not the server.
-            self._attempt(self._step, [order for order in self._running if order not in admitted])
-            self._attempt(lambda: self._begin(admitted), admitted)  # noqa: B023
-            for order in self._running:
-                self._report(order)
+            # A failure, such as running out of memory, ends only the requests involved, and not the server.
+            self._run_or_fail(self._decode_step, [group for group in self._running if group not in admitted])
+            self._run_or_fail(lambda: self._prefill(admitted), admitted)  # noqa: B023
+            for group in self._running:
+                self._deliver_deltas(group)
             with self._changed:
-                self._running = [order for order in self._running if order.open]
+                self._running = [group for group in self._running if group.unfinished]
             self._batches = [batch for batch in self._batches if batch.active]
 
     def _admit(self) -> list[RequestGroup]:
+        """Move waiting groups to the running list while they fit in the batch and in the prefill token budget."""
         admitted: list[RequestGroup] = []
-        while self._waiting and len(self._waiting[0].lines) <= self._free():
-            prompts = {line.request.prompt for order in (*admitted, self._waiting[0]) for line in order.lines}
-            if admitted and len(prompts) * max(map(len, prompts)) > _PROMPT_TOKENS_AT_ONCE:
+        while self._waiting and len(self._waiting[0].requests) <= self._free_slots():
+            prompts = {item.request.prompt for group in (*admitted, self._waiting[0]) for item in group.requests}
+            if admitted and len(prompts) * max(map(len, prompts)) > _MAX_PREFILL_TOKENS:
                 break
             admitted.append(self._waiting.popleft())
             self._running.append(admitted[-1])
         return admitted
 
-    def _attempt(self, work: Callable[[], None], orders: Sequence[RequestGroup]) -> None:
+    def _run_or_fail(self, work: Callable[[], None], groups: Sequence[RequestGroup]) -> None:
+        """Run `work` for these groups, if there are any. If it fails, cancel them and deliver the error."""
         try:
-            if orders:
+            if groups:
                 work()
         except Exception as error:
-            for order in orders:
-                order.cancelled = True
-                order.deliver(error)
+            for group in groups:
+                group.cancelled = True
+                group.deliver(error)
 
-    def _step(self) -> None:
+    def _decode_step(self) -> None:
         for batch in self._batches:
             batch.step()
 
-    def _begin(self, orders: Sequence[RequestGroup]) -> None:
-        batch, detokenizers = self._speaker.begin([line for order in orders for line in order.lines])
-        for order in orders:
-            order.open = {line: detokenizers.pop(0) for line in range(len(order.lines))}
+    def _prefill(self, groups: Sequence[RequestGroup]) -> None:
+        """Prefill newly admitted groups, and merge them into a running batch if possible."""
+        batch, detokenizers = self._generator.prefill([request for group in groups for request in group.requests])
+        for group in groups:
+            group.unfinished = {index: detokenizers.pop(0) for index in range(len(group.requests))}
         if not any(running.merge(batch) for running in self._batches):
             self._batches.append(batch)
 
-    def _report(self, order: RequestGroup) -> None:
-        for line, detokenizer in list(order.open.items()):
-            reply = detokenizer.reply
-            if order.cancelled:
-                reply.active = False
+    def _deliver_deltas(self, group: RequestGroup) -> None:
+        """Deliver the latest delta of each of the group's completions, and drop those that have ended."""
+        for index, detokenizer in list(group.unfinished.items()):
+            completion = detokenizer.completion
+            if group.cancelled:
+                completion.active = False
             else:
-                token_logprobs = (
-                    None if not reply.token_logprobs else [] if reply.finished else reply.token_logprobs[-1:]
-                )
-                order.deliver(Delta(line, detokenizer.next_text(), token_logprobs, detokenizer.finish_reason))
-            if not reply.active:
-                del order.open[line]
+                token_logprobs: list[TokenLogprobs] | None = None
+                if completion.token_logprobs:
+                    token_logprobs = [] if completion.finished else completion.token_logprobs[-1:]
+                group.deliver(Delta(index, detokenizer.next_text(), token_logprobs, detokenizer.finish_reason))
+            if not completion.active:
+                del group.unfinished[index]

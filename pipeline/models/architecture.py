@@ -1,4 +1,4 @@
-"""The shape of a model to pretrain. Every one is a stock Hugging Face architecture."""
+"""The architecture of a model to pretrain, which is always a stock Hugging Face one."""
 
 import math
 from pathlib import Path
@@ -13,8 +13,8 @@ from pipeline.store.folders import config_in
 Family = Literal["qwen3", "llama", "gpt2"]
 FAMILIES = get_args(Family)
 
-_LAYERS, _CONTEXT, _HEAD_WIDTH = 6, 1024, 64
-_KEYS = {
+_DEFAULT_LAYERS, _DEFAULT_CONTEXT, _HEAD_DIM = 6, 1024, 64
+_HF_KEYS = {
     "layers": "num_hidden_layers",
     "width": "hidden_size",
     "heads": "num_attention_heads",
@@ -22,29 +22,29 @@ _KEYS = {
     "context": "max_position_embeddings",
     "tied": "tie_word_embeddings",
 }
-# What a published config says of its weights, its tokenizer and its own code.
-_NOT_SHAPE = ("_name_or_path", "architectures", "auto_map", "quantization_config", "dtype", "torch_dtype")
+# Keys of a published config that describe its weights, its tokenizer or its remote code, and not its architecture.
+_NON_ARCHITECTURE_KEYS = ("_name_or_path", "architectures", "auto_map", "quantization_config", "dtype", "torch_dtype")
 
 
 class Architecture(BaseConfig):
     type: Family | None = None
-    """`qwen3`, which is the default, `llama` or `gpt2`."""
+    """The model family: `qwen3` (the default), `llama` or `gpt2`."""
     layers: Count | None = None
-    """Transformer blocks. The default is 6."""
+    """The number of transformer blocks. The default is 6."""
     width: Count | None = None
-    """By default 64 for each layer."""
+    """The hidden size. The default is `64 * layers`."""
     heads: Count | None = None
-    """By default one for every 64 of the width."""
+    """The number of attention heads. The default is `width // 64`."""
     kv_heads: Count | None = None
-    """Heads of keys and values: fewer for grouped-query attention, or 1 for multi-query. Not for GPT-2."""
+    """The number of KV heads: fewer for grouped-query attention, or 1 for multi-query. Not for GPT-2."""
     context: Count | None = None
-    """The longest sequence. The default is 1024."""
+    """The context length, in tokens. The default is 1024."""
     rope_base: Positive | None = None
-    """Of the rotary positions. The default is 10,000. Not for GPT-2."""
+    """The base (theta) of the rotary position embeddings (RoPE). The default is 10,000. Not for GPT-2."""
     sliding_window: Count | None = None
-    """Every other layer, from the first, sees only so many tokens. For Qwen3."""
+    """The sliding attention window, in tokens. Every other layer uses it, starting with the first. Qwen3 only."""
     tied: bool | None = None
-    """Whether the head shares the embeddings' weights. By default it does."""
+    """Whether the LM head's weights are tied to the input embeddings. By default they are."""
     config: dict[str, Any] | str | None = None
     """Any causal Hugging Face config, in place of `type`: a mapping, a JSON file, a folder or a Hub model."""
 
@@ -55,13 +55,13 @@ class Architecture(BaseConfig):
 
     @field_validator("type", mode="before")
     @classmethod
-    def _as_people_write_it(cls, name: Any) -> Any:
+    def _normalise_type(cls, name: Any) -> Any:
         return name.lower().replace("-", "") if isinstance(name, str) else name
 
     @field_validator("config")
     @classmethod
-    def _read(cls, config: dict[str, Any] | str, info: ValidationInfo) -> dict[str, Any] | str:
-        """A file counts by what it says, wherever it lies."""
+    def _inline_config_file(cls, config: dict[str, Any] | str, info: ValidationInfo) -> dict[str, Any] | str:
+        """Inline a local config file, so that the recipe depends on its contents and not on its path."""
         if isinstance(config, dict):
             return config
         if not (path := base_folder(info) / Path(config).expanduser()).exists():
@@ -74,87 +74,96 @@ class Architecture(BaseConfig):
             raise ValueError(str(error)) from None
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.foreign:
+    def _check_consistency(self) -> Self:
+        if self.has_full_config:
             for key in ("type", "rope_base", "sliding_window"):
                 if getattr(self, key):
-                    raise ValueError(f"`{key}` does not go with a whole `config`. Set it in the config")
+                    raise ValueError(f"`{key}` cannot be combined with a whole `config`. Set it in the config")
             return self
         if self._width % (self._heads * (1 if self.type == "gpt2" else 2)):
             raise ValueError(f"a width of {self._width} does not split into {self._heads} heads of even width")
         if self._heads % (self.kv_heads or 1):
             raise ValueError(f"{self._heads} heads do not split into groups for {self.kv_heads} `kv_heads`")
         if self.type == "gpt2" and (self.rope_base or self._kv_heads != self._heads):
-            raise ValueError("GPT-2 has learned positions and keys for every head: no `rope_base` or `kv_heads`")
+            raise ValueError(
+                "GPT-2 has learned positions and no grouped-query attention. Remove `rope_base` and `kv_heads`"
+            )
         if self.sliding_window and self.type in ("llama", "gpt2"):
             raise ValueError(f"stock {self.type} has no sliding windows. Choose `type: qwen3`")
         return self
 
     @property
-    def foreign(self) -> bool:
-        """Whether `config` is a whole one, which the other keys change. Otherwise it adds to what they describe."""
+    def has_full_config(self) -> bool:
+        """Whether `config` is a complete config, which the other keys override. If not, it overrides them."""
         return isinstance(self.config, str) or "model_type" in (self.config or {})
 
     @property
     def known_context(self) -> int | None:
-        return self.context or (None if self.config else _CONTEXT)
+        """The context length, or None if it depends on `config`."""
+        return self.context or (None if self.config else _DEFAULT_CONTEXT)
 
     @property
     def _layers(self) -> int:
-        return self.layers or _LAYERS
+        return self.layers or _DEFAULT_LAYERS
 
     @property
     def _width(self) -> int:
-        return self.width or _HEAD_WIDTH * self._layers
+        return self.width or _HEAD_DIM * self._layers
 
     @property
     def _heads(self) -> int:
-        return self.heads or max(1, self._width // _HEAD_WIDTH)
+        return self.heads or max(1, self._width // _HEAD_DIM)
 
     @property
     def _kv_heads(self) -> int:
         return self.kv_heads or self._heads
 
     @property
-    def _feed_forward(self) -> int:
-        """Three gated matrices of 8/3 the width weigh as much as the classic two of four times it."""
-        wanted = self._width * 8 / 3
-        return 256 * math.ceil(wanted / 256) if self._width >= 256 else 64 * max(1, round(wanted / 64))
+    def _intermediate_size(self) -> int:
+        """The MLP's width. SwiGLU's 3 matrices at 8/3 * width have as many parameters as 2 at 4 * width."""
+        exact = self._width * 8 / 3
+        return 256 * math.ceil(exact / 256) if self._width >= 256 else 64 * max(1, round(exact / 64))
 
     def hf_config(self, vocab_size: int, named: dict[str, Any] | None = None) -> dict[str, Any]:
-        """`named` is the config of the model that `config` names, if it names one."""
+        """Build the Hugging Face config. If `config` names a Hub model, pass that model's config as `named`."""
         given = named or (self.config if isinstance(self.config, dict) else {})
-        config = self._changed(given) if self.foreign else self._described() | given
-        kept = {key: value for key, value in config.items() if key not in _NOT_SHAPE and not key.endswith("_token_id")}
+        config = self._with_overrides(given) if self.has_full_config else self._config_from_fields() | given
+        kept = {
+            key: value
+            for key, value in config.items()
+            if key not in _NON_ARCHITECTURE_KEYS and not key.endswith("_token_id")
+        }
         return kept | {"vocab_size": vocab_size}
 
-    def _changed(self, config: dict[str, Any]) -> dict[str, Any]:
-        changes = {theirs: getattr(self, ours) for ours, theirs in _KEYS.items() if getattr(self, ours) is not None}
-        if self.layers and (kinds := config.get("layer_types")):
-            changes["layer_types"] = [kinds[layer % len(kinds)] for layer in range(self.layers)]
-        heads, kv_heads = ((config | changes).get(_KEYS[key]) for key in ("heads", "kv_heads"))
+    def _with_overrides(self, config: dict[str, Any]) -> dict[str, Any]:
+        overrides = {
+            hf_key: getattr(self, field) for field, hf_key in _HF_KEYS.items() if getattr(self, field) is not None
+        }
+        if self.layers and (layer_types := config.get("layer_types")):
+            overrides["layer_types"] = [layer_types[layer % len(layer_types)] for layer in range(self.layers)]
+        heads, kv_heads = ((config | overrides).get(_HF_KEYS[key]) for key in ("heads", "kv_heads"))
         if isinstance(heads, int) and isinstance(kv_heads, int) and heads % max(kv_heads, 1):
             raise UsageError(f"{heads} heads do not split into groups for {kv_heads} `kv_heads`. Set both.")
-        return config | changes
+        return config | overrides
 
-    def _described(self) -> dict[str, Any]:
+    def _config_from_fields(self) -> dict[str, Any]:
         config: dict[str, Any] = {
             "model_type": self.type or "qwen3",
             "num_hidden_layers": self._layers,
             "hidden_size": self._width,
             "num_attention_heads": self._heads,
-            "max_position_embeddings": self.context or _CONTEXT,
+            "max_position_embeddings": self.context or _DEFAULT_CONTEXT,
             "tie_word_embeddings": self.tied is not False,
         }
         if self.type == "gpt2":
             return config | dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
         config |= {
-            "intermediate_size": self._feed_forward,
+            "intermediate_size": self._intermediate_size,
             "num_key_value_heads": self._kv_heads,
             "head_dim": self._width // self._heads,
             "rope_parameters": {"rope_type": "default", "rope_theta": self.rope_base or 10_000.0},
         }
         if self.sliding_window:
-            kinds = [("sliding_attention", "full_attention")[layer % 2] for layer in range(self._layers)]
-            config |= {"use_sliding_window": True, "sliding_window": self.sliding_window, "layer_types": kinds}
+            layer_types = [("sliding_attention", "full_attention")[layer % 2] for layer in range(self._layers)]
+            config |= {"use_sliding_window": True, "sliding_window": self.sliding_window, "layer_types": layer_types}
         return config

@@ -1,4 +1,4 @@
-"""An artifact or checkpoint as a Hugging Face folder of its own, with a model card made from its lineage."""
+"""Exporting an artifact or checkpoint as a standalone Hugging Face folder, with a model card from its lineage."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ from pipeline.store.lineage import lineage
 from pipeline.store.manifest import HISTORY, Snapshot, raise_if_damaged
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_MODELS = ("base", "chat", "reward")
+_MODEL_PRODUCTS = ("base", "chat", "reward")
 _DESCRIPTIONS = {
     "tokens": "A tokenizer, with a chat template.",
     "base": "A base language model, which continues text.",
@@ -29,38 +29,39 @@ _DESCRIPTIONS = {
 
 
 def export_model(name: str, snapshot: Snapshot, store: Store, target: Path, precision: str = "fp32") -> None:
-    """The folder appears whole or not at all."""
+    """Export to `target`. The files are assembled in a temporary folder, so a failure leaves no partial export."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UsageError(f"{target} already exists and is not an empty folder. Choose another place.")
-    # What is in other subfolders, the optimizer's state and the critic, serves only to resume.
+        raise UsageError(f"{target} already exists and is not an empty folder. Choose another folder.")
+    # Subfolders other than adapter/ hold the optimizer state and the critic, which are needed only to resume.
     files = [
         file
         for file in snapshot.manifest.files
         if "/" not in file.removeprefix("adapter/") and not file.endswith((HISTORY, TRAIN, HELD_OUT, MIXTURE))
     ]
     raise_if_damaged(name, snapshot.faults(files))
-    draft = target.absolute().with_name(f".{uuid.uuid4().hex}.export")
-    draft.mkdir(parents=True)
+    staging = target.absolute().with_name(f".{uuid.uuid4().hex}.export")
+    staging.mkdir(parents=True)
     try:
         for file in files:
-            (draft / file).parent.mkdir(exist_ok=True)
-            shutil.copyfile(snapshot.path(file), draft / file)
-        for_people = human_rankings(snapshot, store) if snapshot.manifest.product == "samples" else ()
-        if ranked := [row | {"rater": each.rater, "time": each.time.isoformat()} for row, each in for_people]:
-            (draft / RANKINGS).write_bytes(to_jsonl(ranked))
-        if precision != "fp32" and snapshot.manifest.product in _MODELS:
-            _halve(draft, _DTYPES[precision])
-        (draft / "README.md").write_text(model_card(lineage(name, snapshot, store)), encoding="utf-8")
-        if target.exists():  # It may be the working folder, which cannot be replaced.
-            for path in draft.iterdir():
+            (staging / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(snapshot.path(file), staging / file)
+        labels = human_rankings(snapshot, store) if snapshot.manifest.product == "samples" else ()
+        if ranked := [row | {"rater": label.rater, "time": label.time.isoformat()} for row, label in labels]:
+            (staging / RANKINGS).write_bytes(to_jsonl(ranked))
+        if precision != "fp32" and snapshot.manifest.product in _MODEL_PRODUCTS:
+            _cast_to_half(staging, _DTYPES[precision])
+        (staging / "README.md").write_text(model_card(lineage(name, snapshot, store)), encoding="utf-8")
+        if target.exists():  # It may be the working directory, which cannot be replaced.
+            for path in staging.iterdir():
                 shutil.move(path, target)
         else:
-            draft.rename(target)
+            staging.rename(target)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
-def _halve(folder: Path, dtype: str) -> None:
+def _cast_to_half(folder: Path, dtype: str) -> None:
+    """Cast the folder's fp32 weights to a 16-bit dtype, and update its config and index to match."""
     import torch
     from safetensors.torch import load_file, save
 
@@ -75,21 +76,21 @@ def _halve(folder: Path, dtype: str) -> None:
         path.write_text(json.dumps(index, indent=1))
 
 
-def model_card(top: dict[str, Any]) -> str:
-    """Cards get published, so they name files by their last part alone."""
-    header: dict[str, Any] = {"library_name": "transformers", "tags": ["baton", top["kind"]]}
-    if top["product"] in _MODELS:
-        header["pipeline_tag"] = "text-classification" if top["product"] == "reward" else "text-generation"
-    size = f" It has {top['parameters']:,} parameters." if "parameters" in top else ""
-    lines = ["---", yaml.safe_dump(header).rstrip(), "---", "", f"# {top['name']}", ""]
-    lines += [_DESCRIPTIONS[top["product"]] + size, "", "## How it was made", "", "With Baton, in these stages."]
-    for stage in {each["digest"]: each for each in _earliest_first(top)}.values():
+def model_card(root: dict[str, Any]) -> str:
+    """Render the model card for a lineage. Cards get published, so paths and URLs are reduced to their base names."""
+    header: dict[str, Any] = {"library_name": "transformers", "tags": ["baton", root["kind"]]}
+    if root["product"] in _MODEL_PRODUCTS:
+        header["pipeline_tag"] = "text-classification" if root["product"] == "reward" else "text-generation"
+    size = f" It has {root['parameters']:,} parameters." if "parameters" in root else ""
+    lines = ["---", yaml.safe_dump(header).rstrip(), "---", "", f"# {root['name']}", ""]
+    lines += [_DESCRIPTIONS[root["product"]] + size, "", "## How it was made", "", "With Baton, in these stages."]
+    for stage in {node["digest"]: node for node in _earliest_first(root)}.values():
         facts: dict[str, Any] = {
             key: stage[key] for key in ("kind", "seed", "step", "digest", "settings", "labels") if key in stage
         }
-        facts["name"] = _last_part(stage["name"])
-        facts["inputs"] = {role: _last_part(each["name"]) for role, each in stage.get("inputs", {}).items()}
-        facts["data"] = [{**file, "name": _last_part(file["name"])} for file in stage.get("data", [])[:20]]
+        facts["name"] = _basename(stage["name"])
+        facts["inputs"] = {role: _basename(source["name"]) for role, source in stage.get("inputs", {}).items()}
+        facts["data"] = [{**file, "name": _basename(file["name"])} for file in stage.get("data", [])[:20]]
         facts |= {key: stage[key] for key in ("metrics", "environment") if key in stage}
         # Indented, not fenced, so that nothing in a name can close the block.
         text = yaml.safe_dump({key: value for key, value in facts.items() if value not in ({}, [])}, sort_keys=False)
@@ -97,11 +98,12 @@ def model_card(top: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _last_part(name: str) -> str:
+def _basename(name: str) -> str:
     return PurePosixPath(name).name if name.startswith("/") or "://" in name else name
 
 
 def _earliest_first(stage: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    for earlier in stage.get("inputs", {}).values():
-        yield from _earliest_first(earlier)
+    """Walk a lineage in topological order, with each stage after its inputs."""
+    for parent in stage.get("inputs", {}).values():
+        yield from _earliest_first(parent)
     yield stage

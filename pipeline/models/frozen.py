@@ -1,4 +1,4 @@
-"""Frozen models: every model that is run but not trained, be it a reference, a reward model or one being served."""
+"""Frozen models, which are run but not trained: reference models, reward models and models being served."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from pipeline.store.manifest import raise_if_damaged
 
 
 class FrozenModel:
-    """A whole copy of a model on one device."""
+    """An unsharded, inference-only copy of a model on one device."""
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> None:
         self.spec = spec
@@ -30,12 +30,12 @@ class FrozenModel:
 
     @contextmanager
     def unsharded(self) -> Iterator[LanguageModel]:
-        """The model, to generate from."""
+        """Yield the model for generation."""
         yield self.model
 
 
 class Policy(Protocol):
-    """A model in training, which may be sharded."""
+    """A model being trained, which may be sharded."""
 
     model: Model
 
@@ -44,14 +44,14 @@ class Policy(Protocol):
 
 
 class LoraBaseModel:
-    """A LoRA policy with its adapter disabled, which is the model that it started from. It takes no further memory."""
+    """A LoRA policy with its adapter disabled, which serves as the reference model at no extra memory."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
 
     @torch.no_grad()
     def logprobs(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[np.ndarray]:
-        """Under ZeRO 3 this is a collective."""
+        """Under ZeRO 3 this is a collective, so every rank must call it."""
         with lora.adapter_disabled(self._policy.model):
             return split_by_sequence(self._policy(sequences, temperature), sequences)
 
@@ -65,12 +65,13 @@ ReferenceModel = FrozenModel | LoraBaseModel
 
 
 def spec_of(source: Input) -> ModelSpec:
+    """Return the spec of an input model. A stored model is first checked for damage, without checksums."""
     if isinstance(source, Stored):
         raise_if_damaged(source.name, source.snapshot.faults(checksums=False))
     return ModelSpec(source.folder(), source.product())
 
 
 def load_for_inference(spec: ModelSpec, precision: str | None = None) -> FrozenModel:
-    """On this machine's best device, outside any run."""
+    """Load a model on this machine's best device, for use outside a training run."""
     device = default_device()
     return FrozenModel(spec, inference_dtype(device, precision), device)

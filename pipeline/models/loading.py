@@ -16,7 +16,7 @@ SCORE_HEAD = "score.weight"
 
 
 def load_chat(folder: Path, template: str | None = None) -> ChatTokenizer:
-    """The template is for a tokenizer that has none."""
+    """Load the folder's tokenizer. `template` is the chat template to use if it has none."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code())
     except (OSError, ValueError) as error:
@@ -27,7 +27,8 @@ def load_chat(folder: Path, template: str | None = None) -> ChatTokenizer:
         raise UsageError(f"{folder} has a tokenizer that the `tokenizers` library cannot run. Baton needs one.")
     if template and not tokenizer.chat_template:
         tokenizer.add_tokens(TURN_TOKENS if template == TURNS else [], special_tokens=True)
-        tokenizer.chat_template = "{{ bos_token }}" * ChatTokenizer(tokenizer).adds_bos + template
+        bos = "{{ bos_token }}" if ChatTokenizer(tokenizer).adds_bos else ""
+        tokenizer.chat_template = bos + template
     return ChatTokenizer(tokenizer)
 
 
@@ -38,21 +39,21 @@ def load_config(folder: Path) -> PreTrainedConfig:
         raise load_error("a model", folder, error) from None
 
 
-def load_model(family: Any, folder: Path, new_head: bool = False, **options: Any) -> PreTrainedModel:
-    """With `new_head`, a score head may be missing from the folder. Nothing else is ever left at random."""
+def load_model(auto_class: Any, folder: Path, new_head: bool = False, **options: Any) -> PreTrainedModel:
+    """Load a model, and fail if any weights are missing. With `new_head`, the score head alone may be missing."""
     try:
-        model, report = family.from_pretrained(
+        model, loading_info = auto_class.from_pretrained(
             folder,
             use_safetensors=True,
             trust_remote_code=trust_remote_code(),
-            # By default it would swap layers for kernels from the Hub, and a resume would differ from a new model.
+            # By default transformers swaps in kernels from the Hub, so a resumed model would differ from a new one.
             use_kernels=False,
             output_loading_info=True,
             **options,
         )
     except (OSError, ValueError, SafetensorError) as error:
         raise load_error("a model", folder, error) from None
-    missing = set(report["missing_keys"]) - ({SCORE_HEAD} if new_head else set())
+    missing = set(loading_info["missing_keys"]) - ({SCORE_HEAD} if new_head else set())
     if SCORE_HEAD in missing:
         raise UsageError(f"{folder} has no reward head: its weights lack `{SCORE_HEAD}`.")
     if missing:
@@ -61,16 +62,16 @@ def load_model(family: Any, folder: Path, new_head: bool = False, **options: Any
 
 
 def tensors_in(folder: Path) -> Callable[[str], Tensor | None]:
-    """Reads one tensor at a time from a folder's safetensors files."""
-    places: dict[str, Path] = {}
+    """Return a function that reads one tensor by name from the folder's safetensors files, or None if it is absent."""
+    files: dict[str, Path] = {}
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
-            places |= dict.fromkeys(file.keys(), path)
+            files |= dict.fromkeys(file.keys(), path)
 
     def read(name: str) -> Tensor | None:
-        if name not in places:
+        if name not in files:
             return None
-        with safe_open(places[name], "pt") as file:
+        with safe_open(files[name], "pt") as file:
             return file.get_tensor(name)
 
     return read

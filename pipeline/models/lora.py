@@ -1,4 +1,4 @@
-"""LoRA (Hu et al., 2021) through PEFT's layers, set into the stock model. PEFT is imported only where it is used."""
+"""LoRA (Hu et al., 2021), by injecting PEFT's layers into the stock model. PEFT is imported lazily."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -15,15 +15,15 @@ from pipeline.core.errors import UsageError, suggest
 
 FOLDER = "adapter"
 
-_DOWN, _UP, _FROZEN = ".lora_A.default.weight", ".lora_B.default.weight", ".base_layer"
+_LORA_A, _LORA_B, _BASE_LAYER = ".lora_A.default.weight", ".lora_B.default.weight", ".base_layer"
 
 
 def adapt(model: PreTrainedModel, settings: Lora, embeddings: bool) -> None:
-    """Freeze all but the adapter, a score head and, if asked, the embeddings."""
+    """Inject LoRA layers, and freeze everything but them, any score head and, if `embeddings`, the embeddings."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    inner = model.base_model.named_modules()
-    linear = {name.rpartition(".")[2]: layer for name, layer in inner if isinstance(layer, nn.Linear | Conv1D)}
+    modules = model.base_model.named_modules()
+    linear = {name.rpartition(".")[2]: layer for name, layer in modules if isinstance(layer, nn.Linear | Conv1D)}
     for name in sorted(set(settings.targets) - linear.keys()):
         raise UsageError(f"`lora.targets` names `{name}`, and the model has no such layer. {suggest(name, linear)}")
     config = LoraConfig(
@@ -33,16 +33,16 @@ def adapt(model: PreTrainedModel, settings: Lora, embeddings: bool) -> None:
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
     )
     inject_adapter_in_model(config, model)
-    whole = [model.get_input_embeddings(), model.get_output_embeddings()] if embeddings else []
-    for module in filter(None, [*whole, getattr(model, "score", None)]):
+    embedding_layers = [model.get_input_embeddings(), model.get_output_embeddings()] if embeddings else []
+    for module in filter(None, [*embedding_layers, getattr(model, "score", None)]):
         module.requires_grad_(True)
 
 
 @contextmanager
 def adapter_disabled(model: nn.Module) -> Iterator[None]:
-    """The model as it was before training."""
+    """Temporarily disable the adapter, so that the model behaves as it did before training."""
     layers = [module for module in model.modules() if hasattr(module, "lora_A")]
-    # Not `enable_adapters`, which also changes what needs a gradient, under the engine's feet.
+    # PEFT's `enable_adapters` would also change `requires_grad`, which the training engine relies on.
     for layer in layers:
         layer._disable_adapters = True  # type: ignore[assignment]
     try:
@@ -53,37 +53,41 @@ def adapter_disabled(model: nn.Module) -> Iterator[None]:
 
 
 def is_factor(name: str) -> bool:
-    return name.endswith((_DOWN, _UP))
+    """Whether the parameter is one of the low-rank factors, A or B."""
+    return name.endswith((_LORA_A, _LORA_B))
 
 
-def initial_value(name: str, shape: torch.Size, noise: torch.Generator) -> Tensor:
-    """As PEFT draws them, so that the update starts at zero."""
-    return torch.zeros(shape) if name.endswith(_UP) else (2 * torch.rand(shape, generator=noise) - 1) / shape[1] ** 0.5
+def initial_value(name: str, shape: torch.Size, rng: torch.Generator) -> Tensor:
+    """Initialise a factor as PEFT does: A is Kaiming-uniform and B is zero, so the update starts at zero."""
+    if name.endswith(_LORA_B):
+        return torch.zeros(shape)
+    return (2 * torch.rand(shape, generator=rng) - 1) / shape[1] ** 0.5
 
 
 def base_name(name: str) -> str:
-    return name.replace(_FROZEN, "")
+    """The parameter's name in the model without LoRA."""
+    return name.replace(_BASE_LAYER, "")
 
 
 def peft_name(name: str) -> str:
-    """As in the files that PEFT loads."""
+    """The parameter's name in PEFT's adapter files."""
     return f"base_model.model.{name.replace('.default.', '.')}"
 
 
 def merged(model: PreTrainedModel, name: str, frozen: Tensor, trained: Callable[[str], Tensor]) -> Tensor:
-    """A frozen parameter with its update, if it has one."""
-    if not name.endswith(f"{_FROZEN}.weight"):
+    """Merge the adapter into a frozen parameter: W + (alpha / r) * B @ A. One with no adapter is returned as it is."""
+    if not name.endswith(f"{_BASE_LAYER}.weight"):
         return frozen
-    layer, config = name.removesuffix(f"{_FROZEN}.weight"), model.peft_config["default"]
-    update = trained(layer + _UP) @ trained(layer + _DOWN) * (config.lora_alpha / config.r)
-    transposed = isinstance(model.get_submodule(layer + _FROZEN), Conv1D)
+    layer, config = name.removesuffix(f"{_BASE_LAYER}.weight"), model.peft_config["default"]
+    update = trained(layer + _LORA_B) @ trained(layer + _LORA_A) * (config.lora_alpha / config.r)
+    transposed = isinstance(model.get_submodule(layer + _BASE_LAYER), Conv1D)
     return frozen.to(update.device) + (update.T if transposed else update)
 
 
 def describe(model: PreTrainedModel, folder: Path) -> None:
-    """Not by PEFT's own writer, whose order of targets differs from one process to the next."""
+    """Write adapter_config.json. PEFT's own writer orders the target modules differently in each process."""
     config = model.peft_config["default"]
-    written = {
+    fields = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if hasattr(model, "score") else "CAUSAL_LM",
         "r": config.r,
@@ -92,4 +96,4 @@ def describe(model: PreTrainedModel, folder: Path) -> None:
         "fan_in_fan_out": config.fan_in_fan_out,
     }
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "adapter_config.json").write_text(json.dumps(written, indent=1))
+    (folder / "adapter_config.json").write_text(json.dumps(fields, indent=1))

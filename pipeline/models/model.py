@@ -1,4 +1,4 @@
-"""A stock model as the stages use it: rows go in, and one number for each position that is read comes out."""
+"""Wrappers around a stock Hugging Face model, which map token sequences to one output per loss position."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,20 +14,21 @@ from pipeline.data.sequences import TokenSequence
 from pipeline.models.attention import DenseBatch, PackedSequences, supports_packing
 from pipeline.models.chunked_loss import cross_entropy, token_logprobs
 
-_CHUNK = 256  # Tokens whose logits exist at once, where no gradient is needed.
+_CHUNK_TOKENS = 256  # Tokens whose logits are materialised at once when no gradient is needed.
+
+# Under ZeRO every rank must run every micro-batch. A rank with no data runs this, which has no loss positions.
+_DUMMY_SEQUENCE = TokenSequence(np.zeros(1, dtype=np.int64), np.zeros(0, dtype=np.int64))
 
 
-# Under ZeRO every rank must make every pass. One with no rows runs this, which reads nothing.
-_FILLER = TokenSequence(np.zeros(1, dtype=np.int64), np.zeros(0, dtype=np.int64))
-
-
-def split_by_sequence(outputs: Tensor, rows: Sequence[TokenSequence]) -> list[np.ndarray]:
-    """A network's outputs, on the host, as one array for each row."""
-    ends = np.cumsum([len(row.loss_positions) for row in rows])
-    return np.split(outputs.detach().cpu().numpy(), ends)[:-1] if rows else []
+def split_by_sequence(outputs: Tensor, sequences: Sequence[TokenSequence]) -> list[np.ndarray]:
+    """Copy a model's flat outputs to the host, and split them into one array per sequence."""
+    ends = np.cumsum([len(sequence.loss_positions) for sequence in sequences])
+    return np.split(outputs.detach().cpu().numpy(), ends)[:-1] if sequences else []
 
 
 class Model(nn.Module):
+    """The base wrapper. It batches sequences, packed or padded, and runs the backbone on them."""
+
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.hf_model = model
@@ -39,69 +40,73 @@ class Model(nn.Module):
     def backbone(self, ids: Tensor, **options: Any) -> Tensor:
         return self.hf_model.base_model(ids, **options).last_hidden_state
 
-    def _hidden(self, rows: Sequence[TokenSequence]) -> Tensor:
-        """The trunk's output at the positions that are read, row after row, as [N, width]. No row sees another."""
-        inputs, own = [row.inputs for row in rows], supports_packing(self.hf_model)
+    def _hidden(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        """The backbone's output at the loss positions, as [N, width]. No sequence attends to another."""
+        inputs, can_pack = [sequence.inputs for sequence in sequences], supports_packing(self.hf_model)
         longest = max(map(len, inputs))
-        if own and any(len(each) < longest for each in inputs):
+        if can_pack and any(len(tokens) < longest for tokens in inputs):
             backend = PackedSequences(inputs, self.device)
-            places: np.ndarray = backend.places
+            token_indices: np.ndarray = backend.token_indices
             output = self.backbone(backend.ids, position_ids=backend.positions, use_cache=False, backend=backend)
         else:
-            ids = np.stack([np.pad(each.astype(np.int64), (0, longest - len(each))) for each in inputs])
-            places = np.arange(ids.size).reshape(ids.shape)
+            ids = np.stack([np.pad(tokens.astype(np.int64), (0, longest - len(tokens))) for tokens in inputs])
+            token_indices = np.arange(ids.size).reshape(ids.shape)
             output = self.backbone(
-                to_device(ids, self.device), use_cache=False, **({"backend": DenseBatch()} if own else {})
+                to_device(ids, self.device), use_cache=False, **({"backend": DenseBatch()} if can_pack else {})
             )
-        wanted = np.concatenate([place[row.loss_positions] for place, row in zip(places, rows, strict=True)])
-        return output.flatten(0, 1).index_select(0, to_device(wanted, self.device))
+        loss_indices = np.concatenate(
+            [indices[sequence.loss_positions] for indices, sequence in zip(token_indices, sequences, strict=True)]
+        )
+        return output.flatten(0, 1).index_select(0, to_device(loss_indices, self.device))
 
 
 class LanguageModel(Model):
-    """Any causal model, by its own forward pass. So its trunk ends in the logits, whatever it does to make them."""
+    """Any causal language model, run by its own forward pass. Its `backbone` therefore includes the LM head."""
 
     def backbone(self, ids: Tensor, **options: Any) -> Tensor:
         return self.hf_model(ids, **options).logits
 
-    def last(self, ids: Tensor, **options: Any) -> Tensor:
-        """The trunk's output at the end of each row."""
+    def last_hidden(self, ids: Tensor, **options: Any) -> Tensor:
+        """The backbone's output at the last position of each sequence."""
         return self.backbone(ids, logits_to_keep=1, **options)[:, -1]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden.float()
 
     def forward(
-        self, rows: Sequence[TokenSequence] | Callable[[nn.Module], Tensor], temperature: float | None = None
+        self, sequences: Sequence[TokenSequence] | Callable[[nn.Module], Tensor], temperature: float | None = None
     ) -> Tensor:
-        """With a temperature, each target's log-probability. Without, the cross-entropy summed over them all.
+        """Return each target's log-probability at `temperature` or, if that is None, the summed cross-entropy.
 
-        A function in place of rows is lent the stock model, so that its pass too goes through the engine.
+        `sequences` may instead be a function, which is called with the Hugging Face model. That lets outside code run
+        its forward pass through the training engine.
         """
-        return (
-            rows(self.hf_model) if callable(rows) else self._likelihoods(*self._hidden_and_targets(rows), temperature)
-        )
+        if callable(sequences):
+            return sequences(self.hf_model)
+        return self._likelihoods(*self._hidden_and_targets(sequences), temperature)
 
     def _likelihoods(self, hidden: Tensor, targets: Tensor, temperature: float | None) -> Tensor:
         losses = F.cross_entropy(self.logits(hidden) / (temperature or 1), targets, reduction="none")
         return losses.sum() if temperature is None else -losses
 
     @torch.no_grad()
-    def predictions(self, rows: Sequence[TokenSequence]) -> Tensor:
-        """[N, 2]: each target's log-probability, and whether it is the likeliest token."""
+    def predictions(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        """Return [N, 2]: each target's log-probability, and whether it is the greedy (argmax) token."""
         parts = []
-        for hidden, targets in zip(*(each.split(_CHUNK) for each in self._hidden_and_targets(rows)), strict=True):
+        chunks = (tensor.split(_CHUNK_TOKENS) for tensor in self._hidden_and_targets(sequences))
+        for hidden, targets in zip(*chunks, strict=True):
             logprobs = self.logits(hidden).log_softmax(-1)
             parts.append(torch.stack([logprobs.gather(1, targets[:, None])[:, 0], logprobs.argmax(-1) == targets], 1))
         return torch.cat(parts)
 
-    def _hidden_and_targets(self, rows: Sequence[TokenSequence]) -> tuple[Tensor, Tensor]:
-        rows = rows or [_FILLER]
-        targets = np.concatenate([row.ids[row.loss_positions + 1] for row in rows]).astype(np.int64)
-        return self._hidden(rows), to_device(targets, self.device)
+    def _hidden_and_targets(self, sequences: Sequence[TokenSequence]) -> tuple[Tensor, Tensor]:
+        sequences = sequences or [_DUMMY_SEQUENCE]
+        targets = np.concatenate([sequence.ids[sequence.loss_positions + 1] for sequence in sequences]).astype(np.int64)
+        return self._hidden(sequences), to_device(targets, self.device)
 
 
 class LinearHeadLM(LanguageModel):
-    """One whose logits are known to be a plain product, so that they can be formed a few tokens at a time."""
+    """A language model whose head is a plain matmul, so that its logits can be computed in chunks of tokens."""
 
     FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
 
@@ -111,7 +116,7 @@ class LinearHeadLM(LanguageModel):
     def head(self) -> nn.Parameter:
         return self.hf_model.get_output_embeddings().weight
 
-    def last(self, ids: Tensor, **options: Any) -> Tensor:
+    def last_hidden(self, ids: Tensor, **options: Any) -> Tensor:
         return self.backbone(ids, **options)[:, -1]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -124,11 +129,11 @@ class LinearHeadLM(LanguageModel):
 
 
 class ScoreModel(Model):
-    """A reward model, or a critic. Stock score heads have no bias, so the config holds the offset."""
+    """A reward model or a critic (value model). Stock score heads have no bias, so the config holds the offset."""
 
-    def forward(self, rows: Sequence[TokenSequence]) -> Tensor:
-        return self.logits(rows) - getattr(self.hf_model.config, "score_offset", 0.0)
+    def forward(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        return self.logits(sequences) - getattr(self.hf_model.config, "score_offset", 0.0)
 
-    def logits(self, rows: Sequence[TokenSequence]) -> Tensor:
-        """As plain transformers gives them."""
-        return self.hf_model.score(self._hidden(rows or [_FILLER]))[:, 0].float()
+    def logits(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        """The raw scores without the offset, as transformers returns them."""
+        return self.hf_model.score(self._hidden(sequences or [_DUMMY_SEQUENCE]))[:, 0].float()

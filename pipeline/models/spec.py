@@ -1,4 +1,4 @@
-"""Building a model, and writing all of its folder but the weights."""
+"""Model specs: building a model, initialising its weights, and saving its config and tokenizer."""
 
 import copy
 import json
@@ -38,30 +38,31 @@ from pipeline.store.folders import code_in, has_chat_template, trust_remote_code
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Product, Snapshot
 
-# A parameter's fp32 value by name and shape, or None to leave it as built.
+# Maps a parameter's name and shape to its fp32 value, or to None to leave it as built.
 Weights = Callable[[str, torch.Size], Tensor | None]
 
 _CONTEXT_IF_UNBOUNDED = 4096
-_NEW_TOKEN_SPREAD = 0.1
+_NEW_TOKEN_NOISE_SCALE = 0.1
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model that is yet to be built."""
+    """Everything needed to build a model, without its weights in memory."""
 
-    folder: Path  # Has its tokenizer and, unless it is new, its config and weights.
+    folder: Path  # Holds the tokenizer and, unless `new` is set, the config and weights.
     product: Product
     new: dict[str, Any] | None = None  # The config of a model that starts from random weights.
     new_head: bool = False  # Whether a score head may be missing from the folder.
     seed: int = 0
-    template: str | None = None  # For a model that has none.
-    vocabulary: Path | None = None  # Has a tokenizer to take in place of the folder's.
-    padded: bool = False  # Whether it must keep its own attention, for others' code to call.
+    template: str | None = None  # The chat template to use if the model has none.
+    vocabulary: Path | None = None  # A folder whose tokenizer replaces the one in `folder`.
+    padded: bool = False  # Keep the stock attention, without packing, so that outside code can call the model.
     lora: Lora | None = None
-    adapter: Path | None = None  # Has the adapter as it was last saved.
+    adapter: Path | None = None  # The folder of a saved LoRA adapter to resume from.
 
     def restored(self, folder: Path) -> "ModelSpec":
-        if self.lora:  # The merged weights cannot be taken apart again.
+        """Return the spec that loads this model from the checkpoint in `folder`."""
+        if self.lora:  # The base weights cannot be recovered from the merged ones.
             return replace(self, adapter=folder / lora.FOLDER)
         return replace(self, folder=folder, new=None, new_head=False, vocabulary=None)
 
@@ -73,7 +74,7 @@ class ModelSpec:
     def config(self) -> PreTrainedConfig:
         tokenizer = self.chat.tokenizer
         if self.new:
-            with _refusing_config():
+            with _config_errors():
                 tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
                 config = AutoConfig.for_model(**self.new, **tokens)
         else:
@@ -86,93 +87,102 @@ class ModelSpec:
         return config
 
     @property
-    def grows(self) -> bool:
-        """Whether it was given tokens for which it has no embeddings yet."""
-        given = self.vocabulary or self.template == TURNS
-        return bool(given) and len(self.chat.tokenizer) > self.config.get_text_config().vocab_size
+    def needs_new_embeddings(self) -> bool:
+        """Whether the tokenizer has gained tokens for which the model has no embeddings yet."""
+        tokens_added = self.vocabulary or self.template == TURNS
+        return bool(tokens_added) and len(self.chat.tokenizer) > self.config.get_text_config().vocab_size
 
     @property
     def context(self) -> int:
+        """The context length, in tokens."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or _CONTEXT_IF_UNBOUNDED
 
     @cached_property
     def parameters(self) -> int:
-        with torch.device("meta"), _refusing_config():
-            return self._family.from_config(
+        """The parameter count, from a model built on the meta device."""
+        with torch.device("meta"), _config_errors():
+            return self._auto_class.from_config(
                 copy.deepcopy(self.config), trust_remote_code=trust_remote_code()
             ).num_parameters()
 
     @property
-    def _family(self) -> Any:
+    def _auto_class(self) -> Any:
         if self.config.is_encoder_decoder:
             raise UsageError(
-                f"{self.config.model_type} is an encoder-decoder model, which only `baton generate` takes."
+                f"{self.config.model_type} is an encoder-decoder model, which only `baton generate` supports."
             )
         if type(self.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(self.config, "is_decoder", False):
             raise UsageError(
-                f"{self.config.model_type} sees words on both sides, and Baton needs a model that predicts the next."
+                f"{self.config.model_type} attends to both sides (a masked LM). Baton needs a causal language model."
             )
         return AutoModelForSequenceClassification if self.product == "reward" else AutoModelForCausalLM
 
     def build(self, dtype: torch.dtype) -> Model:
-        """The network, with dropout off. What is new in it has no set value until `weights` is loaded."""
+        """Build the model, with dropout disabled. New parameters have arbitrary values until `weights` is loaded."""
         options = {"dtype": dtype, "attn_implementation": None if self.padded else attention_for(self.config)}
         if self.new:
             torch.manual_seed(seed_of((self.seed, "weights")))
-            model = self._family.from_config(
+            model = self._auto_class.from_config(
                 copy.deepcopy(self.config), trust_remote_code=trust_remote_code(), **options
             )
         else:
-            model = self._loaded(options)
+            model = self._load_pretrained(options)
         if self.lora:
-            # Where there were spare rows for the turns' tokens, those are as untrained as new ones.
+            # Added turn tokens need trainable embeddings even if they fit in spare rows, which are untrained too.
             lora.adapt(model, self.lora, embeddings=self.template == TURNS and not has_chat_template(self.folder))
-        _end_dropout(model)
-        # Or else EOS, where it is also the pad token, would get no gradient as an input.
+        _disable_dropout(model)
+        # Otherwise, if EOS is also the pad token, its input embedding would get no gradient.
         model.get_input_embeddings().padding_idx = None
         use_fused_norms(model)
         use_prepacked_linears(model, dtype)
         return self._wrap(model)
 
-    def _loaded(self, options: dict[str, Any]) -> PreTrainedModel:
+    def _load_pretrained(self, options: dict[str, Any]) -> PreTrainedModel:
         config = copy.deepcopy(self.config)
-        if self.grows:
-            config.pad_token_id = None  # It may be one of the new ones.
-        model = load_model(self._family, self.folder, self.new_head, config=config, **options)
-        if self.grows:
+        if self.needs_new_embeddings:
+            config.pad_token_id = None  # It may be a new token, out of range until the embeddings are resized.
+        model = load_model(self._auto_class, self.folder, self.new_head, config=config, **options)
+        if self.needs_new_embeddings:
             model.resize_token_embeddings(len(self.chat.tokenizer), mean_resizing=False)
             model.config.pad_token_id = self.config.pad_token_id
         return model
 
     def weights(self, model: Model) -> Weights:
-        """Values in full precision. New ones are keyed by name, so they do not depend on how the model is sharded.
+        """Return a function that gives each parameter's initial value in fp32.
 
-        One that is no plain layer's matrix may want more than noise, and keeps the value that it was built with.
+        New parameters are seeded by name, so they do not depend on how the model is sharded. Only the matrices of
+        linear and embedding layers are drawn here. Others may need a special initialisation, so they stay as built.
         """
-        stored, adapted = tensors_in(self.folder), tensors_in(self.adapter) if self.adapter else lambda _: None
+        read_stored = tensors_in(self.folder)
+        read_adapter = tensors_in(self.adapter) if self.adapter else lambda _: None
         prefix = f"{model.hf_model.base_model_prefix}."
 
         def value(name: str, shape: torch.Size) -> Tensor | None:
-            noise = torch.Generator().manual_seed(seed_of((self.seed, "weights", name)))
-            for read, key in ((adapted, lora.peft_name(name)), (stored, name), (stored, name.removeprefix(prefix))):
+            rng = torch.Generator().manual_seed(seed_of((self.seed, "weights", name)))
+            for read, key in (
+                (read_adapter, lora.peft_name(name)),
+                (read_stored, name),
+                (read_stored, name.removeprefix(prefix)),
+            ):
                 if (found := read(key)) is not None:
-                    return _with_new_rows(found.float(), shape[0], noise) if self.grows else found.float()
+                    return _with_new_rows(found.float(), shape[0], rng) if self.needs_new_embeddings else found.float()
             if lora.is_factor(name):
-                return lora.initial_value(name, shape, noise)
-            plain = isinstance(model.hf_model.get_submodule(name.rpartition(".")[0]), nn.Linear | nn.Embedding | Conv1D)
-            if len(shape) > 1 and plain and (self.new or name == SCORE_HEAD):
-                return torch.randn(shape, generator=noise) * getattr(self.config, "initializer_range", 0.02)
+                return lora.initial_value(name, shape, rng)
+            layer = model.hf_model.get_submodule(name.rpartition(".")[0])
+            is_standard_layer = isinstance(layer, nn.Linear | nn.Embedding | Conv1D)
+            if len(shape) > 1 and is_standard_layer and (self.new or name == SCORE_HEAD):
+                return torch.randn(shape, generator=rng) * getattr(self.config, "initializer_range", 0.02)
             return None
 
         return value
 
     def transformers_model(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-        """As transformers itself runs it."""
-        family = AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else self._family
-        return load_model(family, self.folder, dtype=dtype).to(device).eval()
+        """Load the unmodified transformers model, for inference."""
+        auto_class = AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else self._auto_class
+        return load_model(auto_class, self.folder, dtype=dtype).to(device).eval()
 
     def describe(self, model: Model, folder: Path) -> None:
-        """Write the config and the tokenizer that go with fp32 weights."""
+        """Save the config and the tokenizer that accompany fp32 weights."""
         config = copy.deepcopy(model.hf_model.config)
         config.architectures = [type(model.hf_model).__name__]
         config.dtype = torch.float32
@@ -186,11 +196,11 @@ class ModelSpec:
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        """Every token that ends a reply."""
+        """The ids of all the tokens that end a completion."""
         path = self.folder / "generation_config.json"
-        listed = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
-        listed = [listed] if isinstance(listed, int) else listed or []
-        return list(dict.fromkeys([*self.chat.stop_ids, *listed]))
+        eos_ids = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
+        eos_ids = [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
+        return list(dict.fromkeys([*self.chat.stop_ids, *eos_ids]))
 
     def _wrap(self, model: PreTrainedModel) -> Model:
         if self.product == "reward":
@@ -201,37 +211,43 @@ class ModelSpec:
 
 
 def corpus_for(model: ModelSpec, corpus: Stored) -> Snapshot:
-    """The corpus, if its ids mean to the model what they meant to its tokenizer, which may have added special ones."""
-    ours, tokenizer = model.chat.tokenizer.get_vocab(), load_chat(corpus.folder()).tokenizer
+    """Return the corpus's snapshot, after checking that its token ids match the model's vocabulary.
+
+    The corpus's tokenizer may have special tokens that the model lacks.
+    """
+    model_vocab, tokenizer = model.chat.tokenizer.get_vocab(), load_chat(corpus.folder()).tokenizer
     added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
     if any(
-        ours.get(token) != index for token, index in tokenizer.get_vocab().items() if token not in added - ours.keys()
+        model_vocab.get(token) != index
+        for token, index in tokenizer.get_vocab().items()
+        if token not in added - model_vocab.keys()
     ):
         raise UsageError(
-            f"{corpus.name} was tokenized with another vocabulary than the model has. "
+            f"{corpus.name} was tokenized with another vocabulary than the model's. "
             "Give the tokenize stage that model as its `tokenizer`."
         )
     return corpus.snapshot
 
 
-def _with_new_rows(known: Tensor, rows: int, noise: torch.Generator) -> Tensor:
-    """A new token starts near the mean of the others, so that it takes little probability from them."""
-    if rows == len(known):
-        return known
-    offsets = torch.randn((rows - len(known), *known.shape[1:]), generator=noise) * known.std(0)
-    return torch.cat([known, known.mean(0) + _NEW_TOKEN_SPREAD * offsets])
+def _with_new_rows(embeddings: Tensor, rows: int, rng: torch.Generator) -> Tensor:
+    """Extend an embedding matrix. New rows start near the mean, so new tokens take little probability from the rest."""
+    if rows == len(embeddings):
+        return embeddings
+    offsets = torch.randn((rows - len(embeddings), *embeddings.shape[1:]), generator=rng) * embeddings.std(0)
+    return torch.cat([embeddings, embeddings.mean(0) + _NEW_TOKEN_NOISE_SCALE * offsets])
 
 
 @contextmanager
-def _refusing_config() -> Iterator[None]:
+def _config_errors() -> Iterator[None]:
+    """Report any failure to build from a config as a `UsageError`."""
     try:
         yield
     except Exception as error:  # A config's validators and a model's layers raise errors of all kinds.
         raise UsageError(f"transformers cannot build a causal model from `model`: {error!s:.300}") from None
 
 
-def _end_dropout(model: nn.Module) -> None:
-    """Some layers have a module for it, and others keep its rate and call the function."""
+def _disable_dropout(model: nn.Module) -> None:
+    """Set all dropout rates to zero, both in `nn.Dropout` modules and in attributes that are passed to `F.dropout`."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0

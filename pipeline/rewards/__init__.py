@@ -1,6 +1,6 @@
-"""One interface to whatever scores a completion, for RL, ranking and evaluation alike.
+"""Reward functions: one interface for scoring completions in RL, ranking and evaluation.
 
-A reward is a reward model, any other classifier, a user's Python function, or a weighted sum of these. Each is given
+A reward is a reward model, any other classifier, a user's Python function, or a weighted sum of these. Each takes
 text, so it need not share the policy's tokenizer.
 """
 
@@ -21,6 +21,8 @@ RewardFunction = Callable[[Sequence[PromptCompletion]], list[float]]
 
 @dataclass(frozen=True)
 class WeightedSum:
+    """A reward function that is a weighted sum of others."""
+
     weights: list[float]
     rewards: list[RewardFunction]
 
@@ -29,6 +31,7 @@ class WeightedSum:
 
 
 def load_reward(source: Input, dtype: torch.dtype, device: torch.device) -> RewardFunction:
+    """Load a Python function, a reward model or a classifier as a reward function."""
     if isinstance(source, Function):
         return PythonReward(source)
     spec = spec_of(source)
@@ -40,12 +43,12 @@ def load_reward(source: Input, dtype: torch.dtype, device: torch.device) -> Rewa
 def load_rewards(
     weights: Mapping[str, float], inputs: Mapping[str, Input], dtype: torch.dtype, device: torch.device
 ) -> RewardFunction:
-    """A stage's whole reward. Both mappings are keyed by role."""
+    """Load a stage's rewards and combine them by weight. Both mappings are keyed by role."""
     rewards = [load_reward(inputs[role], dtype, device) for role in weights]
     return rewards[0] if list(weights.values()) == [1] else WeightedSum(list(weights.values()), rewards)
 
 
 def approximate_tokens(sample: PromptCompletion) -> int:
-    """For sizing micro-batches without knowing the reward's tokenizer."""
+    """Estimate a sample's token count, to size micro-batches without the reward's tokenizer."""
     row, completion = sample
     return 16 + (sum(len(turn["content"]) for turn in row.prompt) + len(completion)) // 3

@@ -1,4 +1,4 @@
-"""A user's Python function as a reward."""
+"""A user's Python function as a reward function."""
 
 import inspect
 import math
@@ -18,7 +18,7 @@ from pipeline.store.inputs import Function
 
 
 class PythonReward:
-    """Calls `name(prompt, reply)` with the last turn's text, and with the columns that it has parameters for."""
+    """Calls `function(prompt, completion, **columns)`, where `prompt` is the text of the prompt's last message."""
 
     def __init__(self, source: Function) -> None:
         self._name = source.name
@@ -38,23 +38,25 @@ class PythonReward:
             score = self._function(row.prompt[-1]["content"], completion, **self._columns(row))
         except Exception as error:
             raise UsageError(
-                f"{self._name} raised {type(error).__name__}: {error}, on the reply {completion!r:.200}"
+                f"{self._name} raised {type(error).__name__}: {error}, on the completion {completion!r:.200}"
             ) from None
         if not isinstance(score, Real | np.bool_) or not math.isfinite(score):
             raise UsageError(
-                f"{self._name} must return a finite number, and gave {score!r:.80} for {completion!r:.200}"
+                f"{self._name} must return a finite number, but returned {score!r:.80} for {completion!r:.200}"
             )
         return float(score)
 
     def _columns(self, row: Prompt) -> dict[str, Any]:
-        taken = {"prompt", *(each.name for each in self._parameters[:2])}
-        others = {str(name): value for name, value in row.columns.items() if name not in taken}
-        loosely, given = {normalize_column(name): value for name, value in others.items()}, dict[str, Any]()
+        """Select the data columns that the function's signature asks for: by name, as `**kwargs`, or as `row`."""
+        reserved = {"prompt", *(parameter.name for parameter in self._parameters[:2])}
+        columns = {str(name): value for name, value in row.columns.items() if name not in reserved}
+        by_normalised_name = {normalize_column(name): value for name, value in columns.items()}
+        arguments: dict[str, Any] = {}
         for parameter in self._parameters[2:]:
             if parameter.kind == parameter.VAR_KEYWORD:
-                given = others | given
-            elif normalize_column(parameter.name) in loosely:
-                given[parameter.name] = loosely[normalize_column(parameter.name)]
+                arguments = columns | arguments
+            elif normalize_column(parameter.name) in by_normalised_name:
+                arguments[parameter.name] = by_normalised_name[normalize_column(parameter.name)]
             elif parameter.name == "row":
-                given["row"] = others
-        return given
+                arguments["row"] = columns
+        return arguments

@@ -14,23 +14,24 @@ from pipeline.store.folders import check_labels, has_chat_template
 
 
 def reads_conversations(spec: ModelSpec) -> bool:
+    """Whether the model is a reward model for conversations: it has a chat template and a single label."""
     return has_chat_template(spec.folder) and load_config(spec.folder).num_labels == 1
 
 
 class RewardModel:
-    """Scores the whole conversation, rendered by its own chat template."""
+    """Scores the whole conversation, rendered with the reward model's own chat template."""
 
     def __init__(self, frozen: FrozenModel) -> None:
         self.spec, self._model = frozen.spec, frozen.model
 
     def __call__(self, samples: Sequence[PromptCompletion]) -> list[float]:
-        """Centred scores. A conversation that is too long in this model's tokens is truncated on the left."""
+        """Return centred scores. A conversation longer than this model's context is truncated on the left."""
         encoded = (self.spec.chat.conversation(with_reply(row.prompt, completion)) for row, completion in samples)
         return self._model([self._sequence(ids[-self.spec.context :]) for ids in encoded]).tolist()
 
     @torch.inference_mode()
     def logits(self, conversations: Sequence[list[int]]) -> list[float]:
-        """For token ids, as plain transformers would give them."""
+        """Return the raw, uncentred scores of tokenized conversations, as transformers would."""
         return self._model.logits(list(map(self._sequence, conversations))).tolist()
 
     def _sequence(self, ids: list[int]) -> TokenSequence:
@@ -38,7 +39,7 @@ class RewardModel:
 
 
 class ClassifierReward:
-    """Reads the reply alone. The score is its one logit, or the log-odds of the second of two labels."""
+    """Scores the completion alone. The score is the classifier's one logit, or the log-odds of label 1 of two."""
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
         check_labels(spec.folder)
@@ -46,8 +47,8 @@ class ClassifierReward:
         config.pad_token_id = self._tokenizer.pad_token_id
         model = load_model(AutoModelForSequenceClassification, spec.folder, config=config, dtype=dtype)
         self._model = model.to(device).requires_grad_(False).eval()
-        # RoBERTa and its like count two positions that no token can take.
-        self._longest = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 514) - 2)
+        # In RoBERTa-style models, `max_position_embeddings` includes two reserved positions.
+        self._max_length = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 514) - 2)
 
     def __call__(self, samples: Sequence[PromptCompletion]) -> list[float]:
         if not samples:
@@ -57,7 +58,7 @@ class ClassifierReward:
             padding=True,
             padding_side="right",
             truncation=True,
-            max_length=self._longest,
+            max_length=self._max_length,
             split_special_tokens=True,
             return_tensors="pt",
         )
