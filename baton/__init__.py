@@ -1,4 +1,4 @@
-"""Baton's Python interface is the names below. The subpackages are the command line, the servers and the report."""
+"""Baton's public Python API. The subpackages are the CLI, the servers and the HTML report."""
 
 from baton import _neighbours  # noqa: F401
 from baton.artifacts import Artifact, open_artifact

@@ -1,4 +1,4 @@
-"""How a cluster starts the code that was shipped to it, where `baton` would be whatever is installed there."""
+"""The entry point of Ray jobs: `python -m baton` runs the uploaded code, whereas `baton` runs the installed copy."""
 
 from baton.cli import main
 

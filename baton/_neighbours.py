@@ -1,13 +1,13 @@
-"""Baton's inner packages have common names. If a user's file would be imported in place of one, say so."""
+"""Raises a clear error if a user's module shadows one of Baton's top-level packages, which have common names."""
 
 from importlib.util import find_spec
 from pathlib import Path
 
-# Each is known by a file in it, since a job's packages are unpacked into separate folders.
-_MARKS = {"pipeline": "store/manifest.py", "stages": "own/task.py", "jobs": "ray_internals.py"}
+# A marker file identifies each package. Its location cannot, since a Ray job unpacks them into separate folders.
+_MARKER_FILES = {"pipeline": "store/manifest.py", "stages": "own/task.py", "jobs": "ray_internals.py"}
 
-for _name, _mark in _MARKS.items():
-    if (_spec := find_spec(_name)) and _spec.origin and not (Path(_spec.origin).parent / _mark).exists():
+for _name, _marker in _MARKER_FILES.items():
+    if (_spec := find_spec(_name)) and _spec.origin and not (Path(_spec.origin).parent / _marker).exists():
         raise ImportError(
             f"{_spec.origin} hides Baton's own `{_name}` package. Rename it, or start Python with -P. "
             "The `baton` command is not affected."

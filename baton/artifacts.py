@@ -1,4 +1,4 @@
-"""Opening what a run made."""
+"""The Python API for opening artifacts and checkpoints."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +11,8 @@ from pipeline.store.results import stored_metrics
 
 @dataclass(frozen=True)
 class Artifact:
+    """A stage's output, or one of its checkpoints, as returned by `open_artifact`."""
+
     name: str
     kind: str
     step: int | None
@@ -19,7 +21,7 @@ class Artifact:
 
     @property
     def path(self) -> Path:
-        """A local folder that transformers loads. From a remote store it is downloaded."""
+        """A local folder that transformers can load. Files in a remote store are downloaded first."""
         raise_if_damaged(self.name, self._snapshot.faults(checksums=False))
         return self._snapshot.folder_with(
             lambda name: "/" not in name.removeprefix("adapter/") and not name.endswith(".bin")
@@ -27,8 +29,8 @@ class Artifact:
 
 
 def open_artifact(name: str, *, store: str | Path | None = None) -> Artifact:
-    """NAME/STAGE, with :vN, :latest or :TAG, and @STEP for a checkpoint."""
-    exact, snapshot = (opened := Store.at(store)).open(ArtifactRef.of(name))
+    """Open the artifact NAME/STAGE. Append :vN, :latest or :TAG for a version, and @STEP for a checkpoint."""
+    resolved, snapshot = (opened := Store.at(store)).open(ArtifactRef.of(name))
     manifest = snapshot.manifest
     metrics = manifest.metrics | stored_metrics(opened.root, manifest.digest)
-    return Artifact(str(exact), manifest.origin.kind, manifest.step, metrics, snapshot)
+    return Artifact(str(resolved), manifest.origin.kind, manifest.step, metrics, snapshot)

@@ -1,44 +1,42 @@
-"""How numbers are written, in the terminal and in the report."""
+"""Number formatting for the terminal and the HTML report."""
 
 import math
 from collections.abc import Mapping
 
 
-def figure(value: float, digits: int = 3) -> str:
+def format_number(value: float, digits: int = 3) -> str:
     if abs(value) >= 1e15 or not math.isfinite(value):
         return f"{value:.{digits}g}"
     return f"{value:,.0f}" if abs(value) >= 999.5 or value == int(value) else f"{value:.{digits}g}"
 
 
-def with_intervals(metrics: Mapping[str, float], digits: int = 3) -> dict[str, str]:
-    """Each figure written out, and a rate's bounds beside it."""
-    written = {}
+def format_with_intervals(metrics: Mapping[str, float], digits: int = 3) -> dict[str, str]:
+    """Format each metric. `NAME.low` and `NAME.high` become a confidence interval after the value of `NAME`."""
+    formatted = {}
     for name, value in metrics.items():
         if not name.endswith((".low", ".high")):
-            bounds = [figure(metrics[key]) for key in (f"{name}.low", f"{name}.high") if key in metrics]
-            written[name] = figure(value, digits) + (f" ({' to '.join(bounds)})" if bounds else "")
-    return written
+            bounds = [format_number(metrics[key]) for key in (f"{name}.low", f"{name}.high") if key in metrics]
+            formatted[name] = format_number(value, digits) + (f" ({' to '.join(bounds)})" if bounds else "")
+    return formatted
 
 
-def figures(metrics: Mapping[str, float], separator: str = "  ") -> str:
-    return separator.join(f"{name} {text}" for name, text in with_intervals(metrics).items())
+def format_metrics(metrics: Mapping[str, float], separator: str = "  ") -> str:
+    return separator.join(f"{name} {text}" for name, text in format_with_intervals(metrics).items())
 
 
-def count(number: float, unit: str = "", steps: tuple[str, ...] = ("", "K", "M", "B", "T")) -> str:
-    power = min((len(str(int(number * 1.0005))) - 1) // 3, len(steps) - 1)
-    return f"{number / 1000**power:.3g}{unit and ' '}{steps[power]}{unit}"
+def format_count(number: float, unit: str = "", prefixes: tuple[str, ...] = ("", "K", "M", "B", "T")) -> str:
+    """Abbreviate a number by powers of 1,000, as in `1.5M`."""
+    power = min((len(str(int(number * 1.0005))) - 1) // 3, len(prefixes) - 1)
+    space = " " if unit else ""
+    return f"{number / 1000**power:.3g}{space}{prefixes[power]}{unit}"
 
 
-def size(number: float) -> str:
-    return count(number, "B", ("", "k", "M", "G", "T", "P"))
+def format_bytes(number: float) -> str:
+    return format_count(number, "B", ("", "k", "M", "G", "T", "P"))
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}h {minutes % 60:02d}m"
-        if minutes >= 60
-        else f"{minutes}m {rest:02d}s"
-        if minutes
-        else f"{rest}s"
-    )
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02d}m"
+    return f"{minutes}m {rest:02d}s" if minutes else f"{rest}s"

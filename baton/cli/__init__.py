@@ -1,4 +1,4 @@
-"""The `baton` command. So that it starts quickly, each command imports what is slow to load only when it runs."""
+"""The `baton` command. For a fast start, each command imports slow libraries (torch, Ray, transformers) lazily."""
 
 import gc
 import os
@@ -7,7 +7,7 @@ import sys
 import typer
 
 from baton.cli import cluster, data, evaluate, generate, run, serve, store, tokens
-from baton.cli.console import say
+from baton.cli.console import log
 from pipeline.core.errors import BatonError, explain_os_errors
 
 app = typer.Typer(
@@ -31,7 +31,7 @@ app.command(hidden=True)(cluster.examine)
 
 
 def main() -> None:
-    gc.freeze()  # Or else the collector walks all that was imported, at the latest on exit.
+    gc.freeze()  # Otherwise the garbage collector traverses every imported object, at exit if not before.
     for name in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
@@ -40,5 +40,5 @@ def main() -> None:
         with explain_os_errors():
             app()
     except BatonError as error:
-        say(str(error), "red")
+        log(str(error), "red")
         sys.exit(error.exit_status)

@@ -1,11 +1,11 @@
-"""A conversation of many turns, kept within the model's context."""
+"""The multi-turn chat loop of `baton chat`. The oldest turns are dropped to fit the context window."""
 
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from baton.cli.console import say, write
+from baton.cli.console import log, write
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import Message
 from pipeline.generation.generator import (
@@ -19,78 +19,83 @@ from pipeline.generation.generator import (
 
 @dataclass
 class Dialogue:
+    """The chat history with one model."""
+
     generator: TextGenerator
     params: GenerationParams
-    system: list[Message]  # One or none. It is never forgotten.
-    turns: list[Message] = field(default_factory=list)  # All that was said, user and assistant in turn.
-    forgotten: int = 0  # How many of the first the model no longer sees.
+    system: list[Message]  # At most one message, which is never dropped.
+    turns: list[Message] = field(default_factory=list)  # The full history, alternating user and assistant.
+    dropped_turns: int = 0  # How many of the oldest turns are left out of the prompt.
 
-    def hear(self, text: str) -> int:
-        """Take the user's message, and return how many more exchanges were forgotten to leave room for a reply.
+    def add_user_message(self, text: str) -> int:
+        """Append a user message, and return how many more exchanges were dropped to leave space for a completion.
 
         A message that cannot fit raises UsageError, and changes nothing.
         """
         turns, context = [*self.turns, Message(role="user", content=text)], self.generator.spec.context
-        longest = context - min(self.params.max_tokens or context, context // 2)
-        first = self.forgotten
-        while len((cue := self._cue(turns[first:])).ids) > longest and first + 1 < len(turns):
-            first += 2
-        max_new_tokens_for(cue, context, 1)
-        before, self.turns, self.forgotten = self.forgotten, turns, first
-        return (first - before) // 2
+        max_prompt_tokens = context - min(self.params.max_tokens or context, context // 2)
+        first_kept = self.dropped_turns
+        while len((prompt := self._prompt(turns[first_kept:])).ids) > max_prompt_tokens and first_kept + 1 < len(turns):
+            first_kept += 2
+        max_new_tokens_for(prompt, context, 1)
+        dropped_before, self.turns, self.dropped_turns = self.dropped_turns, turns, first_kept
+        return (first_kept - dropped_before) // 2
 
-    def answer(self) -> Iterator[str]:
-        """As much of it as is taken becomes part of the conversation."""
+    def stream_reply(self) -> Iterator[str]:
+        """Stream the reply. If the caller stops early, the history keeps the part that was yielded."""
         params = replace(self.params, seed=self.params.seed + len(self.turns) // 2)
-        lines = self.generator.requests([self._cue(self.turns[self.forgotten :])], params)
+        requests = self.generator.requests([self._prompt(self.turns[self.dropped_turns :])], params)
         self.turns.append(reply := Message(role="assistant", content=""))
-        for [piece] in self.generator.stream(lines):
-            piece = piece if reply["content"] else piece.lstrip()
-            reply["content"] += piece
-            yield piece
+        for [chunk] in self.generator.stream(requests):
+            chunk = chunk if reply["content"] else chunk.lstrip()
+            reply["content"] += chunk
+            yield chunk
 
-    def _cue(self, turns: list[Message]) -> EncodedPrompt:
+    def _prompt(self, turns: list[Message]) -> EncodedPrompt:
         return encode_chat(self.generator.spec, self.system + turns)
 
 
-def converse(dialogues: Mapping[str, Dialogue], aside: bool) -> None:
-    """With `aside`, the replies too go to standard error."""
+def chat_loop(dialogues: Mapping[str, Dialogue], to_stderr: bool) -> None:
+    """Send each line of stdin to every model, and stream the replies to stdout or, with `to_stderr`, to stderr."""
     for name, dialogue in dialogues.items():
         if dialogue.generator.spec.product == "base":
-            say(f"{name} has not been taught to chat, so it continues a plain transcript.", "dim")
-    for text in _messages():
+            log(f"{name} is a base model, so it continues a plain transcript.", "dim")
+    for text in _user_messages():
         if text.strip() in ("/quit", "/exit"):
             return
         for name, dialogue in dialogues.items():
             if text.strip() == "/reset":
-                dialogue.turns, dialogue.forgotten = [], 0
+                dialogue.turns, dialogue.dropped_turns = [], 0
             elif text.strip():
-                _exchange(name, dialogue, text, f"{name}: " * (len(dialogues) > 1), aside)
+                _exchange(name, dialogue, text, f"{name}: " if len(dialogues) > 1 else "", to_stderr)
 
 
-def _exchange(name: str, dialogue: Dialogue, text: str, label: str, aside: bool) -> None:
+def _exchange(name: str, dialogue: Dialogue, text: str, label: str, to_stderr: bool) -> None:
     try:
-        forgotten = dialogue.hear(text)
+        dropped_exchanges = dialogue.add_user_message(text)
     except UsageError as error:
-        say(f"{name}: {error}", "red")
+        log(f"{name}: {error}", "red")
         return
-    if forgotten:
-        kept = " The system message is kept." if dialogue.system else ""
-        say(f"The context of {name} is full, so its {2 * forgotten} oldest turns are dropped.{kept}", "dim")
-    write(label, aside)
-    with suppress(KeyboardInterrupt):  # Ends this reply, and not the conversation.
-        for piece in dialogue.answer():
-            write(piece, aside)
-    write("\n", aside)
+    if dropped_exchanges:
+        system_note = " The system message is kept." if dialogue.system else ""
+        log(
+            f"The context of {name} is full, so its {2 * dropped_exchanges} oldest turns are dropped.{system_note}",
+            "dim",
+        )
+    write(label, to_stderr)
+    with suppress(KeyboardInterrupt):  # Ctrl-C ends the reply, not the conversation.
+        for chunk in dialogue.stream_reply():
+            write(chunk, to_stderr)
+    write("\n", to_stderr)
 
 
-def _messages() -> Iterator[str]:
+def _user_messages() -> Iterator[str]:
     if not sys.stdin.isatty():
         yield from (line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n") for line in sys.stdin.buffer)
         return
     with suppress(ImportError):
-        import readline  # noqa: F401  # Gives `input` editing and a history.
+        import readline  # noqa: F401  # Enables line editing and history in `input`.
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             yield input("> " if sys.stdout.isatty() else "")
-    say("")
+    log("")

@@ -1,4 +1,4 @@
-"""Commands that use a cluster's job server, and the two that a job runs there."""
+"""Commands that use a Ray cluster's job server, and the two hidden commands that its jobs run."""
 
 import time
 from dataclasses import asdict
@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from baton.cli.console import out, print_json, say, table, tell, write
+from baton.cli.console import echo, log, out, print_json, table, write
 from baton.cli.options import JsonOption, StoreOption
 from baton.cli.run import Overrides, RecipeArgument, Refresh, Tag, Until, errors_as_json, run_planned
-from baton.cli.tables import print_findings
+from baton.cli.tables import print_doctor_report
 from pipeline.core.errors import BatonError, UsageError
 from pipeline.store import Store
 from pipeline.store.names import check_tag
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
 
 Address = Annotated[
-    str | None, Option(metavar="URL", help="Of the Ray dashboard. By default RAY_ADDRESS, or http://127.0.0.1:8265.")
+    str | None, Option(metavar="URL", help="The Ray dashboard's URL. Default: $RAY_ADDRESS or http://127.0.0.1:8265.")
 ]
-JobArgument = Annotated[str, Argument(help="The id that `baton submit` gave.")]
+JobArgument = Annotated[str, Argument(help="The job id that `baton submit` printed.")]
 
-_relay = partial(write, aside=True)
+_relay_log = partial(write, to_stderr=True)
 
 jobs = Typer(help="List, follow and stop the jobs on a cluster.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -38,7 +38,8 @@ def submit(
     address: Address = None,
     wait: Annotated[bool, Option("--wait", help="Follow the job, and exit with its status.")] = False,
     retries: Annotated[
-        int, Option(min=0, help="Wait, and submit again so many times if the job fails or its cluster is lost.")
+        int,
+        Option(min=0, help="Resubmit up to this many times if the job fails or its cluster is lost. Implies --wait."),
     ] = 0,
     until: Until = None,
     tag: Tag = None,
@@ -46,7 +47,7 @@ def submit(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run a recipe on a Ray cluster, as a job that outlives this command. Submitting it again resumes.
+    """Run a recipe as a job on a Ray cluster. The job outlives this command, and submitting it again resumes it.
 
     Example: baton submit recipe.yaml --address http://head:8265 --store s3://bucket/baton --wait
     """
@@ -59,27 +60,30 @@ def submit(
         if tag is not None:
             check_tag(tag)
         opened, cluster = Store.at(store), JobClient(address)
-        planned = plan_recipe(recipe, overrides or [], until, opened, say, refresh)
+        planned = plan_recipe(recipe, overrides or [], until, opened, log, refresh)
         cluster.check()
         check_store(opened.root)
-        submission = Submission(recipe=portable(planned, opened, say), until=until, tag=tag)
+        submission = Submission(recipe=portable(planned, opened, log), until=until, tag=tag)
         if wait or retries:
-            ended = submit_and_wait(submission, cluster, opened, retries, say, _relay)
+            finished_job = submit_and_wait(submission, cluster, opened, retries, log, _relay_log)
         else:
             job = submit_job(submission, cluster, opened)
-            print_json({"job": job, "address": cluster.address}) if as_json else tell(job)
+            if as_json:
+                print_json({"job": job, "address": cluster.address})
+            else:
+                echo(job)
             return
-    _print_end(ended, planned.recipe.name, opened, as_json)
+    _exit_with_job_status(finished_job, planned.recipe.name, opened, as_json)
 
 
-def _print_end(job: "JobInfo", name: str, store: Store, as_json: bool) -> None:
-    """In words, the job's log has said it all."""
+def _exit_with_job_status(job: "JobInfo", name: str, store: Store, as_json: bool) -> None:
+    """Exit with a finished job's status. The status is printed only as JSON, since the job's log has the table."""
     if as_json:
         run = next((run for run in store.runs(name) if run.header().job == job.job), None)
         status = run.status().model_dump(mode="json") if run else {"error": job.message, "stages": {}}
         print_json(status | {"state": job.state, "job": job.job})
     if job.message:
-        say(job.message, "red")
+        log(job.message, "red")
     raise Exit(job.exit_status if job.exit_status in (0, 2, 3, 130, 143) else 1)
 
 
@@ -91,19 +95,19 @@ def list_jobs(address: Address = None, store: StoreOption = None, as_json: JsonO
     """
     from jobs.client import JobClient
 
-    found = [each for each in JobClient(address).jobs() if not store or each.store == str(Store.at(store).root)]
+    infos = [info for info in JobClient(address).jobs() if not store or info.store == str(Store.at(store).root)]
     if as_json:
-        print_json(list(map(asdict, found)))
+        print_json(list(map(asdict, infos)))
     else:
-        started = [f"{datetime.fromtimestamp(each.started or 0, UTC):%Y-%m-%d %H:%M}" for each in found]
-        rows = [(each.job, each.state, when, each.store or "") for each, when in zip(found, started, strict=True)]
+        started = [f"{datetime.fromtimestamp(info.started or 0, UTC):%Y-%m-%d %H:%M}" for info in infos]
+        rows = [(info.job, info.state, when, info.store or "") for info, when in zip(infos, started, strict=True)]
         out.print(table(("job", "state", "started (UTC)", "store"), rows))
 
 
 @jobs.command()
 def logs(
     job: JobArgument,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Stream the log until the job ends.")] = False,
     address: Address = None,
 ) -> None:
     """Print a job's progress and messages.
@@ -114,13 +118,16 @@ def logs(
     from jobs.submission import follow_job
 
     cluster = JobClient(address)
-    cluster.job(job)
-    follow_job(cluster, job, write) if follow else write(cluster.logs(job))
+    cluster.job(job)  # Raises if there is no such job.
+    if follow:
+        follow_job(cluster, job, write)
+    else:
+        write(cluster.logs(job))
 
 
 @jobs.command()
 def stop(job: JobArgument, address: Address = None, as_json: JsonOption = False) -> None:
-    """Have a job save a checkpoint and stop, and wait until it has.
+    """Stop a job, and wait while it saves a checkpoint and exits.
 
     Example: baton jobs stop mine-1f2e3d4c
     """
@@ -129,7 +136,10 @@ def stop(job: JobArgument, address: Address = None, as_json: JsonOption = False)
     (cluster := JobClient(address)).stop(job)
     while not (info := cluster.job(job)).over:
         time.sleep(1)
-    print_json(asdict(info)) if as_json else tell(f"{job}: {info.state}")
+    if as_json:
+        print_json(asdict(info))
+    else:
+        echo(f"{job}: {info.state}")
 
 
 def doctor(
@@ -137,12 +147,12 @@ def doctor(
     overrides: Overrides = None,
     address: Annotated[
         str | None,
-        Option(envvar="RAY_ADDRESS", help="A dashboard's URL, or a head's HOST:PORT. By default this machine."),
+        Option(envvar="RAY_ADDRESS", help="A dashboard URL, or a head node's HOST:PORT. Default: this machine."),
     ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check that every node has the same store, data and versions, and try a collective.
+    """Run the preflight checks. Every node must have the same store, data and versions, and pass a test collective.
 
     Example: baton doctor recipe.yaml --address http://head:8265 --store s3://bucket/baton
     """
@@ -151,27 +161,33 @@ def doctor(
 
     opened = Store.at(store)
     with errors_as_json(as_json):
-        planned = plan_recipe(recipe, overrides or [], None, opened, say) if recipe else None
-        findings = (
-            _as_job(planned, opened, address) if address and "://" in address else diagnose(planned, opened, address)
+        planned = plan_recipe(recipe, overrides or [], None, opened, log) if recipe else None
+        report = (
+            _diagnose_as_job(planned, opened, address)
+            if address and "://" in address
+            else diagnose(planned, opened, address)
         )
-    print_json({"state": "succeeded", **findings.model_dump()}) if as_json else print_findings(findings.model_dump())
+    if as_json:
+        print_json({"state": "succeeded", **report.model_dump()})
+    else:
+        print_doctor_report(report.model_dump())
 
 
-def _as_job(planned: "Plan | None", store: Store, address: str) -> "DoctorReport":
+def _diagnose_as_job(planned: "Plan | None", store: Store, address: str) -> "DoctorReport":
     from jobs.client import JobClient
     from jobs.submission import Submission, follow_job, portable, submit_job
     from jobs.supervisor import DoctorReport
 
     (cluster := JobClient(address)).check()
-    job = submit_job(Submission(recipe=planned and portable(planned, store, say)), cluster, store, "examine")
-    ended = follow_job(cluster, job, _relay)
-    if findings := DoctorReport.read(store.root / "submissions" / f"{job}.findings.json"):
-        return findings
-    raise (UsageError if ended.exit_status == 2 else BatonError)(ended.message or "The checks failed.")
+    job = submit_job(Submission(recipe=planned and portable(planned, store, log)), cluster, store, "examine")
+    finished_job = follow_job(cluster, job, _relay_log)
+    if report := DoctorReport.read(store.root / "submissions" / f"{job}.findings.json"):
+        return report
+    raise (UsageError if finished_job.exit_status == 2 else BatonError)(finished_job.message or "Preflight failed.")
 
 
 def carry_out(job: JobArgument, store: StoreOption = None) -> None:
+    """Run a submitted recipe. This is the entry point of the job that `baton submit` starts."""
     from jobs.recipes import plan_document
     from jobs.submission import Submission
 
@@ -181,6 +197,7 @@ def carry_out(job: JobArgument, store: StoreOption = None) -> None:
 
 
 def examine(job: JobArgument, store: StoreOption = None) -> None:
+    """Run the preflight checks and store the report. This is the entry point of the job that `baton doctor` starts."""
     from jobs.recipes import plan_document
     from jobs.submission import Submission
     from jobs.supervisor import diagnose

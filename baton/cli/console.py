@@ -1,4 +1,4 @@
-"""Standard output and standard error. Nothing printed is ever read as markup."""
+"""Printing to stdout and stderr. Printed text is never interpreted as Rich markup."""
 
 import json
 import re
@@ -10,38 +10,38 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _console(stderr: bool) -> Console:
     console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not (sys.stderr if stderr else sys.stdout).isatty():
-        console.width = 200  # Or else tables in a pipe are folded at 80 columns.
+        console.width = 200  # Otherwise Rich wraps piped tables at 80 columns.
     return console
 
 
 out, err = _console(stderr=False), _console(stderr=True)
 
 
-def harmless(text: str) -> str:
-    """Users' and models' text, without the characters that would command a terminal."""
-    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
+def sanitise(text: str) -> str:
+    """Replace control characters, so that text from users and models cannot inject terminal escape sequences."""
+    return _CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
-def say(message: str, style: str | None = None) -> None:
-    """Progress and errors."""
-    err.print(harmless(message), style=style, soft_wrap=True)
+def log(message: str, style: str | None = None) -> None:
+    """Print a progress or error message to stderr."""
+    err.print(sanitise(message), style=style, soft_wrap=True)
 
 
-def tell(message: str, style: str | None = None) -> None:
-    """Results."""
-    out.print(harmless(message), style=style, soft_wrap=True)
+def echo(message: str, style: str | None = None) -> None:
+    """Print a result to stdout."""
+    out.print(sanitise(message), style=style, soft_wrap=True)
 
 
-def write(text: str, aside: bool = False) -> None:
-    """A model's text, as it comes. A pipe gets it unchanged."""
-    stream = sys.stderr if aside else sys.stdout
-    print(harmless(text) if stream.isatty() else text, end="", file=stream, flush=True)
+def write(text: str, to_stderr: bool = False) -> None:
+    """Stream text without buffering or a newline. It is sanitised for a terminal, but unchanged in a pipe."""
+    stream = sys.stderr if to_stderr else sys.stdout
+    print(sanitise(text) if stream.isatty() else text, end="", file=stream, flush=True)
 
 
 def print_json(value: Any, indent: int | None = 1) -> None:
@@ -49,9 +49,9 @@ def print_json(value: Any, indent: int | None = 1) -> None:
 
 
 def table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:
-    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for header in headers:
-        drawn.add_column(header, overflow="fold")
+        result.add_column(header, overflow="fold")
     for row in rows:
-        drawn.add_row(*map(harmless, row))
-    return drawn
+        result.add_row(*map(sanitise, row))
+    return result

@@ -1,4 +1,4 @@
-"""Commands for getting data and a recipe ready."""
+"""Commands that inspect data, and help to write a recipe."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from baton.cli.console import print_json, say, tell
+from baton.cli.console import echo, log, print_json
 from baton.cli.options import JsonOption, StoreOption
 from pipeline.config.sources import MAX_BAD_ROWS, Source
 from pipeline.config.values import Problems
@@ -20,38 +20,47 @@ from pipeline.store import Store
 def data(
     file: Annotated[str, Argument(help="A file, folder, glob or URL, or hf://OWNER/NAME.")],
     layout: Annotated[
-        Literal["text", "chat", "ranked", "prompts"] | None, Option("--as", help="By default, the richest that fits.")
+        Literal["text", "chat", "ranked", "prompts"] | None,
+        Option("--as", help="The data's layout. Default: the most structured one that fits."),
     ] = None,
     dump: Annotated[bool, Option("--dump", help="Print one JSON line for each row kept.")] = False,
-    columns: Annotated[list[str] | None, Option(metavar="FIELD=COLUMN", help="As `columns:` in a recipe.")] = None,
-    config: Annotated[str | None, Option(help="Of a Hub dataset.")] = None,
-    split: Annotated[str | None, Option(help="Of a Hub dataset; or a sheet, or a JSON key.")] = None,
-    revision: Annotated[str | None, Option(help="Of a Hub dataset.")] = None,
-    container: Annotated[str | None, Option("--format", help="What the file is, if its name does not say.")] = None,
-    model: Annotated[str | None, Option(help="Count its tokens, and mark those that would be trained on.")] = None,
-    max_length: Annotated[int | None, Option(min=2, help="With --model. By default its context.")] = None,
-    max_bad_rows: Annotated[float, Option(min=0, max=1, help="Exit 2 if a larger share is malformed.")] = MAX_BAD_ROWS,
+    columns: Annotated[
+        list[str] | None, Option(metavar="FIELD=COLUMN", help="Map a field to a column, like `columns:` in a recipe.")
+    ] = None,
+    config: Annotated[str | None, Option(help="The config name of a Hub dataset.")] = None,
+    split: Annotated[str | None, Option(help="The split of a Hub dataset, a sheet name or a JSON key.")] = None,
+    revision: Annotated[str | None, Option(help="The revision of a Hub dataset.")] = None,
+    container: Annotated[
+        str | None, Option("--format", help="The file format, if the file's name does not show it.")
+    ] = None,
+    model: Annotated[
+        str | None, Option(help="Count tokens with this model's tokenizer, and show the loss mask.")
+    ] = None,
+    max_length: Annotated[
+        int | None, Option(min=2, help="The maximum tokens per row, with --model. Default: its context length.")
+    ] = None,
+    max_bad_rows: Annotated[
+        float, Option(min=0, max=1, help="Exit with status 2 if more than this fraction of rows is malformed.")
+    ] = MAX_BAD_ROWS,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what Baton reads in a file, and what it drops.
+    """Preview how a dataset's rows are parsed, and which are dropped.
 
     Example: baton data ratings.xlsx --as ranked --columns prompt=Question
     """
-    from baton.cli.preview import Inspection, Tokenizing, guess_layout, inspection_as_json, print_inspection
-
-    pass
+    from baton.cli.preview import Inspection, RowTokenizer, guess_layout, inspection_as_json, print_inspection
     from pipeline.data.sources import list_files
     from pipeline.store.inputs import find_input
 
     if max_length and not model:
         raise UsageError("`--max-length` counts tokens, so it needs `--model`.")
-    where = {"source": file, "config": config, "split": split, "revision": revision, "format": container}
-    files = list_files(source_of(where | {"columns": columns_of(columns or [])}))
+    source_fields = {"source": file, "config": config, "split": split, "revision": revision, "format": container}
+    files = list_files(_parse_source(source_fields | {"columns": _parse_columns(columns or [])}))
     inspection = Inspection(layout or guess_layout(files[0]))
-    tokenizing = Tokenizing(find_input(model, Store.at(store)), inspection.layout, max_length) if model else None
+    row_tokenizer = RowTokenizer(find_input(model, Store.at(store)), inspection.layout, max_length) if model else None
     dumped = []
-    for row in inspection.rows(files, tokenizing):
+    for row in inspection.rows(files, row_tokenizer):
         if dump and as_json:
             dumped.append(row_as_json(row))
         elif dump:
@@ -59,24 +68,25 @@ def data(
     if as_json:
         print_json(inspection_as_json(inspection) | ({"rows": dumped} if dump else {}))
     elif inspection.stats.kept:
-        print_inspection(inspection, say if dump else tell)
+        print_inspection(inspection, log if dump else echo)
     inspection.stats.check(max_bad_rows)
 
 
 def init(
     files: Annotated[list[str], Argument(help="Text, conversations, rankings and prompts, in any order.")],
     output: Annotated[Path, Option("--output", "-o", help="The recipe to write.")] = Path("recipe.yaml"),
-    name: Annotated[str | None, Option(help="By default the folder's.")] = None,
-    start: Annotated[str | None, Option("--from", help="The model to start from, if there is no text.")] = None,
+    name: Annotated[str | None, Option(help="The recipe's name. Default: the name of its folder.")] = None,
+    start: Annotated[
+        str | None, Option("--from", help="The model to start from, if there is no pretraining text.")
+    ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a commented recipe with the stages that some files can feed, sized for them and for this machine.
+    """Write a starter recipe for some data files. It is commented, and sized for the data and for this machine.
 
     Example: baton init books/ chats.jsonl ratings.csv
     """
-    pass
-    from baton.cli.starter import Machine, look_at, starting_recipe
+    from baton.cli.starter import Machine, starting_recipe, summarise_source
     from pipeline.store.inputs import Folder, find_input
 
     if output.exists():
@@ -84,22 +94,23 @@ def init(
     folder = output.absolute().parent
     if start and isinstance(model := find_input(start, Store.at(store)), Folder):
         start = model.name
-    found = [each for file in files for each in look_at(source_of({"source": file}))]
-    for each in found:
-        say(f"{each.source}: {each.layout}")
+    summaries = [summary for file in files for summary in summarise_source(_parse_source({"source": file}))]
+    for summary in summaries:
+        log(f"{summary.source}: {summary.layout}")
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", name or folder.name).strip(".-")[:100] or "model"
-    recipe = starting_recipe(name, found, folder, Machine.here(), start)
+    recipe = starting_recipe(name, summaries, folder, Machine.here(), start)
     folder.mkdir(parents=True, exist_ok=True)
     with output.open("x", encoding="utf-8") as file:
         file.write(recipe)
     if as_json:
-        print_json({"recipe": str(output.absolute()), "data": {each.source: each.layout for each in found}})
+        layouts = {summary.source: summary.layout for summary in summaries}
+        print_json({"recipe": str(output.absolute()), "data": layouts})
     else:
-        tell(f"Wrote {output}. Next: baton plan {output}")
+        echo(f"Wrote {output}. Next: baton plan {output}")
 
 
 def schema() -> None:
-    """Print a JSON Schema for recipes, for an editor to complete and check them by.
+    """Print a JSON Schema for recipes. An editor can use it for completion and validation.
 
     Example: baton schema > baton.schema.json
     """
@@ -109,7 +120,7 @@ def schema() -> None:
     print_json(recipe_schema(KINDS))
 
 
-def source_of(raw: dict[str, Any]) -> Source:
+def _parse_source(raw: dict[str, Any]) -> Source:
     problems = Problems("The data cannot be read")
     source = problems.validate(Source, raw, "data")
     problems.raise_any()
@@ -117,7 +128,8 @@ def source_of(raw: dict[str, Any]) -> Source:
     return source
 
 
-def columns_of(options: list[str]) -> dict[str, str]:
+def _parse_columns(options: list[str]) -> dict[str, str]:
+    """Parse `--columns` options, each either comma-separated FIELD=COLUMN pairs or a YAML mapping."""
     columns: dict[str, str] = {}
     for option in options:
         if option.lstrip().startswith("{"):

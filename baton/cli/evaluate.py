@@ -1,57 +1,67 @@
-"""Commands that measure models, and show what was measured."""
+"""Commands that evaluate a model, and write a run's HTML report."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from baton.cli.console import out, print_json, say, table, tell
+from baton.cli.console import echo, log, out, print_json, table
 from baton.cli.options import JsonOption, ModelArgument, PrecisionOption, StoreOption
-from baton.formatting import with_intervals
+from baton.formatting import format_with_intervals
 
 Files = list[str] | None
 
 
 def eval(
     model: ModelArgument,
-    text: Annotated[Files, Option(metavar="FILE", help="Documents: bits per byte and perplexity.")] = None,
-    last_word: Annotated[Files, Option(metavar="FILE", help="Passages whose last word is to be predicted.")] = None,
+    text: Annotated[Files, Option(metavar="FILE", help="Documents, for bits per byte and perplexity.")] = None,
+    last_word: Annotated[Files, Option(metavar="FILE", help="Passages for last-word prediction (LAMBADA).")] = None,
     choices: Annotated[Files, Option(metavar="FILE", help="Multiple choice: `query`, `choices`, `gold`.")] = None,
     answers: Annotated[Files, Option(metavar="FILE", help="Questions with known answers.")] = None,
     rankings: Annotated[Files, Option(metavar="FILE", help="Ranked responses, for a reward model.")] = None,
     prompts: Annotated[Files, Option(metavar="FILE", help="Prompts: reward, KL, win rate, length, diversity.")] = None,
-    memorisation: Annotated[bool, Option("--memorisation", help="How often the corpus is continued verbatim.")] = False,
-    overlap: Annotated[bool, Option("--overlap", help="How much of these files is in the corpus.")] = False,
+    memorisation: Annotated[
+        bool, Option("--memorisation", help="Measure how often the model continues the corpus verbatim.")
+    ] = False,
+    overlap: Annotated[
+        bool, Option("--overlap", help="Measure contamination: how much of these files is in the corpus.")
+    ] = False,
     benchmarks: Annotated[
-        Files, Option("--benchmark", metavar="TASK", help="Of lm-evaluation-harness: a name or a YAML file.")
+        Files, Option("--benchmark", metavar="TASK", help="An lm-evaluation-harness task: a name or a YAML file.")
     ] = None,
-    limit: Annotated[int | None, Option(help="Take only so many rows of each set.")] = None,
-    stride: Annotated[int | None, Option(help="Of the window over --text. By default its whole length.")] = None,
-    answer_cue: Annotated[str | None, Option(help="Follows each query. By default a line that says `Answer:`.")] = None,
-    temperature: Annotated[float | None, Option(help="By default 0 for --answers, and 1 for --prompts.")] = None,
-    max_new_tokens: Annotated[int | None, Option("--max-new-tokens", "--max-tokens", help="By default 256.")] = None,
+    limit: Annotated[int | None, Option(help="The maximum number of rows from each evaluation set.")] = None,
+    stride: Annotated[
+        int | None, Option(help="The stride of the sliding window over --text. Default: the window's length.")
+    ] = None,
+    answer_cue: Annotated[str | None, Option(help="Text appended to each query. Default: the line `Answer:`.")] = None,
+    temperature: Annotated[float | None, Option(help="Default: 0 for --answers, 1 for --prompts.")] = None,
+    max_new_tokens: Annotated[
+        int | None, Option("--max-new-tokens", "--max-tokens", help="The maximum completion length. Default: 256.")
+    ] = None,
     judge: Annotated[str | None, Option(help="A reward model, a classifier, or a function file.py:name.")] = None,
-    reference: Annotated[str | None, Option(metavar="MODEL", help="What KL is measured from.")] = None,
-    versus: Annotated[str | None, Option(metavar="MODEL", help="What the win rate is over.")] = None,
-    corpus: Annotated[Files, Option(metavar="FILE", help="By default what the model was pretrained on.")] = None,
-    shots: Annotated[int | None, Option(help="Worked examples before each of a benchmark's questions.")] = None,
+    reference: Annotated[str | None, Option(metavar="MODEL", help="The reference model for KL.")] = None,
+    versus: Annotated[str | None, Option(metavar="MODEL", help="The baseline model for the win rate.")] = None,
+    corpus: Annotated[
+        Files, Option(metavar="FILE", help="For --memorisation and --overlap. Default: the model's pretraining data.")
+    ] = None,
+    shots: Annotated[int | None, Option(help="The number of few-shot examples for --benchmark.")] = None,
     precision: PrecisionOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure a model. Rates come with 95% confidence intervals, and results are kept in the store.
+    """Evaluate a model. Rates come with 95% confidence intervals, and results are cached in the store.
 
     Example: baton eval openai-community/gpt2 --text wiki.txt --choices arc.jsonl
     """
-    wanted = {key: value for key, value in locals().items() if key not in ("model", "precision", "store", "as_json")}
+    options = {key: value for key, value in locals().items() if key not in ("model", "precision", "store", "as_json")}
     from jobs.evaluate import evaluate_model
     from pipeline.store import Store
 
-    metrics = evaluate_model(model, wanted, Store.at(store), precision, say)
+    metrics = evaluate_model(model, options, Store.at(store), precision, log)
     if as_json:
         print_json(metrics)
     else:
-        out.print(table(("metric", "value (95% interval)"), with_intervals(metrics, digits=4).items()))
+        out.print(table(("metric", "value (95% interval)"), format_with_intervals(metrics, digits=4).items()))
 
 
 def report(
@@ -60,20 +70,24 @@ def report(
         Argument(help="NAME for its latest run, NAME:TAG, NAME/RUN or an artifact. Several are compared."),
     ] = None,
     output: Annotated[Path, Option("--output", "-o", help="The file to write.")] = Path("report.html"),
-    prompt: Annotated[Files, Option(metavar="TEXT", help="For every model to answer. May be repeated.")] = None,
-    samples: Annotated[int, Option(min=0, help="Or so many of the recipe's prompts. Zero loads no model.")] = 6,
+    prompt: Annotated[
+        Files, Option(metavar="TEXT", help="A prompt for every model to answer. May be repeated.")
+    ] = None,
+    samples: Annotated[
+        int, Option(min=0, help="Without --prompt, how many of the recipe's prompts to use. 0 loads no model.")
+    ] = 6,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write one HTML page on a run, finished or not, or on several. It needs no network.
+    """Write a self-contained HTML report on one or more runs. They may still be in progress.
 
     Example: baton report demo -o demo.html
     """
     from baton.report.page import write_report
     from pipeline.store import Store
 
-    write_report(Store.at(store), runs or [], output, prompt or [], samples, say)
+    write_report(Store.at(store), runs or [], output, prompt or [], samples, log)
     if as_json:
         print_json({"path": str(output.absolute())})
     else:
-        tell(str(output.absolute()))
+        echo(str(output.absolute()))

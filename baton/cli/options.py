@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""Arguments and options that several commands share."""
 
 import math
 from typing import Annotated, Literal
@@ -6,27 +6,30 @@ from typing import Annotated, Literal
 from typer import Argument, BadParameter, Option
 
 StoreOption = Annotated[
-    str | None, Option("--store", metavar="URI", help="The store. By default BATON_STORE, or else ./baton-store.")
+    str | None, Option("--store", metavar="URI", help="The artifact store. Default: $BATON_STORE or ./baton-store.")
 ]
-JsonOption = Annotated[bool, Option("--json", help="Print one JSON value.")]
-ArtifactArgument = Annotated[str, Argument(help="NAME/STAGE, with :vN, :latest or :TAG, and @STEP for a checkpoint.")]
+JsonOption = Annotated[bool, Option("--json", help="Print the result as a single JSON value.")]
+ArtifactArgument = Annotated[
+    str, Argument(help="NAME/STAGE, optionally with :vN, :latest or :TAG, and @STEP for a checkpoint.")
+]
 ModelArgument = Annotated[str, Argument(help="An artifact, a checkpoint, a folder or a Hub model.")]
-PrecisionOption = Annotated[Literal["fp32", "bf16"] | None, Option(help="By default fp32 on CPU, and bf16 on a GPU.")]
-Port = Annotated[int, Option(min=0, max=65535, help="Zero takes any that is free.")]
-Host = Annotated[str, Option(help="Any address but loopback needs an API key.")]
+PrecisionOption = Annotated[Literal["fp32", "bf16"] | None, Option(help="Default: fp32 on CPU, bf16 on GPU.")]
+Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on. 0 picks a free port.")]
+Host = Annotated[str, Option(help="The address to listen on. Any address other than loopback needs an API key.")]
 Key = Annotated[
-    str | None, Option(envvar="BATON_API_KEY", help="Prefer the variable, as other users can read a command line.")
+    str | None,
+    Option(envvar="BATON_API_KEY", help="Prefer the environment variable: other users can read a command line."),
 ]
 
 
 def finite(value: float | None) -> float | None:
-    """A range lets `nan` through."""
+    """Reject NaN and infinity. Typer's range check lets NaN through."""
     if value is not None and not math.isfinite(value):
         raise BadParameter(f"{value} is not a finite number.")
     return value
 
 
 Raw = Annotated[bool, Option("--raw", help="Skip the chat template, as for a base model.")]
-Temperature = Annotated[float, Option(min=0, callback=finite, help="Zero takes the likeliest token.")]
-TopK = Annotated[int, Option(min=0, help="Sample among so many tokens. Zero is all.")]
-TopP = Annotated[float, Option(min=0, max=1, callback=finite, help="Sample among the tokens that make up this share.")]
+Temperature = Annotated[float, Option(min=0, callback=finite, help="The sampling temperature. 0 is greedy decoding.")]
+TopK = Annotated[int, Option(min=0, help="Top-k sampling. 0 disables it.")]
+TopP = Annotated[float, Option(min=0, max=1, callback=finite, help="Top-p (nucleus) sampling. 1 disables it.")]

@@ -1,4 +1,4 @@
-"""What Baton reads in a file, and what it drops."""
+"""The data preview behind `baton data`: which rows of a file are kept or dropped, their lengths and the loss mask."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
-from baton.formatting import figure
+from baton.formatting import format_number
 from pipeline.config.sources import Layout
 from pipeline.core.errors import UsageError
 from pipeline.core.files import DataFile
@@ -15,75 +15,77 @@ from pipeline.data.rows import Conversation, Document, Ranking, row_as_json
 from pipeline.data.stats import DataStats, Dropped, Malformed, Unrecognised
 from pipeline.store.inputs import Input
 
-# Runs of text, each with whether training would learn from it.
-Marked = list[tuple[str, bool]]
+# A row's text as spans, each with whether it is in the loss mask.
+Spans = list[tuple[str, bool]]
 
-_SAMPLES = 3
+_SAMPLE_ROWS = 3
 _GUESS_ROWS = 50
 
-_SHOWN_CHARACTERS, _MARKED_CHARACTERS = 200, 600
+_MAX_SAMPLE_CHARACTERS, _MAX_SPAN_CHARACTERS = 200, 600
 
 
 def guess_layout(file: DataFile) -> Layout:
-    """The richest that the file's first rows can be read as."""
-    complaints = []
+    """Return the most structured layout that can parse over half of the file's first rows."""
+    errors = []
     for layout in ("ranked", "chat", "text", "prompts"):
         outcomes = list(islice(read_outcomes(file, layout), _GUESS_ROWS))
-        bad = [outcome.result for outcome in outcomes if isinstance(outcome.result, Malformed)]
-        if len(bad) < len(outcomes) / 2:
+        malformed = [outcome.result for outcome in outcomes if isinstance(outcome.result, Malformed)]
+        if len(malformed) < len(outcomes) / 2:
             return layout
-        # Its columns are those of this layout, so a poorer one would hide what is wrong with their values.
-        if bad and not isinstance(bad[0], Unrecognised):
-            raise UsageError(str(bad[0]))
-        complaints += bad[:1]
-    raise UsageError(f"Baton cannot tell what this is. {complaints[1]}" if complaints else f"{file.name} has no rows.")
+        # The columns match this layout, so falling back to a simpler one would hide the error in their values.
+        if malformed and not isinstance(malformed[0], Unrecognised):
+            raise UsageError(str(malformed[0]))
+        errors += malformed[:1]
+    raise UsageError(f"Cannot detect the data's layout. {errors[1]}" if errors else f"{file.name} has no rows.")
 
 
-def characters(row: Any) -> int:
-    """Of the longest sequence that the row makes."""
+def character_length(row: Any) -> int:
+    """Return the length, in characters, of the row's longest sequence."""
     if isinstance(row, Document):
         return len(row.text)
     turns = row.messages if isinstance(row, Conversation) else row.prompt
-    return sum(len(turn["content"]) for turn in turns) + (
-        max(map(len, row.responses)) if isinstance(row, Ranking) else 0
-    )
+    longest_response = max(map(len, row.responses)) if isinstance(row, Ranking) else 0
+    return sum(len(turn["content"]) for turn in turns) + longest_response
 
 
 @dataclass
 class Inspection:
+    """The data stats, lengths and sample rows that are collected while `rows` is iterated."""
+
     layout: Layout
     stats: DataStats = field(default_factory=DataStats)
     lengths: dict[str, list[int]] = field(default_factory=lambda: {"characters": []})
     samples: list[Any] = field(default_factory=list)
-    marked: Marked = field(default_factory=list)  # The first row, as a model would see it.
+    spans: Spans = field(default_factory=list)  # The first row as the model sees it, with its loss mask.
 
-    def rows(self, files: list[DataFile], tokenizing: "Tokenizing | None" = None) -> Iterator[Any]:
-        """The rows that are kept, noting all on the way."""
+    def rows(self, files: list[DataFile], row_tokenizer: "RowTokenizer | None" = None) -> Iterator[Any]:
+        """Yield the rows that are kept, and record their stats."""
         for row in read_rows(files, self.layout, self.stats):
-            if tokenizing:
+            if row_tokenizer:
                 try:
-                    tokens, cut, mark = tokenizing.measure(row)
+                    tokens, truncated, decode_spans = row_tokenizer.measure(row)
                 except Dropped as reason:
                     self.stats.drop_kept(str(reason))
                     continue
-                self.stats.truncated += cut
+                self.stats.truncated += truncated
                 self.lengths.setdefault("tokens", []).append(tokens)
-                self.marked = self.marked or mark()
-            self.lengths["characters"].append(characters(row))
-            self.samples += [row] if len(self.samples) < _SAMPLES else []
+                self.spans = self.spans or decode_spans()
+            self.lengths["characters"].append(character_length(row))
+            if len(self.samples) < _SAMPLE_ROWS:
+                self.samples.append(row)
             yield row
 
     def statistics(self) -> dict[str, dict[str, int]]:
-        points = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
+        quantiles = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
         return {
-            unit: {name: ordered[round(point * (len(ordered) - 1))] for name, point in points.items()}
+            unit: {name: ordered[round(quantile * (len(ordered) - 1))] for name, quantile in quantiles.items()}
             for unit, lengths in self.lengths.items()
             if (ordered := sorted(lengths))
         }
 
 
-class Tokenizing:
-    """Rows through a model's tokenizer, by the very functions that the stages use."""
+class RowTokenizer:
+    """Tokenizes rows for a model, with the same functions that the training stages use."""
 
     def __init__(self, model: Input, layout: Layout, max_length: int | None) -> None:
         from pipeline.data.chat_template import CONTINUATION, TURNS
@@ -94,71 +96,73 @@ class Tokenizing:
         self._chat = spec.chat
         self._max_length = max_length or (spec.context if (folder / "config.json").exists() else 2**62)
 
-    def measure(self, row: Any) -> tuple[int, bool, Callable[[], Marked]]:
-        """The row's length, whether it is cut short, and a way to mark it."""
+    def measure(self, row: Any) -> tuple[int, bool, Callable[[], Spans]]:
+        """Return the row's token count, whether it was truncated, and a function that decodes it into spans."""
         from pipeline.data.sequences import encode_conversation, encode_prompt, encode_ranking
 
-        cut = False
+        truncated = False
         if isinstance(row, Document):
             ids = [*self._chat.text(row.text), self._chat.tokenizer.eos_token_id]
-            learnt: Any = range(len(ids))
+            trained_positions: Any = range(len(ids))
         elif isinstance(row, Conversation):
-            encoded, cut = encode_conversation(self._chat, self._max_length, row)
-            ids, learnt = encoded.ids.tolist(), encoded.loss_positions + 1
+            encoded, truncated = encode_conversation(self._chat, self._max_length, row)
+            ids, trained_positions = encoded.ids.tolist(), encoded.loss_positions + 1
         elif isinstance(row, Ranking):
-            group, cut = encode_ranking(self._chat, self._max_length, row)
-            longest = max(group.rows, key=lambda each: len(each.ids))
-            ids, learnt = longest.ids.tolist(), longest.loss_positions
+            group, truncated = encode_ranking(self._chat, self._max_length, row)
+            longest = max(group.rows, key=lambda sequence: len(sequence.ids))
+            ids, trained_positions = longest.ids.tolist(), longest.loss_positions
         else:
-            ids, learnt = list(encode_prompt(self._chat, row.prompt, self._max_length - 1)), ()
-        return len(ids), cut, partial(self._mark, ids, learnt)
+            ids, trained_positions = list(encode_prompt(self._chat, row.prompt, self._max_length - 1)), ()
+        return len(ids), truncated, partial(self._decode_spans, ids, trained_positions)
 
-    def _mark(self, ids: list[int], learnt: Any) -> Marked:
-        places = set(learnt)
-        runs = groupby(range(len(ids)), places.__contains__)
-        return [(self._chat.tokenizer.decode([ids[place] for place in run]), trained) for trained, run in runs]
+    def _decode_spans(self, ids: list[int], trained_positions: Any) -> Spans:
+        spans = groupby(range(len(ids)), set(trained_positions).__contains__)
+        return [(self._chat.tokenizer.decode([ids[position] for position in span]), trained) for trained, span in spans]
 
 
 def inspection_as_json(inspection: Inspection) -> dict[str, Any]:
-    shown = {"layout": inspection.layout, **inspection.stats.as_json(), "lengths": inspection.statistics()}
-    shown["samples"] = [row_as_json(row) for row in inspection.samples]
+    result = {"layout": inspection.layout, **inspection.stats.as_json(), "lengths": inspection.statistics()}
+    result["samples"] = [row_as_json(row) for row in inspection.samples]
     if inspection.samples and isinstance(first := inspection.samples[0], Ranking):
-        shown |= {side: response for side, (_, response) in _extremes(first).items()}
-    if inspection.marked:
-        shown["marked"] = [{"text": text, "trained": trained} for text, trained in inspection.marked]
-    return shown
+        result |= {side: response for side, (_, response) in _winner_and_loser(first).items()}
+    if inspection.spans:
+        result["marked"] = [{"text": text, "trained": trained} for text, trained in inspection.spans]
+    return result
 
 
 def print_inspection(inspection: Inspection, write: Callable[[str], None]) -> None:
     write(f"As {inspection.layout}: {inspection.stats}")
-    for unit, points in inspection.statistics().items():
-        write(f"Length in {unit}: " + ", ".join(f"{name} {value:,}" for name, value in points.items()))
+    for unit, quantiles in inspection.statistics().items():
+        write(f"Length in {unit}: " + ", ".join(f"{name} {value:,}" for name, value in quantiles.items()))
     for row in inspection.samples:
         write("")
-        for label, text in _parts(row):
-            write(f"{label:>12}  {_shortened(text, _SHOWN_CHARACTERS)}")
-    if inspection.marked:
-        what = "where the score is read" if inspection.layout == "ranked" else "what is trained on"
-        write(f"\nThe first row as the model sees it, with {what} in ⟦brackets⟧:")
-        runs = ((_shortened(text, _MARKED_CHARACTERS), trained) for text, trained in inspection.marked)
-        write("".join(f"⟦{text}⟧" if trained else text for text, trained in runs))
+        for label, text in _labelled_texts(row):
+            write(f"{label:>12}  {_shortened(text, _MAX_SAMPLE_CHARACTERS)}")
+    if inspection.spans:
+        highlighted = "where the score is read" if inspection.layout == "ranked" else "what is trained on"
+        write(f"\nThe first row as the model sees it, with {highlighted} in ⟦brackets⟧:")
+        spans = ((_shortened(text, _MAX_SPAN_CHARACTERS), trained) for text, trained in inspection.spans)
+        write("".join(f"⟦{text}⟧" if trained else text for text, trained in spans))
 
 
-def _extremes(ranking: Ranking) -> dict[str, tuple[float, str]]:
+def _winner_and_loser(ranking: Ranking) -> dict[str, tuple[float, str]]:
     pairs = list(zip(ranking.scores, ranking.responses, strict=True))
     return {"winner": max(pairs, key=lambda pair: pair[0]), "loser": min(pairs, key=lambda pair: pair[0])}
 
 
-def _parts(row: Any) -> list[tuple[str, str]]:
+def _labelled_texts(row: Any) -> list[tuple[str, str]]:
     if isinstance(row, Document):
         return [("text", row.text)]
     turns = [
         (turn["role"], turn["content"]) for turn in (row.messages if isinstance(row, Conversation) else row.prompt)
     ]
     if isinstance(row, Ranking):
-        turns += [(f"{side} {figure(score)}", response) for side, (score, response) in _extremes(row).items()]
+        turns += [
+            (f"{side} {format_number(score)}", response) for side, (score, response) in _winner_and_loser(row).items()
+        ]
     return turns[-8:]
 
 
-def _shortened(text: str, size: int) -> str:
-    return (text if len(text) <= size else f"{text[: size * 3 // 4]} … {text[-size // 4 :]}").replace("\n", "\\n")
+def _shortened(text: str, limit: int) -> str:
+    """Elide the middle of a long text, and escape its newlines."""
+    return (text if len(text) <= limit else f"{text[: limit * 3 // 4]} … {text[-limit // 4 :]}").replace("\n", "\\n")

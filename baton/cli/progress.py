@@ -1,4 +1,4 @@
-"""Following a run: a bar for each stage on a terminal, and plain lines in a pipe."""
+"""Live progress of a run: a progress bar per stage in a terminal, and plain lines in a pipe."""
 
 import time
 from collections.abc import Iterator
@@ -6,29 +6,31 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from baton.cli.console import err, say
-from baton.formatting import duration, figure, figures
+from baton.cli.console import err, log
+from baton.formatting import format_duration, format_metrics, format_number
 from jobs.supervisor import Watcher
 from pipeline.store.runs import RunStatus, StageStatus
 
 _LIVE_METRICS = ("loss", "accuracy", "score", "kl")
-_LINE_SECONDS = 10
+_LINE_INTERVAL_SECONDS = 10
 
 
-class _Follower:
+class _ProgressDisplay:
+    """Displays each status update of a run, as progress bars or, if `bars` is None, as lines."""
+
     def __init__(self, bars: Progress | None) -> None:
         self._bars = bars
         self._tasks: dict[str, TaskID] = {}
-        self._said: set[tuple[str, str]] = set()
-        self._first: dict[str, tuple[int, float]] = {}
-        self._last_line: dict[str, tuple[str, str, float]] = {}
+        self._printed_notices: set[tuple[str, str]] = set()
+        self._first_seen: dict[str, tuple[int, float]] = {}  # The first (step, seconds) seen, for the ETA.
+        self._last_line: dict[str, tuple[str, str, float]] = {}  # The (state, text, time) last printed.
 
     def __call__(self, status: RunStatus) -> None:
         for name, stage in status.stages.items():
             for notice in stage.notices:
-                if (name, notice) not in self._said:
-                    self._said.add((name, notice))
-                    say(f"{name}: {notice}")
+                if (name, notice) not in self._printed_notices:
+                    self._printed_notices.add((name, notice))
+                    log(f"{name}: {notice}")
             (self._draw if self._bars else self._print)(name, stage)
 
     def _draw(self, name: str, stage: StageStatus) -> None:
@@ -39,41 +41,45 @@ class _Follower:
         self._bars.update(self._tasks[name], completed=done, text=self._describe(name, stage))
 
     def _print(self, name: str, stage: StageStatus) -> None:
-        state, text, when = self._last_line.get(name, ("pending", "", 0.0))
-        now = self._describe(name, stage)
-        if stage.state != state or (now != text and now != "pending" and time.monotonic() - when > _LINE_SECONDS):
-            self._last_line[name] = (stage.state, now, time.monotonic())
-            say(f"{name}: {now}")
+        last_state, last_text, last_time = self._last_line.get(name, ("pending", "", 0.0))
+        line = self._describe(name, stage)
+        if stage.state != last_state or (
+            line != last_text and line != "pending" and time.monotonic() - last_time > _LINE_INTERVAL_SECONDS
+        ):
+            self._last_line[name] = (stage.state, line, time.monotonic())
+            log(f"{name}: {line}")
 
     def _describe(self, name: str, stage: StageStatus) -> str:
         if stage.state != "running":
-            took = f" in {duration(stage.seconds)}" if stage.state == "done" and stage.seconds else ""
-            return stage.state + took + (f", {stage.artifact}" if stage.artifact else "")
+            elapsed = f" in {format_duration(stage.seconds)}" if stage.state == "done" and stage.seconds else ""
+            return stage.state + elapsed + (f", {stage.artifact}" if stage.artifact else "")
         if not stage.step or not stage.steps:
             return "starting"
         parts = [f"{stage.step}/{stage.steps}"]
-        parts.append(figures({key: stage.metrics[key] for key in _LIVE_METRICS if key in stage.metrics}))
+        parts.append(format_metrics({key: stage.metrics[key] for key in _LIVE_METRICS if key in stage.metrics}))
         if rate := stage.metrics.get("tokens_per_second"):
-            parts.append(f"{figure(round(rate))} tokens/s")
+            parts.append(f"{format_number(round(rate))} tokens/s")
         seconds = stage.seconds or 0.0
-        step, since = self._first.setdefault(name, (stage.step, seconds))
-        if stage.step < step or seconds < since:  # The workers were replaced.
-            del self._first[name]
-        elif step < stage.step < stage.steps:
-            parts.append(f"{duration((seconds - since) / (stage.step - step) * (stage.steps - stage.step))} left")
+        first_step, first_seconds = self._first_seen.setdefault(name, (stage.step, seconds))
+        if stage.step < first_step or seconds < first_seconds:  # The workers were restarted.
+            del self._first_seen[name]
+        elif first_step < stage.step < stage.steps:
+            seconds_per_step = (seconds - first_seconds) / (stage.step - first_step)
+            parts.append(f"{format_duration(seconds_per_step * (stage.steps - stage.step))} left")
         return "  ".join(filter(None, parts))
 
 
 @contextmanager
-def following() -> Iterator[Watcher]:
+def progress_display() -> Iterator[Watcher]:
+    """Yield a watcher that displays a run's progress on stderr."""
     if not err.is_terminal:
-        yield _Follower(None)
+        yield _ProgressDisplay(None)
         return
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(16),
         TextColumn("{task.fields[text]}", markup=False),
     )
-    # Drawing takes from the workers' cores, so do it seldom.
+    # Redrawing competes with the workers for CPU, so the refresh rate is low.
     with Progress(*columns, console=err, refresh_per_second=2, redirect_stdout=False) as bars:
-        yield _Follower(bars)
+        yield _ProgressDisplay(bars)

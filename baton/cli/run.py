@@ -1,4 +1,4 @@
-"""Commands that run recipes, or say what they would do and are doing."""
+"""Commands that run, resume and plan recipes, and show a run's status."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from baton.cli.console import print_json, say, tell
+from baton.cli.console import echo, log, print_json
 from baton.cli.options import JsonOption, StoreOption
 from baton.cli.tables import print_status
 from pipeline.core.errors import BatonError
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 
 
 RecipeArgument = Annotated[str, Argument(help="A recipe file, or a built-in name such as `demo`.")]
-Overrides = Annotated[list[str] | None, Argument(help="KEY=VALUE, such as stages.pretrain.steps=100.")]
+Overrides = Annotated[list[str] | None, Argument(help="KEY=VALUE overrides, such as stages.pretrain.steps=100.")]
 Until = Annotated[str | None, Option(metavar="STAGE", help="Stop after this stage.")]
 Tag = Annotated[str | None, Option(help="Also name the artifacts NAME/STAGE:TAG.")]
-Refresh = Annotated[bool, Option("--refresh", help="Take the Hub's newest revisions, not the pinned ones.")]
-Address = Annotated[str | None, Option(metavar="RAY", help="HOST:PORT of a Ray head. By default Ray is embedded.")]
+Refresh = Annotated[bool, Option("--refresh", help="Use the latest Hub revisions instead of the pinned ones.")]
+Address = Annotated[str | None, Option(metavar="RAY", help="HOST:PORT of a Ray head node. Default: start Ray locally.")]
 
 
 def run(
@@ -36,7 +36,7 @@ def run(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run what is missing of a recipe. Running it again resumes.
+    """Run a recipe, skipping cached stages. Running it again resumes it.
 
     Example: baton run recipe.yaml stages.ppo.kl_target=4 --tag gentle
     """
@@ -46,7 +46,7 @@ def run(
         check_tag(tag)
     opened = Store.at(store)
     with errors_as_json(as_json):
-        planned = plan_recipe(recipe, overrides or [], until, opened, say, refresh)
+        planned = plan_recipe(recipe, overrides or [], until, opened, log, refresh)
     run_planned(planned, opened, until, tag, address, as_json)
 
 
@@ -58,7 +58,7 @@ def resume(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run a recipe again as it last ran, with no need for its file.
+    """Resume a recipe with the settings of its last run. The recipe file is not needed.
 
     Example: baton resume reviews resources.workers=4
     """
@@ -66,17 +66,18 @@ def resume(
 
     opened = Store.at(store)
     with errors_as_json(as_json):
-        last = opened.latest_run(name)
-        header = last.header()
-        until = until or (header.until if last.heartbeat().state != "succeeded" else None)
-        planned = plan_again(last, overrides or [], until, opened)
-    # A tag names one choice of settings, so other settings do not inherit it.
-    same = all(re.match(r"(stages\.[^=]+\.)?resources[.=]", override) for override in overrides or [])
-    run_planned(planned, opened, until, header.tag if same else None, address, as_json)
+        last_run = opened.latest_run(name)
+        header = last_run.header()
+        until = until or (header.until if last_run.heartbeat().state != "succeeded" else None)
+        planned = plan_again(last_run, overrides or [], until, opened)
+    # A tag names one set of settings, so it is kept only if the overrides change nothing but resources.
+    same_settings = all(re.match(r"(stages\.[^=]+\.)?resources[.=]", override) for override in overrides or [])
+    run_planned(planned, opened, until, header.tag if same_settings else None, address, as_json)
 
 
 @contextmanager
 def errors_as_json(as_json: bool) -> Iterator[None]:
+    """With `--json`, print a BatonError as a failed status before re-raising it."""
     try:
         yield
     except BatonError as error:
@@ -94,19 +95,20 @@ def run_planned(
     as_json: bool,
     job: str | None = None,
 ) -> None:
-    from baton.cli.progress import following
+    """Run a plan with live progress, print its final status, and exit with its exit status."""
+    from baton.cli.progress import progress_display
     from jobs.supervisor import run_plan
 
-    with following() as watch:
-        outcome = run_plan(planned, store, watch, until=until, tag=tag, address=address, submission=job)
+    with progress_display() as watcher:
+        outcome = run_plan(planned, store, watcher, until=until, tag=tag, address=address, submission=job)
     if as_json:
         print_json(outcome.status.model_dump(mode="json"))
     else:
         print_status(outcome.status, store)
     if outcome.status.error:
-        say(outcome.status.error, "red")
+        log(outcome.status.error, "red")
     if outcome.exit_status == 1:
-        say(f"The logs are in {outcome.status.logs}")
+        log(f"The logs are in {outcome.status.logs}")
     raise Exit(outcome.exit_status)
 
 
@@ -117,14 +119,14 @@ def plan(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Say what would run and why, with estimates of memory and time. Trains nothing.
+    """Show which stages would run and why. Estimates memory and time, and trains nothing.
 
     Example: baton plan recipe.yaml stages.sft.epochs=3
     """
     from baton.cli.tables import plan_as_json, print_plan
     from jobs.recipes import plan_recipe
 
-    planned = plan_recipe(recipe, overrides or [], until, Store.at(store), say, lenient=True)
+    planned = plan_recipe(recipe, overrides or [], until, Store.at(store), log, lenient=True)
     if as_json:
         print_json(plan_as_json(planned))
     else:
@@ -132,11 +134,11 @@ def plan(
 
 
 def status(
-    name: Annotated[str | None, Argument(help="The recipe's name. By default the last that ran.")] = None,
+    name: Annotated[str | None, Argument(help="The recipe's name. Default: the most recently run.")] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show the latest run of a recipe, while it runs too.
+    """Show a recipe's latest run, finished or in progress.
 
     Example: baton status demo
     """
@@ -146,8 +148,8 @@ def status(
         print_json(latest.model_dump(mode="json"))
         return
     print_status(latest, opened)
-    for stage, each in latest.stages.items():
-        if each.state == "running" and each.notices:
-            tell(f"{stage}: {each.notices[-1]}")
+    for stage_name, stage in latest.stages.items():
+        if stage.state == "running" and stage.notices:
+            echo(f"{stage_name}: {stage.notices[-1]}")
     if latest.error:
-        tell(latest.error)
+        echo(latest.error)

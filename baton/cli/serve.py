@@ -1,11 +1,11 @@
-"""The command that serves a model."""
+"""Commands that start a server: `baton serve` for a model, and `baton label` for the ranking page."""
 
 from contextlib import suppress
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from baton.cli.console import out, print_json, table, tell
+from baton.cli.console import echo, out, print_json, table
 from baton.cli.options import Host, JsonOption, Key, ModelArgument, Port, PrecisionOption, StoreOption
 from pipeline.core.errors import Damaged, UsageError
 from pipeline.store import Store
@@ -13,7 +13,7 @@ from pipeline.store.inputs import find_input
 from pipeline.store.manifest import Snapshot
 from pipeline.store.names import ArtifactRef
 
-_MAX_REQUEST_BYTES = 2**14
+_MAX_LABEL_REQUEST_BYTES = 2**14
 
 
 def serve(
@@ -21,15 +21,17 @@ def serve(
     port: Port = 8000,
     host: Host = "127.0.0.1",
     api_key: Key = None,
-    name: Annotated[str | None, Option(help="What clients call the model. By default MODEL.")] = None,
-    max_batch: Annotated[int, Option(min=1, help="Replies that are decoded at once.")] = 32,
-    max_queue: Annotated[int, Option(min=0, help="Replies that may wait. More get a 429.")] = 256,
-    max_request_bytes: Annotated[int, Option(min=1, help="A larger request gets a 413.")] = 2**20,
+    name: Annotated[str | None, Option(help="The served model name. Default: MODEL.")] = None,
+    max_batch: Annotated[int, Option(min=1, help="The maximum number of sequences decoded at once.")] = 32,
+    max_queue: Annotated[
+        int, Option(min=0, help="The maximum number of queued sequences. Further requests get a 429.")
+    ] = 256,
+    max_request_bytes: Annotated[int, Option(min=1, help="Requests larger than this get a 413.")] = 2**20,
     precision: PrecisionOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Serve a model through the OpenAI API, or a reward model's scores.
+    """Serve a model through an OpenAI-compatible API. For a reward model, serves its scores.
 
     Example: baton serve demo/ppo --port 8000
     """
@@ -45,18 +47,17 @@ def serve(
         names = [name] if name else [model, found.name]
         app = model_app(load_for_inference(spec_of(found), precision), names, max_batch, max_queue)
         if as_json:
-            print_json(
-                {"url": f"{server.url}/v1", "model": names[0]}, indent=None
-            )  # One line, as no end of file follows.
+            # A single line, because the server keeps stdout open and a reader cannot wait for EOF.
+            print_json({"url": f"{server.url}/v1", "model": names[0]}, indent=None)
         else:
-            tell(f"Serving {names[0]} at {server.url}/v1")
+            echo(f"Serving {names[0]} at {server.url}/v1")
         server.serve(app)
 
 
 def label(
-    samples: Annotated[str | None, Argument(help="A sample stage's artifact. By default the newest.")] = None,
-    rater: Annotated[str | None, Option(help="Who ranks. By default the page asks.")] = None,
-    status: Annotated[bool, Option("--status", help="Only show the progress and the agreement.")] = False,
+    samples: Annotated[str | None, Argument(help="A sample stage's artifact. Default: the newest.")] = None,
+    rater: Annotated[str | None, Option(help="The rater's name. Default: the page asks for it.")] = None,
+    status: Annotated[bool, Option("--status", help="Print the progress and inter-rater agreement, and exit.")] = False,
     port: Port = 8001,
     host: Host = "127.0.0.1",
     api_key: Key = None,
@@ -71,7 +72,7 @@ def label(
     from pipeline.data.preferences import read_items
     from pipeline.store.labels import LabelStore
 
-    name, snapshot = _find(samples, opened := Store.at(store))
+    name, snapshot = _find_samples(samples, opened := Store.at(store))
     digest = snapshot.manifest.digest
     queue = LabelQueue(read_items(snapshot), LabelStore(opened.root, digest), _instructions(name, snapshot, opened))
     if status:
@@ -79,17 +80,21 @@ def label(
     from baton.label.app import PAGES, label_app
     from baton.serve.server import Server
 
-    with Server.open(host, port, api_key, _MAX_REQUEST_BYTES, public=PAGES) as server:
-        print_json({"url": server.url}, indent=None) if as_json else tell(f"Rank {name} at {server.url}. Ctrl-C stops.")
+    with Server.open(host, port, api_key, _MAX_LABEL_REQUEST_BYTES, public=PAGES) as server:
+        if as_json:
+            print_json({"url": server.url}, indent=None)
+        else:
+            echo(f"Rank {name} at {server.url}. Ctrl-C stops.")
         return server.serve(label_app(queue, str(name), digest, rater))
 
 
-def _find(text: str | None, store: Store) -> tuple[ArtifactRef, Snapshot]:
+def _find_samples(text: str | None, store: Store) -> tuple[ArtifactRef, Snapshot]:
+    """Return the samples artifact that `text` names, or else the newest one of that recipe or of the store."""
     if text and (reference := ArtifactRef.parse(text)):
         found = [store.open(reference)]
     else:  # It may be a recipe's name.
-        found = [(name, each) for name, each in store.artifacts() if text in (None, name.name)]
-    if not (found := [(name, each) for name, each in found if each.manifest.product == "samples"]):
+        found = [(name, snapshot) for name, snapshot in store.artifacts() if text in (None, name.name)]
+    if not (found := [(name, snapshot) for name, snapshot in found if snapshot.manifest.product == "samples"]):
         raise UsageError(
             f"There are no sampled replies in {text or store.root}. Run a recipe that has a `sample` stage."
         )
@@ -97,22 +102,21 @@ def _find(text: str | None, store: Store) -> tuple[ArtifactRef, Snapshot]:
 
 
 def _instructions(name: ArtifactRef, snapshot: Snapshot, store: Store) -> str:
-    """As the last recipe that made or found these samples had them."""
+    """Return the raters' instructions from the latest run that produced or reused these samples."""
     from stages.sample.config import SampleConfig
 
-    written = {}
+    stage_block = {}
     with suppress(Damaged, StopIteration):
-        run = next(each for each in store.runs(name.name) if each.stage(name.stage).fingerprint == snapshot.fingerprint)
-        written = run.header().recipe["stages"][name.stage]
-    return written.get("instructions", SampleConfig.model_fields["instructions"].default)
+        run = next(run for run in store.runs(name.name) if run.stage(name.stage).fingerprint == snapshot.fingerprint)
+        stage_block = run.header().recipe["stages"][name.stage]
+    return stage_block.get("instructions", SampleConfig.model_fields["instructions"].default)
 
 
 def _print_tally(tally: dict[str, Any]) -> None:
-    def share(each: dict[str, Any]) -> str:
-        return f"{each['agreement']:.0%} of {each['pairs']:,} pairs" if each["pairs"] else ""
+    def agreement(counts: dict[str, Any]) -> str:
+        return f"{counts['agreement']:.0%} of {counts['pairs']:,} pairs" if counts["pairs"] else ""
 
-    tell(
-        f"{tally['ranked']:,} of {tally['items']:,} ranked." + f" Raters agree on {share(tally)}." * bool(share(tally))
-    )
-    if rows := [(each["rater"], str(each["ranked"]), str(each["skipped"]), share(each)) for each in tally["raters"]]:
+    overall = f" Raters agree on {agreement(tally)}." if tally["pairs"] else ""
+    echo(f"{tally['ranked']:,} of {tally['items']:,} ranked.{overall}")
+    if rows := [(row["rater"], str(row["ranked"]), str(row["skipped"]), agreement(row)) for row in tally["raters"]]:
         out.print(table(("rater", "ranked", "skipped", "agrees with others"), rows))

@@ -1,4 +1,4 @@
-"""A first recipe, with the stages that some files can feed, sized for them and for this machine."""
+"""The starter recipe of `baton init`: the stages that the given files can train, sized for the data and the machine."""
 
 import glob
 import json
@@ -19,17 +19,19 @@ from pipeline.models.architecture import Architecture
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_CHARACTERS_IN_A_TOKEN = 3.5
-_COMPRESSION = 3
-_ROWS_LOOKED_AT = 20_000
-# Pretraining is sized to take about so long, at about so many operations a second.
+_CHARACTERS_PER_TOKEN = 3.5
+_COMPRESSION_RATIO = 3  # Assumed for files that are not plain text.
+_MAX_ROWS_READ = 20_000
+# Pretraining's time budget, and the assumed FLOP/s of one CPU core or GPU.
 _CPU_SECONDS, _CORE_FLOPS = 20 * 60, 4e10
 _GPU_SECONDS, _GPU_FLOPS = 2 * 3600, 1e14
-_TOKENS_FOR_A_PARAMETER, _MAX_EPOCHS = 10, 4
+_TOKENS_PER_PARAMETER, _MAX_EPOCHS = 10, 4
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The CPU cores and GPUs that a recipe is sized for."""
+
     cores: int
     gpus: int
 
@@ -39,47 +41,52 @@ class Machine:
         return cls(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, gpus)
 
     @property
-    def budget(self) -> float:
+    def flops_budget(self) -> float:
+        """The compute budget for pretraining, in FLOPs."""
         return self.gpus * _GPU_FLOPS * _GPU_SECONDS or self.cores * _CORE_FLOPS * _CPU_SECONDS
 
 
 @dataclass(frozen=True)
 class Found:
+    """A data source's layout and approximate size."""
+
     source: str
     layout: Layout
-    rows: int  # Up to the number looked at.
-    tokens: float  # In all, roughly.
-    longest: float  # Tokens in all but the longest twentieth of the rows.
+    rows: int  # At most _MAX_ROWS_READ.
+    tokens: float  # An estimate of the total.
+    p95_tokens: float  # The 95th percentile of row length.
 
 
-def look_at(source: Source) -> list[Found]:
-    """One finding for the source or, if it is a folder with several kinds of data, one for each file."""
+def summarise_source(source: Source) -> list[Found]:
+    """Return one summary of the source or, if its files have different layouts, one per file."""
     files = list_files(source)
     layouts = [guess_layout(file) for file in files[:200]]
     if len(set(layouts)) > 1:
-        return [found for file in files for found in look_at(Source(source=file.location))]
+        return [summary for file in files for summary in summarise_source(Source(source=file.location))]
     inspection = Inspection(layouts[0])
-    rows = sum(1 for _ in islice(inspection.rows(files), _ROWS_LOOKED_AT))
+    rows = sum(1 for _ in islice(inspection.rows(files), _MAX_ROWS_READ))
     if not rows:
         raise UsageError(f"{source.source} has no row to use: {inspection.stats}")
     inspection.stats.check(MAX_BAD_ROWS)
-    size = sum(inspection.lengths["characters"])
-    if rows == _ROWS_LOOKED_AT:
-        plain = sum(
-            file.size * (1 if file.name.endswith((".txt", ".md", ".jsonl", ".json", ".csv")) else _COMPRESSION)
+    characters = sum(inspection.lengths["characters"])
+    if rows == _MAX_ROWS_READ:
+        uncompressed_bytes = sum(
+            file.size * (1 if file.name.endswith((".txt", ".md", ".jsonl", ".json", ".csv")) else _COMPRESSION_RATIO)
             for file in files
         )
-        size = max(size, plain)
-    longest = inspection.statistics()["characters"]["p95"]
-    return [Found(source.source, layouts[0], rows, size / _CHARACTERS_IN_A_TOKEN, longest / _CHARACTERS_IN_A_TOKEN)]
+        characters = max(characters, uncompressed_bytes)
+    p95 = inspection.statistics()["characters"]["p95"]
+    return [Found(source.source, layouts[0], rows, characters / _CHARACTERS_PER_TOKEN, p95 / _CHARACTERS_PER_TOKEN)]
 
 
-def starting_recipe(name: str, found: list[Found], folder: Path, machine: Machine, start: str | None) -> str:
+def starting_recipe(name: str, summaries: list[Found], folder: Path, machine: Machine, start: str | None) -> str:
+    """Return the recipe as YAML text, with local paths relative to `folder`."""
     text, chat, ranked, prompts = (
-        [f for f in found if f.layout == each] for each in ("text", "chat", "ranked", "prompts")
+        [summary for summary in summaries if summary.layout == layout]
+        for layout in ("text", "chat", "ranked", "prompts")
     )
     if not (text or chat or ranked):
-        raise UsageError("Prompts alone train nothing. Add ranked responses, from which PPO's reward model is made.")
+        raise UsageError("Prompts alone cannot train a model. Add ranked responses to train PPO's reward model.")
     if text and start:
         raise UsageError("Text is for pretraining a new model. Leave out either the text or `--from`.")
 
@@ -88,70 +95,84 @@ def starting_recipe(name: str, found: list[Found], folder: Path, machine: Machin
         return json.dumps(paths if len(paths) > 1 else paths[0], ensure_ascii=False)
 
     def rows(sources: list[Found]) -> int:
-        return sum(each.rows for each in sources)
+        return sum(summary.rows for summary in sources)
 
-    def batch(sources: list[Found], most: int) -> int:
-        return max(2, min(most, rows(sources) // 16))
+    def batch(sources: list[Found], maximum: int) -> int:
+        return max(2, min(maximum, rows(sources) // 16))
 
-    longest = max((each.longest for each in chat + ranked), default=0) + 16
-    context = min(2048 if machine.gpus else 512, max(1024 if machine.gpus else 128, 2 ** math.ceil(math.log2(longest))))
+    row_tokens = max((summary.p95_tokens for summary in chat + ranked), default=0) + 16
+    context = min(
+        2048 if machine.gpus else 512, max(1024 if machine.gpus else 128, 2 ** math.ceil(math.log2(row_tokens)))
+    )
     hardware = f"{machine.gpus} GPUs" if machine.gpus else f"{machine.cores} CPU cores"
     lines = [
         f"# Sized for {hardware}. `baton plan` shows what would run, and `baton run` runs it.",
         f"name: {json.dumps(name)}",
     ]
     lines += ["seed: 0", "", "stages:"]
-    origin = (
+    from_lines = (
         []
         if text
         else [f"    from: {json.dumps(start or DEFAULT_MODEL)}  # With no text to pretrain on, start from this."]
     )
-    limit = [] if text else [f"    max_length: {context}  # Longer rows are cut short, and counted."]
+    max_length_lines = [] if text else [f"    max_length: {context}  # Longer rows are truncated, and counted."]
     if text:
-        lines += _pretraining(data(text), sum(each.tokens for each in text), context, machine)
+        lines += _pretraining_lines(data(text), sum(summary.tokens for summary in text), context, machine)
     if chat:
-        lines += ["  sft:  # Learn to answer, from the assistant's turns.", f"    data: {data(chat)}", *origin, *limit]
-        lines += [f"    epochs: {3 if rows(chat) < 2000 else 1}", f"    batch_size: {batch(chat, 32)}"]
-        origin = []
-    if ranked:
-        lines += ["  reward:  # Learn which reply is better. Check a sample with `baton data FILE`."]
-        lines += [f"    data: {data(ranked)}", *origin, *limit, "    epochs: 1", f"    batch_size: {batch(ranked, 16)}"]
         lines += [
-            "  ppo:  # Make the replies score higher.",
+            "  sft:  # Fine-tune on the assistant's turns.",
+            f"    data: {data(chat)}",
+            *from_lines,
+            *max_length_lines,
+        ]
+        lines += [f"    epochs: {3 if rows(chat) < 2000 else 1}", f"    batch_size: {batch(chat, 32)}"]
+        from_lines = []
+    if ranked:
+        lines += ["  reward:  # Train a reward model. Preview the data with `baton data FILE`."]
+        lines += [
+            f"    data: {data(ranked)}",
+            *from_lines,
+            *max_length_lines,
+            "    epochs: 1",
+            f"    batch_size: {batch(ranked, 16)}",
+        ]
+        lines += [
+            "  ppo:  # Optimize the policy against the reward model.",
             f"    data: {data(prompts or ranked)}  # Only the prompts are read.",
         ]
         lines += [
-            *origin,
-            *limit,
+            *from_lines,
+            *max_length_lines,
             f"    steps: {200 if machine.gpus else 40}",
             f"    batch_size: {256 if machine.gpus else 32}",
         ]
         lines += [
             f"    max_new_tokens: {context // 4}",
-            "    kl_target: 5  # Nats a reply. Lower stays closer to the start.",
+            "    kl_target: 5  # In nats per completion. Lower stays closer to the reference model.",
         ]
     return "\n".join(lines) + "\n"
 
 
-def _pretraining(data: str, tokens: float, context: int, machine: Machine) -> list[str]:
+def _pretraining_lines(data: str, tokens: float, context: int, machine: Machine) -> list[str]:
+    """Return the YAML lines of the tokenize and pretrain stages, for the deepest model that the budget can train."""
     vocab_size = int(min(32768 if machine.gpus else 4096, max(512, 2 ** round(math.log2(tokens**0.5 * 4)))))
 
     def parameters(layers: int) -> int:
-        size = Dimensions.of(Architecture(layers=layers).hf_config(vocab_size))
-        assert size
-        return size.parameters
+        dimensions = Dimensions.of(Architecture(layers=layers).hf_config(vocab_size))
+        assert dimensions
+        return dimensions.parameters
 
-    def affordable(layers: int) -> float:
-        return min(_MAX_EPOCHS * tokens, machine.budget / (6 * parameters(layers)))
+    def affordable_tokens(layers: int) -> float:
+        return min(_MAX_EPOCHS * tokens, machine.flops_budget / (6 * parameters(layers)))  # FLOPs = 6 * N * D.
 
-    layers = max((n for n in range(2, 49) if affordable(n) >= _TOKENS_FOR_A_PARAMETER * parameters(n)), default=2)
+    layers = max((n for n in range(2, 49) if affordable_tokens(n) >= _TOKENS_PER_PARAMETER * parameters(n)), default=2)
     batch_size = max(2, (2**17 * machine.gpus or 2**12) // context)
-    steps = max(20, int(affordable(layers) / (batch_size * context)))
+    steps = max(20, int(affordable_tokens(layers) / (batch_size * context)))
     return [
         f"  tokenize:  # About {tokens:,.0f} tokens of text.",
         f"    data: {data}",
         f"    vocab_size: {vocab_size}",
-        f"  pretrain:  # {parameters(layers):,} parameters. Raising `steps` later goes on from this run.",
+        f"  pretrain:  # {parameters(layers):,} parameters. Raising `steps` later continues this run.",
         f"    model: {{layers: {layers}, context: {context}}}",
         f"    steps: {steps}",
         f"    batch_size: {batch_size}",

@@ -1,4 +1,4 @@
-"""Commands that read and tidy the store."""
+"""Commands that inspect, verify, garbage-collect and export the store's artifacts."""
 
 import sys
 from pathlib import Path
@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, confirm
 
-from baton.cli.console import out, print_json, say, table, tell
+from baton.cli.console import echo, log, out, print_json, table
 from baton.cli.options import ArtifactArgument, JsonOption, StoreOption
-from baton.cli.tables import headlines, print_lineage
-from baton.formatting import figure, figures, size
+from baton.cli.tables import print_lineage, summary_metrics
+from baton.formatting import format_bytes, format_metrics, format_number
 from pipeline.core.errors import Damaged, UsageError
 from pipeline.store import Store
 from pipeline.store.gc import find_garbage, remove_garbage
@@ -20,19 +20,19 @@ from pipeline.store.results import stored_metrics
 from pipeline.store.verify import discard_damaged, verify_store
 
 
-def _existing(uri: str | None) -> Store:
+def _existing_store(uri: str | None) -> Store:
     if not (store := Store.at(uri)).root.exists():
         raise UsageError(f"There is no store at {store.root}. Give `--store`, or set BATON_STORE.")
     return store
 
 
 def _open(text: str, store: Store) -> tuple[str, Snapshot]:
-    exact, snapshot = store.open(ArtifactRef.of(text))
-    return str(exact), snapshot
+    resolved, snapshot = store.open(ArtifactRef.of(text))
+    return str(resolved), snapshot
 
 
 def ls(
-    name: Annotated[str | None, Argument(help="Only this recipe's, or NAME/STAGE's.")] = None,
+    name: Annotated[str | None, Argument(help="List only the artifacts of NAME or NAME/STAGE.")] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -41,7 +41,7 @@ def ls(
     Example: baton ls demo
     """
     opened = Store.at(store)
-    found = [
+    entries = [
         {
             "artifact": str(reference),
             "kind": artifact.manifest.origin.kind,
@@ -57,119 +57,140 @@ def ls(
         for series in [opened.series(reference.name, reference.stage)]
     ]
     if as_json:
-        print_json(found)
-    elif found:
-        out.print(table(("artifact", "tags", "created (UTC)", "size", "checkpoints", "metrics"), map(_listed, found)))
+        print_json(entries)
+    elif entries:
+        out.print(
+            table(("artifact", "tags", "created (UTC)", "size", "checkpoints", "metrics"), map(_artifact_row, entries))
+        )
     else:
-        say(f"The store {opened.root} has no artifacts" + (f" of `{name}`." if name else "."))
+        log(f"The store {opened.root} has no artifacts" + (f" of `{name}`." if name else "."))
 
 
-def _listed(each: dict) -> tuple[str, ...]:
-    created, steps = each["created"][:16].replace("T", " "), " ".join(map(str, each["checkpoints"]))
-    metrics = {key: value for key, value in headlines(each["metrics"]).items() if not key.endswith("_per_second")}
-    return each["artifact"], " ".join(each["tags"]), created, size(each["size"]), steps, figures(metrics, "\n")
+def _artifact_row(entry: dict) -> tuple[str, ...]:
+    created, steps = entry["created"][:16].replace("T", " "), " ".join(map(str, entry["checkpoints"]))
+    metrics = {
+        key: value for key, value in summary_metrics(entry["metrics"]).items() if not key.endswith("_per_second")
+    }
+    return (
+        entry["artifact"],
+        " ".join(entry["tags"]),
+        created,
+        format_bytes(entry["size"]),
+        steps,
+        format_metrics(metrics, "\n"),
+    )
 
 
 def show(artifact: ArtifactArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
-    """Draw an artifact's lineage, with settings, data digests, library versions and hardware.
+    """Show an artifact's lineage. It includes settings, data digests, library versions and hardware.
 
     Example: baton show demo/ppo:v1
     """
-    opened = _existing(store)
+    opened = _existing_store(store)
     (print_json if as_json else print_lineage)(lineage(*_open(artifact, opened), opened))
 
 
 def diff(a: ArtifactArgument, b: ArtifactArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
-    """Say which settings and inputs differ between two artifacts, and how their metrics compare.
+    """Compare two artifacts' settings, inputs and metrics.
 
     Example: baton diff demo/ppo:v1 demo/ppo:v2
     """
-    opened = _existing(store)
-    (name_a, one), (name_b, other) = _open(a, opened), _open(b, opened)
-    found = differences(one.manifest.origin, other.manifest.origin)
-    if not found and one.manifest.step != other.manifest.step:
-        found = [f"step: {one.manifest.step} -> {other.manifest.step}"]
-    first, second = (each.manifest.metrics | stored_metrics(opened.root, each.manifest.digest) for each in (one, other))
-    metrics = {key: [first[key], second[key]] for key in headlines(first) if key in second}
+    opened = _existing_store(store)
+    (name_a, snapshot_a), (name_b, snapshot_b) = _open(a, opened), _open(b, opened)
+    changes = differences(snapshot_a.manifest.origin, snapshot_b.manifest.origin)
+    if not changes and snapshot_a.manifest.step != snapshot_b.manifest.step:
+        changes = [f"step: {snapshot_a.manifest.step} -> {snapshot_b.manifest.step}"]
+    metrics_a, metrics_b = (
+        snapshot.manifest.metrics | stored_metrics(opened.root, snapshot.manifest.digest)
+        for snapshot in (snapshot_a, snapshot_b)
+    )
+    metrics = {key: [metrics_a[key], metrics_b[key]] for key in summary_metrics(metrics_a) if key in metrics_b}
     if as_json:
-        print_json({"a": name_a, "b": name_b, "differences": found, "metrics": metrics})
+        print_json({"a": name_a, "b": name_b, "differences": changes, "metrics": metrics})
         return
-    tell("\n".join(found) or "The same settings and inputs made both.")
+    echo("\n".join(changes) or "The same settings and inputs made both.")
     if metrics:
-        tell("")
-        out.print(table(("metric", name_a, name_b), ((key, *map(figure, pair)) for key, pair in metrics.items())))
+        echo("")
+        out.print(
+            table(("metric", name_a, name_b), ((key, *map(format_number, pair)) for key, pair in metrics.items()))
+        )
 
 
 def verify(
-    artifact: Annotated[str | None, Argument(help="Only this artifact or checkpoint.")] = None,
-    discard: Annotated[bool, Option("--discard", help="Take what is damaged out of use, to be made anew.")] = False,
+    artifact: Annotated[str | None, Argument(help="Verify only this artifact or checkpoint.")] = None,
+    discard: Annotated[
+        bool, Option("--discard", help="Discard damaged items, so that the next run rebuilds them.")
+    ] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check every checksum. Exits 1 if anything is damaged.
+    """Check every checksum. Exits with status 1 if anything is damaged.
 
     Example: baton verify
     """
-    opened = _existing(store)
+    opened = _existing_store(store)
     findings = list(verify_store(opened, opened.manifest_of(ArtifactRef.of(artifact)) if artifact else None))
     damaged = [finding for finding in findings if finding.faults]
-    for finding in damaged if discard else ():
-        discard_damaged(finding)
+    if discard:
+        for finding in damaged:
+            discard_damaged(finding)
     if as_json:
-        listed = [{"name": finding.name, "faults": finding.faults} for finding in damaged]
-        print_json({"checked": len(findings), "damaged": listed, "discarded": discard})
+        entries = [{"name": finding.name, "faults": finding.faults} for finding in damaged]
+        print_json({"checked": len(findings), "damaged": entries, "discarded": discard})
     else:
         for finding in damaged:
-            tell(f"{finding.name} is damaged{', and is discarded' if discard else ''}: {'; '.join(finding.faults)}")
-        tell(f"Checked {len(findings)}: {len(damaged) or 'none'} damaged.")
+            echo(f"{finding.name} is damaged{', and is discarded' if discard else ''}: {'; '.join(finding.faults)}")
+        echo(f"Checked {len(findings)}: {len(damaged) or 'none'} damaged.")
     if damaged and not discard:
-        raise Damaged("Restore what is damaged from a copy, or run `baton verify --discard` to have it made anew.")
+        raise Damaged("Restore the damaged files from a backup, or run `baton verify --discard` and rerun the recipe.")
 
 
 def gc(
     yes: Annotated[bool, Option("--yes", "-y", help="Remove without asking.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only list.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the files, but remove nothing.")] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the checkpoints and stray files that nothing needs, and then remove them if told to. Artifacts stay.
+    """Remove unneeded checkpoints and stray files. Lists them and asks first. Artifacts are never removed.
 
     Example: baton gc --yes
     """
-    opened = _existing(store)
-    listed = list(find_garbage(opened))
-    write = say if as_json else tell
-    for item in listed:
-        write(f"{size(item.size):>9}  {item.what}")
-    total = size(sum(item.size for item in listed))
-    asking = bool(listed) and sys.stdin.isatty()
-    agreed = not dry_run and (yes or (asking and confirm(f"Remove {total}?", err=True)))
-    removed = remove_garbage(opened, listed) if agreed else []
+    opened = _existing_store(store)
+    garbage = list(find_garbage(opened))
+    show_line = log if as_json else echo
+    for item in garbage:
+        show_line(f"{format_bytes(item.size):>9}  {item.what}")
+    total = format_bytes(sum(item.size for item in garbage))
+    can_ask = bool(garbage) and sys.stdin.isatty()
+    confirmed = not dry_run and (yes or (can_ask and confirm(f"Remove {total}?", err=True)))
+    removed = remove_garbage(opened, garbage) if confirmed else []
     if as_json:
-        print_json([{"what": item.what, "size": item.size, "removed": item in removed} for item in listed])
+        print_json([{"what": item.what, "size": item.size, "removed": item in removed} for item in garbage])
     if removed:
-        write(f"Removed {size(sum(item.size for item in removed))}.")
+        show_line(f"Removed {format_bytes(sum(item.size for item in removed))}.")
     else:
-        write(f"Nothing was removed. `baton gc --yes` would free {total}." if listed else "There is nothing to remove.")
+        show_line(
+            f"Nothing was removed. `baton gc --yes` would free {total}." if garbage else "There is nothing to remove."
+        )
 
 
 def export(
     artifact: ArtifactArgument,
     folder: Annotated[Path, Argument(help="A new or empty folder.")],
-    precision: Annotated[Literal["fp32", "bf16", "fp16"], Option(help="Of the weights.")] = "fp32",
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], Option(help="The dtype of the exported weights.")] = "fp32",
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a Hugging Face folder, with a model card made from the lineage.
+    """Export a model as a Hugging Face folder. Its model card is generated from its lineage.
 
     Example: baton export demo/ppo ./my-model --precision bf16
     """
     from pipeline.models.export import export_model
 
-    opened = _existing(store)
+    opened = _existing_store(store)
     name, snapshot = _open(artifact, opened)
     export_model(name, snapshot, opened, folder, precision)
     if as_json:
         print_json({"artifact": name, "path": str(folder.absolute())})
     else:
-        tell(str(folder.absolute()))
+        echo(str(folder.absolute()))

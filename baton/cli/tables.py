@@ -1,4 +1,4 @@
-"""What a recipe would run, as tables and as JSON."""
+"""Terminal output for plans, run statuses, `baton doctor` reports and lineage trees."""
 
 import json
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.tree import Tree
 
-from baton.cli.console import harmless, out, table, tell
-from baton.formatting import count, duration, figures, size
+from baton.cli.console import echo, out, sanitise, table
+from baton.formatting import format_bytes, format_count, format_duration, format_metrics
 from jobs.estimates import ZERO_STAGES, estimates
 from jobs.plan import Plan, Planned
 from pipeline.data.sources import files_of
@@ -17,18 +17,20 @@ from pipeline.store import Store
 from pipeline.store.manifest import Metrics
 from pipeline.store.runs import RunStatus
 
-_HEADLINES = ("documents", "prompts", "groups", "loss", "score", "kl", "best_step", "tokens_per_second")
-_DETAILS = ("word_perplexity", "margin", "rank_correlation", "calibration_error", "repetition")
-_FILES_SHOWN = 8
+_SUMMARY_METRICS = ("documents", "prompts", "groups", "loss", "score", "kl", "best_step", "tokens_per_second")
+_DETAIL_METRICS = ("word_perplexity", "margin", "rank_correlation", "calibration_error", "repetition")
+_MAX_FILES_SHOWN = 8
 
 
 def plan_as_json(plan: Plan) -> dict[str, Any]:
     costs = estimates(plan)
-    stages = {each.stage.name: _planned(each) | asdict(costs[each.stage.name]) for each in plan.stages}
+    stages = {
+        planned.stage.name: _stage_as_json(planned) | asdict(costs[planned.stage.name]) for planned in plan.stages
+    }
     return {"name": plan.recipe.name, "stages": stages, "warnings": plan.warnings}
 
 
-def _planned(planned: Planned) -> dict[str, Any]:
+def _stage_as_json(planned: Planned) -> dict[str, Any]:
     return {
         "action": planned.action,
         "reason": planned.reason,
@@ -42,36 +44,45 @@ def _planned(planned: Planned) -> dict[str, Any]:
 
 def print_plan(plan: Plan) -> None:
     stages = plan_as_json(plan)["stages"]
-    out.print(table(("stage", "action", "why", "data", "tokens", "parameters"), map(_what, stages.items())))
-    if costs := [_cost(name, stage) for name, stage in stages.items() if stage["memory_bytes"]]:
-        tell("\nEstimates. Memory is for each worker, and * marks the ZeRO stage that would run.\n")
-        zeros = (f"ZeRO {zero}" for zero in ZERO_STAGES)
-        out.print(table(("stage", "workers", "FLOPs", "time", *zeros, "checkpoint"), costs))
-    for warning in plan.warnings + [f"{name}: {each}" for name, stage in stages.items() for each in stage["warnings"]]:
-        tell(f"\nWarning: {warning}", "yellow")
+    out.print(table(("stage", "action", "why", "data", "tokens", "parameters"), map(_action_row, stages.items())))
+    if costs := [_cost_row(name, stage) for name, stage in stages.items() if stage["memory_bytes"]]:
+        echo("\nEstimates. Memory is per worker, and * marks the ZeRO stage that would run.\n")
+        zero_headers = (f"ZeRO {zero}" for zero in ZERO_STAGES)
+        out.print(table(("stage", "workers", "FLOPs", "time", *zero_headers, "checkpoint"), costs))
+    stage_warnings = [f"{name}: {warning}" for name, stage in stages.items() for warning in stage["warnings"]]
+    for warning in plan.warnings + stage_warnings:
+        echo(f"\nWarning: {warning}", "yellow")
 
 
-def _what(named: tuple[str, dict[str, Any]]) -> list[str]:
-    name, stage = named
-    why = stage["reason"] + (f" ({stage['artifact']})" if stage["artifact"] else "")
-    sizes = _known(size, stage["data_bytes"]), _known(count, stage["tokens"]), _known(count, stage["parameters"])
-    return [name, stage["action"], why, *sizes]
+def _action_row(named_stage: tuple[str, dict[str, Any]]) -> list[str]:
+    name, stage = named_stage
+    reason = stage["reason"] + (f" ({stage['artifact']})" if stage["artifact"] else "")
+    sizes = (
+        _format_if_known(format_bytes, stage["data_bytes"]),
+        _format_if_known(format_count, stage["tokens"]),
+        _format_if_known(format_count, stage["parameters"]),
+    )
+    return [name, stage["action"], reason, *sizes]
 
 
-def _cost(name: str, stage: dict[str, Any]) -> list[str]:
-    memory = (size(each) + "*" * (zero == stage["zero"]) for zero, each in stage["memory_bytes"].items())
-    work = _known("{:.1e}".format, stage["flops"]), _known(duration, stage["seconds"])
-    return [name, f"{stage['workers']} {stage['hardware']}", *work, *memory, size(stage["checkpoint_bytes"])]
+def _cost_row(name: str, stage: dict[str, Any]) -> list[str]:
+    memory = (
+        format_bytes(nbytes) + ("*" if zero == stage["zero"] else "") for zero, nbytes in stage["memory_bytes"].items()
+    )
+    compute = _format_if_known("{:.1e}".format, stage["flops"]), _format_if_known(format_duration, stage["seconds"])
+    return [name, f"{stage['workers']} {stage['hardware']}", *compute, *memory, format_bytes(stage["checkpoint_bytes"])]
 
 
-def _known(written: Callable[[float], str], value: float | None) -> str:
-    return written(value) if value else ""
+def _format_if_known(formatter: Callable[[float], str], value: float | None) -> str:
+    return formatter(value) if value else ""
 
 
-def headlines(metrics: Metrics) -> Metrics:
-    """Most evaluations, whose names have a dot, and a few figures of the stage's own."""
-    evaluated = {key: value for key, value in metrics.items() if "." in key and key.split(".")[1] not in _DETAILS}
-    return {key: metrics[key] for key in _HEADLINES if key in metrics} | evaluated
+def summary_metrics(metrics: Metrics) -> Metrics:
+    """Select the metrics for a summary: a few of the stage's own, and most evaluation metrics (named `task.metric`)."""
+    evaluated = {
+        key: value for key, value in metrics.items() if "." in key and key.split(".")[1] not in _DETAIL_METRICS
+    }
+    return {key: metrics[key] for key in _SUMMARY_METRICS if key in metrics} | evaluated
 
 
 def print_status(status: RunStatus, store: Store) -> None:
@@ -81,8 +92,8 @@ def print_status(status: RunStatus, store: Store) -> None:
             stage.state,
             stage.artifact or "",
             "" if stage.step is None else str(stage.step) if stage.finished else f"{stage.step}/{stage.steps or '?'}",
-            duration(stage.seconds) if stage.seconds else "",
-            figures(headlines(stage.metrics), "\n"),
+            format_duration(stage.seconds) if stage.seconds else "",
+            format_metrics(summary_metrics(stage.metrics), "\n"),
         )
         for name, stage in status.stages.items()
     ]
@@ -90,58 +101,59 @@ def print_status(status: RunStatus, store: Store) -> None:
     for name, stage in status.stages.items():
         artifact = store.work(stage.fingerprint).open() if stage.artifact and stage.fingerprint else None
         if artifact and (samples := artifact.manifest.details.get("samples")):
-            tell("")
-            rows_of_samples = [[each[key][:300] for key in ("prompt", "before", "after")] for each in samples]
-            out.print(table(("prompt", f"before {name}", f"after {name}"), rows_of_samples))
-    tell(f"\n{status.name}: {status.state}")
+            echo("")
+            sample_rows = [[sample[key][:300] for key in ("prompt", "before", "after")] for sample in samples]
+            out.print(table(("prompt", f"before {name}", f"after {name}"), sample_rows))
+    echo(f"\n{status.name}: {status.state}")
 
 
-def print_findings(findings: dict[str, Any]) -> None:
-    nodes, collective = findings["nodes"], findings["collective"]
+def print_doctor_report(report: dict[str, Any]) -> None:
+    nodes, collective = report["nodes"], report["collective"]
     out.print(table(("node", "CPUs", "GPUs"), ([str(value) for value in node.values()] for node in nodes)))
-    tell(f"\nEvery node reaches {findings['store']}, and has {_pairs(findings['versions'])}")
-    tell(f"A collective among {collective['workers']} workers worked, over {collective['backend']}.")
+    echo(f"\nEvery node reaches {report['store']}, and has {_format_pairs(report['versions'])}")
+    echo(f"A test collective across {collective['workers']} workers succeeded, over {collective['backend']}.")
 
 
-def print_lineage(top: dict[str, Any]) -> None:
-    out.print(_branch(Tree(top["name"]), top, set()))
+def print_lineage(root: dict[str, Any]) -> None:
+    out.print(_add_lineage(Tree(root["name"]), root, set()))
 
 
-def _branch(tree: Tree, stage: dict[str, Any], drawn: set[str]) -> Tree:
-    drawn.add(stage["digest"])
-    tree.add(harmless("\n".join(_facts(stage))))
-    for role, earlier in stage.get("inputs", {}).items():
-        label = harmless(f"{role}: {earlier['name']}")
-        if earlier["digest"] in drawn:
+def _add_lineage(tree: Tree, stage: dict[str, Any], seen: set[str]) -> Tree:
+    """Add a stage and, recursively, its inputs. Inputs whose digests are in `seen` are not expanded again."""
+    seen.add(stage["digest"])
+    tree.add(sanitise("\n".join(_lineage_facts(stage))))
+    for role, upstream in stage.get("inputs", {}).items():
+        label = sanitise(f"{role}: {upstream['name']}")
+        if upstream["digest"] in seen:
             tree.add(f"{label} (above)")
         else:
-            _branch(tree.add(label), earlier, drawn)
+            _add_lineage(tree.add(label), upstream, seen)
     return tree
 
 
-def _facts(stage: dict[str, Any]) -> list[str]:
+def _lineage_facts(stage: dict[str, Any]) -> list[str]:
     if "kind" not in stage:
         return [f"digest    {stage['digest']}"]
     environment = stage.get("environment", {})
     facts = {
         "made": f"{stage['created']} by {stage['kind']}, seed {stage['seed']}, step {stage['step']}",
-        "path": f"{stage['path']} ({size(stage['size'])})",
+        "path": f"{stage['path']} ({format_bytes(stage['size'])})",
         "digest": stage["digest"],
-        "settings": _pairs(stage["settings"]),
-        "data": "  ".join(f"{file['name']} {file['digest'][:12]}" for file in stage["data"][:_FILES_SHOWN])
-        + (f"  and {len(stage['data']) - _FILES_SHOWN} more" if len(stage["data"]) > _FILES_SHOWN else ""),
+        "settings": _format_pairs(stage["settings"]),
+        "data": "  ".join(f"{file['name']} {file['digest'][:12]}" for file in stage["data"][:_MAX_FILES_SHOWN])
+        + (f"  and {len(stage['data']) - _MAX_FILES_SHOWN} more" if len(stage["data"]) > _MAX_FILES_SHOWN else ""),
         "rows": str(DataStats.from_json(stage["account"])) if "account" in stage else "",
         "labels": stage.get("labels", ""),
-        "metrics": figures(stage["metrics"]),
-        "versions": _pairs(environment.get("versions", {})),
-        "hardware": f"{environment.get('hardware', '')}  {_pairs(stage.get('setup', {}))}",
+        "metrics": format_metrics(stage["metrics"]),
+        "versions": _format_pairs(environment.get("versions", {})),
+        "hardware": f"{environment.get('hardware', '')}  {_format_pairs(stage.get('setup', {}))}",
     }
     return [f"{name:10}{text}" for name, text in facts.items() if text.strip()]
 
 
-def _pairs(block: dict[str, Any]) -> str:
+def _format_pairs(values: dict[str, Any]) -> str:
     return "  ".join(
         f"{key} {value if isinstance(value, str) else json.dumps(value)}"
-        for key, value in block.items()
+        for key, value in values.items()
         if value is not None
     )

@@ -1,4 +1,4 @@
-"""Commands that look inside a model."""
+"""Commands that inspect a model's tokenization and next-token probabilities."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Annotated, TypedDict
 from rich.columns import Columns
 from typer import Argument, Option
 
-from baton.cli.console import harmless, out, print_json, table, tell
+from baton.cli.console import echo, out, print_json, sanitise, table
 from baton.cli.options import JsonOption, ModelArgument, PrecisionOption, Raw, StoreOption, Temperature, TopK, TopP
 from pipeline.core.errors import UsageError
 from pipeline.store import Store
@@ -19,12 +19,12 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 def tokens(
     model: ModelArgument,
-    text: Annotated[str, Argument(help="The text to split.")],
-    chat: Annotated[bool, Option("--chat", help="As a user's message, inside the chat template.")] = False,
+    text: Annotated[str, Argument(help="The text to tokenize.")],
+    chat: Annotated[bool, Option("--chat", help="Apply the chat template, with the text as a user message.")] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show a text's fragments and their ids.
+    """Tokenize a text, and show its tokens and their ids.
 
     Example: baton tokens demo/tokenize "The fox eats figs."
     """
@@ -37,15 +37,15 @@ def tokens(
     if chat and not spec.chat.tokenizer.chat_template:
         raise UsageError(f"`{model}` has no chat template. Leave out `--chat`.")
     ids = list(encode_text(spec, text, raw=False).ids) if chat else spec.chat.raw(check_unicode(text), framed=False)
-    fragments = list(map(TokenBytes(spec.chat.tokenizer.backend_tokenizer).text, ids))
+    token_texts = list(map(TokenBytes(spec.chat.tokenizer.backend_tokenizer).text, ids))
     if as_json:
-        print_json({"ids": ids, "tokens": fragments})
+        print_json({"ids": ids, "tokens": token_texts})
     else:
-        print_tokens(ids, fragments)
+        print_tokens(ids, token_texts)
 
 
 def next(
-    models: Annotated[list[str], Argument(help="An artifact, a checkpoint, a folder or a Hub model. Or several.")],
+    models: Annotated[list[str], Argument(help="One or more artifacts, checkpoints, folders or Hub models.")],
     text: Annotated[str, Argument(help="The user's message, or the text to continue.")],
     raw: Raw = False,
     temperature: Temperature = 1.0,
@@ -56,18 +56,18 @@ def next(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show the likeliest next tokens, before and after temperature, top-k and top-p.
+    """Show the most likely next tokens. Probabilities are given before and after temperature, top-k and top-p.
 
     Example: baton next demo/sft demo/ppo "Where does the fox live?" --top-p 0.9
     """
-    found = {name: find_language_model(name, Store.at(store)) for name in models}
+    sources = {name: find_language_model(name, Store.at(store)) for name in models}
     from pipeline.generation.detokenizer import TokenBytes
     from pipeline.generation.generator import TextGenerator, encode_text
     from pipeline.generation.sampling import SamplingParams
 
     sampling = SamplingParams(temperature, top_k, top_p) if temperature else SamplingParams(top_p=0)
     candidates = {}
-    for name, source in found.items():
+    for name, source in sources.items():
         generator = TextGenerator.load(source, precision)
         token_bytes = TokenBytes(generator.spec.chat.tokenizer.backend_tokenizer)
         logits = generator.next_logits(encode_text(generator.spec, text, raw))
@@ -79,39 +79,40 @@ def next(
     if as_json:
         print_json(candidates)
     else:
-        print_candidates(candidates, shaped=sampling != SamplingParams())
+        print_candidates(candidates, show_after=sampling != SamplingParams())
 
 
 class Candidate(TypedDict):
+    """A possible next token, with its probability before and after the sampling parameters are applied."""
+
     id: int
     token: str
     before: float
     after: float
 
 
-def _quoted(fragment: str) -> str:
-    """So that spaces and line breaks can be seen."""
-    return json.dumps(fragment, ensure_ascii=False).replace("\\\\x", "\\x")
+def _quoted(token_text: str) -> str:
+    """Quote a token, so that its whitespace is visible."""
+    return json.dumps(token_text, ensure_ascii=False).replace("\\\\x", "\\x")
 
 
-def _bar(share: float) -> str:
-    cells, rest = divmod(round(share * _BAR_CELLS * 8), 8)
-    return f"{share:6.1%} {'█' * cells}{_EIGHTHS[rest]}" if share else "     -"
+def _bar(probability: float) -> str:
+    cells, rest = divmod(round(probability * _BAR_CELLS * 8), 8)
+    return f"{probability:6.1%} {'█' * cells}{_EIGHTHS[rest]}" if probability else "     -"
 
 
-def print_tokens(ids: Sequence[int], fragments: Sequence[str]) -> None:
-    out.print(table(("id", "token"), zip(map(str, ids), map(_quoted, fragments), strict=True)))
-    tell(f"\n{len(ids)} tokens")
+def print_tokens(ids: Sequence[int], token_texts: Sequence[str]) -> None:
+    out.print(table(("id", "token"), zip(map(str, ids), map(_quoted, token_texts), strict=True)))
+    echo(f"\n{len(ids)} tokens")
 
 
-def print_candidates(candidates: Mapping[str, Sequence[Candidate]], shaped: bool) -> None:
-    """`shaped` is whether any rule of sampling tells before from after."""
+def print_candidates(candidates: Mapping[str, Sequence[Candidate]], show_after: bool) -> None:
+    """Print a table per model. Unless `show_after` is set, it has a single column of probabilities."""
     tables = []
-    for name, listed in candidates.items():
-        rows = [(_quoted(each["token"]), _bar(each["before"]), _bar(each["after"])) for each in listed]
-        drawn = table(
-            ("token", "before", "after") if shaped else ("token", "probability"), (r[: 2 + shaped] for r in rows)
-        )
-        drawn.title, drawn.title_justify = harmless(name), "left"
-        tables.append(drawn)
+    for name, entries in candidates.items():
+        rows = [(_quoted(entry["token"]), _bar(entry["before"]), _bar(entry["after"])) for entry in entries]
+        headers = ("token", "before", "after") if show_after else ("token", "probability")
+        model_table = table(headers, (row[: len(headers)] for row in rows))
+        model_table.title, model_table.title_justify = sanitise(name), "left"
+        tables.append(model_table)
     out.print(Columns(tables, padding=(1, 4)))

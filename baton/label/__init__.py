@@ -1,1 +1,1 @@
-"""The page on which people rank sampled replies."""
+"""`baton label`: a web page on which human raters rank sampled replies."""

@@ -1,4 +1,4 @@
-"""The page's files, and the requests that it makes."""
+"""The ranking page's FastAPI application: its static files and its API."""
 
 import threading
 from importlib.resources import files
@@ -13,7 +13,7 @@ from baton.label.queue import LabelQueue
 from baton.serve.server import APIError
 from pipeline.core.errors import BatonError, UsageError
 
-# They hold no data, so they need no key.
+# The static files hold no data, so they need no API key.
 PAGES = {
     "/": ("page.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
@@ -27,21 +27,25 @@ _HEADERS = {
 }
 
 
-class Visit(BaseModel):
+class RaterRequest(BaseModel):
+    """The fields that identify a request's rater and samples."""
+
     model_config = ConfigDict(extra="forbid")
 
     rater: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=80, pattern=r"^\P{Cc}*$")]
-    samples: str | None = None  # What the page was showing. The server may since have been started on others.
+    samples: str | None = None  # The digest of the page's samples. The server may have restarted with others.
 
 
-class Answer(Visit):
+class JudgeRequest(RaterRequest):
+    """A rater's ranks for one item, or None to skip it."""
+
     samples: str
     item: StrictInt
     ranks: list[StrictInt] | None
 
 
-def _from_this_page(request: Request) -> None:
-    """Another site's form cannot send JSON, and its script has to say where it comes from."""
+def _check_same_origin(request: Request) -> None:
+    """Guard against CSRF: another site's form cannot send JSON, and its script must send an Origin header."""
     origin = request.headers.get("origin")
     if origin is not None and urlsplit(origin).netloc != request.headers.get("host"):
         raise APIError(403, "Only this server's own page may post here.")
@@ -50,49 +54,50 @@ def _from_this_page(request: Request) -> None:
 
 
 def label_app(queue: LabelQueue, title: str, digest: str, rater: str | None) -> FastAPI:
-    app, turn = FastAPI(openapi_url=None), threading.Lock()
-    api = APIRouter(prefix="/api", dependencies=[Depends(_from_this_page)])
+    """Build the app. `digest` identifies the samples, and `rater` is the default rater's name."""
+    app, lock = FastAPI(openapi_url=None), threading.Lock()
+    api = APIRouter(prefix="/api", dependencies=[Depends(_check_same_origin)])
 
-    def view(visit: Visit, number: int | None = None) -> dict[str, Any]:
-        with turn:
-            return queue.view(visit.rater, number) | {"title": title, "samples": digest}
+    def view(body: RaterRequest, number: int | None = None) -> dict[str, Any]:
+        with lock:
+            return queue.view(body.rater, number) | {"title": title, "samples": digest}
 
-    def same_samples(visit: Visit) -> None:
-        if visit.samples not in (None, digest):
-            raise APIError(409, "The server now has other samples, so that was not saved. Reload the page.")
+    def check_samples(body: RaterRequest) -> None:
+        if body.samples not in (None, digest):
+            raise APIError(409, "The server's samples have changed, so nothing was saved. Reload the page.")
 
     @api.post("/rater")
     def default_rater() -> dict[str, str | None]:
         return {"rater": rater}
 
     @api.post("/next")
-    def show(visit: Visit) -> dict[str, Any]:
-        return view(visit)
+    def show(body: RaterRequest) -> dict[str, Any]:
+        return view(body)
 
     @api.post("/judge")
-    def judge(answer: Answer) -> dict[str, Any]:
-        same_samples(answer)
-        queue.judge(answer.rater, answer.item, answer.ranks)
-        return view(answer)
+    def judge(body: JudgeRequest) -> dict[str, Any]:
+        check_samples(body)
+        queue.judge(body.rater, body.item, body.ranks)
+        return view(body)
 
     @api.post("/undo")
-    def undo(visit: Visit) -> dict[str, Any]:
-        same_samples(visit)
-        return view(visit, queue.undo(visit.rater))
+    def undo(body: RaterRequest) -> dict[str, Any]:
+        check_samples(body)
+        return view(body, queue.undo(body.rater))
 
     def page(request: Request) -> Response:
-        name, kind = PAGES[request.url.path]
-        return Response(files(__package__).joinpath(name).read_bytes(), media_type=kind, headers=_HEADERS)
+        name, media_type = PAGES[request.url.path]
+        return Response(files(__package__).joinpath(name).read_bytes(), media_type=media_type, headers=_HEADERS)
 
     app.include_router(api)
     for path in PAGES:
         app.get(path)(page)
-    for kind in (APIError, RequestValidationError, BatonError, OSError):
-        app.add_exception_handler(kind, _refuse)
+    for error_type in (APIError, RequestValidationError, BatonError, OSError):
+        app.add_exception_handler(error_type, _error_response)
     return app
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _error_response(_: Request, error: Exception) -> Response:
     match error:
         case APIError():
             return error.response()

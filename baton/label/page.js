@@ -1,19 +1,19 @@
-// Text from the server only ever becomes text nodes.
+// To prevent XSS, text from the server is only ever inserted as text nodes.
 const $ = (id) => document.getElementById(id);
 
 let view = null;
 let ranks = [];
-let marked = 0;
+let marked = 0; // The index of the reply that the keyboard acts on.
 let busy = false;
 
 function element(tag, attributes, ...children) {
-  const made = document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...children);
-  return made;
+  const node = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
 }
 
-function complain(message) {
+function showError(message) {
   $("problem").textContent = message;
   $("problem").hidden = !message;
 }
@@ -24,29 +24,29 @@ async function post(path, body) {
   const response = await fetch(`api/${path}`, { method: "POST", headers, body: JSON.stringify(body) }).catch(() => {
     throw new Error("The server does not answer. Your ranks are still here: try again when it is back.");
   });
-  if (response.status === 401) askWho(true);
-  const answer = await response.json();
-  if (!response.ok) throw new Error(answer.error.message);
-  return answer;
+  if (response.status === 401) askForRater(true);
+  const result = await response.json();
+  if (!response.ok) throw new Error(result.error.message);
+  return result;
 }
 
-// The page moves on only once the server says that the answer is on disk.
+// The page advances only once the server confirms that the judgement is saved.
 async function send(path, body = {}) {
   if (busy) return;
   busy = true;
   try {
     view = await post(path, { rater: sessionStorage.rater, samples: view?.samples, ...body });
-    complain("");
+    showError("");
     show();
   } catch (error) {
-    complain(error.message);
-    if (!view) askWho(!$("key-field").hidden);
+    showError(error.message);
+    if (!view) askForRater(!$("key-field").hidden);
   } finally {
     busy = false;
   }
 }
 
-function askWho(withKey) {
+function askForRater(withKey) {
   $("entry").hidden = false;
   $("work").hidden = $("who").hidden = true;
   $("key-field").hidden = !withKey;
@@ -63,41 +63,46 @@ function show() {
   $("instructions").textContent = view.instructions;
   $("finished").hidden = Boolean(item);
   $("tie").disabled = $("skip").disabled = !item;
-  $("undo").disabled = !tally.raters.some((each) => each.rater === sessionStorage.rater);
+  $("undo").disabled = !tally.raters.some((counts) => counts.rater === sessionStorage.rater);
   const text = (content) => element("div", { class: "text", dir: "auto" }, content);
-  const turn = (each) => element("div", {}, element("div", { class: "role" }, each.role), text(each.content));
+  const turn = ({ role, content }) => element("div", {}, element("div", { class: "role" }, role), text(content));
   $("prompt").replaceChildren(...(item?.prompt ?? []).map(turn));
   ranks = (item?.replies ?? []).map(() => null);
-  $("replies").replaceChildren(...(item?.replies ?? []).map((each, at) => element("li", {}, text(each), choices(at))));
+  const card = (reply, index) => element("li", {}, text(reply), rankButtons(index));
+  $("replies").replaceChildren(...(item?.replies ?? []).map(card));
   showTally(tally);
   mark(0);
   document.activeElement.blur();
   scrollTo(0, 0);
 }
 
-function choices(reply) {
-  const buttons = ranks.map((_, place) => {
-    const button = element("button", { type: "button" }, `${place + 1}`);
-    button.onclick = () => rank(reply, place + 1);
+function rankButtons(reply) {
+  const buttons = ranks.map((_, position) => {
+    const button = element("button", { type: "button" }, `${position + 1}`);
+    button.onclick = () => rank(reply, position + 1);
     return button;
   });
   return element("div", { role: "group", "aria-label": `Rank of reply ${reply + 1}` }, ...buttons);
 }
 
 function showTally(tally) {
-  const share = (each) => (each.pairs ? `${Math.round(100 * each.agreement)}% of ${each.pairs} pairs` : "");
+  const formatAgreement = ({ pairs, agreement }) => (pairs ? `${Math.round(100 * agreement)}% of ${pairs} pairs` : "");
   Object.assign($("progress"), { max: tally.items, value: tally.ranked });
-  $("count").textContent = `${tally.ranked} of ${tally.items} ranked.` + (tally.pairs ? ` Raters agree on ${share(tally)}.` : "");
-  const cells = (each) => [each.rater, each.ranked, each.skipped, share(each)].map((cell) => element("td", {}, `${cell}`));
-  $("raters").tBodies[0].replaceChildren(...tally.raters.map((each) => element("tr", {}, ...cells(each))));
+  const overall = tally.pairs ? ` Raters agree on ${formatAgreement(tally)}.` : "";
+  $("count").textContent = `${tally.ranked} of ${tally.items} ranked.${overall}`;
+  const cells = (counts) =>
+    [counts.rater, counts.ranked, counts.skipped, formatAgreement(counts)].map((cell) => element("td", {}, `${cell}`));
+  $("raters").tBodies[0].replaceChildren(...tally.raters.map((counts) => element("tr", {}, ...cells(counts))));
   $("raters").hidden = !tally.raters.length;
 }
 
 function mark(reply) {
   marked = Math.max(0, Math.min(reply, ranks.length - 1));
-  [...$("replies").children].forEach((card, at) => {
-    card.classList.toggle("marked", at === marked);
-    card.querySelectorAll("button").forEach((button, place) => button.setAttribute("aria-pressed", ranks[at] === place + 1));
+  [...$("replies").children].forEach((card, index) => {
+    card.classList.toggle("marked", index === marked);
+    card.querySelectorAll("button").forEach((button, position) => {
+      button.setAttribute("aria-pressed", ranks[index] === position + 1);
+    });
   });
   $("save").disabled = !ranks.length || ranks.includes(null);
 }
@@ -112,12 +117,12 @@ function move(step) {
   $("replies").children[marked]?.scrollIntoView({ block: "nearest" });
 }
 
-const judge = (given) => send("judge", { item: view.item.number, ranks: given });
+const judge = (itemRanks) => send("judge", { item: view.item.number, ranks: itemRanks });
 $("save").onclick = () => judge(ranks);
 $("tie").onclick = () => judge(ranks.map(() => 1));
 $("skip").onclick = () => judge(null);
 $("undo").onclick = () => send("undo");
-$("who").onclick = () => askWho(false);
+$("who").onclick = () => askForRater(false);
 
 $("entry").onsubmit = (event) => {
   event.preventDefault();
@@ -129,7 +134,7 @@ $("entry").onsubmit = (event) => {
 document.onkeydown = (event) => {
   if ($("work").hidden || event.ctrlKey || event.metaKey || event.altKey || event.repeat) return;
   const key = event.key.toLowerCase();
-  // Enter belongs to a button that was reached by Tab.
+  // On a button that has keyboard focus, Enter presses that button instead of saving.
   if (key === "enter" && event.target.matches("nav :focus-visible, #who, [aria-pressed=false]")) return;
   const button = { enter: "save", t: "tie", s: "skip", u: "undo" }[key];
   if (button) $(button).click();
@@ -144,7 +149,7 @@ document.onkeydown = (event) => {
 try {
   const rater = sessionStorage.rater ?? (await post("rater", {})).rater;
   if (rater) sessionStorage.rater = rater;
-  rater ? send("next") : askWho(false);
+  rater ? send("next") : askForRater(false);
 } catch (error) {
-  if ($("entry").hidden) complain(error.message);
+  if ($("entry").hidden) showError(error.message);
 }

@@ -1,4 +1,4 @@
-"""The raters of one set of samples: what each is shown next, and what becomes of their answers."""
+"""The label queue for one set of samples: it assigns items to raters, records their ranks and measures agreement."""
 
 import time
 from collections import Counter, defaultdict
@@ -11,91 +11,98 @@ from pipeline.core.rng import permutation
 from pipeline.data.preferences import SampledPrompt
 from pipeline.store.labels import Judgement, LabelStore
 
-# Every rater gets one item in so many, so that agreement can be measured. The rest are shared out.
-_COMMON_EVERY = 5
+# Every fifth item goes to all raters, to measure inter-rater agreement. The rest are divided among them.
+_OVERLAP_EVERY = 5
 _RESERVED_SECONDS = 600
 
 
 class LabelQueue:
+    """Chooses each rater's next item, and saves their judgements to the label store."""
+
     def __init__(self, items: Sequence[SampledPrompt], labels: LabelStore, instructions: str) -> None:
         self._items = {number: item for number, item in enumerate(items) if len(item.distinct()) > 1}
         if not self._items:
             raise UsageError("No prompt has two different replies. Raise the sample stage's `temperature`.")
         self._labels, self._instructions = labels, instructions
-        self._showing: dict[str, tuple[int, float]] = {}  # To each rater, and since when.
+        self._reservations: dict[str, tuple[int, float]] = {}  # Each rater's current item, and when it was shown.
 
     def tally(self) -> dict[str, Any]:
         return tally(self._labels.current(), len(self._items))
 
     def view(self, rater: str, number: int | None = None) -> dict[str, Any]:
-        """All that the page shows. It never learns which model wrote what."""
-        standing = self._labels.current()
-        shown = {"instructions": self._instructions, "tally": tally(standing, len(self._items)), "item": None}
-        if (number := self._next(rater, standing) if number is None else number) is None:
-            return shown
-        self._showing[rater], item = (number, time.monotonic()), self._items[number]
-        replies = [item.samples[index] for index in self._order(rater, number)]
-        return shown | {"item": {"number": number, "prompt": item.prompt, "replies": replies}}
+        """Return the page's state, for item `number` or else the next. It never reveals which model wrote a reply."""
+        judgements = self._labels.current()
+        state = {"instructions": self._instructions, "tally": tally(judgements, len(self._items)), "item": None}
+        if (number := self._next_item(rater, judgements) if number is None else number) is None:
+            return state
+        self._reservations[rater], item = (number, time.monotonic()), self._items[number]
+        replies = [item.samples[index] for index in self._display_order(rater, number)]
+        return state | {"item": {"number": number, "prompt": item.prompt, "replies": replies}}
 
     def judge(self, rater: str, number: int, ranks: Sequence[int] | None) -> None:
-        """Ranks go by the order shown. With none, the item is skipped."""
+        """Record `ranks`, which are in the order that the replies were shown. None skips the item."""
         if number not in self._items:
             raise UsageError(f"There is no item {number} to rank.")
         if ranks is None:
             return self._labels.add(Judgement(item=number, rater=rater, verdict="skipped"))
-        order = self._order(rater, number)
+        order = self._display_order(rater, number)
         if len(ranks) != len(order) or not all(1 <= rank <= len(order) for rank in ranks):
             raise UsageError(f"Give each of the {len(order)} replies a rank from 1 to {len(order)}.")
-        given = dict(zip(order, ranks, strict=True))
-        in_place = [given.get(index) for index in range(len(self._items[number].samples))]
-        return self._labels.add(Judgement(item=number, rater=rater, verdict="ranked", ranks=in_place))
+        rank_by_sample = dict(zip(order, ranks, strict=True))
+        sample_ranks = [rank_by_sample.get(index) for index in range(len(self._items[number].samples))]
+        return self._labels.add(Judgement(item=number, rater=rater, verdict="ranked", ranks=sample_ranks))
 
     def undo(self, rater: str) -> int:
-        """Take back the rater's last answer, and return its item."""
-        if not (own := [each.item for each in self._labels.current() if each.rater == rater]):
+        """Undo the rater's last judgement, and return its item number."""
+        if not (judged_items := [judgement.item for judgement in self._labels.current() if judgement.rater == rater]):
             raise UsageError("There is nothing to undo.")
-        self._labels.add(Judgement(item=own[-1], rater=rater, verdict="undone"))
-        return own[-1]
+        self._labels.add(Judgement(item=judged_items[-1], rater=rater, verdict="undone"))
+        return judged_items[-1]
 
-    def _order(self, rater: str, number: int) -> list[int]:
-        """Random, but the same after a restart, when a page that was left open may answer."""
+    def _display_order(self, rater: str, number: int) -> list[int]:
+        """Shuffle an item's distinct replies, deterministically so that a page left open survives a server restart."""
         distinct = self._items[number].distinct()
         key = ("shown", self._labels.root.name, rater, number)
-        return [distinct[place] for place in permutation(key, len(distinct))]
+        return [distinct[position] for position in permutation(key, len(distinct))]
 
-    def _next(self, rater: str, standing: Sequence[Judgement]) -> int | None:
-        done, now = {each.item for each in standing if each.rater == rater}, time.monotonic()
-        taken = {each.item for each in standing if each.verdict == "ranked"}
+    def _next_item(self, rater: str, judgements: Sequence[Judgement]) -> int | None:
+        """Return the rater's next item, preferring those that are for all raters, or neither ranked nor reserved."""
+        done, now = {judgement.item for judgement in judgements if judgement.rater == rater}, time.monotonic()
+        taken = {judgement.item for judgement in judgements if judgement.verdict == "ranked"}
         taken |= {
             number
-            for other, (number, since) in self._showing.items()
+            for other, (number, since) in self._reservations.items()
             if other != rater and now - since < _RESERVED_SECONDS
         }
-        left = [number for number in self._items if number not in done]
-        return min(left, key=lambda number: number in taken and number % _COMMON_EVERY != 0, default=None)
+        remaining = [number for number in self._items if number not in done]
+        return min(remaining, key=lambda number: number in taken and number % _OVERLAP_EVERY != 0, default=None)
 
 
 def verdicts(judgement: Judgement) -> list[int]:
-    """For each pair of the replies shown: 1 if the first is better, -1 if it is worse, 0 for a tie."""
+    """Compare each pair of ranked replies: 1 if the first is better, -1 if it is worse, and 0 for a tie."""
     return [(one < other) - (one > other) for one, other in combinations(filter(None, judgement.ranks), 2)]
 
 
 def tally(judgements: Sequence[Judgement], items: int) -> dict[str, Any]:
-    """Agreement is the share of pairs of replies that two raters put in the same order, or both tie."""
+    """Summarise progress and inter-rater agreement, overall and per rater.
+
+    Agreement is the fraction of reply pairs that two raters order the same way, or both tie.
+    """
     by_item = defaultdict(list)
-    for each in judgements:
-        if each.verdict == "ranked":
-            by_item[each.item].append(each)
-    compared, agreed = Counter[str | None](), Counter[str | None]()
+    for judgement in judgements:
+        if judgement.verdict == "ranked":
+            by_item[judgement.item].append(judgement)
+    compared, agreed = Counter[str | None](), Counter[str | None]()  # By rater. The key None is the total.
     for one, other in (pair for group in by_item.values() for pair in combinations(group, 2)):
-        for ours, theirs in zip(verdicts(one), verdicts(other), strict=True):
+        for verdict, other_verdict in zip(verdicts(one), verdicts(other), strict=True):
             compared.update([None, one.rater, other.rater])
-            agreed.update([None, one.rater, other.rater] * (ours == theirs))
+            if verdict == other_verdict:
+                agreed.update([None, one.rater, other.rater])
 
     def agreement(rater: str | None) -> dict[str, Any]:
         return {"pairs": compared[rater], "agreement": agreed[rater] / compared[rater] if compared[rater] else None}
 
-    counts = Counter((each.rater, each.verdict) for each in judgements)
+    counts = Counter((judgement.rater, judgement.verdict) for judgement in judgements)
     raters = [
         {"rater": name, "ranked": counts[name, "ranked"], "skipped": counts[name, "skipped"], **agreement(name)}
         for name in sorted({name for name, _ in counts})

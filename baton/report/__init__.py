@@ -1,1 +1,1 @@
-"""`baton report`: a run, or several, on one page that needs no network."""
+"""`baton report`: a self-contained HTML page on one or more runs."""

@@ -1,61 +1,65 @@
-"""Series of points, laid out for a small SVG chart."""
+"""Lays out series of points as small SVG line charts and scatter plots."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from baton.formatting import count, figure
+from baton.formatting import format_count, format_number
 
 WIDTH, HEIGHT = 340, 190
 LEFT, RIGHT, TOP, BOTTOM = 46, WIDTH - 14, 10, HEIGHT - 36
-_MOST_POINTS = 300
-_FEW_POINTS = 25
+_MAX_POINTS = 300
+_MAX_DOTTED_POINTS = 25
 
 Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Trace:
+    """One run's series in a chart."""
+
     colour: int
     points: list[Point]  # In pixels.
-    joined: bool
+    joined: bool  # Whether a line connects the points.
 
     @property
     def dotted(self) -> bool:
-        return not self.joined or len(self.points) <= _FEW_POINTS
+        return not self.joined or len(self.points) <= _MAX_DOTTED_POINTS
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
-    across: str
+    x_label: str
     traces: list[Trace]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
 
-def chart(title: str, across: str, series: Sequence[Sequence[Point]], joined: bool = True) -> Chart | None:
-    """One series for each run, which gives it its colour. None where there is nothing to draw."""
-    series = [_thinned([point for point in each if all(map(math.isfinite, point))]) for each in series]
-    if not (everything := [point for each in series for point in each]):
+def chart(title: str, x_label: str, series: Sequence[Sequence[Point]], joined: bool = True) -> Chart | None:
+    """Lay out one series per run, coloured by its index. Return None if there are no finite points."""
+    series = [_downsample([point for point in points if all(map(math.isfinite, point))]) for points in series]
+    if not (all_points := [point for points in series for point in points]):
         return None
-    xs, ys = zip(*everything, strict=True)
-    x, y = _Axis.around(xs, LEFT, RIGHT), _Axis.around(ys, BOTTOM, TOP)
-    traces = [Trace(n, [(x.pixel(a), y.pixel(b)) for a, b in each], joined) for n, each in enumerate(series) if each]
-    return Chart(title, across, traces, x.ticks(), y.ticks())
+    xs, ys = zip(*all_points, strict=True)
+    x, y = _Axis.covering(xs, LEFT, RIGHT), _Axis.covering(ys, BOTTOM, TOP)
+    traces = [
+        Trace(n, [(x.pixel(a), y.pixel(b)) for a, b in points], joined) for n, points in enumerate(series) if points
+    ]
+    return Chart(title, x_label, traces, x.ticks(), y.ticks())
 
 
-def _thinned(points: list[Point]) -> list[Point]:
-    """The means of neighbours, so that a long run makes no larger a page than a short one."""
-    size = max(1, math.ceil(len(points) / _MOST_POINTS))
-    parts = (points[start : start + size] for start in range(0, len(points), size))
-    return [(fmean(x for x, _ in part), fmean(y for _, y in part)) for part in parts]
+def _downsample(points: list[Point]) -> list[Point]:
+    """Average consecutive points into at most `_MAX_POINTS` buckets, which bounds the page's size for long runs."""
+    bucket_size = max(1, math.ceil(len(points) / _MAX_POINTS))
+    buckets = (points[start : start + bucket_size] for start in range(0, len(points), bucket_size))
+    return [(fmean(x for x, _ in bucket), fmean(y for _, y in bucket)) for bucket in buckets]
 
 
 @dataclass(frozen=True)
 class _Axis:
-    """From `first` to `last` times a round `unit`."""
+    """An axis that maps the values from `first * unit` to `last * unit` onto the pixels from `start` to `end`."""
 
     first: int
     last: int
@@ -64,11 +68,12 @@ class _Axis:
     end: float
 
     @classmethod
-    def around(cls, values: Sequence[float], start: float, end: float) -> "_Axis":
+    def covering(cls, values: Sequence[float], start: float, end: float) -> "_Axis":
+        """Return an axis that covers `values`, with a tick spacing of 1, 2 or 5 times a power of ten."""
         low, high = min(values), max(values)
-        wanted = max(high - low, abs(high) / 50) / 5 or 1
-        power = 10.0 ** math.floor(math.log10(wanted))
-        unit = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= wanted * (1 - 1e-9))
+        min_unit = max(high - low, abs(high) / 50) / 5 or 1
+        power = 10.0 ** math.floor(math.log10(min_unit))
+        unit = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= min_unit * (1 - 1e-9))
         first = math.floor(low / unit)
         return cls(first, max(math.ceil(high / unit), first + 1), unit, start, end)
 
@@ -79,4 +84,7 @@ class _Axis:
 
     def ticks(self) -> list[tuple[float, str]]:
         values = (number * self.unit for number in range(self.first, self.last + 1))
-        return [(self.pixel(value), count(value) if 1e4 <= value < 1e15 else figure(value, 4)) for value in values]
+        return [
+            (self.pixel(value), format_count(value) if 1e4 <= value < 1e15 else format_number(value, 4))
+            for value in values
+        ]

@@ -1,4 +1,4 @@
-"""What the store knows of a run, finished or not."""
+"""Loads what the store holds on a run, finished or in progress."""
 
 import json
 from contextlib import suppress
@@ -16,11 +16,13 @@ from pipeline.store.work import checkpoint_slot
 
 @dataclass(frozen=True)
 class StageView:
+    """One stage of a run, as the report needs it."""
+
     name: str
     status: StageStatus
-    written: dict[str, Any]  # Its block of the recipe.
+    recipe_block: dict[str, Any]
     artifact: Snapshot | None
-    checkpoint: Snapshot | None  # The latest, where there is no artifact.
+    checkpoint: Snapshot | None  # The latest checkpoint, if there is no artifact.
     history: list[Metrics]
 
     @property
@@ -30,25 +32,30 @@ class StageView:
 
 @dataclass(frozen=True)
 class RunView:
+    """A run and its stages, as the report needs them."""
+
     label: str
     header: RunHeader
     status: RunStatus
     stages: list[StageView]
 
     def settings(self) -> dict[str, Any]:
-        """The recipe, with the defaults that were taken where the store has them."""
-        stages = {each.name: each.details.get("settings", {}) | each.written for each in self.stages}
+        """Return the recipe, with defaults filled in for the stages whose settings are stored."""
+        stages = {stage.name: stage.details.get("settings", {}) | stage.recipe_block for stage in self.stages}
         return {"seed": 0, **self.header.recipe, "stages": stages}
 
 
 def find_run(store: Store, text: str | None) -> Run:
-    """NAME, NAME:TAG, NAME/RUN, or an artifact, for the latest run that went no further than it."""
+    """Resolve NAME, NAME:TAG, NAME/RUN or an artifact to a run.
+
+    An artifact resolves to the latest run that ended with it or, failing that, the latest that includes it.
+    """
     name, _, tag = (text or "").partition(":")
     if not (reference := ArtifactRef.parse(text or "")):
         latest = store.latest_run(name or None)
         if not tag or tag == "latest":
             return latest
-        tagged = {each.header().tag or "": each for each in reversed(store.runs(name))}
+        tagged = {run.header().tag or "": run for run in reversed(store.runs(name))}
         if tag not in tagged:
             raise UsageError(f"No run of {name} has the tag `{tag}`. {suggest(tag, filter(None, tagged))}")
         return tagged[tag]
@@ -56,28 +63,30 @@ def find_run(store: Store, text: str | None) -> Run:
     if by_id := [run for run in runs if run.id == reference.stage]:
         return by_id[0]
     fingerprint = store.open(reference)[1].fingerprint
-    if not (having := [run for run in runs if run.stage(reference.stage).fingerprint == fingerprint]):
+    if not (matching := [run for run in runs if run.stage(reference.stage).fingerprint == fingerprint]):
         raise UsageError(f"The store has no record of a run that made {text}.")
-    return next((run for run in having if run.header().stages[-1] == reference.stage), having[0])
+    return next((run for run in matching if run.header().stages[-1] == reference.stage), matching[0])
 
 
 def view_of(store: Store, run: Run, label: str) -> RunView:
     header, status = run.header(), run.status()
-    stages = [_stage(store, run, name, each, header.recipe["stages"][name]) for name, each in status.stages.items()]
+    stages = [
+        _stage_view(store, run, name, stage, header.recipe["stages"][name]) for name, stage in status.stages.items()
+    ]
     return RunView(label, header, status, stages)
 
 
-def _stage(store: Store, run: Run, name: str, status: StageStatus, written: dict[str, Any]) -> StageView:
+def _stage_view(store: Store, run: Run, name: str, status: StageStatus, recipe_block: dict[str, Any]) -> StageView:
     artifact = checkpoint = None
     with suppress(Damaged):
         if status.fingerprint and not (artifact := (work := store.work(status.fingerprint)).open()):
             checkpoint = work.open(checkpoint_slot(max(work.checkpoint_steps(), default=0)))
-    steps = artifact.path(HISTORY) if artifact and HISTORY in artifact.manifest.files else run.metrics_log(name)
-    return StageView(name, status, written, artifact, checkpoint, _history(steps))
+    metrics_path = artifact.path(HISTORY) if artifact and HISTORY in artifact.manifest.files else run.metrics_log(name)
+    return StageView(name, status, recipe_block, artifact, checkpoint, _read_history(metrics_path))
 
 
-def _history(path: AnyPath) -> list[Metrics]:
-    """A journal's last line may be half written."""
+def _read_history(path: AnyPath) -> list[Metrics]:
+    """Read a metrics log up to its first invalid line, since the last line may be partly written."""
     history = []
     with suppress(OSError, ValueError):
         for line in path.read_bytes().splitlines():

@@ -1,4 +1,4 @@
-"""The same prompts, answered by each of a run's models. The store keeps the replies, so a model is loaded once."""
+"""Sample completions of the same prompts from each of a run's models. They are cached in the store."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -19,23 +19,27 @@ from pipeline.store.records import digest_of
 from pipeline.store.results import EvalResult, result_path, stored_result
 from stages import KINDS
 
-_ROWS_LOOKED_AT = 200
+_MAX_ROWS_READ = 200
 _MAX_TOKENS, _TEMPERATURE = 96, 0.7
 
 
-def recipes_prompts(run: RunView, count: int) -> list[list[Message]]:
-    """Held-out ones if there are any, and otherwise those of the last stage that has some. Files may have moved."""
-    for data in _places(run) if count else ():
+def recipe_prompts(run: RunView, count: int) -> list[list[Message]]:
+    """Return up to `count` of the recipe's prompts: held-out ones if any, or else those of the last stage with some.
+
+    Data that cannot be read is skipped, since files may have moved after the run.
+    """
+    for data in _prompt_sources(run) if count else ():
         with suppress(ValidationError, UsageError):
             rows = read_rows(files_of(Evaluate(prompts=data).prompts or []), "prompts", DataStats())
-            distinct = list({repr(row): row.prompt for row in islice(rows, _ROWS_LOOKED_AT)}.values())
+            distinct = list({repr(row): row.prompt for row in islice(rows, _MAX_ROWS_READ)}.values())
             if distinct:
                 return distinct[:count]
     return []
 
 
-def _places(run: RunView) -> Iterator[list]:
-    blocks = [stage.written for stage in reversed(run.stages)]
+def _prompt_sources(run: RunView) -> Iterator[list]:
+    """Yield the recipe's sources of prompts, in order of preference."""
+    blocks = [stage.recipe_block for stage in reversed(run.stages)]
     for evaluate in (block.get("evaluate", {}) for block in (*blocks, run.header.recipe)):
         yield from filter(None, (evaluate.get("prompts"), evaluate.get("answers")))
     for block in blocks:
@@ -43,30 +47,31 @@ def _places(run: RunView) -> Iterator[list]:
             yield block["data"]
 
 
-def speaks(stage: StageView) -> bool:
+def is_language_model(stage: StageView) -> bool:
     return stage.artifact is not None and stage.artifact.manifest.product in ("base", "chat")
 
 
 def replies_of(
-    stage: StageView, prompts: Sequence[list[Message]], store: Store, say: Callable[[str], None]
+    stage: StageView, prompts: Sequence[list[Message]], store: Store, log: Callable[[str], None]
 ) -> list[str]:
+    """Return the stage's completion of each prompt, loading its model only on a cache miss."""
     assert stage.artifact
     key = f"replies-{digest_of([prompts, _MAX_TOKENS, _TEMPERATURE])[:32]}"
-    place = result_path(store.root, stage.artifact.manifest.digest, key)
-    if not (result := stored_result(place)):
+    cache_path = result_path(store.root, stage.artifact.manifest.digest, key)
+    if not (result := stored_result(cache_path)):
         source = Stored(stage.status.artifact or stage.name, stage.artifact)
-        say(f"{source.name}: answering {len(prompts)} prompts")
+        log(f"{source.name}: answering {len(prompts)} prompts")
         try:
             result = EvalResult(metrics={}, replies=_answer(source, prompts))
         except BatonError as error:
             return [f"({error})"] * len(prompts)
         with suppress(OSError):  # The store may be read-only.
-            result.replace(place)
+            result.replace(cache_path)
     return result.replies
 
 
 def _answer(source: Stored, prompts: Sequence[list[Message]]) -> list[str]:
-    """A base model continues the last message. Every model has the same noise for the same prompt."""
+    """Generate a completion per prompt, with the same seed for every model. A base model continues the last message."""
     from pipeline.generation.generator import GenerationParams, TextGenerator, encode_chat, encode_text
     from pipeline.generation.sampling import SamplingParams
 
@@ -74,11 +79,11 @@ def _answer(source: Stored, prompts: Sequence[list[Message]]) -> list[str]:
     for seed, prompt in enumerate(prompts):
         try:
             if generator.spec.product == "base":
-                cue = encode_text(generator.spec, prompt[-1]["content"], raw=True)
+                encoded = encode_text(generator.spec, prompt[-1]["content"], raw=True)
             else:
-                cue = encode_chat(generator.spec, prompt)
+                encoded = encode_chat(generator.spec, prompt)
             replies += generator.generate(
-                generator.requests([cue], GenerationParams(SamplingParams(_TEMPERATURE), _MAX_TOKENS, seed))
+                generator.requests([encoded], GenerationParams(SamplingParams(_TEMPERATURE), _MAX_TOKENS, seed))
             )
         except UsageError as error:
             replies.append(f"({error})")

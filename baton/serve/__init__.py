@@ -1,1 +1,1 @@
-"""The server: the OpenAI API for a language model, and scores for a reward model."""
+"""`baton serve`: an OpenAI-compatible API for a language model, or a scoring API for a reward model."""

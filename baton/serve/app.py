@@ -1,4 +1,4 @@
-"""The application: the routes that suit the model, and every error in one shape."""
+"""The FastAPI application: completion or scoring routes to suit the model, with all errors in OpenAI's format."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from baton.serve.completions import generating_routes
+from baton.serve.completions import completion_routes
 from baton.serve.requests import ScoreRequest
 from baton.serve.server import APIError
 from pipeline.core.errors import UsageError
@@ -24,14 +24,14 @@ from pipeline.rewards.models import RewardModel
 
 
 def model_app(frozen: FrozenModel, names: Sequence[str], max_batch: int, max_queue: int) -> FastAPI:
-    """The model is listed under the first of its names, and answers to all."""
-    card = {"id": names[0], "object": "model", "created": int(time.time()), "owned_by": "baton"}
+    """Build the app. The model is listed as `names[0]`, and a request may use any of `names`."""
+    model_info = {"id": names[0], "object": "model", "created": int(time.time()), "owned_by": "baton"}
     generator = TextGenerator(frozen.spec, frozen.model)
     scheduler = None if frozen.spec.product == "reward" else Scheduler(generator, max_batch, max_queue)
 
-    def served(asked: str | None) -> str:
-        if asked not in (None, *names):
-            raise APIError(404, f"There is no model `{asked}` here, only `{names[0]}`.", "model_not_found", "model")
+    def resolve_model(requested: str | None) -> str:
+        if requested not in (None, *names):
+            raise APIError(404, f"There is no model `{requested}` here, only `{names[0]}`.", "model_not_found", "model")
         return names[0]
 
     @asynccontextmanager
@@ -40,22 +40,22 @@ def model_app(frozen: FrozenModel, names: Sequence[str], max_batch: int, max_que
         if scheduler:
             scheduler.close()
 
-    # The pages of documentation would load scripts from elsewhere.
+    # FastAPI's documentation pages are disabled, because they load scripts from a CDN.
     app = FastAPI(openapi_url=None, lifespan=lifespan)
-    for kind in (APIError, RequestValidationError, HTTPException, QueueFull, UsageError, Exception):
-        app.add_exception_handler(kind, _refuse)
+    for error_type in (APIError, RequestValidationError, HTTPException, QueueFull, UsageError, Exception):
+        app.add_exception_handler(error_type, _error_response)
     if scheduler:
-        app.include_router(generating_routes(generator, scheduler, served))
+        app.include_router(completion_routes(generator, scheduler, resolve_model))
     else:
-        app.include_router(scoring_routes(RewardModel(frozen), served, max_batch, max_queue))
+        app.include_router(scoring_routes(RewardModel(frozen), resolve_model, max_batch, max_queue))
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [model_info]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        return card | {"id": served(name)}
+        return model_info | {"id": resolve_model(name)}
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
@@ -64,11 +64,11 @@ def model_app(frozen: FrozenModel, names: Sequence[str], max_batch: int, max_que
     return app
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    return _as_refusal(request, error).response()
+async def _error_response(request: Request, error: Exception) -> Response:
+    return _as_api_error(request, error).response()
 
 
-def _as_refusal(request: Request, error: Exception) -> APIError:
+def _as_api_error(request: Request, error: Exception) -> APIError:
     match error:
         case APIError():
             return error
@@ -83,14 +83,15 @@ def _as_refusal(request: Request, error: Exception) -> APIError:
             return APIError(429, "The queue is full. Try again shortly.", "rate_limit_exceeded")
         case UsageError():
             return APIError(400, str(error), "context_length_exceeded" if isinstance(error, PromptTooLong) else None)
-    return APIError(500, "The server failed. Its log says why.")
+    return APIError(500, "Internal server error. See the server's log.")
 
 
 def scoring_routes(
-    reward_model: RewardModel, served: Callable[[str | None], str], max_batch: int, max_queue: int
+    reward_model: RewardModel, resolve_model: Callable[[str | None], str], max_batch: int, max_queue: int
 ) -> APIRouter:
+    """Build the reward model's route. Requests are scored one at a time, and up to `max_queue` may wait."""
     spec = reward_model.spec
-    router, turn, held = APIRouter(), asyncio.Lock(), 0
+    router, lock, in_flight = APIRouter(), asyncio.Lock(), 0
 
     def encode(messages: list[Message]) -> list[int]:
         check_unicode("".join(message["content"] for message in messages))
@@ -103,27 +104,29 @@ def scoring_routes(
         return ids
 
     def logits(conversations: list[list[Message]]) -> tuple[list[float], int]:
-        rows = [encode(each) for each in conversations]
+        rows = [encode(conversation) for conversation in conversations]
         return reward_model.logits(rows), sum(map(len, rows))
 
     @router.post("/v1/score")
     async def score(body: ScoreRequest, request: Request) -> dict[str, Any]:
-        nonlocal held
-        model, messages = served(body.model), [each.message() for each in body.messages]
+        nonlocal in_flight
+        model, messages = resolve_model(body.model), [message.message() for message in body.messages]
         if len(body.responses or ()) > max_batch:
-            raise APIError(400, f"The most `responses` at once is {max_batch}.", param="responses")
-        if held > max_queue:
+            raise APIError(400, f"A request may have at most {max_batch} `responses`.", param="responses")
+        if in_flight > max_queue:
             raise QueueFull
-        held += 1
+        in_flight += 1
         try:
-            async with turn:
+            async with lock:
                 if await request.is_disconnected():
-                    raise APIError(499, "The client hung up.")
-                whole = [with_reply(messages, each) for each in body.responses] if body.responses else [messages]
-                scores, tokens = await run_in_threadpool(logits, whole)
+                    raise APIError(499, "The client disconnected.")
+                conversations = (
+                    [with_reply(messages, response) for response in body.responses] if body.responses else [messages]
+                )
+                scores, tokens = await run_in_threadpool(logits, conversations)
         finally:
-            held -= 1
-        data = [{"object": "score", "index": index, "score": each} for index, each in enumerate(scores)]
+            in_flight -= 1
+        data = [{"object": "score", "index": index, "score": value} for index, value in enumerate(scores)]
         return {
             "object": "list",
             "model": model,

@@ -1,4 +1,4 @@
-"""The two completion routes. Requests wait on the event loop, while the scheduler's thread decodes for them all."""
+"""The completion and chat completion routes. Requests wait on the event loop while the scheduler's thread decodes."""
 
 import asyncio
 import json
@@ -17,14 +17,14 @@ from pipeline.generation.generator import EncodedPrompt, TextGenerator, TextRequ
 from pipeline.generation.scheduler import Delta, RequestGroup, Scheduler
 
 
-def generating_routes(generator: TextGenerator, scheduler: Scheduler, served: Callable[[str | None], str]) -> APIRouter:
+def completion_routes(
+    generator: TextGenerator, scheduler: Scheduler, resolve_model: Callable[[str | None], str]
+) -> APIRouter:
     router, spec = APIRouter(), generator.spec
-    fragments, vocab_size = (
-        TokenBytes(spec.chat.tokenizer.backend_tokenizer),
-        generator.model.hf_model.get_input_embeddings().num_embeddings,
-    )
+    token_bytes = TokenBytes(spec.chat.tokenizer.backend_tokenizer)
+    vocab_size = generator.model.hf_model.get_input_embeddings().num_embeddings
 
-    def cue(prompt: str | list[int]) -> EncodedPrompt:
+    def encode(prompt: str | list[int]) -> EncodedPrompt:
         if isinstance(prompt, str):
             return encode_text(spec, prompt, raw=True)
         if not prompt or min(prompt) < 0 or max(prompt) >= vocab_size:
@@ -33,66 +33,71 @@ def generating_routes(generator: TextGenerator, scheduler: Scheduler, served: Ca
 
     @router.post("/v1/completions")
     async def complete(body: CompletionRequest, request: Request) -> Response:
-        model, prompts = served(body.model), body.prompts()
+        model, prompts = resolve_model(body.model), body.prompts()
         scheduler.check_size(len(prompts) * body.n)
-        cues = await run_in_threadpool(lambda: [cue(prompt) for prompt in prompts])
-        texts = [each if isinstance(each, str) else spec.chat.decode(each) for each in prompts]
-        openings = [text * body.echo for text in texts for _ in range(body.n)]
-        answer = CompletionResponse(model, fragments, sum(len(each.ids) for each in cues), openings)
-        return await _respond(_pieces(scheduler, generator.requests(cues, body.params()), request), answer, body)
+        encoded = await run_in_threadpool(lambda: [encode(prompt) for prompt in prompts])
+        texts = [prompt if isinstance(prompt, str) else spec.chat.decode(prompt) for prompt in prompts]
+        prefixes = [text if body.echo else "" for text in texts for _ in range(body.n)]
+        builder = CompletionResponse(model, token_bytes, sum(len(prompt.ids) for prompt in encoded), prefixes)
+        return await _respond(_submit(scheduler, generator.requests(encoded, body.params()), request), builder, body)
 
     @router.post("/v1/chat/completions")
     async def chat(body: ChatCompletionRequest, request: Request) -> Response:
-        model = served(body.model)
-        given = await run_in_threadpool(encode_chat, spec, [turn.message() for turn in body.messages])
-        answer = ChatResponse(model, fragments, len(given.ids), [""] * body.n)
-        return await _respond(_pieces(scheduler, generator.requests([given], body.params()), request), answer, body)
+        model = resolve_model(body.model)
+        encoded = await run_in_threadpool(encode_chat, spec, [turn.message() for turn in body.messages])
+        builder = ChatResponse(model, token_bytes, len(encoded.ids), [""] * body.n)
+        return await _respond(_submit(scheduler, generator.requests([encoded], body.params()), request), builder, body)
 
     return router
 
 
-def _pieces(scheduler: Scheduler, lines: Sequence[TextRequest], request: Request) -> AsyncIterator[Delta]:
-    """Submits at once, so that a full queue is known before a stream's status has been sent."""
+def _submit(scheduler: Scheduler, text_requests: Sequence[TextRequest], request: Request) -> AsyncIterator[Delta]:
+    """Submit the requests to the scheduler, and return an iterator over their deltas.
+
+    Submission is eager, so that a full queue raises before a streaming response has sent its HTTP status.
+    """
     loop, queue = asyncio.get_running_loop(), asyncio.Queue[Delta | Exception]()
 
     def deliver(item: Delta | Exception) -> None:
         loop.call_soon_threadsafe(queue.put_nowait, item)
 
-    async def cancel_on_hanging_up() -> None:
-        while (await request.receive())["type"] != "http.disconnect":  # It also comes when the response has gone.
+    async def cancel_on_disconnect() -> None:
+        while (await request.receive())["type"] != "http.disconnect":  # Also arrives once the response is sent.
             pass
-        scheduler.cancel(order)
-        queue.put_nowait(APIError(499, "The client hung up."))
+        scheduler.cancel(group)
+        queue.put_nowait(APIError(499, "The client disconnected."))
 
-    async def pieces() -> AsyncIterator[Delta]:
-        active = len(lines)
+    async def deltas() -> AsyncIterator[Delta]:
+        active = len(text_requests)
         while active:
             if isinstance(item := await queue.get(), Exception):
                 raise item if isinstance(item, APIError) else APIError(500, f"Decoding failed: {item!r:.300}")
-            active -= item.finish_reason is not None
+            if item.finish_reason is not None:
+                active -= 1
             yield item
 
-    scheduler.submit(order := RequestGroup(lines, deliver))
-    request.state.watcher = loop.create_task(cancel_on_hanging_up())  # The loop itself holds a task only weakly.
-    return pieces()
+    scheduler.submit(group := RequestGroup(text_requests, deliver))
+    request.state.watcher = loop.create_task(cancel_on_disconnect())  # asyncio holds tasks only weakly.
+    return deltas()
 
 
-async def _respond(pieces: AsyncIterator[Delta], answer: ResponseBuilder, body: GenerationRequest) -> Response:
+async def _respond(deltas: AsyncIterator[Delta], builder: ResponseBuilder, body: GenerationRequest) -> Response:
+    """Return the completions as one JSON response or, with `stream`, as server-sent events."""
     if not body.stream:
-        return JSONResponse(answer.whole([piece async for piece in pieces]))
+        return JSONResponse(builder.full_response([delta async for delta in deltas]))
 
     def event(value: Any) -> str:
         return f"data: {json.dumps(value)}\n\n"
 
     async def events() -> AsyncIterator[str]:
-        yield "".join(map(event, answer.first_chunks()))
+        yield "".join(map(event, builder.first_chunks()))
         try:
-            async for piece in pieces:
-                yield "".join(map(event, answer.chunks(piece)))
+            async for delta in deltas:
+                yield "".join(map(event, builder.chunks(delta)))
             if body.stream_options.include_usage:
-                yield event(answer.usage_chunk())
-        except APIError as refusal:
-            yield event(refusal.body)
+                yield event(builder.usage_chunk())
+        except APIError as error:
+            yield event(error.body)
         yield "data: [DONE]\n\n"
 
     return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})

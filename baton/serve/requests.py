@@ -1,4 +1,4 @@
-"""The bodies of requests. A field that would change the answer, and that Baton lacks, is refused and not ignored."""
+"""Request bodies. An unsupported field that would change the output is rejected, not silently ignored."""
 
 import secrets
 from typing import Annotated, Any, Literal, Self
@@ -10,7 +10,7 @@ from pipeline.data.rows import Message
 from pipeline.generation.generator import GenerationParams
 from pipeline.generation.sampling import SamplingParams
 
-# With the values at which each asks for nothing.
+# Each unsupported field, with the values that are accepted because they have no effect.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
@@ -21,12 +21,14 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
 }
 
-Limit = Annotated[int, Field(ge=1)]
+MaxTokens = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
 
 class Body(BaseModel):
+    """The base of all request bodies. A field that is null takes its default."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -35,7 +37,7 @@ class Body(BaseModel):
         return {key: value for key, value in raw.items() if value is not None} if isinstance(raw, dict) else raw
 
 
-class Part(Body):
+class ContentPart(Body):
     type: Literal["text"]
     text: str
 
@@ -43,7 +45,7 @@ class Part(Body):
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[Part], BeforeValidator(lambda raw: [{"type": "text", "text": raw}] if isinstance(raw, str) else raw)
+        list[ContentPart], BeforeValidator(lambda raw: [{"type": "text", "text": raw}] if isinstance(raw, str) else raw)
     ]
 
     def message(self) -> Message:
@@ -51,7 +53,7 @@ class ChatMessage(Body):
         return Message(role=role, content="\n".join(part.text for part in self.content))
 
 
-Turns = Annotated[list[ChatMessage], Field(min_length=1)]
+Messages = Annotated[list[ChatMessage], Field(min_length=1)]
 
 
 class StreamOptions(Body):
@@ -59,6 +61,8 @@ class StreamOptions(Body):
 
 
 class GenerationRequest(Body):
+    """The fields that completion and chat completion requests share."""
+
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
@@ -79,7 +83,7 @@ class GenerationRequest(Body):
     stream_options: StreamOptions = StreamOptions()
 
     @model_validator(mode="after")
-    def _supported(self) -> Self:
+    def _reject_unsupported(self) -> Self:
         for key, value in (self.model_extra or {}).items():
             if key in _UNSUPPORTED and value not in _UNSUPPORTED[key]:
                 raise APIError(400, f"This server does not support `{key}`.", "unsupported_parameter", key)
@@ -93,25 +97,25 @@ class GenerationRequest(Body):
 
 class CompletionRequest(GenerationRequest):
     prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
-    max_tokens: Limit = 16
+    max_tokens: MaxTokens = 16
     logprobs: TopLogprobs | None = None
     echo: bool = False
 
     def prompts(self) -> list[Any]:
-        """Each a text, or token ids."""
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if several else [self.prompt]
+        """Return the prompts as a list, in which each is a string or a list of token ids."""
+        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if is_batch else [self.prompt]
 
     def params(self) -> GenerationParams:
         if self.echo and self.logprobs is not None:
-            raise APIError(400, "This server gives no `logprobs` with `echo`.", "unsupported_parameter", "echo")
+            raise APIError(400, "`logprobs` with `echo` is not supported.", "unsupported_parameter", "echo")
         return self._params(self.max_tokens, self.logprobs)
 
 
 class ChatCompletionRequest(GenerationRequest):
-    messages: Turns
-    max_tokens: Limit | None = None
-    max_completion_tokens: Limit | None = None
+    messages: Messages
+    max_tokens: MaxTokens | None = None
+    max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
@@ -122,8 +126,10 @@ class ChatCompletionRequest(GenerationRequest):
 
 
 class ScoreRequest(Body):
+    """A conversation to score or, with `responses`, a prompt and several responses to score."""
+
     model_config = ConfigDict(extra="forbid")
 
     model: str | None = None
-    messages: Turns
+    messages: Messages
     responses: Annotated[list[str], Field(min_length=1)] | None = None

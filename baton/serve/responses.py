@@ -1,4 +1,4 @@
-"""Pieces of replies, put in the shapes of OpenAI's two completion routes."""
+"""Builds OpenAI-format completion and chat completion responses from the scheduler's deltas."""
 
 import time
 import uuid
@@ -11,115 +11,120 @@ from pipeline.generation.scheduler import Delta
 
 Json = dict[str, Any]
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+_MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 class ResponseBuilder(ABC):
-    """The answer to one request, as one object or as a stream of chunks."""
+    """Builds the response to one request, either as a single object or as a stream of chunks."""
 
-    prefix: ClassVar[str]
-    objects: ClassVar[tuple[str, str]]  # What it is called whole, and what a chunk is.
+    id_prefix: ClassVar[str]
+    object_names: ClassVar[tuple[str, str]]  # The `object` field of a full response, and of a chunk.
 
-    def __init__(self, model: str, fragments: TokenBytes, prompt_tokens: int, openings: Sequence[str]) -> None:
-        """`openings` is the text that each choice begins with."""
-        self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._fragments, self._prompt_tokens, self._tokens = fragments, prompt_tokens, 0
-        self._openings = openings
+    def __init__(self, model: str, token_bytes: TokenBytes, prompt_tokens: int, prefixes: Sequence[str]) -> None:
+        """`prefixes` holds the text that each choice starts with: its prompt with `echo`, and otherwise nothing."""
+        self._common_fields = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._token_bytes, self._prompt_tokens, self._completion_tokens = token_bytes, prompt_tokens, 0
+        self._prefixes = prefixes
 
-    def whole(self, pieces: Sequence[Delta]) -> Json:
-        self._tokens, choices = len(pieces), []
-        for line, opening in enumerate(self._openings):
-            own = [piece for piece in pieces if piece.line == line]
+    def full_response(self, deltas: Sequence[Delta]) -> Json:
+        self._completion_tokens, choices = len(deltas), []
+        for index, prefix in enumerate(self._prefixes):
+            choice_deltas = [delta for delta in deltas if delta.line == index]
             token_logprobs = (
                 None
-                if own[0].token_logprobs is None
-                else [each for piece in own for each in piece.token_logprobs or ()]
+                if choice_deltas[0].token_logprobs is None
+                else [entry for delta in choice_deltas for entry in delta.token_logprobs or ()]
             )
-            text = opening + "".join(piece.text for piece in own)
-            choices.append(self._choice(Delta(line, text, token_logprobs, own[-1].finish_reason), streamed=False))
-        return {**self._head, "object": self.objects[0], "choices": choices, "usage": self._usage()}
+            text = prefix + "".join(delta.text for delta in choice_deltas)
+            choices.append(
+                self._choice(Delta(index, text, token_logprobs, choice_deltas[-1].finish_reason), streamed=False)
+            )
+        return {**self._common_fields, "object": self.object_names[0], "choices": choices, "usage": self._usage()}
 
     def first_chunks(self) -> Iterator[Json]:
-        return (self._chunk(Delta(line, text, None, None)) for line, text in enumerate(self._openings) if text)
+        return (self._chunk(Delta(index, text, None, None)) for index, text in enumerate(self._prefixes) if text)
 
-    def chunks(self, piece: Delta) -> Iterator[Json]:
-        self._tokens += 1
-        if piece.text or piece.token_logprobs or piece.finish_reason:
-            yield self._chunk(piece)
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        self._completion_tokens += 1
+        if delta.text or delta.token_logprobs or delta.finish_reason:
+            yield self._chunk(delta)
 
     def usage_chunk(self) -> Json:
-        return {**self._head, "object": self.objects[1], "choices": [], "usage": self._usage()}
+        return {**self._common_fields, "object": self.object_names[1], "choices": [], "usage": self._usage()}
 
-    def _chunk(self, piece: Delta) -> Json:
-        return {**self._head, "object": self.objects[1], "choices": [self._choice(piece, streamed=True)]}
+    def _chunk(self, delta: Delta) -> Json:
+        return {**self._common_fields, "object": self.object_names[1], "choices": [self._choice(delta, streamed=True)]}
 
     def _usage(self) -> Json:
-        counts = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._tokens}
+        counts = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._completion_tokens}
         return counts | {"total_tokens": sum(counts.values())}
 
-    def _choice(self, piece: Delta, streamed: bool) -> Json:
-        logprobs = None if piece.token_logprobs is None else self._logprobs(piece)
+    def _choice(self, delta: Delta, streamed: bool) -> Json:
+        logprobs = None if delta.token_logprobs is None else self._logprobs(delta)
         return {
-            "index": piece.line,
-            **self._text(piece, streamed),
+            "index": delta.line,
+            **self._text(delta, streamed),
             "logprobs": logprobs,
-            "finish_reason": piece.finish_reason,
+            "finish_reason": delta.finish_reason,
         }
 
     @abstractmethod
-    def _text(self, piece: Delta, streamed: bool) -> Json: ...
+    def _text(self, delta: Delta, streamed: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, piece: Delta) -> Json: ...
+    def _logprobs(self, delta: Delta) -> Json: ...
 
 
 class CompletionResponse(ResponseBuilder):
-    prefix, objects = "cmpl", ("text_completion", "text_completion")
+    id_prefix, object_names = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(self, model: str, fragments: TokenBytes, prompt_tokens: int, openings: Sequence[str]) -> None:
-        super().__init__(model, fragments, prompt_tokens, openings)
-        self._offsets = [0] * len(openings)
+    def __init__(self, model: str, token_bytes: TokenBytes, prompt_tokens: int, prefixes: Sequence[str]) -> None:
+        super().__init__(model, token_bytes, prompt_tokens, prefixes)
+        self._offsets = [0] * len(prefixes)
 
-    def _text(self, piece: Delta, streamed: bool) -> Json:
-        return {"text": piece.text}
+    def _text(self, delta: Delta, streamed: bool) -> Json:
+        return {"text": delta.text}
 
-    def _logprobs(self, piece: Delta) -> Json:
-        spelt, listed, offsets = self._fragments.text, piece.token_logprobs or [], []
-        for token_logprobs in listed:
-            offsets.append(self._offsets[piece.line])
-            # UTF-8 has one byte in each character that does not begin with the bits 10.
-            self._offsets[piece.line] += sum(byte >> 6 != 2 for byte in self._fragments.bytes(token_logprobs.token))
-        tops = [[*token_logprobs.top, (token_logprobs.token, token_logprobs.logprob)] for token_logprobs in listed]
+    def _logprobs(self, delta: Delta) -> Json:
+        token_text, entries, offsets = self._token_bytes.text, delta.token_logprobs or [], []
+        for entry in entries:
+            offsets.append(self._offsets[delta.line])
+            # Offsets count characters, so UTF-8 continuation bytes (0b10xxxxxx) are skipped.
+            self._offsets[delta.line] += sum(byte >> 6 != 2 for byte in self._token_bytes.bytes(entry.token))
+        tops = [[*entry.top, (entry.token, entry.logprob)] for entry in entries]
         return {
-            "tokens": [spelt(token_logprobs.token) for token_logprobs in listed],
-            "token_logprobs": [token_logprobs.logprob for token_logprobs in listed],
-            "top_logprobs": [{spelt(token): max(value, _LEAST_LOGPROB) for token, value in top} for top in tops],
+            "tokens": [token_text(entry.token) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [{token_text(token): max(value, _MIN_LOGPROB) for token, value in top} for top in tops],
             "text_offset": offsets,
         }
 
 
 class ChatResponse(ResponseBuilder):
-    prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    id_prefix, object_names = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def first_chunks(self) -> Iterator[Json]:
-        for line in range(len(self._openings)):
-            chunk = self._chunk(Delta(line, "", None, None))
+        for index in range(len(self._prefixes)):
+            chunk = self._chunk(Delta(index, "", None, None))
             chunk["choices"][0]["delta"] = {"role": "assistant", "content": ""}
             yield chunk
 
-    def _text(self, piece: Delta, streamed: bool) -> Json:
+    def _text(self, delta: Delta, streamed: bool) -> Json:
         if streamed:
-            return {"delta": {"content": piece.text} if piece.text else {}}
-        return {"message": {"role": "assistant", "content": piece.text, "refusal": None}}
+            return {"delta": {"content": delta.text} if delta.text else {}}
+        return {"message": {"role": "assistant", "content": delta.text, "refusal": None}}
 
-    def _logprobs(self, piece: Delta) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            text, spelling = self._fragments.text(token), self._fragments.bytes(token)
-            return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(spelling)}
+    def _logprobs(self, delta: Delta) -> Json:
+        def as_json(token: int, logprob: float) -> Json:
+            text, raw_bytes = self._token_bytes.text(token), self._token_bytes.bytes(token)
+            return {"token": text, "logprob": max(logprob, _MIN_LOGPROB), "bytes": list(raw_bytes)}
 
         content = [
-            entry(token_logprobs.token, token_logprobs.logprob)
-            | {"top_logprobs": [entry(*each) for each in token_logprobs.top]}
-            for token_logprobs in piece.token_logprobs or ()
+            as_json(entry.token, entry.logprob) | {"top_logprobs": [as_json(*pair) for pair in entry.top]}
+            for entry in delta.token_logprobs or ()
         ]
         return {"content": content, "refusal": None}

@@ -1,4 +1,4 @@
-"""Errors in the shape that OpenAI's clients read."""
+"""The HTTP server behind `baton serve` and `baton label`: its socket, authentication, size limit and API errors."""
 
 import ipaddress
 import secrets
@@ -16,22 +16,24 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pipeline.core.errors import UsageError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
 _SHUTDOWN_SECONDS = 5
 _MAX_CONNECTIONS = 1000
 
 
 class APIError(Exception):
+    """An HTTP error in OpenAI's format."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
 
     @property
     def body(self) -> dict[str, Any]:
-        message = str(self).encode(errors="replace").decode()  # It may quote a request, which may not be valid text.
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+        message = str(self).encode(errors="replace").decode()  # It may quote invalid Unicode from a request.
+        error_type = _ERROR_TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": message, "type": error_type, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
@@ -46,6 +48,8 @@ def _is_loopback(host: str | None) -> bool:
 
 @dataclass(frozen=True)
 class Server:
+    """A listening socket, and the access checks that apply to any app served on it."""
+
     listener: socket.socket
     key: str | None
     max_bytes: int
@@ -56,15 +60,15 @@ class Server:
     def open(
         cls, host: str, port: int, key: str | None, max_bytes: int, public: Collection[str] = ()
     ) -> Iterator[Self]:
-        """Takes the port at once, so that a clash is known before a model is loaded."""
+        """Bind the port straight away, so that a port conflict is reported before a model is loaded."""
         if not key and not _is_loopback(host):
-            raise UsageError(f"Others may reach {host}, so it needs an API key. Set BATON_API_KEY, or `--api-key`.")
+            raise UsageError(f"{host} is not loopback, so it needs an API key. Set BATON_API_KEY, or pass `--api-key`.")
         try:
             listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         except OSError as error:
             raise UsageError(f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another.") from None
         with listener:
-            # Or else each small piece of a stream would wait for the last one's acknowledgement.
+            # Otherwise Nagle's algorithm delays each streamed chunk until the one before it is acknowledged.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             yield cls(listener, key or None, max_bytes, public)
 
@@ -84,15 +88,17 @@ class Server:
         uvicorn.Server(config).run([self.listener])
 
     def guarding(self, app: ASGIApp) -> ASGIApp:
+        """Wrap `app` in middleware that checks the API key, or else the origin, and limits the body's size."""
+
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http":
                 return await app(scope, receive, send)
             try:
                 if scope["path"] not in self.public:
-                    self._admit(Headers(scope=scope))
-                unread = [await self._whole_body(receive)]
-            except APIError as refusal:
-                return await refusal.response()(scope, receive, send)
+                    self._authorise(Headers(scope=scope))
+                unread = [await self._read_body(receive)]
+            except APIError as error:
+                return await error.response()(scope, receive, send)
 
             async def replay() -> Message:
                 return unread.pop() if unread else await receive()
@@ -101,20 +107,20 @@ class Server:
 
         return guarded
 
-    def _admit(self, headers: Headers) -> None:
+    def _authorise(self, headers: Headers) -> None:
         if self.key:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), self.key.encode()):
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not secrets.compare_digest(token.encode("latin-1"), self.key.encode()):
                 raise APIError(401, "The API key is wrong, or missing.", "invalid_api_key")
             return
-        # A web page can make a browser call loopback, under the page's own host name too.
+        # Any web page can make a browser call loopback: cross-origin, or under its own host name by DNS rebinding.
         for address in (f"//{headers.get('host', 'localhost')}", headers.get("origin", "//localhost")):
             with suppress(ValueError):
                 if _is_loopback(urlsplit(address).hostname):
                     continue
-            raise APIError(403, "With no API key, this server answers only to this machine's own names and pages.")
+            raise APIError(403, "Without an API key, this server accepts only a loopback Host and Origin.")
 
-    async def _whole_body(self, receive: Receive) -> Message:
+    async def _read_body(self, receive: Receive) -> Message:
         body = bytearray()
         while (message := await receive())["type"] == "http.request":
             body += message.get("body", b"")
