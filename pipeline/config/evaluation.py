@@ -1,4 +1,4 @@
-"""The `evaluate` block, and the evaluation tasks that it can ask for: what each fits, needs and reports."""
+"""The `evaluate` block, and its evaluation tasks: the models that each applies to, its inputs and its metrics."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -24,13 +24,13 @@ from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.errors import UsageError
 from pipeline.store.manifest import Product
 
-# What tasks commonly report. Only running one tells for certain.
-GATEABLE = ("acc", "acc_norm", "exact_match", "f1", "perplexity", "word_perplexity", "bits_per_byte")
+# Metrics that lm-evaluation-harness tasks commonly report. A task's actual metrics are known only once it has run.
+_HARNESS_METRICS = ("acc", "acc_norm", "exact_match", "f1", "perplexity", "word_perplexity", "bits_per_byte")
 
 LANGUAGE_MODELS: tuple[Product, ...] = ("base", "chat")
-# Longer windows cost much and change little.
+# A longer context window costs much more, and barely changes the metrics.
 MAX_WINDOW = 4096
-_SAMPLING = ("temperature", "max_new_tokens", "limit")
+_SAMPLING_OPTIONS = ("temperature", "max_new_tokens", "limit")
 
 ROLES = {
     "judge": InputSpec(None, ("reward",)),
@@ -41,7 +41,7 @@ ROLES = {
 NAMED_ROLES = ("judge", "reference", "versus")
 
 
-def _task(task: str, info: ValidationInfo) -> str:
+def _resolve_task_path(task: str, info: ValidationInfo) -> str:
     if not task.endswith((".yaml", ".yml")):
         return task
     if not (path := base_folder(info) / Path(task).expanduser()).is_file():
@@ -50,71 +50,76 @@ def _task(task: str, info: ValidationInfo) -> str:
 
 
 Tasks = Annotated[
-    list[Annotated[str, Field(min_length=1), AfterValidator(_task)]],
+    list[Annotated[str, Field(min_length=1), AfterValidator(_resolve_task_path)]],
     one_or_more(str),
 ]
 
 
 class Evaluate(BaseConfig):
+    """Which evaluations to run, and their options."""
+
     text: Data | None = None
-    """Documents, for a language model's bits per byte and perplexity."""
+    """Documents on which to measure a language model's bits per byte and perplexity."""
     last_word: Data | None = None
     """Passages whose last word is to be predicted, as in LAMBADA."""
     choices: Data | None = None
-    """Multiple choice, from `query`, `choices` and `gold`."""
+    """Multiple-choice questions, with the fields `query`, `choices` and `gold`."""
     answers: Data | None = None
-    """Questions with known answers, for the shares that a chat model gets right, gets wrong and declines."""
+    """Questions with known answers, to measure how often a chat model is right, is wrong or declines."""
     rankings: Data | None = None
-    """Ranked responses, for a reward model's accuracy and biases."""
+    """Ranked responses on which to measure a reward model's accuracy and biases."""
     prompts: Data | None = None
-    """Prompts, for a chat model's reward, KL, win rate, length and diversity."""
+    """Prompts on which to measure a chat model's reward, KL, win rate, length and diversity."""
     memorisation: bool = False
     """Measure how often a passage of the corpus is continued verbatim."""
     overlap: bool = False
-    """Measure how much of the other evaluations' data is in the corpus."""
+    """Measure contamination: how much of the other evaluations' data is in the corpus."""
     benchmarks: Tasks | None = None
     """Tasks of lm-evaluation-harness, by name or as YAML files."""
 
     every: Count | None = None
-    """Also evaluate within a stage, every so many steps."""
+    """Also evaluate during training, at this interval in steps."""
     limit: Count | None = None
-    """Take only so many rows of each set."""
+    """The maximum number of rows to use from each dataset."""
     stride: Count | None = None
-    """For `text`: how many tokens the window moves. By default its whole length."""
+    """For `text`: the sliding window's stride in tokens. Defaults to the window's length."""
     answer_cue: str = "\nAnswer:"
-    """For `choices`: what follows each query."""
+    """For `choices`: the text appended to each query."""
     temperature: NonNegative | None = None
-    """By default 0 for `answers`, which takes the likeliest token, and 1 for `prompts`."""
+    """The sampling temperature. Defaults to 0 (greedy) for `answers`, and 1 for `prompts`."""
     max_new_tokens: Count = 256
-    """For `answers` and `prompts`."""
+    """For `answers` and `prompts`: the maximum completion length in tokens."""
     judge: ModelReference | None = None
-    """For `prompts`: a reward model, a classifier, or a function `file.py:name`. After PPO, by default its reward."""
+    """For `prompts`: a reward model, a classifier, or a function `file.py:name`. After PPO, defaults to its reward."""
     reference: ModelReference | None = None
-    """For `prompts`: the model that KL is measured from. After PPO, by default the one that it started from."""
+    """For `prompts`: the reference model for KL. After PPO, defaults to the initial policy."""
     versus: ModelReference | None = None
-    """For `prompts`: the model that the win rate is over. By default the reference."""
+    """For `prompts`: the baseline model for the win rate. Defaults to the reference."""
     corpus: Data | None = None
-    """For `memorisation` and `overlap`: text files. By default the tokens that the model was pretrained on."""
+    """For `memorisation` and `overlap`: text files. Defaults to the model's pretraining corpus."""
     shots: NonNegativeInt | None = None
-    """For `benchmarks`: worked examples before each question. By default the task's own number."""
+    """For `benchmarks`: the number of few-shot examples. Defaults to the task's own setting."""
 
 
 def task_name(task: str) -> str:
+    """Return a harness task's name, reading it from the file if `task` is a YAML path."""
     if not Path(task).is_absolute():
         return task
-    named = re.search(r"^task:(.*)$", Path(task).read_text(errors="replace"), re.MULTILINE)
-    if not named or not isinstance(name := parse_yaml(named[1], task), str):
+    match = re.search(r"^task:(.*)$", Path(task).read_text(errors="replace"), re.MULTILINE)
+    if not match or not isinstance(name := parse_yaml(match[1], task), str):
         raise UsageError(f"{task} does not define one task: it has no line `task: NAME`.")
     return name
 
 
 @dataclass(frozen=True)
 class EvalTask:
+    """The static description of one kind of evaluation."""
+
     layout: Layout
-    fits: tuple[Product, ...]
-    rates: tuple[str, ...]  # Each has a confidence interval.
-    figures: tuple[str, ...] = ()
-    options: tuple[str, ...] = ("limit",)  # The keys of `evaluate` that bear on it.
+    fits: tuple[Product, ...]  # The kinds of model that it applies to.
+    rates: tuple[str, ...]  # Metrics that have a confidence interval.
+    figures: tuple[str, ...] = ()  # Metrics that have none.
+    options: tuple[str, ...] = ("limit",)  # The keys of `evaluate` that affect it.
     roles: tuple[str, ...] = ()  # The other models, or the corpus, that it can use.
     periodic: bool = True  # Whether `every` repeats it.
     revision: int = 1
@@ -126,7 +131,7 @@ EVALUATIONS = {
     ),
     "last_word": EvalTask("text", LANGUAGE_MODELS, ("accuracy",), ("perplexity",)),
     "choices": EvalTask("choices", LANGUAGE_MODELS, ("accuracy", "accuracy_norm"), options=("answer_cue", "limit")),
-    "answers": EvalTask("answers", LANGUAGE_MODELS, ("right", "wrong", "declined"), options=_SAMPLING),
+    "answers": EvalTask("answers", LANGUAGE_MODELS, ("right", "wrong", "declined"), options=_SAMPLING_OPTIONS),
     "rankings": EvalTask(
         "ranked",
         ("reward",),
@@ -138,26 +143,28 @@ EVALUATIONS = {
         LANGUAGE_MODELS,
         ("win_rate", "eos_share"),
         ("reward", "kl", "length", "repetition", "diversity"),
-        _SAMPLING,
+        _SAMPLING_OPTIONS,
         ("judge", "reference", "versus"),
     ),
     "memorisation": EvalTask("text", LANGUAGE_MODELS, ("rate",), roles=("corpus",)),
     "overlap": EvalTask("text", LANGUAGE_MODELS, (), options=(), roles=("corpus",), periodic=False),
     "benchmarks": EvalTask("text", LANGUAGE_MODELS, (), options=("benchmarks", "shots", "limit"), periodic=False),
 }
-# A recipe's own `evaluate` asks these of chat models alone, as a base model has not been taught to reply.
+# The recipe-level `evaluate` runs these on chat models only, since a base model is not instruction-tuned.
 GENERATIVE = ("answers", "prompts")
-_WITH_ROWS = ("text", "last_word", "choices", "answers", "rankings", "prompts")
-_NEEDS = {"reward": {"judge"}, "kl": {"reference"}, "win_rate": {"judge", "versus"}}
+_TASKS_WITH_DATA = ("text", "last_word", "choices", "answers", "rankings", "prompts")
+_REQUIRED_ROLES = {"reward": {"judge"}, "kl": {"reference"}, "win_rate": {"judge", "versus"}}
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """An evaluation task with its data, options and inputs."""
+
     name: str
     data: list[Source]
     options: dict[str, Any]
-    inputs: dict[str, str] = field(default_factory=dict)  # By role, as a stage's are.
-    sets: dict[str, list[Source]] = field(default_factory=dict)  # What `overlap` looks for in the corpus.
+    inputs: dict[str, str] = field(default_factory=dict)  # Keyed by role, like a stage's inputs.
+    sets: dict[str, list[Source]] = field(default_factory=dict)  # The datasets that `overlap` searches the corpus for.
 
     @property
     def task(self) -> EvalTask:
@@ -169,51 +176,58 @@ class Evaluation:
 
     @property
     def metrics(self) -> list[str]:
+        """The full names of the metrics that it will report, including the bounds of confidence intervals."""
         rates, figures = (
-            [name for name in names if _NEEDS.get(name, set()) <= self.inputs.keys()]
+            [name for name in names if _REQUIRED_ROLES.get(name, set()) <= self.inputs.keys()]
             for names in ((*self.task.rates, *self.sets), self.task.figures)
         )
         for task in map(task_name, self.benchmarks):
-            rates += [f"{task}.{metric}" for metric in GATEABLE]
-        own = [*(name + end for name in rates for end in ("", ".low", ".high")), *figures]
-        return [f"{self.name}.{metric}" for metric in own]
+            rates += [f"{task}.{metric}" for metric in _HARNESS_METRICS]
+        metrics = [*(name + suffix for name in rates for suffix in ("", ".low", ".high")), *figures]
+        return [f"{self.name}.{metric}" for metric in metrics]
 
-    def with_sources(self, change: Callable[[Source], Source]) -> Self:
-        sets = {name: list(map(change, data)) for name, data in self.sets.items()}
-        return replace(self, data=list(map(change, self.data)), sets=sets)
+    def with_sources(self, transform: Callable[[Source], Source]) -> Self:
+        sets = {name: list(map(transform, data)) for name, data in self.sets.items()}
+        return replace(self, data=list(map(transform, self.data)), sets=sets)
 
     @property
     def sources(self) -> list[list[Source]]:
         return [self.data, *self.sets.values()]
 
 
-def evaluations_for(product: Product, wanted: Evaluate, inputs: Mapping[str, str] | None = None) -> list[Evaluation]:
-    """Those that fit the product. `inputs` has the judge, the reference and so on, where there are any."""
-    found, inputs = [], dict(inputs or {})
+def evaluations_for(product: Product, config: Evaluate, inputs: Mapping[str, str] | None = None) -> list[Evaluation]:
+    """Return the requested evaluations that apply to `product`. `inputs` maps roles such as `judge` to their names."""
+    evaluations, inputs = [], dict(inputs or {})
     if "reference" in inputs:
         inputs.setdefault("versus", inputs["reference"])
     for name, task in EVALUATIONS.items():
-        if product not in task.fits or not getattr(wanted, name):
+        if product not in task.fits or not getattr(config, name):
             continue
-        own = {role: source for role, source in inputs.items() if role in task.roles}
-        data = getattr(wanted, name) if name in _WITH_ROWS else []
+        task_inputs = {role: source for role, source in inputs.items() if role in task.roles}
+        data = getattr(config, name) if name in _TASKS_WITH_DATA else []
         if "corpus" in task.roles:
-            data, own = (wanted.corpus, {}) if wanted.corpus else ([], own)
-            if not data and not own:
+            data, task_inputs = (config.corpus, {}) if config.corpus else ([], task_inputs)
+            if not data and not task_inputs:
                 raise UsageError(f"`{name}` needs a corpus, and this model was not pretrained here. Give `corpus`.")
-        sets = {each: getattr(wanted, each) for each in _WITH_ROWS if name == "overlap" and getattr(wanted, each)}
+        sets = {
+            other: getattr(config, other) for other in _TASKS_WITH_DATA if name == "overlap" and getattr(config, other)
+        }
         if name == "overlap" and not sets:
             raise UsageError("`overlap` looks for the other evaluations' data in the corpus, and there is none.")
-        found.append(Evaluation(name, data, {key: getattr(wanted, key) for key in task.options}, own, sets))
-    return found
+        evaluations.append(
+            Evaluation(name, data, {key: getattr(config, key) for key in task.options}, task_inputs, sets)
+        )
+    return evaluations
 
 
 def stride_within(stride: int | None, context: int) -> int:
+    """Return the sliding window's stride, and check that it does not exceed the window."""
     if (stride or 0) > (window := min(context, MAX_WINDOW)):
         raise UsageError(f"A `stride` of {stride} would skip tokens, as the window is {window}. Lower it.")
     return stride or window
 
 
-def check_harness(wanted: Evaluate) -> None:
-    if wanted.benchmarks and not find_spec("lm_eval"):
+def check_harness(config: Evaluate) -> None:
+    """Check that lm-evaluation-harness is installed, if `benchmarks` needs it."""
+    if config.benchmarks and not find_spec("lm_eval"):
         raise UsageError("`benchmarks` needs lm-evaluation-harness. Install `baton-lm[benchmarks]`.")

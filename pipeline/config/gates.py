@@ -1,6 +1,6 @@
 """The grammar of `require` and `best`, as in `text.bits_per_byte < 1.05 * sft.text.bits_per_byte`.
 
-They are parsed, never evaluated as code.
+These expressions are parsed, never evaluated as code.
 """
 
 import re
@@ -15,7 +15,7 @@ _GATE = re.compile(
     rf"(?:(?P<number>{_NUMBER})|(?:(?P<factor>{_NUMBER})\s*\*\s*)?(?P<other>[\w.-]+))\s*"
 )
 _CRITERION = re.compile(r"\s*(?:(?P<direction>min|max)\s+)?(?P<metric>[\w.-]+)\s*")
-_BETTER = {
+_DEFAULT_DIRECTIONS = {
     "min": ("loss", "bits_per_byte", "perplexity", "word_perplexity", "wrong", "calibration_error", "repetition"),
     "max": ("accuracy", "accuracy_norm", "right", "rank_correlation", "score", "reward", "win_rate", "diversity"),
 }
@@ -23,11 +23,13 @@ _BETTER = {
 
 @dataclass(frozen=True)
 class Gate:
+    """A threshold that a stage's metric must pass."""
+
     text: str
     metric: str
     sign: str
     factor: float
-    other: str | None  # The bound is `factor` times this metric, or else `factor` itself.
+    other: str | None  # The threshold is `factor * other`, or just `factor` if this is None.
 
 
 def parse_gate(text: str, known: Collection[str]) -> Gate:
@@ -44,19 +46,22 @@ def parse_gate(text: str, known: Collection[str]) -> Gate:
 
 @dataclass(frozen=True)
 class Criterion:
-    """What makes one checkpoint better than another."""
+    """The metric that selects the best checkpoint."""
 
     metric: str
-    sign: int
+    sign: int  # 1 to maximise, -1 to minimise.
 
 
 def parse_criterion(text: str, known: Collection[str]) -> Criterion:
     if not (match := _CRITERION.fullmatch(text)):
         raise UsageError(f"`{text}` is not a metric. Write one like `rankings.accuracy` or `min text.bits_per_byte`.")
     _check_known(metric := match["metric"], known)
-    last = metric.removesuffix(".low").removesuffix(".high").rpartition(".")[2]
-    if not (direction := match["direction"] or next((key for key, names in _BETTER.items() if last in names), None)):
-        raise UsageError(f"either end of `{metric}` may be meant. Write `min {metric}` or `max {metric}`.")
+    base_name = metric.removesuffix(".low").removesuffix(".high").rpartition(".")[2]
+    if not (
+        direction := match["direction"]
+        or next((key for key, names in _DEFAULT_DIRECTIONS.items() if base_name in names), None)
+    ):
+        raise UsageError(f"`{metric}` has no default direction. Write `min {metric}` or `max {metric}`.")
     return Criterion(metric, 1 if direction == "max" else -1)
 
 

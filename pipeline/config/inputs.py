@@ -17,14 +17,16 @@ PRODUCTS = {
 
 @dataclass(frozen=True)
 class InputSpec:
-    """An input of a stage."""
+    """The requirements on one input of a stage or an evaluation."""
 
-    named: str | None  # What the recipe asks for, if anything.
-    accepts: tuple[Product, ...]  # Empty where anything with a tokenizer will do.
-    # Otherwise the nearest earlier stage of the first of these kinds that there is or, with none, that will do.
+    named: str | None  # The name that the recipe gives, if any.
+    accepts: tuple[Product, ...]  # Empty means anything that has a tokenizer.
+    # If `named` is None, the input is the nearest earlier stage of these kinds, tried in order. If this is empty, it
+    # is the nearest earlier stage whose product is in `accepts`.
     default_kinds: tuple[str, ...] = ()
 
-    def check(self, name: str, product: Product, user: str = "this") -> None:
+    def check(self, name: str, product: Product, consumer: str = "this") -> None:
+        """Raise UsageError if `product` is not accepted."""
         if self.accepts and product not in self.accepts:
-            wanted = " or ".join(PRODUCTS[each] for each in self.accepts)
-            raise UsageError(f"`{name}` is {PRODUCTS[product]}, and {user} needs {wanted}.")
+            wanted = " or ".join(PRODUCTS[accepted] for accepted in self.accepts)
+            raise UsageError(f"`{name}` is {PRODUCTS[product]}, and {consumer} needs {wanted}.")

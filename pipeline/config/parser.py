@@ -1,4 +1,4 @@
-"""From a recipe's text to its stages, each wired to its inputs."""
+"""Parsing a recipe: applying overrides, validating each stage, and wiring it to its inputs."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -36,7 +36,7 @@ _RANKABLE = ("samples", "rankings")
 
 
 def load_recipe(path: Path, kinds: Kinds, overrides: Sequence[str] = (), folder: Path | None = None) -> Recipe:
-    """Read a recipe file. Relative paths start from `folder`, which is the file's unless given."""
+    """Read a recipe file. Relative paths are resolved against `folder`, which defaults to the file's folder."""
     document = parse_yaml(read_text(path), str(path))
     if not isinstance(document, dict):
         raise UsageError(f"{path} is not a recipe: it should be a mapping with `name` and `stages`.")
@@ -47,24 +47,26 @@ def load_recipe(path: Path, kinds: Kinds, overrides: Sequence[str] = (), folder:
 def parse_recipe(
     document: dict[str, Any], kinds: Kinds, overrides: Sequence[str] = (), folder: Path = Path(), where: str = "recipe"
 ) -> Recipe:
-    """Check every stage, and report all that is wrong in one error."""
+    """Validate a recipe, and report all its problems in one error."""
     for override in overrides:
-        document = _overridden(document, override)
-    blocks = _spelt_out(document["stages"], kinds) if isinstance(document.get("stages"), dict) else {}
+        document = _apply_override(document, override)
+    blocks = _expand_shorthands(document["stages"], kinds) if isinstance(document.get("stages"), dict) else {}
     document = document | ({"stages": blocks} if blocks else {})
     rankable = [
-        name for name, block in blocks.items() if (kind := _kind_of(name, block, kinds)) and kind.product in _RANKABLE
+        name
+        for name, block in blocks.items()
+        if (config_class := _config_class(name, block, kinds)) and config_class.product in _RANKABLE
     ]
     problems = Problems(f"{where} cannot run", {"folder": folder, "stages": list(blocks), "rankable": rankable})
     top_level = problems.validate(RecipeConfig, document, "")
-    config = {name: _parse_stage(name, block, kinds, folder, problems) for name, block in blocks.items()}
+    configs = {name: _parse_stage(name, block, kinds, folder, problems) for name, block in blocks.items()}
     problems.raise_any()
     assert top_level
 
     stages: dict[str, StageSpec] = {}
-    for name, each in config.items():
-        assert each
-        stages[name] = _wire(name, each, top_level, stages, problems)
+    for name, config in configs.items():
+        assert config
+        stages[name] = _wire_stage(name, config, top_level, stages, problems)
     problems.raise_any()
     portable = _dump(top_level) | {"stages": {name: _dump(stage.config) for name, stage in stages.items()}}
     return Recipe(top_level.name, top_level.seed, stages, portable)
@@ -74,13 +76,14 @@ def _dump(config: BaseConfig) -> dict[str, Any]:
     return config.model_dump(mode="json", by_alias=True, exclude_unset=True)
 
 
-def _overridden(document: dict[str, Any], override: str) -> dict[str, Any]:
+def _apply_override(document: dict[str, Any], override: str) -> dict[str, Any]:
+    """Return a copy of the document with a `dotted.key=value` override applied."""
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
         raise UsageError(f"`{override}` is not an override. Write KEY=VALUE, as in `stages.pretrain.steps=100`.")
 
     def put(block: Any, path: list[str]) -> Any:
-        # Copies on the way down, since YAML anchors let two stages share one block.
+        # Copy each level, since YAML anchors let two stages share one block.
         if not path:
             return parse_yaml(text, f"The override `{override}`")
         if not isinstance(block, dict | None):
@@ -90,15 +93,15 @@ def _overridden(document: dict[str, Any], override: str) -> dict[str, Any]:
     return put(document, key.split("."))
 
 
-def _spelt_out(blocks: dict[str, Any], kinds: Kinds) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _expand_shorthands(blocks: dict[str, Any], kinds: Kinds) -> dict[str, Any]:
+    expanded: dict[str, Any] = {}
     for name, block in blocks.items():
-        kind = _kind_of(name, block, kinds)
-        found |= kind.spelt_out(name, block) if kind else {name: block}
-    return found
+        config_class = _config_class(name, block, kinds)
+        expanded |= config_class.spelt_out(name, block) if config_class else {name: block}
+    return expanded
 
 
-def _kind_of(name: str, block: Any, kinds: Kinds) -> type[StageConfig] | None:
+def _config_class(name: str, block: Any, kinds: Kinds) -> type[StageConfig] | None:
     kind = kinds.get(str(block.get("kind") or name)) if isinstance(block, dict) else None
     return kind.config if kind else None
 
@@ -114,30 +117,31 @@ def _parse_stage(name: str, block: Any, kinds: Kinds, folder: Path, problems: Pr
         problems.add(where, f"expected a mapping of settings, and found {block!r}")
         return None
     kind = str((block or {}).get("kind") or name)
-    if own := FUNCTION.fullmatch(kind):
-        file = own[1] if is_remote(own[1]) else str((folder / Path(own[1]).expanduser()).resolve())
+    if custom := FUNCTION.fullmatch(kind):
+        file = custom[1] if is_remote(custom[1]) else str((folder / Path(custom[1]).expanduser()).resolve())
         with problems.at(f"{where}.kind"):
-            own_kind = UserCode.read(file, own[2]).kind()
-            return problems.validate(own_kind, {**(block or {}), "kind": f"{file}:{own[2]}"}, where)
+            config_class = UserCode.read(file, custom[2]).kind()
+            return problems.validate(config_class, {**(block or {}), "kind": f"{file}:{custom[2]}"}, where)
         return None
     if kind not in kinds:
-        problems.add(where, f"`{kind}` is no kind of stage; name one with `kind:`. {suggest(kind, kinds)}")
+        problems.add(where, f"`{kind}` is not a kind of stage. Set one with `kind:`. {suggest(kind, kinds)}")
         return None
     return problems.validate(kinds[kind].config, {**(block or {}), "kind": kind}, where)
 
 
-def _wire(
+def _wire_stage(
     name: str, config: StageConfig, top_level: RecipeConfig, earlier: dict[str, StageSpec], problems: Problems
 ) -> StageSpec:
+    """Resolve a stage's inputs, shape, resources and evaluations, given the stages before it."""
     where, later = f"stages.{name}", top_level.stages.keys() - earlier.keys()
     inputs = {}
-    for role, need in config.all_needs().items():
+    for role, spec in config.all_needs().items():
         with problems.at(f"{where}.{role}"):
-            inputs[role] = _input(need, earlier, later)
+            inputs[role] = _resolve_input(spec, earlier, later)
     shape = Shape()
     with problems.at(where):
-        known = {role: earlier[source].shape for role, source in inputs.items() if source in earlier}
-        shape = config.shape(dict.fromkeys(config.needs(), Shape()) | known)
+        input_shapes = {role: earlier[source].shape for role, source in inputs.items() if source in earlier}
+        shape = config.shape(dict.fromkeys(config.needs(), Shape()) | input_shapes)
 
     resources = top_level.resources.overlaid(config.resources)
     if resources.offload_optimizer and not resources.on_deepspeed:
@@ -146,13 +150,13 @@ def _wire(
         problems.add("resources", "DeepSpeed is not installed. Install it, or set `engine: torch`")
 
     corpus = inputs.get("corpus") or (earlier[start].corpus if (start := inputs.get("from", "")) in earlier else None)
-    defaults = {role: inputs.get(own) for role, own in config.stand_ins.items()} | {"corpus": corpus}
+    defaults = {role: inputs.get(stage_role) for role, stage_role in config.stand_ins.items()} | {"corpus": corpus}
     evaluations, products = [], {other.name: other.config.product for other in earlier.values()}
     with problems.at(f"{where}.evaluate"):
         given = {role: source for role, source in defaults.items() if source}
         evaluations = _stage_evaluations(config, top_level.evaluate, given, products, later)
-        for each in evaluations:
-            stride_within(each.options.get("stride"), shape.context or MAX_WINDOW)
+        for evaluation in evaluations:
+            stride_within(evaluation.options.get("stride"), shape.context or MAX_WINDOW)
     every = config.evaluate.every or top_level.evaluate.every
     stage = StageSpec(name, config, inputs, shape, resources, top_level.logging, corpus, evaluations, every, [])
     return _with_gates(stage, earlier, problems)
@@ -162,9 +166,11 @@ def _with_gates(stage: StageSpec, earlier: dict[str, StageSpec], problems: Probl
     where, config = f"stages.{stage.name}", stage.config
     if isinstance(config, TrainingConfig) and config.best:
         with problems.at(f"{where}.best"):
-            stepwise = [name for name in config.reported() if name not in config.final_metrics]
-            periodic = [name for each in stage.evaluations if each.task.periodic for name in each.metrics]
-            stage = replace(stage, best=parse_criterion(config.best, stepwise + periodic))
+            per_step = [name for name in config.reported() if name not in config.final_metrics]
+            periodic = [
+                name for evaluation in stage.evaluations if evaluation.task.periodic for name in evaluation.metrics
+            ]
+            stage = replace(stage, best=parse_criterion(config.best, per_step + periodic))
     metrics = stage.metrics() + [f"{other.name}.{metric}" for other in earlier.values() for metric in other.metrics()]
     for text in config.require:
         with problems.at(f"{where}.require"):
@@ -172,50 +178,54 @@ def _with_gates(stage: StageSpec, earlier: dict[str, StageSpec], problems: Probl
     return stage
 
 
-def _input(need: InputSpec, earlier: dict[str, StageSpec], later: set[str]) -> str:
-    if need.named is None:
-        return _nearest(need, list(reversed(earlier.values())))
-    if need.named in later:
-        raise UsageError(f"`{need.named}` does not come before this stage")
-    if need.named in earlier:
-        need.check(need.named, earlier[need.named].config.product)
-    return need.named
+def _resolve_input(spec: InputSpec, earlier: dict[str, StageSpec], later: set[str]) -> str:
+    if spec.named is None:
+        return _nearest_stage(spec, list(reversed(earlier.values())))
+    if spec.named in later:
+        raise UsageError(f"`{spec.named}` does not come before this stage")
+    if spec.named in earlier:
+        spec.check(spec.named, earlier[spec.named].config.product)
+    return spec.named
 
 
-def _nearest(need: InputSpec, stages: list[StageSpec]) -> str:
-    if need.default_kinds:
-        wanted = f"{' or '.join(need.default_kinds)} stage"
-        fitting = [stage for kind in need.default_kinds for stage in stages if stage.config.kind == kind]
+def _nearest_stage(spec: InputSpec, stages: list[StageSpec]) -> str:
+    """Return the name of the default input. `stages` lists the earlier stages, nearest first."""
+    if spec.default_kinds:
+        wanted = f"{' or '.join(spec.default_kinds)} stage"
+        candidates = [stage for kind in spec.default_kinds for stage in stages if stage.config.kind == kind]
     else:
-        wanted = f"stage that makes {PRODUCTS[need.accepts[0]]}"
-        fitting = [stage for stage in stages if stage.config.product in need.accepts]
-    if not fitting:
+        wanted = f"stage that makes {PRODUCTS[spec.accepts[0]]}"
+        candidates = [stage for stage in stages if stage.config.product in spec.accepts]
+    if not candidates:
         raise UsageError(f"no {wanted} comes before this one. Add one, or set this key")
-    return fitting[0].name
+    return candidates[0].name
 
 
 def _stage_evaluations(
     config: StageConfig,
-    common: Evaluate,
+    recipe_level: Evaluate,
     defaults: Mapping[str, str],
     earlier: Mapping[str, Product],
     later: Collection[str],
 ) -> list[Evaluation]:
-    """What the recipe's own block asks is left out where it does not fit. What the stage's asks must fit."""
-    own, wanted = config.evaluate.model_fields_set, common.overlaid(config.evaluate)
-    check_harness(wanted)
-    for key in own & EVALUATIONS.keys():
-        if getattr(wanted, key) and config.product not in EVALUATIONS[key].fits:
+    """Merge the recipe's `evaluate` block with the stage's, and return the evaluations to run.
+
+    An evaluation that does not apply to the stage is skipped if the recipe requested it, and an error if the stage did.
+    """
+    stage_keys, merged = config.evaluate.model_fields_set, recipe_level.overlaid(config.evaluate)
+    check_harness(merged)
+    for key in stage_keys & EVALUATIONS.keys():
+        if getattr(merged, key) and config.product not in EVALUATIONS[key].fits:
             raise UsageError(f"`{key}` does not fit what a {config.kind} stage makes")
     if config.product != "chat":
-        wanted = wanted.model_copy(update={key: None for key in GENERATIVE if key not in own})
+        merged = merged.model_copy(update={key: None for key in GENERATIVE if key not in stage_keys})
 
     inputs = dict(defaults)
     for role in NAMED_ROLES:
-        if (named := getattr(wanted, role)) in later and role in own:
+        if (named := getattr(merged, role)) in later and role in stage_keys:
             raise UsageError(f"`{role}` names `{named}`, which does not come before this stage")
         if named in earlier:
             ROLES[role].check(named, earlier[named])
         if named and named not in later:
             inputs[role] = named
-    return evaluations_for(config.product, wanted, inputs)
+    return evaluations_for(config.product, merged, inputs)

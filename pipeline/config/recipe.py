@@ -1,4 +1,4 @@
-"""A whole recipe, checked, with each stage wired to its inputs."""
+"""A validated recipe, with each stage wired to its inputs."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from pipeline.store.manifest import BEST_STEP
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of stage. Its algorithm imports torch, so it is named as `module:attribute`, and imported when it runs."""
+    """A kind of stage. Its algorithm imports torch, so it is named as `module:attribute` and imported lazily."""
 
     config: type[StageConfig]
     algorithm: str
@@ -37,93 +37,101 @@ class Logging(BaseConfig):
 
 
 class RecipeConfig(BaseConfig):
+    """The top level of a recipe."""
+
     name: Name
-    """Artifacts are NAME/STAGE:vN. By default the file's name."""
+    """The NAME in artifact names, NAME/STAGE:vN. Defaults to the file's name."""
     seed: NonNegativeInt = 0
-    """Decides the first weights, the order of the data and every sample."""
+    """Seeds the weight initialisation, the data order and all sampling."""
     resources: Resources = Resources()
-    """For every stage."""
+    """The default resources for every stage."""
     evaluate: Evaluate = Evaluate()
-    """Run after every stage that it fits."""
+    """Evaluations to run after every stage that they apply to."""
     logging: Logging = Logging()
-    """Where metrics go besides the store."""
+    """Where to log metrics, in addition to the store."""
     trust_remote_code: bool = False
-    """Let models run Python files of their own."""
+    """Allow models to run their own custom Python code."""
     stages: Annotated[dict[str, Any], Field(min_length=1)]
-    """In order, by name."""
+    """The stages, keyed by name, in the order in which they run."""
 
 
 @dataclass(frozen=True)
 class StageSpec:
+    """A stage's config, with its inputs, resources, evaluations and gates resolved."""
+
     name: str
     config: StageConfig
-    inputs: dict[str, str]  # By role: an earlier stage's name, or a reference to something outside the recipe.
+    inputs: dict[str, str]  # Maps a role to an earlier stage's name, or to a reference outside the recipe.
     shape: Shape
     resources: Resources
     logging: Logging
-    corpus: str | None  # What its model was pretrained on, as far as the recipe tells.
+    corpus: str | None  # Its model's pretraining corpus, if the recipe shows it.
     evaluations: list[Evaluation]
-    every: int | None  # Steps between evaluations within it.
+    every: int | None  # The interval in steps between evaluations during training.
     gates: list[Gate]
     best: Criterion | None = None
 
     @property
     def on_workers(self) -> bool:
-        """Whether it runs on the workers. Tokenizing runs as Ray tasks instead."""
+        """Whether the stage runs on the training workers. Tokenizing runs as Ray tasks instead."""
         return self.config.product != "tokens"
 
     def uses(self) -> list[tuple[str, str, InputSpec]]:
-        """All that it and its evaluations take from elsewhere: the recipe's key, what that names, and what will do."""
+        """List the dependencies of the stage and its evaluations, as (recipe key, name, requirements)."""
         needs = self.config.all_needs()
         code = [("kind", self.config.kind, InputSpec(None, ()))] if self.config.code else []
-        evaluating = [(role, source) for each in self.evaluations for role, source in each.inputs.items()]
+        eval_inputs = [(role, source) for evaluation in self.evaluations for role, source in evaluation.inputs.items()]
         return (
             [(role, source, needs[role]) for role, source in self.inputs.items()]
-            + [(f"evaluate.{role}", source, ROLES[role]) for role, source in evaluating]
+            + [(f"evaluate.{role}", source, ROLES[role]) for role, source in eval_inputs]
             + code
         )
 
     def sources(self) -> list[str]:
+        """Return the distinct names of its dependencies."""
         return list(dict.fromkeys(source for _, source, _ in self.uses()))
 
     def data(self) -> list[Source]:
-        """Its own, but for what is in the store, and its evaluations'."""
-        own = [each for each in self.config.sources() if not each.stored]
-        return own + [source for each in self.evaluations for data in each.sources for source in data]
+        """Return the data sources of the stage, except those in the store, and of its evaluations."""
+        own = [source for source in self.config.sources() if not source.stored]
+        return own + [source for evaluation in self.evaluations for data in evaluation.sources for source in data]
 
     def weights(self) -> list[float] | None:
         return weights_of(self.config.sources())
 
     def metrics(self) -> list[str]:
-        """Every metric that the finished stage will have."""
+        """Return the name of every metric that the finished stage will have."""
         own = [*self.config.reported(), *([BEST_STEP] if self.best else [])]
-        return own + [name for each in self.evaluations for name in each.metrics]
+        return own + [name for evaluation in self.evaluations for name in evaluation.metrics]
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A parsed and validated recipe."""
+
     name: str
     seed: int
     stages: dict[str, StageSpec]
-    document: dict[str, Any]  # Parses to the same recipe from any folder.
+    document: dict[str, Any]  # Has absolute paths, so it parses to the same recipe from any folder.
 
     @property
     def trust_remote_code(self) -> bool:
         return self.document.get("trust_remote_code", False)
 
-    def with_sources(self, change: Callable[[Source], Source]) -> "Recipe":
-        """The same recipe, with every source of data changed. The document stays as it was written."""
+    def with_sources(self, transform: Callable[[Source], Source]) -> "Recipe":
+        """Return a copy with `transform` applied to every data source. `document` is left unchanged."""
 
-        def changed(stage: StageSpec) -> StageSpec:
+        def transform_stage(stage: StageSpec) -> StageSpec:
             config = stage.config
             if isinstance(config, DataConfig):
-                config = config.model_copy(update={"data": list(map(change, config.data))})
-            evaluations = [each.with_sources(change) for each in stage.evaluations]
+                config = config.model_copy(update={"data": list(map(transform, config.data))})
+            evaluations = [evaluation.with_sources(transform) for evaluation in stage.evaluations]
             return replace(stage, config=config, evaluations=evaluations)
 
-        return replace(self, stages={name: changed(stage) for name, stage in self.stages.items()})
+        return replace(self, stages={name: transform_stage(stage) for name, stage in self.stages.items()})
 
     def until(self, last: str | None) -> "Recipe":
+        """Return a copy without the stages after `last`."""
         names = list(self.stages)
         if last is not None and last not in names:
             raise UsageError(f"The recipe has no stage `{last}`. {suggest(last, names)}")

@@ -1,4 +1,4 @@
-"""Where and how a stage runs. None of it is in a fingerprint: it changes speed and rounding alone."""
+"""Where and how a stage runs. These settings affect only speed and rounding, so none is in the fingerprint."""
 
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self
@@ -11,67 +11,72 @@ from pipeline.core.hardware import GPUS, gpu_named
 
 
 class Elastic(BaseConfig):
+    """A range of worker counts, for elastic training."""
+
     min: Count = 1
     max: Count
 
     @model_validator(mode="after")
-    def _in_order(self) -> Self:
+    def _check_order(self) -> Self:
         if self.min > self.max:
             raise ValueError(f"`min` is {self.min}, which is more than `max`")
         return self
 
 
 def _count_or_range(raw: Any) -> Any:
-    """Or else a mistake would be reported once for each of the two."""
+    """Validate against one member of the union, since pydantic would report a mistake once for each member."""
     return Elastic.model_validate(raw) if isinstance(raw, dict | Elastic) else TypeAdapter(Count).validate_python(raw)
 
 
 class Resources(BaseConfig):
     workers: Annotated[int | Elastic, BeforeValidator(_count_or_range)] | None = None
-    """Training processes, or `{min, max}` to take what there is room for. By default one a GPU, or two on CPU."""
+    """The number of training processes, or `{min, max}` to fit the capacity. Defaults to one per GPU, or two on CPU."""
     device: Literal["cpu", "gpu"] | None = None
-    """By default GPUs, if Ray has any."""
+    """The device type. Defaults to GPUs, if Ray has any."""
     gpu: Text | None = None
-    """Which kind, such as `H100`, for the estimates of `baton plan`. It implies `device: gpu`."""
+    """The GPU model, such as `H100`, for the estimates of `baton plan`. It implies `device: gpu`."""
     cpus_per_worker: Count | None = None
-    """By default an equal share of the cores."""
+    """CPU cores per worker. Defaults to an equal share of the cores."""
     engine: Literal["deepspeed", "torch"] | None = None
-    """By default DeepSpeed, where it is installed. Plain torch runs on one worker."""
+    """The training engine. Defaults to DeepSpeed, if it is installed. Plain torch runs on one worker."""
     zero: Literal[1, 2, 3] | None = None
-    """The ZeRO stage. By default the lowest whose state fits."""
+    """The ZeRO stage. Defaults to the lowest at which the training state fits in memory."""
     precision: Literal["bf16", "fp32"] | None = None
-    """By default bf16, where the hardware has it."""
+    """The compute precision. Defaults to bf16, if the hardware supports it."""
     micro_batch: Count | None = None
-    """Rows in one pass on one worker. By default from the model's size and the memory."""
+    """Rows per micro-batch on each worker, for gradient accumulation. The default depends on model size and memory."""
     compile: bool | None = None
-    """Compile the blocks, in pretraining under ZeRO 1 or 2. By default if the run is long and a compiler exists."""
+    """Use `torch.compile` on the blocks, in pretraining under ZeRO 1 or 2. By default, in long runs with a compiler."""
     activation_checkpointing: bool = False
-    """Compute activations again in the backward pass, to save memory."""
+    """Recompute activations in the backward pass, to save memory."""
     offload_optimizer: bool = False
-    """Keep the optimizer's state in host memory."""
+    """Offload the optimizer state to host memory."""
     deterministic: bool = False
-    """Use only GPU kernels that repeat bit for bit."""
+    """Use only deterministic GPU kernels, so that runs are bitwise reproducible."""
     max_restarts: NonNegativeInt = 3
-    """How often dead workers are replaced with no new checkpoint in between."""
+    """How many times failed workers are restarted without a new checkpoint in between."""
     timeout: Duration = "10min"
     """How long a worker waits for the others in a collective."""
     wait_for_nodes: Duration | None = None
-    """How long to wait for room. By default 30min, and a cluster that has too little and no autoscaler is refused."""
+    """How long to wait for capacity. By default 30min, but a cluster that is too small and has no autoscaler fails."""
 
     @field_validator("gpu")
     @classmethod
-    def _known(cls, name: str) -> str:
+    def _check_gpu(cls, name: str) -> str:
         if not gpu_named(name):
-            raise ValueError(f"Baton has no figures for `{name}`. {suggest(name, GPUS)}")
+            raise ValueError(f"Baton has no specifications for `{name}`. {suggest(name, GPUS)}")
         return name
 
     @property
     def on_gpus(self) -> bool | None:
-        """None where that depends on the machine."""
-        return self.device == "gpu" if self.device else True if self.gpu else None
+        """Whether the stage runs on GPUs, or None if that depends on the machine."""
+        if self.device:
+            return self.device == "gpu"
+        return True if self.gpu else None
 
     @property
     def worker_range(self) -> tuple[int, int] | None:
+        """The minimum and maximum number of workers, or None if that depends on the machine."""
         if not self.on_deepspeed:
             return 1, 1
         if isinstance(self.workers, Elastic):

@@ -1,4 +1,4 @@
-"""The `reward` key, and what stages share that train a policy on its own replies."""
+"""The `reward` key, and the base config of RL stages, which train a policy on its own completions."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -13,9 +13,10 @@ from pipeline.config.values import Count, ModelReference, Number, Positive
 from pipeline.core.errors import UsageError
 
 
-def _weighted(raw: Any) -> Any:
+def _as_weights(raw: Any) -> Any:
+    """Normalise one reward, or a list of them, to a mapping from name to weight."""
     names = [raw] if isinstance(raw, str) else raw
-    if isinstance(names, list) and all(isinstance(each, str) for each in names):
+    if isinstance(names, list) and all(isinstance(name, str) for name in names):
         return {name: names.count(name) for name in names}
     if not isinstance(raw, dict):
         raise ValueError(
@@ -27,16 +28,21 @@ def _weighted(raw: Any) -> Any:
 Rewards = Annotated[
     dict[ModelReference, Number],
     Field(min_length=1),
-    BeforeValidator(_weighted, json_schema_input_type=str | list[str] | dict[str, float]),
+    BeforeValidator(_as_weights, json_schema_input_type=str | list[str] | dict[str, float]),
 ]
 
 
 class RewardsConfig(StageConfig):
+    """The base config of a stage that scores completions."""
+
     reward: Rewards | None = None
-    """A reward model, a classifier or `file.py:name`; or several, by weight. By default the nearest reward stage."""
+    """A reward model, classifier or `file.py:name`, or several with weights. Defaults to the nearest reward stage."""
 
     def reward_weights(self) -> dict[str, float]:
-        """By role. Only one that is all of the reward, and is sought, has the role that evaluations take as judge."""
+        """Return each reward's weight, keyed by role.
+
+        Only a single reward with a positive weight has the role `reward`, which evaluations use as the default judge.
+        """
         weights = list(self.reward.values()) if self.reward else [1.0]
         if len(weights) == 1 and weights[0] > 0:
             return {"reward": weights[0]}
@@ -52,15 +58,17 @@ class RewardsConfig(StageConfig):
 
 
 class RolloutConfig(DataConfig, RewardsConfig, FineTuningConfig):
+    """The base config of a stage that trains on rollouts, such as PPO or GRPO."""
+
     product = "chat"
     layout = "prompts"
     unfingerprinted = FineTuningConfig.unfingerprinted | {"reward"}
     stand_ins = MappingProxyType({"judge": "reward", "reference": "from"})
 
     max_new_tokens: Count | None = None
-    """The longest reply. By default half of `max_length`, up to 512."""
+    """The maximum completion length in tokens. Defaults to half of `max_length`, up to 512."""
     temperature: Positive = 1.0
-    """For the rollouts, and so for the policy and the reference alike."""
+    """The rollouts' sampling temperature, which also applies to the policy's and the reference's log-probabilities."""
 
     def needs(self) -> dict[str, InputSpec]:
         return FineTuningConfig.needs(self) | RewardsConfig.needs(self)
@@ -71,7 +79,11 @@ class RolloutConfig(DataConfig, RewardsConfig, FineTuningConfig):
         return inputs["from"]
 
     def completion_length(self, context: int) -> int:
-        room = self.row_length(context)
-        if (self.max_new_tokens or 0) >= room:
-            raise UsageError(f"`max_new_tokens` is {self.max_new_tokens}, which leaves none of {room} for the prompt.")
-        return self.max_new_tokens or min(room // 2, 512)
+        """Return the maximum completion length, and check that it leaves at least one token for the prompt."""
+        max_length = self.row_length(context)
+        if (self.max_new_tokens or 0) >= max_length:
+            raise UsageError(
+                f"`max_new_tokens` is {self.max_new_tokens}, "
+                f"which leaves none of the {max_length} tokens for the prompt."
+            )
+        return self.max_new_tokens or min(max_length // 2, 512)

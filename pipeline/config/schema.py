@@ -1,4 +1,4 @@
-"""A JSON Schema for recipes as people write them, for editors. It checks less than `baton plan` does."""
+"""A JSON Schema of recipes, including their shorthands, for editors. It checks less than `baton plan` does."""
 
 from typing import Any
 
@@ -14,20 +14,20 @@ _MAY_BE_A_STRING = ("Source", "Architecture")
 def recipe_schema(kinds: Kinds) -> dict[str, Any]:
     models: list[type[BaseConfig]] = [RecipeConfig, *(kind.config for kind in kinds.values())]
     blocks = models_json_schema([(model, "validation") for model in models])[1]["$defs"]
-    # Other schemas may refer to these definitions, so their published names stay.
+    # Users' schemas may refer to these definitions, so they are published under the stable names `*Settings`.
     published = {name: kind.config.__name__.replace("Config", "Settings") for name, kind in kinds.items()}
     for name, kind in kinds.items():
         block = blocks[published[name]] = blocks.pop(kind.config.__name__) | {"title": published[name]}
         block["properties"] |= dict(kind.config.shorthands)
     for name, block in blocks.items():
         block["required"] = [key for key in block.get("required", ()) if key not in ("kind", "name")]
-        block["properties"] = {key: _or_automatic(each) for key, each in block["properties"].items()}
+        block["properties"] = {key: _or_automatic(field_schema) for key, field_schema in block["properties"].items()}
         block["type"] = ["object", "string" if name in _MAY_BE_A_STRING else "null"]
 
     def when(condition: dict[str, Any], kind: str) -> dict[str, Any]:
         return {"if": condition, "then": {"$ref": f"#/$defs/{published[kind]}"}}
 
-    named = {
+    explicit_kind = {
         "required": ["kind"],
         "properties": {"kind": {"anyOf": [{"enum": list(kinds)}, {"pattern": r"\.py:\w+$"}]}},
     }
@@ -39,13 +39,14 @@ def recipe_schema(kinds: Kinds) -> dict[str, Any]:
         "type": "object",
         "minProperties": 1,
         "properties": {kind: when({"not": {"required": ["kind"]}}, kind) for kind in kinds},
-        "additionalProperties": named,
+        "additionalProperties": explicit_kind,
         "allOf": [{"additionalProperties": {"allOf": by_kind}}],
     }
     return {"$schema": GenerateJsonSchema.schema_dialect, **recipe, "title": "A Baton recipe", "$defs": blocks}
 
 
-def _or_automatic(key: dict[str, Any]) -> dict[str, Any]:
-    notes = {name: key.pop(name) for name in ("description", "default") if name in key}
-    key.pop("title", None)
-    return notes | {"anyOf": [*key.get("anyOf", [key]), _AUTOMATIC]}
+def _or_automatic(field_schema: dict[str, Any]) -> dict[str, Any]:
+    """Extend a field's schema to accept `null` and `auto`, which select the default."""
+    annotations = {name: field_schema.pop(name) for name in ("description", "default") if name in field_schema}
+    field_schema.pop("title", None)
+    return annotations | {"anyOf": [*field_schema.get("anyOf", [field_schema]), _AUTOMATIC]}

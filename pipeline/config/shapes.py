@@ -3,18 +3,20 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-_NAMES = {
+_CONFIG_KEYS = {
     "layers": ("num_hidden_layers", "n_layer", "num_layers"),
     "width": ("hidden_size", "n_embd", "d_model"),
     "heads": ("num_attention_heads", "n_head"),
     "context": ("max_position_embeddings", "n_positions"),
     "vocab_size": ("vocab_size",),
 }
-_UNGATED = ("gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "gptj", "opt", "bloom", "falcon", "phi")
+_UNGATED_MLP_FAMILIES = ("gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "gptj", "opt", "bloom", "falcon", "phi")
 
 
 @dataclass(frozen=True)
 class Dimensions:
+    """A transformer's dimensions and parameter count."""
+
     layers: int
     width: int
     heads: int
@@ -25,53 +27,58 @@ class Dimensions:
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self | None:
-        """None where it leaves a size to transformers' defaults."""
-        given = [next((config[key] for key in keys if config.get(key)), None) for keys in _NAMES.values()]
-        if len(sizes := [each for each in given if isinstance(each, int)]) < len(given):
+        """Read a Hugging Face config. Return None if it leaves a dimension to transformers' defaults."""
+        given = [next((config[key] for key in keys if config.get(key)), None) for keys in _CONFIG_KEYS.values()]
+        if len(sizes := [size for size in given if isinstance(size, int)]) < len(given):
             return None
         layers, width, heads, context, vocab_size = sizes
-        family, head_width = config.get("model_type"), config.get("head_dim") or width // heads
-        kv_width = (config.get("num_key_value_heads") or heads) * head_width
-        feed_forward = (2 if family in _UNGATED else 3) * width * (config.get("intermediate_size") or 4 * width)
+        family, head_dim = config.get("model_type"), config.get("head_dim") or width // heads
+        kv_width = (config.get("num_key_value_heads") or heads) * head_dim
+        feed_forward = (
+            (2 if family in _UNGATED_MLP_FAMILIES else 3) * width * (config.get("intermediate_size") or 4 * width)
+        )
         experts = config.get("num_local_experts") or config.get("num_experts") or 1
-        block = 2 * width * (heads * head_width + kv_width) + experts * feed_forward + 2 * width
-        block += 11 * width if family == "gpt2" else 2 * head_width if family == "qwen3" else 0  # Biases and norms.
-        outer = vocab_size * width * (1 if config.get("tie_word_embeddings", True) else 2) + width
-        outer += (context + 1) * width if family == "gpt2" else 0
-        return cls(layers, width, heads, context, vocab_size, kv_width, outer + layers * block)
+        block = 2 * width * (heads * head_dim + kv_width) + experts * feed_forward + 2 * width
+        block += 11 * width if family == "gpt2" else 2 * head_dim if family == "qwen3" else 0  # Biases and norms.
+        outside_blocks = vocab_size * width * (1 if config.get("tie_word_embeddings", True) else 2) + width
+        outside_blocks += (context + 1) * width if family == "gpt2" else 0
+        return cls(layers, width, heads, context, vocab_size, kv_width, outside_blocks + layers * block)
 
 
 def forward_flops(parameters: int, layers: int, width: int, length: int) -> int:
-    """For each token, as the PaLM paper counts them. The backward pass takes twice as many."""
+    """Return the forward FLOPs per token, as the PaLM paper counts them. The backward pass costs twice as much."""
     return 2 * parameters + 4 * layers * width * length
 
 
 @dataclass(frozen=True)
 class Shape:
-    """What can be told of a stage's result before anything runs."""
+    """What is known about a stage's output before anything runs."""
 
     vocab_size: int | None = None
     context: int | None = None
     dimensions: Dimensions | None = None
-    tokens: int | None = None  # Of a corpus.
-    config: dict[str, Any] | None = None  # Of a model from outside the recipe.
+    tokens: int | None = None  # The size of a corpus.
+    config: dict[str, Any] | None = None  # The Hugging Face config of a model from outside the recipe.
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What a training stage asks of the hardware, for estimates. Rows are taken to be as long as they may be."""
+    """A training stage's workload, for time and memory estimates. Every row is assumed to have the maximum length."""
 
     tokens: int | None
     length: int
-    rows: int  # In one update.
+    rows: int  # Rows per optimizer step.
     row_tokens: int
-    passes: float = 3  # Forward passes' worth of work for each token.
-    utilisation: float = 0.3  # The share of the hardware's peak that it is assumed to reach.
-    trained: int = 1  # Models.
-    frozen: int = 0
-    sampled: int = 0  # Rows that are decoded at once.
+    passes: float = 3  # Compute per token, in units of one forward pass.
+    utilisation: float = 0.3  # The assumed model FLOPs utilisation (MFU).
+    trained: int = 1  # The number of trained models.
+    frozen: int = 0  # The number of frozen models.
+    sampled: int = 0  # The number of sequences generated at once.
 
     def in_pairs(self, counted_by_steps: bool) -> Self:
-        """As if every row were a ranked pair. The size of the data has both replies in it already."""
+        """Return the workload when every row is a preference pair.
+
+        A token count derived from steps is doubled. One derived from the data's size already includes both completions.
+        """
         tokens = self.tokens and self.tokens * (2 if counted_by_steps else 1)
         return replace(self, tokens=tokens, row_tokens=2 * self.length)

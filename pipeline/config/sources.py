@@ -1,4 +1,4 @@
-"""The `data` block, and the column names that Baton knows."""
+"""The `data` block, and the column names that Baton recognises."""
 
 import glob
 import re
@@ -15,7 +15,7 @@ from pipeline.core.urls import is_remote
 from pipeline.store.names import ArtifactRef
 from pipeline.store.uploads import LISTING, uploaded_data
 
-# The first name of each is Baton's own, which `columns:` maps to any other.
+# Maps each of Baton's fields to the column names recognised for it. `columns:` maps a field to any other column.
 FIELDS: dict[str, tuple[str, ...]] = {
     "text": ("text", "document", "content", "body"),
     "messages": ("messages", "conversations", "conversation", "dialogue", "dialog", "chat"),
@@ -69,44 +69,47 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "winner": ("winner", "preferred", "preference", "better", "best", "choice", "better_response_id", "label"),
 }
 NUMBERED_RESPONSE = re.compile(r"(?:response|answer|reply|output|completion|option)_?([0-9])")
-_KNOWN = {name for names in FIELDS.values() for name in names}
+_KNOWN_COLUMNS = {name for names in FIELDS.values() for name in names}
 
 MAX_BAD_ROWS = 0.01
 
 Layout = Literal["text", "chat", "ranked", "prompts", "answers", "choices"]
 
-_STORED = "store://"
+_STORE_SCHEME = "store://"
 
 
 @lru_cache(maxsize=4096)
 def normalize_column(name: object) -> str:
-    """A column's name without its letter case, spacing and padding."""
+    """Lower-case and strip a column's name, and replace its spaces and hyphens with underscores."""
     return re.sub(r"[\s_-]+", "_", str(name).strip("\ufeff").strip().lower())
 
 
 def is_known_column(name: object) -> bool:
-    return normalize_column(name) in _KNOWN or bool(NUMBERED_RESPONSE.fullmatch(normalize_column(name)))
+    return normalize_column(name) in _KNOWN_COLUMNS or bool(NUMBERED_RESPONSE.fullmatch(normalize_column(name)))
 
 
 def is_turn(value: object) -> bool:
+    """Return whether a value looks like a chat message."""
     return isinstance(value, dict) and bool({normalize_column(key) for key in value} & {"role", "from"})
 
 
 class Source(BaseConfig):
+    """One source of data, and how to read it."""
+
     source: Annotated[str, Field(min_length=1)]
     """A file, folder, glob or URL, or `hf://OWNER/NAME`."""
     config: Text | None = None
-    """Of a Hub dataset."""
+    """The config (subset) of a Hub dataset."""
     split: Text | None = None
-    """Of a Hub dataset, where the default is `train`. Also a workbook's sheet, or the key of a JSON file's list."""
+    """The split of a Hub dataset, by default `train`. Also a workbook's sheet, or the key of a JSON file's list."""
     revision: Text | None = None
-    """Of a Hub dataset. It is pinned at first use."""
+    """The revision of a Hub dataset. It is pinned on first use."""
     columns: dict[str, Text] = Field(default_factory=dict)
-    """Baton's field, to the file's column."""
+    """A mapping from Baton's field names to the file's column names."""
     format: Container | None = None
-    """What the files are, where their names do not say."""
+    """The file format, if the files' extensions do not show it."""
     weight: Positive | None = None
-    """This source's share of the training samples, against the others'. With no weights, it follows their sizes."""
+    """This source's relative weight in the data mixture. Without weights, sources are mixed in proportion to size."""
 
     @model_validator(mode="before")
     @classmethod
@@ -115,24 +118,24 @@ class Source(BaseConfig):
 
     @field_validator("source")
     @classmethod
-    def _locate(cls, source: str, info: ValidationInfo) -> str:
+    def _resolve_path(cls, source: str, info: ValidationInfo) -> str:
         if is_remote(source := source.removeprefix("file://")):
             return source
         folder, path = base_folder(info), Path(source).expanduser()
-        # The recipe's own folder is never a pattern, whatever brackets its name has.
-        pattern = glob.has_magic(source) and not (folder / path).exists()
-        return str((Path(glob.escape(str(folder))) if pattern else folder) / path)
+        # Escape the recipe's folder, so that brackets in its name are not read as a glob.
+        is_glob = glob.has_magic(source) and not (folder / path).exists()
+        return str((Path(glob.escape(str(folder))) if is_glob else folder) / path)
 
     @field_validator("columns")
     @classmethod
-    def _known_fields(cls, columns: dict[str, str]) -> dict[str, str]:
+    def _check_fields(cls, columns: dict[str, str]) -> dict[str, str]:
         fields = {name: field for field, names in FIELDS.items() for name in names}
         for name in columns.keys() - fields.keys():
             raise ValueError(f"`{name}` is not a field. Write BATON'S FIELD: YOUR COLUMN. {suggest(name, FIELDS)}")
         return {fields[name]: column for name, column in columns.items()}
 
     @model_validator(mode="after")
-    def _exists(self) -> Self:
+    def _check_files(self) -> Self:
         if (self.config or self.revision) and not self.source.startswith(HUB):
             raise ValueError("`config` and `revision` belong to hf:// sources")
         try:
@@ -145,8 +148,8 @@ class Source(BaseConfig):
 
     @property
     def stored(self) -> str | None:
-        """The stage or the artifact that it names, if it does. Then it has no files until that is known."""
-        return self.source.removeprefix(_STORED) if self.source.startswith(_STORED) else None
+        """The stage or artifact that this source names, if any. Such a source has no files until it is resolved."""
+        return self.source.removeprefix(_STORE_SCHEME) if self.source.startswith(_STORE_SCHEME) else None
 
     def local_files(self) -> list[DataFile]:
         return uploaded_data(self.source) if self.source.endswith(LISTING) else local_files(self.source, self.format)
@@ -156,27 +159,30 @@ Data = Annotated[list[Source], Field(min_length=1), one_or_more(Source)]
 
 
 def with_stored(raw: Any, info: ValidationInfo) -> Any:
-    """Marks the sources that name a stage, or an artifact with its version."""
+    """Prefix `store://` to each source that names a stage or a versioned artifact."""
     if isinstance(raw, list):
-        return [with_stored(each, info) for each in raw]
+        return [with_stored(item, info) for item in raw]
     if isinstance(raw, dict) and isinstance(raw.get("source"), str):
         return raw | {"source": with_stored(raw["source"], info)}
     if not isinstance(raw, str):
         return raw
     context, reference = info.context or {}, ArtifactRef.parse(raw)
     if raw in context.get("rankable", ()):
-        return _STORED + raw
+        return _STORE_SCHEME + raw
     if (base_folder(info) / raw).exists():
         return raw
     if reference and not reference.label and "." not in raw:
         raise ValueError(f"there is no such file or folder. For an artifact, give its version, as in `{raw}:latest`")
-    return _STORED + raw if raw in context.get("stages", ()) or (reference and reference.label) else raw
+    return _STORE_SCHEME + raw if raw in context.get("stages", ()) or (reference and reference.label) else raw
 
 
 def data_role(index: int) -> str:
+    """Return the input role of the data source at `index`: `data`, `data.2`, `data.3` and so on."""
     return f"data.{index + 1}" if index else "data"
 
 
 def weights_of(data: list[Source]) -> list[float] | None:
-    """None where the sources are simply pooled. Beside others that have one, a source with no weight has 1."""
-    return [source.weight or 1.0 for source in data] if len(data) > 1 and any(each.weight for each in data) else None
+    """Return the mixture weights, in which a missing weight is 1, or None if the sources are simply pooled."""
+    return (
+        [source.weight or 1.0 for source in data] if len(data) > 1 and any(source.weight for source in data) else None
+    )

@@ -26,89 +26,92 @@ from pipeline.config.values import (
 from pipeline.core.errors import UsageError
 from pipeline.store.manifest import Product
 
-# The size of model at which the default learning rates were tuned.
+# The model size at which the default learning rates were tuned.
 _TUNED_PARAMETERS = 2.6e6
-# An adapter wants a higher rate than whole weights do: so many times theirs, up to so many times the tuned one.
+# LoRA needs a higher learning rate than full fine-tuning: lr = min(10 * lr, 3 * tuned_lr).
 _LORA_LR_FACTOR, _LORA_LR_LIMIT = 10, 3
 
 
 class Lora(BaseConfig):
     rank: Count = 8
-    """Of each matrix's update."""
+    """The rank of each weight matrix's low-rank update."""
     alpha: Positive | None = None
-    """The update is scaled by `alpha` over `rank`. By default twice the rank."""
+    """The update is scaled by `alpha / rank`. Defaults to `2 * rank`."""
     targets: Annotated[list[str], one_or_more(str)] = Field([])
-    """The layers to adapt, such as `[q_proj, v_proj]`. By default every linear one in the blocks."""
+    """The modules to adapt, such as `[q_proj, v_proj]`. Defaults to every linear layer in the transformer blocks."""
 
 
 class StageConfig(BaseConfig):
-    """Users subclass this through `baton.Stage`, so the names of its attributes and methods are public."""
+    """The base config of every stage. Users subclass it through `baton.Stage`, so its members' names are public."""
 
-    revision: ClassVar[int]  # Raise it when the same settings come to mean another result, as when a default changes.
+    revision: ClassVar[int]  # Bump it when the same settings give a different result, as when a default changes.
     product: ClassVar[Product]
-    layout: ClassVar[Layout | None] = None  # What `data` is read as.
-    metrics: ClassVar[tuple[str, ...]] = ()  # What the stage itself reports, for gates to name.
-    stand_ins: ClassVar[Mapping[str, str]] = {}  # Which inputs are the `judge` and so on, if `evaluate` names none.
-    shorthands: ClassVar[Mapping[str, Any]] = {}  # The keys that `spelt_out` takes away, each with its schema.
-    code: ClassVar[UserCode | None] = None  # Of a kind that the user wrote.
-    # Left out of the settings' part of the fingerprint. Data and inputs enter it by content.
+    layout: ClassVar[Layout | None] = None  # The row layout that `data` is parsed into.
+    metrics: ClassVar[tuple[str, ...]] = ()  # The metrics that the stage itself reports, which gates may name.
+    # Maps an evaluation role, such as `judge`, to the input that it defaults to.
+    stand_ins: ClassVar[Mapping[str, str]] = {}
+    shorthands: ClassVar[Mapping[str, Any]] = {}  # The keys that `spelt_out` expands, each with its JSON Schema.
+    code: ClassVar[UserCode | None] = None  # The source code of a user-defined stage.
+    # Settings that are excluded from the fingerprint. Data and inputs enter it by their content digests instead.
     unfingerprinted: ClassVar[frozenset[str]] = frozenset(
         {"kind", "data", "start", "max_bad_rows", "resources", "evaluate", "require"}
         | {"checkpoint_every", "keep_checkpoints"}
     )
 
     kind: str
-    """By default the stage's name."""
+    """The kind of stage. Defaults to the stage's name."""
     resources: Resources = Resources()
-    """Laid over the recipe's."""
+    """Overrides the recipe's `resources`, key by key."""
     evaluate: Evaluate = Evaluate()
-    """Laid over the recipe's."""
+    """Overrides the recipe's `evaluate`, key by key."""
     require: Annotated[list[str], one_or_more(str)] = Field([])
-    """Gates, such as `rankings.accuracy > 0.6`."""
+    """Gates that the stage's metrics must pass, such as `rankings.accuracy > 0.6`."""
 
     def needs(self) -> dict[str, InputSpec]:
-        """The stage's inputs, by the recipe key that names them."""
+        """Return the stage's inputs, keyed by the recipe key that names them."""
         return {}
 
     def sources(self) -> list[Source]:
         return self.data if isinstance(self, DataConfig) else []
 
     def all_needs(self) -> dict[str, InputSpec]:
-        """With those of its sources of data that are in the store."""
+        """Return `needs()`, plus the data sources that are stages or artifacts."""
         stored = {data_role(index): source.stored for index, source in enumerate(self.sources()) if source.stored}
         return self.needs() | {role: InputSpec(name, ("samples", "rankings")) for role, name in stored.items()}
 
     @classmethod
     def spelt_out(cls, name: str, block: dict[str, Any]) -> dict[str, Any]:
-        """The stages that a block of the recipe stands for, by name."""
+        """Expand a recipe block's shorthands into one or more stage blocks, keyed by name."""
         return {name: block}
 
     def reported(self) -> tuple[str, ...]:
-        """`metrics`, with those that its settings add."""
+        """Return `metrics`, plus any metrics that the settings enable."""
         return self.metrics
 
     def decisive(self) -> dict[str, Any]:
-        """The settings that decide the result, where they differ from the defaults."""
+        """Return the fingerprinted settings: those that affect the result and differ from their defaults."""
         return self.model_dump(mode="json", exclude=set(self.unfingerprinted), exclude_defaults=True)
 
     def in_full(self) -> dict[str, Any]:
-        """The same, defaults included."""
+        """Return the settings that affect the result, including those at their defaults."""
         return self.model_dump(mode="json", exclude=set(self.unfingerprinted))
 
     def shape(self, inputs: Mapping[str, Shape]) -> Shape:
-        """What the stage will make. Raises UsageError if the settings do not suit the inputs."""
+        """Infer the shape of the stage's output. Raises UsageError if the settings are incompatible with the inputs."""
         return Shape()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Another process cannot import a user's class, so its source goes along."""
+        """Pickle a user-defined config with its source code, since another process cannot import its class."""
         return self.code.reduced(self) if self.code else super().__reduce_ex__(protocol)
 
 
 class DataConfig(BaseConfig):
+    """The settings of a stage that reads data files."""
+
     data: Data
     """A path, folder, glob or URL; or a source block; or a list of these."""
     max_bad_rows: Fraction = MAX_BAD_ROWS
-    """The share of rows that may be unreadable before the run is refused."""
+    """The fraction of rows that may be unreadable before the run fails."""
 
     @field_validator("data", mode="before", json_schema_input_type=Data)
     @classmethod
@@ -117,38 +120,38 @@ class DataConfig(BaseConfig):
 
 
 class TrainingConfig(StageConfig):
-    """A stage that runs in the training loop."""
+    """The base config of a stage that runs in the training loop."""
 
     metrics: ClassVar[tuple[str, ...]] = ("loss", "grad_norm", "lr", "tokens_per_second")
-    final_metrics: ClassVar[tuple[str, ...]] = ()  # Those of them that come only at the end.
+    final_metrics: ClassVar[tuple[str, ...]] = ()  # The subset of `metrics` that is reported only at the end.
     tuned_lr: ClassVar[float]
-    lr_falloff: ClassVar[float]  # The default rate falls with this power of the model's size.
-    lengths: ClassVar[tuple[str, ...]] = ("steps", "epochs")
+    lr_falloff: ClassVar[float]  # The default lr is tuned_lr * min(1, _TUNED_PARAMETERS / parameters) ** lr_falloff.
+    lengths: ClassVar[tuple[str, ...]] = ("steps", "epochs")  # Mutually exclusive ways to set the training length.
 
     start: ModelReference | None = Field(None, alias="from")
     """The model to start from: a stage, an artifact, a checkpoint, a folder or a Hub model."""
     steps: Count | None = None
-    """Optimizer steps, or in PPO rollouts."""
+    """The number of optimizer steps, or in PPO of rollouts."""
     epochs: Positive | None = None
-    """Passes over the data, in place of `steps`. The default is one."""
+    """The number of epochs, as an alternative to `steps`. Defaults to 1."""
     batch_size: Count = 32
-    """Rows in one step, over all workers."""
+    """The global batch size: rows per step, across all workers."""
     max_length: Count | None = None
-    """Tokens in a row. By default the model's context."""
+    """The maximum sequence length in tokens. Defaults to the model's context length."""
     optimizer: Literal["adamw", "muon"] = "adamw"
-    """Muon takes the hidden matrices, and leaves the rest to AdamW."""
+    """The optimizer. Muon updates the hidden weight matrices, and leaves the other parameters to AdamW."""
     lr: Positive | None = None
-    """The peak learning rate. By default it follows the model's size."""
+    """The peak learning rate. The default depends on the model's size."""
     weight_decay: NonNegative = 0.0
-    """On the hidden matrices."""
+    """Weight decay, applied to the hidden weight matrices."""
     max_grad_norm: Positive = 1.0
     """Gradients are clipped to this norm."""
     best: Text | None = None
-    """Hand on the checkpoint that is best by this metric, such as `rankings.accuracy`, and not the last."""
+    """Output the best checkpoint by this metric, such as `rankings.accuracy`, instead of the last."""
     checkpoint_every: Interval | None = None
-    """Steps or a time. By default five minutes, or longer where that would cost over 5% of the time."""
+    """The checkpoint interval, in steps or as a time. Defaults to 5min, or longer to keep the overhead within 5%."""
     keep_checkpoints: Count = 3
-    """How many of the latest are kept."""
+    """How many of the latest checkpoints to keep."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -162,23 +165,26 @@ class TrainingConfig(StageConfig):
         return inputs["from"]
 
     def row_length(self, context: int) -> int:
+        """Return the maximum sequence length, and check that it fits the model's context."""
         if (self.max_length or 0) > context:
             raise UsageError(f"`max_length` is {self.max_length}, and the model's context is only {context}.")
         return self.max_length or context
 
     def learning_rate(self, parameters: int) -> float:
-        share = min(1.0, _TUNED_PARAMETERS / parameters) ** self.lr_falloff
-        return self.lr or self.tuned_lr * (min(_LORA_LR_FACTOR * share, _LORA_LR_LIMIT) if self.adapter else share)
+        """Return `lr` if it is set, or else the default for a model of this size."""
+        scale = min(1.0, _TUNED_PARAMETERS / parameters) ** self.lr_falloff
+        return self.lr or self.tuned_lr * (min(_LORA_LR_FACTOR * scale, _LORA_LR_LIMIT) if self.adapter else scale)
 
     @property
     def adapter(self) -> Lora | None:
         return None
 
     def rows_to_train(self, rows: int) -> int:
-        """How many rows the whole stage takes from data that has so many."""
+        """Return the total number of rows that the stage trains on, given a dataset of `rows` rows."""
         return self.steps * self.batch_size if self.steps else math.ceil((self.epochs or 1) * rows)
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
+        """Describe the stage's workload, for time and memory estimates."""
         length = self.max_length or context
         tokens = (
             self.steps * self.batch_size * length if self.steps else data_tokens and (self.epochs or 1) * data_tokens
@@ -187,10 +193,10 @@ class TrainingConfig(StageConfig):
 
 
 class FineTuningConfig(TrainingConfig):
-    """One that goes on from a language model."""
+    """The base config of a stage that fine-tunes a language model."""
 
     lora: Lora | None = None
-    """Train an adapter, such as `{rank: 8}`, and leave the weights frozen."""
+    """Train a LoRA adapter, such as `{rank: 8}`, and keep the base weights frozen."""
 
     @property
     def adapter(self) -> Lora | None:

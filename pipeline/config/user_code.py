@@ -1,4 +1,4 @@
-"""A kind of stage that the user wrote: `kind: file.py:Name`."""
+"""Loading a user-defined stage, `kind: file.py:Name`."""
 
 import inspect
 import linecache
@@ -18,7 +18,7 @@ from pipeline.store.uploads import local_copy
 
 @dataclass(frozen=True)
 class UserCode:
-    """The file is read once, so what is fingerprinted is what runs, even if it is edited meanwhile."""
+    """A user-defined stage's source. It is read once, so a later edit cannot make the run and fingerprint differ."""
 
     file: str
     name: str
@@ -38,33 +38,35 @@ class UserCode:
         return digest_of([self.source, self.name])
 
     def kind(self) -> Any:
-        module = _run(self.file, self.name, self.source)
-        if not inspect.isclass(found := vars(module).get(self.name)):
-            classes = (name for name, each in vars(module).items() if inspect.isclass(each))
+        """Execute the source, and return its validated `baton.Stage` subclass."""
+        module = _exec_module(self.file, self.name, self.source)
+        if not inspect.isclass(stage_class := vars(module).get(self.name)):
+            classes = (name for name, value in vars(module).items() if inspect.isclass(value))
             raise UsageError(f"{self.file} defines no class `{self.name}`. {suggest(self.name, classes)}")
-        if not hasattr(found, "all_needs") or found.__module__ != module.__name__:
+        if not hasattr(stage_class, "all_needs") or stage_class.__module__ != module.__name__:
             raise UsageError(f"`{self.name}` must be a subclass of `baton.Stage`, defined in {self.file}")
-        if inspect.isabstract(found):
-            raise UsageError(f"`{self.name}` must define {' and '.join(sorted(found.__abstractmethods__))}")  # type: ignore[attr-defined]
+        if inspect.isabstract(stage_class):
+            raise UsageError(f"`{self.name}` must define {' and '.join(sorted(stage_class.__abstractmethods__))}")  # type: ignore[attr-defined]
         try:
-            found.check_definition()  # type: ignore[attr-defined]
+            stage_class.check_definition()  # type: ignore[attr-defined]
         except (NameError, TypeError, ValueError) as error:
             raise UsageError(f"In `{self.name}`: {str(error).partition(chr(10))[0]}") from None
-        found.code = self  # type: ignore[attr-defined]
-        return found
+        stage_class.code = self  # type: ignore[attr-defined]
+        return stage_class
 
-    def reduced(self, settings: Any) -> tuple[Any, ...]:
-        return _rebuilt, (self, pickle.dumps(settings.__getstate__()))
+    def reduced(self, config: Any) -> tuple[Any, ...]:
+        """Return the `__reduce__` value that pickles `config` together with this source."""
+        return _unpickle, (self, pickle.dumps(config.__getstate__()))
 
 
-def _rebuilt(code: UserCode, state: bytes) -> Any:
-    settings = object.__new__(code.kind())
-    settings.__setstate__(pickle.loads(state))
-    return settings
+def _unpickle(code: UserCode, state: bytes) -> Any:
+    config = object.__new__(code.kind())
+    config.__setstate__(pickle.loads(state))
+    return config
 
 
 @cache
-def _run(file: str, name: str, source: str) -> ModuleType:
+def _exec_module(file: str, name: str, source: str) -> ModuleType:
     module = ModuleType(f"_baton_stage_{digest_of([file, name, source])[:16]}")
     module.__file__, sys.modules[module.__name__] = file, module
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file

@@ -1,4 +1,4 @@
-"""The base of every block of a recipe, the types of its values, and collecting what is wrong with them."""
+"""The base class of every recipe block, the types of its values, and the collection of validation errors."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -22,8 +22,8 @@ from pydantic_core import ErrorDetails
 from pipeline.core.errors import UsageError, suggest
 from pipeline.store.names import FUNCTION, NAME, NAME_RULE
 
-_MULTIPLES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
-_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_COUNT_SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+_SECONDS_PER_UNIT = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 class BaseConfig(BaseModel):
@@ -34,7 +34,7 @@ class BaseConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_automatic(cls, raw: Any) -> Any:
-        """A key that is left empty or says `auto` takes its default, so an override can undo a setting."""
+        """Drop the keys that are empty or `auto`, so that they take their defaults and an override can unset them."""
         if not isinstance(raw, dict):
             return raw
         keys = cls.recipe_keys()
@@ -42,48 +42,51 @@ class BaseConfig(BaseModel):
 
     @classmethod
     def recipe_keys(cls) -> list[str]:
+        """Return the block's keys as they are written in a recipe."""
         return [field.alias or name for name, field in cls.model_fields.items()]
 
     def overlaid(self, own: Self) -> Self:
-        """These settings, but for the keys that `own` sets."""
+        """Return a copy in which the keys that `own` sets explicitly are overridden."""
         return self.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
 
 
-def _number(value: Any) -> Any:
+def _reject_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"expected a number, and found {str(value).lower()}")
     return value
 
 
-def _count(value: Any) -> Any:
+def _parse_count(value: Any) -> Any:
+    """Parse a count that may have a suffix, such as `10B` or `1.5M`."""
     if isinstance(value, str) and (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([KMBT]?)", value.upper())):
-        return Decimal(match[1]) * _MULTIPLES[match[2]]
-    return _number(value)
+        return Decimal(match[1]) * _COUNT_SUFFIXES[match[2]]
+    return _reject_bool(value)
 
 
-def _text(value: Any) -> Any:
+def _number_to_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
 def seconds_in(duration: str) -> float:
+    """Parse a duration such as `30s`, `10min` or `2h` into seconds."""
     match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([a-z]+)", duration)
-    if not match or match[2] not in _SECONDS or float(match[1]) == 0:
+    if not match or match[2] not in _SECONDS_PER_UNIT or float(match[1]) == 0:
         raise ValueError(f"expected a time such as 30s, 10min or 2h, and found {duration!r}")
-    return float(match[1]) * _SECONDS[match[2]]
+    return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
 
-def _duration(value: Any) -> str:
+def _check_duration(value: Any) -> str:
     seconds_in(str(value))
     return value
 
 
-def _cadence(value: Any) -> int | str:
+def _parse_interval(value: Any) -> int | str:
     if isinstance(value, str) and value.isdecimal():
         value = int(value)
     if type(value) is int and value > 0:
         return value
     if isinstance(value, str):
-        return _duration(value)
+        return _check_duration(value)
     raise ValueError(f"expected a number of steps, or a time such as 10min, and found {value!r}")
 
 
@@ -94,11 +97,12 @@ def check_name(value: Any) -> str:
 
 
 def base_folder(info: ValidationInfo) -> Path:
-    """Where relative paths start."""
+    """Return the folder that relative paths are resolved against."""
     return Path((info.context or {}).get("folder", ".")).absolute()
 
 
-def _model_reference(value: str, info: ValidationInfo) -> str:
+def _resolve_model_reference(value: str, info: ValidationInfo) -> str:
+    """Make a local path absolute, and leave the name of a stage, an artifact or a Hub model as it is."""
     if "://" in value or value in (info.context or {}).get("stages", ()):
         return value
     path = base_folder(info) / Path(value).expanduser()
@@ -106,52 +110,56 @@ def _model_reference(value: str, info: ValidationInfo) -> str:
 
 
 def one_or_more(item: Any) -> BeforeValidator:
-    """For a list that may be written as its one item."""
+    """Return a validator that accepts a single item in place of a list."""
     return BeforeValidator(
         lambda raw: raw if isinstance(raw, list) else [raw], json_schema_input_type=item | list[item]
     )
 
 
-_Counted = Annotated[float, Field(ge=0)] | Annotated[str, Field(pattern=r"^[0-9.e+]+ ?[KMBTkmbt]?$")]
-# PyYAML, and editors that follow it, take 3e-4 for text.
-_Numbered = float | Annotated[str, Field(pattern=r"^[-+]?[0-9.]+[eE][-+]?[0-9]+$")]
+_CountInput = Annotated[float, Field(ge=0)] | Annotated[str, Field(pattern=r"^[0-9.e+]+ ?[KMBTkmbt]?$")]
+# PyYAML, and editors that follow it, parse 3e-4 as a string.
+_NumberInput = float | Annotated[str, Field(pattern=r"^[-+]?[0-9.]+[eE][-+]?[0-9]+$")]
 
-NonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_count, json_schema_input_type=_Counted)]
-Count = Annotated[int, Field(gt=0), BeforeValidator(_count, json_schema_input_type=_Counted)]
-Number = Annotated[float, BeforeValidator(_number, json_schema_input_type=_Numbered)]
+NonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_parse_count, json_schema_input_type=_CountInput)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_parse_count, json_schema_input_type=_CountInput)]
+Number = Annotated[float, BeforeValidator(_reject_bool, json_schema_input_type=_NumberInput)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
-Text = Annotated[str, BeforeValidator(_text, json_schema_input_type=str | float)]
-Duration = Annotated[str, BeforeValidator(_duration)]
-Interval = Annotated[int | str, BeforeValidator(_cadence)]
+Text = Annotated[str, BeforeValidator(_number_to_text, json_schema_input_type=str | float)]
+Duration = Annotated[str, BeforeValidator(_check_duration)]
+Interval = Annotated[int | str, BeforeValidator(_parse_interval)]
 Name = Annotated[str, BeforeValidator(check_name, json_schema_input_type=str | int)]
 # An earlier stage, an artifact, a folder or a Hub model.
-ModelReference = Annotated[str, Field(min_length=1), AfterValidator(_model_reference)]
+ModelReference = Annotated[str, Field(min_length=1), AfterValidator(_resolve_model_reference)]
 
 
 S = TypeVar("S", bound=BaseConfig)
 
 
 class Problems:
+    """Collects validation errors, so that they are all reported in one UsageError."""
+
     def __init__(self, heading: str, context: dict[str, Any] | None = None) -> None:
         self._heading = heading
         self._context = context
-        self._found: list[str] = []
+        self._messages: list[str] = []
 
     def add(self, key: str, message: str) -> None:
         line = f"{key}: {message}" + ("" if message.endswith((".", "?")) else ".")
-        if line not in self._found:
-            self._found.append(line)
+        if line not in self._messages:
+            self._messages.append(line)
 
     @contextmanager
     def at(self, key: str) -> Iterator[None]:
+        """Catch a UsageError, and record it under `key`."""
         try:
             yield
         except UsageError as error:
             self.add(key, str(error))
 
     def validate(self, model: type[S], raw: Any, key: str) -> S | None:
+        """Return the validated config, or record its errors under `key` and return None."""
         try:
             return model.model_validate(raw, context=self._context)
         except ValidationError as error:
@@ -161,11 +169,12 @@ class Problems:
             return None
 
     def raise_any(self) -> None:
-        if self._found:
-            raise UsageError("\n  ".join([f"{self._heading}:", *self._found]))
+        if self._messages:
+            raise UsageError("\n  ".join([f"{self._heading}:", *self._messages]))
 
 
 def _explain(model: type[BaseConfig], path: Sequence[str], details: ErrorDetails) -> str:
+    """Reword a pydantic error for the author of a recipe."""
     match details["type"]:
         case "extra_forbidden":
             return f"unknown key. {suggest(path[-1], _block_at(model, path[:-1]).recipe_keys())}"
@@ -179,6 +188,7 @@ def _explain(model: type[BaseConfig], path: Sequence[str], details: ErrorDetails
 
 
 def _block_at(model: type[BaseConfig], path: Sequence[str]) -> type[BaseConfig]:
+    """Return the config class of the nested block at `path`."""
     for key in path:
         model = next(_blocks_in(model.model_fields[key].annotation))
     return model

@@ -1,4 +1,4 @@
-"""YAML as people mean it: `3e-4` is a number, `010` is ten, and a repeated key is an error."""
+"""A YAML loader without YAML 1.1's surprises: `3e-4` is a number, `010` is ten, and a duplicate key is an error."""
 
 import re
 from typing import Any
@@ -34,6 +34,7 @@ _Loader.add_constructor(_INT, lambda _, node: int(node.value))
 
 
 def parse_yaml(text: str, where: str) -> Any:
+    """Parse YAML text. `where` names its source in error messages."""
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -10,19 +10,19 @@ def default_device() -> torch.device:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware has bf16. Emulated bf16 is several times slower than fp32."""
+    """Return whether the device supports bf16 natively. Emulated bf16 is several times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
 
 
 def inference_dtype(device: torch.device, precision: str | None = None) -> torch.dtype:
-    """By default bf16 on a GPU that has it, and fp32 elsewhere."""
+    """Return the dtype for `precision`. The default is bf16 on a GPU that supports it, and fp32 elsewhere."""
     bf16 = precision == "bf16" if precision else device.type == "cuda" and has_bf16(device)
     return torch.bfloat16 if bf16 else torch.float32
 
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """A copy from pageable memory waits for all queued kernels. From pinned memory it is asynchronous."""
+    """Copy to the device asynchronously, through pinned memory. A copy from pageable memory would synchronise."""
     tensor = torch.as_tensor(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

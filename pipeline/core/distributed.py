@@ -1,4 +1,4 @@
-"""The process group, `pg`, and its collectives. Every rank knows the global batch, and works on its shard of it."""
+"""The process group, `pg`, and its collectives. Every rank sees the global batch, and processes its own shard."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,26 +22,29 @@ def _background_group() -> Any:
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """The default is a single process, in which every collective is a no-op."""
+    """A data-parallel process group. The default is a single process, in which every collective is a no-op."""
 
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
-    handle: Any = None  # torch's group. None is the default one.
+    handle: Any = None  # The torch.distributed group. None means the default group.
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def for_background_thread(self) -> Self:
-        """The same ranks in a second gloo group, whose collectives cannot interleave with training's. A collective."""
+        """Return the same ranks in a separate gloo group, whose collectives cannot interleave with training's.
+
+        Creating the group is itself a collective, so every rank must call this.
+        """
         return self if self.size == 1 else replace(self, device=torch.device("cpu"), handle=_background_group())
 
     def shard(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
 
     def micro_batches(self, items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
-        """This rank's shard in micro-batches. Every rank gets the same number, so some may be empty."""
+        """Split this rank's shard into micro-batches. Every rank gets the same number, so some may be empty."""
         for start in range(0, len(items), size * self.size):
             yield self.shard(items[start : start + size * self.size])
 
@@ -58,7 +61,7 @@ class ProcessGroup:
         return values
 
     def broadcast(self, function: Callable[[], T]) -> T:
-        """Call `function` on rank 0 alone, and broadcast its result. If it raises a BatonError, every rank does."""
+        """Call `function` on rank 0 only, and broadcast its result. A BatonError is re-raised on every rank."""
         if self.size == 1:
             return function()
         try:
@@ -71,12 +74,12 @@ class ProcessGroup:
         return result[0]
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Sum over the ranks, in place."""
+        """Sum the tensor across ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.handle)
         return tensor
 
     def all_reduce_disjoint(self, tensor: Tensor) -> Tensor:
-        """For fp32 tensors that are zero outside each rank's own part. Summing them as integers keeps every bit."""
+        """All-reduce an fp32 tensor that is zero outside each rank's own shard. Summing as int32 is bit-exact."""
         self.all_reduce(tensor.view(torch.int32))
         return tensor

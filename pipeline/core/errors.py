@@ -1,4 +1,4 @@
-"""Failures that Baton can explain. The command line prints their message, with no traceback."""
+"""Expected failures. The CLI prints their message without a traceback."""
 
 import difflib
 import errno
@@ -12,60 +12,60 @@ OUT_OF_MEMORY_ADVICE = (
 
 
 class BatonError(Exception):
-    """The work failed, and trying it again unchanged will not help."""
+    """The base class of Baton's errors: the work failed, and retrying it unchanged will not help."""
 
     exit_status = 1
 
 
 class UsageError(BatonError):
-    """A bad recipe, bad data or a bad command."""
+    """The recipe, the data or the command is invalid."""
 
     exit_status = 2
 
 
 class Outage(UsageError):
-    """Data could not be reached for so long that retrying was given up. A later run may succeed."""
+    """Remote data was still unreachable after every retry. A later run may succeed."""
 
     exit_status = 1
 
 
 class StoreUnavailable(BatonError):
-    """The store did not answer for so long that retrying was given up."""
+    """The store was still unreachable after every retry."""
 
 
 class GateFailed(BatonError):
-    """A stage's result fell short of what the recipe requires."""
+    """A stage's metrics failed one of the recipe's `require` gates."""
 
     exit_status = 3
 
 
 class Damaged(BatonError):
-    """Something in the store is not what was committed."""
+    """A file in the store is missing or corrupt."""
 
 
 class Stopped(BatonError):
-    """A stop was asked for, and the work so far is saved."""
+    """The run was stopped on request, and its progress is saved."""
 
 
 @contextmanager
 def explain_os_errors() -> Iterator[None]:
-    """Turn the disk's refusals into errors that say what to do."""
+    """Turn disk-full and permission errors into BatonErrors that say what to do."""
     try:
         yield
     except OSError as error:
         where = f" at {error.filename}" if error.filename else ""
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise BatonError(
-                f"The disk is full{where} ({error.strerror}). What was committed is whole. "
-                "Free some space, as `baton gc` does, and run the same command to resume."
+                f"The disk is full{where} ({error.strerror}). Everything already committed is intact. "
+                "Free some space, for example with `baton gc`, and run the same command to resume."
             ) from None
         if error.errno in (errno.EACCES, errno.EROFS):
-            raise BatonError(f"{error.strerror}{where}. Change its permissions, or choose another place.") from None
+            raise BatonError(f"{error.strerror}{where}. Change its permissions, or choose another path.") from None
         raise
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+    """Return a hint for an unknown name: the closest known name, or else the list of all of them."""
     names = sorted(known)
     if nearest := difflib.get_close_matches(word, names, n=1):
         return f"Did you mean `{nearest[0]}`?"

@@ -1,4 +1,4 @@
-"""Finding the files that a recipe names, and telling what each is."""
+"""Resolving a path, glob or URL to data files, and detecting each file's container format."""
 
 import glob
 import re
@@ -25,27 +25,30 @@ _SUFFIXES: dict[str, Container] = {
     ".parquet": "parquet",
 }
 _COMPRESSED = (".gz", ".bz2", ".zst", ".zstd")
-# What tools leave beside data: hidden files, Office's locks, and the notes of Spark and `datasets`.
-_LITTER = re.compile(r"\..*|~\$.*|_(_MACOSX|SUCCESS|metadata|temporary)|(dataset_infos?|dataset_dict|state)\.json")
-_NOTES = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
+# Non-data files that tools leave beside data: hidden files, Office lock files, and Spark and `datasets` metadata.
+_IGNORED = re.compile(r"\..*|~\$.*|_(_MACOSX|SUCCESS|metadata|temporary)|(dataset_infos?|dataset_dict|state)\.json")
+_README_OR_LICENCE = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "crc32c", "Content-MD5", "Digest", "Last-Modified", "mtime")
 
 
 def container_of(location: str) -> Container | None:
+    """Infer the container format from the file's extension, ignoring any compression suffix."""
     name = PurePosixPath(without_secrets(location).lower())
     return _SUFFIXES.get((name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix)
 
 
 @dataclass(frozen=True)
 class DataFile:
+    """A local or remote data file, and how to read it."""
+
     location: str  # A path or a URL.
     container: Container
     size: int
-    version: str | None = None  # Stands for a remote file's content.
+    version: str | None = None  # Identifies a remote file's content: an ETag, a checksum or a modification time.
     columns: dict[str, str] = field(default_factory=dict)
     part: str | None = None  # A workbook's sheet, or the key of a JSON file's list.
-    source: int = 0  # Which of the stage's sources it belongs to.
-    sha256: str | None = None  # Of one that was put into the store.
+    source: int = 0  # The index of the stage's source that it belongs to.
+    sha256: str | None = None  # Set for a file that is in the store.
 
     @property
     def name(self) -> str:
@@ -61,22 +64,27 @@ class DataFile:
 
 
 def by_source(files: Iterable[DataFile]) -> list[list[DataFile]]:
+    """Group consecutive files by the source that they belong to."""
     return [list(group) for _, group in groupby(files, lambda file: file.source)]
 
 
-Listing = dict[str, tuple[int, str | None]]  # Size and version, by location.
+Listing = dict[str, tuple[int, str | None]]  # Maps a location to its size and version.
 
 
 def choose_files(
     source: str, named: Listing, inside: dict[str, Listing], container: Container | None
 ) -> list[DataFile]:
-    """The data among files that were named or matched, and among those `inside` folders that were."""
+    """Select the readable data files, sorted by location.
+
+    `named` lists the files that `source` matches directly. `inside` lists the contents of each folder that it matches,
+    among which hidden files, metadata, READMEs and licences are skipped.
+    """
     listing = dict(named)
     for folder, files in inside.items():
-        for location, facts in files.items():
+        for location, size_and_version in files.items():
             parts = location.removeprefix(folder).strip("/").split("/")
-            if not any(_LITTER.fullmatch(part) for part in parts) and not _NOTES.fullmatch(parts[-1]):
-                listing[location] = facts
+            if not any(_IGNORED.fullmatch(part) for part in parts) and not _README_OR_LICENCE.fullmatch(parts[-1]):
+                listing[location] = size_and_version
     found = [
         DataFile(location, kind, *listing[location])
         for location in sorted(listing)
@@ -85,46 +93,49 @@ def choose_files(
     if not found:
         raise UsageError(
             f"{without_secrets(source)} has no file that Baton can read. Names must end in {', '.join(_SUFFIXES)}, "
-            f"perhaps with {', '.join(_COMPRESSED[:3])} after that, or else `format` must say what they are"
+            f"optionally followed by {', '.join(_COMPRESSED[:3])}. For other names, set `format`"
         )
     return found
 
 
 def local_files(source: str, container: Container | None = None) -> list[DataFile]:
-    """From a file, folder or glob, in an order that is the same everywhere."""
+    """List the data files of a local file, folder or glob, in an order that is the same on every machine."""
     path = Path(source)
-    matches = [path] if path.exists() else [Path(each) for each in glob.glob(source, recursive=True)]  # noqa: PTH207
+    matches = [path] if path.exists() else [Path(name) for name in glob.glob(source, recursive=True)]  # noqa: PTH207
     if not matches:
         raise UsageError(f"there is no such file: {source}")
 
     def listing(paths: list[Path]) -> Listing:
-        return {str(each): (each.stat().st_size, None) for each in paths if each.is_file()}
+        return {str(file): (file.stat().st_size, None) for file in paths if file.is_file()}
 
     inside = {str(match): listing(list(match.rglob("*"))) for match in matches if match.is_dir()}
     return choose_files(source, listing(matches), inside, container)
 
 
-def _facts(info: dict[str, Any]) -> tuple[int, str | None]:
+def _size_and_version(info: dict[str, Any]) -> tuple[int, str | None]:
     return info["size"] or 0, next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
 
 
 def remote_files(url: str, container: Container | None = None) -> list[DataFile]:
+    """List the data files of a web URL, or of a file, folder or glob in an object store."""
     from pipeline.core.remote import file_system, with_retries
 
-    files = file_system(url)
+    fs = file_system(url)
     if is_web(url):
-        return choose_files(url, {url: _facts(with_retries(url, lambda: files.info(url)))}, {}, container)
+        return choose_files(url, {url: _size_and_version(with_retries(url, lambda: fs.info(url)))}, {}, container)
 
     def listing(found: dict[str, Any]) -> Listing:
         if not found:
             raise FileNotFoundError(url)
         return {
-            f"{url.partition('://')[0]}://{path}": _facts(info)
+            f"{url.partition('://')[0]}://{path}": _size_and_version(info)
             for path, info in found.items()
             if info["type"] == "file"
         }
 
     if glob.has_magic(url):
-        return choose_files(url, with_retries(url, lambda: listing(files.glob(url, detail=True))), {}, container)
-    found = with_retries(url, lambda: listing(files.find(url, detail=True)))
-    return choose_files(url, *(({url: found[url]}, {}) if url in found else ({}, {url: found})), container)
+        return choose_files(url, with_retries(url, lambda: listing(fs.glob(url, detail=True))), {}, container)
+    found = with_retries(url, lambda: listing(fs.find(url, detail=True)))
+    if url in found:
+        return choose_files(url, {url: found[url]}, {}, container)
+    return choose_files(url, {}, {url: found}, container)

@@ -11,11 +11,11 @@ _LIBRARIES = ("baton-lm", "torch", "deepspeed", "ray", "transformers", "tokenize
 
 
 class Gpu(NamedTuple):
-    teraflops: int  # Dense, in bf16.
+    teraflops: int  # Peak dense bf16 throughput.
     gigabytes: int
 
 
-# The first whose name is in the device's counts.
+# The first key found in the device's name wins, so more specific names come first.
 GPUS = {
     "H100 PCIe": Gpu(756, 80),
     "H100 NVL": Gpu(835, 94),
@@ -32,6 +32,7 @@ GPUS = {
 
 
 def gpu_named(name: str) -> Gpu | None:
+    """Look up a GPU's specifications by its device name, or return None if it is unknown."""
     words = f" {name.lower().replace('-', ' ')} "
     return next((gpu for key, gpu in GPUS.items() if f" {key.lower()} " in words), None)
 
@@ -46,6 +47,7 @@ def _processor() -> str:
 
 @cache
 def environment(gpu: str | None = None) -> dict[str, Any]:
+    """Return the library versions and the GPU or CPU model, for a manifest."""
     versions = {"python": platform.python_version()}
     for library in _LIBRARIES:
         with suppress(PackageNotFoundError):

@@ -1,11 +1,11 @@
-"""Bounds on one row, set well above real data, so that a broken file is refused before it fills the memory."""
+"""Size limits for one row, set well above real data, so that a malformed file is rejected before it exhausts memory."""
 
 from pipeline.core.errors import UsageError
 
 ROW_CHARACTERS = 2**24
 NESTING = 200
 RESPONSES = 256
-# A workbook keeps all its text in one table, which must be held whole.
+# An Excel workbook keeps all its text in one shared-strings table, which must be loaded in full.
 WORKBOOK_TEXT_BYTES = 2**29
 
 

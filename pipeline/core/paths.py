@@ -1,4 +1,4 @@
-"""Paths on a disk or in an object store, and the atomic writes that the store is built on."""
+"""Local and object-store paths, and the atomic writes that the store is built on."""
 
 import errno
 import glob
@@ -18,16 +18,18 @@ from pipeline.core.errors import BatonError, Outage, StoreUnavailable, UsageErro
 
 T = TypeVar("T")
 
-_OF_THIS_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True, order=True)
 class RemotePath:
+    """A path in an object store, with a subset of `pathlib.Path`'s interface. Every request is retried."""
+
     url: str
 
     @classmethod
     def checked(cls, url: str) -> Self:
-        """The address goes into records, logs and command lines, so it may hold no credentials."""
+        """Validate a store's URL. It appears in records, logs and command lines, so it must not contain credentials."""
         protocol, _, rest = url.partition("://")
         if not rest.strip("/") or glob.has_magic(rest) or re.match("[^/]*:.*@", rest):
             raise UsageError(
@@ -54,107 +56,111 @@ class RemotePath:
         return PurePosixPath(self.name).stem
 
     def exists(self) -> bool:
-        return self._do(lambda files: files.exists(self.url))
+        return self._call(lambda fs: fs.exists(self.url))
 
     def modified(self) -> float:
-        return self._do(lambda files: files.modified(self.url)).timestamp()
+        return self._call(lambda fs: fs.modified(self.url)).timestamp()
 
     def glob(self, pattern: str) -> Iterator["RemotePath"]:
-        """Not fsspec's `glob`, which swallows a failed listing, so that an outage would look like an empty folder."""
+        """Yield matching paths. fsspec's `glob` swallows a failed listing, making an outage look like no matches."""
         first, slash, rest = pattern.partition("/")
         if glob.has_magic(first):
-            kinds = self._children().items()
-            matches = [name for name, kind in kinds if fnmatchcase(name, first) and (kind == "directory" or not slash)]
+            children = self._children().items()
+            matches = [
+                name for name, kind in children if fnmatchcase(name, first) and (kind == "directory" or not slash)
+            ]
         else:
             matches = [first] if rest or (self / first).exists() else []
         for name in matches:
             yield from (self / name).glob(rest) if rest else [self / name]
 
     def sizes(self) -> dict[str, int]:
-        """Of this file, or of all below this folder, by address."""
-        inner, found = self._do(lambda files: (files._strip_protocol(self.url), files.find(self.url, detail=True)))
-        # Some servers go on listing a folder that has been emptied.
+        """Return the size of this file, or of every file under this folder, keyed by URL."""
+        prefix, found = self._call(lambda fs: (fs._strip_protocol(self.url), fs.find(self.url, detail=True)))
+        # Some servers still list a folder after it has been emptied.
         return {
-            self.url + name.removeprefix(inner): each["size"] for name, each in found.items() if each["type"] == "file"
+            self.url + name.removeprefix(prefix): info["size"] for name, info in found.items() if info["type"] == "file"
         }
 
     def read_bytes(self) -> bytes:
-        return self._do(lambda files: files.cat_file(self.url))
+        return self._call(lambda fs: fs.cat_file(self.url))
 
     def write_bytes(self, content: bytes) -> None:
-        self._do(lambda files: files.pipe_file(self.url, content))
+        self._call(lambda fs: fs.pipe_file(self.url, content))
 
     def create(self, content: bytes) -> bool:
-        """Write it unless something is there. Returns whether it now holds this content."""
+        """Write the file only if it is absent (a conditional write). Return whether it holds `content` afterwards."""
 
-        def attempt(files: Any) -> bool:
+        def attempt(fs: Any) -> bool:
             try:
-                files.pipe_file(self.url, content, mode="create")
+                fs.pipe_file(self.url, content, mode="create")
             except OSError:
-                # Servers word a refusal in several ways, and it may answer the repeat of a write that did succeed.
+                # Servers report a failed condition in different ways, and it may come from retrying a write that
+                # did succeed. So read the file back.
                 with suppress(FileNotFoundError):
-                    return files.cat_file(self.url) == content
+                    return fs.cat_file(self.url) == content
                 raise
             return True
 
-        return self._do(attempt)
+        return self._call(attempt)
 
     def upload(self, path: Path) -> None:
-        self._do(lambda files: files.put_file(str(path), self.url))
+        self._call(lambda fs: fs.put_file(str(path), self.url))
 
     def download(self, path: Path) -> None:
-        self._do(lambda files: files.get_file(self.url, str(path)))
+        self._call(lambda fs: fs.get_file(self.url, str(path)))
 
     def remove(self) -> None:
-        """This file, or all below this folder."""
+        """Delete this file, or everything under this folder."""
         with suppress(FileNotFoundError):
-            self._do(lambda files: files.rm(self.url, recursive=True))
+            self._call(lambda fs: fs.rm(self.url, recursive=True))
 
-    def creates_by_itself(self) -> bool:
-        """fsspec's own fallback looks and then writes, which lets two writers both succeed."""
-        kinds = self._do(lambda files: type(files).__mro__)
-        return any({"pipe_file", "_pipe_file"} & _own_methods(kind) for kind in kinds)
+    def has_native_create(self) -> bool:
+        """Return whether the driver implements create-if-absent. fsspec's fallback is a racy check-then-write."""
+        classes = self._call(lambda fs: type(fs).__mro__)
+        return any({"pipe_file", "_pipe_file"} & _driver_methods(base) for base in classes)
 
     def _children(self) -> dict[str, str]:
+        """Map the name of each direct child to its type, "file" or "directory"."""
         with suppress(FileNotFoundError):
-            inner, listed = self._do(lambda files: (files._strip_protocol(self.url), files.ls(self.url, detail=True)))
-            names = {info["name"].removeprefix(inner).strip("/"): info["type"] for info in listed}
+            prefix, listed = self._call(lambda fs: (fs._strip_protocol(self.url), fs.ls(self.url, detail=True)))
+            names = {info["name"].removeprefix(prefix).strip("/"): info["type"] for info in listed}
             return {name: kind for name, kind in names.items() if name}
         return {}
 
-    def _do(self, action: Callable[[Any], T]) -> T:
-        """With retries. What a disk would raise too is raised as a disk would."""
+    def _call(self, action: Callable[[Any], T]) -> T:
+        """Call `action` on the file system, with retries. Errors that a local disk also has are raised as OSError."""
         from pipeline.core.remote import file_system, with_retries
 
         def attempt() -> T | OSError:
             try:
-                return action(files)
+                return action(fs)
             except FileNotFoundError as error:
                 return error
             except PermissionError as error:
-                return PermissionError(errno.EACCES, f"The store refuses ({error!s:.200})", self.url)
+                return PermissionError(errno.EACCES, f"The store denied access ({error!s:.200})", self.url)
             except OSError as error:
-                if error.errno in _OF_THIS_DISK:
+                if error.errno in _DISK_FULL_ERRNOS:
                     return error
                 raise
 
         try:
-            files = file_system(self.url)
+            fs = file_system(self.url)
         except UsageError as error:
             raise UsageError(f"The store cannot be opened: {error}.") from None
         try:
             outcome = with_retries(self.url, attempt, "reach")
         except UsageError as error:
             failure = StoreUnavailable if isinstance(error, Outage) else BatonError
-            raise failure(f"The store does not answer: {error}. What was committed is whole.") from None
+            raise failure(f"The store is unavailable: {error}. Everything already committed is intact.") from None
         if isinstance(outcome, OSError):
             raise outcome
         return outcome
 
 
-def _own_methods(kind: type) -> set[str]:
-    """Those of a driver. fsspec's base classes and its file systems that lie in one process have none."""
-    return set() if kind.__module__.startswith("fsspec.") else set(vars(kind))
+def _driver_methods(cls: type) -> set[str]:
+    """Return the names that a driver class defines. fsspec's base classes and in-process file systems don't count."""
+    return set() if cls.__module__.startswith("fsspec.") else set(vars(cls))
 
 
 AnyPath = Path | RemotePath
@@ -165,7 +171,7 @@ def any_path(location: str) -> AnyPath:
 
 
 def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, has reached the disk."""
+    """Flush a file, or a folder's entries, to disk with fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -173,84 +179,88 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def create(place: AnyPath, content: bytes) -> bool:
-    """Write durably, unless something is there. Of any number of writers of different content, one gets True."""
-    if isinstance(place, RemotePath):
-        return place.create(content)
-    with _beside(place, content) as draft:
-        sync(draft)
+def create(path: AnyPath, content: bytes) -> bool:
+    """Create a file atomically and durably, unless it exists.
+
+    Of any number of concurrent writers with different content, exactly one gets True.
+    """
+    if isinstance(path, RemotePath):
+        return path.create(content)
+    with _temp_file_beside(path, content) as temp:
+        sync(temp)
         try:
-            os.link(draft, place)
+            os.link(temp, path)
         except FileExistsError:
             return False
-    sync(place.parent)
+    sync(path.parent)
     return True
 
 
-def replace(place: AnyPath, content: bytes) -> None:
-    """Write over whatever is there. Readers see the old or the new."""
-    if isinstance(place, RemotePath):
-        place.write_bytes(content)
+def replace(path: AnyPath, content: bytes) -> None:
+    """Overwrite a file atomically: readers see either the old content or the new."""
+    if isinstance(path, RemotePath):
+        path.write_bytes(content)
         return
-    with _beside(place, content) as draft:
-        draft.replace(place)
+    with _temp_file_beside(path, content) as temp:
+        temp.replace(path)
 
 
 @contextmanager
-def _beside(path: Path, content: bytes) -> Iterator[Path]:
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+def _temp_file_beside(path: Path, content: bytes) -> Iterator[Path]:
+    temp = path.with_name(f".{uuid.uuid4().hex}.draft")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        draft.write_bytes(content)
-        yield draft
+        temp.write_bytes(content)
+        yield temp
     finally:
-        draft.unlink(missing_ok=True)
+        temp.unlink(missing_ok=True)
 
 
-def remove(place: AnyPath) -> None:
-    """A file or a folder, if it is there."""
-    if isinstance(place, RemotePath):
-        place.remove()
-        remove(local_staging(place))
-    elif place.is_dir():
-        shutil.rmtree(place, ignore_errors=True)
+def remove(path: AnyPath) -> None:
+    """Delete a file or a folder, if it exists."""
+    if isinstance(path, RemotePath):
+        path.remove()
+        remove(local_staging(path))
+    elif path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
     else:
-        place.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
 
 
-def sorted_glob(place: AnyPath, pattern: str) -> list[AnyPath]:
-    return sorted(place.glob(pattern), key=str)
+def sorted_glob(path: AnyPath, pattern: str) -> list[AnyPath]:
+    return sorted(path.glob(pattern), key=str)
 
 
-def sizes(place: AnyPath) -> dict[str, int]:
-    """Of this file, or of all below this folder, by path or address."""
-    if isinstance(place, RemotePath):
-        return place.sizes()
+def sizes(root: AnyPath) -> dict[str, int]:
+    """Return the size of a file, or of every file under a folder, keyed by path or URL."""
+    if isinstance(root, RemotePath):
+        return root.sizes()
     found: dict[str, int] = {}
-    for path in (place, *place.rglob("*")):
-        with suppress(FileNotFoundError):  # Others may be at work there.
+    for path in (root, *root.rglob("*")):
+        with suppress(FileNotFoundError):  # Another process may delete files meanwhile.
             found |= {str(path): path.stat().st_size} if path.is_file() else {}
     return found
 
 
-def modified(place: AnyPath) -> float:
-    return place.modified() if isinstance(place, RemotePath) else place.stat().st_mtime
+def modified(path: AnyPath) -> float:
+    return path.modified() if isinstance(path, RemotePath) else path.stat().st_mtime
 
 
 def local_folder() -> Path:
-    """What this machine keeps of remote stores."""
+    """Return the root of this machine's cache of remote stores."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("BATON_CACHE") or cache / "baton" / "store").expanduser().absolute()
 
 
-def local_staging(place: AnyPath) -> Path:
-    """Where to write what `publish` will put at this place. On a disk, that is the place itself."""
-    if isinstance(place, Path):
-        return place
-    return local_folder() / "drafts" / hashlib.sha256(place.url.encode()).hexdigest()[:24]
+def local_staging(path: AnyPath) -> Path:
+    """Return the local path whose files `publish` uploads to `path`. For a local store, that is `path` itself."""
+    if isinstance(path, Path):
+        return path
+    return local_folder() / "drafts" / hashlib.sha256(path.url.encode()).hexdigest()[:24]
 
 
-def publish(place: AnyPath) -> None:
-    if isinstance(place, RemotePath):
-        for path in sizes(copy := local_staging(place)):
-            RemotePath(place.url + path.removeprefix(str(copy))).upload(Path(path))
+def publish(destination: AnyPath) -> None:
+    """Upload the files staged for `destination`. For a local store this is a no-op."""
+    if isinstance(destination, RemotePath):
+        for path in sizes(staged := local_staging(destination)):
+            RemotePath(destination.url + path.removeprefix(str(staged))).upload(Path(path))

@@ -1,4 +1,4 @@
-"""Keyed randomness: a pure function of a key such as (seed, step, row), so a resume has no generator to restore."""
+"""Keyed randomness: each draw is a pure function of a key such as (seed, step, row), so there is no RNG state."""
 
 import hashlib
 
@@ -8,11 +8,12 @@ Key = tuple[int | str, ...]
 
 
 def seed_of(key: Key) -> int:
+    """Hash a key to a 63-bit seed."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
 
 
 def _bits(key: Key, count: int) -> np.ndarray:
-    # NumPy promises that a bit generator's raw stream never changes. It makes no such promise for its methods.
+    # NumPy guarantees that a bit generator's raw stream is stable across versions, but not `Generator`'s methods.
     return np.random.Philox(key=seed_of(key)).random_raw(count)
 
 
@@ -21,5 +22,5 @@ def permutation(key: Key, count: int) -> np.ndarray:
 
 
 def uniform(key: Key, count: int) -> np.ndarray:
-    """Floats in [0, 1)."""
+    """Return `count` uniform floats in [0, 1)."""
     return (_bits(key, count) >> np.uint64(40)).astype(np.float32) / 2**24

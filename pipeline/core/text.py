@@ -1,4 +1,4 @@
-"""Bytes to text, however it was compressed and whatever saved it."""
+"""Decoding bytes to text, with automatic detection of compression and encoding."""
 
 import codecs
 import io
@@ -17,22 +17,22 @@ _MAGIC = {
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
     "bz2": re.compile(b"BZh[1-9]1AY&SY"),
 }
-# UTF-32's marks begin like UTF-16's, so they come first.
-_MARKS = {
+# UTF-32's little-endian byte order mark starts with UTF-16's, so UTF-32 is checked first.
+_BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-# Where Python's `surrogateescape` puts bytes that are not UTF-8.
-_STRAY = re.compile("[\udc80-\udcff]")
-_WIDE = re.compile("[^\x00-\x7f\udc80-\udcff]")
+# The code points to which `surrogateescape` maps bytes that are not valid UTF-8.
+_INVALID_BYTE = re.compile("[\udc80-\udcff]")
+_VALID_NON_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
 # Western text never has so many accented letters in a row. Cyrillic, Greek and Asian code pages always do.
 _NOT_WESTERN = re.compile("[\udcc0-\udcff]{5}|(?:[\udc81-\udc83][\udc9f-\udcfc]){3}")
 
 
 def decompressed(raw: BinaryIO) -> Any:
-    """By content, as a server may have unpacked a `.gz` on the way."""
+    """Wrap a stream in a decompressor chosen by its magic bytes, since a server may have already unpacked a `.gz`."""
     stream = raw if hasattr(raw, "peek") else io.BufferedReader(raw)  # type: ignore[type-var]
     head = stream.peek(10)
     for name, magic in _MAGIC.items():
@@ -44,37 +44,37 @@ def decompressed(raw: BinaryIO) -> Any:
 
 
 def pieces(raw: BinaryIO) -> Iterator[str]:
-    """The text, with plain newlines. A piece is a line, or a part of a long one.
+    """Yield the decoded text in chunks, with normalised newlines. A chunk is a line, or part of a long line.
 
-    A line that is not UTF-8 is read as Windows-1252, unless the file has shown itself to be UTF-8. Then the bad bytes
-    stay in it as lone surrogates, for which its row is refused.
+    A line that is not valid UTF-8 is decoded as Windows-1252, unless the file has already proved to be UTF-8. In that
+    case the invalid bytes remain as lone surrogates, and their row is rejected later.
     """
     stream = decompressed(raw)
-    encoding = _encoding(stream.peek(256)[:256])
+    encoding = _detect_encoding(stream.peek(256)[:256])
     text = io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding == "utf-8" else "strict")
     line, is_utf8 = 1, False
     try:
-        piece = text.readline(PIECE).removeprefix("\ufeff")
-        while piece:
-            if "\0" in piece and (line == 1 or piece.count("\0") > len(piece) / 4):
+        chunk = text.readline(PIECE).removeprefix("\ufeff")
+        while chunk:
+            if "\0" in chunk and (line == 1 or chunk.count("\0") > len(chunk) / 4):
                 raise Unreadable(f"line {line}: it has NUL bytes, so it is not a text file, or it is damaged")
-            if not piece.isascii():
-                stray = len(_STRAY.findall(piece)) if _STRAY.search(piece) else 0
-                is_utf8 = is_utf8 or not stray or len(_WIDE.findall(piece)) >= stray
-                piece = piece if is_utf8 else _as_windows_1252(piece, line)
-            yield piece
-            line += piece.endswith("\n")
-            piece = text.readline(PIECE)
+            if not chunk.isascii():
+                invalid = len(_INVALID_BYTE.findall(chunk)) if _INVALID_BYTE.search(chunk) else 0
+                is_utf8 = is_utf8 or not invalid or len(_VALID_NON_ASCII.findall(chunk)) >= invalid
+                chunk = chunk if is_utf8 else _as_windows_1252(chunk, line)
+            yield chunk
+            line += chunk.endswith("\n")
+            chunk = text.readline(PIECE)
     except UnicodeDecodeError:
         raise Unreadable(f"after line {line}: it is not valid {encoding.upper()}. Save it as UTF-8") from None
 
 
-def lines(text: Iterator[str]) -> Iterator[tuple[int, str]]:
-    """Whole lines, numbered from 1."""
+def lines(chunks: Iterator[str]) -> Iterator[tuple[int, str]]:
+    """Join chunks into complete lines, and yield each with its line number, counting from 1."""
     number, parts = 1, []
-    for piece in text:
-        parts.append(piece)
-        if piece.endswith("\n"):
+    for chunk in chunks:
+        parts.append(chunk)
+        if chunk.endswith("\n"):
             yield number, "".join(parts)
             number, parts = number + 1, []
         elif len(parts) * PIECE > limits.ROW_CHARACTERS:
@@ -83,9 +83,10 @@ def lines(text: Iterator[str]) -> Iterator[tuple[int, str]]:
         yield number, "".join(parts)
 
 
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
+def _detect_encoding(head: bytes) -> str:
+    """Detect the encoding by its byte order mark, or UTF-16 without one by its alternating NUL bytes."""
+    for bom, encoding in _BOMS.items():
+        if head.startswith(bom):
             return encoding
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 4 > 4 * min(even, odd):
@@ -93,16 +94,17 @@ def _encoding(head: bytes) -> str:
     return "utf-8"
 
 
-def _as_windows_1252(piece: str, line: int) -> str:
+def _as_windows_1252(chunk: str, line: int) -> str:
     try:
-        if not _NOT_WESTERN.search(piece):
-            return piece.encode(errors="surrogateescape").decode("cp1252")
+        if not _NOT_WESTERN.search(chunk):
+            return chunk.encode(errors="surrogateescape").decode("cp1252")
     except UnicodeDecodeError:
         pass
     raise Unreadable(f"line {line}: it is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8")
 
 
 def read_text(path: Path) -> str:
+    """Read a whole text file, detecting its compression and encoding."""
     try:
         with path.open("rb") as raw:
             return "".join(line for _, line in lines(pieces(raw)))

@@ -1,4 +1,4 @@
-"""Telling URLs from paths, and redacting them."""
+"""Distinguishing URLs from local paths, and redacting their credentials."""
 
 import re
 from urllib.parse import urlsplit
@@ -13,7 +13,7 @@ def is_web(location: str) -> bool:
 
 
 def without_secrets(location: str) -> str:
-    """A URL may carry a password or a signature."""
+    """Strip any password from a URL, and from a web URL also the query, which may hold a signature."""
     if not is_web(location.lower()):
         return re.sub(r"(?<=://)[^/:@]*:.*@", "", location, count=1)
     url = urlsplit(location)

@@ -1,4 +1,4 @@
-"""Artifacts, checkpoints, runs and leases. docs/store.md gives the format."""
+"""The store: artifacts, checkpoints, runs and leases. docs/store.md specifies the format."""
 
 from pipeline.store.store import Store
 

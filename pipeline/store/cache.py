@@ -1,7 +1,7 @@
-"""Local copies of a remote store's committed files, shared by the processes of one machine.
+"""An on-disk LRU cache of a remote store's committed files, shared by the processes of one machine.
 
-A folder holds the files of one prefix. Beyond the limit, those that were used longest ago go, unless a process holds
-them. The kernel's locks say which those are, so a process that is killed holds nothing.
+Each folder holds the files of one prefix. Over the size limit, the least recently used folders are evicted, except
+those that a process has pinned. A pin is a shared `flock`, so the kernel releases it when the process dies.
 """
 
 import fcntl
@@ -20,11 +20,13 @@ from pipeline.core.paths import RemotePath, local_folder, sizes
 from pipeline.store.records import digest_of_file
 
 _DEFAULT_GB = 20
-_HELD = ".held"
+_PIN_FILE = ".held"
 
 
 @dataclass(frozen=True)
-class Cached:
+class CachedFile:
+    """A remote file that is downloaded into the cache, and checksummed, on first use."""
+
     source: RemotePath
     prefix: str
     name: str
@@ -36,30 +38,31 @@ class Cached:
         return folder_for(self.prefix)
 
     def path(self) -> Path:
-        """It stays for as long as this process lives."""
-        _hold_for_good(self._folder)
+        """Return the path of the local copy, which stays pinned until this process exits."""
+        _pin_until_exit(self._folder)
         return self._fetch()
 
     def open(self) -> BinaryIO:
-        """An open file outlasts its removal, so nothing need be held afterwards."""
-        with _hold(self._folder):
+        """Open the local copy. An open file survives eviction, so it does not stay pinned."""
+        with _pin(self._folder):
             return self._fetch().open("rb")
 
-    def renew(self) -> None:
-        """Download it even if it is here, so as to check what the store has."""
-        with _hold(self._folder):
+    def redownload(self) -> None:
+        """Download the file even if it is cached, to verify the store's copy."""
+        with _pin(self._folder):
             self._download()
 
     def _fetch(self) -> Path:
         if not (path := self._folder / self.name).exists():
-            with _alone(self.sha256[:2]):  # All of a machine's workers want the same file at about the same time.
+            # Download once: a machine's workers all request the same file at about the same time.
+            with _exclusive_lock(self.sha256[:2]):
                 if not path.exists():
                     self._download()
         os.utime(self._folder)
         return path
 
     def _download(self) -> None:
-        _make_room(self.size)
+        _evict_to_fit(self.size)
         (path := self._folder / self.name).parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{uuid.uuid4().hex}.partial")
         try:
@@ -79,62 +82,65 @@ def folder_for(prefix: str) -> Path:
 
 def limit_bytes() -> float:
     try:
-        return float(written := os.environ.get("BATON_CACHE_GB") or _DEFAULT_GB) * 1e9
+        return float(value := os.environ.get("BATON_CACHE_GB") or _DEFAULT_GB) * 1e9
     except ValueError:
-        raise UsageError(f"BATON_CACHE_GB should be a number, and is {written!r}.") from None
+        raise UsageError(f"BATON_CACHE_GB should be a number, and is {value!r}.") from None
 
 
-def _hold(folder: Path) -> BinaryIO:
-    """Until the file that this returns is closed."""
+def _pin(folder: Path) -> BinaryIO:
+    """Protect a folder from eviction until the returned file is closed."""
     while True:
-        with suppress(FileNotFoundError):  # It may be removed at any moment until the lock is had.
+        with suppress(FileNotFoundError):  # The folder may be evicted at any time before the lock is acquired.
             folder.mkdir(parents=True, exist_ok=True)
-            lock = (folder / _HELD).open("a+b")
+            lock = (folder / _PIN_FILE).open("a+b")
             fcntl.flock(lock, fcntl.LOCK_SH)
             if os.fstat(lock.fileno()).st_nlink:
                 return lock
             lock.close()
 
 
-_hold_for_good = cache(_hold)
+_pin_until_exit = cache(_pin)
 
 
 @contextmanager
-def _alone(name: str) -> Iterator[None]:
+def _exclusive_lock(name: str) -> Iterator[None]:
     (locks := local_folder() / "locks").mkdir(parents=True, exist_ok=True)
     with (locks / name).open("a+b") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
-def _make_room(wanted: int) -> None:
-    """What is held does not count, or one large checkpoint would leave no room for the shards."""
-    with _alone("room"):
+def _evict_to_fit(incoming_bytes: int) -> None:
+    """Evict LRU folders until `incoming_bytes` more fit within the limit.
+
+    Pinned folders do not count towards the limit, or one large checkpoint would crowd out the token shards.
+    """
+    with _exclusive_lock("room"):
         folders = sorted(local_folder().glob("files/*"), key=lambda folder: folder.stat().st_mtime)
-        taken: dict[Path, int] = {}
+        evictable: dict[Path, int] = {}
         for folder in folders:
-            with _unless_held(folder) as free:
-                if free:
-                    taken[folder] = sum(sizes(folder).values())
-        excess = sum(taken.values()) + wanted - limit_bytes()
-        for folder, size in taken.items():
+            with _lock_if_unpinned(folder) as unpinned:
+                if unpinned:
+                    evictable[folder] = sum(sizes(folder).values())
+        excess = sum(evictable.values()) + incoming_bytes - limit_bytes()
+        for folder, size in evictable.items():
             if excess > 0 and _evict(folder):
                 excess -= size
 
 
 def _evict(folder: Path) -> bool:
-    with _unless_held(folder) as free:
-        if free:  # Moved first, so that whoever makes the folder anew loses nothing to this removal.
+    with _lock_if_unpinned(folder) as unpinned:
+        if unpinned:  # Rename first, so that this deletion cannot affect a process that recreates the folder.
             shutil.rmtree(folder.rename(folder.with_name(f".{uuid.uuid4().hex}.gone")), ignore_errors=True)
-    return free
+    return unpinned
 
 
 @contextmanager
-def _unless_held(folder: Path) -> Iterator[bool]:
-    """Whether nobody holds it. Then nobody can, until this ends."""
-    with (folder / _HELD).open("a+b") as lock:
-        free = False
+def _lock_if_unpinned(folder: Path) -> Iterator[bool]:
+    """Yield whether the folder is unpinned. If it is, no process can pin it until the context exits."""
+    with (folder / _PIN_FILE).open("a+b") as lock:
+        unpinned = False
         with suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            free = True
-        yield free
+            unpinned = True
+        yield unpinned

@@ -1,4 +1,4 @@
-"""What a Hugging Face folder says of itself, read without importing transformers."""
+"""Inspecting a Hugging Face model folder without importing transformers."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.core.errors import UsageError
 from pipeline.store.manifest import Product
 
-# What a model or tokenizer is loaded from. Pickled weights are never among them.
+# The files that a model or tokenizer is loaded from. Pickled weights are deliberately excluded.
 FILE_PATTERNS = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
 
 TRUST_VARIABLE = "BATON_TRUST_REMOTE_CODE"
@@ -19,16 +19,16 @@ def model_files(folder: Path) -> list[Path]:
 
 
 def code_in(folder: Path) -> list[Path]:
-    """Its Python files, if it says that it has classes of its own."""
-    own = any("auto_map" in _json(folder / name) for name in ("config.json", "tokenizer_config.json"))
-    return sorted(folder.glob("*.py")) if own else []
+    """Return the folder's Python files, if its config declares custom classes with `auto_map`."""
+    has_custom_code = any("auto_map" in _read_json(folder / name) for name in ("config.json", "tokenizer_config.json"))
+    return sorted(folder.glob("*.py")) if has_custom_code else []
 
 
 def made_by_baton(folder: Path) -> bool:
     return "only_pretrained" in config_in(folder)
 
 
-def _json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes()) if path.exists() else {}
     except ValueError as error:
@@ -38,20 +38,21 @@ def _json(path: Path) -> dict[str, Any]:
     return value
 
 
-def config_in(place: Path) -> dict[str, Any]:
-    """From a model's folder, or from the file itself."""
-    if "model_type" not in (config := _json(place if place.is_file() else place / "config.json")):
-        raise UsageError(f"{place} is not a model: it has no config.json with a `model_type`.")
+def config_in(path: Path) -> dict[str, Any]:
+    """Read a model's config, given its folder or the JSON file itself."""
+    if "model_type" not in (config := _read_json(path if path.is_file() else path / "config.json")):
+        raise UsageError(f"{path} is not a model: it has no config.json with a `model_type`.")
     return config
 
 
 def has_chat_template(folder: Path) -> bool:
     return (folder / "chat_template.jinja").exists() or bool(
-        _json(folder / "tokenizer_config.json").get("chat_template")
+        _read_json(folder / "tokenizer_config.json").get("chat_template")
     )
 
 
-def product_in(folder: Path) -> Product:
+def infer_product(folder: Path) -> Product:
+    """Classify a model folder as a reward model, a chat model or a base model."""
     config = config_in(folder)
     if any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
         return "reward"
@@ -59,19 +60,21 @@ def product_in(folder: Path) -> Product:
 
 
 def check_labels(folder: Path) -> None:
+    """Reject a classifier that has too many labels to serve as a reward model."""
     if (labels := len(config_in(folder).get("id2label") or ())) > 2:
-        raise UsageError(f"{folder} has {labels} labels, and a model that scores replies must have one or two.")
+        raise UsageError(f"{folder} has {labels} labels, and a reward model must have one or two.")
 
 
 def trust_remote_code() -> bool:
-    """Whether a model's own Python files may run. Ray's tasks and workers inherit the variable."""
+    """Return whether a model's custom code may run. Ray tasks and workers inherit the environment variable."""
     return os.environ.get(TRUST_VARIABLE) == "1"
 
 
 def load_error(what: str, folder: Path, error: Exception) -> UsageError:
+    """Convert an exception from `from_pretrained` into a UsageError."""
     if "trust_remote_code" in str(error):
         return UsageError(
-            f"{folder} needs code of its own, which Baton runs only when asked. Read it, and then set "
+            f"{folder} needs custom code, which Baton does not run by default. Review it, and then set "
             f"`trust_remote_code: true` at the top of the recipe, or for other commands {TRUST_VARIABLE}=1."
         )
     return UsageError(f"Cannot load {what} from {folder}: {error!s:.400}")

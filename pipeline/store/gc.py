@@ -1,4 +1,4 @@
-"""Garbage collection: finding and removing the checkpoints and stray files that nothing needs."""
+"""Garbage collection: finding and removing unneeded checkpoints and orphaned files."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,9 +14,11 @@ from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot, lease_holder
 
 @dataclass(frozen=True)
 class Garbage:
+    """A checkpoint or a set of orphaned files that can be deleted."""
+
     what: str
     size: int
-    paths: list[AnyPath]  # A manifest comes before its files.
+    paths: list[AnyPath]  # In deletion order: a manifest comes before its files.
 
     def remove(self) -> None:
         for path in self.paths:
@@ -24,51 +26,51 @@ class Garbage:
 
 
 def find_garbage(store: Store) -> Iterator[Garbage]:
-    """Never an artifact, nor anything of a stage that is running or that has a manifest which cannot be read."""
-    known, contents = display_names(store), {}
+    """Yield what can be deleted. Artifacts are kept, as is all of a stage that is running or has a corrupt manifest."""
+    names, snapshots_by_work = display_names(store), {}
     for work in store.works():
         with suppress(Damaged):
-            contents[work] = {slot: snapshot for slot in work.slots() if (snapshot := work.open(slot))}
+            snapshots_by_work[work] = {slot: snapshot for slot in work.slots() if (snapshot := work.open(slot))}
     branch_points = {
-        (ingredient.fingerprint, checkpoint_slot(ingredient.step))
-        for snapshots in contents.values()
+        (input_ref.fingerprint, checkpoint_slot(input_ref.step))
+        for snapshots in snapshots_by_work.values()
         for snapshot in snapshots.values()
-        for ingredient in snapshot.manifest.origin.inputs.values()
-        if ingredient.step is not None
+        for input_ref in snapshot.manifest.origin.inputs.values()
+        if input_ref.step is not None
     } | store.branch_points()
-    for work, snapshots in contents.items():
+    for work, snapshots in snapshots_by_work.items():
         if not lease_holder(work):
             pinned = {slot for fingerprint, slot in branch_points if fingerprint == work.fingerprint}
-            yield from _garbage_in(work, snapshots, pinned, known)
+            yield from _garbage_in(work, snapshots, pinned, names)
 
 
 def _garbage_in(
-    work: WorkDir, snapshots: dict[str, Snapshot], pinned: set[str], known: dict[str, str]
+    work: WorkDir, snapshots: dict[str, Snapshot], pinned: set[str], names: dict[str, str]
 ) -> Iterator[Garbage]:
     checkpoints = [slot for slot in snapshots if slot.startswith("checkpoints/")]
     if ARTIFACT in snapshots and not (checkpoints and snapshots[ARTIFACT].faults()):
-        needed, why = set(), "a checkpoint of a finished stage"
+        needed, reason = set(), "a checkpoint of a finished stage"
     else:
-        # An unfinished or damaged stage resumes from its last checkpoint, which must be whole before the others go.
-        whole = next((slot for slot in reversed(checkpoints) if not snapshots[slot].faults()), None)
-        best = snapshots[whole].manifest.details.get(BEST_STEP) if whole else None
-        needed, why = {whole, best and checkpoint_slot(best)}, "not the last whole checkpoint"
+        # An unfinished or damaged stage resumes from its last intact checkpoint, so verify before deleting the rest.
+        last_intact = next((slot for slot in reversed(checkpoints) if not snapshots[slot].faults()), None)
+        best = snapshots[last_intact].manifest.details.get(BEST_STEP) if last_intact else None
+        needed, reason = {last_intact, best and checkpoint_slot(best)}, "not the last intact checkpoint"
     for slot in checkpoints:
         checkpoint = snapshots[slot]
         if slot not in needed | pinned and not checkpoint.manifest.trunk:
             paths = [checkpoint.location, checkpoint.place]
-            yield Garbage(f"{display_name(work, slot, known)}: {why}", checkpoint.size, paths)
+            yield Garbage(f"{display_name(work, slot, names)}: {reason}", checkpoint.size, paths)
 
     used = {file.prefix for snapshot in snapshots.values() for file in snapshot.manifest.files.values()}
-    strays = [path for path in sorted_glob(work.files_root, "*") if path.name not in used]
-    if strays := strays + (sorted_glob(work.root, "**/.*.draft") if isinstance(work.root, Path) else []):
-        size = sum(size for path in strays for size in sizes(path).values())
-        yield Garbage(f"{display_name(work, ARTIFACT, known)}: files that no manifest lists", size, strays)
+    orphans = [path for path in sorted_glob(work.files_root, "*") if path.name not in used]
+    if orphans := orphans + (sorted_glob(work.root, "**/.*.draft") if isinstance(work.root, Path) else []):
+        size = sum(size for path in orphans for size in sizes(path).values())
+        yield Garbage(f"{display_name(work, ARTIFACT, names)}: files that no manifest lists", size, orphans)
 
 
-def remove_garbage(store: Store, offered: list[Garbage]) -> list[Garbage]:
-    """Remove what was listed and is garbage still, since a run may have begun while the user read the list."""
-    removed = [item for item in find_garbage(store) if item in offered]
+def remove_garbage(store: Store, listed: list[Garbage]) -> list[Garbage]:
+    """Remove the listed items that are still garbage, since a run may have started while the user read the list."""
+    removed = [item for item in find_garbage(store) if item in listed]
     for item in removed:
         item.remove()
     return removed

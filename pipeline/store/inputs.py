@@ -1,4 +1,4 @@
-"""Finding a model or tokenizer by what a user calls it: an artifact, a checkpoint, a folder or a Hub name."""
+"""Resolving a user's name for a model or tokenizer to an artifact, a checkpoint, a folder or a Hub model."""
 
 import re
 import symtable
@@ -9,7 +9,7 @@ from pathlib import Path
 from pipeline.core.errors import UsageError, suggest
 from pipeline.core.urls import is_remote
 from pipeline.store.digests import content_digest, pinned
-from pipeline.store.folders import FILE_PATTERNS, model_files, product_in
+from pipeline.store.folders import FILE_PATTERNS, infer_product, model_files
 from pipeline.store.manifest import InputRef, Product, Snapshot
 from pipeline.store.names import FUNCTION, ArtifactRef
 from pipeline.store.records import digest_of
@@ -22,6 +22,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 @dataclass(frozen=True)
 class Stored:
+    """An artifact or a checkpoint in the store."""
+
     name: str
     snapshot: Snapshot
 
@@ -39,6 +41,8 @@ class Stored:
 
 @dataclass(frozen=True)
 class Folder:
+    """A Hugging Face model folder, either local or uploaded to the store."""
+
     name: str
 
     def input_ref(self, store: Store) -> InputRef:
@@ -46,7 +50,7 @@ class Folder:
         return InputRef(name=self.name, digest=digest_of(files))
 
     def product(self) -> Product:
-        return product_in(self.folder())
+        return infer_product(self.folder())
 
     def folder(self, weights: bool = True) -> Path:
         return local_copy(self.name)
@@ -54,6 +58,8 @@ class Folder:
 
 @dataclass(frozen=True)
 class HubModel:
+    """A model on the Hugging Face Hub, at a fixed revision."""
+
     name: str
     revision: str
 
@@ -61,16 +67,16 @@ class HubModel:
         return InputRef(name=self.name, digest=self.revision)
 
     def product(self) -> Product:
-        return product_in(self.folder(weights=False))
+        return infer_product(self.folder(weights=False))
 
     def folder(self, weights: bool = True) -> Path:
-        """Downloads it, on whichever node asks."""
+        """Download the model to the calling node, and return its folder."""
         return _download(self.name, self.revision, weights)
 
 
 @dataclass(frozen=True)
 class Function:
-    """A user's `file.py:name`, which scores replies."""
+    """A user's reward function, named as `file.py:name`."""
 
     file: str
     attribute: str
@@ -96,10 +102,10 @@ Input = Stored | Folder | HubModel | Function
 
 
 def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = False) -> Input:
-    """With `pin`, a Hub model stays at the revision that this store first used, until `refresh`."""
+    """Resolve a name to an input. With `pin`, a Hub model keeps the revision first used here, until `refresh`."""
     if function := FUNCTION.fullmatch(text):
         file = function[1]
-        return _function(file if is_remote(file) else str(Path(file).expanduser().resolve()), function[2])
+        return _find_function(file if is_remote(file) else str(Path(file).expanduser().resolve()), function[2])
     if is_remote(text):
         return Folder(text)
     path = Path(text).expanduser()
@@ -115,20 +121,20 @@ def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = Fa
     if not _HUB_NAME.fullmatch(text):
         raise UsageError(f"There is no such folder: {text}")
 
-    def newest() -> str:
+    def latest_revision() -> str:
         return _download(text, None, weights=False).name
 
-    return HubModel(text, pinned(store.root, text, newest, refresh) if pin else newest())
+    return HubModel(text, pinned(store.root, text, latest_revision, refresh) if pin else latest_revision())
 
 
 def made_from(result: Stored, store: Store) -> dict[str, Stored]:
-    """Those of its inputs that the store has, by role."""
+    """Return those of a result's inputs that are in the store, keyed by role."""
     inputs = result.snapshot.manifest.origin.inputs.items()
-    return {role: Stored(each.name, found) for role, each in inputs if (found := store.open_input(each))}
+    return {role: Stored(ref.name, snapshot) for role, ref in inputs if (snapshot := store.open_input(ref))}
 
 
-def _function(file: str, name: str) -> Function:
-    """Looked for without running the file."""
+def _find_function(file: str, name: str) -> Function:
+    """Check that the file defines `name`, without executing it."""
     try:
         defined = symtable.symtable(decode_source(local_copy(file).read_bytes()), file, "exec").get_identifiers()
     except OSError as error:
@@ -146,7 +152,7 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
     patterns = [pattern for pattern in (*FILE_PATTERNS, "*.py") if weights or "safetensors" not in pattern]
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-    except Exception as error:  # The client raises its own errors, its transport's, and the disk's.
+    except Exception as error:  # The Hub client raises its own errors, HTTP errors and OSErrors.
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(
             f"`{name}` is not a stage, an artifact or a folder, and the Hub did not provide it: {reason}\n"
@@ -155,6 +161,7 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
 
 
 def find_language_model(name: str, store: Store) -> Input:
+    """Resolve a name to an input, and check that it is a base or chat model."""
     if (found := find_input(name, store)).product() not in ("base", "chat"):
         raise UsageError(f"`{name}` does not generate text. Name a pretrained, SFT or PPO model.")
     return found

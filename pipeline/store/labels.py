@@ -1,4 +1,4 @@
-"""What people made of sampled replies. Records are only ever added, so nobody's work can be overwritten."""
+"""Human rankings of sampled completions, kept as an append-only log so that no rater's work can be overwritten."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,49 +10,51 @@ from pydantic import Field
 from pipeline.core.paths import AnyPath
 from pipeline.store.records import Record
 
-_REQUESTS_AT_ONCE = 16
+_MAX_CONCURRENT_REQUESTS = 16
 
 
 class Judgement(Record):
-    item: int  # The row of the samples.
+    """One rater's ranking of one item, or their skipping or undoing of it."""
+
+    item: int  # The row's index in the samples artifact.
     rater: str
     verdict: Literal["ranked", "skipped", "undone"]
-    ranks: list[int | None] = Field(default_factory=list)  # For each reply that was shown. 1 is the best.
+    ranks: list[int | None] = Field(default_factory=list)  # One per completion shown. 1 is the best.
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
 
 class LabelStore:
-    """The judgements of one artifact, numbered in the order they were made by any process."""
+    """The judgements of one samples artifact, numbered in order of arrival across all processes."""
 
     def __init__(self, store_root: AnyPath, digest: str) -> None:
-        self.root, self._turn = store_root / "labels" / digest, threading.Lock()
-        self._standing: dict[tuple[str, int], Judgement] = {}
-        self._count = max((int(each.stem) for each in self.root.glob("[0-9]*.json")), default=0)
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
-            for judgement in filter(None, threads.map(Judgement.read, map(self._place, range(1, self._count + 1)))):
-                self._enter(judgement)
+        self.root, self._lock = store_root / "labels" / digest, threading.Lock()
+        self._latest: dict[tuple[str, int], Judgement] = {}
+        self._count = max((int(path.stem) for path in self.root.glob("[0-9]*.json")), default=0)
+        with ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS) as threads:
+            for judgement in filter(None, threads.map(Judgement.read, map(self._path, range(1, self._count + 1)))):
+                self._apply(judgement)
 
     def current(self) -> list[Judgement]:
-        """Each rater's last word on each item, oldest first."""
-        with self._turn:
-            self._catch_up()
-            return list(self._standing.values())
+        """Return each rater's latest judgement of each item, oldest first."""
+        with self._lock:
+            self._read_new()
+            return list(self._latest.values())
 
     def add(self, judgement: Judgement) -> None:
-        """Returns once it is durable."""
-        with self._turn:
-            while not judgement.create(self._place(self._count + 1)):
-                self._catch_up()
+        """Append a judgement, and return once it is durable."""
+        with self._lock:
+            while not judgement.create(self._path(self._count + 1)):
+                self._read_new()
 
-    def _catch_up(self) -> None:
-        while judgement := Judgement.read(self._place(self._count + 1)):
+    def _read_new(self) -> None:
+        while judgement := Judgement.read(self._path(self._count + 1)):
             self._count += 1
-            self._enter(judgement)
+            self._apply(judgement)
 
-    def _enter(self, judgement: Judgement) -> None:
-        self._standing.pop(key := (judgement.rater, judgement.item), None)
+    def _apply(self, judgement: Judgement) -> None:
+        self._latest.pop(key := (judgement.rater, judgement.item), None)
         if judgement.verdict != "undone":
-            self._standing[key] = judgement
+            self._latest[key] = judgement
 
-    def _place(self, number: int) -> AnyPath:
+    def _path(self, number: int) -> AnyPath:
         return self.root / f"{number:08d}.json"

@@ -1,4 +1,4 @@
-"""What made a result, and how two results differ in that."""
+"""The provenance of a result, and the differences between the origins of two results."""
 
 import json
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ _DETAILS = ("parameters", "account", "labels", "setup", "environment", "samples"
 
 
 def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:
-    """A result's manifest as plain data, with that of each input that the store still has inside it."""
+    """Return a result's manifest as plain data, recursing into each input that is still in the store."""
     manifest, origin = snapshot.manifest, snapshot.manifest.origin
     inputs = {}
-    for role, ingredient in origin.inputs.items():
-        if earlier := store.open_input(ingredient):
-            inputs[role] = lineage(ingredient.name, earlier, store)
+    for role, input_ref in origin.inputs.items():
+        if parent := store.open_input(input_ref):
+            inputs[role] = lineage(input_ref.name, parent, store)
         else:
-            inputs[role] = {"name": ingredient.name, "digest": ingredient.digest}
+            inputs[role] = {"name": input_ref.name, "digest": input_ref.digest}
     details = manifest.details
     return {
         "name": name,
@@ -42,27 +42,29 @@ def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:
 
 
 def differences(old: Origin, new: Origin) -> list[str]:
-    before, after = dict(leaves(_facts(old))), dict(leaves(_facts(new)))
-    found = [
+    """Describe each setting, data file and input that differs between two origins."""
+    before, after = dict(leaves(_comparable_fields(old))), dict(leaves(_comparable_fields(new)))
+    changes = [
         f"{key}: {before.get(key, 'default')} -> {after.get(key, 'default')}"
         for key in before | after
         if before.get(key) != after.get(key)
     ]
     if [file.digest for file in old.data] != [file.digest for file in new.data]:
-        found.append(f"data: {_data_change(old.data, new.data)}")
+        changes.append(f"data: {_data_change(old.data, new.data)}")
     for role in old.inputs | new.inputs:
-        was, now = old.inputs.get(role), new.inputs.get(role)
-        if not was or not now or was.digest != now.digest:
-            same_name = was and now and was.name == now.name
-            found.append(f"{role}: {_name(was)} " + ("has changed" if same_name else f"-> {_name(now)}"))
-    return found
+        old_input, new_input = old.inputs.get(role), new.inputs.get(role)
+        if not old_input or not new_input or old_input.digest != new_input.digest:
+            same_name = old_input and new_input and old_input.name == new_input.name
+            changes.append(f"{role}: {_name(old_input)} " + ("has changed" if same_name else f"-> {_name(new_input)}"))
+    return changes
 
 
-def _facts(origin: Origin) -> dict[str, Any]:
+def _comparable_fields(origin: Origin) -> dict[str, Any]:
     return {"kind": origin.kind, "revision": origin.revision, "seed": origin.seed, **origin.settings}
 
 
 def leaves(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Flatten a nested dict into (dotted key, value as text) pairs."""
     for key, value in block.items():
         if isinstance(value, dict):
             yield from leaves(value, f"{prefix}{key}.")
@@ -70,8 +72,8 @@ def leaves(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]
             yield prefix + key, value if isinstance(value, str) else json.dumps(value)
 
 
-def _name(ingredient: InputRef | None) -> str:
-    return ingredient.name if ingredient else "none"
+def _name(input_ref: InputRef | None) -> str:
+    return input_ref.name if input_ref else "none"
 
 
 def _data_change(old: list[InputRef], new: list[InputRef]) -> str:
@@ -79,8 +81,8 @@ def _data_change(old: list[InputRef], new: list[InputRef]) -> str:
         digests = {file.digest for file in others}
         return {PurePosixPath(file.name).name for file in files if file.digest not in digests}
 
-    gone, come = only_in(old, new), only_in(new, old)
-    groups = {"changed": gone & come, "added": come - gone, "removed": gone - come}
+    only_old, only_new = only_in(old, new), only_in(new, old)
+    groups = {"changed": only_old & only_new, "added": only_new - only_old, "removed": only_old - only_new}
     changes = [
         f"{', '.join(sorted(names)[:3])}{' and more' if len(names) > 3 else ''} {verb}"
         for verb, names in groups.items()

@@ -1,4 +1,4 @@
-"""A manifest says what an artifact, checkpoint or part holds, and what made it. A `Snapshot` reads its files."""
+"""Manifests, which record the files and origin of an artifact, checkpoint or part, and `Snapshot`, which reads them."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -10,76 +10,81 @@ from pydantic import AfterValidator, Field
 
 from pipeline.core.errors import Damaged
 from pipeline.core.paths import AnyPath, RemotePath, sizes
-from pipeline.store.cache import Cached, folder_for
+from pipeline.store.cache import CachedFile, folder_for
 from pipeline.store.records import Record, digest_of, digest_of_file
 
-# Token shards, a model that continues text, one that answers, or one that scores; or replies, as sampled or ranked.
+# What a stage produces: token shards; a base, chat or reward model; or sampled or ranked completions.
 Product = Literal["tokens", "base", "chat", "reward", "samples", "rankings"]
 Metrics = dict[str, float]
 Hex = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
 
 HISTORY = "metrics.jsonl"
-BEST_STEP = "best_step"  # In the metrics and the details of a stage that hands on its best checkpoint.
+BEST_STEP = "best_step"  # A key in the metrics and details of a stage that outputs its best checkpoint.
 
 
-def _inside(name: str) -> str:
+def _reject_path_traversal(name: str) -> str:
     if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-        raise ValueError("a file's name may not lead out of its folder")
+        raise ValueError("a file's name must not point outside its folder")
     return name
 
 
 class InputRef(Record):
-    """A data file or an earlier result. The digest identifies it, and the name is for people."""
+    """A reference to a data file or an earlier result. The digest identifies it, and the name is for display."""
 
     name: str
     digest: str
-    fingerprint: Hex | None = None  # Set, with `step` for a checkpoint, where it came from this store.
+    fingerprint: Hex | None = None  # Set if it came from this store. A checkpoint also has `step`.
     step: int | None = None
 
 
 class Origin(Record):
-    """All that decides a stage's result."""
+    """Everything that determines a stage's result."""
 
     kind: str
     revision: int
     seed: int
-    settings: dict[str, Any]  # Without those at their default, so that adding a setting leaves old results valid.
+    settings: dict[str, Any]  # Non-default settings only, so that adding a setting keeps existing results valid.
     data: list[InputRef]
     inputs: dict[str, InputRef]
 
     def fingerprint(self, without: Iterable[str] = ()) -> str:
+        """Return the result's cache key: a hash of this origin, excluding the settings in `without`."""
         settings = {key: value for key, value in self.settings.items() if key not in without}
         data = [file.digest for file in self.data]
-        inputs = {role: ingredient.digest for role, ingredient in self.inputs.items()}
+        inputs = {role: input_ref.digest for role, input_ref in self.inputs.items()}
         return digest_of([self.kind, self.revision, self.seed, settings, data, inputs])[:32]
 
 
 class File(Record):
+    """A manifest's entry for one file, which is stored at `files/PREFIX/NAME`."""
+
     prefix: Hex
     size: int
     sha256: Hex
 
 
 class Manifest(Record):
+    """The record whose creation commits an artifact, a checkpoint or a part."""
+
     origin: Origin
     product: Product
     prefix: Hex
-    files: dict[Annotated[str, AfterValidator(_inside)], File]
+    files: dict[Annotated[str, AfterValidator(_reject_path_traversal)], File]
     step: int | None = None
-    trunk: str | None = None  # On a checkpoint that a longer run of the same stage may go on from.
+    trunk: str | None = None  # Set on a checkpoint from which a longer run of the same stage can continue.
     metrics: Metrics = Field(default_factory=dict)
     details: dict[str, Any] = Field(default_factory=dict)
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
     @property
     def digest(self) -> str:
-        """Identifies the content. The history is left out, as it holds timings."""
+        """A hash of the files' content. The metrics history is excluded, since it contains timings."""
         return digest_of({name: file.sha256 for name, file in self.files.items() if name != HISTORY})
 
 
 @dataclass(frozen=True)
 class Summary:
-    """What a stage adds to its artifact's manifest."""
+    """The metrics and details that a stage adds to its artifact's manifest."""
 
     metrics: Metrics = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
@@ -87,8 +92,10 @@ class Summary:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Read access to the files of a committed artifact, checkpoint or part."""
+
     manifest: Manifest
-    location: AnyPath  # Of the manifest.
+    location: AnyPath  # The manifest's path.
     files_root: AnyPath
 
     @property
@@ -97,6 +104,7 @@ class Snapshot:
 
     @property
     def place(self) -> AnyPath:
+        """The directory of this snapshot's own files, which may be remote."""
         return self.files_root / self.manifest.prefix
 
     @property
@@ -109,57 +117,58 @@ class Snapshot:
 
     @property
     def folder(self) -> Path:
-        """With the model or tokenizer. What is in subfolders serves only to resume."""
+        """A local folder with the model or tokenizer. Subfolders are not fetched, as they only hold resume state."""
         return self.folder_with(lambda name: "/" not in name)
 
-    def folder_with(self, wanted: Callable[[str], bool]) -> Path:
-        """A folder on this machine that has at least these of its own files."""
+    def folder_with(self, include: Callable[[str], bool]) -> Path:
+        """Return a local folder that has at least those of the snapshot's own files that `include` accepts."""
         if isinstance(self.place, Path):
             return self.place
         for name, file in self.manifest.files.items():
-            if file.prefix == self.manifest.prefix and wanted(name):
+            if file.prefix == self.manifest.prefix and include(name):
                 self.path(name)
         return folder_for(self.manifest.prefix)
 
     def path(self, name: str) -> Path:
+        """Return a file's local path. A remote file is downloaded, and pinned in the cache until the process exits."""
         return file if isinstance(file := self._file(name), Path) else file.path()
 
     def open(self, name: str) -> BinaryIO:
-        """Unlike `path`, it lets the cache drop the file afterwards."""
+        """Open a file. Unlike `path`, this lets the cache evict it afterwards."""
         return file.open("rb") if isinstance(file := self._file(name), Path) else file.open()
 
     def faults(self, names: Iterable[str] | None = None, *, checksums: bool = True) -> list[str]:
-        """What is wrong with these files, or with all of them."""
-        wanted = {name: self.manifest.files[name] for name in (self.manifest.files if names is None else names)}
-        own = all(file.prefix == self.manifest.prefix for file in wanted.values())
-        there, found = sizes(self.place if own else self.files_root), []
-        for name, expected in wanted.items():
-            if (size := there.get(place := str(self.files_root / expected.prefix / name))) is None:
-                found.append(f"{place} is missing")
+        """Verify the named files, or all files, and describe each one that is missing or corrupt."""
+        files = {name: self.manifest.files[name] for name in (self.manifest.files if names is None else names)}
+        all_own = all(file.prefix == self.manifest.prefix for file in files.values())
+        actual_sizes, faults = sizes(self.place if all_own else self.files_root), []
+        for name, expected in files.items():
+            if (size := actual_sizes.get(path := str(self.files_root / expected.prefix / name))) is None:
+                faults.append(f"{path} is missing")
             elif size != expected.size:
-                found.append(f"{place} has {size} bytes, not {expected.size}")
-            elif checksums and not self._has_its_checksum(name):
-                found.append(f"{place} fails its checksum")
-        return found
+                faults.append(f"{path} has {size} bytes, not {expected.size}")
+            elif checksums and not self._checksum_matches(name):
+                faults.append(f"{path} fails its checksum")
+        return faults
 
-    def _has_its_checksum(self, name: str) -> bool:
+    def _checksum_matches(self, name: str) -> bool:
         if isinstance(file := self._file(name), Path):
             return digest_of_file(file) == self.manifest.files[name].sha256
         try:
-            file.renew()
+            file.redownload()
         except Damaged:
             return False
         return True
 
-    def _file(self, name: str) -> Path | Cached:
+    def _file(self, name: str) -> Path | CachedFile:
         file = self.manifest.files[name]
-        place = self.files_root / file.prefix / name
-        return place if isinstance(place, Path) else Cached(place, file.prefix, name, file.size, file.sha256)
+        path = self.files_root / file.prefix / name
+        return path if isinstance(path, Path) else CachedFile(path, file.prefix, name, file.size, file.sha256)
 
 
 def raise_if_damaged(name: str, faults: list[str]) -> None:
     if faults:
         raise Damaged(
             f"{name} is damaged: {'; '.join(faults[:3])}. "
-            "Restore it from a copy, or run `baton verify --discard` and then the recipe, to make it anew."
+            "Restore it from a copy, or run `baton verify --discard` and then the recipe, to rebuild it."
         )

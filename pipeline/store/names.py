@@ -1,4 +1,4 @@
-"""The names that people use for artifacts: NAME/STAGE:vN, :latest, :TAG and @STEP."""
+"""Human-readable names for artifacts: NAME/STAGE:vN, :latest, :TAG and @STEP."""
 
 import re
 from dataclasses import dataclass
@@ -10,14 +10,16 @@ from pipeline.store.manifest import Hex, Snapshot
 from pipeline.store.records import Record
 
 NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"
-NAME_RULE = "use up to 100 letters, digits, `_`, `.` and `-`, and start with none of the last two"
-FUNCTION = re.compile(r"(.+\.py):(\w+)")  # What may stand where a reward model's name does.
+NAME_RULE = "use up to 100 letters, digits, `_`, `.` and `-`, and do not start with `.` or `-`"
+FUNCTION = re.compile(r"(.+\.py):(\w+)")  # `file.py:name`, which is accepted in place of a reward model.
 _REFERENCE = re.compile(rf"({NAME})/({NAME})(?::({NAME}))?(?:@([0-9]+))?")
 _VERSION = re.compile(r"v([0-9]+)")
 
 
 @dataclass(frozen=True)
 class ArtifactRef:
+    """A parsed `NAME/STAGE[:LABEL][@STEP]`, where the label is a version, `latest` or a tag."""
+
     name: str
     stage: str
     label: str | None = None
@@ -32,6 +34,7 @@ class ArtifactRef:
 
     @classmethod
     def of(cls, text: str) -> Self:
+        """Like `parse`, but raise UsageError if the text is not a reference."""
         if not (reference := cls.parse(text)):
             raise UsageError(f"`{text}` does not name an artifact. Write NAME/STAGE:vN, as `baton ls` lists them.")
         return reference
@@ -54,7 +57,7 @@ def check_tag(tag: str) -> None:
     if not re.fullmatch(NAME, tag):
         raise UsageError(f"`{tag}` cannot be a tag: {NAME_RULE}.")
     if tag == "latest" or _VERSION.fullmatch(tag):
-        raise UsageError(f"`{tag}` cannot be a tag, as it reads as a version. Choose another.")
+        raise UsageError(f"`{tag}` cannot be a tag, as it looks like a version. Choose another.")
 
 
 @dataclass(frozen=True)
@@ -76,24 +79,26 @@ class VersionIndex:
         return {path.stem: tag.version for path in sorted_glob(self.root, "tags/*.json") if (tag := Tag.read(path))}
 
     def find(self, artifact: Snapshot) -> int | None:
+        """Return the artifact's version number, or None if it has none."""
         wanted = Version(fingerprint=artifact.fingerprint, digest=artifact.manifest.digest)
         return next((number for number in reversed(self.numbers()) if self.version(number) == wanted), None)
 
     def add(self, artifact: Snapshot) -> int:
-        """The artifact's number, which is the next free one unless it has one already."""
+        """Return the artifact's version number, assigning the next free one if it has none."""
         version = Version(fingerprint=artifact.fingerprint, digest=artifact.manifest.digest)
         while True:
-            free = max(self.numbers(), default=0) + 1
-            if known := self.find(artifact):
-                return known
-            if version.create(self.root / f"v{free}.json"):
-                return free
+            next_number = max(self.numbers(), default=0) + 1
+            if existing := self.find(artifact):
+                return existing
+            if version.create(self.root / f"v{next_number}.json"):
+                return next_number
 
     def tag(self, tag: str, number: int) -> None:
         check_tag(tag)
         Tag(version=number).replace(self.root / "tags" / f"{tag}.json")
 
     def lookup(self, label: str | None) -> int:
+        """Resolve `vN`, `latest` or a tag to a version number. None means `latest`."""
         numbers = self.numbers()
         labels = {f"v{number}": number for number in numbers} | self.tags()
         if numbers:

@@ -1,4 +1,4 @@
-"""The small JSON files of a store: versioned, checksummed, and written whole or not at all."""
+"""The store's small JSON records: versioned, checksummed, and written atomically."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ FORMAT = 1
 
 
 def digest_of(value: Any) -> str:
-    """SHA-256 of a JSON value, whatever the order of its keys."""
+    """Return the SHA-256 of a JSON value, independent of key order."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
@@ -24,11 +24,13 @@ def digest_of_file(path: Path) -> str:
 
 
 class Record(BaseModel):
+    """A model that is stored as JSON, in an envelope with the format version and a checksum."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     @classmethod
     def read(cls, path: AnyPath) -> Self | None:
-        """The record at `path`, or None if there is none."""
+        """Read and verify the record at `path`, or return None if there is none."""
         try:
             envelope = json.loads(path.read_bytes())
             if envelope["format"] > FORMAT:
@@ -45,12 +47,12 @@ class Record(BaseModel):
             raise Damaged(f"{path} is damaged: it is not a valid record.") from error
 
     def create(self, path: AnyPath) -> bool:
-        """Write the record durably unless another is there."""
-        return create(path, self._enveloped())
+        """Write the record atomically and durably. Return False if another already exists at `path`."""
+        return create(path, self._serialise())
 
     def replace(self, path: AnyPath) -> None:
-        replace(path, self._enveloped())
+        replace(path, self._serialise())
 
-    def _enveloped(self) -> bytes:
+    def _serialise(self) -> bytes:
         body = self.model_dump(mode="json")
         return json.dumps({"format": FORMAT, "sha256": digest_of(body), "body": body}, indent=1).encode()

@@ -1,4 +1,4 @@
-"""Evaluations, kept by model and data, so that adding one retrains nothing."""
+"""Cached evaluation results, keyed by model and data, so that adding an evaluation retrains nothing."""
 
 from contextlib import suppress
 from typing import Any
@@ -12,6 +12,8 @@ from pipeline.store.records import Record
 
 
 class EvalResult(Record):
+    """One evaluation's metrics, with its data stats (`account`) and its completions (`replies`)."""
+
     metrics: Metrics
     account: dict[str, Any] = Field(default_factory=dict)
     replies: list[str] = Field(default_factory=list)
@@ -22,13 +24,13 @@ def result_path(store_root: AnyPath, model_digest: str, evaluation_key: str) -> 
 
 
 def stored_result(path: AnyPath) -> EvalResult | None:
-    """A damaged one is simply measured again."""
+    """Read a cached result. A damaged one counts as missing, so it is recomputed."""
     with suppress(Damaged):
         return EvalResult.read(path)
     return None
 
 
 def stored_metrics(store_root: AnyPath, model_digest: str) -> Metrics:
-    """All that has been measured of a model. Where a metric was taken on several sets of data, the latest."""
+    """Return all of a model's cached metrics. Where one was measured on several datasets, the latest wins."""
     paths = sorted(sorted_glob(result_path(store_root, model_digest, "any").parent, "*.json"), key=modified)
     return {key: value for path in paths if (result := stored_result(path)) for key, value in result.metrics.items()}

@@ -1,4 +1,4 @@
-"""One attempt at a recipe. Its workers report through these files, and are asked to stop through them."""
+"""A run is one attempt at a recipe. Its workers report progress, and receive stop requests, through its files."""
 
 import os
 import socket
@@ -23,14 +23,14 @@ from pipeline.store.records import Record
 RunState = Literal["running", "succeeded", "failed", "gated", "stopped"]
 StageState = Literal["pending", "running", "done", "cached", "failed", "gated", "stopped"]
 
-# A run that has not been heard from for this long is taken for dead, wherever it is.
+# A run whose last heartbeat is older than this is considered dead, on any machine.
 SILENCE_SECONDS = 60
-# The leader reports from two threads: the one that trains, and the one that writes checkpoints.
-_REPORTING = threading.Lock()
+# Rank 0 reports from two threads: the training thread and the checkpoint writer.
+_REPORT_LOCK = threading.Lock()
 
 
-def _machine() -> str:
-    """Names the space in which process ids mean something. Containers on one host may each have their own."""
+def _pid_namespace() -> str:
+    """Identify this boot's PID namespace. Containers on one host may each have their own."""
     try:
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
     except OSError:
@@ -38,7 +38,7 @@ def _machine() -> str:
 
 
 def _birth(pid: int) -> float | None:
-    """Seconds from boot to a live process's start, which tells it from a later one with the same id."""
+    """Return a live process's start time in seconds since boot, which guards against PID reuse."""
     try:
         process = psutil.Process(pid)
         return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time() - psutil.boot_time()
@@ -47,25 +47,30 @@ def _birth(pid: int) -> float | None:
 
 
 @lru_cache(maxsize=1)
-def _existed(place: AnyPath, period: float) -> bool:
-    return place.exists()
+def _exists_cached(path: AnyPath, time_bucket: float) -> bool:
+    """Check whether a path exists, at most once per `time_bucket`, which serves only as a cache key."""
+    return path.exists()
 
 
 class RunHeader(Record):
+    """The immutable description of a run, written when it starts."""
+
     recipe: dict[str, Any]  # With overrides applied and paths made absolute, so that `resume` needs no file.
     stages: list[str]
-    outside: list[InputRef] = Field(default_factory=list)  # What it takes from the store, which `gc` must leave.
-    versions: dict[str, str] = Field(default_factory=dict)  # What names such as `other/sft` meant, for `resume`.
+    outside: list[InputRef] = Field(default_factory=list)  # Its inputs from the store, which `gc` must keep.
+    versions: dict[str, str] = Field(default_factory=dict)  # What names like `other/sft` resolved to, for `resume`.
     until: str | None = None
     tag: str | None = None
-    job: str | None = None  # Its id with Ray, if it was submitted.
+    job: str | None = None  # The Ray job id, if the run was submitted.
     host: str = Field(default_factory=socket.gethostname)
-    machine: str = Field(default_factory=_machine)
+    machine: str = Field(default_factory=_pid_namespace)
     pid: int = Field(default_factory=os.getpid)
     birth: float | None = Field(default_factory=lambda: _birth(os.getpid()))
 
 
 class Heartbeat(Record):
+    """A run's state, rewritten periodically to show that the run is alive."""
+
     state: RunState = "running"
     error: str | None = None
     time: float = Field(default_factory=time.time)
@@ -100,6 +105,8 @@ class RunStatus(Record):
 
 @dataclass(frozen=True)
 class Run:
+    """A handle on one run's folder in the store."""
+
     root: AnyPath
 
     @classmethod
@@ -120,12 +127,12 @@ class Run:
 
     @property
     def logs(self) -> Path:
-        """On this machine."""
+        """The local folder for the run's logs."""
         return local_staging(self.root / "logs")
 
     @property
     def poll_seconds(self) -> float:
-        """Between two reports, or two looks at them. Each request to an object store takes time, and is paid for."""
+        """The interval between status writes or reads. It is longer for object stores, whose requests cost money."""
         return 0.25 if isinstance(self.root, Path) else 3.0
 
     def header(self) -> RunHeader:
@@ -137,15 +144,15 @@ class Run:
         Heartbeat(state=state, error=error).replace(self.root / "pulse.json")
 
     def heartbeat(self) -> Heartbeat:
-        """The run's state as last written, corrected if the writer has since died."""
+        """Return the last heartbeat, or a failed one if the process that wrote it has died."""
         dead = Heartbeat(state="failed", error="The run was killed, or lost its machine. Run it again to resume.")
         try:
             heartbeat, header = Heartbeat.read(self.root / "pulse.json"), self.header()
-        except Damaged:  # Progress is not flushed to disk, so a power cut may tear it.
+        except Damaged:  # Heartbeats are not fsynced, so a power cut may leave a torn write.
             return dead
         if heartbeat is None or heartbeat.state != "running":
             return heartbeat or dead
-        if header.machine == _machine():
+        if header.machine == _pid_namespace():
             birth = _birth(header.pid)
             if birth is None or header.birth is None or abs(birth - header.birth) > 1.5:
                 return dead
@@ -157,14 +164,16 @@ class Run:
         return StageStatus()
 
     def metrics_log(self, stage: str) -> AnyPath:
-        """A line of JSON for each step so far."""
+        """Return the path of the stage's live metrics, which has one JSON line per step."""
         return self.root / "stages" / f"{stage}.jsonl"
 
     def report(self, stage: str, **changes: Any) -> None:
-        with _REPORTING:
+        """Update fields of a stage's status."""
+        with _REPORT_LOCK:
             self.stage(stage).model_copy(update=changes).replace(self.root / "stages" / f"{stage}.json")
 
     def notify(self, stage: str, notice: str) -> None:
+        """Add a notice for the user to a stage's status, unless it is already there."""
         if notice not in (notices := self.stage(stage).notices):
             self.report(stage, notices=[*notices, notice])
 
@@ -173,13 +182,14 @@ class Run:
 
     def clear_stop_request(self) -> None:
         remove(self.root / "stop")
-        _existed.cache_clear()
+        _exists_cached.cache_clear()
 
     def stop_requested(self) -> bool:
         stop = self.root / "stop"
-        return stop.exists() if isinstance(stop, Path) else _existed(stop, time.monotonic() // self.poll_seconds)
+        return stop.exists() if isinstance(stop, Path) else _exists_cached(stop, time.monotonic() // self.poll_seconds)
 
     def status(self, heartbeat: Heartbeat | None = None) -> RunStatus:
+        """Return the status of the run and its stages. If the run died or stopped, so did any running stage."""
         heartbeat = heartbeat or self.heartbeat()
         stages = {name: self.stage(name) for name in self.header().stages}
         if heartbeat.state in ("failed", "stopped"):
@@ -194,15 +204,15 @@ class Run:
 
 @dataclass(frozen=True)
 class Progress:
-    """How one stage of a run reports to the supervisor, and learns that it should stop."""
+    """A stage's channel for reporting progress to the supervisor, and for polling for a stop request."""
 
     run: Run
     stage: str
-    began: float = field(default_factory=time.time)
+    start_time: float = field(default_factory=time.time)
 
     @property
     def seconds(self) -> float:
-        return time.time() - self.began
+        return time.time() - self.start_time
 
     def report(self, **changes: Any) -> None:
         self.run.report(self.stage, seconds=self.seconds, **changes)

@@ -1,4 +1,4 @@
-"""A store's top level, and finding things in it by name."""
+"""The store's top level, and lookup of artifacts, checkpoints and runs by name."""
 
 import os
 import time
@@ -21,15 +21,17 @@ _ABANDONED_SECONDS = 30 * 24 * 3600
 
 @dataclass(frozen=True)
 class Store:
+    """A folder or an object-store prefix that holds artifacts, checkpoints and runs."""
+
     root: AnyPath
 
     @classmethod
     def at(cls, uri: str | Path | None = None) -> Self:
-        """Opens nothing and creates nothing: folders appear when something is written."""
-        place = str(uri or os.environ.get("BATON_STORE") or "baton-store").removeprefix("file://")
-        if "://" in place:
-            return cls(RemotePath.checked(place))
-        root = Path(place).expanduser().resolve()
+        """Locate a store without opening or creating it. Folders are created on the first write."""
+        location = str(uri or os.environ.get("BATON_STORE") or "baton-store").removeprefix("file://")
+        if "://" in location:
+            return cls(RemotePath.checked(location))
+        root = Path(location).expanduser().resolve()
         if root.exists() and not root.is_dir():
             raise UsageError(f"The store must be a folder, and {root} is a file.")
         return cls(root)
@@ -43,7 +45,7 @@ class Store:
     def series(self, name: str, stage: str) -> VersionIndex:
         return VersionIndex(self.root / "names" / name / stage)
 
-    def all_series(self) -> list[VersionIndex]:
+    def version_indexes(self) -> list[VersionIndex]:
         return [VersionIndex(path) for path in sorted_glob(self.root, "names/*/*/")]
 
     def begin_run(self, name: str, header: RunHeader) -> Run:
@@ -51,8 +53,8 @@ class Store:
         return Run.begin(self.root / "runs" / name, header)
 
     def runs(self, name: str | None = None) -> list[Run]:
-        """Newest first."""
-        folders = [each for each in sorted_glob(self.root, "runs/*/") if name in (None, each.name)]
+        """Return the runs of one recipe, or of all recipes, newest first."""
+        folders = [path for path in sorted_glob(self.root, "runs/*/") if name in (None, path.name)]
         runs = (Run(path.parent) for folder in folders for path in sorted_glob(folder, "*/run.json"))
         return sorted(runs, key=lambda run: run.id, reverse=True)
 
@@ -67,123 +69,129 @@ class Store:
         raise UsageError(f"The store {self.root} has no runs. Start one with `baton run`, or give `--store`.")
 
     def branch_points(self) -> set[tuple[str | None, str]]:
-        """The fingerprint and slot of every checkpoint that some run has started from."""
+        """Return the fingerprint and slot of every checkpoint that some run has started from."""
         found = set()
         for run in self.runs():
             with suppress(Damaged):
-                found |= {(each.fingerprint, checkpoint_slot(each.step)) for each in run.header().outside if each.step}
+                found |= {(ref.fingerprint, checkpoint_slot(ref.step)) for ref in run.header().outside if ref.step}
         return found
 
     def artifacts(self) -> Iterator[tuple[ArtifactRef, Snapshot]]:
-        for series in self.all_series():
-            for number in series.numbers():
-                if artifact := self.artifact(series, number):
-                    yield series.reference(number), artifact
+        for index in self.version_indexes():
+            for number in index.numbers():
+                if artifact := self.artifact(index, number):
+                    yield index.reference(number), artifact
 
     def open(self, reference: ArtifactRef) -> tuple[ArtifactRef, Snapshot]:
-        """An artifact or a checkpoint, with its name made exact where it has a version."""
+        """Open an artifact or a checkpoint. An artifact's reference is returned resolved to its exact version."""
         if reference.step is not None:
             return reference, self._checkpoint(reference, reference.step)
-        series = self._known_series(reference)
-        number = series.lookup(reference.label)
-        if artifact := self.artifact(series, number):
-            return series.reference(number), artifact
-        raise UsageError(f"{series.reference(number)} has been discarded. Run its recipe to make it anew.")
+        index = self._existing_index(reference)
+        number = index.lookup(reference.label)
+        if artifact := self.artifact(index, number):
+            return index.reference(number), artifact
+        raise UsageError(f"{index.reference(number)} has been discarded. Run its recipe to rebuild it.")
 
     def manifest_of(self, reference: ArtifactRef) -> AnyPath:
-        """Where it is, even if it cannot be read."""
+        """Return the path of a reference's manifest, even if the manifest is damaged."""
         try:
             return self.open(reference)[1].location
         except Damaged:
             if reference.step is not None:
-                return self._work_of(reference).location(checkpoint_slot(reference.step))
-            series = self._known_series(reference)
-            version = series.version(series.lookup(reference.label))
+                return self._work_dir_of(reference).location(checkpoint_slot(reference.step))
+            index = self._existing_index(reference)
+            version = index.version(index.lookup(reference.label))
             assert version
             return self.work(version.fingerprint).location(ARTIFACT)
 
-    def _known_series(self, reference: ArtifactRef) -> VersionIndex:
-        series = self.series(reference.name, reference.stage)
-        if not series.numbers():
+    def _existing_index(self, reference: ArtifactRef) -> VersionIndex:
+        index = self.series(reference.name, reference.stage)
+        if not index.numbers():
             wanted = f"{reference.name}/{reference.stage}"
-            known = [f"{each.root.parent.name}/{each.root.name}" for each in self.all_series()]
+            known = [f"{other.root.parent.name}/{other.root.name}" for other in self.version_indexes()]
             raise UsageError(f"The store {self.root} has no artifact of {wanted}. {suggest(wanted, known)}")
-        return series
+        return index
 
-    def artifact(self, series: VersionIndex, number: int) -> Snapshot | None:
-        version = series.version(number)
+    def artifact(self, index: VersionIndex, number: int) -> Snapshot | None:
+        """Open a numbered version, or return None if it has been discarded."""
+        version = index.version(number)
         artifact = self.work(version.fingerprint).open() if version else None
         return artifact if artifact and version and artifact.manifest.digest == version.digest else None
 
-    def open_input(self, wanted: InputRef) -> Snapshot | None:
-        """An input of some result, if it is here and as it was."""
-        slot = ARTIFACT if wanted.step is None else checkpoint_slot(wanted.step)
+    def open_input(self, ref: InputRef) -> Snapshot | None:
+        """Open a result's input, or return None unless it is in this store and unchanged."""
+        slot = ARTIFACT if ref.step is None else checkpoint_slot(ref.step)
         with suppress(Damaged):
-            found = self.work(wanted.fingerprint).open(slot) if wanted.fingerprint else None
-            return found if found and found.manifest.digest == wanted.digest else None
+            found = self.work(ref.fingerprint).open(slot) if ref.fingerprint else None
+            return found if found and found.manifest.digest == ref.digest else None
         return None
 
     def _checkpoint(self, reference: ArtifactRef, step: int) -> Snapshot:
-        work = self._work_of(reference)
+        work = self._work_dir_of(reference)
         if checkpoint := work.open(checkpoint_slot(step)):
             return checkpoint
         steps = ", ".join(map(str, work.checkpoint_steps())) or "none"
-        raise UsageError(f"{replace(reference, step=None)} has no checkpoint at step {step}. Those kept: {steps}.")
+        raise UsageError(f"{replace(reference, step=None)} has no checkpoint at step {step}. Available steps: {steps}.")
 
-    def _work_of(self, reference: ArtifactRef) -> WorkDir:
-        """With no version named, the stage as it last ran, finished or not.
+    def _work_dir_of(self, reference: ArtifactRef) -> WorkDir:
+        """Return a reference's work directory. Without a version, it is that of the stage's last run, finished or not.
 
-        A run that itself branched from this name keeps to what it meant then, so that the same command resumes it.
+        If that run itself branched from this reference, its resolution is reused, so that the same command resumes it.
         """
         if reference.label is None:
             for run in self.runs(reference.name):
                 if fingerprint := run.stage(reference.stage).fingerprint:
-                    meant = (each.fingerprint for each in run.header().outside if each.name == str(reference))
-                    return self.work(next(meant, None) or fingerprint)
+                    resolved = (ref.fingerprint for ref in run.header().outside if ref.name == str(reference))
+                    return self.work(next(resolved, None) or fingerprint)
         _, artifact = self.open(replace(reference, step=None))
         return self.work(artifact.fingerprint)
 
 
 def check_store(root: AnyPath) -> None:
-    """Before a run: see that an object store can commit, and clear away what killed runs left here long ago."""
+    """Check that an object store supports conditional writes and deletes, and remove abandoned local staging files."""
     if isinstance(root, Path):
         return
-    probe, sound = root / f".{uuid.uuid4().hex}.probe", False
-    if probe.creates_by_itself():
+    probe, has_conditional_writes = root / f".{uuid.uuid4().hex}.probe", False
+    if probe.has_native_create():
         try:
-            sound = probe.create(b"first") and not probe.create(b"second")
+            has_conditional_writes = probe.create(b"first") and not probe.create(b"second")
         except FileNotFoundError:
             raise UsageError(f"There is no bucket for {root}. Create it first.") from None
         probe.remove()
-        if probe.exists():  # s3fs does not pass on a refusal to delete.
-            raise UsageError(f"{root} cannot be a store: files there cannot be deleted. Allow this role to.")
-    if not sound:
+        if probe.exists():  # s3fs silently ignores a denied delete.
+            raise UsageError(f"{root} cannot be a store: files there cannot be deleted. Grant delete permission.")
+    if not has_conditional_writes:
         raise UsageError(
             f"{root} cannot be a store: it cannot create a file only if it is absent, and two runs could then "
             "overwrite each other's results. Use a shared disk, or a server that has conditional writes."
         )
-    for draft in local_folder().glob("drafts/*"):
+    for staging in local_folder().glob("drafts/*"):
         with suppress(OSError):
-            if time.time() - max(map(modified, [draft, *draft.rglob("*")])) > _ABANDONED_SECONDS:
-                remove(draft)
+            if time.time() - max(map(modified, [staging, *staging.rglob("*")])) > _ABANDONED_SECONDS:
+                remove(staging)
 
 
 def display_names(store: Store) -> dict[str, str]:
-    """A name for each fingerprint that has one: its latest version, or else the stage that was making it."""
-    found: dict[str, str] = {}
+    """Map each fingerprint to a name: its latest version, or else the stage that was producing it."""
+    names: dict[str, str] = {}
     for run in reversed(store.runs()):
         with suppress(Damaged):
             stages = {stage: run.stage(stage).fingerprint for stage in run.header().stages}
-            found |= {each: str(ArtifactRef(run.name, stage)) for stage, each in stages.items() if each}
-    for series in store.all_series():
-        for number in series.numbers():
+            names |= {
+                fingerprint: str(ArtifactRef(run.name, stage)) for stage, fingerprint in stages.items() if fingerprint
+            }
+    for index in store.version_indexes():
+        for number in index.numbers():
             with suppress(Damaged):
-                if version := series.version(number):
-                    found[version.fingerprint] = str(series.reference(number))
-    return found
+                if version := index.version(number):
+                    names[version.fingerprint] = str(index.reference(number))
+    return names
 
 
-def display_name(work: WorkDir, slot: str, known: dict[str, str]) -> str:
-    label = known.get(work.fingerprint, work.fingerprint)
+def display_name(work: WorkDir, slot: str, names: dict[str, str]) -> str:
+    """Return the name by which users know an artifact, a checkpoint or a part."""
+    label = names.get(work.fingerprint, work.fingerprint)
     kind, _, rest = slot.partition("/")
-    return label if slot == ARTIFACT else f"{label}@{int(rest)}" if kind == "checkpoints" else f"{label}, part {rest}"
+    if slot == ARTIFACT:
+        return label
+    return f"{label}@{int(rest)}" if kind == "checkpoints" else f"{label}, part {rest}"

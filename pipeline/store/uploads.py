@@ -1,4 +1,4 @@
-"""A user's local files, put into the store for a cluster to read. They go by content, so each is sent once."""
+"""Uploading a user's local files to the store for a cluster to read. They are content-addressed, so sent only once."""
 
 import re
 import shutil
@@ -13,7 +13,7 @@ from pipeline.core.errors import UsageError
 from pipeline.core.files import Container, DataFile
 from pipeline.core.paths import AnyPath, RemotePath, any_path, remove, sizes, sync
 from pipeline.core.urls import is_remote
-from pipeline.store.cache import Cached, folder_for
+from pipeline.store.cache import CachedFile, folder_for
 from pipeline.store.digests import content_digest
 from pipeline.store.manifest import Hex
 from pipeline.store.records import Record, digest_of
@@ -32,83 +32,86 @@ class UploadedFile(Record):
 
 
 class Listing(Record):
+    """The record of the files in one upload."""
+
     entries: list[UploadedFile]
 
 
 def upload_data(files: Sequence[DataFile], store_root: AnyPath) -> str:
-    """Returns what stands for them as a source."""
+    """Upload data files, and return the location of their listing, which serves as a recipe's `source`."""
     entries = []
     for file in files:
         digest = content_digest(path := Path(file.location), store_root)
-        # Only the end of its name bears on how it is read.
-        there = (name.rpartition("/")[2] for name in sizes(store_root / "uploads" / digest))
-        name = next((name for name in there if Path(name).suffix == path.suffix), _plain(path.name))
+        # Reuse an earlier upload of the same content: only the name's suffix affects how it is read.
+        uploaded_names = (name.rpartition("/")[2] for name in sizes(store_root / "uploads" / digest))
+        name = next((name for name in uploaded_names if Path(name).suffix == path.suffix), _url_safe(path.name))
         entries.append(UploadedFile(folder=digest, name=name, size=file.size, sha256=digest, container=file.container))
-        _put(path, entries[-1], store_root)
+        _upload_file(path, entries[-1], store_root)
     listing = Listing(entries=entries)
-    listing.create(place := store_root / "uploads" / (digest_of(listing.model_dump()) + LISTING))
-    return str(place)
+    listing.create(listing_path := store_root / "uploads" / (digest_of(listing.model_dump()) + LISTING))
+    return str(listing_path)
 
 
 def uploaded_data(source: str) -> list[DataFile]:
-    uploads = (place := any_path(source)).parent
+    """Return the data files of a listing that `upload_data` wrote."""
+    uploads = (listing_path := any_path(source)).parent
     return [
-        DataFile(str(uploads / each.folder / each.name), each.container, each.size, sha256=each.sha256)
-        for each in _read(place).entries
-        if each.container
+        DataFile(str(uploads / entry.folder / entry.name), entry.container, entry.size, sha256=entry.sha256)
+        for entry in _read_listing(listing_path).entries
+        if entry.container
     ]
 
 
 def upload_folder(paths: Sequence[Path], store_root: AnyPath) -> AnyPath:
-    """Files that must lie together, as a model's do."""
+    """Upload files that must share one folder, such as a model's, and return that folder."""
     digests = {path: content_digest(path, store_root) for path in paths}
     folder = digest_of({path.name: digest for path, digest in digests.items()})
     entries = [
         UploadedFile(folder=folder, name=path.name, size=path.stat().st_size, sha256=digests[path]) for path in paths
     ]
     for path, entry in zip(paths, entries, strict=True):
-        _put(path, entry, store_root)
+        _upload_file(path, entry, store_root)
     Listing(entries=entries).create(store_root / "uploads" / (folder + LISTING))
     return store_root / "uploads" / folder
 
 
 def local_copy(location: str) -> Path:
-    """Of a folder that was uploaded, or of a file in it. A path stands for itself."""
+    """Download an uploaded folder, and return the local path of it or of a file in it. A local path is unchanged."""
     if not is_remote(location):
         return Path(location)
     if not (match := _UPLOADED_FOLDER.fullmatch(location)):
         raise UsageError(f"A model is an artifact, a local folder or a Hub name, and {location} is none of those.")
     uploads, folder, name = RemotePath(match[1]), match[2], match[3]
-    for each in _read(uploads / (folder + LISTING)).entries:
-        Cached(uploads / folder / each.name, folder, each.name, each.size, each.sha256).path()
+    for entry in _read_listing(uploads / (folder + LISTING)).entries:
+        CachedFile(uploads / folder / entry.name, folder, entry.name, entry.size, entry.sha256).path()
     return folder_for(folder) / (name or "")
 
 
-def _read(place: AnyPath) -> Listing:
-    if listing := Listing.read(place):
+def _read_listing(path: AnyPath) -> Listing:
+    if listing := Listing.read(path):
         return listing
-    raise UsageError(f"{place} is not in the store. Submit the recipe again")
+    raise UsageError(f"{path} is not in the store. Submit the recipe again")
 
 
-def _plain(name: str) -> str:
-    """An address may hold no wildcard, query or fragment."""
+def _url_safe(name: str) -> str:
+    """Replace the characters that a URL would treat as a wildcard, a query or a fragment."""
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
 
 
-def _put(path: Path, entry: UploadedFile, store_root: AnyPath) -> None:
-    place = store_root / "uploads" / entry.folder / entry.name
-    if sizes(place).get(str(place)) == entry.size:
+def _upload_file(path: Path, entry: UploadedFile, store_root: AnyPath) -> None:
+    destination = store_root / "uploads" / entry.folder / entry.name
+    if sizes(destination).get(str(destination)) == entry.size:
         return
-    if isinstance(place, RemotePath):
-        place.upload(path)
+    if isinstance(destination, RemotePath):
+        destination.upload(path)
     else:
-        place.parent.mkdir(parents=True, exist_ok=True)
-        draft = place.with_name(f".{uuid.uuid4().hex}.draft")
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        temp = destination.with_name(f".{uuid.uuid4().hex}.draft")
         try:
-            sync(shutil.copyfile(path, draft))
-            draft.replace(place)
+            sync(shutil.copyfile(path, temp))
+            temp.replace(destination)
         finally:
-            draft.unlink(missing_ok=True)
+            temp.unlink(missing_ok=True)
     if content_digest(path, store_root) != entry.sha256:
-        remove(place)
-        raise UsageError(f"{path} changed while it was being put into the store. Submit again once it is written.")
+        remove(destination)
+        raise UsageError(f"{path} changed while it was being uploaded. Submit again once it is fully written.")

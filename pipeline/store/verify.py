@@ -20,14 +20,16 @@ _OTHER_RECORDS: dict[str, type[Record]] = {
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of verifying one item. It is intact if `faults` is empty."""
+
     name: str
-    record: AnyPath  # Removing this file takes the thing out of the store.
+    record: AnyPath  # Deleting this file removes the item from the store.
     faults: list[str]
 
 
 def verify_store(store: Store, only: AnyPath | None = None) -> Iterator[Finding]:
-    """Reads every file of every artifact, checkpoint and part, or of `only` the one with that manifest."""
-    known = display_names(store)
+    """Checksum every file of every artifact, checkpoint and part, or of just the one whose manifest is `only`."""
+    names = display_names(store)
     for work in store.works():
         slots = work.slots()
         for slot in slots:
@@ -40,8 +42,8 @@ def verify_store(store: Store, only: AnyPath | None = None) -> Iterator[Finding]
                 faults = snapshot.faults() if snapshot else []
             except Damaged as error:
                 faults = [str(error)]
-            if location.exists():  # Else a run in progress has just pruned it.
-                yield Finding(display_name(work, slot, known), location, faults)
+            if location.exists():  # Otherwise a run in progress has just pruned it.
+                yield Finding(display_name(work, slot, names), location, faults)
     for pattern, record in () if only else _OTHER_RECORDS.items():
         for path in sorted_glob(store.root, pattern):
             try:
@@ -52,8 +54,8 @@ def verify_store(store: Store, only: AnyPath | None = None) -> Iterator[Finding]
 
 
 def discard_damaged(finding: Finding) -> None:
-    """Take a damaged thing out of use. Its files stay until `gc`."""
+    """Remove a damaged item's record. Its files remain until `gc`."""
     if finding.record.parent.parent.parent.name == "names" and finding.record.parent.name != "tags":
-        Version(fingerprint="0", digest="").replace(finding.record)  # Its number is never given out again.
+        Version(fingerprint="0", digest="").replace(finding.record)  # A tombstone, so the number is not reused.
     else:
         remove(finding.record)

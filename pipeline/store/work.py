@@ -1,4 +1,8 @@
-"""All that the store holds for one fingerprint: the artifact, its checkpoints and parts, and the lease on making it."""
+"""The work directory of one fingerprint: its artifact, checkpoints and parts, and the lease on producing it.
+
+Each of the first three is committed by creating a manifest in a named slot. A part is a resumable unit of a stage's
+output, such as a token shard.
+"""
 
 import uuid
 from collections.abc import Iterable, Iterator
@@ -19,7 +23,7 @@ from pipeline.store.runs import Run
 
 ARTIFACT = "artifact"
 
-_REQUESTS_AT_ONCE = 16
+_MAX_CONCURRENT_REQUESTS = 16
 
 _Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 
@@ -34,7 +38,7 @@ def part_slot(name: str) -> str:
 
 @dataclass(frozen=True)
 class StagingDir:
-    """A fresh prefix. Nothing reads its files until a manifest commits them."""
+    """A staging directory under a fresh prefix. Nothing reads its files until a manifest commits them."""
 
     place: AnyPath
 
@@ -44,13 +48,17 @@ class StagingDir:
 
     @property
     def folder(self) -> Path:
+        """The local folder to write into."""
         return local_staging(self.place)
 
     def seal(self, paths: Iterable[Path] | None = None) -> dict[str, File]:
-        """Make these files last, or all in the draft, and describe them for a manifest. Read none of them again."""
+        """Checksum and fsync or upload the given files, by default all, and return their manifest entries.
+
+        Do not read the files afterwards: uploading deletes the local copies.
+        """
         files = {}
         for path in sorted(self.folder.rglob("*") if paths is None else paths):
-            if not path.is_dir():  # One that is missing is an error.
+            if not path.is_dir():  # Not `is_file()`, because a missing file must raise.
                 name = path.relative_to(self.folder).as_posix()
                 files[name] = File(prefix=self.prefix, size=path.stat().st_size, sha256=digest_of_file(path))
                 if isinstance(self.place, RemotePath):
@@ -63,12 +71,14 @@ class StagingDir:
         return files
 
     def discard(self) -> None:
-        with suppress(BatonError, OSError):  # `gc` finds what is left.
+        with suppress(BatonError, OSError):  # `gc` removes any leftovers.
             remove(self.place)
 
 
 @dataclass(frozen=True)
 class WorkDir:
+    """The folder `work/FINGERPRINT`."""
+
     root: AnyPath
 
     @property
@@ -80,20 +90,22 @@ class WorkDir:
         return self.root / "files"
 
     def location(self, slot: str) -> AnyPath:
+        """Return the path of a slot's manifest."""
         return self.root / f"{slot}.json"
 
     def slots(self) -> list[str]:
-        inner = (
-            f"{kind}/{each.stem}" for kind in ("checkpoints", "parts") for each in self.root.glob(f"{kind}/*.json")
+        """List the committed slots: the artifact, then the checkpoints in order of step, then the parts."""
+        nested = (
+            f"{kind}/{path.stem}" for kind in ("checkpoints", "parts") for path in self.root.glob(f"{kind}/*.json")
         )
-        return [ARTIFACT] * self.location(ARTIFACT).exists() + sorted(inner)
+        return ([ARTIFACT] if self.location(ARTIFACT).exists() else []) + sorted(nested)
 
     def open(self, slot: str = ARTIFACT) -> Snapshot | None:
         manifest = Manifest.read(self.location(slot))
         return Snapshot(manifest, self.location(slot), self.files_root) if manifest else None
 
     def intact_part(self, name: str) -> Snapshot | None:
-        """A part that an earlier attempt committed. A damaged one is removed, to be made again."""
+        """Return a part that an earlier attempt committed. A damaged one is removed, so that it is rebuilt."""
         with suppress(Damaged):
             part = self.open(part_slot(name))
             if part is None or not part.faults():
@@ -106,7 +118,7 @@ class WorkDir:
 
     @contextmanager
     def staging(self, prefix: str | None = None) -> Iterator[StagingDir]:
-        """A place to write, which is removed if the writing fails. Ranks share one by passing the same prefix."""
+        """Yield a staging directory, which is removed on failure. Ranks share one by passing the same prefix."""
         staging = StagingDir(self.files_root / (prefix or new_prefix()))
         try:
             staging.folder.mkdir(parents=True, exist_ok=True)
@@ -116,12 +128,12 @@ class WorkDir:
             raise
 
     def commit(self, slot: str, manifest: Manifest) -> Snapshot:
-        """Make a draft real, unless the slot is taken. Returns whichever the slot holds."""
+        """Commit staged files to a slot, unless it is taken. Return the snapshot that the slot holds afterwards."""
         staging = StagingDir(self.files_root / manifest.prefix)
         try:
             manifest.create(self.location(slot))
         finally:
-            # Even after an error, the slot alone says whether the files are needed.
+            # The write may have succeeded despite an error, so only the slot shows whether the files are needed.
             winner = self.open(slot)
             if winner is None or winner.manifest.prefix != manifest.prefix:
                 staging.discard()
@@ -132,7 +144,7 @@ class WorkDir:
         return winner
 
     def remove(self, slot: str) -> None:
-        """Take away the manifest first, so that none ever lists a missing file."""
+        """Delete a slot. The manifest goes first, so that no manifest ever lists a missing file."""
         snapshot = None
         with suppress(Damaged):
             snapshot = self.open(slot)
@@ -141,15 +153,16 @@ class WorkDir:
             StagingDir(snapshot.place).discard()
 
     def remove_parts_outside(self, artifact: Snapshot) -> None:
+        """Delete the parts whose files the artifact does not use."""
         used = {file.prefix for file in artifact.manifest.files.values()}
 
-        def clear(slot: str) -> None:
+        def remove_if_unused(slot: str) -> None:
             with suppress(Damaged):
                 if (part := self.open(slot)) and part.manifest.prefix not in used:
                     self.remove(slot)
 
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:  # A large corpus has tens of thousands.
-            list(threads.map(clear, (slot for slot in self.slots() if slot.startswith("parts/"))))
+        with ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS) as threads:  # A large corpus has tens of thousands of parts.
+            list(threads.map(remove_if_unused, (slot for slot in self.slots() if slot.startswith("parts/"))))
 
 
 def new_prefix() -> str:
@@ -157,16 +170,16 @@ def new_prefix() -> str:
 
 
 class Lease(Record):
-    """Says which run is making the artifact, for as long as that run lives. A successor writes the next number.
+    """Records which run is producing the artifact. It expires with that run, and a successor writes the next number.
 
-    A lease only saves work. It is the create-only commit that keeps the store right.
+    A lease only avoids duplicate work. Correctness comes from the create-if-absent commit.
     """
 
     name: _Name
     run: _Name
 
 
-def _last_number(work: WorkDir) -> int:
+def _last_lease_number(work: WorkDir) -> int:
     return max((int(path.stem) for path in work.root.glob("leases/[0-9]*.json")), default=0)
 
 
@@ -179,13 +192,14 @@ def _live_holder(work: WorkDir, number: int) -> Run | None:
 
 
 def lease_holder(work: WorkDir) -> Run | None:
-    return _live_holder(work, _last_number(work))
+    """Return the live run that holds the lease, if there is one."""
+    return _live_holder(work, _last_lease_number(work))
 
 
 def claim_lease(work: WorkDir, run: Run) -> Run:
-    """Take the lease unless a live run has it. Returns the holder."""
+    """Acquire the lease unless a live run holds it. Return the holder."""
     while True:
-        number = _last_number(work)
+        number = _last_lease_number(work)
         if current := _live_holder(work, number):
             return current
         if Lease(name=run.name, run=run.id).create(work.root / "leases" / f"{number + 1}.json"):
