@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -21,6 +22,13 @@ from tests.support.small import run_here, small_recipe, write_small_data
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_imports():
+    """Garbage is collected after each stage. As in a worker, exempt what the imports made, or that takes long."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

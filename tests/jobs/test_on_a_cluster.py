@@ -9,14 +9,13 @@ import pytest
 from pipeline.core.paths import RemotePath
 from tests.support.cluster import Cluster
 from tests.support.command import baton, baton_json, start, wait_until
+from tests.support.pausing import STEPS
 from tests.support.servers import Web, serving
 from tests.support.small import TRAINING, checksums, distance, history, snapshot, tensors
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]  # One Ray at a time.
 
 TWO_WORKERS = ("resources.engine=deepspeed", "resources.workers=2", "resources.zero=2")
-STEPS = 600
-LONG = (*TWO_WORKERS, f"stages.pretrain.steps={STEPS}", "stages.pretrain.checkpoint_every=50", "--until", "pretrain")
 
 
 @pytest.fixture(scope="module")
@@ -30,21 +29,6 @@ def running(s3, tmp_path_factory):
             yield cluster
         finally:
             cluster.lose()
-
-
-def saved_step(store, job=None, after=0):
-    def step():
-        time.sleep(0.3)
-        run = next(iter(store.runs()), None)
-        assert not run or job not in (None, run.header().job) or run.heartbeat().state == "running", run.status()
-        saved = run and job in (None, run.header().job) and run.stage("pretrain").checkpoint_step
-        return saved if saved and saved > after else None
-
-    return wait_until(step)
-
-
-def assert_whole(store):
-    assert [step["step"] for step in history(store, "pretrain")] == list(range(1, STEPS + 1))
 
 
 def test_a_job_on_two_nodes_gives_a_local_runs_weights_with_no_file_of_the_clients(
@@ -97,35 +81,51 @@ def test_what_a_cluster_cannot_do_is_refused_before_training(running, data, buck
     assert "needs the cluster's token" in baton("jobs", "list", status=2).stderr
 
 
-def test_a_job_saves_when_it_is_stopped_and_finishes_on_the_node_that_is_left(running, data, bucket):
+def wait_for_checkpoint(store, step):
+    wait_until(lambda: store.latest_run().stage("paused").checkpoint_step == step)
+
+
+def assert_every_step_ran_once(store):
+    assert [step["step"] for step in history(store, "paused")] == list(range(1, STEPS + 1))
+
+
+def test_a_job_saves_when_it_is_stopped_and_finishes_on_the_node_that_is_left(running, pause, bucket):
     running.add_node()
-    elastic = ("submit", data / "small.yaml", *LONG, "resources.workers={min: 1, max: 2}")
+    elastic = ("submit", pause.recipe, *TWO_WORKERS, "resources.workers={min: 1, max: 2}")
     job = baton(*elastic, store=bucket).stdout.strip()
-    saved_step(bucket, job)
-    assert baton_json("jobs", "stop", job)["state"] == "stopped"
-    stage = bucket.latest_run().status().stages["pretrain"]
-    assert (stage.state, stage.checkpoint_step) == ("stopped", stage.step)
+    pause.wait(2)
+    stopping = start("jobs", "stop", job)
+    wait_until((bucket.latest_run().root / "stop").exists)
+    time.sleep(bucket.latest_run().poll_seconds)  # For so long, the workers may go by their last look at that file.
+    pause.release()
+    assert json.loads(stopping.communicate(timeout=300)[0])["state"] == "stopped"
+    stage = bucket.latest_run().status().stages["paused"]
+    assert (stage.state, stage.step, stage.checkpoint_step) == ("stopped", 4, 4)
 
     job = baton_json(*elastic, store=bucket)["job"]
-    saved_step(bucket, job, after=stage.step)
+    pause.wait(2)
+    wait_for_checkpoint(bucket, 6)
     running.remove_node()
+    pause.disable()
     log = baton("jobs", "logs", job, "--follow").stdout
     assert "Training on 1 of the workers" in log
     assert bucket.latest_run().status().state == "succeeded", log
-    assert snapshot(bucket, "pretrain").manifest.details["setup"]["workers"] == 1
-    assert_whole(bucket)
+    assert snapshot(bucket, "paused").manifest.details["setup"]["workers"] == 1
+    assert_every_step_ran_once(bucket)
 
 
-def test_a_job_whose_whole_cluster_is_lost_finishes_on_a_new_one(running, data, bucket):
-    client = start("submit", data / "small.yaml", *LONG, "resources.workers=1", "--retries", 1, store=bucket)
+def test_a_job_whose_whole_cluster_is_lost_finishes_on_a_new_one(running, pause, bucket):
+    client = start("submit", pause.recipe, "resources.engine=torch", "--retries", 1, store=bucket)
     try:
-        step = saved_step(bucket)
+        pause.wait(1, client)
+        wait_for_checkpoint(bucket, 2)
         running.lose()
+        pause.disable()
         running.start()
         out, err = client.communicate(timeout=600)
     finally:
         client.kill()
     assert client.returncode == 0, err
     assert "The cluster was lost" in err
-    assert json.loads(out)["stages"]["pretrain"]["resumed_from"] >= step
-    assert_whole(bucket)
+    assert json.loads(out)["stages"]["paused"]["resumed_from"] == 2
+    assert_every_step_ran_once(bucket)

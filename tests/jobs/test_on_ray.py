@@ -1,4 +1,4 @@
-"""The real command, on an embedded Ray with two DeepSpeed workers."""
+"""The real command, on an embedded Ray."""
 
 import ipaddress
 import json
@@ -9,18 +9,23 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 
 import psutil
 import pytest
 
+from pipeline.config.parser import load_recipe
 from pipeline.store import Store
+from stages import KINDS
 from tests.support.command import BATON, baton, baton_json, start, wait_until
-from tests.support.small import TRAINING, checksums, distance, history, tensors
+from tests.support.ranks import on_ranks
+from tests.support.resuming import assert_same_bits
+from tests.support.small import TRAINING, checksums, distance, run_stages, tensors
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]  # One Ray at a time.
 
 TWO_WORKERS = ("resources.engine=deepspeed", "resources.workers=2", "resources.zero=2")
-LONG = (*TWO_WORKERS, "stages.pretrain.steps=300", "stages.pretrain.checkpoint_every=20", "--until", "pretrain")
+ONE_WORKER = ("resources.engine=torch",)
 
 
 def descendants(process):
@@ -37,33 +42,27 @@ def alive(processes):
     return [process for process in processes if lives(process)]
 
 
-def workers(process):
-    return [each for each in alive(descendants(process)) if "RayTrainWorker" in " ".join(each.cmdline())]
-
-
-def checkpointed(store, process, after=0):
-    """Waits for the command to take a checkpoint later than `after`, and returns its step."""
-
-    def step():
-        runs = [run for run in store.runs() if run.header().pid == process.pid]
-        saved = runs and runs[0].stage("pretrain").checkpoint_step
-        return saved if saved and saved > after else None
-
-    return wait_until(step, process)
-
-
 def finish(process, status=0):
     out, err = process.communicate(timeout=300)
     assert process.returncode == status, err
     return json.loads(out), err
 
 
+def is_loopback(address):
+    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+
 @pytest.fixture
-def launch(data):
+def store(tmp_path):
+    return Store(tmp_path / "store")
+
+
+@pytest.fixture
+def launch(pause, store):
     started = []
 
-    def launched(*arguments, store):
-        started.append(start("run", data / "small.yaml", *arguments, store=store))
+    def launched(*overrides):
+        started.append(start("run", pause.recipe, *overrides, store=store))
         return started[-1]
 
     yield launched
@@ -72,120 +71,141 @@ def launch(data):
         process.wait()
 
 
+@pytest.fixture
+def paused_workers(pause, store):
+    """Waits until the command's workers have paused, and have committed the checkpoint of this step."""
+
+    def wait(process, workers, checkpoint):
+        pids = pause.wait(workers, process)
+        [run] = [run for run in store.runs() if run.header().pid == process.pid]
+        wait_until(lambda: run.stage("paused").checkpoint_step == checkpoint, process)
+        return list(map(psutil.Process, pids))
+
+    return wait
+
+
+def assert_same_as_unbroken(pause, store, workers, overrides):
+    pause.disable()
+    unbroken = Store(store.root.with_name("unbroken"))
+    on_ranks(workers, run_stages, load_recipe(pause.recipe, KINDS, overrides), unbroken)
+    assert_same_bits(store, unbroken, ["paused"])
+
+
+@dataclass
+class WatchedRun:
+    status: dict
+    progress: str
+    store: Store
+    survivors: list
+    listening: set
+    syscalls: str | None
+
+
 @pytest.fixture(scope="module")
-def unbroken(data, tokenized, tmp_path_factory):
-    store = Store(shutil.copytree(tokenized.root, tmp_path_factory.mktemp("unbroken"), dirs_exist_ok=True))
-    baton("run", data / "small.yaml", *LONG, store=store)
-    return store
-
-
-def test_all_five_stages_run_on_loopback_with_no_compiler_in_a_folder_with_its_own_modules(data, trained, tmp_path):
+def five_stages(data, tmp_path_factory):
+    """A whole run on two workers, with no compiler, in a folder whose modules have the names of Baton's."""
+    folder = tmp_path_factory.mktemp("five-stages")
     for module in ("pipeline.py", "stages.py", "jobs.py", "configs/__init__.py", "torch.py"):
-        (tmp_path / module).parent.mkdir(exist_ok=True)
-        (tmp_path / module).write_text("raise SystemExit('the working folder is on the import path')")
-    (home := tmp_path / "home").mkdir()
-    # None of what would keep Ray at home by other means.
+        (folder / module).parent.mkdir(exist_ok=True)
+        (folder / module).write_text("raise SystemExit('the working folder is on the import path')")
+    (home := folder / "home").mkdir()
+    # None of what would keep Ray on loopback by other means.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "GLOO_", "HF_"))}
     environment |= {"HOME": str(home), "CC": "/bin/false", "CXX": "/bin/false"}
     command = [BATON, "run", data / "small.yaml", *TWO_WORKERS, "evaluate.text=valid-text.jsonl", "--json"]
     if strace := shutil.which("strace"):
-        command = [
-            strace,
-            "-f",
-            "--seccomp-bpf",
-            "-qq",
-            "-e",
-            "trace=connect,sendto",
-            "-o",
-            tmp_path / "calls",
-            *command,
-        ]
+        command = [strace, "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto", "-o", "calls", *command]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    process, seen, listening = (
-        subprocess.Popen(command, cwd=tmp_path, env=environment, text=True, **pipes),
-        set(),
-        set(),
-    )
+    process = subprocess.Popen(command, cwd=folder, env=environment, text=True, **pipes)
+    seen, listening = set(), set()
 
     def watched():
         seen.update(descendants(process))
         for each in alive(seen):
             with suppress(psutil.Error):
                 listening.update(c.laddr.ip for c in each.net_connections() if c.status == psutil.CONN_LISTEN)
-        time.sleep(1)
+        time.sleep(2)
         return process.poll() is not None
 
     wait_until(watched, seconds=600)
-    status, progress = finish(process)
-    assert [stage["state"] for stage in status["stages"].values()] == ["done"] * 5
-    assert "text.bits_per_byte" in status["stages"]["ppo"]["metrics"]
-    assert all(line.startswith((*TRAINING, "tokenize")) for line in progress.splitlines())
-    assert not alive(seen)
+    syscalls = (folder / "calls").read_text() if strace else None
+    return WatchedRun(*finish(process), Store(folder / "baton-store"), alive(seen), listening, syscalls)
 
-    called = (
-        set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text())) if strace else set()
-    )
-    assert listening
-    for address in listening | called:
-        assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
 
-    store = Store(tmp_path / "baton-store")
-    assert checksums(store, "tokenize") == checksums(trained, "tokenize")
+def test_all_five_stages_run_and_give_the_weights_of_one_worker(five_stages, trained):
+    assert [stage["state"] for stage in five_stages.status["stages"].values()] == ["done"] * 5
+    assert "text.bits_per_byte" in five_stages.status["stages"]["ppo"]["metrics"]
+    assert all(line.startswith((*TRAINING, "tokenize")) for line in five_stages.progress.splitlines())
+    assert checksums(five_stages.store, "tokenize") == checksums(trained, "tokenize")
     for name in TRAINING:
-        assert distance(tensors(store, name), tensors(trained, name)) < 1e-5
+        assert distance(tensors(five_stages.store, name), tensors(trained, name)) < 1e-5
 
 
-def test_signals_and_kills_lose_nothing_and_leave_no_process(launch, fresh, unbroken):
-    store, step = fresh(), 0
-    for number, status in [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, None)]:
-        process = launch(*LONG, store=store)
-        checkpointed(store, process, step)
+def test_a_run_listens_on_loopback_alone_and_leaves_no_process(five_stages):
+    assert five_stages.listening
+    assert all(map(is_loopback, five_stages.listening))
+    assert not five_stages.survivors
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace, to see which addresses are called")
+def test_a_run_calls_no_address_but_loopback(five_stages):
+    called = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', five_stages.syscalls))
+    assert called
+    assert all(map(is_loopback, called))
+
+
+def test_signals_and_kills_lose_nothing_and_leave_no_process(launch, pause, paused_workers, store):
+    for number, status, resumed_from, checkpoint in [(signal.SIGINT, 130, None, 2), (signal.SIGTERM, 143, 4, 6)]:
+        paused_workers(process := launch(*ONE_WORKER), 1, checkpoint)
         tree = descendants(process)
         os.killpg(process.pid, number)  # As a terminal or a scheduler does.
-        if status:
-            report, _ = finish(process, status)
-            stage = report["stages"]["pretrain"]
-            assert (report["state"], stage["state"], stage["resumed_from"]) == ("stopped", "stopped", step or None)
-            assert step < stage["step"] == stage["checkpoint_step"]
-            step = stage["step"]
-        process.wait()
+        wait_until(store.latest_run().stop_requested, process)
+        pause.release()
+        report, _ = finish(process, status)
+        stage = report["stages"]["paused"]
+        assert (report["state"], stage["state"], stage["resumed_from"]) == ("stopped", "stopped", resumed_from)
+        assert stage["step"] == stage["checkpoint_step"] == checkpoint + 2
         wait_until(lambda: not alive(tree), seconds=20)  # noqa: B023
+
+    paused_workers(process := launch(*ONE_WORKER), 1, 10)
+    tree = descendants(process)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    wait_until(lambda: not alive(tree), seconds=20)
     assert baton_json("status", store=store)["state"] == "failed"
-    assert baton_json("resume", "small", store=store)["stages"]["pretrain"]["resumed_from"] > step
-    assert checksums(store, "pretrain") == checksums(unbroken, "pretrain")
-    assert history(store, "pretrain") == history(unbroken, "pretrain")
+    assert baton_json("resume", "small", store=store)["stages"]["paused"]["resumed_from"] == 10
+    assert_same_as_unbroken(pause, store, 1, ONE_WORKER)
 
 
-def test_dead_and_hung_workers_are_replaced_while_a_second_run_waits(launch, fresh, unbroken):
+def test_dead_and_hung_workers_are_replaced_while_a_second_run_waits(launch, pause, paused_workers, store):
     """A limit of one restart survives two faults, as a checkpoint comes between them."""
-    store = fresh()
-    first = launch(*LONG, "resources.max_restarts=1", "resources.timeout=20s", store=store)
-    checkpointed(store, first)
-    (old := workers(first))[0].kill()
-    second = launch(*LONG, "resources.workers=1", store=store)
+    first = launch(*TWO_WORKERS, "resources.max_restarts=1", "resources.timeout=15s")
+    (old := paused_workers(first, 2, 2))[0].kill()
+    second = launch(*ONE_WORKER)
     wait_until(lambda: not alive(old), first)
-    checkpointed(store, first, after=checkpointed(store, first) + 20)
-    (hung := workers(first)[1]).suspend()
+    pause.release()
+    (hung := paused_workers(first, 2, 4)[1]).suspend()
+    wait_until(lambda: store.runs()[0].stage("paused").notices, second)
+    pause.disable()
 
     report, progress = finish(first)
     assert progress.count("restart 1 of 1") == 2
-    assert report["stages"]["pretrain"]["state"] == "done"
+    assert report["stages"]["paused"]["state"] == "done"
     assert not alive([hung])
-    assert checksums(store, "pretrain") == checksums(unbroken, "pretrain")
     report, progress = finish(second)
     assert f"process {first.pid}" in progress
-    assert (report["stages"]["pretrain"]["state"], report["stages"]["pretrain"]["artifact"]) == (
+    assert (report["stages"]["paused"]["state"], report["stages"]["paused"]["artifact"]) == (
         "cached",
-        "small/pretrain:v1",
+        "small/paused:v1",
     )
+    assert_same_as_unbroken(pause, store, 2, TWO_WORKERS)
 
 
-def test_with_no_restart_left_a_dead_worker_fails_the_run(launch, fresh):
-    process = launch(*LONG, "resources.max_restarts=0", store=(store := fresh()))
-    checkpointed(store, process)
-    workers(process)[0].kill()
+def test_with_no_restart_left_a_dead_worker_fails_the_run(launch, paused_workers):
+    process = launch(*ONE_WORKER, "resources.max_restarts=0")
+    paused_workers(process, 1, 2)[0].kill()
     report, progress = finish(process, 1)
-    assert (report["state"], report["stages"]["pretrain"]["state"]) == ("failed", "failed")
+    assert (report["state"], report["stages"]["paused"]["state"]) == ("failed", "failed")
     assert "max_restarts" in progress
 
 
