@@ -42,7 +42,7 @@ class JobInfo:
     message: str | None
 
     @property
-    def over(self) -> bool:
+    def finished(self) -> bool:
         return self.state not in ("pending", "running")
 
 

@@ -112,7 +112,7 @@ def run_task_stage(job: Job, stage: StageSpec, pool: TaskPool) -> None:
                 raise_if_damaged(source.name, source.snapshot.faults(checksums=not source.snapshot.remote))
         manifest = load_algorithm(stage.config)(stage_run, pool)
         artifact = stage_run.work.commit(ARTIFACT, manifest)
-        stage_run.work.remove_parts_outside(artifact)
+        stage_run.work.remove_unused_parts(artifact)
     job.finish_stage(stage, artifact, stage_run.progress.seconds)
 
 

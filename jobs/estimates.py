@@ -8,16 +8,16 @@ from pathlib import Path
 
 import psutil
 
-from jobs.plan import Plan, Planned
+from jobs.plan import Plan, PlannedStage
 from pipeline.config.resources import Resources
 from pipeline.config.shapes import Dimensions, Shape, Workload, forward_flops
 from pipeline.config.stage import TrainingConfig
 from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, UsageError
 from pipeline.core.files import DataFile
-from pipeline.core.hardware import GPUS, gpu_named
+from pipeline.core.hardware import GPUS, find_gpu
 from pipeline.data.sources import files_of
 from pipeline.models.memory import MemoryFootprint
-from pipeline.store.folders import config_in
+from pipeline.store.folders import read_model_config
 from pipeline.store.inputs import Input, Stored
 
 ZERO_STAGES = (1, 2, 3)
@@ -50,8 +50,8 @@ class Hardware:
             workers, cores = (resources.worker_range or (2, 2))[1], os.cpu_count() or 1
             memory, precision = psutil.virtual_memory().total / workers, resources.precision or _cpu_precision()
             return cls("CPU", False, workers, cores * _CORE_FLOPS, memory, precision)
-        name = next(gpu_name for gpu_name in (resources.gpu, *local_gpus, "H100") if gpu_name and gpu_named(gpu_name))
-        gpu, workers = gpu_named(name) or GPUS["H100"], (resources.worker_range or (1, len(local_gpus) or 1))[1]
+        name = next(gpu_name for gpu_name in (resources.gpu, *local_gpus, "H100") if gpu_name and find_gpu(gpu_name))
+        gpu, workers = find_gpu(name) or GPUS["H100"], (resources.worker_range or (1, len(local_gpus) or 1))[1]
         flops = workers * gpu.teraflops * 1e12 / (16 if resources.precision == "fp32" else 1)
         return cls(name, True, workers, flops, gpu.gigabytes * 1e9, resources.precision or "bf16")
 
@@ -78,7 +78,7 @@ def estimates(plan: Plan) -> dict[str, Estimate]:
     by_stage = {}
     for planned in plan.stages:
         stage = planned.stage
-        file_tokens = None if planned.unreached else _tokens_in(files_of(stage.config.sources()))
+        file_tokens = None if planned.unreachable_data else _tokens_in(files_of(stage.config.sources()))
         inputs = {role: shapes.get(source, Shape()) for role, source in stage.inputs.items()}
         shape = stage.config.shape(inputs)
         if not isinstance(stage.config, TrainingConfig):
@@ -97,7 +97,7 @@ def estimates(plan: Plan) -> dict[str, Estimate]:
     return by_stage
 
 
-def _estimate_training(planned: Planned, dims: Dimensions, workload: Workload) -> Estimate:
+def _estimate_training(planned: PlannedStage, dims: Dimensions, workload: Workload) -> Estimate:
     config, resources = planned.stage.config, planned.stage.resources
     assert isinstance(config, TrainingConfig)
     hardware = Hardware.of(resources)
@@ -154,7 +154,7 @@ def _peak_memory(
 
     rows = min(footprint.micro_batch(zero), math.ceil(workload.rows / footprint.workers))
     logits = min(rows * workload.row_tokens * dims.vocab_size, max(_CHUNK_LOGITS[on_gpu], 256 * dims.vocab_size))
-    micro_batch = rows * footprint.row + 2 * value_bytes * logits + 8 * dims.vocab_size * dims.width
+    micro_batch = rows * footprint.activation_bytes + 2 * value_bytes * logits + 8 * dims.vocab_size * dims.width
     kv_cache_numel = math.ceil(workload.sampled / footprint.workers) * workload.length * dims.layers * 2 * dims.kv_width
     # On CPU the KV cache is in fp32, and a checkpoint's host copy of the state counts against the same memory.
     transient = (
@@ -177,7 +177,7 @@ def _shape_of(source: Input) -> Shape:
     if isinstance(source, Stored) and (manifest := source.snapshot.manifest).product == "tokens":
         return Shape(manifest.details["vocab_size"], tokens=int(manifest.metrics["tokens"]))
     with suppress(UsageError):  # It may be a tokenizer alone, or a function.
-        config = config_in(source.folder(weights=False))
+        config = read_model_config(source.folder(weights=False))
         return Shape(config.get("vocab_size"), dimensions=Dimensions.of(config), config=config)
     return Shape()
 

@@ -20,7 +20,7 @@ from pipeline.core.errors import UsageError
 from pipeline.data.stats import DataStats
 from pipeline.evaluation.results import evaluation_path
 from pipeline.store import Store
-from pipeline.store.inputs import Input, Stored, find_input, made_from
+from pipeline.store.inputs import Input, Stored, find_input, stored_inputs
 from pipeline.store.manifest import Metrics
 from pipeline.store.results import stored_result
 from stages import KINDS
@@ -96,9 +96,9 @@ def _from_lineage(model: Input, store: Store) -> dict[str, Input]:
     """Find the default judge, reference and corpus in the model's lineage, as far as the store still has them."""
     if not isinstance(model, Stored):
         return {}
-    parents = made_from(model, store)
+    parents = stored_inputs(model, store)
     stand_ins = kind.config.stand_ins if (kind := KINDS.get(model.snapshot.manifest.origin.kind)) else {}
     found: dict[str, Input] = {role: parents[own_role] for role, own_role in stand_ins.items() if own_role in parents}
     while "corpus" not in parents and "from" in parents:
-        parents = made_from(parents["from"], store)
+        parents = stored_inputs(parents["from"], store)
     return found | ({"corpus": parents["corpus"]} if "corpus" in parents else {})

@@ -54,7 +54,7 @@ class Job:
 
     def finish_stage(self, stage: StageSpec, artifact: Snapshot, seconds: float = 0.0) -> None:
         """Give an evaluated artifact its version and tag, and check its gates."""
-        series = self.store.series(self.recipe.name, stage.name)
+        series = self.store.version_index(self.recipe.name, stage.name)
         number = series.add(artifact)
         if self.tag:
             series.tag(self.tag, number)
@@ -68,7 +68,7 @@ class Job:
             stage.name,
             state="gated" if failures else "done" if worked else "cached",
             artifact=str(series.reference(number)),
-            path=str(artifact.place),
+            path=str(artifact.directory),
             step=artifact.manifest.step,
             steps=artifact.manifest.step,
             checkpoint_step=max(self.store.work(artifact.fingerprint).checkpoint_steps(), default=None),

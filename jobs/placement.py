@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.config.resources import Resources
-from pipeline.config.values import seconds_in
+from pipeline.config.values import parse_duration
 from pipeline.core.errors import UsageError
 
 _MAX_CPUS_PER_GPU = 8
@@ -49,7 +49,7 @@ def choose_placement(resources: Resources, nodes: Sequence[Node]) -> Placement:
     gpu = gpus > 0 if resources.on_gpus is None else resources.on_gpus
     default_workers = max(gpus, 1) if gpu else max(1, min(2, sum(node.cpus for node in nodes)))
     min_workers, max_workers = resources.worker_range or (default_workers, default_workers)
-    smallest = Placement(min_workers, gpu, resources.cpus_per_worker or 1, seconds_in(resources.timeout))
+    smallest = Placement(min_workers, gpu, resources.cpus_per_worker or 1, parse_duration(resources.timeout))
 
     def capacity(cpus: int) -> int:
         return sum(min(node.cpus // cpus, node.gpus if gpu else max_workers) for node in nodes)

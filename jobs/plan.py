@@ -29,7 +29,7 @@ _CORPUS_ROWS, _CORPUS_FILES = 1000, 8
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedStage:
     """One stage of a plan, with its cached artifact if there is one."""
 
     stage: StageSpec
@@ -37,7 +37,7 @@ class Planned:
     artifact: Snapshot | None = None
     version: str | None = None
     unevaluated: tuple[Evaluation, ...] = ()
-    unreached: bool = False  # Whether any of its data, or its evaluations' data, is unreachable.
+    unreachable_data: bool = False  # Whether any of its data, or its evaluations' data, is unreachable.
     obstacle: str | None = None  # What the user must do before it can run.
 
     @property
@@ -51,7 +51,7 @@ class Plan:
 
     recipe: Recipe
     outside: dict[str, Input]  # External inputs, which the recipe does not make, keyed by their names in it.
-    stages: list[Planned]
+    stages: list[PlannedStage]
     warnings: list[str] = field(default_factory=list)
 
 
@@ -117,7 +117,7 @@ def make_plan(
     ready, stages = dict(outside), []
     for stage in recipe.stages.values():
         if any(source.source in unreachable for source in stage.data()):
-            stages.append(Planned(stage, "its data is out of reach", unreached=True))
+            stages.append(PlannedStage(stage, "its data is out of reach", unreachable_data=True))
             continue
         planned = _plan_stage(stage, recipe, store, ready)
         stages.append(planned)
@@ -126,7 +126,7 @@ def make_plan(
         elif isinstance(stage.config, DataConfig) and stage.config.layout:
             with problems.at(f"stages.{stage.name}.data"):
                 _check_data(files_of(stage.config.sources()), stage.config.layout, stage.config.max_bad_rows)
-    pending = [planned.stage for planned in stages if planned.action != "skip" and not planned.unreached]
+    pending = [planned.stage for planned in stages if planned.action != "skip" and not planned.unreachable_data]
     evaluations = [evaluation for stage in pending for evaluation in stage.evaluations]
     for index, evaluation in enumerate(evaluations):
         if evaluation not in evaluations[:index]:
@@ -154,14 +154,14 @@ def _find_external_inputs(
     return outside
 
 
-def _plan_stage(stage: StageSpec, recipe: Recipe, store: Store, ready: Mapping[str, Input]) -> Planned:
-    series = store.series(recipe.name, stage.name)
+def _plan_stage(stage: StageSpec, recipe: Recipe, store: Store, ready: Mapping[str, Input]) -> PlannedStage:
+    series = store.version_index(recipe.name, stage.name)
     if waiting := [source for source in stage.sources() if source not in ready]:
-        return Planned(stage, f"follows {' and '.join(waiting)}" if series.numbers() else "never run")
+        return PlannedStage(stage, f"follows {' and '.join(waiting)}" if series.numbers() else "never run")
     try:
         origin = origin_of(stage, recipe.seed, files_for(stage, ready, store), ready, store)
     except Unranked as error:
-        return Planned(stage, "waits for people's rankings", obstacle=str(error))
+        return PlannedStage(stage, "waits for people's rankings", obstacle=str(error))
     work = store.work(origin.fingerprint())
     if artifact := work.open():
         number = series.find(artifact)
@@ -169,13 +169,15 @@ def _plan_stage(stage: StageSpec, recipe: Recipe, store: Store, ready: Mapping[s
         raise_if_damaged(version or f"The stored {stage.name}", artifact.faults(checksums=False))
         missing = missing_evaluations(stage, artifact, store, ready)
         reason = f"needs {', '.join(evaluation.name for evaluation in missing)}" if missing else "in the store"
-        return Planned(stage, reason, artifact, version, tuple(missing))
+        return PlannedStage(stage, reason, artifact, version, tuple(missing))
     if steps := work.checkpoint_steps():
-        return Planned(stage, f"resumes from step {steps[-1]}")
+        return PlannedStage(stage, f"resumes from step {steps[-1]}")
     for number in reversed(series.numbers()):
         if last := store.artifact(series, number):
-            return Planned(stage, f"differs from v{number} in " + "; ".join(differences(last.manifest.origin, origin)))
-    return Planned(stage, "never run")
+            return PlannedStage(
+                stage, f"differs from v{number} in " + "; ".join(differences(last.manifest.origin, origin))
+            )
+    return PlannedStage(stage, "never run")
 
 
 def check_evaluation(evaluation: Evaluation) -> None:

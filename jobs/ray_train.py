@@ -25,7 +25,7 @@ from jobs.job import Job
 from jobs.placement import InsufficientCapacity, Node, Placement, choose_placement
 from jobs.preflight import Preflight, healthy_nodes
 from pipeline.config.recipe import StageSpec
-from pipeline.config.values import seconds_in
+from pipeline.config.values import parse_duration
 from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, Stopped, UsageError
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def run_with_restarts(job: Job, preflight: bool) -> None:
 
 def _wait_for_placement(job: Job, stage: StageSpec, preflight: bool) -> Placement:
     max_wait = stage.resources.wait_for_nodes or _DEFAULT_WAIT
-    deadline = time.monotonic() + seconds_in(max_wait)
+    deadline = time.monotonic() + parse_duration(max_wait)
     while True:
         try:
             return choose_placement(stage.resources, _checked_nodes(job) if preflight else cluster.nodes())

@@ -30,7 +30,7 @@ def plan_recipe(
     return make_plan(find_recipe(name, overrides, store, say).until(until), store, refresh, lenient=lenient)
 
 
-def plan_again(run: Run, overrides: Sequence[str], until: str | None, store: Store) -> Plan:
+def plan_rerun(run: Run, overrides: Sequence[str], until: str | None, store: Store) -> Plan:
     """Plan an earlier run's recipe, with the same versions of its external inputs."""
     recipe = parse_recipe(run.header().recipe, KINDS, overrides, where=run.name)
     return make_plan(recipe.until(until), store, versions=run.header().versions)

@@ -107,7 +107,7 @@ def follow_job(cluster: JobClient, job: str, write: Say, outage_seconds: float =
     """Stream the job's log to `write` until the job ends. Its state is polled, as a log stream may hang or break."""
     log = _LogFollower(cluster, job, write)
     try:
-        while not (info := _retry_during_outage(lambda: cluster.job(job), outage_seconds)).over:
+        while not (info := _retry_during_outage(lambda: cluster.job(job), outage_seconds)).finished:
             log.keep_streaming()
             time.sleep(_POLL_SECONDS)
         with suppress(BatonError):

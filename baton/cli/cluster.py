@@ -134,7 +134,7 @@ def stop(job: JobArgument, address: Address = None, as_json: JsonOption = False)
     from jobs.client import JobClient
 
     (cluster := JobClient(address)).stop(job)
-    while not (info := cluster.job(job)).over:
+    while not (info := cluster.job(job)).finished:
         time.sleep(1)
     if as_json:
         print_json(asdict(info))

@@ -88,11 +88,13 @@ class RowTokenizer:
     """Tokenizes rows for a model, with the same functions that the training stages use."""
 
     def __init__(self, model: Input, layout: Layout, max_length: int | None) -> None:
-        from pipeline.data.chat_template import CONTINUATION, TURNS
+        from pipeline.data.chat_template import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE
         from pipeline.models.spec import ModelSpec
 
         folder = model.folder(weights=False)
-        spec = ModelSpec(folder, "chat", template={"text": None, "prompts": CONTINUATION}.get(layout, TURNS))
+        spec = ModelSpec(
+            folder, "chat", template={"text": None, "prompts": CONTINUATION_TEMPLATE}.get(layout, DEFAULT_CHAT_TEMPLATE)
+        )
         self._chat = spec.chat
         self._max_length = max_length or (spec.context if (folder / "config.json").exists() else 2**62)
 

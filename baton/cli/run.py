@@ -62,14 +62,14 @@ def resume(
 
     Example: baton resume reviews resources.workers=4
     """
-    from jobs.recipes import plan_again
+    from jobs.recipes import plan_rerun
 
     opened = Store.at(store)
     with errors_as_json(as_json):
         last_run = opened.latest_run(name)
         header = last_run.header()
         until = until or (header.until if last_run.heartbeat().state != "succeeded" else None)
-        planned = plan_again(last_run, overrides or [], until, opened)
+        planned = plan_rerun(last_run, overrides or [], until, opened)
     # A tag names one set of settings, so it is kept only if the overrides change nothing but resources.
     same_settings = all(re.match(r"(stages\.[^=]+\.)?resources[.=]", override) for override in overrides or [])
     run_planned(planned, opened, until, header.tag if same_settings else None, address, as_json)

@@ -69,12 +69,14 @@ def label(
     Example: baton label mine/sample
     """
     from baton.label.queue import LabelQueue
-    from pipeline.data.preferences import read_items
+    from pipeline.data.preferences import read_sampled_prompts
     from pipeline.store.labels import LabelStore
 
     name, snapshot = _find_samples(samples, opened := Store.at(store))
     digest = snapshot.manifest.digest
-    queue = LabelQueue(read_items(snapshot), LabelStore(opened.root, digest), _instructions(name, snapshot, opened))
+    queue = LabelQueue(
+        read_sampled_prompts(snapshot), LabelStore(opened.root, digest), _instructions(name, snapshot, opened)
+    )
     if status:
         return print_json(queue.tally()) if as_json else _print_tally(queue.tally())
     from baton.label.app import PAGES, label_app

@@ -47,7 +47,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Found:
+class SourceSummary:
     """A data source's layout and approximate size."""
 
     source: str
@@ -57,7 +57,7 @@ class Found:
     p95_tokens: float  # The 95th percentile of row length.
 
 
-def summarise_source(source: Source) -> list[Found]:
+def summarise_source(source: Source) -> list[SourceSummary]:
     """Return one summary of the source or, if its files have different layouts, one per file."""
     files = list_files(source)
     layouts = [guess_layout(file) for file in files[:200]]
@@ -76,10 +76,14 @@ def summarise_source(source: Source) -> list[Found]:
         )
         characters = max(characters, uncompressed_bytes)
     p95 = inspection.statistics()["characters"]["p95"]
-    return [Found(source.source, layouts[0], rows, characters / _CHARACTERS_PER_TOKEN, p95 / _CHARACTERS_PER_TOKEN)]
+    return [
+        SourceSummary(source.source, layouts[0], rows, characters / _CHARACTERS_PER_TOKEN, p95 / _CHARACTERS_PER_TOKEN)
+    ]
 
 
-def starting_recipe(name: str, summaries: list[Found], folder: Path, machine: Machine, start: str | None) -> str:
+def starting_recipe(
+    name: str, summaries: list[SourceSummary], folder: Path, machine: Machine, start: str | None
+) -> str:
     """Return the recipe as YAML text, with local paths relative to `folder`."""
     text, chat, ranked, prompts = (
         [summary for summary in summaries if summary.layout == layout]
@@ -90,14 +94,14 @@ def starting_recipe(name: str, summaries: list[Found], folder: Path, machine: Ma
     if text and start:
         raise UsageError("Text is for pretraining a new model. Leave out either the text or `--from`.")
 
-    def data(sources: list[Found]) -> str:
+    def data(sources: list[SourceSummary]) -> str:
         paths = [f.source if is_remote(f.source) else os.path.relpath(f.source, folder) for f in sources]
         return json.dumps(paths if len(paths) > 1 else paths[0], ensure_ascii=False)
 
-    def rows(sources: list[Found]) -> int:
+    def rows(sources: list[SourceSummary]) -> int:
         return sum(summary.rows for summary in sources)
 
-    def batch(sources: list[Found], maximum: int) -> int:
+    def batch(sources: list[SourceSummary], maximum: int) -> int:
         return max(2, min(maximum, rows(sources) // 16))
 
     row_tokens = max((summary.p95_tokens for summary in chat + ranked), default=0) + 16

@@ -48,13 +48,13 @@ def ls(
             "tags": [tag for tag, number in series.tags().items() if series.reference(number) == reference],
             "created": artifact.manifest.created.isoformat(timespec="seconds"),
             "size": artifact.size,
-            "path": str(artifact.place),
+            "path": str(artifact.directory),
             "checkpoints": opened.work(artifact.fingerprint).checkpoint_steps(),
             "metrics": artifact.manifest.metrics | stored_metrics(opened.root, artifact.manifest.digest),
         }
         for reference, artifact in sorted(opened.artifacts(), key=lambda pair: pair[1].manifest.created)
         if name in (None, reference.name, f"{reference.name}/{reference.stage}")
-        for series in [opened.series(reference.name, reference.stage)]
+        for series in [opened.version_index(reference.name, reference.stage)]
     ]
     if as_json:
         print_json(entries)

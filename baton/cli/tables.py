@@ -10,7 +10,7 @@ from rich.tree import Tree
 from baton.cli.console import echo, out, sanitise, table
 from baton.formatting import format_bytes, format_count, format_duration, format_metrics
 from jobs.estimates import ZERO_STAGES, estimates
-from jobs.plan import Plan, Planned
+from jobs.plan import Plan, PlannedStage
 from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats
 from pipeline.store import Store
@@ -30,14 +30,14 @@ def plan_as_json(plan: Plan) -> dict[str, Any]:
     return {"name": plan.recipe.name, "stages": stages, "warnings": plan.warnings}
 
 
-def _stage_as_json(planned: Planned) -> dict[str, Any]:
+def _stage_as_json(planned: PlannedStage) -> dict[str, Any]:
     return {
         "action": planned.action,
         "reason": planned.reason,
         "artifact": planned.version,
         "inputs": planned.stage.inputs,
         "data_bytes": None
-        if planned.unreached
+        if planned.unreachable_data
         else sum(file.size for file in files_of(planned.stage.config.sources())),
     }
 

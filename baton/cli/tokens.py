@@ -36,7 +36,11 @@ def tokens(
     spec = ModelSpec(folder, "chat")
     if chat and not spec.chat.tokenizer.chat_template:
         raise UsageError(f"`{model}` has no chat template. Leave out `--chat`.")
-    ids = list(encode_text(spec, text, raw=False).ids) if chat else spec.chat.raw(check_unicode(text), framed=False)
+    ids = (
+        list(encode_text(spec, text, raw=False).ids)
+        if chat
+        else spec.chat.raw(check_unicode(text), add_special_tokens=False)
+    )
     token_texts = list(map(TokenBytes(spec.chat.tokenizer.backend_tokenizer).text, ids))
     if as_json:
         print_json({"ids": ids, "tokens": token_texts})

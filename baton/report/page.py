@@ -26,7 +26,7 @@ def write_report(
     if output.is_dir():
         raise UsageError(f"{output} is a folder. Name a file, such as {output / 'report.html'}.")
     if output.exists() and output.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"{output} exists, and is no web page. Choose another name.")
+        raise UsageError(f"{output} exists, and is not an HTML file. Choose another name.")
     if file_parent := next((parent for parent in output.parents if parent.is_file()), None):
         raise UsageError(f"{file_parent} is a file, so nothing can be written inside it.")
     found = {name: find_run(store, name) for name in names or [""]}

@@ -62,7 +62,7 @@ def replies_of(
         source = Stored(stage.status.artifact or stage.name, stage.artifact)
         log(f"{source.name}: answering {len(prompts)} prompts")
         try:
-            result = EvalResult(metrics={}, replies=_answer(source, prompts))
+            result = EvalResult(metrics={}, replies=_generate(source, prompts))
         except BatonError as error:
             return [f"({error})"] * len(prompts)
         with suppress(OSError):  # The store may be read-only.
@@ -70,7 +70,7 @@ def replies_of(
     return result.replies
 
 
-def _answer(source: Stored, prompts: Sequence[list[Message]]) -> list[str]:
+def _generate(source: Stored, prompts: Sequence[list[Message]]) -> list[str]:
     """Generate a completion per prompt, with the same seed for every model. A base model continues the last message."""
     from pipeline.generation.generator import GenerationParams, TextGenerator, encode_chat, encode_text
     from pipeline.generation.sampling import SamplingParams

@@ -8,8 +8,8 @@ from typing import Any
 from baton.formatting import format_count, format_number, format_with_intervals
 from baton.report.charts import Chart, Point, chart
 from baton.report.runs import RunView, StageView
-from pipeline.core.urls import without_secrets
-from pipeline.store.lineage import leaves
+from pipeline.core.urls import redact_url
+from pipeline.store.lineage import flatten_dict
 from pipeline.store.manifest import BEST_STEP
 
 _TRAINING_CURVES = ("loss", "accuracy", "score", "kl", "length", "diversity", "tokens_per_second")
@@ -71,7 +71,7 @@ def curves(runs: Sequence[RunView]) -> Iterator[tuple[str, list[Chart]]]:
 
 
 def differing_settings(runs: Sequence[RunView]) -> Table:
-    flat = [dict(leaves(_for_display(run.settings()))) for run in runs]
+    flat = [dict(flatten_dict(_for_display(run.settings()))) for run in runs]
     keys = dict.fromkeys(key for settings in flat for key in settings)
     rows = [[key, *(settings.get(key, "default") for settings in flat)] for key in keys]
     return Table(["setting", *(run.label for run in runs)], [row for row in rows if len(set(row[1:])) > 1])
@@ -85,7 +85,7 @@ def _for_display(value: Any) -> Any:
         return {key: _for_display(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return _for_display(value[0]) if len(value) == 1 else list(map(_for_display, value))
-    return without_secrets(value) if isinstance(value, str) else value
+    return redact_url(value) if isinstance(value, str) else value
 
 
 def data_stats_table(runs: Sequence[RunView]) -> Table:

@@ -33,7 +33,7 @@ class ResponseBuilder(ABC):
     def full_response(self, deltas: Sequence[Delta]) -> Json:
         self._completion_tokens, choices = len(deltas), []
         for index, prefix in enumerate(self._prefixes):
-            choice_deltas = [delta for delta in deltas if delta.line == index]
+            choice_deltas = [delta for delta in deltas if delta.index == index]
             token_logprobs = (
                 None
                 if choice_deltas[0].token_logprobs is None
@@ -66,7 +66,7 @@ class ResponseBuilder(ABC):
     def _choice(self, delta: Delta, streamed: bool) -> Json:
         logprobs = None if delta.token_logprobs is None else self._logprobs(delta)
         return {
-            "index": delta.line,
+            "index": delta.index,
             **self._text(delta, streamed),
             "logprobs": logprobs,
             "finish_reason": delta.finish_reason,
@@ -92,9 +92,9 @@ class CompletionResponse(ResponseBuilder):
     def _logprobs(self, delta: Delta) -> Json:
         token_text, entries, offsets = self._token_bytes.text, delta.token_logprobs or [], []
         for entry in entries:
-            offsets.append(self._offsets[delta.line])
+            offsets.append(self._offsets[delta.index])
             # Offsets count characters, so UTF-8 continuation bytes (0b10xxxxxx) are skipped.
-            self._offsets[delta.line] += sum(byte >> 6 != 2 for byte in self._token_bytes.bytes(entry.token))
+            self._offsets[delta.index] += sum(byte >> 6 != 2 for byte in self._token_bytes.bytes(entry.token))
         tops = [[*entry.top, (entry.token, entry.logprob)] for entry in entries]
         return {
             "tokens": [token_text(entry.token) for entry in entries],

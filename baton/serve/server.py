@@ -79,7 +79,7 @@ class Server:
 
     def serve(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
-            self.guarding(app),
+            self.with_guards(app),
             log_level="warning",
             ws="none",
             limit_concurrency=_MAX_CONNECTIONS,
@@ -87,7 +87,7 @@ class Server:
         )
         uvicorn.Server(config).run([self.listener])
 
-    def guarding(self, app: ASGIApp) -> ASGIApp:
+    def with_guards(self, app: ASGIApp) -> ASGIApp:
         """Wrap `app` in middleware that checks the API key, or else the origin, and limits the body's size."""
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:

@@ -220,7 +220,7 @@ def evaluations_for(product: Product, config: Evaluate, inputs: Mapping[str, str
     return evaluations
 
 
-def stride_within(stride: int | None, context: int) -> int:
+def resolve_stride(stride: int | None, context: int) -> int:
     """Return the sliding window's stride, and check that it does not exceed the window."""
     if (stride or 0) > (window := min(context, MAX_WINDOW)):
         raise UsageError(f"A `stride` of {stride} would skip tokens, as the window is {window}. Lower it.")

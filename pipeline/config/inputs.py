@@ -10,8 +10,8 @@ PRODUCTS = {
     "base": "a base model",
     "chat": "a chat model",
     "reward": "a reward model",
-    "samples": "sampled replies",
-    "rankings": "ranked replies",
+    "samples": "sampled completions",
+    "rankings": "ranked completions",
 }
 
 

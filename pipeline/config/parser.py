@@ -16,7 +16,7 @@ from pipeline.config.evaluation import (
     Evaluation,
     check_harness,
     evaluations_for,
-    stride_within,
+    resolve_stride,
 )
 from pipeline.config.gates import parse_criterion, parse_gate
 from pipeline.config.inputs import PRODUCTS, InputSpec
@@ -156,7 +156,7 @@ def _wire_stage(
         given = {role: source for role, source in defaults.items() if source}
         evaluations = _stage_evaluations(config, top_level.evaluate, given, products, later)
         for evaluation in evaluations:
-            stride_within(evaluation.options.get("stride"), shape.context or MAX_WINDOW)
+            resolve_stride(evaluation.options.get("stride"), shape.context or MAX_WINDOW)
     every = config.evaluate.every or top_level.evaluate.every
     stage = StageSpec(name, config, inputs, shape, resources, top_level.logging, corpus, evaluations, every, [])
     return _with_gates(stage, earlier, problems)

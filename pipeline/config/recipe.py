@@ -11,7 +11,7 @@ from pipeline.config.gates import Criterion, Gate
 from pipeline.config.inputs import InputSpec
 from pipeline.config.resources import Resources
 from pipeline.config.shapes import Shape
-from pipeline.config.sources import Source, weights_of
+from pipeline.config.sources import Source, mixture_weights
 from pipeline.config.stage import DataConfig, StageConfig
 from pipeline.config.values import BaseConfig, Name, NonNegativeInt, Text
 from pipeline.core.errors import UsageError, suggest
@@ -97,7 +97,7 @@ class StageSpec:
         return own + [source for evaluation in self.evaluations for data in evaluation.sources for source in data]
 
     def weights(self) -> list[float] | None:
-        return weights_of(self.config.sources())
+        return mixture_weights(self.config.sources())
 
     def metrics(self) -> list[str]:
         """Return the name of every metric that the finished stage will have."""

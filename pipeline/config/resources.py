@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, TypeAdapter, field_validator, model_valida
 
 from pipeline.config.values import BaseConfig, Count, Duration, NonNegativeInt, Text
 from pipeline.core.errors import suggest
-from pipeline.core.hardware import GPUS, gpu_named
+from pipeline.core.hardware import GPUS, find_gpu
 
 
 class Elastic(BaseConfig):
@@ -63,7 +63,7 @@ class Resources(BaseConfig):
     @field_validator("gpu")
     @classmethod
     def _check_gpu(cls, name: str) -> str:
-        if not gpu_named(name):
+        if not find_gpu(name):
             raise ValueError(f"Baton has no specifications for `{name}`. {suggest(name, GPUS)}")
         return name
 

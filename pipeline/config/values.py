@@ -67,7 +67,7 @@ def _number_to_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
-def seconds_in(duration: str) -> float:
+def parse_duration(duration: str) -> float:
     """Parse a duration such as `30s`, `10min` or `2h` into seconds."""
     match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([a-z]+)", duration)
     if not match or match[2] not in _SECONDS_PER_UNIT or float(match[1]) == 0:
@@ -76,7 +76,7 @@ def seconds_in(duration: str) -> float:
 
 
 def _check_duration(value: Any) -> str:
-    seconds_in(str(value))
+    parse_duration(str(value))
     return value
 
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal
 
 from pipeline.core.errors import UsageError
-from pipeline.core.urls import is_remote, is_web, without_secrets
+from pipeline.core.urls import is_remote, is_web, redact_url
 
 Container = Literal["text", "json", "jsonl", "csv", "xlsx", "parquet", "arrow"]
 
@@ -33,7 +33,7 @@ _VERSION_KEYS = ("ETag", "etag", "md5Hash", "crc32c", "Content-MD5", "Digest", "
 
 def container_of(location: str) -> Container | None:
     """Infer the container format from the file's extension, ignoring any compression suffix."""
-    name = PurePosixPath(without_secrets(location).lower())
+    name = PurePosixPath(redact_url(location).lower())
     return _SUFFIXES.get((name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix)
 
 
@@ -52,7 +52,7 @@ class DataFile:
 
     @property
     def name(self) -> str:
-        return without_secrets(self.location)
+        return redact_url(self.location)
 
     def open(self) -> BinaryIO:
         if not is_remote(self.location):
@@ -92,7 +92,7 @@ def choose_files(
     ]
     if not found:
         raise UsageError(
-            f"{without_secrets(source)} has no file that Baton can read. Names must end in {', '.join(_SUFFIXES)}, "
+            f"{redact_url(source)} has no file that Baton can read. Names must end in {', '.join(_SUFFIXES)}, "
             f"optionally followed by {', '.join(_COMPRESSED[:3])}. For other names, set `format`"
         )
     return found

@@ -31,7 +31,7 @@ GPUS = {
 }
 
 
-def gpu_named(name: str) -> Gpu | None:
+def find_gpu(name: str) -> Gpu | None:
     """Look up a GPU's specifications by its device name, or return None if it is unknown."""
     words = f" {name.lower().replace('-', ' ')} "
     return next((gpu for key, gpu in GPUS.items() if f" {key.lower()} " in words), None)

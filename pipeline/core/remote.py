@@ -14,11 +14,11 @@ from fsspec.asyn import sync
 from fsspec.spec import AbstractBufferedFile
 
 from pipeline.core.errors import BatonError, Outage, UsageError
-from pipeline.core.urls import is_web, without_secrets
+from pipeline.core.urls import is_web, redact_url
 
 T = TypeVar("T")
 
-WAITS = (0.5, 1, 2, 4, 8, 16)
+RETRY_DELAYS = (0.5, 1, 2, 4, 8, 16)
 RANGE_BYTES = 2**23
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _TRANSIENT_STATUSES = (408, 425, 429)
@@ -55,7 +55,7 @@ def with_retries(url: str, attempt: Callable[[], T], verb: str = "read") -> T:
 
     Raises Outage when the retries run out, and UsageError for a permanent error.
     """
-    waits = iter(WAITS)
+    waits = iter(RETRY_DELAYS)
     while True:
         try:
             return attempt()
@@ -67,14 +67,12 @@ def with_retries(url: str, attempt: Callable[[], T], verb: str = "read") -> T:
                 time.sleep(wait)
                 continue
             if status == 404 or (isinstance(error, FileNotFoundError) and not status and not transient):
-                raise UsageError(f"there is no such file: {without_secrets(url)}") from None
+                raise UsageError(f"there is no such file: {redact_url(url)}") from None
             # The HTTP client's message would leak the URL, including any signature.
             detail = f"HTTP {status}" if status else type(error.__cause__ or error).__name__
             detail = detail if is_web(url) else f"{detail}: {str(error).strip().partition(chr(10))[0]}"
-            tries = f" in {len(WAITS) + 1} tries" if transient else ""
-            raise (Outage if transient else UsageError)(
-                f"cannot {verb} {without_secrets(url)}{tries} ({detail})"
-            ) from None
+            tries = f" in {len(RETRY_DELAYS) + 1} tries" if transient else ""
+            raise (Outage if transient else UsageError)(f"cannot {verb} {redact_url(url)}{tries} ({detail})") from None
 
 
 def file_system(url: str) -> Any:

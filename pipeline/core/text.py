@@ -11,7 +11,7 @@ from pipeline.core import limits
 from pipeline.core.errors import UsageError
 from pipeline.core.limits import Unreadable
 
-PIECE = 2**16
+CHUNK_CHARACTERS = 2**16
 _MAGIC = {
     "gzip": re.compile(b"\x1f\x8b"),
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
@@ -43,7 +43,7 @@ def decompressed(raw: BinaryIO) -> Any:
     return stream
 
 
-def pieces(raw: BinaryIO) -> Iterator[str]:
+def text_chunks(raw: BinaryIO) -> Iterator[str]:
     """Yield the decoded text in chunks, with normalised newlines. A chunk is a line, or part of a long line.
 
     A line that is not valid UTF-8 is decoded as Windows-1252, unless the file has already proved to be UTF-8. In that
@@ -54,7 +54,7 @@ def pieces(raw: BinaryIO) -> Iterator[str]:
     text = io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding == "utf-8" else "strict")
     line, is_utf8 = 1, False
     try:
-        chunk = text.readline(PIECE).removeprefix("\ufeff")
+        chunk = text.readline(CHUNK_CHARACTERS).removeprefix("\ufeff")
         while chunk:
             if "\0" in chunk and (line == 1 or chunk.count("\0") > len(chunk) / 4):
                 raise Unreadable(f"line {line}: it has NUL bytes, so it is not a text file, or it is damaged")
@@ -64,7 +64,7 @@ def pieces(raw: BinaryIO) -> Iterator[str]:
                 chunk = chunk if is_utf8 else _as_windows_1252(chunk, line)
             yield chunk
             line += chunk.endswith("\n")
-            chunk = text.readline(PIECE)
+            chunk = text.readline(CHUNK_CHARACTERS)
     except UnicodeDecodeError:
         raise Unreadable(f"after line {line}: it is not valid {encoding.upper()}. Save it as UTF-8") from None
 
@@ -77,7 +77,7 @@ def lines(chunks: Iterator[str]) -> Iterator[tuple[int, str]]:
         if chunk.endswith("\n"):
             yield number, "".join(parts)
             number, parts = number + 1, []
-        elif len(parts) * PIECE > limits.ROW_CHARACTERS:
+        elif len(parts) * CHUNK_CHARACTERS > limits.ROW_CHARACTERS:
             raise limits.too_long(number)
     if parts:
         yield number, "".join(parts)
@@ -107,7 +107,7 @@ def read_text(path: Path) -> str:
     """Read a whole text file, detecting its compression and encoding."""
     try:
         with path.open("rb") as raw:
-            return "".join(line for _, line in lines(pieces(raw)))
+            return "".join(line for _, line in lines(text_chunks(raw)))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except Unreadable as error:

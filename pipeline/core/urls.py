@@ -12,7 +12,7 @@ def is_web(location: str) -> bool:
     return location.startswith(("http://", "https://"))
 
 
-def without_secrets(location: str) -> str:
+def redact_url(location: str) -> str:
     """Strip any password from a URL, and from a web URL also the query, which may hold a signature."""
     if not is_web(location.lower()):
         return re.sub(r"(?<=://)[^/:@]*:.*@", "", location, count=1)

@@ -27,14 +27,14 @@ if TYPE_CHECKING:
 EOS, PAD, END_OF_TURN = "<|endoftext|>", "<|pad|>", "<|end|>"
 TURN_TOKENS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", END_OF_TURN]
 # Baton's default chat template, for a tokenizer that has none.
-TURNS = (
+DEFAULT_CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ '<|' + message['role'] + '|>' + message['content'] + '<|end|>' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
 )
 # The chat template for a base model that just continues its prompt. It needs no new special tokens.
-CONTINUATION = (
+CONTINUATION_TEMPLATE = (
     "{% for message in messages %}"
     "{{ message['content'] + (eos_token if message['role'] == 'assistant' else '') }}"
     "{% endfor %}"
@@ -49,7 +49,7 @@ class Encoded:
     """A tokenized conversation and its loss mask."""
 
     ids: np.ndarray
-    assistant: np.ndarray  # True on the assistant's tokens, including its end-of-turn token.
+    loss_mask: np.ndarray  # True on the assistant's tokens, including its end-of-turn token.
 
 
 class ChatTokenizer:
@@ -68,9 +68,9 @@ class ChatTokenizer:
         """Encode plain text. No special tokens are added, and any that the text spells out are treated as text."""
         return self._plain_encoder.encode(text, add_special_tokens=False).ids
 
-    def raw(self, text: str, framed: bool = True) -> list[int]:
+    def raw(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Encode as the tokenizer itself does: special tokens in the text are parsed, and BOS is added by default."""
-        return self._encoder.encode(text, add_special_tokens=framed).ids
+        return self._encoder.encode(text, add_special_tokens=add_special_tokens).ids
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """Encode messages with the generation prompt, so that the assistant's completion comes next."""
@@ -104,7 +104,7 @@ class ChatTokenizer:
     @property
     def continues(self) -> bool:
         """Whether the chat template is the base-model one, which just continues the prompt."""
-        return str(self.tokenizer.chat_template).endswith(CONTINUATION)
+        return str(self.tokenizer.chat_template).endswith(CONTINUATION_TEMPLATE)
 
     @property
     def start_id(self) -> int:

@@ -44,7 +44,7 @@ class SampledPrompt:
         return {"prompt": self.prompt, "responses": responses}
 
 
-def read_items(samples: Snapshot) -> list[SampledPrompt]:
+def read_sampled_prompts(samples: Snapshot) -> list[SampledPrompt]:
     """Verify a sample stage's artifact and read its rows."""
     raise_if_damaged("The file of samples", samples.faults())
     return [SampledPrompt(**json.loads(line)) for line in samples.path(SAMPLES).read_bytes().splitlines()]
@@ -57,7 +57,7 @@ def to_jsonl(rows: Sequence[dict[str, Any]]) -> bytes:
 
 def human_rankings(samples: Snapshot, store: Store) -> Iterator[tuple[dict[str, Any], Judgement]]:
     """Yield a rankings row, and the judgement behind it, for each rater of each prompt."""
-    items, judgements = read_items(samples), LabelStore(store.root, samples.manifest.digest).current()
+    items, judgements = read_sampled_prompts(samples), LabelStore(store.root, samples.manifest.digest).current()
     for judgement in sorted(judgements, key=lambda judgement: (judgement.item, judgement.rater)):
         if ranked := [index for index, rank in enumerate(judgement.ranks) if rank]:
             yield (
@@ -74,7 +74,7 @@ def rankings_file(source: Stored, store: Store, run: Run | None = None) -> DataF
     snapshot = source.snapshot
     if source.product() == "rankings":
         file = snapshot.manifest.files[RANKINGS]
-        return DataFile(str(snapshot.place / RANKINGS), "jsonl", file.size, sha256=file.sha256)
+        return DataFile(str(snapshot.directory / RANKINGS), "jsonl", file.size, sha256=file.sha256)
     if not (content := to_jsonl([row for row, _ in human_rankings(snapshot, store)])):
         raise Unranked(f"Nobody has ranked {source.name} yet. Run `baton label {source.name}`, and then this again.")
     if run and not create(pinned := run.root / "rankings" / f"{snapshot.manifest.digest}.jsonl", content):

@@ -84,10 +84,10 @@ def encode_prompt(chat: ChatTokenizer, messages: list[Message], max_length: int)
 def encode_conversation(chat: ChatTokenizer, max_length: int, conversation: Conversation) -> tuple[TokenSequence, bool]:
     """Encode for SFT. A truncated reply gets no end-of-turn token, so it does not teach the model to stop early."""
     encoded = chat.with_loss_mask(conversation.messages)
-    positions = np.flatnonzero(encoded.assistant[1:max_length]).astype(np.int32)
+    positions = np.flatnonzero(encoded.loss_mask[1:max_length]).astype(np.int32)
     if not len(positions):
         raise Dropped(f"the prompt is longer than {max_length - 1} tokens")
-    return TokenSequence(encoded.ids[:max_length], positions), bool(encoded.assistant[max_length:].any())
+    return TokenSequence(encoded.ids[:max_length], positions), bool(encoded.loss_mask[max_length:].any())
 
 
 @dataclass(frozen=True)

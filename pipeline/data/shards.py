@@ -42,7 +42,7 @@ class Shards:
     def read(self, shard: int, sample: int) -> np.ndarray:
         return self._tokens(self._names[shard], sample * self._length, self._length + 1)
 
-    def fetch_ahead(self, sampler: Sampler, position: int) -> None:
+    def prefetch(self, sampler: Sampler, position: int) -> None:
         """Prefetch a remote corpus's upcoming shards in the background. Any error is left for the read to raise."""
         if not self._corpus.remote:
             return

@@ -12,7 +12,7 @@ from pipeline.core.errors import UsageError, suggest
 from pipeline.core.files import HUB, Container, DataFile, Listing, choose_files, local_files, remote_files
 from pipeline.core.paths import AnyPath
 from pipeline.core.urls import is_remote
-from pipeline.store.digests import pinned
+from pipeline.store.digests import pinned_revision
 from pipeline.store.uploads import LISTING, uploaded_data
 
 _PATHS_PER_REQUEST = 500
@@ -41,7 +41,7 @@ def pin_source(source: Source, store_root: AnyPath, refresh: bool) -> Source:
     """Check that a remote source exists, and pin a Hub dataset to the commit that this store first used."""
     if source.source.startswith(HUB):
         name = f"{HUB}{_repository_of(source.source)[0]}@{source.revision or 'main'}"
-        commit = pinned(store_root, name, lambda: _commit_of(source.source, source.revision), refresh)
+        commit = pinned_revision(store_root, name, lambda: _commit_of(source.source, source.revision), refresh)
         source = source.model_copy(update={"revision": commit})
     if is_remote(source.source):
         list_files(source)

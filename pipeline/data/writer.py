@@ -70,7 +70,7 @@ class RowWriter:
         summary = self.task.summary(list(map(json.loads, content.splitlines())))
         details = {"settings": self.config.in_full(), "environment": environment(), **summary.details}
         artifact = self._commit(ARTIFACT, content, step=len(parts), metrics=summary.metrics, details=details)
-        self.work.remove_parts_outside(artifact)
+        self.work.remove_unused_parts(artifact)
         return artifact
 
     def _commit(self, slot: str, content: bytes, **fields: Any) -> Snapshot:

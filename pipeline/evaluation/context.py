@@ -71,7 +71,7 @@ class EvalModel:
         """Return a reward model's raw scores, as one array per group."""
         return [np.concatenate(group).astype(np.float64) for group in self._by_group(self.model.logits, groups)]
 
-    def replies(self, requests: Sequence[Request]) -> list[Completion]:
+    def completions(self, requests: Sequence[Request]) -> list[Completion]:
         return self.map(
             lambda batch: generate(self.model, batch, self.spec.stop_ids),
             requests,

@@ -11,7 +11,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from pipeline.core.errors import UsageError
-from pipeline.data.chat_template import CONTINUATION, ChatTokenizer
+from pipeline.data.chat_template import CONTINUATION_TEMPLATE, ChatTokenizer
 from pipeline.data.rows import Message, Prompt, Question
 from pipeline.data.sequences import TokenSequence
 from pipeline.data.stats import Dropped
@@ -59,7 +59,7 @@ def generate_completions(
         Request(prompt.ids, (rng_stream, row), sampling, min(max_new_tokens, spec.context - len(prompt.ids)))
         for row, prompt in enumerate(prompts)
     ]
-    pairs = zip(prompts, eval_model.replies(requests), strict=True)
+    pairs = zip(prompts, eval_model.completions(requests), strict=True)
     completions = [
         (_truncate_at_stop(prompt.stops, completion, spec.chat), prompt.stops) for prompt, completion in pairs
     ]
@@ -157,7 +157,7 @@ def evaluate_prompts(context: EvalContext) -> Metrics:
 
 def _with_policy_format(other: ModelSpec, policy: ModelSpec) -> ModelSpec:
     """Match the policy's prompt format: if it continues raw text, so does the base model that it is compared with."""
-    return replace(other, product="chat", template=CONTINUATION) if policy.chat.continues else other
+    return replace(other, product="chat", template=CONTINUATION_TEMPLATE) if policy.chat.continues else other
 
 
 def _kl(

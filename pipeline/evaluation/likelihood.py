@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pipeline.config.evaluation import stride_within
+from pipeline.config.evaluation import resolve_stride
 from pipeline.data.rows import Choices, Document
 from pipeline.data.sequences import TokenSequence
 from pipeline.data.stats import Dropped
@@ -55,7 +55,7 @@ def total_logprob(predictions: Sequence[np.ndarray]) -> float:
 def evaluate_text(context: EvalContext) -> Metrics:
     """Measure bits per byte, and perplexity per token and per word."""
     eval_model = context.eval_model
-    stride = stride_within(context["stride"], eval_model.window)
+    stride = resolve_stride(context["stride"], eval_model.window)
 
     def encode(document: Document) -> tuple[tuple[np.ndarray, int, int], bool]:
         return (document_ids(eval_model, document.text), len(document.text.encode()), len(document.text.split())), False

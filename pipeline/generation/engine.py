@@ -91,7 +91,7 @@ class DecodeBatch:
             self._cache.select(copies := self._tensor([prompts[request.prompt] for request in requests]))
             logits = logits[copies]
         self._rows = list(map(_Row, requests))
-        self.replies = [row.completion for row in self._rows]  # Not changed by later merges or evictions.
+        self.completions = [row.completion for row in self._rows]  # Not changed by later merges or evictions.
         self._sample(logits)
 
     @property
@@ -164,4 +164,4 @@ def generate(model: LanguageModel, requests: Sequence[Request], stop_ids: Collec
     batch = DecodeBatch(model, requests, stop_ids)
     while batch.active:
         batch.step()
-    return batch.replies
+    return batch.completions

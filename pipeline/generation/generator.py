@@ -122,7 +122,7 @@ class TextGenerator:
     def prefill(self, text_requests: Sequence[TextRequest]) -> tuple[DecodeBatch, list[Detokenizer]]:
         """Run the prefill, and return the decode batch with one detokenizer per request."""
         batch = DecodeBatch(self.model, [item.request for item in text_requests], self.spec.stop_ids)
-        pairs = zip(text_requests, batch.replies, strict=True)
+        pairs = zip(text_requests, batch.completions, strict=True)
         return batch, [self._detokenizer(item, completion) for item, completion in pairs]
 
     def stream(self, text_requests: Sequence[TextRequest]) -> Iterator[list[str]]:

@@ -22,7 +22,7 @@ class QueueFull(BatonError):
 class Delta:
     """The streamed output of one decode step for one completion."""
 
-    line: int  # The request's index in its group.
+    index: int  # The request's index in its group.
     text: str
     token_logprobs: list[TokenLogprobs] | None  # None unless requested, and empty for a stop token.
     finish_reason: str | None

@@ -8,7 +8,7 @@ from pydantic import ValidationInfo, field_validator, model_validator
 
 from pipeline.config.values import BaseConfig, Count, Positive, base_folder
 from pipeline.core.errors import UsageError
-from pipeline.store.folders import config_in
+from pipeline.store.folders import read_model_config
 
 Family = Literal["qwen3", "llama", "gpt2"]
 FAMILIES = get_args(Family)
@@ -69,7 +69,7 @@ class Architecture(BaseConfig):
                 raise ValueError(f"there is no such file: {path}")
             return config
         try:
-            return config_in(path)
+            return read_model_config(path)
         except UsageError as error:
             raise ValueError(str(error)) from None
 

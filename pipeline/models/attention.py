@@ -58,7 +58,7 @@ def supports_packing(model: PreTrainedModel) -> bool:
     return model.config._attn_implementation == BATON_ATTENTION
 
 
-def _by_products(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def _matmul_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """Causal attention by explicit matmuls. Each block of queries is multiplied only with the keys up to its end."""
     batch, heads, length, _ = query.shape
     if key.shape[1] < heads:
@@ -73,11 +73,11 @@ def _by_products(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Ten
     return torch.cat(outputs, 1)
 
 
-def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def _causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     # On CPU in bf16, flash attention is 2 to 4 times slower than matmuls. Long sequences still need it, because it does
     # not store the L x L attention weights.
     if not query.is_cuda and query.dtype == torch.bfloat16 and query.shape[2] <= _MAX_MATMUL_LENGTH:
-        return _by_products(query, key, value, scale)
+        return _matmul_attention(query, key, value, scale)
     grouped = query.shape[1] != key.shape[1]
     output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=grouped)
     return output.transpose(1, 2)
@@ -87,7 +87,7 @@ class DenseBatch:
     """The attention backend for an ordinary batch of sequences of equal length."""
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        return _causal(query, key, value, scale)
+        return _causal_attention(query, key, value, scale)
 
 
 class PackedSequences:
@@ -105,7 +105,7 @@ class PackedSequences:
         count, previous = 0, None
         # Sorting puts each sequence next to the one with which it shares the longest prefix.
         for row in sorted(range(len(sequences)), key=lambda row: sequences[row].tolist()):
-            prefix_length = 0 if previous is None else common_length(sequences[row], sequences[previous])
+            prefix_length = 0 if previous is None else common_prefix_length(sequences[row], sequences[previous])
             suffix = np.arange(prefix_length, len(sequences[row]))
             self.token_indices[row, :prefix_length] = self.token_indices[previous or 0, :prefix_length]
             self.token_indices[row, suffix] = count + suffix - prefix_length
@@ -121,11 +121,11 @@ class PackedSequences:
             tokens = heads[0].transpose(0, 1).index_select(0, self._unpack_indices)
             return tokens.unflatten(0, self.token_indices.shape).transpose(1, 2)
 
-        output = _causal(unpack(query), unpack(key), unpack(value), scale)
+        output = _causal_attention(unpack(query), unpack(key), unpack(value), scale)
         return output.flatten(0, 1).index_select(0, self._pack_indices)[None]
 
 
-def common_length(one: np.ndarray, other: np.ndarray) -> int:
+def common_prefix_length(one: np.ndarray, other: np.ndarray) -> int:
     """The length of the longest common prefix of two token arrays."""
     length = min(len(one), len(other))
     return int(np.append(one[:length] != other[:length], True).argmax())

@@ -26,7 +26,7 @@ def _log_softmax(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
 
 
-def _error(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def _logit_gradient(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """Return the gradient of -log p(target) with respect to the logits, softmax - one_hot(target), and p(target).
 
     This stays in the model's precision, where p - 1 would round to zero as p nears 1. So the target's entry is computed
@@ -65,7 +65,7 @@ class _CrossEntropy(torch.autograd.Function):
         loss = hidden.new_zeros((), dtype=torch.float32)
         grad_hidden, grad_weight = _gradient_buffers(ctx, hidden, weight)
         for chunk in _chunks(hidden, weight):
-            grad_logits, target_probs = _error(hidden[chunk], weight, targets[chunk], 1)
+            grad_logits, target_probs = _logit_gradient(hidden[chunk], weight, targets[chunk], 1)
             loss -= target_probs.float().clamp_(min=_MIN_PROBABILITY).log_().sum()
             torch.mm(grad_logits, weight, out=grad_hidden[chunk])
             _accumulate(grad_weight, grad_logits, hidden[chunk])
@@ -97,7 +97,7 @@ class _Logprobs(torch.autograd.Function):
         hidden, weight, targets = ctx.saved_tensors
         grad_hidden, grad_weight = _gradient_buffers(ctx, hidden, weight)
         for chunk in _chunks(hidden, weight):
-            grad_logits, _ = _error(hidden[chunk], weight, targets[chunk], ctx.temperature)
+            grad_logits, _ = _logit_gradient(hidden[chunk], weight, targets[chunk], ctx.temperature)
             scale = (grad_output[chunk, None] / -ctx.temperature).to(hidden.dtype)
             torch.mm(grad_logits, weight, out=grad_hidden[chunk]).mul_(scale)
             _accumulate(grad_weight, grad_logits, hidden[chunk] * scale)

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from pipeline.core.errors import UsageError
-from pipeline.data.chat_template import TURN_TOKENS, TURNS, ChatTokenizer
+from pipeline.data.chat_template import DEFAULT_CHAT_TEMPLATE, TURN_TOKENS, ChatTokenizer
 from pipeline.store.folders import load_error, trust_remote_code
 
 SCORE_HEAD = "score.weight"
@@ -26,7 +26,7 @@ def load_chat(folder: Path, template: str | None = None) -> ChatTokenizer:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UsageError(f"{folder} has a tokenizer that the `tokenizers` library cannot run. Baton needs one.")
     if template and not tokenizer.chat_template:
-        tokenizer.add_tokens(TURN_TOKENS if template == TURNS else [], special_tokens=True)
+        tokenizer.add_tokens(TURN_TOKENS if template == DEFAULT_CHAT_TEMPLATE else [], special_tokens=True)
         bos = "{{ bos_token }}" if ChatTokenizer(tokenizer).adds_bos else ""
         tokenizer.chat_template = bos + template
     return ChatTokenizer(tokenizer)

@@ -84,7 +84,7 @@ def merged(model: PreTrainedModel, name: str, frozen: Tensor, trained: Callable[
     return frozen.to(update.device) + (update.T if transposed else update)
 
 
-def describe(model: PreTrainedModel, folder: Path) -> None:
+def save_config(model: PreTrainedModel, folder: Path) -> None:
     """Write adapter_config.json. PEFT's own writer orders the target modules differently in each process."""
     config = model.peft_config["default"]
     fields = {

@@ -45,7 +45,7 @@ class MemoryFootprint:
         return self.learners * learner + self.frozen * self.parameters * self.value_bytes
 
     @property
-    def row(self) -> int:
+    def activation_bytes(self) -> int:
         """Approximate bytes of activations per sequence."""
         recomputed = self.resources.activation_checkpointing
         saved = self.layers + _ACTIVATIONS_PER_WIDTH if recomputed else self.layers * _ACTIVATIONS_PER_WIDTH
@@ -60,4 +60,4 @@ class MemoryFootprint:
     def micro_batch(self, zero: int) -> int:
         """The configured micro-batch size, or else the number of sequences that fit in the activation budget."""
         budget = (self.gpu_bytes - self.state(zero)) / 3 if self.gpu_bytes else _CPU_ACTIVATION_BYTES
-        return self.resources.micro_batch or max(1, int(budget // self.row))
+        return self.resources.micro_batch or max(1, int(budget // self.activation_bytes))

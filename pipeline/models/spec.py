@@ -28,13 +28,13 @@ from transformers.pytorch_utils import Conv1D
 from pipeline.config.stage import Lora
 from pipeline.core.errors import UsageError
 from pipeline.core.rng import seed_of
-from pipeline.data.chat_template import TURNS, ChatTokenizer
+from pipeline.data.chat_template import DEFAULT_CHAT_TEMPLATE, ChatTokenizer
 from pipeline.models import lora
 from pipeline.models.attention import attention_for
 from pipeline.models.kernels import use_fused_norms, use_prepacked_linears
 from pipeline.models.loading import SCORE_HEAD, load_chat, load_config, load_model, tensors_in
 from pipeline.models.model import LanguageModel, LinearHeadLM, Model, ScoreModel
-from pipeline.store.folders import code_in, has_chat_template, trust_remote_code
+from pipeline.store.folders import custom_code_files, has_chat_template, trust_remote_code
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Product, Snapshot
 
@@ -89,7 +89,7 @@ class ModelSpec:
     @property
     def needs_new_embeddings(self) -> bool:
         """Whether the tokenizer has gained tokens for which the model has no embeddings yet."""
-        tokens_added = self.vocabulary or self.template == TURNS
+        tokens_added = self.vocabulary or self.template == DEFAULT_CHAT_TEMPLATE
         return bool(tokens_added) and len(self.chat.tokenizer) > self.config.get_text_config().vocab_size
 
     @property
@@ -129,7 +129,11 @@ class ModelSpec:
             model = self._load_pretrained(options)
         if self.lora:
             # Added turn tokens need trainable embeddings even if they fit in spare rows, which are untrained too.
-            lora.adapt(model, self.lora, embeddings=self.template == TURNS and not has_chat_template(self.folder))
+            lora.adapt(
+                model,
+                self.lora,
+                embeddings=self.template == DEFAULT_CHAT_TEMPLATE and not has_chat_template(self.folder),
+            )
         _disable_dropout(model)
         # Otherwise, if EOS is also the pad token, its input embedding would get no gradient.
         model.get_input_embeddings().padding_idx = None
@@ -181,7 +185,7 @@ class ModelSpec:
         auto_class = AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else self._auto_class
         return load_model(auto_class, self.folder, dtype=dtype).to(device).eval()
 
-    def describe(self, model: Model, folder: Path) -> None:
+    def save_config_and_tokenizer(self, model: Model, folder: Path) -> None:
         """Save the config and the tokenizer that accompany fp32 weights."""
         config = copy.deepcopy(model.hf_model.config)
         config.architectures = [type(model.hf_model).__name__]
@@ -189,7 +193,7 @@ class ModelSpec:
         config.only_pretrained = self.product == "base"
         config.save_pretrained(folder)
         self.chat.tokenizer.save_pretrained(folder)
-        for path in code_in(self.folder):
+        for path in custom_code_files(self.folder):
             shutil.copyfile(path, folder / path.name)
         if self.product != "reward":
             GenerationConfig(eos_token_id=self.stop_ids, pad_token_id=config.pad_token_id).save_pretrained(folder)

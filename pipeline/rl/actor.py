@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pipeline.config.rewards import RolloutConfig
 from pipeline.core.rng import Key, permutation
-from pipeline.data.chat_template import CONTINUATION
+from pipeline.data.chat_template import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Prompt
 from pipeline.data.sequences import encode_prompt
 from pipeline.generation.engine import Completion, Request, generate
@@ -35,7 +35,9 @@ class Actor:
     def __init__(self, context: StageContext[RolloutConfig], padded: bool = False) -> None:
         config = context.config
         self.temperature, self._seed = config.temperature, context.seed
-        self.start = start = ModelSpec(context.inputs["from"].folder(), "chat", template=CONTINUATION, padded=padded)
+        self.start = start = ModelSpec(
+            context.inputs["from"].folder(), "chat", template=CONTINUATION_TEMPLATE, padded=padded
+        )
         self.max_new_tokens = config.completion_length(start.context)
         max_prompt_length = config.row_length(start.context) - self.max_new_tokens
 

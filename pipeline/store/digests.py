@@ -16,7 +16,7 @@ from pipeline.core.urls import is_remote, is_web
 from pipeline.store.manifest import Hex, InputRef
 from pipeline.store.records import Record, digest_of, digest_of_file
 
-REMEMBER_FROM_BYTES = 2**25
+MEMOISE_FROM_BYTES = 2**25
 # Newer files are not memoised: a second write within one tick of a coarse clock would leave the timestamps unchanged.
 _SETTLED_SECONDS = 2
 
@@ -31,7 +31,7 @@ def content_digest(path: Path, store_root: AnyPath) -> str:
     """Return a file's SHA-256, memoised in the store if the file is large."""
     try:
         stat = path.stat()
-        if stat.st_size < REMEMBER_FROM_BYTES or time.time() - stat.st_ctime < _SETTLED_SECONDS:
+        if stat.st_size < MEMOISE_FROM_BYTES or time.time() - stat.st_ctime < _SETTLED_SECONDS:
             return digest_of_file(path)
         # A program can restore a file's mtime, but not its ctime.
         identity = digest_of([str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
@@ -69,7 +69,7 @@ class Pin(Record):
     revision: Hex
 
 
-def pinned(store_root: AnyPath, name: str, latest_revision: Callable[[], str], refresh: bool = False) -> str:
+def pinned_revision(store_root: AnyPath, name: str, latest_revision: Callable[[], str], refresh: bool = False) -> str:
     """Return a Hub repository's pinned revision. It is pinned to the latest one on first use, or with `refresh`."""
     path = store_root / "pins" / f"{digest_of(name)[:32]}.json"
     if refresh:

@@ -15,17 +15,17 @@ TRUST_VARIABLE = "BATON_TRUST_REMOTE_CODE"
 
 
 def model_files(folder: Path) -> list[Path]:
-    return sorted({path for pattern in FILE_PATTERNS for path in folder.glob(pattern)}) + code_in(folder)
+    return sorted({path for pattern in FILE_PATTERNS for path in folder.glob(pattern)}) + custom_code_files(folder)
 
 
-def code_in(folder: Path) -> list[Path]:
+def custom_code_files(folder: Path) -> list[Path]:
     """Return the folder's Python files, if its config declares custom classes with `auto_map`."""
     has_custom_code = any("auto_map" in _read_json(folder / name) for name in ("config.json", "tokenizer_config.json"))
     return sorted(folder.glob("*.py")) if has_custom_code else []
 
 
 def made_by_baton(folder: Path) -> bool:
-    return "only_pretrained" in config_in(folder)
+    return "only_pretrained" in read_model_config(folder)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def config_in(path: Path) -> dict[str, Any]:
+def read_model_config(path: Path) -> dict[str, Any]:
     """Read a model's config, given its folder or the JSON file itself."""
     if "model_type" not in (config := _read_json(path if path.is_file() else path / "config.json")):
         raise UsageError(f"{path} is not a model: it has no config.json with a `model_type`.")
@@ -53,7 +53,7 @@ def has_chat_template(folder: Path) -> bool:
 
 def infer_product(folder: Path) -> Product:
     """Classify a model folder as a reward model, a chat model or a base model."""
-    config = config_in(folder)
+    config = read_model_config(folder)
     if any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
         return "reward"
     return "chat" if has_chat_template(folder) and not config.get("only_pretrained") else "base"
@@ -61,7 +61,7 @@ def infer_product(folder: Path) -> Product:
 
 def check_labels(folder: Path) -> None:
     """Reject a classifier that has too many labels to serve as a reward model."""
-    if (labels := len(config_in(folder).get("id2label") or ())) > 2:
+    if (labels := len(read_model_config(folder).get("id2label") or ())) > 2:
         raise UsageError(f"{folder} has {labels} labels, and a reward model must have one or two.")
 
 

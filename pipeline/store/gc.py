@@ -28,7 +28,7 @@ class Garbage:
 def find_garbage(store: Store) -> Iterator[Garbage]:
     """Yield what can be deleted. Artifacts are kept, as is all of a stage that is running or has a corrupt manifest."""
     names, snapshots_by_work = display_names(store), {}
-    for work in store.works():
+    for work in store.work_dirs():
         with suppress(Damaged):
             snapshots_by_work[work] = {slot: snapshot for slot in work.slots() if (snapshot := work.open(slot))}
     branch_points = {
@@ -58,7 +58,7 @@ def _garbage_in(
     for slot in checkpoints:
         checkpoint = snapshots[slot]
         if slot not in needed | pinned and not checkpoint.manifest.trunk:
-            paths = [checkpoint.location, checkpoint.place]
+            paths = [checkpoint.location, checkpoint.directory]
             yield Garbage(f"{display_name(work, slot, names)}: {reason}", checkpoint.size, paths)
 
     used = {file.prefix for snapshot in snapshots.values() for file in snapshot.manifest.files.values()}

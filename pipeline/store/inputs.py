@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipeline.core.errors import UsageError, suggest
 from pipeline.core.urls import is_remote
-from pipeline.store.digests import content_digest, pinned
+from pipeline.store.digests import content_digest, pinned_revision
 from pipeline.store.folders import FILE_PATTERNS, infer_product, model_files
 from pipeline.store.manifest import InputRef, Product, Snapshot
 from pipeline.store.names import FUNCTION, ArtifactRef
@@ -124,10 +124,10 @@ def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = Fa
     def latest_revision() -> str:
         return _download(text, None, weights=False).name
 
-    return HubModel(text, pinned(store.root, text, latest_revision, refresh) if pin else latest_revision())
+    return HubModel(text, pinned_revision(store.root, text, latest_revision, refresh) if pin else latest_revision())
 
 
-def made_from(result: Stored, store: Store) -> dict[str, Stored]:
+def stored_inputs(result: Stored, store: Store) -> dict[str, Stored]:
     """Return those of a result's inputs that are in the store, keyed by role."""
     inputs = result.snapshot.manifest.origin.inputs.items()
     return {role: Stored(ref.name, snapshot) for role, ref in inputs if (snapshot := store.open_input(ref))}

@@ -26,7 +26,7 @@ def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:
         "name": name,
         "kind": origin.kind,
         "product": manifest.product,
-        "path": str(snapshot.place),
+        "path": str(snapshot.directory),
         "size": snapshot.size,
         "fingerprint": snapshot.fingerprint,
         "digest": manifest.digest,
@@ -43,7 +43,7 @@ def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:
 
 def differences(old: Origin, new: Origin) -> list[str]:
     """Describe each setting, data file and input that differs between two origins."""
-    before, after = dict(leaves(_comparable_fields(old))), dict(leaves(_comparable_fields(new)))
+    before, after = dict(flatten_dict(_comparable_fields(old))), dict(flatten_dict(_comparable_fields(new)))
     changes = [
         f"{key}: {before.get(key, 'default')} -> {after.get(key, 'default')}"
         for key in before | after
@@ -63,11 +63,11 @@ def _comparable_fields(origin: Origin) -> dict[str, Any]:
     return {"kind": origin.kind, "revision": origin.revision, "seed": origin.seed, **origin.settings}
 
 
-def leaves(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def flatten_dict(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     """Flatten a nested dict into (dotted key, value as text) pairs."""
     for key, value in block.items():
         if isinstance(value, dict):
-            yield from leaves(value, f"{prefix}{key}.")
+            yield from flatten_dict(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value if isinstance(value, str) else json.dumps(value)
 

@@ -103,7 +103,7 @@ class Snapshot:
         return self.files_root.parent.name
 
     @property
-    def place(self) -> AnyPath:
+    def directory(self) -> AnyPath:
         """The directory of this snapshot's own files, which may be remote."""
         return self.files_root / self.manifest.prefix
 
@@ -122,8 +122,8 @@ class Snapshot:
 
     def folder_with(self, include: Callable[[str], bool]) -> Path:
         """Return a local folder that has at least those of the snapshot's own files that `include` accepts."""
-        if isinstance(self.place, Path):
-            return self.place
+        if isinstance(self.directory, Path):
+            return self.directory
         for name, file in self.manifest.files.items():
             if file.prefix == self.manifest.prefix and include(name):
                 self.path(name)
@@ -141,7 +141,7 @@ class Snapshot:
         """Verify the named files, or all files, and describe each one that is missing or corrupt."""
         files = {name: self.manifest.files[name] for name in (self.manifest.files if names is None else names)}
         all_own = all(file.prefix == self.manifest.prefix for file in files.values())
-        actual_sizes, faults = sizes(self.place if all_own else self.files_root), []
+        actual_sizes, faults = sizes(self.directory if all_own else self.files_root), []
         for name, expected in files.items():
             if (size := actual_sizes.get(path := str(self.files_root / expected.prefix / name))) is None:
                 faults.append(f"{path} is missing")

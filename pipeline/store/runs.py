@@ -24,7 +24,7 @@ RunState = Literal["running", "succeeded", "failed", "gated", "stopped"]
 StageState = Literal["pending", "running", "done", "cached", "failed", "gated", "stopped"]
 
 # A run whose last heartbeat is older than this is considered dead, on any machine.
-SILENCE_SECONDS = 60
+HEARTBEAT_TIMEOUT_SECONDS = 60
 # Rank 0 reports from two threads: the training thread and the checkpoint writer.
 _REPORT_LOCK = threading.Lock()
 
@@ -37,7 +37,7 @@ def _pid_namespace() -> str:
         return socket.gethostname()
 
 
-def _birth(pid: int) -> float | None:
+def _process_start_time(pid: int) -> float | None:
     """Return a live process's start time in seconds since boot, which guards against PID reuse."""
     try:
         process = psutil.Process(pid)
@@ -65,7 +65,7 @@ class RunHeader(Record):
     host: str = Field(default_factory=socket.gethostname)
     machine: str = Field(default_factory=_pid_namespace)
     pid: int = Field(default_factory=os.getpid)
-    birth: float | None = Field(default_factory=lambda: _birth(os.getpid()))
+    birth: float | None = Field(default_factory=lambda: _process_start_time(os.getpid()))
 
 
 class Heartbeat(Record):
@@ -153,10 +153,10 @@ class Run:
         if heartbeat is None or heartbeat.state != "running":
             return heartbeat or dead
         if header.machine == _pid_namespace():
-            birth = _birth(header.pid)
+            birth = _process_start_time(header.pid)
             if birth is None or header.birth is None or abs(birth - header.birth) > 1.5:
                 return dead
-        return heartbeat if time.time() - heartbeat.time < SILENCE_SECONDS else dead
+        return heartbeat if time.time() - heartbeat.time < HEARTBEAT_TIMEOUT_SECONDS else dead
 
     def stage(self, name: str) -> StageStatus:
         with suppress(Damaged):

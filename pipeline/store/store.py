@@ -39,10 +39,10 @@ class Store:
     def work(self, fingerprint: str) -> WorkDir:
         return WorkDir(self.root / "work" / fingerprint)
 
-    def works(self) -> list[WorkDir]:
+    def work_dirs(self) -> list[WorkDir]:
         return [WorkDir(path) for path in sorted_glob(self.root, "work/*/")]
 
-    def series(self, name: str, stage: str) -> VersionIndex:
+    def version_index(self, name: str, stage: str) -> VersionIndex:
         return VersionIndex(self.root / "names" / name / stage)
 
     def version_indexes(self) -> list[VersionIndex]:
@@ -105,7 +105,7 @@ class Store:
             return self.work(version.fingerprint).location(ARTIFACT)
 
     def _existing_index(self, reference: ArtifactRef) -> VersionIndex:
-        index = self.series(reference.name, reference.stage)
+        index = self.version_index(reference.name, reference.stage)
         if not index.numbers():
             wanted = f"{reference.name}/{reference.stage}"
             known = [f"{other.root.parent.name}/{other.root.name}" for other in self.version_indexes()]

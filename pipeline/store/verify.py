@@ -30,7 +30,7 @@ class Finding:
 def verify_store(store: Store, only: AnyPath | None = None) -> Iterator[Finding]:
     """Checksum every file of every artifact, checkpoint and part, or of just the one whose manifest is `only`."""
     names = display_names(store)
-    for work in store.works():
+    for work in store.work_dirs():
         slots = work.slots()
         for slot in slots:
             location = work.location(slot)

@@ -40,16 +40,16 @@ def part_slot(name: str) -> str:
 class StagingDir:
     """A staging directory under a fresh prefix. Nothing reads its files until a manifest commits them."""
 
-    place: AnyPath
+    directory: AnyPath
 
     @property
     def prefix(self) -> str:
-        return self.place.name
+        return self.directory.name
 
     @property
     def folder(self) -> Path:
         """The local folder to write into."""
-        return local_staging(self.place)
+        return local_staging(self.directory)
 
     def seal(self, paths: Iterable[Path] | None = None) -> dict[str, File]:
         """Checksum and fsync or upload the given files, by default all, and return their manifest entries.
@@ -61,8 +61,8 @@ class StagingDir:
             if not path.is_dir():  # Not `is_file()`, because a missing file must raise.
                 name = path.relative_to(self.folder).as_posix()
                 files[name] = File(prefix=self.prefix, size=path.stat().st_size, sha256=digest_of_file(path))
-                if isinstance(self.place, RemotePath):
-                    (self.place / name).upload(path)
+                if isinstance(self.directory, RemotePath):
+                    (self.directory / name).upload(path)
                     path.unlink()
                 else:
                     sync(path)
@@ -72,7 +72,7 @@ class StagingDir:
 
     def discard(self) -> None:
         with suppress(BatonError, OSError):  # `gc` removes any leftovers.
-            remove(self.place)
+            remove(self.directory)
 
 
 @dataclass(frozen=True)
@@ -150,9 +150,9 @@ class WorkDir:
             snapshot = self.open(slot)
         remove(self.location(slot))
         if snapshot:
-            StagingDir(snapshot.place).discard()
+            StagingDir(snapshot.directory).discard()
 
-    def remove_parts_outside(self, artifact: Snapshot) -> None:
+    def remove_unused_parts(self, artifact: Snapshot) -> None:
         """Delete the parts whose files the artifact does not use."""
         used = {file.prefix for file in artifact.manifest.files.values()}
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from pipeline.config.stage import TrainingConfig
-from pipeline.config.values import seconds_in
+from pipeline.config.values import parse_duration
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Damaged
 from pipeline.core.hardware import environment
@@ -45,7 +45,7 @@ class CheckpointTimer:
     def due(self, step: int) -> bool:
         if isinstance(self._every, int):
             return step % self._every == 0
-        wait = seconds_in(self._every) if self._every else max(DEFAULT_SECONDS, self._cost / MAX_OVERHEAD)
+        wait = parse_duration(self._every) if self._every else max(DEFAULT_SECONDS, self._cost / MAX_OVERHEAD)
         return self._clock() - self._last >= wait
 
     def saved(self, cost: float) -> None:
@@ -197,7 +197,7 @@ class Checkpointer:
 
     def _shareable_checkpoints(self) -> Iterator[tuple[WorkDir, int]]:
         """Yield the shareable checkpoints of other runs that differ from this one only in length."""
-        for work in self._run.store.works():
+        for work in self._run.store.work_dirs():
             for step in work.checkpoint_steps() if work != self._work else ():
                 checkpoint, _ = _try_open(work, step)
                 if checkpoint and checkpoint.manifest.trunk == self._trunk_fingerprint:

@@ -96,7 +96,7 @@ class Trainer:
         for learner in self.task.learners:
             learner.lr = learner.peak_lr * self.task.schedule.at(step)
         metrics = self.task.step(step)
-        rates = throughput.after(metrics)
+        rates = throughput.update(metrics)
         rates |= gpu_metrics(self._pg, self.task.flops_per_token * rates["tokens_per_second"])
         return {"step": step, **metrics, "lr": self.task.learners[0].lr, **rates}
 

@@ -55,7 +55,7 @@ def weight_files(engine: Engine, folder: Path, loadable: bool) -> list[StateFile
     if not engine.spec.lora:
         return _model_files(engine, trained, folder)
     if engine.pg.is_main:
-        lora.describe(engine.model.hf_model, folder / lora.FOLDER)
+        lora.save_config(engine.model.hf_model, folder / lora.FOLDER)
     saved = {lora.peft_name(name): entry for name, entry in trained.items()}
     adapter = StateFile(folder / lora.FOLDER / "adapter_model.safetensors", saved)
     return [adapter, *(_model_files(engine, _merged(engine, trained), folder) if loadable else ())]
@@ -111,7 +111,7 @@ def load_optimizer(engine: Engine, folder: Path) -> None:
 
 def _entries(engine: Engine, slot: str) -> dict[str, LazyTensor]:
     local = ((shard, views[slot]) for shard, views in engine.optimizer.shards() if slot in views)
-    return {shard.name: LazyTensor(shard.shape, partial(_assemble, shard, view, engine.pg)) for shard, view in local}
+    return {shard.name: LazyTensor(shard.shape, partial(_gather, shard, view, engine.pg)) for shard, view in local}
 
 
 def _merged(engine: Engine, trained: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
@@ -135,7 +135,7 @@ def _model_files(engine: Engine, entries: dict[str, LazyTensor], folder: Path) -
     files = _files(entries, folder, "model")
     if engine.pg.is_main:
         folder.mkdir(parents=True, exist_ok=True)
-        engine.spec.describe(engine.model, folder)
+        engine.spec.save_config_and_tokenizer(engine.model, folder)
         if len(files) > 1:
             weight_map = {name: file.path.name for file in files for name in file.entries}
             size = sum(4 * entry.shape.numel() for entry in entries.values())
@@ -166,7 +166,7 @@ def _split_by_size(entries: dict[str, LazyTensor]) -> Iterator[dict[str, LazyTen
     yield part
 
 
-def _assemble(shard: ParamShard, view: Tensor, pg: ProcessGroup) -> Tensor:
+def _gather(shard: ParamShard, view: Tensor, pg: ProcessGroup) -> Tensor:
     full = torch.zeros(shard.shape, device=pg.device)
     shard.in_parameter(full).copy_(view)
     return pg.all_reduce_disjoint(full)

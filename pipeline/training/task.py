@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from pipeline.config.sources import weights_of
+from pipeline.config.sources import mixture_weights
 from pipeline.config.stage import TrainingConfig
 from pipeline.core.files import by_source
 from pipeline.data.sampler import MixtureSampler, ShuffledSampler
@@ -98,7 +98,7 @@ class Batches(Generic[T]):
         self.stats.check(config.max_bad_rows)
         self.examples = [example for source in sources for example in source]
 
-        weights = weights_of(config.data)
+        weights = mixture_weights(config.data)
         self._shards = sources if weights else [self.examples]
         sizes = [len(shard) for shard in self._shards]
         self._sampler = (

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from pipeline.config.shapes import forward_flops
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.hardware import gpu_named
+from pipeline.core.hardware import find_gpu
 from pipeline.store.manifest import Metrics
 
 # Metrics that count a step's work, and so have a rate.
@@ -25,7 +25,7 @@ class Throughput:
         self._steps = 0
         self._totals: Metrics = {}
 
-    def after(self, metrics: Metrics) -> Metrics:
+    def update(self, metrics: Metrics) -> Metrics:
         """Count a finished step's work, and return the `*_per_second` rates."""
         self._steps += 1
         self._totals = {key: self._totals.get(key, 0) + metrics[key] for key in _COUNTERS if key in metrics}
@@ -42,7 +42,7 @@ def flops_per_token(config: PreTrainedConfig, parameters: int, length: int) -> i
 
 def mfu(flops_per_second: float, gpu: str, count: int) -> Metrics:
     """Model FLOPs utilisation of `count` GPUs. Empty if the GPU's peak FLOP/s is unknown."""
-    known = gpu_named(gpu)
+    known = find_gpu(gpu)
     return {"mfu": flops_per_second / (known.teraflops * 1e12 * count)} if known else {}
 
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import trl
 
-from pipeline.data.chat_template import CONTINUATION, ChatTokenizer
+from pipeline.data.chat_template import CONTINUATION_TEMPLATE, ChatTokenizer
 from pipeline.data.rows import Ranking
 from pipeline.data.sequences import TokenSequence, encode_ranking
-from pipeline.models.attention import common_length
+from pipeline.models.attention import common_prefix_length
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
@@ -35,7 +35,7 @@ def encode_pairs(chat: ChatTokenizer, max_length: int, extremes: bool, ranking: 
     group, truncated = encode_ranking(chat, max_length, ranking)
     # The prompt's last token may merge with a response's first, so the prompt ends where the token ids diverge.
     prompt = np.array(chat.prompt(ranking.prompt))
-    prompt_length = max(1, min(common_length(prompt, row.ids) for row in group.rows))
+    prompt_length = max(1, min(common_prefix_length(prompt, row.ids) for row in group.rows))
     rows = [TokenSequence.for_lm(row.ids, prompt_length) for row in group.rows]
     index_pairs = list(zip(*group.preferred.nonzero(), strict=True))
     if extremes:
@@ -60,7 +60,7 @@ class DPO(Task):
 
     def __init__(self, context: StageContext[DPOConfig]) -> None:
         config = context.config
-        spec = ModelSpec(context.inputs["from"].folder(), "chat", template=CONTINUATION)
+        spec = ModelSpec(context.inputs["from"].folder(), "chat", template=CONTINUATION_TEMPLATE)
         encode = partial(encode_pairs, spec.chat, config.row_length(spec.context), config.pairs == "extremes")
         self.batches = Batches(context, encode, length=lambda pairs: max(map(count_tokens, pairs)))
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pipeline.core.errors import UsageError
-from pipeline.data.chat_template import CONTINUATION, TURNS
+from pipeline.data.chat_template import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE
 from pipeline.data.rows import Conversation
 from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.data.stats import Dropped
@@ -38,7 +38,7 @@ class UserTask(Task):
 
     def __init__(self, context: StageContext[Stage]) -> None:
         self.stage = stage = context.config
-        template = CONTINUATION if stage.uses_reference else TURNS
+        template = CONTINUATION_TEMPLATE if stage.uses_reference else DEFAULT_CHAT_TEMPLATE
         spec = ModelSpec(context.inputs["from"].folder(), "chat", template=template)
         max_length = stage.row_length(spec.context)
 
@@ -76,7 +76,7 @@ class UserTask(Task):
                 result = self.stage.loss(example.row, policy, reference)
                 values = result if isinstance(result, Mapping) else {"loss": result}
                 if values.keys() != sums.keys() or not getattr(values["loss"], "requires_grad", False):
-                    raise ValueError(f"it must give {', '.join(sums)}, with a loss computed from `logprobs`")
+                    raise ValueError(f"it must return {', '.join(sums)}, with a loss computed from `logprobs`")
                 sums = {key: total + torch.as_tensor(values[key]).reshape(()) for key, total in sums.items()}
         return sums
 

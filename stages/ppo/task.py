@@ -66,7 +66,7 @@ class PretrainingLoss:
         if not self._weight:
             return []
         update = self._policy.engine.optimizer.updates + 1
-        self._shards.fetch_ahead(self._sampler, (update - 1) * self._batch_size)
+        self._shards.prefetch(self._sampler, (update - 1) * self._batch_size)
         batch = self._sampler.batch(update, self._batch_size, update * self._batch_size)
         return [LossTerm(batch, self._loss, self._batch_size * self._length, self._weight, "pretrain_")]
 

@@ -8,7 +8,7 @@ from pipeline.data.sequences import TokenSequence
 from pipeline.data.shards import HELD_OUT, TRAIN, Shards
 from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec, corpus_for
-from pipeline.store.folders import config_in, has_chat_template, made_by_baton
+from pipeline.store.folders import has_chat_template, made_by_baton, read_model_config
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
@@ -38,7 +38,9 @@ class PretrainingSetup:
                 self.spec = replace(self.spec, vocabulary=corpus.folder())
         else:
             base_config = (
-                config_in(source.folder(weights=False)) if (source := context.inputs.get("model.config")) else None
+                read_model_config(source.folder(weights=False))
+                if (source := context.inputs.get("model.config"))
+                else None
             )
             hf_config = config.model.hf_config(corpus.snapshot.manifest.details["vocab_size"], base_config)
             self.spec = ModelSpec(corpus.folder(), "base", new=hf_config, seed=context.seed)
@@ -72,7 +74,7 @@ class Pretraining(Task):
         return PretrainingSetup(context).schedule.last_undecayed
 
     def step(self, step: int) -> Metrics:
-        self.setup.train.fetch_ahead(self.sampler, (step - 1) * self.batch_size)
+        self.setup.train.prefetch(self.sampler, (step - 1) * self.batch_size)
         batch = self.sampler.batch(step, self.batch_size, self.schedule.steps * self.batch_size)
         tokens = len(batch) * self.setup.length
         return self.model.update(batch, self.loss, tokens) | {"tokens": tokens}

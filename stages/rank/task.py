@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pipeline.core.errors import UsageError
-from pipeline.data.preferences import RANKINGS, read_items
+from pipeline.data.preferences import RANKINGS, read_sampled_prompts
 from pipeline.data.rows import Prompt
 from pipeline.data.writer import InferenceTask
 from pipeline.rewards import load_rewards
@@ -28,7 +28,7 @@ class Rank(InferenceTask):
         inputs, weights, self._pg = context.inputs, context.config.reward_weights(), context.pg
         samples = inputs["from"]
         assert isinstance(samples, Stored)
-        self._items = [item for item in read_items(samples.snapshot) if len(item.distinct()) > 1]
+        self._items = [item for item in read_sampled_prompts(samples.snapshot) if len(item.distinct()) > 1]
         if not self._items:
             raise UsageError(f"No prompt of {samples.name} has two different replies. Raise its `temperature`.")
         self.count = len(self._items)

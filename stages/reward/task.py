@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pipeline.core.devices import to_device
 from pipeline.core.rng import permutation
-from pipeline.data.chat_template import TURNS
+from pipeline.data.chat_template import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.sequences import RankedGroup, encode_ranking
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics, Summary
@@ -46,7 +46,9 @@ class RewardModelling(Task):
     """Trains a scalar reward head and its backbone on ranked groups."""
 
     def __init__(self, context: StageContext[RewardConfig]) -> None:
-        spec = ModelSpec(context.inputs["from"].folder(), "reward", new_head=True, seed=context.seed, template=TURNS)
+        spec = ModelSpec(
+            context.inputs["from"].folder(), "reward", new_head=True, seed=context.seed, template=DEFAULT_CHAT_TEMPLATE
+        )
         encode = partial(encode_ranking, spec.chat, context.config.row_length(spec.context))
         self.batches = Batches(context, encode, length=lambda group: group.tokens)
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)

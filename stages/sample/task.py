@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from pipeline.data.chat_template import CONTINUATION
+from pipeline.data.chat_template import CONTINUATION_TEMPLATE
 from pipeline.data.preferences import SAMPLES, SampledPrompt
 from pipeline.data.rows import Prompt
 from pipeline.data.sequences import read_examples
@@ -27,7 +27,7 @@ class Sample(InferenceTask):
     def __init__(self, context: StageContext[SampleConfig]) -> None:
         self._config = config = context.config
         self._seed, self._names = context.seed, list(context.input_names.values())
-        specs = [ModelSpec(model.folder(), "chat", template=CONTINUATION) for model in context.inputs.values()]
+        specs = [ModelSpec(model.folder(), "chat", template=CONTINUATION_TEMPLATE) for model in context.inputs.values()]
         self._models = [EvalModel(spec, context.pg, context.inference_dtype) for spec in specs]
 
         def encode(row: Prompt) -> tuple[tuple[Prompt, list[EncodedPrompt]], bool]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from pipeline.data.chat_template import TURNS
+from pipeline.data.chat_template import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
@@ -17,7 +17,7 @@ class SFT(Task):
     """Fine-tunes a model on conversations, with every token but the assistant's masked out of the loss."""
 
     def __init__(self, context: StageContext[SFTConfig]) -> None:
-        spec = ModelSpec(context.inputs["from"].folder(), "chat", template=TURNS)
+        spec = ModelSpec(context.inputs["from"].folder(), "chat", template=DEFAULT_CHAT_TEMPLATE)
         encode = partial(encode_conversation, spec.chat, context.config.row_length(spec.context))
         self.batches = Batches(context, encode, length=lambda sequence: len(sequence.ids))
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)

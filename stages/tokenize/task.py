@@ -13,7 +13,7 @@ from pipeline.training.context import StageRun, TaskPool
 from stages.tokenize.config import TokenizeConfig
 from stages.tokenize.corpus import Corpus
 from stages.tokenize.sharding import INDEX, Sharder
-from stages.tokenize.tokenizer import load_and_extend_tokenizer, sample, train_tokenizer
+from stages.tokenize.tokenizer import load_and_extend_tokenizer, sample_text, train_tokenizer
 
 _VOCABULARY = "vocabulary"
 _HELD_OUT_BYTES = 10**7
@@ -68,7 +68,7 @@ def _make_vocabulary(config: TokenizeConfig, run: StageRun) -> Snapshot:
     if config.tokenizer:
         tokenizer = load_and_extend_tokenizer(run.inputs["tokenizer"].folder(weights=False))
     else:
-        tokenizer = train_tokenizer(sample(run.files, config.sample_bytes), config.vocab_size)
+        tokenizer = train_tokenizer(sample_text(run.files, config.sample_bytes), config.vocab_size)
     details = {"vocab_size": max(tokenizer.get_vocab().values()) + 1, "eos_id": tokenizer.eos_token_id}
     with run.work.staging() as staging:
         tokenizer.save_pretrained(staging.folder)

@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from pipeline.core.files import DataFile
-from pipeline.data.chat_template import EOS, PAD, TURN_TOKENS, TURNS
+from pipeline.data.chat_template import DEFAULT_CHAT_TEMPLATE, EOS, PAD, TURN_TOKENS
 from pipeline.data.layouts import read_rows
 from pipeline.data.stats import DataStats
 from pipeline.store.folders import load_error, trust_remote_code
@@ -25,7 +25,7 @@ _WORD = re.compile(f"[{SPACE}]*+[^{SPACE}]++|[{SPACE}]++")
 _CACHED_WORDS, _LONGEST_CACHED = 2**18, 40
 
 
-def sample(files: Sequence[DataFile], size: int) -> Iterator[str]:
+def sample_text(files: Sequence[DataFile], size: int) -> Iterator[str]:
     """Yield about `size` characters of tokenizer training text, from the starts of files spread across the corpus."""
     chosen = sorted(files[:: len(files) // _SAMPLED_FILES + 1], key=lambda file: file.size)
     for index, file in enumerate(chosen):
@@ -53,7 +53,11 @@ def train_tokenizer(texts: Iterator[str], vocab_size: int) -> Any:
     )
     bpe.train_from_iterator(texts, trainer)
     return PreTrainedTokenizerFast(
-        tokenizer_object=bpe, eos_token=EOS, pad_token=PAD, extra_special_tokens=TURN_TOKENS, chat_template=TURNS
+        tokenizer_object=bpe,
+        eos_token=EOS,
+        pad_token=PAD,
+        extra_special_tokens=TURN_TOKENS,
+        chat_template=DEFAULT_CHAT_TEMPLATE,
     )
 
 
@@ -69,7 +73,7 @@ def load_and_extend_tokenizer(folder: Path) -> Any:
     tokenizer.add_special_tokens(missing)
     if not tokenizer.chat_template:
         tokenizer.add_tokens(TURN_TOKENS, special_tokens=True)
-        tokenizer.chat_template = TURNS
+        tokenizer.chat_template = DEFAULT_CHAT_TEMPLATE
     return tokenizer
 
 
@@ -90,7 +94,7 @@ def encodes_word_by_word(tokenizer: Tokenizer) -> bool:
     )
 
 
-class _Words(dict[str, bytes]):
+class _WordCache(dict[str, bytes]):
     """Maps a word to its encoded ids, computing them on a miss."""
 
     def __init__(self, encode: Callable[[str], bytes]) -> None:
@@ -116,5 +120,5 @@ def encoder(path: Path, dtype: np.dtype) -> Callable[[str], bytes]:
 
     if not encodes_word_by_word(tokenizer):
         return encode
-    look_up = _Words(encode).__getitem__
+    look_up = _WordCache(encode).__getitem__
     return lambda text: b"".join(map(look_up, _WORD.findall(text)))

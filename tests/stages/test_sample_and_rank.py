@@ -68,10 +68,10 @@ def test_sampling_resumes_by_parts_and_does_not_depend_on_the_workers(data, stor
 @pytest.mark.parametrize(
     ("stages", "message"),
     [
-        ({"rank": {"reward": "small/reward"}}, "no stage that makes sampled replies"),
+        ({"rank": {"reward": "small/reward"}}, "no stage that makes sampled completions"),
         ({"sample": SAMPLE | {"replies": 1}}, "greater than or equal to 2"),
-        ({"sample": SAMPLE, "sft": {"from": "sample", "data": "sft.jsonl"}}, "`sample` is sampled replies"),
-        ({"dpo": {"from": "small/sft", "data": "small/sft:v1"}}, "needs sampled replies or ranked replies"),
+        ({"sample": SAMPLE, "sft": {"from": "sample", "data": "sft.jsonl"}}, "`sample` is sampled completions"),
+        ({"dpo": {"from": "small/sft", "data": "small/sft:v1"}}, "needs sampled completions or ranked completions"),
         ({"sample": SAMPLE | {"data": {"source": "prompts.jsonl", "weight": 2}}}, "no `weight`"),
         ({"dpo": {"from": "small/sft", "data": "small/sample"}}, "`small/sample:latest`"),
         ({"sample": SAMPLE, "rank": {"reward": "rule.py"}}, "Name the function too"),

@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.core.errors import UsageError
 from pipeline.core.files import DataFile
 from pipeline.core.limits import Unreadable
-from pipeline.core.text import lines, pieces
+from pipeline.core.text import lines, text_chunks
 from pipeline.data.readers.json_records import json_records
 from pipeline.data.readers.tables import arrow_records, csv_records, xlsx_records
 
@@ -25,14 +25,14 @@ def read_records(file: DataFile, by_line: bool = False) -> Iterator[tuple[str, A
         with file.open() as raw:
             match file.container:
                 case "text" if by_line:
-                    nonblank = ((number, line.strip()) for number, line in lines(pieces(raw)) if line.strip())
+                    nonblank = ((number, line.strip()) for number, line in lines(text_chunks(raw)) if line.strip())
                     yield from ((f"line {number}", line) for number, line in nonblank)
                 case "text":
-                    yield from _documents(pieces(raw))
+                    yield from _documents(text_chunks(raw))
                 case "json" | "jsonl":
-                    yield from json_records(pieces(raw), file)
+                    yield from json_records(text_chunks(raw), file)
                 case "csv":
-                    yield from csv_records(pieces(raw), file)
+                    yield from csv_records(text_chunks(raw), file)
                 case "xlsx":
                     yield from xlsx_records(raw, file)
                 case "parquet" | "arrow":
@@ -44,7 +44,7 @@ def read_records(file: DataFile, by_line: bool = False) -> Iterator[tuple[str, A
     except Exception as error:
         if not isinstance(error, OSError | EOFError | zlib.error) and type(error).__name__ != "ZstdError":
             raise
-        reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
+        reason = getattr(error, "strerror", None) or f"it is corrupt or truncated ({error})"
         raise UsageError(f"Cannot read {file.name}: {reason}.") from None
 
 

@@ -136,7 +136,7 @@ def xlsx_records(raw: BinaryIO, file: DataFile) -> Iterator[tuple[str, Any]]:
             (f"{sheet.title} row {number}", list(map(_clean_cell, cells))) for number, cells in rows
         )
     except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
-        raise Unreadable(f"which is not a sound .xlsx workbook, or has a password ({error})") from None
+        raise Unreadable(f"which is not a valid .xlsx workbook, or has a password ({error})") from None
 
 
 def _sheet_with_data(book: Any, file: DataFile) -> tuple[Any, int]:
@@ -189,4 +189,4 @@ def arrow_records(raw: BinaryIO, file: DataFile) -> Iterator[tuple[str, Any]]:
             for record in part.to_pylist():
                 yield f"row {(number := number + 1)}", record
     except (pa.ArrowException, UnicodeDecodeError) as error:
-        raise Unreadable(f"which is not a sound {file.container} file ({error})") from None
+        raise Unreadable(f"which is not a valid {file.container} file ({error})") from None

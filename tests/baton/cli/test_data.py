@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from baton.cli.starter import Found, Machine, starting_recipe
+from baton.cli.starter import Machine, SourceSummary, starting_recipe
 from pipeline.config.parser import load_recipe
 from pipeline.store import Store
 from stages import KINDS
@@ -73,7 +73,7 @@ def test_what_init_writes_runs_whatever_the_files_are_called(data, tmp_path):
 
 def test_more_text_and_more_hardware_get_a_larger_model(data, tmp_path):
     def parameters(tokens, machine):
-        found = [Found(str(data / "corpus.jsonl"), "text", 100, tokens, 100)]
+        found = [SourceSummary(str(data / "corpus.jsonl"), "text", 100, tokens, 100)]
         (path := tmp_path / "recipe.yaml").write_text(starting_recipe("x", found, tmp_path, machine, None))
         return load_recipe(path, KINDS).stages["pretrain"].shape.dimensions.parameters
 

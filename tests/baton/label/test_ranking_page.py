@@ -12,7 +12,7 @@ from baton.label.queue import LabelQueue, tally
 from jobs.job import start_job
 from jobs.plan import make_plan
 from pipeline.core.errors import UsageError
-from pipeline.data.preferences import SampledPrompt, read_items
+from pipeline.data.preferences import SampledPrompt, read_sampled_prompts
 from pipeline.store.labels import Judgement, LabelStore
 from pipeline.store.verify import discard_damaged, verify_store
 from tests.support.command import baton, here, here_json, start
@@ -170,6 +170,6 @@ def test_agreement_counts_pairs_of_replies():
 
 def test_samples_are_not_taken_for_rankings_in_their_own_order(store, overrides):
     samples = snapshot(store, "sample")
-    assert len(read_items(samples)) == 7
+    assert len(read_sampled_prompts(samples)) == 7
     with pytest.raises(UsageError, match="No row is left"):
         here("data", samples.path("samples.jsonl"), "--as", "ranked")

@@ -52,7 +52,7 @@ def test_a_finished_run_shows_its_lineage_metrics_curves_replies_and_data(data, 
 def test_runs_are_compared_and_users_and_models_text_stays_text(data, store, tmp_path, opened, monkeypatch):
     shutil.copy(data / "prompts.jsonl", named := tmp_path / "<b>bold.jsonl")
     run_here(small_recipe(data, "stages.ppo.clip=0.1", f"stages.ppo.data={named}"), store)
-    monkeypatch.setattr(samples_module, "_answer", lambda source, prompts: [MARKUP])
+    monkeypatch.setattr(samples_module, "_generate", lambda source, prompts: [MARKUP])
     here("report", "small/ppo:v1", "small/ppo:v2", "--prompt", MARKUP, "-o", tmp_path / "r.html", store=store)
     page = opened(tmp_path / "r.html")
     assert cells(page, "settings")[1:] == [
@@ -83,10 +83,13 @@ def test_a_run_in_progress_shows_its_steps_so_far(data, fresh, tmp_path, opened,
 
 def test_replies_are_kept_and_no_other_file_is_overwritten(store, tmp_path, monkeypatch):
     first = here_json("report", "-o", tmp_path / "r.html", "--samples", 1, store=store)
-    monkeypatch.delattr(samples_module, "_answer")
+    monkeypatch.delattr(samples_module, "_generate")
     assert here_json("report", "-o", tmp_path / "r.html", "--samples", 1, store=store) == first
     (tmp_path / "recipe.yaml").write_text("mine")
-    refused = {"no web page": ["-o", tmp_path / "recipe.yaml"], "is a file": ["-o", tmp_path / "recipe.yaml/r.html"]}
+    refused = {
+        "not an HTML file": ["-o", tmp_path / "recipe.yaml"],
+        "is a file": ["-o", tmp_path / "recipe.yaml/r.html"],
+    }
     for message, arguments in (refused | {"tag `gone`": ["small:gone"]}).items():
         with pytest.raises(UsageError, match=message):
             here("report", *arguments, store=store)

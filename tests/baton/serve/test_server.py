@@ -32,7 +32,9 @@ def serving(folder, product="chat", key=None, max_batch=8, max_queue=32):
     spec = ModelSpec(folder, product)
     app = model_app(FrozenModel(spec), ["m"], max_batch, max_queue)
     with Server.open("127.0.0.1", 0, key, max_bytes=10_000) as bound:
-        server = uvicorn.Server(uvicorn.Config(bound.guarding(app), log_level="critical", timeout_graceful_shutdown=1))
+        server = uvicorn.Server(
+            uvicorn.Config(bound.with_guards(app), log_level="critical", timeout_graceful_shutdown=1)
+        )
         (thread := threading.Thread(target=server.run, args=([bound.listener],), daemon=True)).start()
         try:
             with client_of(f"{bound.url}/v1", key) as client:

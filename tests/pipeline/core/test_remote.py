@@ -35,7 +35,7 @@ def dumped(*arguments, **environment):
 
 @pytest.fixture
 def web(monkeypatch):
-    monkeypatch.setattr(remote, "WAITS", (0,) * 4)
+    monkeypatch.setattr(remote, "RETRY_DELAYS", (0,) * 4)
     monkeypatch.setattr(remote, "RANGE_BYTES", 512)
     files = {
         "rows.jsonl": as_lines(ROWS),

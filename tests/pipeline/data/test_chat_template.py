@@ -26,7 +26,7 @@ TEXTS = st.lists(st.text(max_size=8) | st.sampled_from([*SPELLINGS, " the fox", 
 
 def labelled_text(chat, messages):
     encoded = chat.with_loss_mask(messages)
-    return chat.tokenizer.decode(encoded.ids[encoded.assistant].tolist())
+    return chat.tokenizer.decode(encoded.ids[encoded.loss_mask].tolist())
 
 
 def test_a_stock_template_with_no_generation_tags_gives_loss_on_the_assistant_in_every_turn_alone():

@@ -134,7 +134,7 @@ def test_any_text_survives_any_container(records, form, encoding, ending, piece)
     }
     name, text = ("rows.json", as_json[form](records)) if form in as_json else ("rows.csv", as_csv(records, form))
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_module, "PIECE", piece)
+        patch.setattr(text_module, "CHUNK_CHARACTERS", piece)
         assert read(saved(folder, name, text.replace("\n", ending).encode(encoding)), "chat")[0] == expected(records)
 
 
@@ -258,8 +258,8 @@ def test_in_a_tsv_with_no_quoting_a_quote_is_a_character(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "complaint"),
     [
-        ("rows.jsonl.gz", FORMS["rows.JSONL.GZ"][:-12], "cut short"),
-        ("rows.jsonl.zst", FORMS["rows.jsonl.zst"][:-12], "cut short"),
+        ("rows.jsonl.gz", FORMS["rows.JSONL.GZ"][:-12], "truncated"),
+        ("rows.jsonl.zst", FORMS["rows.jsonl.zst"][:-12], "truncated"),
         ("rows.json", json.dumps(RECORDS, indent=1)[:-30], "line 11: it is not JSON"),
         (
             "rows.json",
@@ -268,8 +268,8 @@ def test_in_a_tsv_with_no_quoting_a_quote_is_a_character(tmp_path):
         ),
         ("rows.xlsx", workbook(One=TABLE, Two=TABLE), "`One` and `Two` both have data"),
         ("rows.xlsx", workbook(One=TABLE, Two=[["prompt", "completion", "system"]]), "both have data"),
-        ("rows.xlsx", b"prompt,completion", "not a sound .xlsx"),
-        ("rows.parquet", b"PAR1", "not a sound parquet"),
+        ("rows.xlsx", b"prompt,completion", "not a valid .xlsx"),
+        ("rows.parquet", b"PAR1", "not a valid parquet"),
         ("rows.csv", "prompt,Prompt,completion\na,b,c", "two columns are called `prompt`"),
         ("rows.csv", "prompt,completion\nПривет,мир".encode("cp1251"), "line 2: it is not UTF-8"),  # noqa: RUF001
     ],

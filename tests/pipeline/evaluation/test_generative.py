@@ -48,8 +48,10 @@ def test_accuracy_is_over_all_pairs_with_a_preference(data, store):
 
 
 def test_kl_and_reward_are_those_of_the_replies_under_the_models_that_ppo_used(measured, store, monkeypatch):
-    seen, replies = [], EvalModel.replies
-    monkeypatch.setattr(EvalModel, "replies", lambda *given: seen.append((given[1], replies(*given))) or seen[-1][1])
+    seen, replies = [], EvalModel.completions
+    monkeypatch.setattr(
+        EvalModel, "completions", lambda *given: seen.append((given[1], replies(*given))) or seen[-1][1]
+    )
     metrics = measured("small/ppo", "--temperature", 0.7, "--limit", 8)
     policy, reference = (AutoModelForCausalLM.from_pretrained(snapshot(store, name).folder) for name in ("ppo", "sft"))
     scorer = AutoModelForSequenceClassification.from_pretrained(snapshot(store, "reward").folder)

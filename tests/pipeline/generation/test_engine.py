@@ -63,10 +63,10 @@ def test_replies_that_join_a_running_batch_with_rules_of_their_own_are_as_they_w
         batch.step()
         joining = DecodeBatch(model, [request], [])
         assert batch.merge(joining)
-        replies += joining.replies
+        replies += joining.completions
     while batch.active:
         batch.step()
-    assert [reply.ids for reply in batch.replies + replies] == [
+    assert [reply.ids for reply in batch.completions + replies] == [
         generate(model, [each], [])[0].ids for each in early + late
     ]
 

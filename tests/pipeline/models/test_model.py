@@ -31,8 +31,10 @@ def test_the_chunked_head_has_the_plain_ones_value_and_gradients(monkeypatch, te
 
 
 def test_the_full_logits_never_exist(monkeypatch):
-    sizes, real = [], chunked_loss._error
-    monkeypatch.setattr(chunked_loss, "_error", lambda hidden, *rest: sizes.append(len(hidden)) or real(hidden, *rest))
+    sizes, real = [], chunked_loss._logit_gradient
+    monkeypatch.setattr(
+        chunked_loss, "_logit_gradient", lambda hidden, *rest: sizes.append(len(hidden)) or real(hidden, *rest)
+    )
     hidden = torch.randn(1000, 4, requires_grad=True)
     chunked_loss.cross_entropy(hidden, torch.randn(20_000, 4), torch.zeros(1000, dtype=torch.long)).backward()
     assert sum(sizes) == 1000
@@ -71,7 +73,7 @@ def test_attention_by_products_has_the_flash_kernels_value_and_gradients(monkeyp
     monkeypatch.setattr(attention, "_QUERY_BLOCK", 4)
     torch.manual_seed(0)
     inputs = [torch.randn(2, heads, 11, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
-    ours, theirs = attention._by_products(*inputs, 0.3), attention._causal(*inputs, 0.3)
+    ours, theirs = attention._matmul_attention(*inputs, 0.3), attention._causal_attention(*inputs, 0.3)
     torch.testing.assert_close(ours, theirs)
     upstream = torch.randn_like(ours)
     torch.testing.assert_close(*(torch.autograd.grad(each, inputs, upstream) for each in (ours, theirs)))

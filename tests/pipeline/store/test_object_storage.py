@@ -55,7 +55,7 @@ def test_a_run_stops_resumes_elsewhere_and_gives_the_bits_of_a_disk_and_every_co
 
     last = snapshot(bucket, "ppo@6")
     assert here_json("gc", "--yes", store=bucket)
-    assert not sizes(last.place)
+    assert not sizes(last.directory)
     assert here_json("verify", store=bucket)["damaged"] == []
 
 
@@ -66,7 +66,7 @@ def test_a_corpus_larger_than_the_cache_is_fetched_ahead_and_dropped_behind(data
     stream = shards.sampler(0)
     assert len(shards.sizes) > 32
     monkeypatch.setenv("BATON_CACHE", str(local_folder() / "new"))
-    shards.fetch_ahead(stream, 0)
+    shards.prefetch(stream, 0)
     wait_until(lambda: len(cached_shards()) == 16)
 
     monkeypatch.setenv("BATON_CACHE_GB", str((limit := corpus.size // 3) / 1e9))

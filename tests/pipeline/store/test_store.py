@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.core.errors import Damaged, UsageError
 from pipeline.store import Store, digests, runs
-from pipeline.store.digests import pinned
+from pipeline.store.digests import pinned_revision
 from pipeline.store.manifest import Manifest, Origin
 from pipeline.store.names import ArtifactRef
 from pipeline.store.records import digest_of
@@ -41,7 +41,7 @@ def test_a_paused_holder_does_not_overwrite_its_successor(tmp_path):
     store = Store(tmp_path)
     paused, successor, work = begin(store), begin(store), store.work("ab")
     assert claim_lease(work, paused) == claim_lease(work, successor) == paused
-    Heartbeat(time=time.time() - runs.SILENCE_SECONDS - 1).replace(paused.root / "pulse.json")
+    Heartbeat(time=time.time() - runs.HEARTBEAT_TIMEOUT_SECONDS - 1).replace(paused.root / "pulse.json")
     assert claim_lease(work, successor) == successor
     commit(work, "the successor's")
     paused.write_heartbeat()
@@ -52,7 +52,7 @@ def test_a_paused_holder_does_not_overwrite_its_successor(tmp_path):
 def test_a_holder_that_died_on_this_machine_is_replaced_at_once_and_one_elsewhere_after_a_silence(tmp_path):
     store = Store(tmp_path)
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
-        identity = {"pid": process.pid, "birth": runs._birth(process.pid)}
+        identity = {"pid": process.pid, "birth": runs._process_start_time(process.pid)}
         here, elsewhere, waiting = begin(store, **identity), begin(store, **identity, machine="other"), begin(store)
         claim_lease(store.work("aa"), here)
         claim_lease(store.work("bb"), elsewhere)
@@ -67,14 +67,16 @@ def test_version_numbers_never_collide_and_an_artifact_has_only_one(tmp_path):
     store = Store(tmp_path)
     artifacts = [commit(store.work(f"{number:x}"), str(number)) for number in range(12)]
     with ThreadPoolExecutor(8) as pool:
-        numbers = list(pool.map(store.series("small", "sft").add, [each for each in artifacts for _ in range(3)]))
+        numbers = list(
+            pool.map(store.version_index("small", "sft").add, [each for each in artifacts for _ in range(3)])
+        )
     assert sorted(numbers[::3]) == list(range(1, 13))
     assert numbers[::3] == numbers[1::3] == numbers[2::3]
 
 
 def test_an_artifact_is_found_by_version_latest_or_tag(tmp_path):
     store = Store(tmp_path)
-    series = store.series("small", "sft")
+    series = store.version_index("small", "sft")
     for number in range(1, 12):
         series.add(commit(store.work(f"{number:x}"), f"v{number}"))
     series.tag("best", 2)
@@ -109,7 +111,7 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path, name):
 
 
 def test_a_remembered_digest_is_not_fooled_by_a_change_that_keeps_the_size_and_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "REMEMBER_FROM_BYTES", 0)
+    monkeypatch.setattr(digests, "MEMOISE_FROM_BYTES", 0)
     monkeypatch.setattr(digests, "_SETTLED_SECONDS", 0)
     (path := tmp_path / "data.txt").write_text("one")
     before, stat = digests.content_digest(path, tmp_path), path.stat()
@@ -121,5 +123,9 @@ def test_a_remembered_digest_is_not_fooled_by_a_change_that_keeps_the_size_and_t
 
 
 def test_a_hub_revision_is_pinned_at_first_use_until_refreshed(tmp_path):
-    assert pinned(tmp_path, "owner/model", lambda: "aa") == pinned(tmp_path, "owner/model", lambda: "bb") == "aa"
-    assert pinned(tmp_path, "owner/model", lambda: "bb", refresh=True) == "bb"
+    assert (
+        pinned_revision(tmp_path, "owner/model", lambda: "aa")
+        == pinned_revision(tmp_path, "owner/model", lambda: "bb")
+        == "aa"
+    )
+    assert pinned_revision(tmp_path, "owner/model", lambda: "bb", refresh=True) == "bb"

@@ -30,7 +30,7 @@ def after_updates(pg, folder, optimizer, resources, rows, updates=2):
         )
     held = learner.engine.optimizer.shards()
     return {
-        f"{slot} {p.name}": state._assemble(p, view, pg) for p, views in held for slot, view in views.items()
+        f"{slot} {p.name}": state._gather(p, view, pg) for p, views in held for slot, view in views.items()
     }, metrics
 
 

@@ -179,5 +179,5 @@ def test_rates_count_from_the_third_step():
     now = [0.0]
     rates = Throughput(lambda: now[0])
     for now[0] in (50, 60, 61, 62):
-        last = rates.after({"tokens": 100})
+        last = rates.update({"tokens": 100})
     assert last == {"tokens_per_second": 100}

@@ -86,7 +86,7 @@ def test_a_rank_with_no_rows_keeps_in_step_and_a_reference_starts_equal(folder, 
         ("beta: float", 'beta: "Tensor"', "In `SimPO`.*Tensor"),
         ("from baton", "from nowhere", "ModuleNotFoundError"),
         ("self.margin", "self.margni", r"`loss` of .*simpo.py:SimPO, line \d+: AttributeError"),
-        ('"accuracy": ', '"other": ', "must give loss, accuracy"),
+        ('"accuracy": ', '"other": ', "must return loss, accuracy"),
     ],
 )
 def test_a_mistake_in_it_is_named(old, new, message, folder, store):

@@ -61,6 +61,6 @@ def test_a_tokenizer_that_sees_across_words_is_given_the_whole_text(path, tmp_pa
 
 def test_the_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(tokenizer_module, "_CACHED_WORDS", 2)
-    words = tokenizer_module._Words(str.encode)
+    words = tokenizer_module._WordCache(str.encode)
     assert [words[word] for word in ("x" * 100, "a", "b", "c")] == [b"x" * 100, b"a", b"b", b"c"]
     assert list(words) == ["a", "b"]

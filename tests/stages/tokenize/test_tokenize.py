@@ -13,7 +13,7 @@ from pipeline.store import Store
 from pipeline.store.gc import find_garbage
 from stages.tokenize import corpus as corpus_module
 from stages.tokenize.sharding import Sharder
-from stages.tokenize.tokenizer import sample
+from stages.tokenize.tokenizer import sample_text
 from tests.support.small import (
     InlinePool,
     begin_job,
@@ -100,7 +100,7 @@ def test_an_id_of_70000_survives_the_shards(data, tmp_path):
 
 def test_the_tokenizer_is_trained_on_a_bounded_sample(data):
     files = files_of(small_recipe(data).stages["tokenize"].config.sources())
-    assert sum(map(len, sample(files * 3, 1000))) == 1000
+    assert sum(map(len, sample_text(files * 3, 1000))) == 1000
 
 
 def sources(tmp_path, **texts):
