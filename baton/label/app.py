@@ -36,7 +36,20 @@ class RaterRequest(BaseModel):
     samples: str | None = None  # The digest of the page's samples. The server may have restarted with others.
 
 
-class JudgeRequest(RaterRequest):
+class NextRequest(RaterRequest):
+    """A request for the rater's next item."""
+
+    # Offer skipped items again. Opt-in, or a client that skips until no item is left would never finish.
+    revisit: bool = False
+
+
+class UndoRequest(RaterRequest):
+    """A request to withdraw a judgement. Without `item` it is the rater's last, so a retry would withdraw another."""
+
+    item: StrictInt | None = None
+
+
+class JudgeRequest(NextRequest):
     """A rater's ranks for one item, or None to skip it."""
 
     samples: str
@@ -59,8 +72,7 @@ def label_app(queue: LabelQueue, title: str, digest: str, rater: str | None) -> 
     api = APIRouter(prefix="/api", dependencies=[Depends(_check_same_origin)])
 
     def view(body: RaterRequest, number: int | None = None) -> dict[str, Any]:
-        with lock:
-            return queue.view(body.rater, number) | {"title": title, "samples": digest}
+        return queue.view(body.rater, number) | {"title": title, "samples": digest}
 
     def check_samples(body: RaterRequest) -> None:
         if body.samples not in (None, digest):
@@ -71,19 +83,22 @@ def label_app(queue: LabelQueue, title: str, digest: str, rater: str | None) -> 
         return {"rater": rater}
 
     @api.post("/next")
-    def show(body: RaterRequest) -> dict[str, Any]:
-        return view(body)
+    def show(body: NextRequest) -> dict[str, Any]:
+        with lock:
+            return view(body, queue.next_skipped(body.rater) if body.revisit else None)
 
     @api.post("/judge")
     def judge(body: JudgeRequest) -> dict[str, Any]:
         check_samples(body)
-        queue.judge(body.rater, body.item, body.ranks)
-        return view(body)
+        with lock:
+            queue.judge(body.rater, body.item, body.ranks)
+            return view(body, queue.next_skipped(body.rater, after=body.item) if body.revisit else None)
 
     @api.post("/undo")
-    def undo(body: RaterRequest) -> dict[str, Any]:
+    def undo(body: UndoRequest) -> dict[str, Any]:
         check_samples(body)
-        return view(body, queue.undo(body.rater))
+        with lock:
+            return view(body, queue.undo(body.rater, body.item))
 
     def page(request: Request) -> Response:
         name, media_type = PAGES[request.url.path]
@@ -105,4 +120,4 @@ async def _error_response(_: Request, error: Exception) -> Response:
             return APIError(400, f"{error.errors()[0]['loc'][-1]}: {error.errors()[0]['msg']}.").response()
         case UsageError() if error.exit_status == 2:
             return APIError(400, str(error)).response()
-    return APIError(500, f"The store failed, so nothing was saved: {error}").response()
+    return APIError(500, f"The store failed, so this may not have been saved: {error}").response()

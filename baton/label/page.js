@@ -1,10 +1,16 @@
 // To prevent XSS, text from the server is only ever inserted as text nodes.
 const $ = (id) => document.getElementById(id);
 
+const REPEAT_MS = 500; // The usual double-click interval.
+
 let view = null;
+let name = null; // The name that `view` was fetched under, which decides the order of its replies.
 let ranks = [];
 let marked = 0; // The index of the reply that the keyboard acts on.
-let busy = false;
+let pending = null; // The route of the request in flight.
+let revisiting = false; // Whether the rater is going through the prompts that they skipped.
+let paused = []; // The ids of the buttons that are off for REPEAT_MS.
+let pauseTimer;
 
 function element(tag, attributes, ...children) {
   const node = document.createElement(tag);
@@ -21,36 +27,52 @@ function showError(message) {
 async function post(path, body) {
   const headers = { "Content-Type": "application/json" };
   if (sessionStorage.secret) headers.Authorization = `Bearer ${sessionStorage.secret}`;
-  const response = await fetch(`api/${path}`, { method: "POST", headers, body: JSON.stringify(body) }).catch(() => {
+  let response, result;
+  try {
+    response = await fetch(`api/${path}`, { method: "POST", headers, body: JSON.stringify(body) });
+    result = await response.json();
+  } catch {
     throw new Error("The server does not answer. Your ranks are still here: try again when it is back.");
-  });
+  }
   if (response.status === 401) askForRater(true);
-  const result = await response.json();
-  if (!response.ok) throw new Error(result.error.message);
+  if (!response.ok) throw new Error(result.error?.message ?? `The server answered ${response.status}. Try again.`);
   return result;
 }
 
-// The page advances only once the server confirms that the judgement is saved.
-async function send(path, body = {}) {
-  if (busy) return;
-  busy = true;
+// The page is frozen until the server answers, and advances only once the judgement is saved.
+async function send(path, body, buttonsToPause = []) {
+  if (pending) return;
+  const request = { rater: name, samples: view?.samples, ...body };
+  pending = path;
+  showError("");
+  showControls();
   try {
-    view = await post(path, { rater: sessionStorage.rater, samples: view?.samples, ...body });
-    showError("");
+    view = await post(path, request);
+    name = sessionStorage.rater = request.rater;
+    revisiting = Boolean(view.item && (request.revisit || (path === "undo" && revisiting)));
     show();
+    pause(buttonsToPause);
   } catch (error) {
     showError(error.message);
     if (!view) askForRater(!$("key-field").hidden);
   } finally {
-    busy = false;
+    pending = null;
+    showControls();
   }
+}
+
+function pause(buttons) {
+  paused = buttons;
+  clearTimeout(pauseTimer);
+  if (buttons.length) pauseTimer = setTimeout(pause, REPEAT_MS, []);
+  showControls();
 }
 
 function askForRater(withKey) {
   $("entry").hidden = false;
   $("work").hidden = $("who").hidden = true;
   $("key-field").hidden = !withKey;
-  $("name").value = sessionStorage.rater ?? "";
+  $("name").value ||= sessionStorage.rater ?? localStorage.rater ?? "";
   $("name").focus();
 }
 
@@ -59,15 +81,15 @@ function show() {
   $("entry").hidden = true;
   $("work").hidden = $("who").hidden = false;
   $("title").textContent = view.title;
-  $("who").textContent = sessionStorage.rater;
+  $("who").textContent = view.rater;
   $("instructions").textContent = view.instructions;
-  $("finished").hidden = Boolean(item);
-  $("tie").disabled = $("skip").disabled = !item;
-  $("undo").disabled = !tally.raters.some((counts) => counts.rater === sessionStorage.rater);
+  $("finished").hidden = Boolean(item || view.skipped);
+  $("skipped").hidden = Boolean(item || !view.skipped);
+  $("skipped-count").textContent = `That was the last prompt. You skipped ${view.skipped}.`;
   const text = (content) => element("div", { class: "text", dir: "auto" }, content);
   const turn = ({ role, content }) => element("div", {}, element("div", { class: "role" }, role), text(content));
   $("prompt").replaceChildren(...(item?.prompt ?? []).map(turn));
-  ranks = (item?.replies ?? []).map(() => null);
+  ranks = item?.ranks ?? (item?.replies ?? []).map(() => null);
   const card = (reply, index) => element("li", {}, text(reply), rankButtons(index));
   $("replies").replaceChildren(...(item?.replies ?? []).map(card));
   showTally(tally);
@@ -96,19 +118,34 @@ function showTally(tally) {
   $("raters").hidden = !tally.raters.length;
 }
 
-function mark(reply) {
-  marked = Math.max(0, Math.min(reply, ranks.length - 1));
+function showControls() {
+  const enabled = {
+    save: ranks.length && !ranks.includes(null),
+    tie: view?.item,
+    skip: view?.item,
+    undo: view?.last_item != null,
+    revisit: true,
+    who: true,
+  };
+  for (const id in enabled) $(id).disabled = Boolean(pending) || !enabled[id] || paused.includes(id);
+  $("status").textContent = { judge: "Saving…", undo: "Undoing…", next: "Loading…" }[pending] ?? "";
   [...$("replies").children].forEach((card, index) => {
     card.classList.toggle("marked", index === marked);
     card.querySelectorAll("button").forEach((button, position) => {
       button.setAttribute("aria-pressed", ranks[index] === position + 1);
+      button.disabled = Boolean(pending);
     });
   });
-  $("save").disabled = !ranks.length || ranks.includes(null);
+}
+
+function mark(reply) {
+  marked = Math.max(0, Math.min(reply, ranks.length - 1));
+  showControls();
 }
 
 function rank(reply, value) {
   ranks[reply] = value;
+  pause([]); // Whoever gives a rank has seen the prompt.
   mark(reply + 1);
 }
 
@@ -117,39 +154,58 @@ function move(step) {
   $("replies").children[marked]?.scrollIntoView({ block: "nearest" });
 }
 
-const judge = (itemRanks) => send("judge", { item: view.item.number, ranks: itemRanks });
-$("save").onclick = () => judge(ranks);
-$("tie").onclick = () => judge(ranks.map(() => 1));
-$("skip").onclick = () => judge(null);
-$("undo").onclick = () => send("undo");
+const judgement = (itemRanks) => ["judge", { item: view.item.number, ranks: itemRanks, revisit: revisiting }];
+const requests = {
+  save: () => judgement(ranks),
+  tie: () => judgement(ranks.map(() => 1)),
+  skip: () => judgement(null),
+  undo: () => ["undo", { item: view.last_item }],
+  revisit: () => ["next", { revisit: true }],
+};
+for (const [id, request] of Object.entries(requests)) {
+  // A second press, or a stray "All equal", would answer the next prompt unseen. `detail` counts a run of clicks.
+  $(id).onclick = (event) => event.detail > 1 || send(...request(), [id, "tie"]);
+}
 $("who").onclick = () => askForRater(false);
 
 $("entry").onsubmit = (event) => {
   event.preventDefault();
-  sessionStorage.rater = $("name").value.trim();
   if ($("key").value) sessionStorage.secret = $("key").value;
-  send("next");
+  localStorage.rater = $("name").value.trim();
+  send("next", { rater: localStorage.rater });
+};
+
+// Enter presses a focused button instead of saving, so only Tab may give a button the focus, and other input ends it.
+document.onmousedown = (event) => {
+  if (!event.target.closest("button")) return;
+  event.preventDefault();
+  document.activeElement.blur();
 };
 
 document.onkeydown = (event) => {
-  if ($("work").hidden || event.ctrlKey || event.metaKey || event.altKey || event.repeat) return;
+  if ($("work").hidden || event.ctrlKey || event.metaKey || event.altKey) return;
   const key = event.key.toLowerCase();
-  // On a button that has keyboard focus, Enter presses that button instead of saving.
-  if (key === "enter" && event.target.matches("nav :focus-visible, #who, [aria-pressed=false]")) return;
+  if (key === "enter" && !event.repeat && event.target.matches("button:not([aria-pressed=true])")) return;
   const button = { enter: "save", t: "tie", s: "skip", u: "undo" }[key];
-  if (button) $(button).click();
-  else if (key === "arrowup" || key === "arrowdown") move(key === "arrowup" ? -1 : 1);
-  else if (/^[1-9]$/.test(key) && Number(key) <= ranks.length) {
+  const step = { arrowup: -1, arrowdown: 1 }[key];
+  if (!button && !step && !(/^[1-9]$/.test(key) && Number(key) <= ranks.length)) return;
+  if (step && event.repeat) return; // A held arrow scrolls.
+  event.preventDefault();
+  document.activeElement.blur();
+  if (pending || event.repeat) return;
+  if (paused.includes(button)) pause(paused); // However long a burst of presses lasts, it is one answer.
+  else if (button) $(button).click();
+  else if (step) move(step);
+  else {
     rank(marked, Number(key));
     move(0);
-  } else return;
-  event.preventDefault();
+  }
 };
 
 try {
-  const rater = sessionStorage.rater ?? (await post("rater", {})).rater;
-  if (rater) sessionStorage.rater = rater;
-  rater ? send("next") : askForRater(false);
+  // This tab's name comes first, then `--rater`, then the name last typed in this browser.
+  const rater = sessionStorage.rater ?? (await post("rater", {})).rater ?? localStorage.rater;
+  rater ? send("next", { rater }) : askForRater(false);
 } catch (error) {
   if ($("entry").hidden) showError(error.message);
 }

@@ -1,6 +1,7 @@
 """The label queue for one set of samples: it assigns items to raters, records their ranks and measures agreement."""
 
 import time
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import combinations
@@ -17,7 +18,10 @@ _RESERVED_SECONDS = 600
 
 
 class LabelQueue:
-    """Chooses each rater's next item, and saves their judgements to the label store."""
+    """Chooses each rater's next item, and saves their judgements to the label store.
+
+    A `name` is as a request spells it, and a `rater` is as the store spells it.
+    """
 
     def __init__(self, items: Sequence[SampledPrompt], labels: LabelStore, instructions: str) -> None:
         self._items = {number: item for number, item in enumerate(items) if len(item.distinct()) > 1}
@@ -29,40 +33,80 @@ class LabelQueue:
     def tally(self) -> dict[str, Any]:
         return tally(self._labels.current(), len(self._items))
 
-    def view(self, rater: str, number: int | None = None) -> dict[str, Any]:
+    def view(self, name: str, number: int | None = None) -> dict[str, Any]:
         """Return the page's state, for item `number` or else the next. It never reveals which model wrote a reply."""
-        judgements = self._labels.current()
-        state = {"instructions": self._instructions, "tally": tally(judgements, len(self._items)), "item": None}
+        rater, judgements = self._rater(name), self._labels.current()
+        own = [judgement for judgement in judgements if judgement.rater == rater]
+        state = {
+            "instructions": self._instructions,
+            "tally": tally(judgements, len(self._items)),
+            "rater": rater,
+            "last_item": own[-1].item if own else None,
+            "skipped": sum(judgement.verdict == "skipped" for judgement in own),
+            "item": None,
+        }
         if (number := self._next_item(rater, judgements) if number is None else number) is None:
             return state
-        self._reservations[rater], item = (number, time.monotonic()), self._items[number]
-        replies = [item.samples[index] for index in self._display_order(rater, number)]
-        return state | {"item": {"number": number, "prompt": item.prompt, "replies": replies}}
+        self._reservations[rater] = (number, time.monotonic())
+        item, order = self._items[number], self._display_order(name, number)
+        replies, earlier = [item.samples[index] for index in order], self._last_answer(rater, number)
+        ranks = [earlier.ranks[index] for index in order] if earlier and earlier.ranks else None
+        return state | {"item": {"number": number, "prompt": item.prompt, "replies": replies, "ranks": ranks}}
 
-    def judge(self, rater: str, number: int, ranks: Sequence[int] | None) -> None:
+    def judge(self, name: str, number: int, ranks: Sequence[int] | None) -> None:
         """Record `ranks`, which are in the order that the replies were shown. None skips the item."""
         if number not in self._items:
             raise UsageError(f"There is no item {number} to rank.")
-        if ranks is None:
-            return self._labels.add(Judgement(item=number, rater=rater, verdict="skipped"))
-        order = self._display_order(rater, number)
-        if len(ranks) != len(order) or not all(1 <= rank <= len(order) for rank in ranks):
-            raise UsageError(f"Give each of the {len(order)} replies a rank from 1 to {len(order)}.")
-        rank_by_sample = dict(zip(order, ranks, strict=True))
-        sample_ranks = [rank_by_sample.get(index) for index in range(len(self._items[number].samples))]
-        return self._labels.add(Judgement(item=number, rater=rater, verdict="ranked", ranks=sample_ranks))
+        rater, sample_ranks = self._rater(name), []
+        if ranks is not None:
+            order = self._display_order(name, number)
+            if len(ranks) != len(order) or not all(1 <= rank <= len(order) for rank in ranks):
+                raise UsageError(f"Give each of the {len(order)} replies a rank from 1 to {len(order)}.")
+            rank_by_sample = dict(zip(order, ranks, strict=True))
+            sample_ranks = [rank_by_sample.get(index) for index in range(len(self._items[number].samples))]
+        if (own := self._judgements(rater)) and (own[-1].item, own[-1].ranks) == (number, sample_ranks):
+            return  # A retry of a request that was saved.
+        self._labels.add(
+            Judgement(item=number, rater=rater, verdict="ranked" if sample_ranks else "skipped", ranks=sample_ranks)
+        )
 
-    def undo(self, rater: str) -> int:
-        """Undo the rater's last judgement, and return its item number."""
-        if not (judged_items := [judgement.item for judgement in self._labels.current() if judgement.rater == rater]):
+    def undo(self, name: str, number: int | None = None) -> int:
+        """Undo the rater's judgement of item `number`, which is safe to retry, or else their last. Return the item."""
+        rater = self._rater(name)
+        judged = [judgement.item for judgement in self._judgements(rater)]
+        if number is None and judged:
+            number = judged[-1]
+        if number is None or not self._last_answer(rater, number):
             raise UsageError("There is nothing to undo.")
-        self._labels.add(Judgement(item=judged_items[-1], rater=rater, verdict="undone"))
-        return judged_items[-1]
+        if number in judged:
+            self._labels.add(Judgement(item=number, rater=rater, verdict="undone"))
+        return number
 
-    def _display_order(self, rater: str, number: int) -> list[int]:
-        """Shuffle an item's distinct replies, deterministically so that a page left open survives a server restart."""
+    def next_skipped(self, name: str, after: int = -1) -> int | None:
+        """Return the first item beyond `after` that the rater skipped."""
+        skipped = [each.item for each in self._judgements(self._rater(name)) if each.verdict == "skipped"]
+        return min((number for number in skipped if number > after), default=None)
+
+    def _rater(self, name: str) -> str:
+        """Return the store's spelling of `name`. Spellings that it already holds stay apart, as training reads them."""
+        known = dict.fromkeys(judgement.rater for judgement in self._labels.history())
+        return name if name in known else next((each for each in known if _normalise(each) == _normalise(name)), name)
+
+    def _judgements(self, rater: str) -> list[Judgement]:
+        return [judgement for judgement in self._labels.current() if judgement.rater == rater]
+
+    def _last_answer(self, rater: str, number: int) -> Judgement | None:
+        """Return the rater's last ranking or skipping of an item, even if they have undone it."""
+        answers = (each for each in reversed(self._labels.history()) if each.verdict != "undone")
+        return next((each for each in answers if (each.rater, each.item) == (rater, number)), None)
+
+    def _display_order(self, name: str, number: int) -> list[int]:
+        """Shuffle an item's distinct replies, deterministically so that a page left open survives a server restart.
+
+        The key has the request's spelling of the name: the store's can change between showing an item and saving it.
+        """
         distinct = self._items[number].distinct()
-        key = ("shown", self._labels.root.name, rater, number)
+        key = ("shown", self._labels.root.name, name, number)
         return [distinct[position] for position in permutation(key, len(distinct))]
 
     def _next_item(self, rater: str, judgements: Sequence[Judgement]) -> int | None:
@@ -76,6 +120,11 @@ class LabelQueue:
         }
         remaining = [number for number in self._items if number not in done]
         return min(remaining, key=lambda number: number in taken and number % _OVERLAP_EVERY != 0, default=None)
+
+
+def _normalise(name: str) -> str:
+    """Remove differences of case, spacing and Unicode form from a rater's name."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def verdicts(judgement: Judgement) -> list[int]:

@@ -28,6 +28,7 @@ class LabelStore:
 
     def __init__(self, store_root: AnyPath, digest: str) -> None:
         self.root, self._lock = store_root / "labels" / digest, threading.Lock()
+        self._log: list[Judgement] = []
         self._latest: dict[tuple[str, int], Judgement] = {}
         self._count = max((int(path.stem) for path in self.root.glob("[0-9]*.json")), default=0)
         with ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS) as threads:
@@ -39,6 +40,12 @@ class LabelStore:
         with self._lock:
             self._read_new()
             return list(self._latest.values())
+
+    def history(self) -> list[Judgement]:
+        """Return every judgement, oldest first, including those that were replaced or undone."""
+        with self._lock:
+            self._read_new()
+            return list(self._log)
 
     def add(self, judgement: Judgement) -> None:
         """Append a judgement, and return once it is durable."""
@@ -52,6 +59,7 @@ class LabelStore:
             self._apply(judgement)
 
     def _apply(self, judgement: Judgement) -> None:
+        self._log.append(judgement)
         self._latest.pop(key := (judgement.rater, judgement.item), None)
         if judgement.verdict != "undone":
             self._latest[key] = judgement
