@@ -44,13 +44,14 @@ def run(
     tag: str | None = None,
     address: str | None = None,
     progress: bool = True,
+    upgrade: bool = False,
 ) -> dict[str, Any]:
     """Run the stages that are not cached, and return what `baton run --json` prints. Raises unless the run succeeds."""
     if tag is not None:
         check_tag(tag)
     recipe, opened = recipe if isinstance(recipe, Recipe) else load_recipe(recipe, store=store), Store.at(store)
     with explain_os_errors():
-        plan = make_plan(recipe._parsed.until(until), opened)
+        plan = make_plan(recipe._parsed.until(until), opened, upgrade=upgrade)
         with progress_display() if progress else nullcontext(_ignore) as watcher:
             outcome = run_plan(plan, opened, watcher, until=until, tag=tag, address=address)
     if outcome.failure:

@@ -1,29 +1,33 @@
-"""Kill a run at random moments, and check that it ends with an uninterrupted run's weights and leaks no process.
+"""Inject faults into runs, and check that each ends with a quiet run's weights and leaks no process.
 
-    python benchmarks/soak.py [RECIPE [OVERRIDE...]] [--kills 20] [--seed 0]
+    python benchmarks/soak.py [RECIPE [OVERRIDE...]] [--faults 100] [--seed 0]
 
-A moment is a random point of the whole pipeline's progress, plus a random fraction of a second, so kills land inside
-steps, checkpoints and commits alike. Each kills a worker, Ray's driver, the command itself, or all of them at once.
+Runs alternate between a store on disk and one on a local S3 server, until there have been enough faults. Each fault
+comes at a random point of the pipeline's progress, so faults land inside steps, checkpoints and commits alike.
 """
 
 import argparse
 import json
+import os
 import random
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
+import boto3
 import psutil
 
 from pipeline.store import Store
 from pipeline.store.manifest import HISTORY
-from pipeline.store.runs import RunStatus
 
-# A shortened demo, which checkpoints so often that many kills land inside a checkpoint.
+# A shortened demo, which checkpoints so often that many faults land inside a checkpoint.
 DEFAULT = [
     "demo",
     "evaluate=null",
@@ -31,26 +35,31 @@ DEFAULT = [
     *(f"stages.{stage}.epochs=null" for stage in ("sft", "reward")),
     *(f"stages.{stage}.steps={steps}" for stage, steps in {"pretrain": 60, "sft": 90, "reward": 90, "ppo": 24}.items()),
 ]
-# What to look for in a child's command line. None means the command alone, and "" the command with all its children.
-VICTIMS = {"a worker": "RayTrainWorker", "the driver": "jobs.driver", "the command": None, "everything": ""}
+VICTIMS = ("a worker", "the driver", "the command", "everything")
+FAULTS_PER_RUN = 50
+MAX_PAUSE_SECONDS, MAX_OUTAGE_SECONDS = 8, 15
 
 
-class Attempt:
-    """One `baton run` process. Every descendant that it is seen to have is added to `seen`."""
+class Soak:
+    """One recipe in one store, run again whenever a fault ends the command."""
 
-    def __init__(self, recipe: list[str], store: Store, seen: set[psutil.Process]) -> None:
+    def __init__(self, recipe: list[str], store: Store, rng: random.Random) -> None:
         baton = Path(sys.executable).with_name("baton")
-        command = [baton, "run", *recipe, "resources.max_restarts=100", "--store", store.root, "--json"]
-        self.process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        self.store, self.seen = store, seen
+        self.command = [baton, "run", *recipe, "resources.max_restarts=100", "--store", str(store.root), "--json"]
+        self.store, self.rng, self.seen = store, rng, set[psutil.Process]()
+        self.start()
 
-    def status(self) -> RunStatus | None:
-        runs = self.store.runs()
-        return runs[0].status() if runs and runs[0].header().pid == self.process.pid else None
+    def start(self) -> None:
+        self.process = psutil.Popen(self.command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
 
     def progress(self) -> float:
         """The number of finished stages, plus the finished fraction of the current one."""
-        stages = status.stages.values() if (status := self.status()) else ()
+        runs = self.store.runs()
+        stages = runs[0].status().stages.values() if runs and runs[0].header().pid == self.process.pid else ()
         return sum(1 if stage.finished else (stage.step or 0) / (stage.steps or sys.maxsize) for stage in stages)
 
     def descendants(self, pattern: str = "") -> list[psutil.Process]:
@@ -62,76 +71,123 @@ class Attempt:
                     found += [child] if pattern in " ".join(child.cmdline()) else []
         return found
 
-    def kill(self, victim: str, rng: random.Random) -> bool:
-        pattern = VICTIMS[victim]
-        if pattern is None or pattern == "":
-            targets = [self.process, *(self.descendants() if pattern == "" else ())]
-        elif candidates := self.descendants(pattern):
-            targets = [rng.choice(candidates)]
+    def processes_of(self, victim: str) -> list[psutil.Process]:
+        others = self.descendants({"a worker": "RayTrainWorker", "the driver": "-m jobs"}.get(victim, ""))
+        if victim in ("the command", "everything"):
+            return [self.process, *(others if victim == "everything" else ())]
+        return self.rng.sample(others, min(1, len(others)))
+
+    def kill(self, victim: str, targets: list[psutil.Process]) -> None:
+        workers = set(self.descendants("RayTrainWorker"))
+        _each(targets, "kill")
+        if victim == "a worker":
+            while self.running and not set(self.descendants("RayTrainWorker")) - workers:
+                time.sleep(0.2)
         else:
-            return False
+            self.process.communicate()
+            self.start()
+
+    def pause(self, targets: list[psutil.Process], max_seconds: float) -> None:
+        _each(targets, "suspend")
+        time.sleep(self.rng.uniform(1, max_seconds))
+        _each(targets, "resume")
+
+    def fill_disk(self, worker: psutil.Process) -> None:
+        """From now on the worker's large writes fail, by a limit on file size. The run must end, and say why."""
+        worker.rlimit(psutil.RLIMIT_FSIZE, (2**19, 2**19))
+        report = json.loads(self.process.communicate()[0])
+        if self.process.returncode:
+            if "The disk is full" not in report["error"]:
+                sys.exit(f"A full disk was reported as: {report['error']}")
+            self.start()
+
+    def inject(self, s3: psutil.Process | None) -> str | None:
+        """Inject a random fault, and return its name, or None if its victim is not there just now."""
+        kind = self.rng.choices(["kill", "pause", "full disk", "outage"], [3, 4, 1, 4 if s3 else 0])[0]
+        victim = "a worker" if kind == "full disk" else self.rng.choice(VICTIMS)
+        if not (targets := self.processes_of(victim)):
+            return None
+        if kind == "kill":
+            self.kill(victim, targets)
+        elif kind == "pause":
+            self.pause(targets, MAX_PAUSE_SECONDS)
+        elif kind == "full disk":
+            self.fill_disk(targets[0])
+        elif s3:
+            self.pause([s3], MAX_OUTAGE_SECONDS)
+        return f"{kind} {victim}" if kind in ("kill", "pause") else kind
+
+    def finish(self) -> dict[str, object]:
+        """Wait for the run. Return every artifact's digest, and its metrics step by step without the timings."""
         self.descendants()
-        for target in targets:
-            with suppress(psutil.Error):
-                target.kill()
-        return True
+        report = json.loads(self.process.communicate()[0])
+        if self.process.returncode:
+            sys.exit(f"The run failed: {report['error']}")
+        _, left = psutil.wait_procs(list(self.seen), timeout=5)
+        if left := [process for process in left if process.status() != psutil.STATUS_ZOMBIE]:
+            sys.exit(f"Processes were left running: {left}")
+        found: dict[str, object] = {}
+        for reference, artifact in self.store.artifacts():
+            lines = artifact.path(HISTORY).read_text().splitlines() if HISTORY in artifact.manifest.files else []
+            steps = [{k: v for k, v in json.loads(line).items() if not k.endswith("_per_second")} for line in lines]
+            found[str(reference)] = (artifact.manifest.digest, steps)
+        return found
 
 
-def results(store: Store) -> dict[str, object]:
-    """Every artifact's digest, and its metrics step by step without the timings."""
-    found: dict[str, object] = {}
-    for reference, artifact in store.artifacts():
-        lines = artifact.path(HISTORY).read_text().splitlines() if HISTORY in artifact.manifest.files else []
-        steps = [{k: v for k, v in json.loads(line).items() if not k.endswith("_per_second")} for line in lines]
-        found[str(reference)] = (artifact.manifest.digest, steps)
-    return found
+def _each(processes: list[psutil.Process], action: str) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            getattr(process, action)()
 
 
-def survivors(seen: set[psutil.Process]) -> list[psutil.Process]:
-    _, alive = psutil.wait_procs(list(seen), timeout=5)
-    return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+@contextmanager
+def local_s3(cache: Path) -> Iterator[psutil.Process]:
+    """Run an S3 server with a bucket called `soak`, and point this process and its children at it."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    keys = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "soak")
+    os.environ.update(keys, AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}", AWS_EC2_METADATA_DISABLED="true")
+    os.environ["BATON_CACHE"] = str(cache)
+    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+    server = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        while server.poll() is None and not server.net_connections():
+            time.sleep(0.1)
+        boto3.client("s3", region_name="us-east-1").create_bucket(Bucket="soak")
+        yield server
+    finally:
+        server.kill()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipe", nargs="*", default=DEFAULT)
-    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    rng, seen, kills = random.Random(arguments.seed), set[psutil.Process](), Counter[str]()
+    rng, faults = random.Random(arguments.seed), Counter[str]()
 
-    with tempfile.TemporaryDirectory() as folder:
-        baseline, soaked = Store(Path(folder, "unbroken")), Store(Path(folder, "soaked"))
-        if Attempt(arguments.recipe, baseline, seen).process.wait():
-            sys.exit("The uninterrupted run failed.")
-        stages = len(baseline.latest_run().header().stages)
-
-        attempt = Attempt(arguments.recipe, soaked, seen)
-        for moment in sorted(rng.uniform(0.2, stages - 0.3) for _ in range(arguments.kills)):
-            while attempt.progress() < moment and attempt.process.poll() is None:
-                time.sleep(0.05)
-            time.sleep(rng.uniform(0, 0.3))
-            if attempt.process.poll() is not None:
+    with tempfile.TemporaryDirectory() as folder, local_s3(Path(folder, "cache")) as s3:
+        expected = Soak(arguments.recipe, Store(Path(folder, "quiet")), rng).finish()
+        for number in count():
+            if not (left := arguments.faults - faults.total()):
                 break
-            at = attempt.progress()
-            while not attempt.kill(victim := rng.choice(list(VICTIMS)), rng):
-                pass
-            kills[victim] += 1
-            print(f"Killed {victim} at {at:.2f} of {stages} stages.", flush=True)
-            if victim == "a worker":
-                old = set(attempt.descendants("RayTrainWorker"))
-                while attempt.process.poll() is None and not set(attempt.descendants("RayTrainWorker")) - old:
-                    time.sleep(0.2)
-            else:
-                attempt.process.wait()
-                attempt = Attempt(arguments.recipe, soaked, seen)
-        attempt.descendants()
-        status = attempt.process.wait()
-        equal, alive = results(soaked) == results(baseline), survivors(seen)
-
-    print(f"{kills.total()} kills: {dict(kills)}. Last exit status: {status}.")
-    print(f"Weights and metrics equal the baseline's: {equal}. Processes left of {len(seen)} seen: {len(alive)}.")
-    sys.exit(0 if status == 0 and equal and not alive and kills.total() == arguments.kills else 1)
+            remote = number % 2 == 0
+            soak = Soak(arguments.recipe, Store.at(f"{'s3://soak' if remote else folder}/{number}"), rng)
+            for moment in sorted(rng.uniform(0.2, len(expected) - 0.3) for _ in range(min(left, FAULTS_PER_RUN))):
+                while soak.running and soak.progress() < moment:
+                    time.sleep(0.5 if remote else 0.05)
+                time.sleep(rng.uniform(0, 0.3))
+                while soak.running and not (fault := soak.inject(s3 if remote else None)):
+                    pass
+                if not soak.running:
+                    break
+                faults[fault] += 1
+                print(f"{faults.total()}: {fault}, after {moment:.2f} of {len(expected)} stages", flush=True)
+            if soak.finish() != expected:
+                sys.exit(f"The weights or the metrics in {soak.store.root} differ from the quiet run's.")
+    print(f"{faults.total()} faults in {number} runs: {dict(sorted(faults.items()))}.")
+    print("Every run's weights and metrics equal the quiet run's, and no process was left.")
 
 
 if __name__ == "__main__":

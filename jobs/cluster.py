@@ -4,9 +4,10 @@ Capacity is asked for as placement groups, which an autoscaler sees, and which e
 """
 
 import os
+import re
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,14 @@ from typing import Any
 import ray
 
 from jobs import ray_internals
-from jobs.driver_process import LIBRARY_ENVIRONMENT
+from jobs.driver_process import LIBRARY_ENVIRONMENT, kill_session
 from jobs.placement import Bundle, InsufficientCapacity, Node, Placement, choose_placement
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
 from pipeline.core.errors import UsageError
-from pipeline.store.folders import TRUST_VARIABLE
 from pipeline.store.runs import Run
 
+_START_ATTEMPTS = 3
 _OBJECT_STORE_BYTES = 2**28
 # On a small machine a few more workers than cores is slow but useful, as in trying a resume on another number.
 _OVERSUBSCRIPTION = 2
@@ -31,14 +32,17 @@ _MAX_BUNDLES = 2**14
 _SETTLING_SECONDS = 30
 
 
-def connect(address: str | None, scratch: Path, max_workers: int, trust_remote_code: bool) -> None:
-    """Join the cluster at `address`, or start an embedded Ray that stays on this machine."""
-    environment = LIBRARY_ENVIRONMENT | {TRUST_VARIABLE: str(int(trust_remote_code))}
+def connect(address: str | None, scratch: Path, max_workers: int, variables: Mapping[str, str]) -> None:
+    """Join the cluster at `address`, or start an embedded Ray that stays on this machine.
+
+    The driver, the tasks and the workers get the environment `variables`.
+    """
+    environment = LIBRARY_ENVIRONMENT | dict(variables)
     os.environ.update(environment)
     if not address:
         cores = ray_internals.available_cpus()
         cpus = max(cores, min(max_workers, _OVERSUBSCRIPTION * cores))
-        ray_internals.init_embedded(scratch, num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES)
+        _start_embedded(scratch, cpus)
         return
     try:
         ray.init(address, runtime_env={"env_vars": environment})
@@ -46,6 +50,20 @@ def connect(address: str | None, scratch: Path, max_workers: int, trust_remote_c
         raise UsageError(f"Cannot reach Ray at {address}: {error}") from None
     # Ray stops a job by signalling all its processes, and the workers need their driver until they have saved.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def _start_embedded(scratch: Path, cpus: int) -> None:
+    """On a busy machine Ray may give up waiting for its own processes, with an error of no particular type."""
+    for attempts_left in reversed(range(_START_ATTEMPTS)):
+        try:
+            return ray_internals.init_embedded(scratch, num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES)
+        except Exception as error:
+            if not attempts_left or not re.search("timed out|failed to (connect|start)", str(error), re.IGNORECASE):
+                raise
+            print(f"Ray did not start, so trying again: {error}", flush=True)
+            ray.shutdown()
+            kill_session(os.getpid())  # Whatever of Ray did start.
+    return None
 
 
 def nodes() -> list[Node]:

@@ -3,15 +3,10 @@
 `jobs/driver_process.py` starts it, and says why it is a process of its own.
 """
 
-import json
-import os
-import pickle
-import shutil
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -20,16 +15,17 @@ from typing import Any, TypeVar
 import ray
 
 from jobs import cluster
-from jobs.driver_process import DoctorRequest, RunRequest, kill_session
+from jobs.driver_process import DoctorRequest
 from jobs.job import Job
 from jobs.placement import choose_placement
 from jobs.preflight import Preflight, healthy_nodes
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
-from pipeline.core import errors
-from pipeline.core.errors import BatonError, explain_os_errors
+from pipeline.core.errors import WAIT_OUT_OUTAGES, BatonError, explain_os_errors
+from pipeline.store.folders import TRUST_VARIABLE
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import raise_if_damaged
+from pipeline.store.runs import Run
 from pipeline.store.work import ARTIFACT
 from pipeline.training.context import TaskPool
 from stages import load_algorithm
@@ -38,12 +34,14 @@ R = TypeVar("R")
 
 # How many tasks may be queued at once. An autoscaler adds nodes only for queued tasks.
 _MAX_PENDING = 256
+_HEARTBEAT_SECONDS = 10
 
 
 def run_job(job: Job, address: str | None, scratch: Path) -> None:
     """Run the job's unfinished stages in order, each on Ray Train's workers or as Ray tasks."""
+    threading.Thread(target=_send_heartbeats, args=(job.run,), daemon=True).start()
     stages = job.unfinished()
-    _connect(stages, address, scratch, job.recipe.trust_remote_code)
+    _connect(stages, address, scratch, {TRUST_VARIABLE: str(int(job.recipe.trust_remote_code)), WAIT_OUT_OUTAGES: "1"})
     if on_workers := [stage for stage in stages if stage.on_workers]:
         # Importing Ray Train takes seconds, so overlap it with tokenizing.
         threading.Thread(target=import_module, args=("jobs.ray_train",), daemon=True).start()
@@ -68,7 +66,7 @@ def run_doctor(request: DoctorRequest, scratch: Path) -> dict[str, Any]:
     """Run the preflight checks, and an all-reduce among as many workers as a stage gets by default."""
     from jobs.ray_train import try_all_reduce
 
-    _connect(request.stages, request.address, scratch, trust_remote_code=False)
+    _connect(request.stages, request.address, scratch, {TRUST_VARIABLE: "0"})
     _check_capacity(request.stages, ask_autoscaler=True)
     preflight = Preflight.of(request.marker, request.stages, request.outside)
     nodes = healthy_nodes(preflight)
@@ -83,10 +81,10 @@ def run_doctor(request: DoctorRequest, scratch: Path) -> dict[str, Any]:
     }
 
 
-def _connect(stages: Sequence[StageSpec], address: str | None, scratch: Path, trust_remote_code: bool) -> None:
+def _connect(stages: Sequence[StageSpec], address: str | None, scratch: Path, variables: dict[str, str]) -> None:
     resources = [stage.resources for stage in stages if stage.on_workers]
     max_workers = max(((stage_resources.worker_range or (1, 1))[1] for stage_resources in resources), default=1)
-    cluster.connect(address, scratch, max_workers, trust_remote_code)
+    cluster.connect(address, scratch, max_workers, variables)
     for stage_resources in () if address else resources:  # No node ever joins an embedded Ray.
         choose_placement(stage_resources, cluster.nodes())
     _check_capacity(stages, ask_autoscaler=False)
@@ -104,16 +102,25 @@ def _check_capacity(stages: Sequence[StageSpec], ask_autoscaler: bool) -> None:
 def run_task_stage(job: Job, stage: StageSpec, pool: TaskPool) -> None:
     """Run a stage that needs no worker group, such as tokenizing, as parallel tasks."""
     stage_run = job.start_stage(stage)
-    while job.must_wait(stage_run):
-        time.sleep(job.run.poll_seconds)
-    if not (artifact := stage_run.work.open()):
-        for source in stage_run.inputs.values():
-            if isinstance(source, Stored):
-                raise_if_damaged(source.name, source.snapshot.faults(checksums=not source.snapshot.remote))
-        manifest = load_algorithm(stage.config)(stage_run, pool)
-        artifact = stage_run.work.commit(ARTIFACT, manifest)
-        stage_run.work.remove_unused_parts(artifact)
-    job.finish_stage(stage, artifact, stage_run.progress.seconds)
+    with closing(stage_run.progress):
+        while job.must_wait(stage_run):
+            time.sleep(job.run.poll_seconds)
+        if not (artifact := stage_run.work.open()):
+            for source in stage_run.inputs.values():
+                if isinstance(source, Stored):
+                    raise_if_damaged(source.name, source.snapshot.faults(checksums=not source.snapshot.remote))
+            manifest = load_algorithm(stage.config)(stage_run, pool)
+            artifact = stage_run.work.commit(ARTIFACT, manifest)
+            stage_run.work.remove_unused_parts(artifact)
+        job.finish_stage(stage, artifact, stage_run.evaluations, stage_run.progress)
+
+
+def _send_heartbeats(run: Run) -> None:
+    """The run is alive while its driver is, even if the command that started it has been suspended."""
+    while True:
+        with suppress(BatonError, OSError):
+            run.write_driver_record()
+        time.sleep(_HEARTBEAT_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -145,38 +152,3 @@ def _call(preflight: Preflight | None, function: Callable[..., R], *arguments: A
         if preflight:
             preflight.check_late_node()
         return function(*arguments)
-
-
-def _exit_with_supervisor(scratch: Path) -> None:
-    """Block until standard input closes, which means that the supervisor has died, and then kill Ray and exit."""
-    os.read(0, 1)
-    kill_session(os.getpid())
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(1)
-
-
-def main() -> None:
-    channel = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    request, scratch = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_exit_with_supervisor, args=(scratch,), daemon=True).start()
-    outcome: list[Any] = [None, None]  # [error class name, message], or [None, result].
-    try:
-        with explain_os_errors():
-            if isinstance(request, RunRequest):
-                run_job(request.job, request.address, scratch)
-            else:
-                outcome[1] = run_doctor(request, scratch)
-    except BatonError as error:
-        outcome = [next(kind.__name__ for kind in type(error).__mro__ if hasattr(errors, kind.__name__)), str(error)]
-    except Exception as error:
-        traceback.print_exc()
-        summary = str(error).strip().rpartition("\n")[2]
-        outcome = [BatonError.__name__, f"{type(error).__name__}: {summary:.500}"]
-    print(json.dumps(outcome), file=channel, flush=True)
-    # Everything is committed by now. The supervisor ends Ray faster than Ray's own shutdown would.
-    threading.Event().wait()
-
-
-if __name__ == "__main__":
-    main()

@@ -87,7 +87,7 @@ class DriverProcess:
             tempfile.TemporaryDirectory(prefix="baton-", dir=temp_root, ignore_cleanup_errors=True) as scratch,
             (logs / "driver.log").open("ab") as log,
             subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "jobs.driver"],
+                [sys.executable, "-P", "-u", "-m", "jobs"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

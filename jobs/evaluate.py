@@ -17,12 +17,12 @@ from pipeline.config.evaluation import (
 from pipeline.config.inputs import InputSpec
 from pipeline.config.values import Problems
 from pipeline.core.errors import UsageError
+from pipeline.core.integrity import Watch
 from pipeline.data.stats import DataStats
-from pipeline.evaluation.results import evaluation_path
+from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store import Store
-from pipeline.store.inputs import Input, Stored, find_input, stored_inputs
+from pipeline.store.inputs import Input, Stored, find_input, stored_inputs, unverified_paths
 from pipeline.store.manifest import Metrics
-from pipeline.store.results import stored_result
 from stages import KINDS
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def evaluate_model(
-    name: str, block: dict[str, Any], store: Store, precision: str | None, say: Callable[[str], None]
+    name: str, block: dict[str, Any], store: Store, precision: str | None, log: Callable[[str], None]
 ) -> Metrics:
     """Run the evaluations in `block`, a recipe's `evaluate` block, reusing any results that the store has."""
     problems = Problems("Cannot evaluate")
@@ -39,26 +39,27 @@ def evaluate_model(
     assert config
     model = find_input(name, store)
     evaluations, sources = _plan(model, config, store)
-    digest = model.input_ref(store).digest
+    watch, digest = Watch.of(unverified_paths([model])), model.input_ref(store).digest
+    pins = [PinnedEvaluation.of(evaluation, store, sources) for evaluation in evaluations]
     # Stored results are for the automatic precision, so an explicit one bypasses the cache.
-    paths = [None if precision else evaluation_path(evaluation, store, digest, sources) for evaluation in evaluations]
-    results = [stored_result(path) if path else None for path in paths]
+    results = [None if precision else pinned.cached_result(store, digest) for pinned in pins]
     for evaluation, result in zip(evaluations, results, strict=True):
         if not result:
             check_evaluation(evaluation)
 
     metrics, eval_model = Metrics(), None
-    for evaluation, path, result in zip(evaluations, paths, results, strict=True):
+    for evaluation, pinned, result in zip(evaluations, pins, results, strict=True):
         if not result:
             from pipeline.evaluation.evaluate import evaluate
 
-            say(f"{evaluation.name}: measuring")
-            result = evaluate(evaluation, eval_model := eval_model or _load(model, precision), sources)
+            log(f"{evaluation.name}: measuring")
+            result = evaluate(pinned, eval_model := eval_model or _load(model, precision))
+            watch.check()
             with suppress(OSError):  # The store may be read-only.
-                if path:
-                    result.replace(path)
+                if not precision:
+                    pinned.save(result, store, digest)
         if result.account["read"]:
-            say(f"{evaluation.name}: {DataStats.from_json(result.account)}")
+            log(f"{evaluation.name}: {DataStats.from_json(result.account)}")
         metrics |= result.metrics
     return metrics
 

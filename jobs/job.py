@@ -1,17 +1,21 @@
 """One run of a recipe: starting each stage, waiting for its lease, and finishing it, all through the store."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 
-from jobs.plan import Plan, files_for, origin_of
+from jobs.fingerprints import fingerprint_stage, revision_notices, stored_rankings
+from jobs.plan import Plan, PlannedStage
 from pipeline.config.recipe import Recipe, StageSpec
-from pipeline.core.errors import Damaged, GateFailed, Stopped
+from pipeline.config.stage import TrainingConfig
+from pipeline.core.errors import Damaged, Diverged, GateFailed, Stopped
 from pipeline.evaluation.gates import gate_failure
-from pipeline.evaluation.results import evaluation_path
+from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store import Store
 from pipeline.store.inputs import Input, Stored
-from pipeline.store.manifest import Metrics, Snapshot
-from pipeline.store.results import stored_result
-from pipeline.store.runs import Progress, Run, RunHeader
+from pipeline.store.manifest import DIVERGENCE, Snapshot
+from pipeline.store.progress import Progress
+from pipeline.store.runs import Run, RunHeader
 from pipeline.store.work import claim_lease
 from pipeline.training.context import StageRun
 
@@ -25,6 +29,7 @@ class Job:
     store: Store
     run: Run
     tag: str | None = None
+    upgrade: bool = False
 
     def unfinished(self) -> list[StageSpec]:
         return [stage for stage in self.recipe.stages.values() if not self.run.stage(stage.name).finished]
@@ -34,11 +39,22 @@ class Job:
         if self.run.stop_requested():
             raise Stopped("Stopped.")
         sources = self._sources(stage)
-        files = files_for(stage, sources, self.store, self.run)
-        origin = origin_of(stage, self.recipe.seed, files, sources, self.store)
+        found = fingerprint_stage(
+            stage, self.recipe.seed, sources, self.store, self.run.rankings_folder(), self.upgrade
+        )
         progress = Progress(self.run, stage.name)
-        progress.report(state="running", fingerprint=origin.fingerprint())
-        return StageRun(stage, origin, sources, files, self.store, progress)
+        progress.report(state="running", fingerprint=found.origin.fingerprint())
+        for notice in revision_notices(found.stage, self.recipe):
+            progress.notify(notice)
+        work = replace(self.store.work(found.origin.fingerprint()), watch=found.watch)
+        return StageRun(found.stage, found.origin, sources, found.files, found.evaluations, self.store, work, progress)
+
+    def skip_stage(self, planned: PlannedStage) -> None:
+        """Finish a stage that the plan found cached."""
+        assert planned.artifact
+        stored_rankings(planned.stage, self._sources(planned.stage), self.store, self.run.rankings_folder())
+        with closing(Progress(self.run, planned.stage.name)) as progress:
+            self.finish_stage(planned.stage, planned.artifact, planned.evaluations, progress, seconds=0.0)
 
     def must_wait(self, stage_run: StageRun) -> bool:
         """Whether another run holds the lease. If not, the artifact exists, or this run now has the lease."""
@@ -52,40 +68,45 @@ class Job:
         )
         return True
 
-    def finish_stage(self, stage: StageSpec, artifact: Snapshot, seconds: float = 0.0) -> None:
+    def finish_stage(
+        self,
+        stage: StageSpec,
+        artifact: Snapshot,
+        evaluations: Sequence[PinnedEvaluation],
+        progress: Progress,
+        **changes: float,
+    ) -> None:
         """Give an evaluated artifact its version and tag, and check its gates."""
-        series = self.store.version_index(self.recipe.name, stage.name)
-        number = series.add(artifact)
+        if divergence := artifact.manifest.details.get(DIVERGENCE):
+            if divergence["lasting"] and isinstance(stage.config, TrainingConfig) and stage.config.stop_on_divergence:
+                raise Diverged.of(divergence["message"])
+            progress.notify(f"Warning: {divergence['message']}")
+        versions = self.store.version_index(self.recipe.name, stage.name)
+        number = versions.add(artifact)
         if self.tag:
-            series.tag(self.tag, number)
-        metrics = self._metrics(stage, artifact)
+            versions.tag(self.tag, number)
+        metrics = {key: value for key, value in artifact.manifest.metrics.items() if key != "step"}
+        for pinned in evaluations:
+            if result := pinned.cached_result(self.store, artifact.manifest.digest):
+                metrics |= result.metrics
         earlier = {
             f"{name}.{key}": value for name in self.recipe.stages for key, value in self.run.stage(name).metrics.items()
         }
         failures = [failure for gate in stage.gates if (failure := gate_failure(gate, earlier | metrics))]
-        worked = self.run.stage(stage.name).step is not None
-        self.run.report(
-            stage.name,
-            state="gated" if failures else "done" if worked else "cached",
-            artifact=str(series.reference(number)),
+        progress.report(
+            state="gated" if failures else "cached" if progress.status.step is None else "done",
+            phase=None,
+            artifact=str(versions.reference(number)),
             path=str(artifact.directory),
             step=artifact.manifest.step,
             steps=artifact.manifest.step,
             checkpoint_step=max(self.store.work(artifact.fingerprint).checkpoint_steps(), default=None),
-            seconds=seconds,
             metrics=metrics,
             fingerprint=artifact.fingerprint,
+            **changes,
         )
         if failures:
-            raise GateFailed(f"{series.reference(number)} is kept, but the run stops there. {'; '.join(failures)}.")
-
-    def _metrics(self, stage: StageSpec, artifact: Snapshot) -> Metrics:
-        metrics = {key: value for key, value in artifact.manifest.metrics.items() if key != "step"}
-        for evaluation in stage.evaluations:
-            path = evaluation_path(evaluation, self.store, artifact.manifest.digest, self._sources(stage))
-            if result := stored_result(path):
-                metrics |= result.metrics
-        return metrics
+            raise GateFailed(f"{versions.reference(number)} is kept, but the run stops there. {'; '.join(failures)}.")
 
     def _sources(self, stage: StageSpec) -> dict[str, Input]:
         return {source: self._input(source) for source in stage.sources()}
@@ -113,5 +134,8 @@ def start_job(
         until=until,
         tag=tag,
         job=submission,
+        upgrade=plan.upgrade,
+        notices={planned.stage.name: list(planned.notices) for planned in plan.stages if planned.notices},
+        rankings_of=plan.resumes.rankings_folder().parent.name if plan.resumes else None,
     )
-    return Job(plan.recipe, plan.outside, store, store.begin_run(plan.recipe.name, header), tag)
+    return Job(plan.recipe, plan.outside, store, store.begin_run(plan.recipe.name, header), tag, plan.upgrade)

@@ -1,28 +1,31 @@
 """Planning a recipe: which stages would run, which are cached, and why."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 
+from jobs.fingerprints import fingerprint_stage, revision_notices
 from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import Recipe, StageSpec
-from pipeline.config.sources import MAX_BAD_ROWS, Layout, Source, data_role
+from pipeline.config.sources import MAX_BAD_ROWS, Layout, Source
 from pipeline.config.stage import DataConfig
 from pipeline.config.values import Problems
-from pipeline.core.errors import Outage, UsageError
+from pipeline.core.errors import Damaged, Outage, UsageError
 from pipeline.core.files import DataFile, by_source
+from pipeline.core.paths import AnyPath
 from pipeline.data.layouts import read_outcomes
-from pipeline.data.preferences import Unranked, rankings_file
+from pipeline.data.preferences import Unranked
 from pipeline.data.sources import files_of, pin_source
 from pipeline.data.stats import DataStats
-from pipeline.evaluation.results import evaluation_key, missing_evaluations
+from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store import Store
-from pipeline.store.digests import data_ref
 from pipeline.store.folders import check_labels
 from pipeline.store.inputs import Function, Input, Stored, find_input
 from pipeline.store.lineage import differences
 from pipeline.store.manifest import Origin, Snapshot, raise_if_damaged
 from pipeline.store.runs import Run
+from pipeline.store.work import checkpoint_slot
 
 # A corpus is too large to read twice, so only its start is checked beforehand.
 _CORPUS_ROWS, _CORPUS_FILES = 1000, 8
@@ -36,7 +39,9 @@ class PlannedStage:
     reason: str
     artifact: Snapshot | None = None
     version: str | None = None
-    unevaluated: tuple[Evaluation, ...] = ()
+    evaluations: Sequence[PinnedEvaluation] = ()
+    unevaluated: bool = False  # Whether any of them has no cached result.
+    notices: Sequence[str] = ()
     unreachable_data: bool = False  # Whether any of its data, or its evaluations' data, is unreachable.
     obstacle: str | None = None  # What the user must do before it can run.
 
@@ -53,37 +58,8 @@ class Plan:
     outside: dict[str, Input]  # External inputs, which the recipe does not make, keyed by their names in it.
     stages: list[PlannedStage]
     warnings: list[str] = field(default_factory=list)
-
-
-def files_for(stage: StageSpec, sources: Mapping[str, Input], store: Store, run: Run | None = None) -> list[DataFile]:
-    """List the stage's data files, including rankings that are in the store."""
-    files = files_of(stage.config.sources())
-    for index in range(len(stage.config.sources())):
-        if isinstance(source := sources.get(stage.inputs.get(data_role(index), "")), Stored):
-            files.append(replace(rankings_file(source, store, run), source=index))
-    return sorted(files, key=lambda file: file.source)
-
-
-def origin_of(stage: StageSpec, seed: int, files: list[DataFile], sources: Mapping[str, Input], store: Store) -> Origin:
-    """Collect all that the stage's fingerprint depends on. `sources` holds its inputs, by their names in the recipe."""
-    settings = stage.config.decisive() | ({"weights": weights} if (weights := stage.weights()) else {})
-    if stage.best:  # An evaluation then picks the checkpoint that becomes the artifact.
-        deciding = [
-            evaluation_key(evaluation, store, sources)
-            for evaluation in stage.evaluations
-            if stage.best.metric in evaluation.metrics
-        ]
-        settings["best_by"] = {"every": stage.every, "evaluation": deciding}
-    if code := stage.config.code:
-        settings["code"] = code.digest
-    return Origin(
-        kind=f"own:{code.name}" if code else stage.config.kind,
-        revision=stage.config.revision,
-        seed=seed,
-        settings=settings,
-        data=[data_ref(file, store.root) for file in files],
-        inputs={role: sources[source].input_ref(store) for role, source in stage.inputs.items()},
-    )
+    upgrade: bool = False  # Whether to make anew what an earlier revision of a stage made.
+    resumes: Run | None = None  # An interrupted run, whose human rankings this plan keeps.
 
 
 def make_plan(
@@ -92,6 +68,8 @@ def make_plan(
     refresh: bool = False,
     versions: Mapping[str, str] | None = None,
     lenient: bool = False,
+    upgrade: bool = False,
+    resumes: Run | None = None,
 ) -> Plan:
     """Plan the recipe, and validate the data of all that would run, so that a bad file fails before any training.
 
@@ -115,11 +93,12 @@ def make_plan(
     outside = _find_external_inputs(recipe, store, refresh, versions or {}, problems)
     problems.raise_any()
     ready, stages = dict(outside), []
+    rankings = resumes.rankings_folder() if resumes else None
     for stage in recipe.stages.values():
         if any(source.source in unreachable for source in stage.data()):
             stages.append(PlannedStage(stage, "its data is out of reach", unreachable_data=True))
             continue
-        planned = _plan_stage(stage, recipe, store, ready)
+        planned = _plan_stage(stage, recipe, store, ready, rankings, upgrade)
         stages.append(planned)
         if planned.artifact:
             ready[stage.name] = Stored(planned.version or f"{recipe.name}/{stage.name}", planned.artifact)
@@ -133,7 +112,8 @@ def make_plan(
             with problems.at(f"evaluate.{evaluation.name}"):
                 check_evaluation(evaluation)
     problems.raise_any()
-    return Plan(recipe, outside, stages, [f"A run would be refused: {reason:.200}." for reason in unreachable.values()])
+    warnings = [f"A run would be refused: {reason:.200}." for reason in unreachable.values()]
+    return Plan(recipe, outside, stages, warnings, upgrade, resumes)
 
 
 def _find_external_inputs(
@@ -154,30 +134,46 @@ def _find_external_inputs(
     return outside
 
 
-def _plan_stage(stage: StageSpec, recipe: Recipe, store: Store, ready: Mapping[str, Input]) -> PlannedStage:
-    series = store.version_index(recipe.name, stage.name)
+def _plan_stage(
+    stage: StageSpec, recipe: Recipe, store: Store, ready: Mapping[str, Input], rankings: AnyPath | None, upgrade: bool
+) -> PlannedStage:
+    versions = store.version_index(recipe.name, stage.name)
     if waiting := [source for source in stage.sources() if source not in ready]:
-        return PlannedStage(stage, f"follows {' and '.join(waiting)}" if series.numbers() else "never run")
+        return PlannedStage(stage, f"follows {' and '.join(waiting)}" if versions.numbers() else "never run")
     try:
-        origin = origin_of(stage, recipe.seed, files_for(stage, ready, store), ready, store)
+        found = fingerprint_stage(stage, recipe.seed, ready, store, rankings, upgrade)
     except Unranked as error:
         return PlannedStage(stage, "waits for people's rankings", obstacle=str(error))
-    work = store.work(origin.fingerprint())
+    work, notices = store.work(found.origin.fingerprint()), revision_notices(found.stage, recipe)
     if artifact := work.open():
-        number = series.find(artifact)
-        version = str(series.reference(number)) if number else None
+        number = versions.find(artifact)
+        version = str(versions.reference(number)) if number else None
         raise_if_damaged(version or f"The stored {stage.name}", artifact.faults(checksums=False))
-        missing = missing_evaluations(stage, artifact, store, ready)
-        reason = f"needs {', '.join(evaluation.name for evaluation in missing)}" if missing else "in the store"
-        return PlannedStage(stage, reason, artifact, version, tuple(missing))
+        digest = artifact.manifest.digest
+        missing = [pinned.evaluation.name for pinned in found.evaluations if not pinned.cached_result(store, digest)]
+        reason = f"needs {', '.join(missing)}" if missing else "in the store"
+        return PlannedStage(found.stage, reason, artifact, version, found.evaluations, bool(missing), notices)
     if steps := work.checkpoint_steps():
-        return PlannedStage(stage, f"resumes from step {steps[-1]}")
-    for number in reversed(series.numbers()):
-        if last := store.artifact(series, number):
-            return PlannedStage(
-                stage, f"differs from v{number} in " + "; ".join(differences(last.manifest.origin, origin))
-            )
-    return PlannedStage(stage, "never run")
+        return PlannedStage(found.stage, f"resumes from step {steps[-1]}", notices=notices)
+    notices += _abandoned_progress(stage, recipe, store, found.origin)
+    for number in reversed(versions.numbers()):
+        with suppress(Damaged):
+            if last := store.artifact(versions, number):
+                reason = f"differs from v{number} in " + "; ".join(differences(last.manifest.origin, found.origin))
+                return PlannedStage(found.stage, reason, notices=notices)
+    return PlannedStage(found.stage, "never run", notices=notices)
+
+
+def _abandoned_progress(stage: StageSpec, recipe: Recipe, store: Store, origin: Origin) -> list[str]:
+    """Say so if the last run left this stage unfinished, and this one cannot go on from there."""
+    for run in store.runs(recipe.name)[:1]:
+        with suppress(Damaged):
+            work = store.work(run.stage(stage.name).fingerprint or origin.fingerprint())
+            step = max(work.checkpoint_steps(), default=0)
+            if not work.open() and (checkpoint := work.open(checkpoint_slot(step))):
+                changes = "; ".join(differences(checkpoint.manifest.origin, origin))
+                return [f"Gives up the last run's progress to step {step:,}, as this one differs in {changes}."]
+    return []
 
 
 def check_evaluation(evaluation: Evaluation) -> None:

@@ -21,7 +21,7 @@ from pipeline.core.files import DataFile
 from pipeline.core.hardware import environment
 from pipeline.core.paths import AnyPath
 from pipeline.data.sources import list_files
-from pipeline.store.inputs import Folder, Function, Input
+from pipeline.store.inputs import Folder, Input
 
 _PACKAGES = ("jobs", "pipeline", "stages")  # The code that workers run.
 _MAX_HOSTS_SHOWN = 3
@@ -47,7 +47,7 @@ class Preflight:
         local: list[Input] = [
             source_input
             for source_input in outside
-            if isinstance(source_input, Folder | Function) and "://" not in source_input.name
+            if isinstance(source_input, Folder) and "://" not in source_input.name
         ]
         return cls(marker, list(ends.values()), local, _software())
 
@@ -77,7 +77,7 @@ class Preflight:
                 )
         except (BatonError, OSError) as error:
             faults.append(f"the store cannot be reached: {error}")
-        paths = [Path(source.file if isinstance(source, Function) else source.name) for source in self.inputs]
+        paths = [Path(source.name) for source in self.inputs]
         faults += [f"there is no {path}" for path in paths if not path.exists()]
         return faults + list(filter(None, map(_check_file, self.files)))
 

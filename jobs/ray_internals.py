@@ -1,5 +1,6 @@
 """Every use of Ray's private interfaces, which is why its version is pinned."""
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,8 @@ def has_autoscaler() -> bool:
 
 def autoscaler_can_place(group: Any, seconds: int) -> bool:
     """Whether the autoscaler can fit the placement group. It publishes no limits, only which groups are infeasible."""
-    pending_since = None
-    for _ in range(seconds):
+    deadline, pending_since = time.monotonic() + seconds, None
+    while time.monotonic() < deadline:
         if group.wait(1):
             return True
         status = GetClusterStatusReply.FromString(_gcs().get_cluster_status(timeout_s=_REQUEST_SECONDS))

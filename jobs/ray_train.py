@@ -24,6 +24,7 @@ from jobs import cluster, ray_internals
 from jobs.job import Job
 from jobs.placement import InsufficientCapacity, Node, Placement, choose_placement
 from jobs.preflight import Preflight, healthy_nodes
+from jobs.watchdog import clear_stalls, describe_stalls, read_stalls
 from pipeline.config.recipe import StageSpec
 from pipeline.config.values import parse_duration
 from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, Stopped, UsageError
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 
 _DEFAULT_WAIT = "30min"
+_MIN_HEALTH_CHECK_SECONDS = 60
 
 
 def run_with_restarts(job: Job, preflight: bool) -> None:
@@ -66,6 +68,7 @@ def run_with_restarts(job: Job, preflight: bool) -> None:
             saved = (stage.name, job.run.stage(stage.name).checkpoint_step)
             failures, last_saved = (failures + 1 if saved == last_saved else 1), saved
             _announce_or_give_up(job, stage, causes, failures)
+            clear_stalls(job.run)
 
 
 def _wait_for_placement(job: Job, stage: StageSpec, preflight: bool) -> Placement:
@@ -111,8 +114,14 @@ def _announce_or_give_up(job: Job, stage: StageSpec, causes: Sequence[BaseExcept
     first_line = str(causes[0]).strip().partition("\n")[0]
     what = "A worker died" if died else f"A worker failed ({type(causes[0]).__name__}: {first_line:.300})"
     limit = stage.resources.max_restarts
+    hint = f" If the system killed it for memory: {OUT_OF_MEMORY_ADVICE}" if died else ""
+    if stalls := read_stalls(job.run):
+        what, hint = "A worker made no progress", f"\n{describe_stalls(stalls)}"
+        if any(stall.in_user_code for stall in stalls):  # It would hang there again.
+            raise BatonError(
+                f"{stage.name} made no progress for {stage.resources.timeout} (`resources.timeout`).{hint}"
+            )
     if failures > limit:
-        hint = f" If the system killed it for memory: {OUT_OF_MEMORY_ADVICE}" if died else ""
         raise BatonError(f"{what} in {stage.name}, and `resources.max_restarts` ({limit}) is used up.{hint}")
     step = job.run.stage(stage.name).checkpoint_step
     since = f"step {step}" if step else "the start"
@@ -151,6 +160,8 @@ def causes_of(error: Exception) -> list[Exception]:
 def _fit(
     worker: Callable[[dict[str, Any]], None], config: dict[str, Any], placement: Placement, storage: Path, name: str
 ) -> None:
+    # For a worker whose watchdog cannot run either, as it is suspended or stuck in C code that holds the GIL.
+    os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(max(placement.timeout, _MIN_HEALTH_CHECK_SECONDS))
     trainer = DataParallelTrainer(
         worker,
         train_loop_config=config | {"placement": placement},

@@ -23,24 +23,37 @@ def plan_recipe(
     overrides: Sequence[str],
     until: str | None,
     store: Store,
-    say: Callable[[str], None],
+    log: Callable[[str], None],
     refresh: bool = False,
     lenient: bool = False,
+    upgrade: bool = False,
 ) -> Plan:
-    return make_plan(find_recipe(name, overrides, store, say).until(until), store, refresh, lenient=lenient)
+    return make_plan(
+        find_recipe(name, overrides, store, log).until(until), store, refresh, lenient=lenient, upgrade=upgrade
+    )
 
 
 def plan_rerun(run: Run, overrides: Sequence[str], until: str | None, store: Store) -> Plan:
-    """Plan an earlier run's recipe, with the same versions of its external inputs."""
-    recipe = parse_recipe(run.header().recipe, KINDS, overrides, where=run.name)
-    return make_plan(recipe.until(until), store, versions=run.header().versions)
+    """Plan an earlier run's recipe, with the same versions of its external inputs.
+
+    If that run was interrupted, this one also keeps to the human rankings that it began with.
+    """
+    header, interrupted = run.header(), run.heartbeat().state not in ("succeeded", "gated")
+    recipe = parse_recipe(header.recipe, KINDS, overrides, where=run.name)
+    return make_plan(
+        recipe.until(until),
+        store,
+        versions=header.versions,
+        upgrade=header.upgrade,
+        resumes=run if interrupted else None,
+    )
 
 
-def plan_document(document: dict[str, Any], until: str | None, store: Store) -> Plan:
-    return make_plan(parse_recipe(document, KINDS, where=document["name"]).until(until), store)
+def plan_document(document: dict[str, Any], until: str | None, store: Store, upgrade: bool = False) -> Plan:
+    return make_plan(parse_recipe(document, KINDS, where=document["name"]).until(until), store, upgrade=upgrade)
 
 
-def find_recipe(name: str, overrides: Sequence[str], store: Store, say: Callable[[str], None]) -> Recipe:
+def find_recipe(name: str, overrides: Sequence[str], store: Store, log: Callable[[str], None]) -> Recipe:
     """Load a recipe file or a built-in recipe. For `demo`, also generate its data."""
     if Path(name).is_file():
         return load_recipe(Path(name), KINDS, overrides)
@@ -50,5 +63,5 @@ def find_recipe(name: str, overrides: Sequence[str], store: Store, say: Callable
     folder = Path()
     if name == "demo":
         write_demo_data(folder := local_staging(store.root / "data" / name))
-        say(f"The demo generates its own data: made-up facts about animals, with rule-labelled rankings, in {folder}")
+        log(f"The demo generates its own data: made-up facts about animals, with rule-labelled rankings, in {folder}")
     return load_recipe(BUILT_IN[name], KINDS, overrides, folder)

@@ -36,6 +36,7 @@ class Submission(Record):
     recipe: dict[str, Any] | None
     until: str | None = None
     tag: str | None = None
+    upgrade: bool = False
 
     @classmethod
     def find(cls, job: str, store: Store) -> Self:
@@ -59,7 +60,7 @@ class Submission(Record):
         return self.model_copy(update={"recipe": recipe | {"resources": resources}})
 
 
-def portable(plan: Plan, store: Store, say: Callable[[str], None]) -> dict[str, Any]:
+def portable(plan: Plan, store: Store, log: Callable[[str], None]) -> dict[str, Any]:
     """Upload the recipe's local files to the store, and return a recipe that points at them. Fingerprints are kept."""
     # The head imports the user's custom stages even if they come after `--until`.
     kinds = (FUNCTION.fullmatch(block["kind"]) for block in plan.recipe.document["stages"].values())
@@ -71,7 +72,7 @@ def portable(plan: Plan, store: Store, say: Callable[[str], None]) -> dict[str, 
         if is_remote(source.source) or source.source.endswith(LISTING):
             return source.source
         if (key := f"{source.source} {source.format}") not in sources:
-            say(f"Putting {source.source} into the store")
+            log(f"Putting {source.source} into the store")
             sources[key] = upload_data(list_files(source), store.root)
         return sources[key]
 
@@ -118,12 +119,12 @@ def follow_job(cluster: JobClient, job: str, write: Say, outage_seconds: float =
 
 
 def submit_and_wait(
-    submission: Submission, cluster: JobClient, store: Store, retries: int, say: Say, write: Say
+    submission: Submission, cluster: JobClient, store: Store, retries: int, log: Say, write: Say
 ) -> JobInfo:
     """Submit and follow a job, resubmitting it if it fails. A usage error, a failed gate or a stop is not retried."""
     job = submit_job(submission, cluster, store)
     for retries_left in range(retries, -1, -1):
-        say(f"Following job {job}. Ctrl-C leaves it running.")
+        log(f"Following job {job}. Ctrl-C leaves it running.")
         try:
             info = follow_job(cluster, job, write, _RESUBMIT_OUTAGE_SECONDS if retries_left else _OUTAGE_SECONDS)
         except UnknownJob:
@@ -131,7 +132,7 @@ def submit_and_wait(
         if not retries_left or info.state != "failed" or info.exit_status == 2:
             break
         retry = retries - retries_left + 1
-        say(f"{info.message or 'The job failed.'} Submitting it again (retry {retry} of {retries}).")
+        log(f"{info.message or 'The job failed.'} Submitting it again (retry {retry} of {retries}).")
         job = _retry_during_outage(
             lambda: submit_job(submission.waiting_for_nodes(), cluster, store), _RESUBMIT_OUTAGE_SECONDS
         )

@@ -15,7 +15,8 @@ from typing import Any
 from jobs.driver_process import DoctorRequest, DriverDied, DriverProcess, RunRequest
 from jobs.job import Job, start_job
 from jobs.plan import Plan
-from pipeline.core.errors import BatonError, GateFailed, Stopped, UsageError, explain_os_errors
+from pipeline.config.values import parse_duration
+from pipeline.core.errors import BatonError, GateFailed, Stopped, StoreUnavailable, UsageError, explain_os_errors
 from pipeline.core.paths import create, publish, remove
 from pipeline.store import Store
 from pipeline.store.records import Record
@@ -28,6 +29,7 @@ _HEARTBEAT_SECONDS = 5
 # `timeout` and some schedulers signal both a process and its group, which must not count as a second signal.
 _DEBOUNCE_SECONDS = 1
 
+_STOP_SECONDS = 30.0
 _DOCTOR_TIMEOUT_SECONDS = 600
 _LOG_TAIL_CHARACTERS = 2000
 
@@ -77,14 +79,13 @@ def run_plan(
 ) -> Outcome:
     """Run the plan to its end, calling `watch` with its status. The driver starts only if a stage has work to do."""
     signals = _Signals()
-    with signals.caught():
+    with signals.caught(), explain_os_errors():
         job = start_job(plan, store, until, tag, submission)
         failure: BatonError | None = None
         try:
             with explain_os_errors():
                 for planned in takewhile(lambda planned: planned.action == "skip", plan.stages):
-                    assert planned.artifact
-                    job.finish_stage(planned.stage, planned.artifact)
+                    job.skip_stage(planned)
                 if remaining := [planned for planned in plan.stages if planned.action != "skip"]:
                     if remaining[0].obstacle:
                         raise UsageError(remaining[0].obstacle)
@@ -109,26 +110,59 @@ def _state_after(failure: BatonError | None) -> RunState:
 
 def _supervise(job: Job, address: str | None, watch: Watcher, signals: _Signals) -> None:
     with DriverProcess.start(RunRequest(job, address), job.run.logs) as driver:
-        last_heartbeat = time.monotonic()
+        status, last_heartbeat, last_advance = job.run.status(Heartbeat()), time.monotonic(), time.monotonic()
         while driver.running(job.run.poll_seconds):
             if signals.forced:
                 raise Stopped("Stopped at once. The run resumes from its last checkpoint.")
-            if signals.first and not job.run.stop_requested():
-                job.run.request_stop()
-            if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
-                job.run.write_heartbeat()
-                last_heartbeat = time.monotonic()
-            watch(status := job.run.status(Heartbeat()))
+            before = _position(status)
+            try:
+                if signals.first and not job.run.stop_requested():
+                    job.run.request_stop()
+                if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
+                    job.run.write_heartbeat()
+                    last_heartbeat = time.monotonic()
+                watch(status := job.run.status(Heartbeat()))
+            except StoreUnavailable:
+                watch(_with_notice(status, "The store does not answer. The run goes on, and saves when it is back."))
             if all(stage.finished for stage in status.stages.values()):
                 return  # All that is left is for Ray Train to wind down.
+            if not signals.first or _position(status) != before:
+                last_advance = time.monotonic()
             if signals.first and not any(stage.state in ("running", "gated") for stage in status.stages.values()):
                 raise Stopped("Stopped.")  # There is nothing to save, and the workers may be waiting for capacity.
+            if time.monotonic() - last_advance > _seconds_to_stop(job, status):
+                raise Stopped(
+                    "Stopped without saving, as the step did not end. The run resumes from its last checkpoint."
+                )
         try:
             driver.result()
         except DriverDied:
             if signals.first:  # A scheduler may signal every process of a job.
                 raise Stopped("Stopped. The run resumes from its last checkpoint.") from None
             raise
+
+
+def _position(status: RunStatus) -> list[tuple[str, int | None]]:
+    return [(stage.state, stage.step) for stage in status.stages.values()]
+
+
+def _seconds_to_stop(job: Job, status: RunStatus) -> float:
+    """How long the workers get after a signal: enough for two of their steps, or, once they are saving, the timeout."""
+    seconds = _STOP_SECONDS
+    for name, stage in status.stages.items():
+        if stage.state == "running" and stage.phase == "saving":
+            seconds += parse_duration(job.recipe.stages[name].resources.timeout)
+        elif stage.state == "running" and (rate := stage.metrics.get("tokens_per_second")):
+            seconds += 2 * stage.metrics.get("tokens", 0) / rate
+    return seconds
+
+
+def _with_notice(status: RunStatus, notice: str) -> RunStatus:
+    stages = {
+        name: stage.model_copy(update={"notices": [*stage.notices, notice]}) if stage.state == "running" else stage
+        for name, stage in status.stages.items()
+    }
+    return status.model_copy(update={"stages": stages})
 
 
 class DoctorReport(Record):

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 import torch
 
 from jobs.job import Job
+from jobs.watchdog import watching
 from pipeline.config.recipe import StageSpec
 from pipeline.config.stage import TrainingConfig
 from pipeline.core.distributed import ProcessGroup
@@ -19,7 +20,7 @@ from pipeline.data.stats import DataStats
 from pipeline.data.writer import RowWriter
 from pipeline.evaluation.context import EvalModel
 from pipeline.evaluation.evaluate import evaluate
-from pipeline.evaluation.results import evaluation_path, missing_evaluations
+from pipeline.evaluation.results import PinnedEvaluation, pin_evaluations
 from pipeline.models.spec import ModelSpec
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Metrics, Snapshot, raise_if_damaged
@@ -48,42 +49,58 @@ def run_stages(job: Job, stages: Sequence[StageSpec], pg: ProcessGroup) -> None:
 
 
 def _run_stage(job: Job, stage: StageSpec, pg: ProcessGroup) -> None:
-    run = pg.broadcast(lambda: job.start_stage(stage))
-    while pg.broadcast(lambda: job.must_wait(run)):
-        time.sleep(job.run.poll_seconds)
-    _set_determinism(stage.resources.deterministic)
-    with closing(MetricLoggers(run, stage.logging)) as loggers:
-        artifact = pg.broadcast(run.work.open) or _make_artifact(run, pg, loggers)
-        if metrics := _evaluate(run, artifact, pg):
-            loggers.log(metrics | {"step": artifact.manifest.step or 0})
-    pg.broadcast(lambda: job.finish_stage(stage, artifact, run.progress.seconds))
+    stage_run = pg.broadcast(lambda: job.start_stage(stage))
+    with closing(stage_run.progress):
+        while pg.broadcast(lambda: job.must_wait(stage_run)):
+            time.sleep(job.run.poll_seconds)
+        _set_determinism(stage.resources.deterministic)
+        with watching(stage_run, pg.rank), closing(MetricLoggers(stage_run, stage.logging)) as loggers:
+            artifact = pg.broadcast(stage_run.work.open) or _make_artifact(stage_run, pg, loggers)
+            # Pinned again, since their data may have changed during training.
+            evaluations = pg.broadcast(lambda: pin_evaluations(stage, stage_run.store, stage_run.sources))
+            if metrics := _evaluate(stage_run, evaluations, artifact, pg):
+                loggers.log(metrics | {"step": artifact.manifest.step or 0})
+
+        def finish() -> None:
+            with closing(stage_run.progress):  # Before any other rank can fail on a gate, and have Ray end this one.
+                job.finish_stage(stage, artifact, evaluations, stage_run.progress)
+
+        pg.broadcast(finish)
 
 
-def _make_artifact(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
-    for source in run.inputs.values():
+def _make_artifact(stage_run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
+    for source in stage_run.inputs.values():
         if isinstance(source, Stored):
             raise_if_damaged(source.name, verify_checksums(source.snapshot, pg))
-    config = run.stage.config
+    config = stage_run.stage.config
     task_class = load_algorithm(config)
     if isinstance(config, TrainingConfig):
-        return Trainer(task_class, run, pg, loggers).train()
-    return RowWriter(task_class(run.context(pg)), config, run.origin, run.work, run.progress, pg).write()
+        return Trainer(task_class, stage_run, pg, loggers).train()
+    return RowWriter(
+        task_class(stage_run.context(pg)), config, stage_run.origin, stage_run.work, stage_run.progress, pg
+    ).write()
 
 
-def _evaluate(run: StageRun, artifact: Snapshot, pg: ProcessGroup) -> Metrics:
+def _evaluate(
+    stage_run: StageRun, evaluations: list[PinnedEvaluation], artifact: Snapshot, pg: ProcessGroup
+) -> Metrics:
     """Run the missing evaluations on the committed files, so that what is measured is what the next stage gets."""
-    if not (missing := pg.broadcast(lambda: missing_evaluations(run.stage, artifact, run.store, run.sources))):
+    digest = artifact.manifest.digest
+    missing = pg.broadcast(
+        lambda: [pinned for pinned in evaluations if not pinned.cached_result(stage_run.store, digest)]
+    )
+    if not missing:
         return {}
-    raise_if_damaged(f"The stored {run.stage.name}", verify_checksums(artifact, pg))
-    model = EvalModel(ModelSpec(artifact.folder, artifact.manifest.product), pg, run.context(pg).inference_dtype)
+    raise_if_damaged(f"The stored {stage_run.stage.name}", verify_checksums(artifact, pg))
+    model = EvalModel(ModelSpec(artifact.folder, artifact.manifest.product), pg, stage_run.context(pg).inference_dtype)
     metrics: Metrics = {}
-    for evaluation in missing:
-        result = evaluate(evaluation, model, run.sources)
+    for pinned in missing:
+        result = evaluate(pinned, model)
         metrics |= result.metrics
         if pg.is_main:
-            result.replace(evaluation_path(evaluation, run.store, artifact.manifest.digest, run.sources))
+            pinned.save(result, stage_run.store, digest)
             if (stats := DataStats.from_json(result.account)).dropped or stats.truncated or stats.repaired:
-                run.progress.notify(f"evaluate.{evaluation.name} {stats}")
+                stage_run.progress.notify(f"evaluate.{pinned.evaluation.name} {stats}")
     return metrics
 
 

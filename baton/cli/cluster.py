@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option, Typer
 
 from baton.cli.console import echo, log, out, print_json, table, write
 from baton.cli.options import JsonOption, StoreOption
-from baton.cli.run import Overrides, RecipeArgument, Refresh, Tag, Until, errors_as_json, run_planned
+from baton.cli.run import Overrides, RecipeArgument, Refresh, Tag, Until, Upgrade, errors_as_json, run_planned
 from baton.cli.tables import print_doctor_report
 from pipeline.core.errors import BatonError, UsageError
 from pipeline.store import Store
@@ -44,6 +44,7 @@ def submit(
     until: Until = None,
     tag: Tag = None,
     refresh: Refresh = False,
+    upgrade: Upgrade = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -60,10 +61,10 @@ def submit(
         if tag is not None:
             check_tag(tag)
         opened, cluster = Store.at(store), JobClient(address)
-        planned = plan_recipe(recipe, overrides or [], until, opened, log, refresh)
+        planned = plan_recipe(recipe, overrides or [], until, opened, log, refresh, upgrade=upgrade)
         cluster.check()
         check_store(opened.root)
-        submission = Submission(recipe=portable(planned, opened, log), until=until, tag=tag)
+        submission = Submission(recipe=portable(planned, opened, log), until=until, tag=tag, upgrade=upgrade)
         if wait or retries:
             finished_job = submit_and_wait(submission, cluster, opened, retries, log, _relay_log)
         else:
@@ -192,7 +193,7 @@ def carry_out(job: JobArgument, store: StoreOption = None) -> None:
     from jobs.submission import Submission
 
     submission = Submission.find(job, opened := Store.at(store))
-    planned = plan_document(submission.recipe or {}, submission.until, opened)
+    planned = plan_document(submission.recipe or {}, submission.until, opened, submission.upgrade)
     run_planned(planned, opened, submission.until, submission.tag, "auto", as_json=False, job=job)
 
 

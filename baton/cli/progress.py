@@ -54,8 +54,8 @@ class _ProgressDisplay:
             elapsed = f" in {format_duration(stage.seconds)}" if stage.state == "done" and stage.seconds else ""
             return stage.state + elapsed + (f", {stage.artifact}" if stage.artifact else "")
         if not stage.step or not stage.steps:
-            return "starting"
-        parts = [f"{stage.step}/{stage.steps}"]
+            return stage.phase or "starting"
+        parts = [stage.phase or "", f"{stage.step}/{stage.steps}"]
         parts.append(format_metrics({key: stage.metrics[key] for key in _LIVE_METRICS if key in stage.metrics}))
         if rate := stage.metrics.get("tokens_per_second"):
             parts.append(f"{format_number(round(rate))} tokens/s")

@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 from baton.cli.console import echo, log, print_json
 from baton.cli.options import JsonOption, StoreOption
 from baton.cli.tables import print_status
-from pipeline.core.errors import BatonError
+from pipeline.core.errors import BatonError, explain_os_errors
 from pipeline.store import Store
 from pipeline.store.names import check_tag
 
@@ -23,6 +23,7 @@ Overrides = Annotated[list[str] | None, Argument(help="KEY=VALUE overrides, such
 Until = Annotated[str | None, Option(metavar="STAGE", help="Stop after this stage.")]
 Tag = Annotated[str | None, Option(help="Also name the artifacts NAME/STAGE:TAG.")]
 Refresh = Annotated[bool, Option("--refresh", help="Use the latest Hub revisions instead of the pinned ones.")]
+Upgrade = Annotated[bool, Option("--upgrade", help="Make anew what an earlier revision of a stage made.")]
 Address = Annotated[str | None, Option(metavar="RAY", help="HOST:PORT of a Ray head node. Default: start Ray locally.")]
 
 
@@ -33,6 +34,7 @@ def run(
     tag: Tag = None,
     address: Address = None,
     refresh: Refresh = False,
+    upgrade: Upgrade = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -46,7 +48,7 @@ def run(
         check_tag(tag)
     opened = Store.at(store)
     with errors_as_json(as_json):
-        planned = plan_recipe(recipe, overrides or [], until, opened, log, refresh)
+        planned = plan_recipe(recipe, overrides or [], until, opened, log, refresh, upgrade=upgrade)
     run_planned(planned, opened, until, tag, address, as_json)
 
 
@@ -79,7 +81,8 @@ def resume(
 def errors_as_json(as_json: bool) -> Iterator[None]:
     """With `--json`, print a BatonError as a failed status before re-raising it."""
     try:
-        yield
+        with explain_os_errors():
+            yield
     except BatonError as error:
         if as_json:
             print_json({"state": "failed", "error": str(error), "stages": {}})
@@ -99,7 +102,7 @@ def run_planned(
     from baton.cli.progress import progress_display
     from jobs.supervisor import run_plan
 
-    with progress_display() as watcher:
+    with errors_as_json(as_json), progress_display() as watcher:
         outcome = run_plan(planned, store, watcher, until=until, tag=tag, address=address, submission=job)
     if as_json:
         print_json(outcome.status.model_dump(mode="json"))
@@ -116,6 +119,7 @@ def plan(
     recipe: RecipeArgument,
     overrides: Overrides = None,
     until: Until = None,
+    upgrade: Upgrade = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -126,7 +130,7 @@ def plan(
     from baton.cli.tables import plan_as_json, print_plan
     from jobs.recipes import plan_recipe
 
-    planned = plan_recipe(recipe, overrides or [], until, Store.at(store), log, lenient=True)
+    planned = plan_recipe(recipe, overrides or [], until, Store.at(store), log, lenient=True, upgrade=upgrade)
     if as_json:
         print_json(plan_as_json(planned))
     else:

@@ -1,6 +1,7 @@
 """Commands that inspect, verify, garbage-collect and export the store's artifacts."""
 
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -41,20 +42,23 @@ def ls(
     Example: baton ls demo
     """
     opened = Store.at(store)
+    tags = defaultdict(list)
+    for index in opened.version_indexes():
+        for tag, number in index.tags().items():
+            tags[index.reference(number)].append(tag)
     entries = [
         {
             "artifact": str(reference),
             "kind": artifact.manifest.origin.kind,
-            "tags": [tag for tag, number in series.tags().items() if series.reference(number) == reference],
+            "tags": tags[reference],
             "created": artifact.manifest.created.isoformat(timespec="seconds"),
             "size": artifact.size,
             "path": str(artifact.directory),
             "checkpoints": opened.work(artifact.fingerprint).checkpoint_steps(),
             "metrics": artifact.manifest.metrics | stored_metrics(opened.root, artifact.manifest.digest),
         }
-        for reference, artifact in sorted(opened.artifacts(), key=lambda pair: pair[1].manifest.created)
+        for reference, artifact in sorted(opened.artifacts(warn=log), key=lambda pair: pair[1].manifest.created)
         if name in (None, reference.name, f"{reference.name}/{reference.stage}")
-        for series in [opened.version_index(reference.name, reference.stage)]
     ]
     if as_json:
         print_json(entries)

@@ -34,6 +34,7 @@ def _stage_as_json(planned: PlannedStage) -> dict[str, Any]:
     return {
         "action": planned.action,
         "reason": planned.reason,
+        "notices": list(planned.notices),
         "artifact": planned.version,
         "inputs": planned.stage.inputs,
         "data_bytes": None
@@ -49,6 +50,9 @@ def print_plan(plan: Plan) -> None:
         echo("\nEstimates. Memory is per worker, and * marks the ZeRO stage that would run.\n")
         zero_headers = (f"ZeRO {zero}" for zero in ZERO_STAGES)
         out.print(table(("stage", "workers", "FLOPs", "time", *zero_headers, "checkpoint"), costs))
+    for name, stage in stages.items():
+        for notice in stage["notices"]:
+            echo(f"\n{name}: {notice}", "yellow")
     stage_warnings = [f"{name}: {warning}" for name, stage in stages.items() for warning in stage["warnings"]]
     for warning in plan.warnings + stage_warnings:
         echo(f"\nWarning: {warning}", "yellow")
@@ -89,7 +93,7 @@ def print_status(status: RunStatus, store: Store) -> None:
     rows = [
         (
             name,
-            stage.state,
+            f"{stage.state} ({stage.phase})" if stage.phase else stage.state,
             stage.artifact or "",
             "" if stage.step is None else str(stage.step) if stage.finished else f"{stage.step}/{stage.steps or '?'}",
             format_duration(stage.seconds) if stage.seconds else "",

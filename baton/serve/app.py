@@ -15,6 +15,7 @@ from baton.serve.completions import completion_routes
 from baton.serve.requests import ScoreRequest
 from baton.serve.server import APIError
 from pipeline.core.errors import UsageError
+from pipeline.data.chat_template import TooLong
 from pipeline.data.rows import Message, with_reply
 from pipeline.data.stats import Dropped
 from pipeline.generation.generator import PromptTooLong, TextGenerator, check_unicode
@@ -96,11 +97,15 @@ def scoring_routes(
     def encode(messages: list[Message]) -> list[int]:
         check_unicode("".join(message["content"] for message in messages))
         try:
-            ids = spec.chat.conversation(messages)
+            ids = spec.chat.conversation(messages, spec.context)
+        except TooLong as reason:
+            raise PromptTooLong(f"The conversation cannot be used: {reason}.") from None
         except Dropped as reason:
             raise APIError(400, f"The conversation cannot be used: {reason}", param="messages") from None
         if len(ids) > spec.context:
-            raise PromptTooLong(f"A conversation has {len(ids)} tokens, and the model's context is {spec.context}.")
+            raise PromptTooLong(
+                f"A conversation has at least {len(ids)} tokens, and the model's context is {spec.context}."
+            )
         return ids
 
     def logits(conversations: list[list[Message]]) -> tuple[list[float], int]:

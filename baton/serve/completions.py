@@ -3,18 +3,20 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from baton.serve.requests import ChatCompletionRequest, CompletionRequest, GenerationRequest
 from baton.serve.responses import ChatResponse, CompletionResponse, ResponseBuilder
-from baton.serve.server import APIError
+from baton.serve.server import SMALL_BODY_BYTES, APIError
 from pipeline.generation.detokenizer import TokenBytes
 from pipeline.generation.generator import EncodedPrompt, TextGenerator, TextRequest, encode_chat, encode_text
 from pipeline.generation.scheduler import Delta, RequestGroup, Scheduler
+
+T = TypeVar("T")
 
 
 def completion_routes(
@@ -24,9 +26,16 @@ def completion_routes(
     token_bytes = TokenBytes(spec.chat.tokenizer.backend_tokenizer)
     vocab_size = generator.model.hf_model.get_input_embeddings().num_embeddings
 
+    # Tokenizing takes far more memory than the text, so long prompts take turns. Short ones do not wait behind them.
+    short_prompts, long_prompts = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+
+    async def in_thread(request: Request, work: Callable[[], T]) -> T:
+        executor = long_prompts if len(await request.body()) > SMALL_BODY_BYTES else short_prompts
+        return await asyncio.wrap_future(executor.submit(work))
+
     def encode(prompt: str | list[int]) -> EncodedPrompt:
         if isinstance(prompt, str):
-            return encode_text(spec, prompt, raw=True)
+            return encode_text(spec, prompt, raw=True, max_length=spec.context)
         if not prompt or min(prompt) < 0 or max(prompt) >= vocab_size:
             raise APIError(400, f"A prompt's tokens must be one or more ids below {vocab_size}.", param="prompt")
         return EncodedPrompt(tuple(prompt), continued=True)
@@ -35,16 +44,17 @@ def completion_routes(
     async def complete(body: CompletionRequest, request: Request) -> Response:
         model, prompts = resolve_model(body.model), body.prompts()
         scheduler.check_size(len(prompts) * body.n)
-        encoded = await run_in_threadpool(lambda: [encode(prompt) for prompt in prompts])
+        encoded = await in_thread(request, lambda: [encode(prompt) for prompt in prompts])
+        text_requests = generator.requests(encoded, body.params())
         texts = [prompt if isinstance(prompt, str) else spec.chat.decode(prompt) for prompt in prompts]
         prefixes = [text if body.echo else "" for text in texts for _ in range(body.n)]
         builder = CompletionResponse(model, token_bytes, sum(len(prompt.ids) for prompt in encoded), prefixes)
-        return await _respond(_submit(scheduler, generator.requests(encoded, body.params()), request), builder, body)
+        return await _respond(_submit(scheduler, text_requests, request), builder, body)
 
     @router.post("/v1/chat/completions")
     async def chat(body: ChatCompletionRequest, request: Request) -> Response:
-        model = resolve_model(body.model)
-        encoded = await run_in_threadpool(encode_chat, spec, [turn.message() for turn in body.messages])
+        model, messages = resolve_model(body.model), [turn.message() for turn in body.messages]
+        encoded = await in_thread(request, lambda: encode_chat(spec, messages, spec.context))
         builder = ChatResponse(model, token_bytes, len(encoded.ids), [""] * body.n)
         return await _respond(_submit(scheduler, generator.requests([encoded], body.params()), request), builder, body)
 

@@ -1,7 +1,7 @@
 """Request bodies. An unsupported field that would change the output is rejected, not silently ignored."""
 
 import secrets
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
@@ -21,6 +21,11 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
 }
 
+_MAX_MESSAGES = 10_000
+
+T = TypeVar("T")
+# Bodies are validated on the event loop, and by default pydantic builds an error for every bad item of a list.
+Items = Annotated[list[T], Field(fail_fast=True)]
 MaxTokens = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
@@ -45,7 +50,8 @@ class ContentPart(Body):
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[ContentPart], BeforeValidator(lambda raw: [{"type": "text", "text": raw}] if isinstance(raw, str) else raw)
+        Items[ContentPart],
+        BeforeValidator(lambda raw: [{"type": "text", "text": raw}] if isinstance(raw, str) else raw),
     ]
 
     def message(self) -> Message:
@@ -53,7 +59,7 @@ class ChatMessage(Body):
         return Message(role=role, content="\n".join(part.text for part in self.content))
 
 
-Messages = Annotated[list[ChatMessage], Field(min_length=1)]
+Messages = Annotated[Items[ChatMessage], Field(min_length=1, max_length=_MAX_MESSAGES)]
 
 
 class StreamOptions(Body):
@@ -74,7 +80,7 @@ class GenerationRequest(Body):
     frequency_penalty: Penalty = 0.0
     n: Annotated[int, Field(ge=1, le=128)] = 1
     stop: Annotated[
-        list[Annotated[str, Field(max_length=256)]],
+        Items[Annotated[str, Field(max_length=256)]],
         Field(max_length=16),
         BeforeValidator(lambda raw: [raw] if isinstance(raw, str) else raw),
     ] = []
@@ -96,7 +102,7 @@ class GenerationRequest(Body):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
     max_tokens: MaxTokens = 16
     logprobs: TopLogprobs | None = None
     echo: bool = False
@@ -132,4 +138,4 @@ class ScoreRequest(Body):
 
     model: str | None = None
     messages: Messages
-    responses: Annotated[list[str], Field(min_length=1)] | None = None
+    responses: Annotated[Items[str], Field(min_length=1)] | None = None

@@ -1,11 +1,11 @@
-"""The HTTP server behind `baton serve` and `baton label`: its socket, authentication, size limit and API errors."""
+"""The HTTP server behind `baton serve` and `baton label`: its socket, authentication, size limits and API errors."""
 
 import ipaddress
 import secrets
 import socket
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -14,12 +14,17 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from baton.serve.connections import Connection
 from pipeline.core.errors import UsageError
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
 _SHUTDOWN_SECONDS = 5
 _MAX_CONNECTIONS = 1000
+_UNREAD_RESPONSE_SECONDS = 60
+# The larger bodies of all requests in progress share a budget. Small ones are exempt, so they are always served.
+SMALL_BODY_BYTES = 2**14
+_BODY_BUDGET_BYTES = 2**25
 
 
 class APIError(Exception):
@@ -54,6 +59,7 @@ class Server:
     key: str | None
     max_bytes: int
     public: Collection[str] = ()  # Paths that need no key.
+    _large_bodies: dict[Receive, int] = field(default_factory=dict, init=False)  # Bytes held, by request in progress.
 
     @classmethod
     @contextmanager
@@ -70,6 +76,8 @@ class Server:
         with listener:
             # Otherwise Nagle's algorithm delays each streamed chunk until the one before it is acknowledged.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # Linux then drops a client that stops reading.
+                listener.setsockopt(socket.IPPROTO_TCP, option, 1000 * _UNREAD_RESPONSE_SECONDS)
             yield cls(listener, key or None, max_bytes, public)
 
     @property
@@ -78,34 +86,43 @@ class Server:
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def serve(self, app: ASGIApp) -> None:
-        config = uvicorn.Config(
+        uvicorn.Server(self.config(app)).run([self.listener])
+
+    def config(self, app: ASGIApp) -> uvicorn.Config:
+        return uvicorn.Config(
             self.with_guards(app),
+            http=Connection,
             log_level="warning",
             ws="none",
             limit_concurrency=_MAX_CONNECTIONS,
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
-        uvicorn.Server(config).run([self.listener])
 
     def with_guards(self, app: ASGIApp) -> ASGIApp:
-        """Wrap `app` in middleware that checks the API key, or else the origin, and limits the body's size."""
+        """Wrap `app` in middleware that checks the API key, or else the origin, and limits the bodies' sizes."""
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http":
                 return await app(scope, receive, send)
             try:
-                if scope["path"] not in self.public:
-                    self._authorise(Headers(scope=scope))
-                unread = [await self._read_body(receive)]
-            except APIError as error:
-                return await error.response()(scope, receive, send)
-
-            async def replay() -> Message:
-                return unread.pop() if unread else await receive()
-
-            return await app(scope, replay, send)
+                await self._check_and_run(app, scope, receive, send)
+            finally:
+                self._large_bodies.pop(receive, None)
 
         return guarded
+
+    async def _check_and_run(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["path"] not in self.public:
+                self._authorise(Headers(scope=scope))
+            unread = [await self._read_body(receive)]
+        except APIError as error:
+            return await error.response()(scope, receive, send)
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await app(scope, replay, send)
 
     def _authorise(self, headers: Headers) -> None:
         if self.key:
@@ -126,6 +143,10 @@ class Server:
             body += message.get("body", b"")
             if len(body) > self.max_bytes:
                 raise APIError(413, f"The request is larger than {self.max_bytes:,} bytes.", "request_too_large")
+            if len(body) > SMALL_BODY_BYTES:
+                self._large_bodies[receive] = len(body)
+                if sum(self._large_bodies.values()) > max(_BODY_BUDGET_BYTES, 4 * self.max_bytes):
+                    raise APIError(429, "Too many large requests at once. Try again shortly.", "rate_limit_exceeded")
             if not message.get("more_body"):
                 return {"type": "http.request", "body": bytes(body)}
         return message

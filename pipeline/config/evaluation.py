@@ -148,7 +148,9 @@ EVALUATIONS = {
     ),
     "memorisation": EvalTask("text", LANGUAGE_MODELS, ("rate",), roles=("corpus",)),
     "overlap": EvalTask("text", LANGUAGE_MODELS, (), options=(), roles=("corpus",), periodic=False),
-    "benchmarks": EvalTask("text", LANGUAGE_MODELS, (), options=("benchmarks", "shots", "limit"), periodic=False),
+    "benchmarks": EvalTask(
+        "text", LANGUAGE_MODELS, (), options=("benchmarks", "shots", "limit"), periodic=False, revision=2
+    ),
 }
 # The recipe-level `evaluate` runs these on chat models only, since a base model is not instruction-tuned.
 GENERATIVE = ("answers", "prompts")

@@ -1,8 +1,8 @@
 """A validated recipe, with each stage wired to its inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field
 
@@ -12,7 +12,7 @@ from pipeline.config.inputs import InputSpec
 from pipeline.config.resources import Resources
 from pipeline.config.shapes import Shape
 from pipeline.config.sources import Source, mixture_weights
-from pipeline.config.stage import DataConfig, StageConfig
+from pipeline.config.stage import DataConfig, Revision, StageConfig
 from pipeline.config.values import BaseConfig, Name, NonNegativeInt, Text
 from pipeline.core.errors import UsageError, suggest
 from pipeline.store.manifest import BEST_STEP
@@ -70,6 +70,35 @@ class StageSpec:
     every: int | None  # The interval in steps between evaluations during training.
     gates: list[Gate]
     best: Criterion | None = None
+    earlier_revision: int | None = None  # Set where the stage goes on with what an earlier revision made.
+
+    @property
+    def revision(self) -> int:
+        return self.earlier_revision or self.config.revision
+
+    def revisions(self) -> Iterator[Self]:
+        """Yield the stage, and then the stage as each earlier revision would have run it, newest first."""
+        yield self
+        revision, defaults = self.config.revision, dict[str, Any]()
+        while change := self.config.revision_history.get(revision):
+            revision, defaults = revision - 1, defaults | dict(change.previous_defaults)
+            unset = {key: value for key, value in defaults.items() if key not in self.config.model_fields_set}
+            yield replace(self, config=self.config.model_copy(update=unset), earlier_revision=revision)
+
+    def later_revisions(self) -> dict[int, Revision]:
+        """Return what has changed since its revision, oldest first."""
+        later = range(self.revision + 1, self.config.revision + 1)
+        return {number: self.config.revision_history[number] for number in later}
+
+    def fingerprinted_settings(self) -> dict[str, Any]:
+        """Return the settings that decide the result, where they differ from the defaults of its revision."""
+        settings, in_full = self.config.decisive(), self.config.in_full()
+        for change in reversed(self.later_revisions().values()):
+            for key, default in change.previous_defaults.items():
+                settings.pop(key, None)
+                if key in in_full and getattr(self.config, key) != default:
+                    settings[key] = in_full[key]
+        return settings
 
     @property
     def on_workers(self) -> bool:
@@ -129,6 +158,13 @@ class Recipe:
             return replace(stage, config=config, evaluations=evaluations)
 
         return replace(self, stages={name: transform_stage(stage) for name, stage in self.stages.items()})
+
+    def downstream_of(self, name: str) -> list[str]:
+        """Return the stages that are made from this one, directly or not."""
+        found = [name]
+        for stage in self.stages.values():
+            found += [stage.name] if set(stage.inputs.values()) & set(found) else []
+        return found[1:]
 
     def until(self, last: str | None) -> "Recipe":
         """Return a copy without the stages after `last`."""

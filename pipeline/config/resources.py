@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, TypeAdapter, field_validator, model_validator
 
-from pipeline.config.values import BaseConfig, Count, Duration, NonNegativeInt, Text
+from pipeline.config.values import BaseConfig, Count, Duration, NonNegativeInt, Text, Workers
 from pipeline.core.errors import suggest
 from pipeline.core.hardware import GPUS, find_gpu
 
@@ -13,8 +13,8 @@ from pipeline.core.hardware import GPUS, find_gpu
 class Elastic(BaseConfig):
     """A range of worker counts, for elastic training."""
 
-    min: Count = 1
-    max: Count
+    min: Workers = 1
+    max: Workers
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
@@ -25,7 +25,7 @@ class Elastic(BaseConfig):
 
 def _count_or_range(raw: Any) -> Any:
     """Validate against one member of the union, since pydantic would report a mistake once for each member."""
-    return Elastic.model_validate(raw) if isinstance(raw, dict | Elastic) else TypeAdapter(Count).validate_python(raw)
+    return Elastic.model_validate(raw) if isinstance(raw, dict | Elastic) else TypeAdapter(Workers).validate_python(raw)
 
 
 class Resources(BaseConfig):
@@ -56,7 +56,7 @@ class Resources(BaseConfig):
     max_restarts: NonNegativeInt = 3
     """How many times failed workers are restarted without a new checkpoint in between."""
     timeout: Duration = "10min"
-    """How long a worker waits for the others in a collective."""
+    """How long a worker may make no progress, or wait for the others in a collective."""
     wait_for_nodes: Duration | None = None
     """How long to wait for capacity. By default 30min, but a cluster that is too small and has no autoscaler fails."""
 

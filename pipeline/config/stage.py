@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -14,9 +15,13 @@ from pipeline.config.sources import MAX_BAD_ROWS, Data, Layout, Source, data_rol
 from pipeline.config.user_code import UserCode
 from pipeline.config.values import (
     BaseConfig,
+    BatchSize,
+    Context,
     Count,
+    Epochs,
     Fraction,
     Interval,
+    LoraRank,
     ModelReference,
     NonNegative,
     Positive,
@@ -33,7 +38,7 @@ _LORA_LR_FACTOR, _LORA_LR_LIMIT = 10, 3
 
 
 class Lora(BaseConfig):
-    rank: Count = 8
+    rank: LoraRank = 8
     """The rank of each weight matrix's low-rank update."""
     alpha: Positive | None = None
     """The update is scaled by `alpha / rank`. Defaults to `2 * rank`."""
@@ -41,10 +46,20 @@ class Lora(BaseConfig):
     """The modules to adapt, such as `[q_proj, v_proj]`. Defaults to every linear layer in the transformer blocks."""
 
 
+@dataclass(frozen=True)
+class Revision:
+    """What changed when a kind of stage went to a new revision."""
+
+    # The defaults before it, of the keys whose default changed. A new key has the value that gives the old behaviour.
+    previous_defaults: Mapping[str, Any] = field(default_factory=dict)
+    corrects: str | None = None  # What was wrong with the results before it, if anything.
+
+
 class StageConfig(BaseConfig):
     """The base config of every stage. Users subclass it through `baton.Stage`, so its members' names are public."""
 
     revision: ClassVar[int]  # Bump it when the same settings give a different result, as when a default changes.
+    revision_history: ClassVar[Mapping[int, Revision]] = {}  # With an entry for a revision, the one before is reused.
     product: ClassVar[Product]
     layout: ClassVar[Layout | None] = None  # The row layout that `data` is parsed into.
     metrics: ClassVar[tuple[str, ...]] = ()  # The metrics that the stage itself reports, which gates may name.
@@ -55,7 +70,7 @@ class StageConfig(BaseConfig):
     # Settings that are excluded from the fingerprint. Data and inputs enter it by their content digests instead.
     unfingerprinted: ClassVar[frozenset[str]] = frozenset(
         {"kind", "data", "start", "max_bad_rows", "resources", "evaluate", "require"}
-        | {"checkpoint_every", "keep_checkpoints"}
+        | {"checkpoint_every", "keep_checkpoints", "stop_on_divergence"}
     )
 
     kind: str
@@ -132,11 +147,11 @@ class TrainingConfig(StageConfig):
     """The model to start from: a stage, an artifact, a checkpoint, a folder or a Hub model."""
     steps: Count | None = None
     """The number of optimizer steps, or in PPO of rollouts."""
-    epochs: Positive | None = None
+    epochs: Epochs | None = None
     """The number of epochs, as an alternative to `steps`. Defaults to 1."""
-    batch_size: Count = 32
+    batch_size: BatchSize = 32
     """The global batch size: rows per step, across all workers."""
-    max_length: Count | None = None
+    max_length: Context | None = None
     """The maximum sequence length in tokens. Defaults to the model's context length."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """The optimizer. Muon updates the hidden weight matrices, and leaves the other parameters to AdamW."""
@@ -148,6 +163,8 @@ class TrainingConfig(StageConfig):
     """Gradients are clipped to this norm."""
     best: Text | None = None
     """Output the best checkpoint by this metric, such as `rankings.accuracy`, instead of the last."""
+    stop_on_divergence: bool = True
+    """Fail the run if the loss blows up and stays high. If false, only warn."""
     checkpoint_every: Interval | None = None
     """The checkpoint interval, in steps or as a time. Defaults to 5min, or longer to keep the overhead within 5%."""
     keep_checkpoints: Count = 3

@@ -65,8 +65,8 @@ def _unpickle(code: UserCode, state: bytes) -> Any:
     return config
 
 
-@cache
-def _exec_module(file: str, name: str, source: str) -> ModuleType:
+def exec_module(file: str, name: str, source: str) -> ModuleType:
+    """Run a user's file from the source that was read, whatever the file holds by now."""
     module = ModuleType(f"_baton_stage_{digest_of([file, name, source])[:16]}")
     module.__file__, sys.modules[module.__name__] = file, module
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
@@ -76,3 +76,6 @@ def _exec_module(file: str, name: str, source: str) -> ModuleType:
     except Exception as error:
         raise UsageError(f"Cannot load {file}: {type(error).__name__}: {error}") from None
     return module
+
+
+_exec_module = cache(exec_module)  # A stage's class must be the same one each time that it is unpickled.

@@ -19,6 +19,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from pipeline.core import limits
 from pipeline.core.errors import UsageError, suggest
 from pipeline.store.names import FUNCTION, NAME, NAME_RULE
 
@@ -116,14 +117,37 @@ def one_or_more(item: Any) -> BeforeValidator:
     )
 
 
+def at_most(limit: int) -> AfterValidator:
+    """Return a validator for an upper bound. Unlike `Field(le=...)`, it prints large numbers legibly."""
+
+    def check(value: float) -> float:
+        if value > limit:
+            found = f"{value:,}" if value < 10**21 else f"{Decimal(value):.0e}"
+            raise ValueError(f"expected at most {limit:,}, and found {found}")
+        return value
+
+    return AfterValidator(check)
+
+
 _CountInput = Annotated[float, Field(ge=0)] | Annotated[str, Field(pattern=r"^[0-9.e+]+ ?[KMBTkmbt]?$")]
 # PyYAML, and editors that follow it, parse 3e-4 as a string.
 _NumberInput = float | Annotated[str, Field(pattern=r"^[-+]?[0-9.]+[eE][-+]?[0-9]+$")]
 
 NonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_parse_count, json_schema_input_type=_CountInput)]
-Count = Annotated[int, Field(gt=0), BeforeValidator(_parse_count, json_schema_input_type=_CountInput)]
+_PositiveInt = Annotated[int, Field(gt=0), BeforeValidator(_parse_count, json_schema_input_type=_CountInput)]
+Count = Annotated[_PositiveInt, at_most(2**63 - 1)]
+BatchSize = Annotated[_PositiveInt, at_most(limits.BATCH_SIZE)]
+GroupSize = Annotated[_PositiveInt, at_most(limits.GROUP_SIZE)]
+Layers = Annotated[_PositiveInt, at_most(limits.LAYERS)]
+Width = Annotated[_PositiveInt, at_most(limits.WIDTH)]
+Heads = Annotated[_PositiveInt, at_most(limits.HEADS)]
+Context = Annotated[_PositiveInt, at_most(limits.CONTEXT)]
+VocabSize = Annotated[_PositiveInt, at_most(limits.VOCAB_SIZE)]
+LoraRank = Annotated[_PositiveInt, at_most(limits.LORA_RANK)]
+Workers = Annotated[_PositiveInt, at_most(limits.WORKERS)]
 Number = Annotated[float, BeforeValidator(_reject_bool, json_schema_input_type=_NumberInput)]
 Positive = Annotated[Number, Field(gt=0)]
+Epochs = Annotated[Positive, at_most(10**9)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Text = Annotated[str, BeforeValidator(_number_to_text, json_schema_input_type=str | float)]

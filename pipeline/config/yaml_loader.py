@@ -1,16 +1,58 @@
 """A YAML loader without YAML 1.1's surprises: `3e-4` is a number, `010` is ten, and a duplicate key is an error."""
 
 import re
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import yaml
 
+from pipeline.core import limits
 from pipeline.core.errors import UsageError
 
 _INT, _FLOAT, _TIMESTAMP, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("int", "float", "timestamp", "merge"))
 
 
+class _Extent(NamedTuple):
+    values: int
+    characters: int
+    depth: int
+
+
 class _Loader(yaml.SafeLoader):
+    """Also limits a document's size and depth with its aliases expanded, which is how every later step sees it."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._extents: dict[yaml.Node, _Extent] = {}
+        self._values = self._characters = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event: Any = self.peek_event()
+        values, characters = self._values, self._characters
+        node: Any = super().compose_node(parent, index)
+        if not isinstance(event, yaml.AliasEvent):
+            self._extents[node] = self._measure(node)
+        elif node not in self._extents:
+            raise yaml.MarkedYAMLError(problem=f"`*{event.anchor}` contains itself", problem_mark=event.start_mark)
+        extent = self._extents[node]
+        self._values, self._characters = values + extent.values, characters + extent.characters
+        for found, limit, unit in (
+            (self._values, limits.RECIPE_VALUES, "values"),
+            (self._characters, limits.RECIPE_CHARACTERS, "characters"),
+            (extent.depth, limits.NESTING, "levels of nesting"),
+        ):
+            if found > limit:
+                problem = f"with any aliases expanded, it has over {limit:,} {unit}, the most that Baton reads"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        return node
+
+    def _measure(self, node: yaml.Node) -> _Extent:
+        if isinstance(node, yaml.ScalarNode):
+            return _Extent(1, len(node.value), 0)
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        values, characters, depths = zip(_Extent(1, 0, 0), *(self._extents[child] for child in children), strict=True)
+        return _Extent(sum(values), sum(characters), max(depths) + 1)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -41,5 +83,7 @@ def parse_yaml(text: str, where: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         raise UsageError(f"{where}{line}: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise UsageError(f"{where} has over {limits.NESTING} levels of nesting, the most that Baton reads.") from None
+    except (yaml.YAMLError, ValueError) as error:
         raise UsageError(f"{where} is not YAML: {error}") from None

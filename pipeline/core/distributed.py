@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pipeline.core import activity
 from pipeline.core.errors import BatonError
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ class ProcessGroup:
     def micro_batches(self, items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
         """Split this rank's shard into micro-batches. Every rank gets the same number, so some may be empty."""
         for start in range(0, len(items), size * self.size):
+            activity.tick()
             yield self.shard(items[start : start + size * self.size])
 
     def map(self, function: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], size: int) -> list[R]:

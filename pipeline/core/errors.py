@@ -4,11 +4,14 @@ import difflib
 import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Self
 
 OUT_OF_MEMORY_ADVICE = (
     "Lower `resources.micro_batch`, or set `resources.activation_checkpointing: true`, "
     "`resources.zero: 3` or `resources.offload_optimizer: true`. The run resumes from its last checkpoint."
 )
+# The environment variable that has a process retry through an outage of the store, or of remote data.
+WAIT_OUT_OUTAGES = "BATON_WAIT_OUT_OUTAGES"
 
 
 class BatonError(Exception):
@@ -31,6 +34,25 @@ class Outage(UsageError):
 
 class StoreUnavailable(BatonError):
     """The store was still unreachable after every retry."""
+
+
+class InputChanged(BatonError):
+    """A file no longer has the content that was fingerprinted."""
+
+    @classmethod
+    def of(cls, name: object) -> Self:
+        return cls(
+            f"{name} changed while it was in use. Nothing made from the changed content was kept. "
+            "Once it has stopped changing, run the same command again."
+        )
+
+
+class Diverged(BatonError):
+    """The loss blew up, and did not recover."""
+
+    @classmethod
+    def of(cls, what_happened: str) -> Self:
+        return cls(f"{what_happened} Lower `lr`, or look at the data. `stop_on_divergence: false` would go on anyway.")
 
 
 class GateFailed(BatonError):

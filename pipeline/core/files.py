@@ -1,6 +1,7 @@
 """Resolving a path, glob or URL to data files, and detecting each file's container format."""
 
 import glob
+import io
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal
 
 from pipeline.core.errors import UsageError
+from pipeline.core.integrity import Stamp, VerifiedFile
 from pipeline.core.urls import is_remote, is_web, redact_url
 
 Container = Literal["text", "json", "jsonl", "csv", "xlsx", "parquet", "arrow"]
@@ -24,11 +26,11 @@ _SUFFIXES: dict[str, Container] = {
     ".xlsx": "xlsx",
     ".parquet": "parquet",
 }
+_BUFFER_BYTES = 2**18
 _COMPRESSED = (".gz", ".bz2", ".zst", ".zstd")
 # Non-data files that tools leave beside data: hidden files, Office lock files, and Spark and `datasets` metadata.
 _IGNORED = re.compile(r"\..*|~\$.*|_(_MACOSX|SUCCESS|metadata|temporary)|(dataset_infos?|dataset_dict|state)\.json")
 _README_OR_LICENCE = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
-_VERSION_KEYS = ("ETag", "etag", "md5Hash", "crc32c", "Content-MD5", "Digest", "Last-Modified", "mtime")
 
 
 def container_of(location: str) -> Container | None:
@@ -48,19 +50,24 @@ class DataFile:
     columns: dict[str, str] = field(default_factory=dict)
     part: str | None = None  # A workbook's sheet, or the key of a JSON file's list.
     source: int = 0  # The index of the stage's source that it belongs to.
-    sha256: str | None = None  # Set for a file that is in the store.
+    sha256: str | None = None  # Set for a file that is in the store, or that has been fingerprinted.
+    stamp: Stamp | None = None  # What a local file had when it was fingerprinted.
 
     @property
     def name(self) -> str:
         return redact_url(self.location)
 
     def open(self) -> BinaryIO:
+        """Once the file has been fingerprinted, reading any other content raises InputChanged."""
+        if self.sha256 and self.stamp:
+            return io.BufferedReader(VerifiedFile(Path(self.location), self.sha256, self.stamp), _BUFFER_BYTES)
         if not is_remote(self.location):
             return Path(self.location).open("rb")
 
         from pipeline.core.remote import open_remote  # fsspec is slow to import.
 
-        return open_remote(self.location, self.size)
+        # A Hub file's URL has its commit, so it cannot change.
+        return open_remote(self.location, self.size, None if self.location.startswith(HUB) else self.version)
 
 
 def by_source(files: Iterable[DataFile]) -> list[list[DataFile]]:
@@ -81,10 +88,10 @@ def choose_files(
     """
     listing = dict(named)
     for folder, files in inside.items():
-        for location, size_and_version in files.items():
+        for location, facts in files.items():
             parts = location.removeprefix(folder).strip("/").split("/")
             if not any(_IGNORED.fullmatch(part) for part in parts) and not _README_OR_LICENCE.fullmatch(parts[-1]):
-                listing[location] = size_and_version
+                listing[location] = facts
     found = [
         DataFile(location, kind, *listing[location])
         for location in sorted(listing)
@@ -112,23 +119,19 @@ def local_files(source: str, container: Container | None = None) -> list[DataFil
     return choose_files(source, listing(matches), inside, container)
 
 
-def _size_and_version(info: dict[str, Any]) -> tuple[int, str | None]:
-    return info["size"] or 0, next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
-
-
 def remote_files(url: str, container: Container | None = None) -> list[DataFile]:
     """List the data files of a web URL, or of a file, folder or glob in an object store."""
-    from pipeline.core.remote import file_system, with_retries
+    from pipeline.core.remote import file_system, size_and_version, with_retries
 
     fs = file_system(url)
     if is_web(url):
-        return choose_files(url, {url: _size_and_version(with_retries(url, lambda: fs.info(url)))}, {}, container)
+        return choose_files(url, {url: size_and_version(with_retries(url, lambda: fs.info(url)))}, {}, container)
 
     def listing(found: dict[str, Any]) -> Listing:
         if not found:
             raise FileNotFoundError(url)
         return {
-            f"{url.partition('://')[0]}://{path}": _size_and_version(info)
+            f"{url.partition('://')[0]}://{path}": size_and_version(info)
             for path, info in found.items()
             if info["type"] == "file"
         }

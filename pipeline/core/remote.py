@@ -1,27 +1,35 @@
 """fsspec file systems, with retries. Files are read by range requests, so a transient error repeats only one range."""
 
 import asyncio
+import hashlib
 import io
+import os
 import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import chain, repeat
 from typing import Any, BinaryIO, TypeVar
 
 import fsspec
 from fsspec.asyn import sync
 from fsspec.spec import AbstractBufferedFile
 
-from pipeline.core.errors import BatonError, Outage, UsageError
+from pipeline.core import activity
+from pipeline.core.errors import WAIT_OUT_OUTAGES, BatonError, InputChanged, Outage, UsageError
 from pipeline.core.urls import is_web, redact_url
 
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.5, 1, 2, 4, 8, 16)
+_OUTAGE_RETRIES = 1800  # In a run's driver and workers, which so wait for an hour or more.
 RANGE_BYTES = 2**23
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _TRANSIENT_STATUSES = (408, 425, 429)
+_VERSION_KEYS = ("ETag", "etag", "md5Hash", "crc32c", "Content-MD5", "Digest", "Last-Modified", "mtime")
+# Stands in for the version of a file whose server gives none.
+CONTENT_VERSION = "sha256:"
 
 
 def _is_transport_error(error: BaseException) -> bool:
@@ -55,8 +63,10 @@ def with_retries(url: str, attempt: Callable[[], T], verb: str = "read") -> T:
 
     Raises Outage when the retries run out, and UsageError for a permanent error.
     """
-    waits = iter(RETRY_DELAYS)
+    waits = chain(RETRY_DELAYS, repeat(RETRY_DELAYS[2], _OUTAGE_RETRIES if os.environ.get(WAIT_OUT_OUTAGES) else 0))
+    tries = 0
     while True:
+        tries += 1
         try:
             return attempt()
         except BatonError:
@@ -64,6 +74,7 @@ def with_retries(url: str, attempt: Callable[[], T], verb: str = "read") -> T:
         except Exception as error:  # Each fsspec driver raises its own exception types.
             status, transient = _http_status(error), _is_transient(error)
             if transient and (wait := next(waits, None)) is not None:
+                activity.tick()  # Waiting for a server is no hang.
                 time.sleep(wait)
                 continue
             if status == 404 or (isinstance(error, FileNotFoundError) and not status and not transient):
@@ -71,13 +82,13 @@ def with_retries(url: str, attempt: Callable[[], T], verb: str = "read") -> T:
             # The HTTP client's message would leak the URL, including any signature.
             detail = f"HTTP {status}" if status else type(error.__cause__ or error).__name__
             detail = detail if is_web(url) else f"{detail}: {str(error).strip().partition(chr(10))[0]}"
-            tries = f" in {len(RETRY_DELAYS) + 1} tries" if transient else ""
-            raise (Outage if transient else UsageError)(f"cannot {verb} {redact_url(url)}{tries} ({detail})") from None
+            after = f" in {tries} tries" if transient else ""
+            raise (Outage if transient else UsageError)(f"cannot {verb} {redact_url(url)}{after} ({detail})") from None
 
 
 def file_system(url: str) -> Any:
     """Return the fsspec file system for a URL."""
-    protocol, _ = fsspec.core.split_protocol(url)
+    protocol = url.partition("://")[0]
     try:
         if is_web(url):
             from aiohttp import ClientTimeout
@@ -93,37 +104,71 @@ def file_system(url: str) -> Any:
         raise UsageError(f"{protocol}:// is not a kind of address that Baton reads") from None
 
 
-class _RetryingFile(AbstractBufferedFile):
-    """fsspec's buffered file, with each range request retried and checked for its length."""
+def size_and_version(info: dict[str, Any]) -> tuple[int, str | None]:
+    return info["size"] or 0, next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
+
+
+class _RemoteFile(AbstractBufferedFile):
+    """fsspec's buffered file. Each range request is retried, and must come from the version that was listed."""
+
+    def __init__(self, fs: Any, url: str, size: int, version: str | None) -> None:
+        super().__init__(fs, url, size=size, cache_type="none")
+        self._version = version
 
     def _fetch_range(self, start: int, end: int) -> bytes:
         end = min(end, self.size)
 
         def fetch() -> bytes:
-            content = self.fs.cat_file(self.path, start=start, end=end)
+            content = self._from_web(start, end) if is_web(self.path) else self._from_object_store(start, end)
             if len(content) != end - start:
                 raise ConnectionError(f"asked for {end - start} bytes and got {len(content)}")
             return content
 
         return with_retries(self.path, fetch) if start < end else b""
 
+    def _from_web(self, start: int, end: int) -> bytes:
+        headers, content = _get_range(self.fs, self.path, start, end) or ({}, b"")
+        if self._version and self._version not in (headers.get("ETag"), headers.get("Last-Modified")):
+            # An ETag in the response tells which version the bytes are from. Without one, ask.
+            is_etag = self._version.endswith('"') and "ETag" in headers
+            _check_version(self.path, self._version, headers if is_etag else self.fs.info(self.path))
+        return content
 
-def _supports_range_requests(fs: Any, url: str) -> bool:
-    async def probe() -> bool:
-        session, headers = await fs.set_session(), {**fs.kwargs["headers"], "Range": "bytes=0-0"}
+    def _from_object_store(self, start: int, end: int) -> bytes:
+        if not self._version:
+            return self.fs.cat_file(self.path, start=start, end=end)
+        # s3fs and gcsfs tie an open file's reads to the version in its `details`.
+        with self.fs.open(self.path, cache_type="none") as file:
+            _check_version(self.path, self._version, getattr(file, "details", None) or self.fs.info(self.path))
+            file.seek(start)
+            return file.read(end - start)
+
+
+def _check_version(url: str, version: str, info: Mapping[str, Any]) -> None:
+    if version not in (str(info.get(key)) for key in _VERSION_KEYS):
+        raise InputChanged.of(redact_url(url))
+
+
+def _get_range(fs: Any, url: str, start: int, end: int) -> tuple[Mapping[str, str], bytes] | None:
+    """The response's headers and body, or None if the server ignores ranges. fsspec would not return the headers."""
+
+    async def get() -> tuple[Mapping[str, str], bytes] | None:
+        session, headers = await fs.set_session(), {**fs.kwargs["headers"], "Range": f"bytes={start}-{end - 1}"}
         async with session.get(fs.encode_url(url), headers=headers) as response:
+            if response.status == 416:  # The file has shrunk.
+                raise InputChanged.of(redact_url(url))
             response.raise_for_status()
-            return response.status == 206
+            return (response.headers, await response.read()) if response.status == 206 else None
 
-    return with_retries(url, lambda: sync(fs.loop, probe))
+    return sync(fs.loop, get)
 
 
-def open_remote(url: str, size: int) -> BinaryIO:
-    """Open a remote file for seekable binary reading."""
-    fs = file_system(url)
-    if not is_web(url) or (size and _supports_range_requests(fs, url)):
-        return io.BufferedReader(_RetryingFile(fs, url, size=size, cache_type="none"), RANGE_BYTES)
-    # Without range requests a retry restarts from byte 0, so download the whole file before reading any of it.
+def open_remote(url: str, size: int, version: str | None) -> BinaryIO:
+    """Open a remote file for seekable binary reading. Reading another version than this one raises InputChanged."""
+    fs, by_content = file_system(url), version is not None and version.startswith(CONTENT_VERSION)
+    if not by_content and (not is_web(url) or (size and with_retries(url, lambda: _get_range(fs, url, 0, 1)))):
+        return io.BufferedReader(_RemoteFile(fs, url, size, version), RANGE_BYTES)
+    # A retry would restart from byte 0, or only the whole content tells its version, so download it before reading.
     copy = tempfile.TemporaryFile()  # noqa: SIM115
 
     def download() -> None:
@@ -131,6 +176,11 @@ def open_remote(url: str, size: int) -> BinaryIO:
         copy.truncate()
         with fs.open(url, block_size=0) as stream:
             shutil.copyfileobj(stream, copy, 2**20)
+        copy.seek(0)
+        if version and by_content:
+            _check_version(url, version, {"Digest": CONTENT_VERSION + hashlib.file_digest(copy, "sha256").hexdigest()})
+        elif version:
+            _check_version(url, version, fs.info(url))
 
     with_retries(url, download)
     copy.seek(0)

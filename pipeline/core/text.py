@@ -104,10 +104,14 @@ def _as_windows_1252(chunk: str, line: int) -> str:
 
 
 def read_text(path: Path) -> str:
-    """Read a whole text file, detecting its compression and encoding."""
+    """Read a whole text file, such as a recipe, detecting its compression and encoding."""
     try:
-        with path.open("rb") as raw:
-            return "".join(line for _, line in lines(text_chunks(raw)))
+        with path.open("rb") as raw, io.StringIO() as text:
+            for chunk in text_chunks(raw):
+                text.write(chunk)
+                if text.tell() > limits.RECIPE_CHARACTERS:
+                    raise UsageError(f"{path} is over {limits.RECIPE_CHARACTERS:,} characters, too long for a recipe.")
+            return text.getvalue()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except Unreadable as error:

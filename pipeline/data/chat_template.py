@@ -6,9 +6,9 @@ Every stage and command encodes conversations here. `ChatTokenizer._apply_chat_t
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ import numpy as np
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
+from pipeline.core import limits
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import Message
 from pipeline.data.stats import Dropped
@@ -42,6 +43,15 @@ CONTINUATION_TEMPLATE = (
 
 # Internal markers. They are lone surrogates, which valid text never contains, so user text cannot collide with them.
 _PLACEHOLDER, _ESCAPE = "\ud800", "\ud801"
+# Cutting a text changes the tokens next to the cut, so none within this many characters of it is used.
+_CUT_MARGIN = 2**14
+_LONG_TEXT = 2**14
+
+Tokens = tuple[list[int], list[tuple[int, int]]]  # Token ids, and their character offsets.
+
+
+class TooLong(Dropped):
+    """A text is too long to tokenize in full, and its first tokens cannot be told from its start alone."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,10 @@ class Encoded:
 
 
 class ChatTokenizer:
-    """Wraps a Hugging Face tokenizer to encode text and, through its chat template, conversations."""
+    """Wraps a Hugging Face tokenizer to encode text and, through its chat template, conversations.
+
+    Given a `max_length`, a method may stop after `max_length + 1` tokens, which is enough to tell that there are more.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self.tokenizer = tokenizer
@@ -64,28 +77,29 @@ class ChatTokenizer:
         self._special_pattern = re.compile(alternatives or r"(?!)")
         self._end_of_turn_pattern = re.compile(rf"\s*({self._special_pattern.pattern})")
 
-    def text(self, text: str) -> list[int]:
+    def text(self, text: str, max_length: int | None = None) -> list[int]:
         """Encode plain text. No special tokens are added, and any that the text spells out are treated as text."""
-        return self._plain_encoder.encode(text, add_special_tokens=False).ids
+        return _first_tokens(partial(_tokenize, self._plain_encoder), text, max_length)[0]
 
-    def raw(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def raw(self, text: str, add_special_tokens: bool = True, max_length: int | None = None) -> list[int]:
         """Encode as the tokenizer itself does: special tokens in the text are parsed, and BOS is added by default."""
-        return self._encoder.encode(text, add_special_tokens=add_special_tokens).ids
+        tokenize = partial(_tokenize, self._encoder, add_special_tokens=add_special_tokens)
+        return _first_tokens(tokenize, text, max_length)[0]
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def prompt(self, messages: Sequence[Message], max_length: int | None = None) -> list[int]:
         """Encode messages with the generation prompt, so that the assistant's completion comes next."""
         text = self._apply_chat_template(self._escape_special_tokens(messages), add_generation_prompt=True)
-        return self._encode(text)[0]
+        return self._encode(text, max_length)[0]
 
-    def conversation(self, messages: Sequence[Message]) -> list[int]:
+    def conversation(self, messages: Sequence[Message], max_length: int | None = None) -> list[int]:
         """Encode a complete conversation, without a generation prompt."""
-        return self._encode(self._apply_chat_template(self._escape_special_tokens(messages)))[0]
+        return self._encode(self._apply_chat_template(self._escape_special_tokens(messages)), max_length)[0]
 
-    def with_loss_mask(self, messages: Sequence[Message]) -> Encoded:
+    def with_loss_mask(self, messages: Sequence[Message], max_length: int | None = None) -> Encoded:
         """Encode a complete conversation, with a loss mask that selects the assistant's tokens."""
         messages = self._escape_special_tokens(messages)
         text = self._apply_chat_template(messages)
-        ids, offsets = self._encode(text)
+        ids, offsets = self._encode(text, max_length)
         starts, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
         # Offsets may exclude a token's leading space, which leaves a whitespace token with an empty span.
         ends = np.maximum(ends, starts + 1)
@@ -139,11 +153,12 @@ class ChatTokenizer:
         except TemplateError as error:
             raise Dropped(f"the chat template refuses it: {error}") from None
 
-    def _encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+    def _encode(self, text: str, max_length: int | None) -> Tokens:
         """Return token ids and their offsets in `text`. Only the template adds special tokens, so BOS appears once."""
-        if _ESCAPE not in text:
-            encoding = self._encoder.encode(text, add_special_tokens=False)
-            return encoding.ids, encoding.offsets
+        tokenize = self._tokenize_escaped if _ESCAPE in text else partial(_tokenize, self._encoder)
+        return _first_tokens(tokenize, text, max_length)
+
+    def _tokenize_escaped(self, text: str) -> Tokens:
         ids, offsets = [], []
         edges = [0, *(edge for match in self._special_pattern.finditer(text) for edge in match.span()), len(text)]
         for start, end in pairwise(edges):
@@ -152,9 +167,9 @@ class ChatTokenizer:
                 offsets.append((start, end))
                 continue
             positions = [position for position in range(start, end) if text[position] != _ESCAPE] + [end]
-            encoding = self._plain_encoder.encode(segment.replace(_ESCAPE, ""), add_special_tokens=False)
-            ids += encoding.ids
-            offsets += [(positions[first], positions[last]) for first, last in encoding.offsets]
+            segment_ids, segment_offsets = _tokenize(self._plain_encoder, segment.replace(_ESCAPE, ""))
+            ids += segment_ids
+            offsets += [(positions[first], positions[last]) for first, last in segment_offsets]
         return ids, offsets
 
     def _assistant_spans(self, messages: Sequence[Message], text: str) -> list[tuple[int, int]]:
@@ -191,3 +206,32 @@ class ChatTokenizer:
         encoder.no_padding()
         encoder.no_truncation()
         return encoder
+
+
+def _tokenize(encoder: Tokenizer, text: str, add_special_tokens: bool = False) -> Tokens:
+    if len(text) < _LONG_TEXT:
+        encoding = encoder.encode(text, add_special_tokens=add_special_tokens)
+    else:  # Only `encode_batch` releases the GIL, which a server's other threads need.
+        [encoding] = encoder.encode_batch([text], add_special_tokens=add_special_tokens)
+    return encoding.ids, encoding.offsets
+
+
+def _first_tokens(tokenize: Callable[[str], Tokens], text: str, max_length: int | None) -> Tokens:
+    """Tokenize a text or, if it is very long, only its start, since a tokenizer needs about 500 bytes a token.
+
+    The start gives `max_length + 1` tokens, and the offsets of the last one span all the rest of the text.
+    """
+    if max_length is None or len(text) <= (limit := limits.tokenized_characters(max_length)):
+        return tokenize(text)
+
+    def cut_at(end: int) -> Tokens | None:
+        # How a run of whitespace is split can depend on what follows it, however long it is.
+        ids, offsets = tokenize(head := text[:end].rstrip())
+        if len(ids) <= max_length + 1 or offsets[max_length][1] > len(head) - _CUT_MARGIN:
+            return None
+        return ids[: max_length + 1], [*offsets[:max_length], (offsets[max_length][0], len(text))]
+
+    # Some tokenizers split a long run, such as of digits, from its end. Then moving the cut moves every token.
+    if (tokens := cut_at(limit)) is None or tokens != cut_at(limit - 1):
+        raise TooLong(f"it is longer than {limit:,} characters, and cannot be truncated at a token")
+    return tokens

@@ -8,13 +8,12 @@ from typing import Any
 
 from pipeline.core.errors import UsageError
 from pipeline.core.files import DataFile
-from pipeline.core.paths import create
+from pipeline.core.paths import AnyPath, create
 from pipeline.data.rows import Message
 from pipeline.store import Store
 from pipeline.store.inputs import Stored
 from pipeline.store.labels import Judgement, LabelStore
 from pipeline.store.manifest import Snapshot, raise_if_damaged
-from pipeline.store.runs import Run
 
 SAMPLES, RANKINGS = "samples.jsonl", "rankings.jsonl"
 
@@ -66,18 +65,21 @@ def human_rankings(samples: Snapshot, store: Store) -> Iterator[tuple[dict[str, 
             )
 
 
-def rankings_file(source: Stored, store: Store, run: Run | None = None) -> DataFile:
+def rankings_file(source: Stored, store: Store, pinned_in: AnyPath | None = None) -> DataFile:
     """Return the rankings file of a rank stage, or write out the current human rankings of a sample stage.
 
-    A run pins the human rankings that it first saw, so a restart trains on the same data.
+    A run pins the human rankings that it first saw in a folder, so a restart or a resume trains on the same data.
     """
     snapshot = source.snapshot
     if source.product() == "rankings":
         file = snapshot.manifest.files[RANKINGS]
         return DataFile(str(snapshot.directory / RANKINGS), "jsonl", file.size, sha256=file.sha256)
-    if not (content := to_jsonl([row for row, _ in human_rankings(snapshot, store)])):
+    pinned = pinned_in / f"{snapshot.manifest.digest}.jsonl" if pinned_in else None
+    if pinned and pinned.exists():
+        content = pinned.read_bytes()
+    elif not (content := to_jsonl([row for row, _ in human_rankings(snapshot, store)])):
         raise Unranked(f"Nobody has ranked {source.name} yet. Run `baton label {source.name}`, and then this again.")
-    if run and not create(pinned := run.root / "rankings" / f"{snapshot.manifest.digest}.jsonl", content):
+    elif pinned and not create(pinned, content):
         content = pinned.read_bytes()
     digest = hashlib.sha256(content).hexdigest()
     if not (path := store.root / "labels" / snapshot.manifest.digest / digest[:32] / RANKINGS).exists():

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pipeline.config.sources import Layout
+from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.files import DataFile
 from pipeline.data.chat_template import ChatTokenizer
@@ -57,6 +58,7 @@ def read_examples(
     """Read and encode rows. Each rank encodes a shard of them, and every rank gets all the examples."""
 
     def try_encode(row: Any) -> tuple[T, bool] | str:
+        activity.tick()
         try:
             return encode(row)
         except Dropped as reason:
@@ -75,7 +77,7 @@ def read_examples(
 
 def encode_prompt(chat: ChatTokenizer, messages: list[Message], max_length: int) -> tuple[int, ...]:
     """Encode a prompt, or drop it if it is longer than `max_length` tokens."""
-    ids = chat.prompt(messages)
+    ids = chat.prompt(messages, max_length)
     if len(ids) > max_length:
         raise Dropped(f"the prompt is longer than {max_length} tokens")
     return tuple(ids)
@@ -83,7 +85,7 @@ def encode_prompt(chat: ChatTokenizer, messages: list[Message], max_length: int)
 
 def encode_conversation(chat: ChatTokenizer, max_length: int, conversation: Conversation) -> tuple[TokenSequence, bool]:
     """Encode for SFT. A truncated reply gets no end-of-turn token, so it does not teach the model to stop early."""
-    encoded = chat.with_loss_mask(conversation.messages)
+    encoded = chat.with_loss_mask(conversation.messages, max_length)
     positions = np.flatnonzero(encoded.loss_mask[1:max_length]).astype(np.int32)
     if not len(positions):
         raise Dropped(f"the prompt is longer than {max_length - 1} tokens")
@@ -105,7 +107,7 @@ class RankedGroup:
 def encode_ranking(chat: ChatTokenizer, max_length: int, ranking: Ranking) -> tuple[RankedGroup, bool]:
     """Encode the prompt with each response. Responses that are identical after truncation count as tied."""
     encode_prompt(chat, ranking.prompt, max_length - 1)
-    full = [chat.conversation(with_reply(ranking.prompt, response)) for response in ranking.responses]
+    full = [chat.conversation(with_reply(ranking.prompt, response), max_length) for response in ranking.responses]
     truncated = [ids[:max_length] for ids in full]
     scores = np.array(ranking.scores)
     preferred = (scores[:, None] > scores) & np.array([[one != other for other in truncated] for one in truncated])

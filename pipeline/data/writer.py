@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.config.stage import StageConfig
+from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Stopped
 from pipeline.core.hardware import environment
 from pipeline.data.preferences import to_jsonl
 from pipeline.store.manifest import Manifest, Origin, Snapshot, Summary
-from pipeline.store.runs import Progress
+from pipeline.store.progress import Progress
 from pipeline.store.work import ARTIFACT, WorkDir, part_slot
 
 ROWS_PER_PART = 256
@@ -21,6 +22,7 @@ ROWS_PER_PART = 256
 class InferenceTask(ABC):
     """An algorithm that runs frozen models to produce rows."""
 
+    phase: activity.Phase
     file: str  # The name of the output file.
     count: int  # How many rows there will be.
     notice: str  # Shown to the user before the stage starts.
@@ -62,7 +64,8 @@ class RowWriter:
     def _load_or_write_part(self, name: str, indices: range) -> Snapshot:
         if part := self.pg.broadcast(lambda: self.work.intact_part(name)):
             return part
-        content = to_jsonl(self.task.rows(indices))
+        with activity.phase(self.task.phase):
+            content = to_jsonl(self.task.rows(indices))
         return self.pg.broadcast(lambda: self._commit(part_slot(name), content))
 
     def _join(self, parts: Sequence[Snapshot]) -> Snapshot:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.config.evaluation import EVALUATIONS
+from pipeline.core import activity
 from pipeline.core.errors import UsageError
 from pipeline.core.rng import seed_of
 from pipeline.data.layouts import read_rows
@@ -15,7 +16,6 @@ from pipeline.data.rows import Choices, Document, Question, Ranking
 from pipeline.data.sampler import ShuffledSampler
 from pipeline.data.sequences import TokenSequence
 from pipeline.data.shards import TRAIN, Shards
-from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats
 from pipeline.evaluation.context import EvalContext
 from pipeline.evaluation.metrics import rate
@@ -58,8 +58,8 @@ def _passages(context: EvalContext, length: int, count: int) -> list[np.ndarray]
 def evaluate_overlap(context: EvalContext) -> Metrics:
     """Measure, for each evaluation set, the fraction of its token 13-grams that also occur in the corpus."""
     chat, sets = context.eval_model.spec.chat, {}
-    for name, data in context.evaluation.sets.items():
-        rows = read_rows(files_of(data), EVALUATIONS[name].layout, DataStats())
+    for name, files in context.sets.items():
+        rows = read_rows(files, EVALUATIONS[name].layout, DataStats())
         sets[name] = [np.concatenate([ngram_hashes(np.array(chat.text(text))) for text in _texts(row)]) for row in rows]
     eval_hashes = np.unique(np.concatenate([hashes for rows in sets.values() for hashes in rows]))
     # A one-hash Bloom filter rejects nearly all of the corpus's n-grams before the slower binary search.
@@ -70,6 +70,7 @@ def evaluate_overlap(context: EvalContext) -> Metrics:
     shards, pg = _shards(context, 1), context.eval_model.pg
     blocks = shards.blocks(pg.shard, overlap=_NGRAM_TOKENS - 1) if shards else (ids for _, ids in _documents(context))
     for hashes in map(ngram_hashes, blocks):
+        activity.tick()
         hashes = hashes[bloom[hashes >> shift]]
         indices = np.searchsorted(eval_hashes, hashes).clip(max=len(eval_hashes) - 1)
         seen[indices[eval_hashes[indices] == hashes]] = True
@@ -112,6 +113,6 @@ def _shards(context: EvalContext, length: int) -> Shards | None:
 def _documents(context: EvalContext) -> Iterator[tuple[int, np.ndarray]]:
     """Yield this rank's shard of the text files' documents, each as its index and its token ids."""
     pg, chat = context.eval_model.pg, context.eval_model.spec.chat
-    rows = enumerate(read_rows(files_of(context.evaluation.data), "text", context.stats))
+    rows = enumerate(read_rows(context.files, "text", context.stats))
     for index, document in islice(rows, pg.rank, None, pg.size):
         yield index, np.array(chat.text(document.text))

@@ -10,9 +10,10 @@ import torch
 
 from pipeline.config.evaluation import MAX_WINDOW, Evaluation
 from pipeline.config.sources import MAX_BAD_ROWS
+from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
+from pipeline.core.files import DataFile
 from pipeline.data.sequences import TokenSequence, read_examples
-from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats
 from pipeline.generation.engine import Completion, Request, generate
 from pipeline.models.frozen import FrozenModel
@@ -59,6 +60,7 @@ class EvalModel:
         micro_batches = list(_micro_batches(list(map(length, items)), _MICRO_BATCH_TOKENS[self.pg.device.type]))
         local: dict[int, R] = {}
         for indices in self.pg.shard(micro_batches):
+            activity.tick()
             local |= dict(zip(indices, function([items[index] for index in indices]), strict=True))
         results = {index: result for shard in self.pg.all_gather(local) for index, result in shard.items()}
         return [results[index] for index in range(len(items))]
@@ -107,6 +109,8 @@ class EvalContext:
     evaluation: Evaluation
     eval_model: EvalModel
     inputs: Mapping[str, Input]  # Keyed by role.
+    files: Sequence[DataFile]
+    sets: Mapping[str, Sequence[DataFile]]  # What `overlap` looks for in the corpus.
     stats: DataStats = field(default_factory=DataStats)
 
     def __getitem__(self, option: str) -> Any:
@@ -114,7 +118,7 @@ class EvalContext:
 
     def examples(self, encode: Callable[[Any], tuple[T, bool]]) -> list[T]:
         """Read and encode the evaluation's data. `encode` returns an example and whether it was truncated."""
-        files, layout = files_of(self.evaluation.data), self.evaluation.task.layout
-        examples = read_examples(files, layout, encode, self.stats, self.eval_model.pg, self["limit"])
+        layout = self.evaluation.task.layout
+        examples = read_examples(self.files, layout, encode, self.stats, self.eval_model.pg, self["limit"])
         self.stats.check(MAX_BAD_ROWS)
         return examples

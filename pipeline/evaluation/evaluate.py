@@ -1,14 +1,14 @@
 """Running one evaluation, on all ranks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from pipeline.config.evaluation import Evaluation
+from pipeline.core import activity
 from pipeline.evaluation.contamination import evaluate_memorisation, evaluate_overlap
 from pipeline.evaluation.context import EvalContext, EvalModel
 from pipeline.evaluation.generative import evaluate_answers, evaluate_prompts
 from pipeline.evaluation.likelihood import evaluate_choices, evaluate_last_word, evaluate_text
 from pipeline.evaluation.rankings import evaluate_rankings
-from pipeline.store.inputs import Input
+from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store.manifest import Metrics
 from pipeline.store.results import EvalResult
 
@@ -32,8 +32,9 @@ _TASKS: dict[str, Callable[[EvalContext], Metrics]] = {
 }
 
 
-def evaluate(evaluation: Evaluation, model: EvalModel, inputs: Mapping[str, Input]) -> EvalResult:
-    """Run an evaluation. Every rank must call this. `inputs` is keyed by the names in the recipe."""
-    context = EvalContext(evaluation, model, {role: inputs[source] for role, source in evaluation.inputs.items()})
-    metrics = {f"{evaluation.name}.{key}": value for key, value in _TASKS[evaluation.name](context).items()}
+def evaluate(pinned: PinnedEvaluation, model: EvalModel) -> EvalResult:
+    name = pinned.evaluation.name
+    context = EvalContext(pinned.evaluation, model, pinned.inputs, pinned.files, pinned.sets)
+    with activity.phase("evaluating"):
+        metrics = {f"{name}.{key}": value for key, value in _TASKS[name](context).items()}
     return EvalResult(metrics=metrics, account=context.stats.as_json())

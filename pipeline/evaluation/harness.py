@@ -1,12 +1,14 @@
 """Benchmarks from lm-evaluation-harness. Every rank runs the harness, and the forward passes are sharded over ranks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from lm_eval import simple_evaluate
 from lm_eval.api.model import LM
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from pipeline.config.evaluation import task_name
@@ -49,17 +51,19 @@ class BatonLM(LM):
         return [total_logprob([next(predictions)[0] for _ in rows]) for rows in texts]
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        """Complete each request greedily, within its own limit and up to its own stop strings."""
         chat, context = self._eval_model.spec.chat, self._eval_model.spec.context
-        limit = min(
-            max(request.args[1].get("max_gen_toks", _DEFAULT_MAX_NEW_TOKENS) for request in requests), context // 2
-        )
-        prompts = []
-        for text, options in (request.args for request in requests):
-            stops = [until] if isinstance(until := options.get("until", ()), str) else until
-            prompts.append(
-                EncodedPrompt(tuple(chat.raw(text) or [chat.start_id])[limit - context :], stops=tuple(stops))
-            )
-        return [text for _, text in generate_completions(self._eval_model, prompts, 0.0, limit)]
+        by_limit: dict[int, dict[int, EncodedPrompt]] = defaultdict(dict)
+        for index, (text, options) in enumerate(request.args for request in requests):
+            options = normalize_gen_kwargs(options, _DEFAULT_MAX_NEW_TOKENS)  # The limit has several names.
+            limit = min(options["max_gen_toks"], context // 2)
+            ids = tuple(chat.raw(text) or [chat.start_id])[limit - context :]
+            by_limit[limit][index] = EncodedPrompt(ids, stops=tuple(options["until"]))
+        texts: dict[int, str] = {}
+        for limit, prompts in by_limit.items():
+            completions = generate_completions(self._eval_model, list(prompts.values()), 0.0, limit)
+            texts |= {index: text for index, (_, text) in zip(prompts, completions, strict=True)}
+        return [texts[index] for index in range(len(requests))]
 
 
 def task_index(tasks: Sequence[str]) -> TaskManager:

@@ -1,46 +1,64 @@
-"""Cache keys and paths of evaluation results. This module imports no torch, so that `baton plan` can use it."""
+"""The cache of evaluation results. This module imports no torch, so that `baton plan` can use it."""
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import StageSpec
-from pipeline.core.paths import AnyPath
+from pipeline.core.files import DataFile
+from pipeline.core.integrity import Watch
 from pipeline.data.sources import files_of
 from pipeline.store import Store
-from pipeline.store.digests import content_digest, data_ref
-from pipeline.store.inputs import Input
-from pipeline.store.manifest import Snapshot
+from pipeline.store.digests import content_digest, data_ref, pin_file
+from pipeline.store.inputs import Input, unverified_paths
 from pipeline.store.records import digest_of
-from pipeline.store.results import result_path, stored_result
+from pipeline.store.results import EvalResult, result_path, stored_result
 
 
-def evaluation_key(evaluation: Evaluation, store: Store, inputs: Mapping[str, Input]) -> str:
-    """Digest everything that determines the result, except the model. `inputs` is keyed by the names in the recipe."""
-    data = [[data_ref(file, store.root).digest for file in files_of(source)] for source in evaluation.sources]
-    input_digests = {role: inputs[source].input_ref(store).digest for role, source in evaluation.inputs.items()}
-    tasks = [content_digest(path, store.root) for task in evaluation.benchmarks for path in _task_files(task)]
-    digest = digest_of(
-        [evaluation.task.revision, evaluation.options, data, list(evaluation.sets), input_digests, tasks]
-    )
-    return f"{evaluation.name}-{digest[:32]}"
+@dataclass(frozen=True)
+class PinnedEvaluation:
+    """An evaluation tied to the present content of all that it reads, so that its result belongs under its key."""
+
+    evaluation: Evaluation
+    files: list[DataFile]
+    sets: dict[str, list[DataFile]]  # The files of `evaluation.sets`.
+    inputs: dict[str, Input]  # Keyed by role.
+    key: str  # A digest of all that determines the result, except the model.
+    watch: Watch
+
+    @classmethod
+    def of(cls, evaluation: Evaluation, store: Store, sources: Mapping[str, Input]) -> Self:
+        """`sources` is keyed by the names in the recipe."""
+        inputs = {role: sources[source] for role, source in evaluation.inputs.items()}
+        task_files = [path for task in evaluation.benchmarks for path in _task_files(task)]
+        watch = Watch.of([*unverified_paths(inputs.values()), *task_files])
+        files = [[pin_file(file, store.root) for file in files_of(data)] for data in evaluation.sources]
+        digest = digest_of(
+            [
+                evaluation.task.revision,
+                evaluation.options,
+                [[data_ref(file).digest for file in own] for own in files],
+                list(evaluation.sets),
+                {role: source.input_ref(store).digest for role, source in inputs.items()},
+                [content_digest(path, store.root) for path in task_files],
+            ]
+        )
+        sets = dict(zip(evaluation.sets, files[1:], strict=True))
+        return cls(evaluation, files[0], sets, inputs, f"{evaluation.name}-{digest[:32]}", watch)
+
+    def cached_result(self, store: Store, model_digest: str) -> EvalResult | None:
+        return stored_result(result_path(store.root, model_digest, self.key))
+
+    def save(self, result: EvalResult, store: Store, model_digest: str) -> None:
+        self.watch.check()
+        result.replace(result_path(store.root, model_digest, self.key))
 
 
-def evaluation_path(evaluation: Evaluation, store: Store, model_digest: str, inputs: Mapping[str, Input]) -> AnyPath:
-    return result_path(store.root, model_digest, evaluation_key(evaluation, store, inputs))
-
-
-def missing_evaluations(
-    stage: StageSpec, artifact: Snapshot, store: Store, inputs: Mapping[str, Input]
-) -> list[Evaluation]:
-    """Return the stage's evaluations that have no cached result for this artifact."""
-    digest = artifact.manifest.digest
-    return [
-        evaluation
-        for evaluation in stage.evaluations
-        if not stored_result(evaluation_path(evaluation, store, digest, inputs))
-    ]
+def pin_evaluations(stage: StageSpec, store: Store, sources: Mapping[str, Input]) -> list[PinnedEvaluation]:
+    return [PinnedEvaluation.of(evaluation, store, sources) for evaluation in stage.evaluations]
 
 
 def _task_files(task: str) -> Iterator[Path]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import Self
@@ -11,6 +12,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from pipeline.core.errors import UsageError
+from pipeline.data.chat_template import TooLong
 from pipeline.data.rows import Message
 from pipeline.data.stats import Dropped
 from pipeline.generation.detokenizer import Detokenizer
@@ -57,20 +59,35 @@ class TextRequest:
     after: tuple[int, ...]  # The ids of the text that the completion continues, if any.
 
 
-def encode_text(spec: ModelSpec, text: str, raw: bool) -> EncodedPrompt:
-    """Encode text as a user message or, if `raw` is set or this is not a chat model, as text to continue."""
+def encode_text(spec: ModelSpec, text: str, raw: bool, max_length: int | None = None) -> EncodedPrompt:
+    """Encode text as a user message or, if `raw` is set or this is not a chat model, as text to continue.
+
+    A caller that will reject a prompt of over `max_length` tokens can pass that, and encoding may stop just past it.
+    """
     if not raw and spec.product == "chat":
-        return encode_chat(spec, [Message(role="user", content=text)])
-    return EncodedPrompt(tuple(spec.chat.raw(check_unicode(text)) or [spec.chat.start_id]), continued=True)
+        return encode_chat(spec, [Message(role="user", content=text)], max_length)
+    with _dropped_as_error():
+        ids = spec.chat.raw(check_unicode(text), max_length=max_length)
+    return EncodedPrompt(tuple(ids or [spec.chat.start_id]), continued=True)
 
 
-def encode_chat(spec: ModelSpec, messages: Sequence[Message]) -> EncodedPrompt:
+def encode_chat(spec: ModelSpec, messages: Sequence[Message], max_length: int | None = None) -> EncodedPrompt:
     """Encode a conversation with the chat template. A base model gets a plain transcript to continue instead."""
     transcript = check_unicode("".join(f"{turn['role'].title()}: {turn['content']}\n" for turn in messages))
-    if spec.product == "base":
-        return EncodedPrompt((spec.chat.start_id, *spec.chat.text(f"{transcript}Assistant:")), stops=("\nUser:",))
+    with _dropped_as_error():
+        if spec.product == "base":
+            ids = spec.chat.text(f"{transcript}Assistant:", max_length)
+            return EncodedPrompt((spec.chat.start_id, *ids), stops=("\nUser:",))
+        return EncodedPrompt(tuple(spec.chat.prompt(messages, max_length)))
+
+
+@contextmanager
+def _dropped_as_error() -> Iterator[None]:
+    """Turn the reason for which a dataset's row would be dropped into an error about a user's prompt."""
     try:
-        return EncodedPrompt(tuple(spec.chat.prompt(messages)))
+        yield
+    except TooLong as reason:
+        raise PromptTooLong(f"The prompt cannot be used: {reason}. Shorten it.") from None
     except Dropped as reason:
         raise UsageError(f"The conversation cannot be used: {reason}") from None
 
@@ -79,7 +96,7 @@ def max_new_tokens_for(prompt: EncodedPrompt, context: int, max_tokens: int | No
     """Cap `max_tokens` at what fits in the context after the prompt, or raise `PromptTooLong`."""
     if len(prompt.ids) >= context:
         raise PromptTooLong(
-            f"The prompt has {len(prompt.ids)} tokens, and the model's context is {context}. Shorten it."
+            f"The prompt has at least {len(prompt.ids)} tokens, and the model's context is {context}. Shorten it."
         )
     return min(max_tokens or context, context - len(prompt.ids))
 

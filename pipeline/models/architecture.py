@@ -6,7 +6,8 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
-from pipeline.config.values import BaseConfig, Count, Positive, base_folder
+from pipeline.config.values import BaseConfig, Context, Count, Heads, Layers, Positive, Width, base_folder
+from pipeline.core import limits
 from pipeline.core.errors import UsageError
 from pipeline.store.folders import read_model_config
 
@@ -24,20 +25,29 @@ _HF_KEYS = {
 }
 # Keys of a published config that describe its weights, its tokenizer or its remote code, and not its architecture.
 _NON_ARCHITECTURE_KEYS = ("_name_or_path", "architectures", "auto_map", "quantization_config", "dtype", "torch_dtype")
+# The limits on the sizes in a Hugging Face config, under the names that the model families give them.
+_HF_LIMITS = {
+    **dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers"), limits.LAYERS),
+    **dict.fromkeys(("hidden_size", "n_embd", "d_model", "head_dim"), limits.WIDTH),
+    **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "n_inner", "ffn_dim"), 8 * limits.WIDTH),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "n_head", "n_heads"), limits.HEADS),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), limits.EXPERTS),
+    **dict.fromkeys(("max_position_embeddings", "n_positions", "max_seq_len"), limits.CONTEXT),
+}
 
 
 class Architecture(BaseConfig):
     type: Family | None = None
     """The model family: `qwen3` (the default), `llama` or `gpt2`."""
-    layers: Count | None = None
+    layers: Layers | None = None
     """The number of transformer blocks. The default is 6."""
-    width: Count | None = None
+    width: Width | None = None
     """The hidden size. The default is `64 * layers`."""
-    heads: Count | None = None
+    heads: Heads | None = None
     """The number of attention heads. The default is `width // 64`."""
-    kv_heads: Count | None = None
+    kv_heads: Heads | None = None
     """The number of KV heads: fewer for grouped-query attention, or 1 for multi-query. Not for GPT-2."""
-    context: Count | None = None
+    context: Context | None = None
     """The context length, in tokens. The default is 1024."""
     rope_base: Positive | None = None
     """The base (theta) of the rotary position embeddings (RoPE). The default is 10,000. Not for GPT-2."""
@@ -72,6 +82,14 @@ class Architecture(BaseConfig):
             return read_model_config(path)
         except UsageError as error:
             raise ValueError(str(error)) from None
+
+    @field_validator("config")
+    @classmethod
+    def _check_sizes(cls, config: dict[str, Any] | str) -> dict[str, Any] | str:
+        for key, size in config.items() if isinstance(config, dict) else ():
+            if key in _HF_LIMITS and isinstance(size, int | float) and size > _HF_LIMITS[key]:
+                raise ValueError(f"expected `{key}` to be at most {_HF_LIMITS[key]:,}, and found {size!s:.80}")
+        return config
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:

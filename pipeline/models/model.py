@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from pipeline.core import activity
 from pipeline.core.devices import to_device
 from pipeline.data.sequences import TokenSequence
 from pipeline.models.attention import DenseBatch, PackedSequences, supports_packing
@@ -68,6 +69,7 @@ class LanguageModel(Model):
 
     def last_hidden(self, ids: Tensor, **options: Any) -> Tensor:
         """The backbone's output at the last position of each sequence."""
+        activity.tick()
         return self.backbone(ids, logits_to_keep=1, **options)[:, -1]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -117,6 +119,7 @@ class LinearHeadLM(LanguageModel):
         return self.hf_model.get_output_embeddings().weight
 
     def last_hidden(self, ids: Tensor, **options: Any) -> Tensor:
+        activity.tick()
         return self.backbone(ids, **options)[:, -1]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ from pipeline.models.attention import attention_for
 from pipeline.models.kernels import use_fused_norms, use_prepacked_linears
 from pipeline.models.loading import SCORE_HEAD, load_chat, load_config, load_model, tensors_in
 from pipeline.models.model import LanguageModel, LinearHeadLM, Model, ScoreModel
-from pipeline.store.folders import custom_code_files, has_chat_template, trust_remote_code
+from pipeline.store.folders import custom_code_files, has_chat_template, save_tokenizer, trust_remote_code
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Product, Snapshot
 
@@ -192,7 +192,7 @@ class ModelSpec:
         config.dtype = torch.float32
         config.only_pretrained = self.product == "base"
         config.save_pretrained(folder)
-        self.chat.tokenizer.save_pretrained(folder)
+        save_tokenizer(self.chat.tokenizer, folder)
         for path in custom_code_files(self.folder):
             shutil.copyfile(path, folder / path.name)
         if self.product != "reward":

@@ -1,20 +1,23 @@
 """A user's Python function as a reward function."""
 
 import inspect
-import math
-import runpy
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from importlib.util import decode_source
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from pipeline.config.sources import normalize_column
+from pipeline.config.user_code import exec_module
+from pipeline.core import activity
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import Prompt, PromptCompletion
 from pipeline.store.inputs import Function
+
+_MAX_REWARD = float(np.finfo(np.float32).max)
 
 
 class PythonReward:
@@ -22,9 +25,9 @@ class PythonReward:
 
     def __init__(self, source: Function) -> None:
         self._name = source.name
+        module = exec_module(source.file, source.attribute, decode_source(source.source))
         try:
-            with redirect_stdout(sys.stderr):
-                self._function = runpy.run_path(str(source.path()))[source.attribute]
+            self._function = getattr(module, source.attribute)
             self._parameters = list(inspect.signature(self._function).parameters.values())
         except Exception as error:
             raise UsageError(f"Cannot load {source.name}: {type(error).__name__}: {error}") from None
@@ -40,10 +43,12 @@ class PythonReward:
             raise UsageError(
                 f"{self._name} raised {type(error).__name__}: {error}, on the completion {completion!r:.200}"
             ) from None
-        if not isinstance(score, Real | np.bool_) or not math.isfinite(score):
+        if not isinstance(score, Real | np.bool_) or not abs(score) <= _MAX_REWARD:  # type: ignore[operator]
             raise UsageError(
-                f"{self._name} must return a finite number, but returned {score!r:.80} for {completion!r:.200}"
+                f"{self._name} must return a finite number within float32's range, "
+                f"but returned {_brief(score)} for {completion!r:.200}"
             )
+        activity.tick()
         return float(score)
 
     def _columns(self, row: Prompt) -> dict[str, Any]:
@@ -60,3 +65,8 @@ class PythonReward:
             elif parameter.name == "row":
                 arguments["row"] = columns
         return arguments
+
+
+def _brief(value: object) -> str:
+    """Python refuses to print an integer of thousands of digits."""
+    return f"an integer of {value.bit_length()} bits" if isinstance(value, int) else f"{value!r:.80}"

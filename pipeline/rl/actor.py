@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.config.rewards import RolloutConfig
+from pipeline.core import activity
 from pipeline.core.rng import Key, permutation
 from pipeline.data.chat_template import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Prompt
@@ -58,11 +59,12 @@ class Actor:
         """Sample one completion for each prompt, by default from the policy."""
         engine, sampling = self.policy.engine, SamplingParams(self.temperature)
         sampler = model or engine.unsharded()
-        return engine.pg.map(
-            lambda requests: generate(sampler, requests, self.start.stop_ids),
-            [Request(prompt.ids, (*key, row), sampling, self.max_new_tokens) for row, prompt in enumerate(prompts)],
-            engine.setup.micro_batch * _GENERATION_BATCH_FACTOR,
-        )
+        with activity.phase("generating"):
+            return engine.pg.map(
+                lambda requests: generate(sampler, requests, self.start.stop_ids),
+                [Request(prompt.ids, (*key, row), sampling, self.max_new_tokens) for row, prompt in enumerate(prompts)],
+                engine.setup.micro_batch * _GENERATION_BATCH_FACTOR,
+            )
 
     def text(self, completion: Completion) -> str:
         return self.start.chat.decode(completion.content_ids)

@@ -4,21 +4,21 @@ The digests of large files are memoised, so that a fully cached run stays fast.
 """
 
 import hashlib
-import time
+import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from pipeline.core.errors import Damaged, UsageError
+from pipeline.core.errors import Damaged, InputChanged, UsageError
 from pipeline.core.files import DataFile
+from pipeline.core.integrity import Stamp
 from pipeline.core.paths import AnyPath
 from pipeline.core.urls import is_remote, is_web
 from pipeline.store.manifest import Hex, InputRef
-from pipeline.store.records import Record, digest_of, digest_of_file
+from pipeline.store.records import Record, digest_of
 
 MEMOISE_FROM_BYTES = 2**25
-# Newer files are not memoised: a second write within one tick of a coarse clock would leave the timestamps unchanged.
-_SETTLED_SECONDS = 2
 
 
 class Digest(Record):
@@ -29,37 +29,50 @@ class Digest(Record):
 
 def content_digest(path: Path, store_root: AnyPath) -> str:
     """Return a file's SHA-256, memoised in the store if the file is large."""
+    return _digest_and_stamp(path, store_root)[0]
+
+
+def _digest_and_stamp(path: Path, store_root: AnyPath) -> tuple[str, Stamp]:
     try:
-        stat = path.stat()
-        if stat.st_size < MEMOISE_FROM_BYTES or time.time() - stat.st_ctime < _SETTLED_SECONDS:
-            return digest_of_file(path)
-        # A program can restore a file's mtime, but not its ctime.
-        identity = digest_of([str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-        memo = store_root / "digests" / f"{identity}.json"
-        with suppress(Damaged):
-            if memoised := Digest.read(memo):
-                return memoised.sha256
-        digest = Digest(sha256=digest_of_file(path))
+        with path.open("rb") as file:
+            stamp = Stamp.of(os.fstat(file.fileno())).settle()
+            memo = store_root / "digests" / f"{digest_of([str(path), *stamp])}.json"
+            large = stamp.size >= MEMOISE_FROM_BYTES
+            with suppress(Damaged):
+                if large and (memoised := Digest.read(memo)):
+                    return memoised.sha256, stamp
+            digest = Digest(sha256=hashlib.file_digest(file, "sha256").hexdigest())
+            if Stamp.of(os.fstat(file.fileno())) != stamp:
+                raise InputChanged.of(path)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     with suppress(OSError):  # The store may be read-only.
-        digest.replace(memo)
-    return digest.sha256
+        if large:
+            digest.replace(memo)
+    return digest.sha256, stamp
 
 
-def data_ref(file: DataFile, store_root: AnyPath) -> InputRef:
-    """Identify a data file by its content and by the options that it is read with."""
-    if file.sha256:
-        content: object = file.sha256
-    elif not is_remote(file.location):
-        content = content_digest(Path(file.location), store_root)
-    elif file.version:
-        # A web server's ETag may be just a timestamp, which distinguishes versions of a file but not different files.
-        content = [file.size, file.version, file.name if is_web(file.location) else None]
-    else:
-        with file.open() as stream:
-            content = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
-    return InputRef(name=file.name, digest=digest_of([content, file.container, file.columns, file.part, file.source]))
+def pin_file(file: DataFile, store_root: AnyPath) -> DataFile:
+    """Tie a data file to its present content, which is then the only content that can be read from it."""
+    if file.sha256 or file.version:  # It is in the store, or its server identifies its content.
+        return file
+    if not is_remote(file.location):
+        sha256, stamp = _digest_and_stamp(Path(file.location), store_root)
+        return replace(file, sha256=sha256, stamp=stamp, size=stamp.size)
+    from pipeline.core.remote import CONTENT_VERSION  # fsspec is slow to import.
+
+    with file.open() as stream:
+        sha256 = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
+    return replace(file, sha256=sha256, version=CONTENT_VERSION + sha256)
+
+
+def data_ref(pinned: DataFile) -> InputRef:
+    """Identify a pinned data file by its content and by the options that it is read with."""
+    assert pinned.sha256 or pinned.version
+    # A web server's ETag may be just a timestamp, which distinguishes versions of a file but not different files.
+    content = pinned.sha256 or [pinned.size, pinned.version, pinned.name if is_web(pinned.location) else None]
+    options = [pinned.container, pinned.columns, pinned.part, pinned.source]
+    return InputRef(name=pinned.name, digest=digest_of([content, *options]))
 
 
 class Pin(Record):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -78,3 +79,13 @@ def load_error(what: str, folder: Path, error: Exception) -> UsageError:
             f"`trust_remote_code: true` at the top of the recipe, or for other commands {TRUST_VARIABLE}=1."
         )
     return UsageError(f"Cannot load {what} from {folder}: {error!s:.400}")
+
+
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """`tokenizers` reports a failed write as a bare Exception. Raise the OSError that it stands for."""
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:
+        if code := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1])), str(folder)) from None
+        raise

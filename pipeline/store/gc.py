@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.core.errors import Damaged
 from pipeline.core.paths import AnyPath, remove, sizes, sorted_glob
-from pipeline.store.manifest import BEST_STEP, Snapshot
+from pipeline.store.manifest import BEST_STEP, LAST_GOOD_STEP, Snapshot
 from pipeline.store.store import Store, display_name, display_names
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot, lease_holder
 
@@ -27,25 +27,25 @@ class Garbage:
 
 def find_garbage(store: Store) -> Iterator[Garbage]:
     """Yield what can be deleted. Artifacts are kept, as is all of a stage that is running or has a corrupt manifest."""
-    names, snapshots_by_work = display_names(store), {}
+    names, idle, branch_points = display_names(store), {}, store.branch_points()
     for work in store.work_dirs():
+        # In this order: if no run holds the lease after the listing, whoever wrote those files has committed or died.
+        files = sorted_glob(work.files_root, "*")
+        files += sorted_glob(work.root, "**/.*.draft") if isinstance(work.root, Path) else []
+        running = lease_holder(work)
         with suppress(Damaged):
-            snapshots_by_work[work] = {slot: snapshot for slot in work.slots() if (snapshot := work.open(slot))}
-    branch_points = {
-        (input_ref.fingerprint, checkpoint_slot(input_ref.step))
-        for snapshots in snapshots_by_work.values()
-        for snapshot in snapshots.values()
-        for input_ref in snapshot.manifest.origin.inputs.values()
-        if input_ref.step is not None
-    } | store.branch_points()
-    for work, snapshots in snapshots_by_work.items():
-        if not lease_holder(work):
-            pinned = {slot for fingerprint, slot in branch_points if fingerprint == work.fingerprint}
-            yield from _garbage_in(work, snapshots, pinned, names)
+            snapshots = {slot: snapshot for slot in work.slots() if (snapshot := work.open(slot))}
+            inputs = (ref for snapshot in snapshots.values() for ref in snapshot.manifest.origin.inputs.values())
+            branch_points |= {(ref.fingerprint, checkpoint_slot(ref.step)) for ref in inputs if ref.step is not None}
+            if not running:
+                idle[work] = files, snapshots
+    for work, (files, snapshots) in idle.items():
+        pinned = {slot for fingerprint, slot in branch_points if fingerprint == work.fingerprint}
+        yield from _garbage_in(work, files, snapshots, pinned, names)
 
 
 def _garbage_in(
-    work: WorkDir, snapshots: dict[str, Snapshot], pinned: set[str], names: dict[str, str]
+    work: WorkDir, files: list[AnyPath], snapshots: dict[str, Snapshot], pinned: set[str], names: dict[str, str]
 ) -> Iterator[Garbage]:
     checkpoints = [slot for slot in snapshots if slot.startswith("checkpoints/")]
     if ARTIFACT in snapshots and not (checkpoints and snapshots[ARTIFACT].faults()):
@@ -53,8 +53,9 @@ def _garbage_in(
     else:
         # An unfinished or damaged stage resumes from its last intact checkpoint, so verify before deleting the rest.
         last_intact = next((slot for slot in reversed(checkpoints) if not snapshots[slot].faults()), None)
-        best = snapshots[last_intact].manifest.details.get(BEST_STEP) if last_intact else None
-        needed, reason = {last_intact, best and checkpoint_slot(best)}, "not the last intact checkpoint"
+        details = snapshots[last_intact].manifest.details if last_intact else {}
+        kept = {checkpoint_slot(details[key]) for key in (BEST_STEP, LAST_GOOD_STEP) if details.get(key)}
+        needed, reason = {last_intact, *kept}, "not the last intact checkpoint"
     for slot in checkpoints:
         checkpoint = snapshots[slot]
         if slot not in needed | pinned and not checkpoint.manifest.trunk:
@@ -62,8 +63,7 @@ def _garbage_in(
             yield Garbage(f"{display_name(work, slot, names)}: {reason}", checkpoint.size, paths)
 
     used = {file.prefix for snapshot in snapshots.values() for file in snapshot.manifest.files.values()}
-    orphans = [path for path in sorted_glob(work.files_root, "*") if path.name not in used]
-    if orphans := orphans + (sorted_glob(work.root, "**/.*.draft") if isinstance(work.root, Path) else []):
+    if orphans := [path for path in files if path.name not in used]:
         size = sum(size for path in orphans for size in sizes(path).values())
         yield Garbage(f"{display_name(work, ARTIFACT, names)}: files that no manifest lists", size, orphans)
 

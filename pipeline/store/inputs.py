@@ -1,8 +1,10 @@
 """Resolving a user's name for a model or tokenizer to an artifact, a checkpoint, a folder or a Hub model."""
 
+import hashlib
 import re
 import symtable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
 
@@ -76,20 +78,18 @@ class HubModel:
 
 @dataclass(frozen=True)
 class Function:
-    """A user's reward function, named as `file.py:name`."""
+    """A user's reward function, named as `file.py:name`. It is read once, so the code that runs is what was hashed."""
 
     file: str
     attribute: str
+    source: bytes = field(default=b"", repr=False)
 
     @property
     def name(self) -> str:
         return f"{self.file}:{self.attribute}"
 
     def input_ref(self, store: Store) -> InputRef:
-        return InputRef(name=self.name, digest=digest_of([content_digest(self.path(), store.root), self.attribute]))
-
-    def path(self) -> Path:
-        return local_copy(self.file)
+        return InputRef(name=self.name, digest=digest_of([hashlib.sha256(self.source).hexdigest(), self.attribute]))
 
     def product(self) -> Product:
         return "reward"
@@ -127,6 +127,14 @@ def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = Fa
     return HubModel(text, pinned_revision(store.root, text, latest_revision, refresh) if pin else latest_revision())
 
 
+def unverified_paths(inputs: Iterable[Input]) -> Iterator[Path]:
+    """Yield what a `Watch` must cover: users' model folders, and the files in them that are loaded."""
+    for source in inputs:
+        if isinstance(source, Folder) and not is_remote(source.name):
+            yield source.folder()
+            yield from model_files(source.folder())
+
+
 def stored_inputs(result: Stored, store: Store) -> dict[str, Stored]:
     """Return those of a result's inputs that are in the store, keyed by role."""
     inputs = result.snapshot.manifest.origin.inputs.items()
@@ -136,14 +144,15 @@ def stored_inputs(result: Stored, store: Store) -> dict[str, Stored]:
 def _find_function(file: str, name: str) -> Function:
     """Check that the file defines `name`, without executing it."""
     try:
-        defined = symtable.symtable(decode_source(local_copy(file).read_bytes()), file, "exec").get_identifiers()
+        source = local_copy(file).read_bytes()
+        defined = symtable.symtable(decode_source(source), file, "exec").get_identifiers()
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"{file} is not valid Python: {error}.") from None
     if name not in defined:
         raise UsageError(f"{file} defines no `{name}`. {suggest(name, defined)}")
-    return Function(file, name)
+    return Function(file, name, source)
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:

@@ -20,6 +20,8 @@ Hex = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
 
 HISTORY = "metrics.jsonl"
 BEST_STEP = "best_step"  # A key in the metrics and details of a stage that outputs its best checkpoint.
+LAST_GOOD_STEP = "last_good_step"  # In a checkpoint of a diverging loss: the last checkpoint before it rose.
+DIVERGENCE = "divergence"  # In the details of an artifact whose loss diverged, for a while or for good.
 
 
 def _reject_path_traversal(name: str) -> str:

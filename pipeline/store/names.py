@@ -76,12 +76,17 @@ class VersionIndex:
         return Version.read(self.root / f"v{number}.json")
 
     def tags(self) -> dict[str, int]:
-        return {path.stem: tag.version for path in sorted_glob(self.root, "tags/*.json") if (tag := Tag.read(path))}
+        """Return each tag's version. A damaged tag is left out, as it is for `verify` to report."""
+        tags = ((path.stem, Tag.read_if_intact(path)) for path in sorted_glob(self.root, "tags/*.json"))
+        return {name: tag.version for name, tag in tags if tag}
 
     def find(self, artifact: Snapshot) -> int | None:
         """Return the artifact's version number, or None if it has none."""
         wanted = Version(fingerprint=artifact.fingerprint, digest=artifact.manifest.digest)
-        return next((number for number in reversed(self.numbers()) if self.version(number) == wanted), None)
+        versions = (
+            (number, Version.read_if_intact(self.root / f"v{number}.json")) for number in reversed(self.numbers())
+        )
+        return next((number for number, version in versions if version == wanted), None)
 
     def add(self, artifact: Snapshot) -> int:
         """Return the artifact's version number, assigning the next free one if it has none."""

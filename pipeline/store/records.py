@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -45,6 +46,13 @@ class Record(BaseModel):
             return None
         except (ValueError, KeyError, TypeError, ValidationError) as error:
             raise Damaged(f"{path} is damaged: it is not a valid record.") from error
+
+    @classmethod
+    def read_if_intact(cls, path: AnyPath) -> Self | None:
+        """Like `read`, for a record that can be done without: a damaged one counts as absent."""
+        with suppress(Damaged):
+            return cls.read(path)
+        return None
 
     def create(self, path: AnyPath) -> bool:
         """Write the record atomically and durably. Return False if another already exists at `path`."""

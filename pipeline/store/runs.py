@@ -5,8 +5,7 @@ import socket
 import threading
 import time
 import uuid
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
@@ -25,8 +24,8 @@ StageState = Literal["pending", "running", "done", "cached", "failed", "gated", 
 
 # A run whose last heartbeat is older than this is considered dead, on any machine.
 HEARTBEAT_TIMEOUT_SECONDS = 60
-# Rank 0 reports from two threads: the training thread and the checkpoint writer.
-_REPORT_LOCK = threading.Lock()
+# The driver writes its record from several threads.
+_DRIVER_LOCK = threading.Lock()
 
 
 def _pid_namespace() -> str:
@@ -46,6 +45,11 @@ def _process_start_time(pid: int) -> float | None:
         return None
 
 
+def _is_alive(pid: int, birth: float | None) -> bool:
+    started = _process_start_time(pid)
+    return started is not None and birth is not None and abs(started - birth) <= 1.5
+
+
 @lru_cache(maxsize=1)
 def _exists_cached(path: AnyPath, time_bucket: float) -> bool:
     """Check whether a path exists, at most once per `time_bucket`, which serves only as a cache key."""
@@ -62,6 +66,9 @@ class RunHeader(Record):
     until: str | None = None
     tag: str | None = None
     job: str | None = None  # The Ray job id, if the run was submitted.
+    upgrade: bool = False
+    notices: dict[str, list[str]] = Field(default_factory=dict)  # What the plan had to say, by stage.
+    rankings_of: str | None = None  # The id of the run that this one resumes, if it keeps that run's human rankings.
     host: str = Field(default_factory=socket.gethostname)
     machine: str = Field(default_factory=_pid_namespace)
     pid: int = Field(default_factory=os.getpid)
@@ -76,8 +83,18 @@ class Heartbeat(Record):
     time: float = Field(default_factory=time.time)
 
 
+class DriverRecord(Record):
+    """The driver's own heartbeat, and its notices by stage."""
+
+    pid: int = Field(default_factory=os.getpid)
+    birth: float | None = Field(default_factory=lambda: _process_start_time(os.getpid()))
+    time: float = Field(default_factory=time.time)
+    notices: dict[str, list[str]] = Field(default_factory=dict)
+
+
 class StageStatus(Record):
     state: StageState = "pending"
+    phase: str | None = None  # While it runs: loading, training, saving and so on.
     artifact: str | None = None
     path: str | None = None
     step: int | None = None
@@ -105,7 +122,7 @@ class RunStatus(Record):
 
 @dataclass(frozen=True)
 class Run:
-    """A handle on one run's folder in the store."""
+    """A handle on one run's folder in the store. Each record in it has one writer at a time."""
 
     root: AnyPath
 
@@ -144,7 +161,7 @@ class Run:
         Heartbeat(state=state, error=error).replace(self.root / "pulse.json")
 
     def heartbeat(self) -> Heartbeat:
-        """Return the last heartbeat, or a failed one if the process that wrote it has died."""
+        """Return the last heartbeat, or a failed one if the run has died. It lives for as long as its driver does."""
         dead = Heartbeat(state="failed", error="The run was killed, or lost its machine. Run it again to resume.")
         try:
             heartbeat, header = Heartbeat.read(self.root / "pulse.json"), self.header()
@@ -152,30 +169,40 @@ class Run:
             return dead
         if heartbeat is None or heartbeat.state != "running":
             return heartbeat or dead
+        driver = self._driver_record()
         if header.machine == _pid_namespace():
-            birth = _process_start_time(header.pid)
-            if birth is None or header.birth is None or abs(birth - header.birth) > 1.5:
+            if not _is_alive(header.pid, header.birth):
                 return dead
-        return heartbeat if time.time() - heartbeat.time < HEARTBEAT_TIMEOUT_SECONDS else dead
+            if driver and _is_alive(driver.pid, driver.birth):
+                return heartbeat
+        last_heard = max(heartbeat.time, driver.time if driver else 0)
+        return heartbeat if time.time() - last_heard < HEARTBEAT_TIMEOUT_SECONDS else dead
+
+    def write_driver_record(self, stage: str = "", notice: str | None = None) -> None:
+        """Renew the driver's heartbeat, and add a notice for the user if one is given. Only the driver calls this."""
+        with _DRIVER_LOCK:
+            notices = record.notices if (record := self._driver_record()) else {}
+            if notice and notice not in notices.get(stage, ()):
+                notices = notices | {stage: [*notices.get(stage, ()), notice]}
+            DriverRecord(notices=notices).replace(self.root / "driver.json")
+
+    def notify(self, stage: str, notice: str) -> None:
+        """Show a notice from the driver. A running stage has its own record, which `Progress` writes."""
+        self.write_driver_record(stage, notice)
+
+    def _driver_record(self) -> DriverRecord | None:
+        return DriverRecord.read_if_intact(self.root / "driver.json")
+
+    def rankings_folder(self) -> AnyPath:
+        """Return where the run pins the human rankings that it trains on."""
+        return self.root.parent / (self.header().rankings_of or self.id) / "rankings"
 
     def stage(self, name: str) -> StageStatus:
-        with suppress(Damaged):
-            return StageStatus.read(self.root / "stages" / f"{name}.json") or StageStatus()
-        return StageStatus()
+        return StageStatus.read_if_intact(self.root / "stages" / f"{name}.json") or StageStatus()
 
     def metrics_log(self, stage: str) -> AnyPath:
         """Return the path of the stage's live metrics, which has one JSON line per step."""
         return self.root / "stages" / f"{stage}.jsonl"
-
-    def report(self, stage: str, **changes: Any) -> None:
-        """Update fields of a stage's status."""
-        with _REPORT_LOCK:
-            self.stage(stage).model_copy(update=changes).replace(self.root / "stages" / f"{stage}.json")
-
-    def notify(self, stage: str, notice: str) -> None:
-        """Add a notice for the user to a stage's status, unless it is already there."""
-        if notice not in (notices := self.stage(stage).notices):
-            self.report(stage, notices=[*notices, notice])
 
     def request_stop(self) -> None:
         replace(self.root / "stop", b"")
@@ -191,34 +218,15 @@ class Run:
     def status(self, heartbeat: Heartbeat | None = None) -> RunStatus:
         """Return the status of the run and its stages. If the run died or stopped, so did any running stage."""
         heartbeat = heartbeat or self.heartbeat()
-        stages = {name: self.stage(name) for name in self.header().stages}
-        if heartbeat.state in ("failed", "stopped"):
-            for name, stage in stages.items():
-                if stage.state == "running":
-                    stages[name] = stage.model_copy(update={"state": heartbeat.state})
+        header, driver, stages = self.header(), self._driver_record(), {}
+        for name in header.stages:
+            stage = self.stage(name)
+            notices = [*header.notices.get(name, ()), *(driver.notices.get(name, ()) if driver else ()), *stage.notices]
+            changes: dict[str, Any] = {"notices": list(dict.fromkeys(notices))}
+            if stage.state == "running" and heartbeat.state in ("failed", "stopped"):
+                changes |= {"state": heartbeat.state, "phase": None}
+            stages[name] = stage.model_copy(update=changes)
         logs = str(self.root / "logs")
         return RunStatus(
             name=self.name, run=self.id, state=heartbeat.state, error=heartbeat.error, logs=logs, stages=stages
         )
-
-
-@dataclass(frozen=True)
-class Progress:
-    """A stage's channel for reporting progress to the supervisor, and for polling for a stop request."""
-
-    run: Run
-    stage: str
-    start_time: float = field(default_factory=time.time)
-
-    @property
-    def seconds(self) -> float:
-        return time.time() - self.start_time
-
-    def report(self, **changes: Any) -> None:
-        self.run.report(self.stage, seconds=self.seconds, **changes)
-
-    def notify(self, notice: str) -> None:
-        self.run.notify(self.stage, notice)
-
-    def stop_requested(self) -> bool:
-        return self.run.stop_requested()

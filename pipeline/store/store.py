@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -62,8 +62,10 @@ class Store:
         return {path.name for pattern in ("runs/*/", "names/*/") for path in self.root.glob(pattern)}
 
     def latest_run(self, name: str | None = None) -> Run:
-        if runs := self.runs(name):
-            return runs[0]
+        for run in self.runs(name):
+            with suppress(Damaged):  # `verify` reports it.
+                run.header()
+                return run
         if name and (names := self.recipe_names()):
             raise UsageError(f"The store {self.root} has no run of `{name}`. {suggest(name, names)}")
         raise UsageError(f"The store {self.root} has no runs. Start one with `baton run`, or give `--store`.")
@@ -76,11 +78,16 @@ class Store:
                 found |= {(ref.fingerprint, checkpoint_slot(ref.step)) for ref in run.header().outside if ref.step}
         return found
 
-    def artifacts(self) -> Iterator[tuple[ArtifactRef, Snapshot]]:
+    def artifacts(self, warn: Callable[[str], None] | None = None) -> Iterator[tuple[ArtifactRef, Snapshot]]:
+        """Yield every artifact that has a version. One with a damaged record is left out, with a warning."""
         for index in self.version_indexes():
             for number in index.numbers():
-                if artifact := self.artifact(index, number):
-                    yield index.reference(number), artifact
+                try:
+                    if artifact := self.artifact(index, number):
+                        yield index.reference(number), artifact
+                except Damaged as error:
+                    if warn:
+                        warn(f"{index.reference(number)} is left out. {error} See `baton verify`.")
 
     def open(self, reference: ArtifactRef) -> tuple[ArtifactRef, Snapshot]:
         """Open an artifact or a checkpoint. An artifact's reference is returned resolved to its exact version."""

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from pipeline.core.errors import Damaged
 from pipeline.core.paths import AnyPath, remove, sorted_glob
+from pipeline.store.digests import Pin
 from pipeline.store.labels import Judgement
 from pipeline.store.names import Tag, Version
 from pipeline.store.records import Record
+from pipeline.store.runs import RunHeader
 from pipeline.store.store import Store, display_name, display_names
 from pipeline.store.work import ARTIFACT
 
@@ -15,6 +17,8 @@ _OTHER_RECORDS: dict[str, type[Record]] = {
     "names/*/*/v*.json": Version,
     "names/*/*/tags/*.json": Tag,
     "labels/*/[0-9]*.json": Judgement,
+    "runs/*/*/run.json": RunHeader,
+    "pins/*.json": Pin,
 }
 
 

@@ -8,13 +8,14 @@ import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
 from pipeline.core.errors import BatonError, Damaged
+from pipeline.core.integrity import Watch
 from pipeline.core.paths import AnyPath, RemotePath, local_staging, remove, sync
 from pipeline.store.manifest import File, Manifest, Snapshot
 from pipeline.store.names import NAME
@@ -80,6 +81,7 @@ class WorkDir:
     """The folder `work/FINGERPRINT`."""
 
     root: AnyPath
+    watch: Watch = field(default=Watch(), compare=False)  # Nothing is committed once one of its files has changed.
 
     @property
     def fingerprint(self) -> str:
@@ -131,6 +133,7 @@ class WorkDir:
         """Commit staged files to a slot, unless it is taken. Return the snapshot that the slot holds afterwards."""
         staging = StagingDir(self.files_root / manifest.prefix)
         try:
+            self.watch.check()
             manifest.create(self.location(slot))
         finally:
             # The write may have succeeded despite an error, so only the slot shows whether the files are needed.

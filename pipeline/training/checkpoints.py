@@ -22,7 +22,7 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Damaged
 from pipeline.core.hardware import environment
 from pipeline.core.paths import remove
-from pipeline.store.manifest import BEST_STEP, HISTORY, Manifest, Metrics, Snapshot, Summary
+from pipeline.store.manifest import BEST_STEP, HISTORY, LAST_GOOD_STEP, Manifest, Metrics, Snapshot, Summary
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot, new_prefix
 from pipeline.training import state
 from pipeline.training.context import StageRun
@@ -74,6 +74,10 @@ class BackgroundThread:
 
         threading.Thread(target=run, daemon=True).start()
 
+    @property
+    def busy(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
     def check(self) -> None:
         """Raise the work's error, if it has failed by now."""
         if self._pending and self._pending.done():
@@ -106,7 +110,7 @@ class _Staged:
 
     slot: str
     manifest: Manifest  # Without its files.
-    history: list[Metrics]
+    history: list[str]  # JSON lines.
     written: list[Path]
     in_memory: list[tuple[Path, dict[str, Tensor]]]
     pg: ProcessGroup
@@ -115,12 +119,14 @@ class _Staged:
 class Checkpointer:
     """Saves, finds and prunes one stage's checkpoints, and saves its artifact."""
 
-    def __init__(self, run: StageRun, pg: ProcessGroup) -> None:
-        assert isinstance(run.stage.config, TrainingConfig)
-        self._run, self._config, self._pg = run, run.stage.config, pg
-        self._work, self._progress = run.work, run.progress
+    def __init__(self, stage_run: StageRun, pg: ProcessGroup) -> None:
+        assert isinstance(stage_run.stage.config, TrainingConfig)
+        self._run, self._config, self._pg = stage_run, stage_run.stage.config, pg
+        self._work, self._progress = stage_run.work, stage_run.progress
         # Equal for all runs that differ only in length. A manifest stores it as `trunk`.
-        self._trunk_fingerprint = run.origin.fingerprint(without=self._config.lengths)
+        self._trunk_fingerprint = stage_run.origin.fingerprint(without=self._config.lengths)
+        self._history_lines: list[str] = []  # Each step is serialised once, and not for every checkpoint.
+        self.steps_saved: list[int] = []
         self.background = BackgroundThread()
 
     def latest(self, shared_steps: int) -> Snapshot | None:
@@ -128,6 +134,7 @@ class Checkpointer:
         for work, step in self._pg.broadcast(lambda: self._candidates(shared_steps)):
             checkpoint, faults = self._open_verified(work, step)
             if checkpoint and not faults:
+                self.steps_saved = [saved for saved in self._pg.broadcast(self._work.checkpoint_steps) if saved <= step]
                 return checkpoint
             if faults and self._pg.is_main:
                 self._progress.notify(
@@ -137,16 +144,18 @@ class Checkpointer:
                 remove(work.location(checkpoint_slot(step)))
         return None
 
-    def save(self, task: Task, history: Sequence[Metrics], shareable: bool) -> None:
+    def save(self, task: Task, history: Sequence[Metrics], shareable: bool, last_good: int | None) -> None:
         """Save everything that the next step depends on. It is written and committed in the background.
 
-        A `shareable` checkpoint is one that a longer run may resume from. It is never pruned.
+        A `shareable` checkpoint is one that a longer run may resume from. It is never pruned. While the loss is high,
+        neither is `last_good`, the last checkpoint from before it rose.
         """
         self.background.wait()
         updates = {learner.name: learner.engine.optimizer.updates for learner in task.learners}
         details: dict[str, Any] = {"updates": updates, "task": task.state_dict()}
-        if best := next((int(step[BEST_STEP]) for step in reversed(history) if BEST_STEP in step), 0):
-            details[BEST_STEP] = best
+        evaluated = (int(step[BEST_STEP]) for step in reversed(history) if BEST_STEP in step)
+        kept = {BEST_STEP: next(evaluated, None) if self._config.best else None, LAST_GOOD_STEP: last_good}
+        details |= {key: step for key, step in kept.items() if step}
         summary = Summary(history[-1], details)
         staged = self._stage(
             checkpoint_slot(len(history)), task, history, summary, self._trunk_fingerprint if shareable else None
@@ -155,9 +164,10 @@ class Checkpointer:
         def commit() -> None:
             self._commit(staged)
             if self._pg.is_main:
-                self._prune(keep=best)
+                self._prune(keep=set(kept.values()))
                 self._progress.report(checkpoint_step=len(staged.history))
 
+        self.steps_saved.append(len(history))
         self.background.start(commit)
 
     def save_artifact(self, task: Task, history: Sequence[Metrics], summary: Summary) -> Snapshot:
@@ -210,6 +220,7 @@ class Checkpointer:
     def _stage(
         self, slot: str, task: Task, history: Sequence[Metrics], summary: Summary, trunk: str | None = None
     ) -> _Staged:
+        self._history_lines += [json.dumps(step) + "\n" for step in history[len(self._history_lines) :]]
         background_pg = self._pg.for_background_thread()
         with self._work.staging(self._pg.broadcast(new_prefix)) as staging:
             files, in_memory = [], []
@@ -234,7 +245,7 @@ class Checkpointer:
             metrics=summary.metrics,
             details=summary.details | self._provenance(task),
         )
-        return _Staged(slot, manifest, list(history), written, in_memory, background_pg)
+        return _Staged(slot, manifest, list(self._history_lines), written, in_memory, background_pg)
 
     def _commit(self, staged: _Staged) -> Snapshot:
         """Every rank writes and checksums its files. Rank 0 then commits the checkpoint by creating its manifest."""
@@ -243,7 +254,7 @@ class Checkpointer:
             while staged.in_memory:
                 written.append(state.write(*staged.in_memory.pop(0)))
             if staged.pg.is_main:
-                (staging.folder / HISTORY).write_text("".join(json.dumps(step) + "\n" for step in staged.history))
+                (staging.folder / HISTORY).write_text("".join(staged.history))
                 written.append(staging.folder / HISTORY)
             files = {name: file for own in staged.pg.all_gather(staging.seal(written)) for name, file in own.items()}
         manifest = staged.manifest.model_copy(update={"files": dict(sorted(files.items()))})
@@ -259,7 +270,7 @@ class Checkpointer:
             **({"account": task.data_stats.as_json()} if task.data_stats else {}),
         }
 
-    def _prune(self, keep: int) -> None:
+    def _prune(self, keep: set[int | None]) -> None:
         prunable = [
             step
             for step in self._work.checkpoint_steps()
@@ -267,7 +278,7 @@ class Checkpointer:
         ]
         branch_points = self._run.store.branch_points()
         for step in prunable[: -self._config.keep_checkpoints]:
-            if step != keep and (self._work.fingerprint, checkpoint_slot(step)) not in branch_points:
+            if step not in keep and (self._work.fingerprint, checkpoint_slot(step)) not in branch_points:
                 self._work.remove(checkpoint_slot(step))
 
 

@@ -10,10 +10,11 @@ from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
 from pipeline.config.stage import StageConfig
 from pipeline.core.files import DataFile
+from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store import Store
 from pipeline.store.inputs import Input
 from pipeline.store.manifest import Origin, Snapshot
-from pipeline.store.runs import Progress
+from pipeline.store.progress import Progress
 from pipeline.store.work import WorkDir
 
 if TYPE_CHECKING:
@@ -54,16 +55,14 @@ class StageRun:
     origin: Origin
     sources: Mapping[str, Input]  # The stage's and its evaluations' inputs, keyed by their names in the recipe.
     files: Sequence[DataFile]
+    evaluations: Sequence[PinnedEvaluation]
     store: Store
+    work: WorkDir
     progress: Progress
 
     @property
     def inputs(self) -> dict[str, Input]:
         return {role: self.sources[source] for role, source in self.stage.inputs.items()}
-
-    @property
-    def work(self) -> WorkDir:
-        return self.store.work(self.origin.fingerprint())
 
     def context(self, pg: ProcessGroup) -> StageContext[Any]:
         stage = self.stage

@@ -8,12 +8,15 @@ from contextlib import suppress
 from typing import Protocol
 
 from pipeline.config.recipe import Logging
+from pipeline.core.errors import BatonError
 from pipeline.core.paths import AnyPath, local_staging, publish, remove
 from pipeline.store.manifest import Metrics
+from pipeline.training.checkpoints import BackgroundThread
 from pipeline.training.context import StageRun
 
 # Uploads are at least this many seconds apart, and take at most this fraction of the wall time.
 _UPLOAD_SECONDS, _MAX_UPLOAD_OVERHEAD = 30, 0.005
+_MAX_UPLOAD_SECONDS = 900  # Or else one upload that met an outage would put off the next for hours.
 _FLUSH_SECONDS = 5
 
 
@@ -26,21 +29,26 @@ class _Mirror:
     """A local copy of a log that is uploaded in full from time to time, since object storage cannot append."""
 
     def __init__(self, destination: AnyPath) -> None:
-        self._destination, self.path, self._next_upload = (
-            destination,
-            local_staging(destination),
-            time.monotonic() + _UPLOAD_SECONDS,
-        )
+        self._destination, self.path = destination, local_staging(destination)
+        self._next_upload = time.monotonic() + _UPLOAD_SECONDS
+        self._uploads = BackgroundThread()  # The store may be slow, or down.
 
     def upload_if_due(self) -> None:
-        if (began := time.monotonic()) >= self._next_upload:
-            publish(self._destination)
-            self._next_upload = began + max(_UPLOAD_SECONDS, (time.monotonic() - began) / _MAX_UPLOAD_OVERHEAD)
+        if not self._uploads.busy and time.monotonic() >= self._next_upload:
+            self._uploads.start(self._upload)
 
     def close(self) -> None:
+        self._uploads.wait()
         publish(self._destination)
         if self.path != self._destination:
             remove(self.path)
+
+    def _upload(self) -> None:
+        began = time.monotonic()
+        with suppress(BatonError, OSError):  # The file may grow meanwhile. The next upload makes up for it.
+            publish(self._destination)
+        seconds = time.monotonic() - began
+        self._next_upload = began + min(max(_UPLOAD_SECONDS, seconds / _MAX_UPLOAD_OVERHEAD), _MAX_UPLOAD_SECONDS)
 
 
 class JsonlLogger:

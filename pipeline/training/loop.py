@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -10,15 +10,17 @@ import torch
 
 from pipeline.config.recipe import StageSpec
 from pipeline.config.stage import TrainingConfig
+from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.errors import BatonError, Stopped
+from pipeline.core.errors import BatonError, Diverged, Stopped
 from pipeline.evaluation.context import EvalModel
 from pipeline.evaluation.evaluate import evaluate
 from pipeline.evaluation.gates import best_steps
-from pipeline.store.inputs import Input
-from pipeline.store.manifest import BEST_STEP, Metrics, Snapshot, Summary
+from pipeline.evaluation.results import PinnedEvaluation
+from pipeline.store.manifest import BEST_STEP, DIVERGENCE, Metrics, Snapshot, Summary
 from pipeline.training.checkpoints import Checkpointer, CheckpointTimer, read_history
 from pipeline.training.context import StageRun
+from pipeline.training.divergence import DivergenceMonitor
 from pipeline.training.engine import Engine
 from pipeline.training.loggers import MetricLoggers
 from pipeline.training.state import NotFinite
@@ -34,19 +36,25 @@ _DEFAULT_EVALUATIONS = 10  # In a stage that has `best` and no `evaluate.every`.
 class Trainer:
     """Trains one stage, from its last intact checkpoint to its artifact."""
 
-    def __init__(self, task_class: type[Task], run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> None:
-        self._stage, self._progress, self._pg, self._loggers = run.stage, run.progress, pg, loggers
-        self._checkpointer, self._evaluator = Checkpointer(run, pg), Evaluator(run.stage, run.sources)
-        context = run.context(pg)
+    def __init__(self, task_class: type[Task], stage_run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> None:
+        self._stage, self._progress, self._pg, self._loggers = stage_run.stage, stage_run.progress, pg, loggers
+        self._checkpointer, self._evaluator = (
+            Checkpointer(stage_run, pg),
+            Evaluator(stage_run.stage, stage_run.evaluations),
+        )
+        context = stage_run.context(pg)
         self._config: TrainingConfig = context.config
         # With `best`, a run cannot start from another's checkpoint, since the best step may be one that it lacks.
-        self._shared_steps = 0 if run.stage.best else task_class.shared_steps(context)
+        self._shared_steps = 0 if stage_run.stage.best else task_class.shared_steps(context)
         checkpoint = self._checkpointer.latest(self._shared_steps)
 
         self.task = task_class(replace(context, checkpoint=checkpoint))
         self.history = read_history(checkpoint)
         if checkpoint:
             self.task.load_state_dict(checkpoint.manifest.details["task"])
+        self._divergence = DivergenceMonitor(self.task.chance_loss or 0.0)
+        for metrics in self.history:
+            self._watch_loss(metrics)
         self._last_report = 0.0
         self._warned: set[str] = set()
 
@@ -54,10 +62,13 @@ class Trainer:
         try:
             if self._pg.is_main:
                 self._report_start()
-            self._run_steps()
-            return self._finish()
+            with activity.phase("training"):
+                self._run_steps()
+            with activity.phase("saving"):
+                return self._finish()
         except Stopped:
-            self._checkpointer.background.wait()
+            with activity.phase("saving"):
+                self._checkpointer.background.wait()
             raise
         except Exception:
             with suppress(Exception):
@@ -69,10 +80,14 @@ class Trainer:
 
     def _run_steps(self) -> None:
         timer, throughput = CheckpointTimer(self._config.checkpoint_every), Throughput()
+        compiling = self.task.learners[0].engine.setup.compile
         while not self._done():
             step = len(self.history) + 1
             try:
-                self.history.append(self._step(step, throughput))
+                with activity.phase("compiling" if compiling else "training"):
+                    self.history.append(self._step(step, throughput))
+                compiling = False
+                self._watch_loss(self.history[-1])
                 if self._evaluator.due(step, self.task.schedule.steps, last=self._done()):
                     self.history[-1] = self._evaluator.evaluate(self.task.learners[0].engine, self.history)
 
@@ -81,16 +96,43 @@ class Trainer:
                 if self._pg.is_main:
                     self._log(step, flush=save)
                 self._checkpointer.background.check()
+                if self._config.stop_on_divergence and self._divergence.is_lasting(at_end=self._done()):
+                    raise Diverged.of(self._describe_divergence(lasting=True))
                 if save:
-                    began = time.monotonic()
-                    self._checkpointer.save(self.task, self.history, shareable=step == self._shared_steps)
-                    timer.saved(time.monotonic() - began)
+                    self._save(step, timer)
             except NotFinite as error:
                 raise BatonError(
-                    f"At step {step}, {error}. Nothing from that step was saved. Lower `lr`, or look at the data."
+                    f"At step {step}, {error}: training has diverged. {_name_checkpoint(self._last_good_step(step))} "
+                    "Lower `lr`, or look at the data."
                 ) from None
             if stop:
                 raise Stopped(f"Stopped after step {step}, which is saved.")
+
+    def _save(self, step: int, timer: CheckpointTimer) -> None:
+        began, last_good = time.monotonic(), self._last_good_step(step) if self._divergence.ongoing else None
+        with activity.phase("saving"):
+            self._checkpointer.save(self.task, self.history, step == self._shared_steps, last_good)
+        timer.saved(time.monotonic() - began)
+
+    def _watch_loss(self, metrics: Metrics) -> None:
+        if self.task.chance_loss is not None:
+            self._divergence.update(metrics["loss"])
+
+    def _last_good_step(self, step: int) -> int | None:
+        """The last checkpoint from before the loss rose. A step's loss is that of the weights of the step before."""
+        before = spike.first_step - 1 if (spike := self._divergence.ongoing) else step
+        return max((saved for saved in self._checkpointer.steps_saved if saved < before), default=None)
+
+    def _describe_divergence(self, lasting: bool) -> str:
+        spike = self._divergence.last_divergence
+        assert spike
+        rise = (
+            f"The loss diverged at step {spike.first_step}, from about {spike.normal_loss:.3g} to {spike.peak_loss:.3g}"
+        )
+        if not lasting:
+            return f"{rise}, and recovered after step {spike.last_step}."
+        last_good = _name_checkpoint(self._last_good_step(len(self.history)))
+        return f"{rise}, and was still high at step {spike.last_step}. {last_good}"
 
     def _step(self, step: int, throughput: Throughput) -> Metrics:
         for learner in self.task.learners:
@@ -106,7 +148,11 @@ class Trainer:
 
     def _should_save_or_stop(self, step: int, timer: CheckpointTimer) -> list[bool]:
         """Clocks and files differ between ranks, so rank 0 decides for all."""
-        flags = [timer.due(step), self._progress.stop_requested()] if self._pg.is_main else [False, False]
+        # While the store is down, train on instead of waiting for the last checkpoint to be committed.
+        postponed = self._progress.store_is_down and self._checkpointer.background.busy
+        flags = (
+            [timer.due(step) and not postponed, self._progress.stop_requested()] if self._pg.is_main else [False, False]
+        )
         return self._pg.all_reduce(torch.tensor(flags, dtype=torch.int32, device=self._pg.device)).bool().tolist()
 
     def _finish(self) -> Snapshot:
@@ -120,7 +166,11 @@ class Trainer:
             best_steps = self._evaluator.best_steps(history)
             metrics[BEST_STEP] = self._checkpointer.load_best(task.learners[0], best_steps, len(history))
         summary = task.finish()
-        return self._checkpointer.save_artifact(task, history, Summary(metrics | summary.metrics, summary.details))
+        details = dict(summary.details)
+        if self._divergence.last_divergence:
+            lasting = self._divergence.is_lasting(at_end=True)
+            details[DIVERGENCE] = {"lasting": lasting, "message": self._describe_divergence(lasting)}
+        return self._checkpointer.save_artifact(task, history, Summary(metrics | summary.metrics, details))
 
     def _report_start(self) -> None:
         resumed = len(self.history) or None
@@ -133,7 +183,13 @@ class Trainer:
 
     def _log(self, step: int, flush: bool) -> None:
         self._loggers.log(self.history[-1])
-        for kind, warning in self.task.warnings(self.history).items():
+        warnings = self.task.warnings(self.history)
+        if (spike := self._divergence.last_divergence) and spike is self._divergence.ongoing:
+            warnings[f"divergence {spike.first_step}"] = (
+                f"Warning: the loss is diverging. It has been high since step {spike.first_step}, "
+                f"and is {self.history[-1]['loss']:.3g} at step {step}."
+            )
+        for kind, warning in warnings.items():
             if kind not in self._warned:
                 self._warned.add(kind)
                 self._progress.notify(warning)
@@ -147,7 +203,7 @@ class Evaluator:
     """Evaluates a model while it trains, and finds its best checkpoint."""
 
     stage: StageSpec
-    sources: Mapping[str, Input]
+    evaluations: Sequence[PinnedEvaluation]
 
     def due(self, step: int, steps: int, last: bool) -> bool:
         every = self.stage.every
@@ -159,9 +215,9 @@ class Evaluator:
         """Evaluate the current weights, and return the last step's metrics with the results and the best step."""
         model = EvalModel(engine.spec, engine.pg, engine.setup.dtype, live=engine.unsharded())
         metrics = dict(history[-1])
-        for evaluation in self.stage.evaluations:
-            if evaluation.task.periodic:
-                metrics |= evaluate(evaluation, model, self.sources).metrics
+        for pinned in self.evaluations:
+            if pinned.evaluation.task.periodic:
+                metrics |= evaluate(pinned, model).metrics
         if self.stage.best:
             metrics[BEST_STEP] = best_steps(self.stage.best, [*_evaluated(history[:-1]), metrics])[0]
         return metrics
@@ -169,6 +225,10 @@ class Evaluator:
     def best_steps(self, history: Sequence[Metrics]) -> list[int]:
         assert self.stage.best
         return best_steps(self.stage.best, _evaluated(history))
+
+
+def _name_checkpoint(step: int | None) -> str:
+    return f"The last good checkpoint is at step {step}." if step else "There is no good checkpoint from before that."
 
 
 def _evaluated(history: Sequence[Metrics]) -> list[Metrics]:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from pipeline.config.sources import mixture_weights
 from pipeline.config.stage import TrainingConfig
+from pipeline.core import activity
 from pipeline.core.files import by_source
 from pipeline.data.sampler import MixtureSampler, ShuffledSampler
 from pipeline.data.sequences import read_examples
@@ -49,6 +50,7 @@ class Task(ABC):
     learners: list[Learner]  # A checkpoint holds them all. The first becomes the artifact.
     schedule: Schedule
     data_stats: DataStats | None = None
+    chance_loss: float | None = None  # The loss of guessing. Where it is set, the loss is watched for divergence.
     flops_per_token = 0  # Where it is set, MFU is logged.
 
     @abstractmethod
@@ -92,9 +94,11 @@ class Batches(Generic[T]):
         """`encode` turns a row into an example, and says whether it was truncated. All ranks encode together."""
         config: Any = context.config  # Also a DataConfig.
         self.stats = DataStats()
-        sources = [
-            read_examples(files, config.layout, encode, self.stats, context.pg) for files in by_source(context.files)
-        ]
+        with activity.phase("encoding"):
+            sources = [
+                read_examples(files, config.layout, encode, self.stats, context.pg)
+                for files in by_source(context.files)
+            ]
         self.stats.check(config.max_bad_rows)
         self.examples = [example for source in sources for example in source]
 

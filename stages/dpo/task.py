@@ -4,6 +4,7 @@ loss = -log sigmoid(beta * (log_ratio(chosen) - log_ratio(rejected)))
 log_ratio(y) = log policy(y | prompt) - log reference(y | prompt)
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -67,6 +68,7 @@ class DPO(Task):
         self.policy = build_learner(context, replace(spec, padded=True), self.batches.longest)
         self.reference = load_reference(spec, self.policy)
         self.learners, self.data_stats = [self.policy], self.batches.stats
+        self.chance_loss = math.log(2)
         args = {"beta": config.beta, "loss_type": config.loss, "max_length": None, "precompute_ref_log_probs": True}
         self.trainer = TRLLoss(_Trainer, _Args, self.policy, args)
 

@@ -1,13 +1,14 @@
 """The recipe keys of a `grpo` stage."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from pipeline.config.rewards import RolloutConfig
 from pipeline.config.shapes import Workload
-from pipeline.config.values import Count, NonNegative, Positive
+from pipeline.config.values import BatchSize, Count, GroupSize, NonNegative, Positive
+from pipeline.core import limits
 
 
 class GRPOConfig(RolloutConfig):
@@ -18,9 +19,9 @@ class GRPOConfig(RolloutConfig):
     )
     tuned_lr, lr_falloff = 2e-4, 0.6
 
-    batch_size: Count = 8
+    batch_size: BatchSize = 8
     """Prompts per rollout, across all workers."""
-    group_size: Annotated[Count, Field(ge=2)] = 8
+    group_size: Annotated[GroupSize, Field(ge=2)] = 8
     """Completions sampled per prompt."""
     kl_coef: NonNegative = 0.04
     """The weight of the per-token KL penalty against the reference model."""
@@ -28,6 +29,12 @@ class GRPOConfig(RolloutConfig):
     """Optimizer updates per rollout."""
     clip: Positive = 0.2
     """The clip range: the probability ratio is clipped to [1 - clip, 1 + clip]."""
+
+    @model_validator(mode="after")
+    def _check_rollout_size(self) -> Self:
+        if (episodes := self.batch_size * self.group_size) > limits.BATCH_SIZE:
+            raise ValueError(f"`batch_size * group_size` is {episodes:,}, and may be at most {limits.BATCH_SIZE:,}")
+        return self
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
         work = super().workload(context, data_tokens and 2 * data_tokens)

@@ -52,19 +52,19 @@ class UserTask(Task):
 
         self.batches = Batches(context, encode, length=lambda example: example.tokens)
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)
-        self.model = build_learner(context, spec, self.batches.longest)
-        self.reference = load_reference(spec, self.model) if stage.uses_reference else None
-        self.learners, self.data_stats = [self.model], self.batches.stats
+        self.learner = build_learner(context, spec, self.batches.longest)
+        self.reference = load_reference(spec, self.learner) if stage.uses_reference else None
+        self.learners, self.data_stats = [self.learner], self.batches.stats
 
     def step(self, step: int) -> Metrics:
         batch = self.batches.at(step)
-        metrics = self.model.update(batch, self.loss, count=len(batch))
+        metrics = self.learner.update(batch, self.loss, count=len(batch))
         return metrics | {"tokens": sum(example.tokens for example in batch), "examples": len(batch)}
 
     def loss(self, examples: Sequence[Example]) -> LossSums:
         sequences = [sequence for example in examples for sequence in example.sequences]
         reference_logprobs = iter(self.reference.logprobs(sequences) if self.reference else ())
-        outputs = self.model(sequences, 1.0)
+        outputs = self.learner(sequences, 1.0)
         logprobs = iter(outputs.split([len(sequence.loss_positions) for sequence in sequences]) if sequences else ())
         sums = dict.fromkeys(("loss", *self.stage.reports), outputs.sum() * 0)
         for example in examples:

@@ -8,7 +8,7 @@ from pydantic import model_validator
 from pipeline.config.inputs import InputSpec
 from pipeline.config.rewards import RolloutConfig
 from pipeline.config.shapes import Workload
-from pipeline.config.values import Count, Fraction, ModelReference, NonNegative, Positive
+from pipeline.config.values import BatchSize, Count, Fraction, ModelReference, NonNegative, Positive
 
 
 class PPOConfig(RolloutConfig):
@@ -21,7 +21,7 @@ class PPOConfig(RolloutConfig):
     unfingerprinted = RolloutConfig.unfingerprinted | {"corpus"}
     tuned_lr, lr_falloff = 1e-4, 0.6
 
-    batch_size: Count = 64
+    batch_size: BatchSize = 64
     """Episodes per rollout, across all workers."""
     kl_target: Positive | None = None
     """The target of the adaptive KL controller, in nats per completion. The default is 5."""

@@ -1,5 +1,6 @@
 """Next-token prediction on packed sequences: documents are concatenated, then cut to a fixed length."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -65,8 +66,9 @@ class Pretraining(Task):
         flops = self.flops_per_token * length * self.batch_size * self.schedule.steps
         published = config.start and not config.lr and not made_by_baton(spec.folder)
         lr = _CONTINUED_PRETRAINING_LR_FACTOR * config.learning_rate(spec.parameters) if published else None
-        self.model = build_learner(context, spec, length, lr=lr, static_flops=flops)
-        self.learners = [self.model]
+        self.learner = build_learner(context, spec, length, lr=lr, static_flops=flops)
+        self.learners = [self.learner]
+        self.chance_loss = math.log(len(spec.chat.tokenizer))
 
     @classmethod
     def shared_steps(cls, context: StageContext[PretrainConfig]) -> int:
@@ -77,15 +79,15 @@ class Pretraining(Task):
         self.setup.train.prefetch(self.sampler, (step - 1) * self.batch_size)
         batch = self.sampler.batch(step, self.batch_size, self.schedule.steps * self.batch_size)
         tokens = len(batch) * self.setup.length
-        return self.model.update(batch, self.loss, tokens) | {"tokens": tokens}
+        return self.learner.update(batch, self.loss, tokens) | {"tokens": tokens}
 
     def loss(self, samples: Sequence[SampleIndex]) -> LossSums:
-        return {"loss": self.model([TokenSequence.for_lm(self.setup.train.read(*sample)) for sample in samples])}
+        return {"loss": self.learner([TokenSequence.for_lm(self.setup.train.read(*sample)) for sample in samples])}
 
     def finish(self) -> Summary:
         """Compute the loss on a fixed sample of the held-out split."""
         shards, sampler = self.setup.held_out, ShuffledSampler(self.setup.held_out.sizes, 0)
         samples = sampler.batch(1, max(1, _HELD_OUT_TOKENS // self.setup.length), sampler.epoch)
         rows = [TokenSequence.for_lm(shards.read(*sample)) for sample in samples]
-        logprobs = self.model.map(lambda batch: split_by_sequence(self.model(batch, 1.0), batch), rows)
+        logprobs = self.learner.map(lambda batch: split_by_sequence(self.learner(batch, 1.0), batch), rows)
         return Summary({"held_out_loss": -sum(float(values.mean()) for values in logprobs) / len(rows)} if rows else {})

@@ -22,6 +22,7 @@ _COMPLETIONS_PER_BATCH = 16
 class Rank(InferenceTask):
     """Turns a sample stage's completions into rankings, skipping prompts with fewer than two distinct ones."""
 
+    phase = "evaluating"
     file = RANKINGS
 
     def __init__(self, context: StageContext[RankConfig]) -> None:

@@ -1,5 +1,6 @@
 """A Bradley-Terry reward model on groups of ranked responses, as in InstructGPT (Ouyang et al., 2022)."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -52,20 +53,21 @@ class RewardModelling(Task):
         encode = partial(encode_ranking, spec.chat, context.config.row_length(spec.context))
         self.batches = Batches(context, encode, length=lambda group: group.tokens)
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)
-        self.model = build_learner(context, spec, self.batches.longest)
-        self.model.engine.model.hf_model.config.score_scale = 1.0  # Reset any scale from an earlier reward model.
-        self.learners, self.data_stats = [self.model], self.batches.stats
+        self.learner = build_learner(context, spec, self.batches.longest)
+        self.learner.engine.model.hf_model.config.score_scale = 1.0  # Reset any scale from an earlier reward model.
+        self.learners, self.data_stats = [self.learner], self.batches.stats
+        self.chance_loss = math.log(2)
 
     def step(self, step: int) -> Metrics:
         batch = self.batches.at(step)
-        metrics = self.model.update(batch, self.loss, count=len(batch))
+        metrics = self.learner.update(batch, self.loss, count=len(batch))
         return metrics | {"tokens": sum(group.tokens for group in batch), "examples": len(batch)}
 
     def loss(self, groups: Sequence[RankedGroup]) -> LossSums:
         return ranking_loss(self.rewards(groups), [group.preferred for group in groups])
 
     def rewards(self, groups: Sequence[RankedGroup]) -> Tensor:
-        return self.model([row for group in groups for row in group.rows])
+        return self.learner([row for group in groups for row in group.rows])
 
     def finish(self) -> Summary:
         """Normalise rewards to mean 0 and standard deviation 1 on training responses, since the loss fixes neither."""
@@ -75,11 +77,11 @@ class RewardModelling(Task):
 
         examples = self.batches.examples
         sample = [examples[index] for index in permutation(("scale",), len(examples))[:_CALIBRATION_GROUPS]]
-        config = self.model.engine.model.hf_model.config
-        logits = torch.cat(self.model.map(by_group, sample)) + getattr(config, "score_offset", 0.0)
+        config = self.learner.engine.model.hf_model.config
+        logits = torch.cat(self.learner.map(by_group, sample)) + getattr(config, "score_offset", 0.0)
         std = max(float(logits.std()), 1e-6)
         config.score_offset, config.score_scale = float(logits.mean()) / std, std
-        for shard, views in self.model.engine.optimizer.shards():
+        for shard, views in self.learner.engine.optimizer.shards():
             if shard.name == "score.weight":
                 views[WEIGHTS] /= std
         return Summary()

@@ -22,6 +22,7 @@ from stages.sample.config import SampleConfig
 class Sample(InferenceTask):
     """Writes one `SampledPrompt` row per prompt."""
 
+    phase = "generating"
     file = SAMPLES
 
     def __init__(self, context: StageContext[SampleConfig]) -> None:

@@ -1,5 +1,6 @@
 """The SFT loss: cross-entropy on the assistant's tokens, averaged over all such tokens in the global batch."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -21,13 +22,14 @@ class SFT(Task):
         encode = partial(encode_conversation, spec.chat, context.config.row_length(spec.context))
         self.batches = Batches(context, encode, length=lambda sequence: len(sequence.ids))
         self.schedule = Schedule.for_fine_tuning(self.batches.steps)
-        self.model = build_learner(context, spec, self.batches.longest)
-        self.learners, self.data_stats = [self.model], self.batches.stats
+        self.learner = build_learner(context, spec, self.batches.longest)
+        self.learners, self.data_stats = [self.learner], self.batches.stats
+        self.chance_loss = math.log(len(spec.chat.tokenizer))
 
     def step(self, step: int) -> Metrics:
         batch = self.batches.at(step)
-        metrics = self.model.update(batch, self.loss, count=sum(len(sequence.loss_positions) for sequence in batch))
+        metrics = self.learner.update(batch, self.loss, count=sum(len(sequence.loss_positions) for sequence in batch))
         return metrics | {"tokens": sum(len(sequence.ids) for sequence in batch), "examples": len(batch)}
 
     def loss(self, sequences: Sequence[TokenSequence]) -> LossSums:
-        return {"loss": self.model(sequences)}
+        return {"loss": self.learner(sequences)}

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from pipeline.config.inputs import InputSpec
 from pipeline.config.shapes import Shape
 from pipeline.config.stage import DataConfig, StageConfig
-from pipeline.config.values import Count, Fraction, ModelReference
+from pipeline.config.values import Count, Fraction, ModelReference, VocabSize
 
 
 class TokenizeConfig(DataConfig, StageConfig):
@@ -20,7 +20,7 @@ class TokenizeConfig(DataConfig, StageConfig):
 
     tokenizer: ModelReference | None = None
     """An existing tokenizer: an artifact, a folder or a Hub model. By default one is trained."""
-    vocab_size: Annotated[Count, Field(ge=263)] = 32768
+    vocab_size: Annotated[VocabSize, Field(ge=263)] = 32768
     """The maximum vocabulary size of a trained tokenizer, including 256 byte tokens and 7 special tokens."""
     sample_bytes: Count = 200_000_000
     """How much text the tokenizer is trained on."""

@@ -7,7 +7,8 @@ from collections import Counter
 
 from pipeline.core.hardware import environment
 from pipeline.data.shards import MIXTURE
-from pipeline.store.manifest import Manifest, Snapshot
+from pipeline.store.folders import save_tokenizer
+from pipeline.store.manifest import Manifest
 from pipeline.store.work import part_slot
 from pipeline.training.context import StageRun, TaskPool
 from stages.tokenize.config import TokenizeConfig
@@ -24,14 +25,18 @@ def tokenize(run: StageRun, pool: TaskPool) -> Manifest:
     config = run.stage.config
     assert isinstance(config, TokenizeConfig)
     work, files = run.work, run.files
-    run.progress.report(step=0)
+    run.progress.report(step=0, phase="encoding")
     if not (vocabulary := work.intact_part(_VOCABULARY)):
-        [(_, vocabulary)] = pool.map(_make_vocabulary, [(config, run)], 1)
+        [(_, manifest)] = pool.map(_make_vocabulary, [(config, run)], 1)
+        vocabulary = work.commit(part_slot(_VOCABULARY), manifest)
 
     size = max(1, sum(file.size for file in files))
     shard_bytes = config.shard_bytes or min(max(size // 256, 2 * 10**6), 256 * 10**6)
     held_out = min(0.01, _HELD_OUT_BYTES / size) if config.held_out is None else config.held_out
-    sharder = Sharder(work, vocabulary, shard_bytes, held_out, run.progress.stop_requested)
+    # The shards are made from the committed tokenizer, so their tasks have no folder to watch.
+    sharder = Sharder(
+        run.store.work(work.fingerprint), vocabulary, shard_bytes, held_out, run.progress.run.stop_requested
+    )
     started = time.perf_counter()
     shards, stats = Corpus(sharder, config, run, pool).build()
     stats.check(config.max_bad_rows)
@@ -63,15 +68,14 @@ def tokenize(run: StageRun, pool: TaskPool) -> Manifest:
     )
 
 
-def _make_vocabulary(config: TokenizeConfig, run: StageRun) -> Snapshot:
-    """Train or load the tokenizer, and commit it as a part."""
+def _make_vocabulary(config: TokenizeConfig, run: StageRun) -> Manifest:
+    """Train or load the tokenizer, and stage it as a part."""
     if config.tokenizer:
         tokenizer = load_and_extend_tokenizer(run.inputs["tokenizer"].folder(weights=False))
     else:
         tokenizer = train_tokenizer(sample_text(run.files, config.sample_bytes), config.vocab_size)
     details = {"vocab_size": max(tokenizer.get_vocab().values()) + 1, "eos_id": tokenizer.eos_token_id}
     with run.work.staging() as staging:
-        tokenizer.save_pretrained(staging.folder)
+        save_tokenizer(tokenizer, staging.folder)
         files = staging.seal()
-    manifest = Manifest(origin=run.origin, product="tokens", prefix=staging.prefix, files=files, details=details)
-    return run.work.commit(part_slot(_VOCABULARY), manifest)
+    return Manifest(origin=run.origin, product="tokens", prefix=staging.prefix, files=files, details=details)

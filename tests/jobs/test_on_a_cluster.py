@@ -96,7 +96,7 @@ def test_a_job_saves_when_it_is_stopped_and_finishes_on_the_node_that_is_left(ru
     pause.wait(2)
     stopping = start("jobs", "stop", job)
     wait_until((bucket.latest_run().root / "stop").exists)
-    time.sleep(bucket.latest_run().poll_seconds)  # For so long, the workers may go by their last look at that file.
+    time.sleep(2 * bucket.latest_run().poll_seconds + 1)  # For so long, rank 0 may go by its last look at that file.
     pause.release()
     assert json.loads(stopping.communicate(timeout=300)[0])["state"] == "stopped"
     stage = bucket.latest_run().status().stages["paused"]

@@ -16,8 +16,9 @@ import pytest
 
 from pipeline.config.parser import load_recipe
 from pipeline.store import Store
+from pipeline.store.runs import HEARTBEAT_TIMEOUT_SECONDS, Heartbeat
 from stages import KINDS
-from tests.support.command import BATON, baton, baton_json, start, wait_until
+from tests.support.command import BATON, baton, baton_json, here, here_json, start, wait_until
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits
 from tests.support.small import TRAINING, checksums, distance, run_stages, tensors
@@ -199,6 +200,29 @@ def test_dead_and_hung_workers_are_replaced_while_a_second_run_waits(launch, pau
         "small/paused:v1",
     )
     assert_same_as_unbroken(pause, store, 2, TWO_WORKERS)
+
+
+def test_a_suspended_commands_run_is_alive_and_sigterm_ends_a_stuck_one(launch, paused_workers, store):
+    paused_workers(process := launch(*ONE_WORKER), 1, 2)
+    process.send_signal(signal.SIGSTOP)
+    Heartbeat(time=time.time() - 2 * HEARTBEAT_TIMEOUT_SECONDS).replace(store.latest_run().root / "pulse.json")
+    with store.work(store.latest_run().stage("paused").fingerprint).staging() as being_written:
+        status = here_json("status", store=store)
+        assert (status["state"], status["stages"]["paused"]["phase"]) == ("running", "training")
+        here("gc", "--yes", store=store)
+        assert being_written.folder.exists()
+    process.send_signal(signal.SIGCONT)
+
+    tree = descendants(process)
+    process.terminate()
+    assert "Stopped without saving" in finish(process, 143)[0]["error"]
+    assert not alive(tree)
+
+
+def test_a_worker_that_hangs_in_the_users_code_is_named_with_its_line_and_ends_the_run(launch):
+    report, progress = finish(launch(*ONE_WORKER, "resources.timeout=6s"), 1)
+    assert "Warning: no progress for" in progress
+    assert re.search(r"no progress for 6s.*stuck while training.*paused.py\", line \d+, in loss", report["error"], re.S)
 
 
 def test_with_no_restart_left_a_dead_worker_fails_the_run(launch, paused_workers):

@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from pipeline.core.errors import Stopped
-from pipeline.store.runs import Progress
+from pipeline.store.progress import Progress
 from tests.support.command import wait_until
 from tests.support.small import TRAINING, checksums, history, run_stages
 
@@ -17,7 +17,7 @@ def run_until_step(pg, recipe, store, stage, step, kill=False):
     asked = count()
 
     def stop_requested(progress):
-        now = progress.stage == stage and next(asked) + (progress.run.stage(stage).resumed_from or 0) == step
+        now = progress.stage == stage and next(asked) + (progress.status.resumed_from or 0) == step
         if now and kill:
             wait_until(lambda: progress.run.stage(stage).checkpoint_step == step - 1)  # It is written meanwhile.
             os.kill(os.getpid(), signal.SIGKILL)

@@ -81,13 +81,13 @@ class InlinePool:
             yield index, function(*job)
 
 
-def begin_job(recipe, store):
-    return start_job(make_plan(recipe, store), store)
+def begin_job(recipe, store, **options):
+    return start_job(make_plan(recipe, store, **options), store)
 
 
-def run_stages(pg, recipe, store):
+def run_stages(pg, recipe, store, **options):
     """What a Ray Train worker does, with tokenizing thrown in."""
-    job = pg.broadcast(lambda: begin_job(recipe, store))
+    job = pg.broadcast(lambda: begin_job(recipe, store, **options))
     state = "failed"
     try:
         for stage in recipe.stages.values():
@@ -102,8 +102,8 @@ def run_stages(pg, recipe, store):
     return pg.broadcast(job.run.status)
 
 
-def run_here(recipe, store):
-    return run_stages(ProcessGroup(), recipe, store)
+def run_here(recipe, store, **options):
+    return run_stages(ProcessGroup(), recipe, store, **options)
 
 
 def snapshot(store, name):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pipeline.config.sources import Layout
+from pipeline.core import activity
 from pipeline.core.errors import UsageError
 from pipeline.core.files import DataFile
 from pipeline.core.limits import Unreadable
@@ -36,6 +37,7 @@ def read_outcomes(file: DataFile, layout: Layout) -> Iterator[Outcome]:
     """Yield the outcome of each row. A sheet's rankings come last, as their records may be anywhere in the file."""
     sheet, seen_prompts = Sheet(), set()
     for where, record in read_records(file, by_line=layout == "prompts"):
+        activity.tick()
         repaired: list[str] = []
         try:
             if isinstance(record, Malformed):

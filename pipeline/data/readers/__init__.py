@@ -39,6 +39,8 @@ def read_records(file: DataFile, by_line: bool = False) -> Iterator[tuple[str, A
                     yield from arrow_records(raw, file)
     except Unreadable as error:
         raise UsageError(f"Cannot read {file.name}, {error}.") from None
+    except MemoryError:
+        raise UsageError(f"Cannot read {file.name}: it unpacks to more than fits in memory.") from None
     except UsageError:
         raise
     except Exception as error:

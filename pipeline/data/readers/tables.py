@@ -2,7 +2,6 @@
 
 import csv
 import re
-import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
@@ -14,6 +13,7 @@ from pipeline.core.errors import suggest
 from pipeline.core.files import DataFile
 from pipeline.core.limits import Unreadable
 from pipeline.core.text import decompressed, lines
+from pipeline.data.readers.workbook import open_workbook
 from pipeline.data.stats import Malformed
 
 Line = tuple[int, str]
@@ -22,6 +22,7 @@ Cells = Sequence[Any] | Malformed
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _HEADER_SEARCH_ROWS = 30
+_HEADER_CHARACTERS = 1000  # Enough of a cell to tell whether it names a column.
 _ARROW_BATCH = 256
 # xlsx's escape for a character that XML cannot hold. openpyxl does not decode it.
 _ESCAPE = re.compile("_x(00[01][0-9A-Fa-f])_")
@@ -121,22 +122,20 @@ def _rows_to_records(rows: Iterator[tuple[str, Cells]]) -> Iterator[tuple[str, A
 
 def xlsx_records(raw: BinaryIO, file: DataFile) -> Iterator[tuple[str, Any]]:
     """Yield (location, record) from the workbook's data sheet."""
-    import openpyxl
-
-    stream = decompressed(raw)
     try:
-        texts = [part for part in zipfile.ZipFile(stream).infolist() if "worksheets/" not in part.filename]
-        if any(part.file_size > limits.WORKBOOK_TEXT_BYTES for part in texts):
-            raise Unreadable(f"whose text unpacks to over {limits.WORKBOOK_TEXT_BYTES:,} bytes. Save it as CSV")
-        with warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-        sheet, start = _sheet_with_data(book, file)
-        rows = enumerate(sheet.iter_rows(min_row=start, values_only=True), start)
-        yield from _rows_to_records(
-            (f"{sheet.title} row {number}", list(map(_clean_cell, cells))) for number, cells in rows
-        )
-    except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
+        sheet, start = _sheet_with_data(open_workbook(decompressed(raw)), file)
+        yield from _rows_to_records(_sheet_rows(sheet, start))
+    except (zipfile.BadZipFile, LookupError, SyntaxError, ValueError) as error:
         raise Unreadable(f"which is not a valid .xlsx workbook, or has a password ({error})") from None
+
+
+def _sheet_rows(sheet: Any, start: int) -> Iterator[tuple[str, Cells]]:
+    for number, cells in enumerate(sheet.iter_rows(min_row=start, values_only=True), start):
+        if cells.count(None) < len(cells):
+            # Many cells can refer to one shared string, so a row may be far longer than its XML.
+            if sum(len(cell) for cell in cells if isinstance(cell, str)) > limits.ROW_CHARACTERS:
+                raise limits.too_long(number, f"{sheet.title} row")
+            yield f"{sheet.title} row {number}", list(map(_clean_cell, cells))
 
 
 def _sheet_with_data(book: Any, file: DataFile) -> tuple[Any, int]:
@@ -148,7 +147,11 @@ def _sheet_with_data(book: Any, file: DataFile) -> tuple[Any, int]:
         [book[file.part]] if file.part else [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     ):
         sheet.reset_dimensions()  # Some programs write wrong dimensions, which would hide rows.
-        header_score, index = _find_header([*sheet.iter_rows(max_row=_HEADER_SEARCH_ROWS, values_only=True), ()], file)
+        top = [
+            [cell[:_HEADER_CHARACTERS] if isinstance(cell, str) else cell for cell in row]
+            for row in sheet.iter_rows(max_row=_HEADER_SEARCH_ROWS, values_only=True)
+        ]
+        header_score, index = _find_header([*top, ()], file)
         if header_score[1]:
             found.append((header_score, sheet, index + 1))
     if not found:
@@ -185,8 +188,10 @@ def arrow_records(raw: BinaryIO, file: DataFile) -> Iterator[tuple[str, Any]]:
             if part.nbytes > limits.ROW_CHARACTERS:
                 for index in range(len(part)):
                     if part.slice(index, 1).nbytes > 4 * limits.ROW_CHARACTERS:
-                        raise Unreadable(str(limits.too_long(number + index + 1)).replace("line", "row", 1))
+                        raise limits.too_long(number + index + 1, "row")
             for record in part.to_pylist():
                 yield f"row {(number := number + 1)}", record
+    except MemoryError:  # Arrow's is also an ArrowException, but the file is valid.
+        raise
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise Unreadable(f"which is not a valid {file.container} file ({error})") from None

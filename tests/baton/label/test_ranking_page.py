@@ -11,11 +11,14 @@ import pytest
 from baton.label.queue import LabelQueue, tally
 from jobs.job import start_job
 from jobs.plan import make_plan
+from jobs.recipes import plan_rerun
+from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.data.preferences import SampledPrompt, read_sampled_prompts
 from pipeline.store.labels import Judgement, LabelStore
 from pipeline.store.verify import discard_damaged, verify_store
 from tests.support.command import baton, here, here_json, start
+from tests.support.resuming import run_until_step
 from tests.support.small import MARKUP, SMALL, run_here, small_recipe, snapshot, write_rows
 
 
@@ -147,7 +150,7 @@ def test_a_run_keeps_its_rankings_through_a_restart_and_a_damaged_one_is_found(d
     def begun():
         job = start_job(plan := make_plan(recipe, store), store)
         for planned in plan.stages[:-1]:
-            job.finish_stage(planned.stage, planned.artifact)
+            job.skip_stage(planned)
         return job
 
     labels.add(Judgement(item=0, rater="a", verdict="ranked", ranks=[1, 2, 3]))
@@ -159,6 +162,15 @@ def test_a_run_keeps_its_rankings_through_a_restart_and_a_damaged_one_is_found(d
     [damaged] = (each for each in verify_store(store) if each.faults)
     discard_damaged(damaged)
     assert [each.item for each in LabelStore(store.root, labels.root.name).current()] == [1]
+
+
+def test_resume_keeps_the_rankings_that_it_began_with_and_run_says_what_it_gives_up(data, store, overrides):
+    labels, recipe = LabelStore(store.root, snapshot(store, "sample").manifest.digest), small_recipe(data, overrides)
+    labels.add(Judgement(item=0, rater="a", verdict="ranked", ranks=[1, 2, 3]))
+    run_until_step(ProcessGroup(), recipe, store, "reward", 1)
+    labels.add(Judgement(item=1, rater="a", verdict="ranked", ranks=[1, 2, 3]))
+    assert plan_rerun(store.latest_run(), [], None, store).stages[-1].reason == "resumes from step 1"
+    assert make_plan(recipe, store).stages[-1].notices[-1].startswith("Gives up the last run's progress to step 1,")
 
 
 def test_agreement_counts_pairs_of_replies():

@@ -7,7 +7,7 @@ import pytest
 from baton.report import charts
 from baton.report import samples as samples_module
 from pipeline.core.errors import UsageError
-from pipeline.store.runs import Progress
+from pipeline.store.progress import Progress
 from tests.support.command import here, here_json
 from tests.support.small import MARKUP, SMALL, run_here, small_recipe
 

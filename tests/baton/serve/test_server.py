@@ -3,20 +3,27 @@
 import http.client
 import json
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from urllib.parse import urlsplit
 
 import openai
 import pytest
 import torch
 import uvicorn
+from pydantic import ValidationError
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from baton.serve import connections
+from baton.serve import server as server_module
 from baton.serve.app import model_app
+from baton.serve.requests import CompletionRequest
 from baton.serve.server import Server
+from pipeline.core import limits
 from pipeline.core.errors import UsageError
+from pipeline.data import chat_template
 from pipeline.generation.engine import DecodeBatch
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.spec import ModelSpec
@@ -28,13 +35,12 @@ CHAT = {"model": "m", "messages": turns("Where does the fox live?"), "max_tokens
 
 
 @contextmanager
-def serving(folder, product="chat", key=None, max_batch=8, max_queue=32):
+def serving(folder, product="chat", key=None, max_batch=8, max_queue=32, max_bytes=10_000):
     spec = ModelSpec(folder, product)
     app = model_app(FrozenModel(spec), ["m"], max_batch, max_queue)
-    with Server.open("127.0.0.1", 0, key, max_bytes=10_000) as bound:
-        server = uvicorn.Server(
-            uvicorn.Config(bound.with_guards(app), log_level="critical", timeout_graceful_shutdown=1)
-        )
+    with Server.open("127.0.0.1", 0, key, max_bytes) as bound:
+        server = uvicorn.Server(bound.config(app))
+        server.config.timeout_graceful_shutdown = 1
         (thread := threading.Thread(target=server.run, args=([bound.listener],), daemon=True)).start()
         try:
             with client_of(f"{bound.url}/v1", key) as client:
@@ -185,6 +191,86 @@ def test_a_bad_request_gets_an_error_in_openais_shape(client, body, status, code
     answered, answer = ask(client, "/v1/chat/completions", body)
     assert (answered, answer["error"]["code"]) == (status, code)
     assert answer["error"].keys() == {"message", "type", "param", "code"}
+
+
+def connect(client, data=b""):
+    connection = socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60)
+    connection.sendall(data)
+    return connection
+
+
+def is_closed(connection):
+    """Wait for the server to close the connection or to answer."""
+    with suppress(ConnectionResetError):
+        return connection.recv(1) == b""
+    return True
+
+
+def half_a_request(size):
+    return b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % (size + 1) + b" " * size
+
+
+def test_a_huge_list_is_refused_at_its_first_bad_item_or_at_its_limit(folder):
+    with serving(folder, max_bytes=2**20) as client:
+        for messages, complaint in [([{}] * 250_000, "messages.0.role"), (turns("") * 25_000, "at most 10000")]:
+            status, answer = ask(client, "/v1/chat/completions", {"messages": messages})
+            assert (status, complaint in answer["error"]["message"]) == (400, True)
+    with pytest.raises(ValidationError) as refusal:
+        CompletionRequest.model_validate({"prompt": [None] * 1000, "stop": [None] * 10})
+    assert refusal.value.error_count() == 5  # One for each form of `prompt`, and one for `stop`.
+
+
+@pytest.mark.parametrize("unit", ["fox ", " "])
+def test_a_huge_prompt_is_refused_by_its_start_while_short_ones_are_served(folder, monkeypatch, unit):
+    sizes, proceed, tokenize = [], threading.Event(), chat_template._tokenize
+
+    def paused(encoder, text, **options):
+        if text.startswith("huge"):
+            sizes.append(len(text))
+            proceed.wait(60)
+        return tokenize(encoder, text, **options)
+
+    monkeypatch.setattr(chat_template, "_tokenize", paused)
+    with serving(folder, max_bytes=2**20) as client, ThreadPoolExecutor(2) as pool:
+        body = {"prompt": "huge" + unit * (10**6 // len(unit))}
+        answers = [pool.submit(ask, client, "/v1/completions", body) for _ in range(2)]
+        wait_until(lambda: sizes)
+        assert client.chat.completions.create(**CHAT).choices
+        assert len(sizes) == 1
+        proceed.set()
+        assert {answer.result()[1]["error"]["code"] for answer in answers} == {"context_length_exceeded"}
+    assert max(sizes) <= limits.tokenized_characters(128)
+
+
+def test_large_bodies_share_a_budget_that_small_ones_do_not_need(folder, monkeypatch):
+    monkeypatch.setattr(server_module, "_BODY_BUDGET_BYTES", 0)
+    with serving(folder, max_bytes=40_000) as client:
+        large = CHAT | {"max_tokens": 1, "user": "x" * 39_000}
+        with ExitStack() as stalled:
+            for _ in range(4):
+                stalled.enter_context(connect(client, half_a_request(39_000)))
+            wait_until(lambda: ask(client, "/v1/chat/completions", large)[0] == 429)
+            assert client.chat.completions.create(**CHAT).choices
+        wait_until(lambda: ask(client, "/v1/chat/completions", large)[0] == 200)
+
+
+def test_silent_and_stalled_connections_are_closed_but_not_one_that_awaits_its_answer(client, held, monkeypatch):
+    monkeypatch.setattr(connections, "REQUEST_SECONDS", 2)
+    with closing(send(client, "/v1/chat/completions", CHAT | {"temperature": 0})) as patient:
+        for stalled in [connect(client, data) for data in (b"", b"GET /hea", half_a_request(5))]:
+            with stalled:
+                assert is_closed(stalled)
+        held.release(10)
+        assert patient.getresponse().status == 200
+
+
+def test_at_the_connection_limit_the_longest_silent_gives_way(folder, monkeypatch):
+    monkeypatch.setattr(server_module, "_MAX_CONNECTIONS", 10)
+    monkeypatch.setattr(connections, "REQUEST_SECONDS", 600)
+    with serving(folder) as client, ExitStack() as stack:
+        silent = [stack.enter_context(connect(client)) for _ in range(30)]
+        assert client.chat.completions.create(**CHAT).choices
+        assert is_closed(silent[0])
 
 
 def test_a_failure_in_decoding_ends_its_request_and_not_the_server(client, monkeypatch):

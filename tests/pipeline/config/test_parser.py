@@ -1,3 +1,4 @@
+import gzip
 from pathlib import Path
 
 import pytest
@@ -88,3 +89,59 @@ def test_the_stored_form_of_a_recipe_means_the_same_from_any_folder(data):
 @pytest.mark.parametrize("name", ["tiny", "reviews"])
 def test_the_shared_recipes_parse(name):
     assert len(load_recipe(SHARED / "recipes" / f"{name}.yaml", KINDS).stages) == 5
+
+
+def aliases(first, template, levels=9):
+    """A YAML list in which each item refers nine times to the one before."""
+    items = [f"&a{level + 1} " + template % ", ".join([f"*a{level}"] * 9) for level in range(levels)]
+    return f"[&a0 {first}, {', '.join(items)}]"
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (aliases("x", "[%s]"), "over 65,536 values"),
+        (aliases("{x: 1}", "{<<: [%s]}"), "over 65,536 values"),
+        (aliases("x" * 2000, "[%s]", levels=3), "over 1,048,576 characters"),
+        ("&a [*a]", "contains itself"),
+        (f"[&a {'[' * 150}{']' * 150}, {'[' * 150}*a{']' * 150}]", "over 200 levels"),
+        ("{a: " * 1000, "over 200 levels"),
+    ],
+    ids=["lists", "merges", "text", "cycle", "deep-alias", "deep"],
+)
+def test_yaml_that_expands_beyond_the_limits_is_refused_in_a_file_or_an_override(tmp_path, data, value, message):
+    (path := tmp_path / "recipe.yaml").write_text(f"seed: {value}")
+    with pytest.raises(UsageError, match=message):
+        load_recipe(path, KINDS)
+    with pytest.raises(UsageError, match=message):
+        small_recipe(data, f"seed={value}")
+
+
+def test_ordinary_aliases_and_merges_still_work():
+    assert parse_yaml("[&a {x: 1}, *a, {<<: *a, y: 2}]", "") == [{"x": 1}, {"x": 1}, {"x": 1, "y": 2}]
+
+
+def test_a_recipe_is_refused_by_its_unpacked_size(tmp_path):
+    (path := tmp_path / "recipe.yaml").write_bytes(gzip.compress((b"#" * 1023 + b"\n") * 1024) * 2048)
+    with pytest.raises(UsageError, match="too long for a recipe"):
+        load_recipe(path, KINDS)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        *(f"stages.pretrain.model.{key}=1e9" for key in ("layers", "width", "heads", "kv_heads", "context")),
+        "stages.pretrain.model.config={num_hidden_layers: 1000000000}",
+        "stages.pretrain.model={config: {model_type: gpt2, n_embd: 1e9}}",
+        "stages.tokenize.vocab_size=1B",
+        *(f"stages.{stage}.batch_size=1e9" for stage in ("pretrain", "sft", "reward", "ppo")),
+        *(f"stages.sft.{key}=1e10" for key in ("max_length", "epochs", "lora.rank", "resources.workers")),
+        "stages.grpo={data: prompts.jsonl, batch_size: 1e9}",
+        "stages.grpo={data: prompts.jsonl, group_size: 1e9}",
+        "stages.grpo={data: prompts.jsonl, batch_size: 1M, group_size: 1K}",
+        pytest.param(f"stages.sft.steps={10**400}", id="steps"),
+    ],
+)
+def test_an_absurd_size_is_refused_with_its_limit(data, override):
+    with pytest.raises(UsageError, match=r"at most [0-9,]+"):
+        small_recipe(data, override)

@@ -1,8 +1,13 @@
+from contextlib import suppress
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Regex, pre_tokenizers
 
-from pipeline.data.chat_template import ChatTokenizer
+from pipeline.core import limits
+from pipeline.data import chat_template
+from pipeline.data.chat_template import ChatTokenizer, TooLong
 from pipeline.data.rows import Conversation, Ranking
 from pipeline.data.sequences import encode_conversation, encode_prompt, encode_ranking
 from stages.tokenize.tokenizer import train_tokenizer
@@ -67,3 +72,54 @@ def test_whatever_the_messages_say_the_labels_are_the_replies_and_their_ends(exc
 
 def test_a_reply_ends_at_the_end_of_turn_or_at_eos():
     assert OWN.tokenizer.convert_ids_to_tokens(OWN.stop_ids) == ["<|end|>", "<|endoftext|>"]
+
+
+def as_lists(chat, max_length, messages):
+    """What SFT and a reward model make of the messages."""
+    sequence, truncated = encode_conversation(chat, max_length, Conversation(messages))
+    group, cut = encode_ranking(chat, max_length, Ranking(messages[:1], [messages[1]["content"], "\0"], [1, 0]))
+    return sequence.ids.tolist(), sequence.loss_positions.tolist(), truncated, group.rows[0].ids.tolist(), cut
+
+
+@pytest.mark.parametrize("chat", [STOCK, OWN], ids=["stock", "own"])
+@pytest.mark.parametrize("unit", ["the fox ", "e", "狐🦊", "<|end|><|im_end|>", "a \n\n  "])
+@pytest.mark.parametrize("long_turn", [1, 2, 3])
+def test_a_very_long_row_is_truncated_as_if_all_of_it_were_tokenized(monkeypatch, chat, unit, long_turn):
+    messages = turns("where?", "here", "and?", "there")
+    messages[long_turn]["content"] = unit * (3000 // len(unit))
+    expected = as_lists(chat, 50, messages)
+    monkeypatch.setattr(limits, "tokenized_characters", lambda _: 1000)
+    monkeypatch.setattr(chat_template, "_CUT_MARGIN", 100)
+    assert as_lists(chat, 50, messages) == expected
+
+
+@given(st.lists(TEXTS.filter(str.strip), min_size=2, max_size=6), st.integers(1, 40), st.integers(100, 400))
+def test_wherever_a_text_is_cut_its_first_tokens_and_mask_stay(texts, max_length, limit):
+    messages = turns(*(text * 8 for text in texts))
+    whole = STOCK.with_loss_mask(messages)
+    with pytest.MonkeyPatch.context() as patch, suppress(TooLong):
+        patch.setattr(limits, "tokenized_characters", lambda _: limit)
+        patch.setattr(chat_template, "_CUT_MARGIN", 50)
+        start = STOCK.with_loss_mask(messages, max_length)
+        assert start.ids[: max_length + 1].tolist() == whole.ids[: max_length + 1].tolist()
+        assert start.loss_mask[:max_length].tolist() == whole.loss_mask[:max_length].tolist()
+        assert start.loss_mask[max_length:].any() == whole.loss_mask[max_length:].any()
+
+
+def test_only_the_start_of_a_row_of_two_million_characters_is_tokenized(monkeypatch):
+    sizes, tokenize = [], chat_template._tokenize
+    monkeypatch.setattr(chat_template, "_tokenize", lambda *given: sizes.append(len(given[1])) or tokenize(*given))
+    sequence, truncated = encode_conversation(OWN, 64, Conversation(turns("hi", "the fox " * 250_000)))
+    assert (len(sequence.ids), truncated) == (64, True)
+    assert max(sizes) <= limits.tokenized_characters(64)
+
+
+def test_a_long_row_whose_first_tokens_depend_on_its_end_is_dropped(monkeypatch):
+    tokenizer = stock_tokenizer(text="111 111", size=262)
+    thousands = pre_tokenizers.Split(Regex(r"\d{1,3}(?=(?:\d{3})*\b)"), "isolated")
+    bytes_only = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([thousands, bytes_only])
+    monkeypatch.setattr(limits, "tokenized_characters", lambda _: 1000)
+    monkeypatch.setattr(chat_template, "_CUT_MARGIN", 100)
+    with pytest.raises(TooLong, match="longer than 1,000 characters"):
+        encode_conversation(ChatTokenizer(tokenizer), 50, Conversation(turns("hi", "1" * 3000)))

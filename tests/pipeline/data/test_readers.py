@@ -5,6 +5,7 @@ import io
 import json
 import resource
 import tempfile
+import zipfile
 from pathlib import Path
 
 import openpyxl
@@ -15,6 +16,7 @@ from datasets import Dataset
 from fsspec.compression import compr
 from hypothesis import given
 from hypothesis import strategies as st
+from openpyxl.xml.constants import SHARED_STRINGS
 
 from pipeline.core import limits
 from pipeline.core import text as text_module
@@ -279,6 +281,10 @@ def test_a_file_that_is_broken_or_ambiguous_is_refused_with_the_cause(tmp_path, 
         read(saved(tmp_path, name, content), "chat")
 
 
+def capped():
+    resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+
+
 def test_split_picks_a_sheet_or_a_key(tmp_path):
     book = saved(tmp_path, "rows.xlsx", workbook(One=TABLE, Two=TABLE[:2]))
     wrapped = saved(tmp_path, "rows.json", json.dumps({"One": RECORDS, "Two": RECORDS[:1]}))
@@ -297,11 +303,65 @@ def test_split_picks_a_sheet_or_a_key(tmp_path):
 def test_a_row_beyond_the_limits_is_refused_under_a_memory_cap(tmp_path, name, opening, filling, complaint):
     """The row unpacks to 2 GB, and the command may have 1 GB."""
     path = saved(tmp_path, name, gzip.compress(opening) + gzip.compress(filling * (2**20 // len(filling))) * 2048)
-
-    def capped():
-        resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
-
     assert complaint in baton("data", path, "--as", "text", status=2, preexec_fn=capped).stderr
+
+
+SHEET, MAIN = "xl/worksheets/sheet1.xml", b"http://schemas.openxmlformats.org/spreadsheetml/2006/main"
+
+
+def edited_workbook(folder, part, before, pieces, strings=b""):
+    """A workbook with XML inserted into one part, and these shared strings."""
+    with zipfile.ZipFile(io.BytesIO(workbook(Rows=[["text"], ["first"]]))) as plain:
+        parts = {name: plain.read(name) for name in plain.namelist()}
+    parts["xl/sharedStrings.xml"] = b'<sst xmlns="%s">%s</sst>' % (MAIN, strings)
+    declared = f'<Override PartName="/xl/sharedStrings.xml" ContentType="{SHARED_STRINGS}"/></Types>'
+    parts["[Content_Types].xml"] = parts["[Content_Types].xml"].replace(b"</Types>", declared.encode())
+    with zipfile.ZipFile(path := folder / "rows.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as edited:
+        for name, content in parts.items():
+            split = content.index(before) if name == part else 0
+            with edited.open(name, "w") as file:
+                file.writelines([content[:split], *(pieces if name == part else ()), content[split:]])
+    return path
+
+
+@pytest.mark.parametrize("megabytes", [80, pytest.param(1024, marks=pytest.mark.exhaustive)])
+def test_a_huge_inline_string_is_refused_under_a_memory_cap(tmp_path, megabytes):
+    cell = [b'<row><c t="inlineStr"><is><t>', *[b"a" * 2**20] * megabytes, b"</t></is></c></row>"]
+    path = edited_workbook(tmp_path, SHEET, b"</sheetData>", cell)
+    assert "over 67,108,864 bytes" in baton("data", path, "--as", "text", status=2, preexec_fn=capped).stderr
+
+
+@pytest.mark.parametrize(
+    ("part", "before", "xml", "complaint"),
+    [
+        (SHEET, b"</sheetData>", b'<row r="2000000000"/>', "over 1,000 rows"),
+        (SHEET, b"</sheetData>", b'<row r="2e9"/>', "over 1,000 rows"),
+        (SHEET, b"</sheetData>", b'<row r="3"/>' * 1001, "over 1,000 rows"),
+        (SHEET, b"</sheetData>", b"<row>" + b"<c/>" * 1001 + b"</row>", "over 1,000 XML elements"),
+        (SHEET, b"</worksheet>", b"<other/>" * 1001, "over 1,000 XML elements"),
+        (SHEET, b"</sheetData>", (b"<row/>" + b" " * 1000) * 100, "over 80,000 bytes"),
+        (SHEET, b"</sheetData>", b"<row>" + b'<c t="s"><v>2</v></c>' * 3 + b"</row>", "Rows row 3: a row is longer"),
+        (SHEET, b"<worksheet", b'<!DOCTYPE worksheet [<!ENTITY a "b">]>', "declares an XML entity"),
+        ("xl/sharedStrings.xml", b"</sst>", b"<si/>" * 1001, "over 1,000 strings"),
+        ("xl/styles.xml", b"</cellXfs>", b"<xf/>" * 1001, "over 1,000 XML elements"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_workbook_is_limited_in_every_part_that_is_read(tmp_path, monkeypatch, part, before, xml, complaint):
+    for name in ("SHEET_ROWS", "WORKBOOK_STRINGS", "XML_ELEMENTS"):
+        monkeypatch.setattr(limits, name, 1000)
+    monkeypatch.setattr(limits, "ROW_CHARACTERS", 20_000)
+    path = edited_workbook(tmp_path, part, before, [xml], strings=b"<si><t>%s</t></si>" % (b"a" * 9000) * 3)
+    with pytest.raises(UsageError, match=complaint):
+        read(path, "text")
+
+
+def test_the_limits_on_a_workbooks_rows_do_not_add_up_over_the_sheet(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "XML_ELEMENTS", 1000)
+    monkeypatch.setattr(limits, "ROW_CHARACTERS", 20_000)
+    row = b'<row%%s><c t="inlineStr"><is><t>%s</t></is></c></row>' % (b"a" * 100)
+    path = edited_workbook(tmp_path, SHEET, b"</sheetData>", [row % b"" * 1000, row % b' r="1048576"'])
+    assert len(read(path, "text")[0]) == 1002
 
 
 def test_nesting_is_limited_at_the_stated_depth(tmp_path):

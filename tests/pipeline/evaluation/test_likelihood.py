@@ -2,13 +2,17 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
+from pipeline.evaluation.context import EvalModel
+from pipeline.models.spec import ModelSpec
 from tests.support.command import here_json
 from tests.support.small import write_rows
 from tests.support.stock import stock_model, stock_tokenizer
@@ -139,6 +143,24 @@ def test_scores_agree_with_lm_evaluation_harness_on_local_tasks(measured, folder
         assert [ours[own], ours[f"benchmarks.{named}"]] == pytest.approx([theirs[name][f"{metric},none"]] * 2, rel=1e-4)
     assert ours["choices.accuracy"] != ours["choices.accuracy_norm"]
     assert ours["benchmarks.said.exact_match"] == 0.5
+
+
+def test_each_harness_request_has_its_own_limit_and_stop_strings(folder, stock):
+    from pipeline.evaluation.harness import BatonLM
+
+    tokenizer, model = stock
+    ids = tokenizer("the fox", return_tensors="pt").input_ids
+    greedy = model.generate(ids, do_sample=False, max_new_tokens=9)[0, ids.shape[1] :]
+    three, five, nine = (tokenizer.decode(greedy[:limit]) for limit in (3, 5, 9))
+    options = [
+        {"max_gen_toks": 3},
+        {"max_new_tokens": 5},
+        {"max_gen_toks": 9},
+        {"max_gen_toks": 9, "until": [nine[-2:]]},
+    ]
+    harness = BatonLM(EvalModel(ModelSpec(folder, "base"), ProcessGroup(), torch.float32))
+    completions = harness.generate_until([SimpleNamespace(args=("the fox", each)) for each in options])
+    assert completions == [three, five, nine, nine.partition(nine[-2:])[0]]
 
 
 @pytest.mark.parametrize(

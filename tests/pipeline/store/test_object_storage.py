@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -13,14 +14,17 @@ from transformers import AutoModelForCausalLM
 from jobs.plan import make_plan
 from jobs.submission import portable
 from pipeline.config.parser import parse_recipe
+from pipeline.core import remote
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.errors import Damaged, UsageError
+from pipeline.core.errors import WAIT_OUT_OUTAGES, Damaged, UsageError
 from pipeline.core.paths import RemotePath, local_folder, sizes
 from pipeline.data.shards import TRAIN, Shards
 from pipeline.store import Store
+from pipeline.store.runs import Run
 from pipeline.store.store import check_store
 from pipeline.store.verify import discard_damaged, verify_store
 from stages import KINDS
+from stages.pretrain.task import Pretraining
 from tests.support.command import here, here_json, wait_until
 from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import run_here, small_recipe, snapshot
@@ -57,6 +61,33 @@ def test_a_run_stops_resumes_elsewhere_and_gives_the_bits_of_a_disk_and_every_co
     assert here_json("gc", "--yes", store=bucket)
     assert not sizes(last.directory)
     assert here_json("verify", store=bucket)["damaged"] == []
+
+
+def test_training_goes_on_through_an_outage_and_saves_when_the_store_is_back(data, bucket, monkeypatch):
+    """The outage begins in step 2. It ends once step 5 is done, and more requests have failed than a command allows."""
+    import s3fs
+
+    steps, failures, step, call = [], [], Pretraining.step, s3fs.S3FileSystem._call_s3
+
+    def slow_step(task, number):
+        steps.append(number)
+        time.sleep(0.3)
+        return step(task, number)
+
+    def unless_down(*arguments, **options):
+        if 2 in steps and (6 not in steps or len(failures) < 50):
+            failures.append(None)
+            raise ConnectionRefusedError
+        return call(*arguments, **options)
+
+    monkeypatch.setenv(WAIT_OUT_OUTAGES, "1")
+    monkeypatch.setattr(remote, "RETRY_DELAYS", (0.02,) * 6)
+    monkeypatch.setattr(Run, "poll_seconds", 0.1)
+    monkeypatch.setattr(Pretraining, "step", slow_step)
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", unless_down)
+    assert run_here(small_recipe(data, "stages.pretrain.decay=0.1").until("pretrain"), bucket).state == "succeeded"
+    assert (steps, len(failures) >= 50) == ([1, 2, 3, 4, 5, 6], True)
+    assert not [finding for finding in verify_store(bucket) if finding.faults]
 
 
 def test_a_corpus_larger_than_the_cache_is_fetched_ahead_and_dropped_behind(data, tokenized, bucket, monkeypatch):

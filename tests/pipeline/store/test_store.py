@@ -112,7 +112,6 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path, name):
 
 def test_a_remembered_digest_is_not_fooled_by_a_change_that_keeps_the_size_and_time(tmp_path, monkeypatch):
     monkeypatch.setattr(digests, "MEMOISE_FROM_BYTES", 0)
-    monkeypatch.setattr(digests, "_SETTLED_SECONDS", 0)
     (path := tmp_path / "data.txt").write_text("one")
     before, stat = digests.content_digest(path, tmp_path), path.stat()
     assert len(list(tmp_path.glob("digests/*"))) == 1

@@ -1,0 +1,90 @@
+"""Working out a stage's fingerprint, and under which revision the store already has work for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from pipeline.config.recipe import Recipe, StageSpec
+from pipeline.config.sources import data_role
+from pipeline.core.files import DataFile
+from pipeline.core.integrity import Watch
+from pipeline.core.paths import AnyPath
+from pipeline.data.preferences import rankings_file
+from pipeline.data.sources import files_of
+from pipeline.evaluation.results import PinnedEvaluation, pin_evaluations
+from pipeline.store import Store
+from pipeline.store.digests import data_ref, pin_file
+from pipeline.store.inputs import Input, Stored, unverified_paths
+from pipeline.store.manifest import Origin
+
+
+@dataclass(frozen=True)
+class Fingerprinted:
+    """A stage at the revision that it will run as, tied to the present content of all that it reads."""
+
+    stage: StageSpec
+    origin: Origin
+    files: list[DataFile]
+    evaluations: list[PinnedEvaluation]
+    watch: Watch
+
+
+def fingerprint_stage(
+    stage: StageSpec, seed: int, sources: Mapping[str, Input], store: Store, rankings: AnyPath | None, upgrade: bool
+) -> Fingerprinted:
+    """Choose the newest revision that has work in the store, and otherwise, or with `upgrade`, the current one.
+
+    `sources` holds the stage's inputs by their names in the recipe. `rankings` is where human rankings are pinned.
+    """
+    watch = Watch.of(unverified_paths(sources[name] for name in stage.sources()))
+    files = files_of(stage.config.sources()) + stored_rankings(stage, sources, store, rankings)
+    files = [pin_file(file, store.root) for file in sorted(files, key=lambda file: file.source)]
+    evaluations = pin_evaluations(stage, store, sources)
+    inputs = {role: sources[name].input_ref(store) for role, name in stage.inputs.items()}
+    data, code = list(map(data_ref, files)), stage.config.code
+
+    others: dict[str, object] = {"weights": weights} if (weights := stage.weights()) else {}
+    if stage.best:  # An evaluation then picks the checkpoint that becomes the artifact.
+        deciding = [pinned.key for pinned in evaluations if stage.best.metric in pinned.evaluation.metrics]
+        others["best_by"] = {"every": stage.every, "evaluation": deciding}
+    if code:
+        others["code"] = code.digest
+
+    def as_revision(stage: StageSpec) -> Fingerprinted:
+        kind = f"own:{code.name}" if code else stage.config.kind
+        settings = stage.fingerprinted_settings() | others
+        origin = Origin(kind=kind, revision=stage.revision, seed=seed, settings=settings, data=data, inputs=inputs)
+        return Fingerprinted(stage, origin, files, evaluations, watch)
+
+    current, *earlier = map(as_revision, stage.revisions())
+    if upgrade or not earlier:
+        return current
+    return next((each for each in (current, *earlier) if store.work(each.origin.fingerprint()).slots()), current)
+
+
+def stored_rankings(
+    stage: StageSpec, sources: Mapping[str, Input], store: Store, pinned_in: AnyPath | None
+) -> list[DataFile]:
+    """List the stage's data that comes from a `sample` or `rank` stage."""
+    inputs = (sources.get(stage.inputs.get(data_role(index), "")) for index in range(len(stage.config.sources())))
+    return [
+        replace(rankings_file(source, store, pinned_in), source=index)
+        for index, source in enumerate(inputs)
+        if isinstance(source, Stored)
+    ]
+
+
+def revision_notices(stage: StageSpec, recipe: Recipe) -> list[str]:
+    """Tell the user that the stage goes on with what an earlier revision made, and what was wrong with that."""
+    if not stage.earlier_revision:
+        return []
+    notices = [
+        f"Reusing what revision {stage.revision} of this stage made. "
+        f"`baton run --upgrade` makes it anew, by revision {stage.config.revision}."
+    ]
+    touched = ", ".join([stage.name, *recipe.downstream_of(stage.name)])
+    for number, change in stage.later_revisions().items():
+        if change.corrects:
+            notices.append(
+                f"Warning: revision {number} corrects a wrong result. {change.corrects} It affects {touched}."
+            )
+    return notices
