@@ -24,7 +24,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not exhaustive'
 
 quick: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 -m 'not slow'
+	$(BIN)/pytest --numprocesses 2 -m 'not slow and not exhaustive'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

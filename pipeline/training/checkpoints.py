@@ -126,7 +126,7 @@ class Checkpointer:
         # Equal for all runs that differ only in length. A manifest stores it as `trunk`.
         self._trunk_fingerprint = stage_run.origin.fingerprint(without=self._config.lengths)
         self._history_lines: list[str] = []  # Each step is serialised once, and not for every checkpoint.
-        self.steps_saved: list[int] = []
+        self.steps_saved: set[int] = set()  # Replaced, never changed, as two threads use it.
         self.background = BackgroundThread()
 
     def latest(self, shared_steps: int) -> Snapshot | None:
@@ -134,7 +134,7 @@ class Checkpointer:
         for work, step in self._pg.broadcast(lambda: self._candidates(shared_steps)):
             checkpoint, faults = self._open_verified(work, step)
             if checkpoint and not faults:
-                self.steps_saved = [saved for saved in self._pg.broadcast(self._work.checkpoint_steps) if saved <= step]
+                self.steps_saved = {step, *(s for s in self._pg.broadcast(self._work.checkpoint_steps) if s < step)}
                 return checkpoint
             if faults and self._pg.is_main:
                 self._progress.notify(
@@ -163,11 +163,11 @@ class Checkpointer:
 
         def commit() -> None:
             self._commit(staged)
+            self.steps_saved = self.steps_saved - staged.pg.broadcast(lambda: self._prune(keep=set(kept.values())))
             if self._pg.is_main:
-                self._prune(keep=set(kept.values()))
                 self._progress.report(checkpoint_step=len(staged.history))
 
-        self.steps_saved.append(len(history))
+        self.steps_saved = self.steps_saved | {len(history)}
         self.background.start(commit)
 
     def save_artifact(self, task: Task, history: Sequence[Metrics], summary: Summary) -> Snapshot:
@@ -270,16 +270,22 @@ class Checkpointer:
             **({"account": task.data_stats.as_json()} if task.data_stats else {}),
         }
 
-    def _prune(self, keep: set[int | None]) -> None:
+    def _prune(self, keep: set[int | None]) -> set[int]:
+        """Remove the checkpoints beyond `keep_checkpoints`, and return their steps."""
         prunable = [
             step
             for step in self._work.checkpoint_steps()
             if (checkpoint := _try_open(self._work, step)[0]) and not checkpoint.manifest.trunk
         ]
         branch_points = self._run.store.branch_points()
-        for step in prunable[: -self._config.keep_checkpoints]:
-            if step not in keep and (self._work.fingerprint, checkpoint_slot(step)) not in branch_points:
-                self._work.remove(checkpoint_slot(step))
+        pruned = [
+            step
+            for step in prunable[: -self._config.keep_checkpoints]
+            if step not in keep and (self._work.fingerprint, checkpoint_slot(step)) not in branch_points
+        ]
+        for step in pruned:
+            self._work.remove(checkpoint_slot(step))
+        return set(pruned)
 
 
 def _try_open(work: WorkDir, step: int) -> tuple[Snapshot | None, list[str]]:

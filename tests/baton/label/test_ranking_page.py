@@ -134,11 +134,11 @@ def test_raters_share_the_items_out_and_see_them_blind_in_orders_of_their_own(st
 
 
 def test_servers_that_share_a_store_lose_no_judgement(bucket):
-    ledgers = [LabelStore(bucket.root, "d") for _ in range(3)]
+    stores = [LabelStore(bucket.root, "d") for _ in range(3)]
     with ThreadPoolExecutor(3) as threads:
         judged = [Judgement(item=item, rater="a", verdict="skipped") for item in range(12)]
-        list(threads.map(lambda each: ledgers[each.item % 3].add(each), judged))
-    assert sorted(each.item for each in ledgers[0].current()) == list(range(12))
+        list(threads.map(lambda each: stores[each.item % 3].add(each), judged))
+    assert sorted(each.item for each in stores[0].current()) == list(range(12))
 
 
 def test_a_run_keeps_its_rankings_through_a_restart_and_a_damaged_one_is_found(data, store, overrides):

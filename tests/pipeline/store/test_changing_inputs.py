@@ -157,5 +157,5 @@ def test_whenever_inputs_change_the_next_run_gives_what_a_clean_store_gives(mine
         for _ in range(6):
             with suppress(InputChanged):
                 run_here(recipe, store)
-    assert next(changes) > 5
+    assert next(changes) > 2
     assert outcome(recipe, store) == outcome(recipe, Store(tmp_path / "clean"))

@@ -35,6 +35,7 @@ def cached_shards():
     return sorted(path.name for path in local_folder().rglob(f"*{TRAIN}"))
 
 
+@pytest.mark.slow
 def test_a_run_stops_resumes_elsewhere_and_gives_the_bits_of_a_disk_and_every_command_reads_it(
     data, trained, bucket, tmp_path, monkeypatch
 ):
@@ -64,7 +65,7 @@ def test_a_run_stops_resumes_elsewhere_and_gives_the_bits_of_a_disk_and_every_co
 
 
 def test_training_goes_on_through_an_outage_and_saves_when_the_store_is_back(data, bucket, monkeypatch):
-    """The outage begins in step 2. It ends once step 5 is done, and more requests have failed than a command allows."""
+    """The outage begins in step 2. It lasts into step 5, and until more requests have failed than a command allows."""
     import s3fs
 
     steps, failures, step, call = [], [], Pretraining.step, s3fs.S3FileSystem._call_s3
@@ -75,13 +76,14 @@ def test_training_goes_on_through_an_outage_and_saves_when_the_store_is_back(dat
         return step(task, number)
 
     def unless_down(*arguments, **options):
-        if 2 in steps and (6 not in steps or len(failures) < 50):
+        if 2 in steps and (5 not in steps or len(failures) < 50):
             failures.append(None)
             raise ConnectionRefusedError
         return call(*arguments, **options)
 
     monkeypatch.setenv(WAIT_OUT_OUTAGES, "1")
     monkeypatch.setattr(remote, "RETRY_DELAYS", (0.02,) * 6)
+    monkeypatch.setattr(remote, "_OUTAGE_RETRIES", 300)
     monkeypatch.setattr(Run, "poll_seconds", 0.1)
     monkeypatch.setattr(Pretraining, "step", slow_step)
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", unless_down)

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
 from baton.cli import app
-from pipeline.core.errors import BatonError
+from pipeline.core.errors import BatonError, explain_os_errors
 from pipeline.store import Store
 from pipeline.store.names import Tag, Version
 from pipeline.store.progress import Progress
@@ -104,5 +104,5 @@ def test_a_full_disk_while_the_tokenizer_is_saved_gets_the_usual_advice(data, tm
     monkeypatch.setattr(
         PreTrainedTokenizerFast, "save_pretrained", lambda self, _: Tokenizer.save(self.backend_tokenizer, "/dev/full")
     )
-    with pytest.raises(BatonError, match="The disk is full"):
+    with pytest.raises(BatonError, match="The disk is full"), explain_os_errors():  # As around every Ray task.
         run_here(small_recipe(data).until("tokenize"), Store(tmp_path))
