@@ -71,7 +71,7 @@ def portable(plan: Plan, store: Store, log: Callable[[str], None]) -> dict[str, 
         source = Source.model_validate(block)
         if is_remote(source.source) or source.source.endswith(LISTING):
             return source.source
-        if (key := f"{source.source} {source.format}") not in sources:
+        if (key := f"{source.source} {source.format} {source.split}") not in sources:
             log(f"Putting {source.source} into the store")
             sources[key] = upload_data(list_files(source), store.root)
         return sources[key]

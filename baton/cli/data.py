@@ -28,11 +28,12 @@ def data(
         list[str] | None, Option(metavar="FIELD=COLUMN", help="Map a field to a column, like `columns:` in a recipe.")
     ] = None,
     config: Annotated[str | None, Option(help="The config name of a Hub dataset.")] = None,
-    split: Annotated[str | None, Option(help="The split of a Hub dataset, a sheet name or a JSON key.")] = None,
+    split: Annotated[str | None, Option(help="A dataset's split, a sheet name or a JSON key.")] = None,
     revision: Annotated[str | None, Option(help="The revision of a Hub dataset.")] = None,
     container: Annotated[
         str | None, Option("--format", help="The file format, if the file's name does not show it.")
     ] = None,
+    encoding: Annotated[str | None, Option(help="The text encoding, such as cp1250. Default: detected.")] = None,
     model: Annotated[
         str | None, Option(help="Count tokens with this model's tokenizer, and show the loss mask.")
     ] = None,
@@ -56,7 +57,7 @@ def data(
     if max_length and not model:
         raise UsageError("`--max-length` counts tokens, so it needs `--model`.")
     source_fields = {"source": file, "config": config, "split": split, "revision": revision, "format": container}
-    files = list_files(_parse_source(source_fields | {"columns": _parse_columns(columns or [])}))
+    files = list_files(_parse_source(source_fields | {"columns": _parse_columns(columns or []), "encoding": encoding}))
     inspection = Inspection(layout or guess_layout(files[0]))
     row_tokenizer = RowTokenizer(find_input(model, Store.at(store)), inspection.layout, max_length) if model else None
     dumped = []
@@ -128,9 +129,9 @@ def _parse_source(raw: dict[str, Any]) -> Source:
     return source
 
 
-def _parse_columns(options: list[str]) -> dict[str, str]:
+def _parse_columns(options: list[str]) -> dict[str, str | None]:
     """Parse `--columns` options, each either comma-separated FIELD=COLUMN pairs or a YAML mapping."""
-    columns: dict[str, str] = {}
+    columns: dict[str, str | None] = {}
     for option in options:
         if option.lstrip().startswith("{"):
             columns |= parse_yaml(option, "--columns")
@@ -139,5 +140,5 @@ def _parse_columns(options: list[str]) -> dict[str, str]:
             field, equals, column = pair.partition("=")
             if not equals:
                 raise UsageError(f"`--columns {pair}` should be FIELD=COLUMN, as in `--columns prompt=Frage`.")
-            columns[field.strip()] = column
+            columns[field.strip()] = None if column in ("", "null") else column
     return columns

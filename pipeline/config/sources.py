@@ -1,6 +1,8 @@
 """The `data` block, and the column names that Baton recognises."""
 
+import codecs
 import glob
+import io
 import re
 from functools import lru_cache
 from pathlib import Path
@@ -101,13 +103,15 @@ class Source(BaseConfig):
     config: Text | None = None
     """The config (subset) of a Hub dataset."""
     split: Text | None = None
-    """The split of a Hub dataset, by default `train`. Also a workbook's sheet, or the key of a JSON file's list."""
+    """The split of a Hub or saved dataset, by default `train`. Also a workbook's sheet, or the key of a JSON list."""
     revision: Text | None = None
     """The revision of a Hub dataset. It is pinned on first use."""
-    columns: dict[str, Text] = Field(default_factory=dict)
-    """A mapping from Baton's field names to the file's column names."""
+    columns: dict[str, Text | None] = Field(default_factory=dict)
+    """A mapping from Baton's field names to the file's columns, or to dotted paths within them. `null` ignores one."""
     format: Container | None = None
     """The file format, if the files' extensions do not show it."""
+    encoding: Text | None = None
+    """The text encoding, such as `cp1250`. By default it is detected."""
     weight: Positive | None = None
     """This source's relative weight in the data mixture. Without weights, sources are mixed in proportion to size."""
 
@@ -128,11 +132,19 @@ class Source(BaseConfig):
 
     @field_validator("columns")
     @classmethod
-    def _check_fields(cls, columns: dict[str, str]) -> dict[str, str]:
+    def _check_fields(cls, columns: dict[str, str | None]) -> dict[str, str | None]:
         fields = {name: field for field, names in FIELDS.items() for name in names}
         for name in columns.keys() - fields.keys():
             raise ValueError(f"`{name}` is not a field. Write BATON'S FIELD: YOUR COLUMN. {suggest(name, FIELDS)}")
         return {fields[name]: column for name, column in columns.items()}
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            return encoding and codecs.lookup(io.TextIOWrapper(io.BytesIO(), encoding).encoding).name
+        except LookupError:
+            raise ValueError(f"`{encoding}` is not a text encoding. Try utf-8, cp1252 or shift_jis") from None
 
     @model_validator(mode="after")
     def _check_files(self) -> Self:
@@ -142,8 +154,9 @@ class Source(BaseConfig):
             files = [] if is_remote(self.source) else self.local_files()  # The plan checks remote ones.
         except UsageError as error:
             raise ValueError(str(error)) from None
-        if self.split and any(file.container not in ("xlsx", "json") for file in files):
-            raise ValueError("`split` belongs to hf:// sources, workbooks and JSON files. Name the split's own files")
+        has_splits = ("xlsx", "json", "arrow") if self.source.endswith(LISTING) else ("xlsx", "json")
+        if self.split and not all(file.container in has_splits or _is_in_saved_split(file) for file in files):
+            raise ValueError("`split` belongs to hf:// sources, saved datasets, workbooks and JSON. Name its own files")
         return self
 
     @property
@@ -152,7 +165,13 @@ class Source(BaseConfig):
         return self.source.removeprefix(_STORE_SCHEME) if self.source.startswith(_STORE_SCHEME) else None
 
     def local_files(self) -> list[DataFile]:
-        return uploaded_data(self.source) if self.source.endswith(LISTING) else local_files(self.source, self.format)
+        if self.source.endswith(LISTING):
+            return uploaded_data(self.source)
+        return local_files(self.source, self.format, self.split)
+
+
+def _is_in_saved_split(file: DataFile) -> bool:
+    return (Path(file.location).parent.parent / "dataset_dict.json").exists()
 
 
 Data = Annotated[list[Source], Field(min_length=1), one_or_more(Source)]

@@ -2,14 +2,18 @@
 
 import glob
 import io
+import json
+import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal
 
-from pipeline.core.errors import UsageError
+from pipeline.core.errors import UsageError, suggest
 from pipeline.core.integrity import Stamp, VerifiedFile
 from pipeline.core.urls import is_remote, is_web, redact_url
 
@@ -47,11 +51,13 @@ class DataFile:
     container: Container
     size: int
     version: str | None = None  # Identifies a remote file's content: an ETag, a checksum or a modification time.
-    columns: dict[str, str] = field(default_factory=dict)
+    columns: dict[str, str | None] = field(default_factory=dict)
     part: str | None = None  # A workbook's sheet, or the key of a JSON file's list.
     source: int = 0  # The index of the stage's source that it belongs to.
     sha256: str | None = None  # Set for a file that is in the store, or that has been fingerprinted.
     stamp: Stamp | None = None  # What a local file had when it was fingerprinted.
+    encoding: str | None = None  # None means that it is detected.
+    skipped: tuple[str, ...] = ()  # On a source's first file: the source's other files, which have no known format.
 
     @property
     def name(self) -> str:
@@ -92,34 +98,85 @@ def choose_files(
             parts = location.removeprefix(folder).strip("/").split("/")
             if not any(_IGNORED.fullmatch(part) for part in parts) and not _README_OR_LICENCE.fullmatch(parts[-1]):
                 listing[location] = facts
-    found = [
-        DataFile(location, kind, *listing[location])
-        for location in sorted(listing)
-        if (kind := container or container_of(location))
-    ]
+    containers = {location: container or container_of(location) for location in sorted(listing)}
+    found = [DataFile(location, kind, *listing[location]) for location, kind in containers.items() if kind]
     if not found:
         raise UsageError(
             f"{redact_url(source)} has no file that Baton can read. Names must end in {', '.join(_SUFFIXES)}, "
             f"optionally followed by {', '.join(_COMPRESSED[:3])}. For other names, set `format`"
         )
-    return found
+    skipped = tuple(redact_url(location) for location, kind in containers.items() if not kind)
+    return [replace(found[0], skipped=skipped), *found[1:]]
 
 
-def local_files(source: str, container: Container | None = None) -> list[DataFile]:
+def _without_stale_shards(listing: Listing, split: str | None, read: Callable[[str], bytes]) -> Listing:
+    """Reduce each folder that `save_to_disk` wrote to the shards of one split, by the indexes that it left there.
+
+    Such a folder also holds other splits, the cache files of `map`, and the shards of an earlier save. `load_from_disk`
+    knows which are current, but copies a remote folder whole before it says.
+    """
+
+    def indexed(name: str, key: str) -> Iterable[tuple[str, list[Any]]]:
+        for location in [location for location in listing if location.endswith(f"/{name}")]:
+            with suppress(ValueError, LookupError, TypeError):  # Another program's file of that name.
+                yield location.removesuffix(name), json.loads(read(location))[key]
+
+    def keep(folder: str, prefixes: tuple[str, ...]) -> Listing:
+        return {
+            name: facts for name, facts in listing.items() if name.startswith(prefixes) or not name.startswith(folder)
+        }
+
+    for folder, splits in indexed("dataset_dict.json", "splits"):
+        if (chosen := split or (splits[0] if len(splits) == 1 else "train")) not in splits:
+            raise UsageError(f"{redact_url(folder)} has no split `{chosen}`. Set `split`. {suggest(chosen, splits)}")
+        listing = keep(folder, (f"{folder}{chosen}/",))
+    for folder, shards in indexed("state.json", "_data_files"):
+        current = tuple(folder + shard["filename"] for shard in shards)
+        if missing := set(current) - listing.keys():
+            raise UsageError(f"{redact_url(min(missing))} is missing from a saved dataset")
+        listing = keep(folder, current)
+    return listing
+
+
+def local_files(source: str, container: Container | None = None, split: str | None = None) -> list[DataFile]:
     """List the data files of a local file, folder or glob, in an order that is the same on every machine."""
     path = Path(source)
     matches = [path] if path.exists() else [Path(name) for name in glob.glob(source, recursive=True)]  # noqa: PTH207
     if not matches:
         raise UsageError(f"there is no such file: {source}")
+    real_folder = cache(Path.resolve)
+    first_path: dict[Path, Path] = {}
 
-    def listing(paths: list[Path]) -> Listing:
-        return {str(file): (file.stat().st_size, None) for file in paths if file.is_file()}
+    def listing(paths: Iterable[Path]) -> Listing:
+        """A file that links to folders make reachable by several paths is listed once, by preference without links."""
+        ordered = sorted(paths, key=lambda file: (real_folder(file.parent) != file.parent, file))
+        files = [file for file in ordered if first_path.setdefault(real_folder(file.parent) / file.name, file) == file]
+        if broken := [file for file in files if container_of(file.name) and not file.exists()]:
+            raise UsageError(f"{broken[0]} is a link to a file that does not exist")
+        return {str(file): (file.stat().st_size, None) for file in files if file.is_file()}
 
-    inside = {str(match): listing(list(match.rglob("*"))) for match in matches if match.is_dir()}
-    return choose_files(source, listing(matches), inside, container)
+    named = listing(match for match in matches if not match.is_dir())
+    inside = {
+        str(match): _without_stale_shards(listing(_walk(match)), split, lambda name: Path(name).read_bytes())
+        for match in matches
+        if match.is_dir()
+    }
+    return choose_files(source, named, inside, container)
 
 
-def remote_files(url: str, container: Container | None = None) -> list[DataFile]:
+def _walk(root: Path) -> Iterator[Path]:
+    """Yield the visible files under a folder. Links are followed, except those that lead back to it or above it."""
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        above = [path.resolve() for path in (Path(folder), *Path(folder).parents) if path.is_relative_to(root)]
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if not name.startswith(".") and not any(path.is_relative_to(Path(folder, name).resolve()) for path in above)
+        ]
+        yield from (Path(folder, name) for name in names if not name.startswith("."))
+
+
+def remote_files(url: str, container: Container | None = None, split: str | None = None) -> list[DataFile]:
     """List the data files of a web URL, or of a file, folder or glob in an object store."""
     from pipeline.core.remote import file_system, size_and_version, with_retries
 
@@ -141,4 +198,5 @@ def remote_files(url: str, container: Container | None = None) -> list[DataFile]
     found = with_retries(url, lambda: listing(fs.find(url, detail=True)))
     if url in found:
         return choose_files(url, {url: found[url]}, {}, container)
-    return choose_files(url, {}, {url: found}, container)
+    current = _without_stale_shards(found, split, lambda name: with_retries(name, lambda: fs.cat_file(name)))
+    return choose_files(url, {}, {url: current}, container)

@@ -1,9 +1,10 @@
-"""Decoding bytes to text, with automatic detection of compression and encoding."""
+"""Decompressing a stream of bytes and decoding it to text."""
 
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -27,8 +28,8 @@ _BOMS = {
 # The code points to which `surrogateescape` maps bytes that are not valid UTF-8.
 _INVALID_BYTE = re.compile("[\udc80-\udcff]")
 _VALID_NON_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western text never has so many accented letters in a row. Cyrillic, Greek and Asian code pages always do.
-_NOT_WESTERN = re.compile("[\udcc0-\udcff]{5}|(?:[\udc81-\udc83][\udc9f-\udcfc]){3}")
+_AROUND_NON_ASCII = re.compile("[ -~]{0,40}[^\x00-\x7f][ -~]{0,40}")
+_SAMPLE_CHARACTERS, _SAMPLE_LINES = 2**13, 1000
 
 
 def decompressed(raw: BinaryIO) -> Any:
@@ -43,30 +44,59 @@ def decompressed(raw: BinaryIO) -> Any:
     return stream
 
 
-def text_chunks(raw: BinaryIO) -> Iterator[str]:
+def text_chunks(
+    raw: BinaryIO, encoding: str | None = None, on_detected: Callable[[str], None] = lambda _: None
+) -> Iterator[str]:
     """Yield the decoded text in chunks, with normalised newlines. A chunk is a line, or part of a long line.
 
-    A line that is not valid UTF-8 is decoded as Windows-1252, unless the file has already proved to be UTF-8. In that
-    case the invalid bytes remain as lone surrogates, and their row is rejected later.
+    Without `encoding`, it is detected, and reported to `on_detected` unless it is UTF-8. Invalid bytes remain as lone
+    surrogates, for which their row is rejected later.
     """
     stream = decompressed(raw)
-    encoding = _detect_encoding(stream.peek(256)[:256])
-    text = io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding == "utf-8" else "strict")
-    line, is_utf8 = 1, False
+    if wide := None if encoding else _wide_encoding(stream.peek(256)[:256]):
+        on_detected(encoding := wide)
+    text = io.TextIOWrapper(stream, encoding or "utf-8", "surrogateescape")
+    chunks: Iterator[str] = iter(lambda: text.readline(CHUNK_CHARACTERS), "")
+    line = 1
     try:
-        chunk = text.readline(CHUNK_CHARACTERS).removeprefix("\ufeff")
-        while chunk:
+        for index, chunk in enumerate(chunks if encoding else _transcoded(chunks, on_detected)):
             if "\0" in chunk and (line == 1 or chunk.count("\0") > len(chunk) / 4):
                 raise Unreadable(f"line {line}: it has NUL bytes, so it is not a text file, or it is damaged")
-            if not chunk.isascii():
-                invalid = len(_INVALID_BYTE.findall(chunk)) if _INVALID_BYTE.search(chunk) else 0
-                is_utf8 = is_utf8 or not invalid or len(_VALID_NON_ASCII.findall(chunk)) >= invalid
-                chunk = chunk if is_utf8 else _as_windows_1252(chunk, line)
-            yield chunk
+            if kept := chunk if index else chunk.removeprefix("\ufeff"):
+                yield kept
             line += chunk.endswith("\n")
-            chunk = text.readline(CHUNK_CHARACTERS)
-    except UnicodeDecodeError:
-        raise Unreadable(f"after line {line}: it is not valid {encoding.upper()}. Save it as UTF-8") from None
+    except UnicodeError:
+        raise Unreadable(f"after line {line}: it is not valid {text.encoding.upper()}. Save it as UTF-8") from None
+
+
+def _transcoded(chunks: Iterator[str], on_detected: Callable[[str], None]) -> Iterator[str]:
+    """Correct chunks that were decoded as UTF-8, if the first lines outside ASCII show another encoding."""
+    for first in chunks:
+        if not first.isascii():
+            break
+        yield first
+    else:
+        return
+    ahead = [first, *islice(chunks, _SAMPLE_LINES)]
+    sample = "".join(islice((chunk for chunk in ahead if not chunk.isascii()), 100))
+    # chardet takes a short or slightly damaged UTF-8 file for a code page, so it sees only what is mostly not UTF-8.
+    if len(_VALID_NON_ASCII.findall(sample)) >= len(_INVALID_BYTE.findall(sample)) or "\0" in first:
+        yield from chain(ahead, chunks)
+        return
+
+    import chardet
+
+    # Detection is slow, and ASCII tells it little, so it sees just the words around the other characters.
+    sample = "".join(_AROUND_NON_ASCII.findall(sample))[:_SAMPLE_CHARACTERS]
+    detected = chardet.detect(_as_bytes(sample), encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
+    if not detected:
+        raise Unreadable("it is not UTF-8, and its encoding is unclear. Save it as UTF-8, or set `encoding`")
+    on_detected(detected)
+    yield from codecs.iterdecode(map(_as_bytes, chain(ahead, chunks)), detected, "surrogateescape")
+
+
+def _as_bytes(chunk: str) -> bytes:
+    return chunk.encode(errors="surrogateescape")
 
 
 def lines(chunks: Iterator[str]) -> Iterator[tuple[int, str]]:
@@ -83,24 +113,15 @@ def lines(chunks: Iterator[str]) -> Iterator[tuple[int, str]]:
         yield number, "".join(parts)
 
 
-def _detect_encoding(head: bytes) -> str:
-    """Detect the encoding by its byte order mark, or UTF-16 without one by its alternating NUL bytes."""
+def _wide_encoding(head: bytes) -> str | None:
+    """Recognise UTF-16 and UTF-32 by the byte order mark, or UTF-16 without one by its alternating NUL bytes."""
     for bom, encoding in _BOMS.items():
         if head.startswith(bom):
             return encoding
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 4 > 4 * min(even, odd):
         return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
-
-
-def _as_windows_1252(chunk: str, line: int) -> str:
-    try:
-        if not _NOT_WESTERN.search(chunk):
-            return chunk.encode(errors="surrogateescape").decode("cp1252")
-    except UnicodeDecodeError:
-        pass
-    raise Unreadable(f"line {line}: it is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8")
+    return None
 
 
 def read_text(path: Path) -> str:

@@ -24,12 +24,12 @@ def list_files(source: Source) -> list[DataFile]:
         return []
     if source.source.startswith(HUB):
         found = _hub_files(source.source, source.config, source.split, source.revision, source.format)
-        return [replace(file, columns=source.columns) for file in found]
+        return [replace(file, columns=source.columns, encoding=source.encoding) for file in found]
     if source.source.endswith(LISTING):
         found = uploaded_data(source.source)
     else:
-        found = (remote_files if is_remote(source.source) else local_files)(source.source, source.format)
-    return [replace(file, columns=source.columns, part=source.split) for file in found]
+        found = (remote_files if is_remote(source.source) else local_files)(source.source, source.format, source.split)
+    return [replace(file, columns=source.columns, encoding=source.encoding, part=source.split) for file in found]
 
 
 def files_of(sources: list[Source]) -> list[DataFile]:
@@ -76,7 +76,7 @@ def _hub_files(
     if path:
         return [
             replace(file, version=commit + file.location.removeprefix(root))
-            for file in remote_files(root + path, container)
+            for file in remote_files(root + path, container, split)
         ]
 
     splits = with_retries(source, lambda: _splits(repository, config, commit))

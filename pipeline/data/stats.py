@@ -28,6 +28,7 @@ class Outcome(NamedTuple):
     result: Any  # A row, a Dropped or a Malformed.
     records: int  # How many file records it used. A sheet's group spans several, and a tree's groups share one.
     repaired: list[str]  # A description of each repair.
+    notices: tuple[str, ...] = ()  # About the file as a whole, such as its encoding.
 
     @property
     def kept(self) -> bool:
@@ -44,6 +45,7 @@ class DataStats:
     repaired: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
     bad_rows: list[str] = field(default_factory=list)  # The first few malformed rows, with file and line.
+    notices: list[str] = field(default_factory=list)  # The first few.
 
     @property
     def read(self) -> int:
@@ -51,6 +53,8 @@ class DataStats:
 
     def count(self, outcome: Outcome) -> None:
         self.records += outcome.records
+        if outcome.notices:
+            self.notices = [*self.notices, *outcome.notices][:_MAX_REPORTED_ROWS]
         if outcome.kept:
             self.kept += 1
             self.repaired.update(set(outcome.repaired))
@@ -72,6 +76,7 @@ class DataStats:
         self.repaired += other.repaired
         self.dropped += other.dropped
         self.bad_rows = (self.bad_rows + other.bad_rows)[:_MAX_REPORTED_ROWS]
+        self.notices = list(dict.fromkeys(self.notices + other.notices))[:_MAX_REPORTED_ROWS]
 
     def check(self, max_bad_rows: float) -> None:
         """Raise if no row was kept, or if the fraction of malformed rows exceeds `max_bad_rows`."""
@@ -88,13 +93,16 @@ class DataStats:
         parts += [f"kept {self.kept:,}" + (f" ({self.truncated:,} truncated)" if self.truncated else "")]
         parts += [f"repaired {count:,} ({how})" for how, count in self.repaired.most_common()]
         parts += [f"dropped {count:,} ({reason})" for reason, count in self.dropped.most_common()]
-        return "\n    ".join([", ".join(parts), *self.bad_rows])
+        return "\n    ".join([", ".join(parts), *self.bad_rows, *self.notices])
 
     def as_json(self) -> dict[str, Any]:
         counts = {"records": self.records, "read": self.read, "kept": self.kept, "cut": self.truncated}
-        return counts | {"mended": dict(self.repaired), "dropped": dict(self.dropped), "bad_rows": self.bad_rows}
+        reasons = {"mended": dict(self.repaired), "dropped": dict(self.dropped), "bad_rows": self.bad_rows}
+        return counts | reasons | ({"notices": self.notices} if self.notices else {})
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         counters = Counter(saved["mended"]), Counter(saved["dropped"])
-        return cls(saved["records"], saved["kept"], saved["cut"], *counters, saved["bad_rows"])
+        return cls(
+            saved["records"], saved["kept"], saved["cut"], *counters, saved["bad_rows"], saved.get("notices", [])
+        )

@@ -72,6 +72,7 @@ def data_ref(pinned: DataFile) -> InputRef:
     # A web server's ETag may be just a timestamp, which distinguishes versions of a file but not different files.
     content = pinned.sha256 or [pinned.size, pinned.version, pinned.name if is_web(pinned.location) else None]
     options = [pinned.container, pinned.columns, pinned.part, pinned.source]
+    options += [pinned.encoding] if pinned.encoding else []
     return InputRef(name=pinned.name, digest=digest_of([content, *options]))
 
 

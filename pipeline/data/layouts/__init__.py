@@ -35,8 +35,15 @@ def read_rows(files: Iterable[DataFile], layout: Layout, stats: DataStats) -> It
 
 def read_outcomes(file: DataFile, layout: Layout) -> Iterator[Outcome]:
     """Yield the outcome of each row. A sheet's rankings come last, as their records may be anywhere in the file."""
+    notices: list[str] = []
+    for outcome in _parse_records(read_records(file, layout == "prompts", notices.append), file, layout):
+        yield outcome._replace(notices=tuple(notices)) if notices else outcome
+        notices.clear()
+
+
+def _parse_records(records: Iterator[tuple[str, Any]], file: DataFile, layout: Layout) -> Iterator[Outcome]:
     sheet, seen_prompts = Sheet(), set()
-    for where, record in read_records(file, by_line=layout == "prompts"):
+    for where, record in records:
         activity.tick()
         repaired: list[str] = []
         try:
@@ -59,6 +66,6 @@ def read_outcomes(file: DataFile, layout: Layout) -> Iterator[Outcome]:
             raise UsageError(f"Cannot read {file.name}, {where}: {error}.") from None
         for index, result in enumerate(results):
             yield Outcome(result, records=int(index == 0), repaired=repaired if index == 0 else [])
-    for ranking, records in sheet.rankings():
+    for ranking, count in sheet.rankings():
         repaired = []
-        yield Outcome(ranked.validate_ranking(ranking, repaired.append), records, repaired)
+        yield Outcome(ranked.validate_ranking(ranking, repaired.append), count, repaired)

@@ -23,7 +23,7 @@ _ITEM_END = re.compile(rf"""({_STRING}|}})(\s+(?=['"{{]))?""")
 class Fields:
     """One record, accessed by field. A field matches any of its aliases in `FIELDS`, or the column mapped to it."""
 
-    def __init__(self, record: Any, columns: dict[str, str] | None = None) -> None:
+    def __init__(self, record: Any, columns: dict[str, str | None] | None = None) -> None:
         if isinstance(record, str):
             record = {"text": record}
         elif isinstance(record, list) and record and is_turn(record[0]):
@@ -32,14 +32,29 @@ class Fields:
             raise Malformed(f"expected an object with named columns, and found {brief(record)}")
         self.record: dict[str, Any] = record
         self.values = {normalize_column(name): value for name, value in record.items()}
-        mapped = {field: normalize_column(column) for field, column in (columns or {}).items()}
-        if missing := [column for column in mapped.values() if column not in self.values]:
-            raise Malformed(f"`columns` names `{missing[0]}`, and the row has {self.column_names}")
+        columns = columns or {}
+        mapped = {field: column for field, column in columns.items() if column is not None}
+        mapped_values = {field: self._at_path(column) for field, column in mapped.items()}
         # A column that is mapped to one field does not also stand for another.
-        mapped_values = {field: self.values[column] for field, column in mapped.items()}
-        overridden = {*mapped, *(_ORDERING_FIELDS if _ORDERING_FIELDS & mapped.keys() else ())}
-        hidden = {*mapped.values(), *(name for field in overridden for name in FIELDS[field])}
+        overridden = {*columns, *(_ORDERING_FIELDS if _ORDERING_FIELDS & mapped.keys() else ())}
+        hidden = {*map(normalize_column, mapped.values()), *(name for field in overridden for name in FIELDS[field])}
         self.values = {name: value for name, value in self.values.items() if name not in hidden} | mapped_values
+
+    def _at_path(self, path: str) -> Any:
+        """Return a column's value, or the value at a dotted path such as `response.choices.0.message`."""
+        if (name := normalize_column(path)) in self.values:
+            return self.values[name]
+        value: Any = self.record
+        for key in map(normalize_column, path.split(".")):
+            if isinstance(value := parse_embedded(value), list):
+                value = {str(index): item for index, item in enumerate(value)}
+            if value is None:
+                return None
+            children = {normalize_column(name): value[name] for name in value} if isinstance(value, dict) else {}
+            if key not in children:
+                raise Malformed(f"`columns` names `{path:.80}`, and the row has {self.column_names}")
+            value = children[key]
+        return value
 
     @property
     def column_names(self) -> str:

@@ -5,7 +5,7 @@ fail a file for one bad row without naming its line. `datasets` only lists a Hub
 """
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.core.errors import UsageError
@@ -19,20 +19,30 @@ from pipeline.data.readers.tables import arrow_records, csv_records, xlsx_record
 DOCUMENT_CHARACTERS = 2**16
 
 
-def read_records(file: DataFile, by_line: bool = False) -> Iterator[tuple[str, Any]]:
+def read_records(
+    file: DataFile, by_line: bool = False, on_notice: Callable[[str], None] = lambda _: None
+) -> Iterator[tuple[str, Any]]:
     """Yield (location, record). A record that cannot be parsed is yielded as a `Malformed`, and reading continues."""
+    if file.skipped:
+        names = ", ".join(file.skipped[:3]) + (", …" if file.skipped[3:] else "")
+        on_notice(f"Skipped {len(file.skipped):,} of the files, whose format is unknown: {names}")
+
+    def on_detected(encoding: str) -> None:
+        on_notice(f"Read {file.name} as {encoding.lower()}. If that is wrong, set `encoding`")
+
     try:
         with file.open() as raw:
+            text = text_chunks(raw, file.encoding, on_detected)
             match file.container:
                 case "text" if by_line:
-                    nonblank = ((number, line.strip()) for number, line in lines(text_chunks(raw)) if line.strip())
+                    nonblank = ((number, line.strip()) for number, line in lines(text) if line.strip())
                     yield from ((f"line {number}", line) for number, line in nonblank)
                 case "text":
-                    yield from _documents(text_chunks(raw))
+                    yield from _documents(text)
                 case "json" | "jsonl":
-                    yield from json_records(text_chunks(raw), file)
+                    yield from json_records(text, file)
                 case "csv":
-                    yield from csv_records(text_chunks(raw), file)
+                    yield from csv_records(text, file)
                 case "xlsx":
                     yield from xlsx_records(raw, file)
                 case "parquet" | "arrow":

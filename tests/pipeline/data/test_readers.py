@@ -273,7 +273,6 @@ def test_in_a_tsv_with_no_quoting_a_quote_is_a_character(tmp_path):
         ("rows.xlsx", b"prompt,completion", "not a valid .xlsx"),
         ("rows.parquet", b"PAR1", "not a valid parquet"),
         ("rows.csv", "prompt,Prompt,completion\na,b,c", "two columns are called `prompt`"),
-        ("rows.csv", "prompt,completion\nПривет,мир".encode("cp1251"), "line 2: it is not UTF-8"),  # noqa: RUF001
     ],
 )
 def test_a_file_that_is_broken_or_ambiguous_is_refused_with_the_cause(tmp_path, name, content, complaint):
