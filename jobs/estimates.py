@@ -5,13 +5,16 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 
+from jobs.lengths import BYTES_PER_TOKEN, RowLengths, measure_rows
 from jobs.plan import Plan, PlannedStage
 from pipeline.config.resources import Resources
+from pipeline.config.rewards import RolloutConfig
 from pipeline.config.shapes import Dimensions, Shape, Workload, forward_flops
-from pipeline.config.stage import TrainingConfig
+from pipeline.config.stage import ChatDataConfig, SupervisedDataConfig, TrainingConfig
 from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, UsageError
 from pipeline.core.files import DataFile
 from pipeline.core.hardware import GPUS, find_gpu
@@ -22,7 +25,7 @@ from pipeline.store.inputs import Input, Stored
 
 ZERO_STAGES = (1, 2, 3)
 
-_BYTES_PER_TOKEN, _COMPRESSION_RATIO = 4, 2.5
+_COMPRESSION_RATIO = 2.5
 _PLAIN_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".arrow")
 _CORE_FLOPS = 2e11
 # A worker's fixed overhead: the imported libraries on CPU, and the CUDA context with NCCL's buffers on a GPU.
@@ -75,10 +78,13 @@ class Estimate:
 def estimates(plan: Plan) -> dict[str, Estimate]:
     """Estimate every stage of the plan, by stage name."""
     shapes = {name: _shape_of(source) for name, source in plan.outside.items()}
-    by_stage = {}
+    by_stage, tokenizers = {}, dict(plan.outside)  # For each name, the input that has its tokenizer, if one exists yet.
     for planned in plan.stages:
         stage = planned.stage
-        file_tokens = None if planned.unreachable_data else _tokens_in(files_of(stage.config.sources()))
+        files = [] if planned.unreachable_data else files_of(stage.config.sources())
+        file_tokens, parent = _tokens_in(files), stage.inputs.get("from") or stage.inputs.get("corpus", "")
+        if tokenizer := Stored("", planned.artifact) if planned.artifact else tokenizers.get(parent):
+            tokenizers[stage.name] = tokenizer
         inputs = {role: shapes.get(source, Shape()) for role, source in stage.inputs.items()}
         shape = stage.config.shape(inputs)
         if not isinstance(stage.config, TrainingConfig):
@@ -87,14 +93,43 @@ def estimates(plan: Plan) -> dict[str, Estimate]:
             by_stage[stage.name] = Estimate(tokens=shape.tokens)
         elif dimensions := shape.dimensions:
             data_tokens = file_tokens or inputs.get("corpus", Shape()).tokens
-            by_stage[stage.name] = _estimate_training(
-                planned, dimensions, stage.config.workload(dimensions.context, data_tokens)
-            )
+            workload = stage.config.workload(dimensions.context, data_tokens)
+            if lengths := _measure(stage.config, files, tokenizer):
+                workload = _with_lengths(workload, stage.config, lengths, file_tokens or 0, dimensions.context)
+            by_stage[stage.name] = _estimate_training(planned, dimensions, workload)
         else:
             details = planned.artifact.manifest.details if planned.artifact else {}
             by_stage[stage.name] = Estimate(parameters=details.get("parameters"))
         shapes[stage.name] = shape
     return by_stage
+
+
+def _measure(config: TrainingConfig, files: list[DataFile], model: Input | None) -> RowLengths | None:
+    if not (isinstance(config, ChatDataConfig) and config.layout):
+        return None
+    tokenizer = None
+    with suppress(UsageError):
+        tokenizer = model.folder(weights=False) / "tokenizer.json" if model else None
+    return measure_rows(files, config.layout, config.row_options(), tokenizer)
+
+
+def _with_lengths(
+    workload: Workload, config: TrainingConfig, lengths: RowLengths, file_tokens: int, context: int
+) -> Workload:
+    """Replace the assumption that every row has the maximum length. A rollout's completions are still assumed to."""
+    generated = config.completion_length(context) if isinstance(config, RolloutConfig) else 0
+    tokens = lengths.capped(workload.length, generated)
+    held_out = (config.held_out or 0) if isinstance(config, SupervisedDataConfig) else 0
+    rows = config.rows_to_train(math.ceil(lengths.rows(file_tokens) * (1 - held_out)))
+    completions_per_row = workload.sampled // config.batch_size or 1
+    longest = min(workload.length, math.ceil(max(map(max, lengths.sample))) + generated)
+    return replace(
+        workload,
+        tokens=round(rows * completions_per_row * fmean(tokens)),
+        length=longest,
+        # Rows past the sample may be longer, and it is the longest that must fit in memory.
+        row_tokens=math.ceil(max(tokens)) if lengths.is_complete else workload.row_tokens,
+    )
 
 
 def _estimate_training(planned: PlannedStage, dims: Dimensions, workload: Workload) -> Estimate:
@@ -170,7 +205,7 @@ def _tokens_in(files: list[DataFile]) -> int | None:
     text_bytes = sum(
         file.size * (1 if file.name.lower().endswith(_PLAIN_SUFFIXES) else _COMPRESSION_RATIO) for file in files
     )
-    return int(text_bytes / _BYTES_PER_TOKEN) or None
+    return int(text_bytes / BYTES_PER_TOKEN) or None
 
 
 def _shape_of(source: Input) -> Shape:

@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import shutil
+import signal
 import uuid
 
 os.environ.update(
@@ -22,6 +23,8 @@ from tests.support.small import run_here, small_recipe, write_small_data
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# A shell's background job ignores SIGINT, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -29,6 +32,11 @@ def _frozen_imports():
     """Garbage is collected after each stage. As in a worker, exempt what the imports made, or that takes long."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["BATON_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

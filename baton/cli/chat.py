@@ -4,10 +4,12 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
 
 from baton.cli.console import log, write
 from pipeline.core.errors import UsageError
-from pipeline.data.rows import Message
+from pipeline.data.rows import Message, TemplateArgs
 from pipeline.generation.generator import (
     EncodedPrompt,
     GenerationParams,
@@ -15,6 +17,7 @@ from pipeline.generation.generator import (
     encode_chat,
     max_new_tokens_for,
 )
+from pipeline.generation.replies import ReplyDelta, ReplyFormat
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Dialogue:
     generator: TextGenerator
     params: GenerationParams
     system: list[Message]  # At most one message, which is never dropped.
+    template_args: TemplateArgs = field(default_factory=dict)
     turns: list[Message] = field(default_factory=list)  # The full history, alternating user and assistant.
     dropped_turns: int = 0  # How many of the oldest turns are left out of the prompt.
 
@@ -41,22 +45,30 @@ class Dialogue:
         dropped_before, self.turns, self.dropped_turns = self.dropped_turns, turns, first_kept
         return (first_kept - dropped_before) // 2
 
-    def stream_reply(self) -> Iterator[str]:
+    def stream_reply(self) -> Iterator[ReplyDelta]:
         """Stream the reply. If the caller stops early, the history keeps the part that was yielded."""
-        params = replace(self.params, seed=self.params.seed + len(self.turns) // 2)
-        requests = self.generator.requests([self._prompt(self.turns[self.dropped_turns :])], params)
+        params = replace(self.params, seed=self.params.seed + len(self.turns) // 2, skip_special_tokens=False)
+        prompt = self._prompt(self.turns[self.dropped_turns :])
+        parser = self._reply_format.parser(prompt.ids, tools=[])
         self.turns.append(reply := Message(role="assistant", content=""))
-        for [chunk] in self.generator.stream(requests):
-            chunk = chunk if reply["content"] else chunk.lstrip()
-            reply["content"] += chunk
-            yield chunk
+        for chunk in chain(self.generator.stream(self.generator.requests([prompt], params)), [None]):
+            delta = parser.feed(*chunk) if chunk else parser.feed("", "stop")
+            delta.content = delta.content if reply["content"] else delta.content.lstrip()
+            reply["content"] += delta.content
+            if delta.reasoning:
+                reply["reasoning_content"] = reply.get("reasoning_content", "") + delta.reasoning
+            yield delta
+
+    @cached_property
+    def _reply_format(self) -> ReplyFormat:
+        return ReplyFormat(self.generator.spec)
 
     def _prompt(self, turns: list[Message]) -> EncodedPrompt:
-        return encode_chat(self.generator.spec, self.system + turns)
+        return encode_chat(self.generator.spec, self.system + turns, args=self.template_args)
 
 
 def chat_loop(dialogues: Mapping[str, Dialogue], to_stderr: bool) -> None:
-    """Send each line of stdin to every model, and stream the replies to stdout or, with `to_stderr`, to stderr."""
+    """Send each line of stdin to every model, and stream the replies. Their reasoning always goes to stderr."""
     for name, dialogue in dialogues.items():
         if dialogue.generator.spec.product == "base":
             log(f"{name} is a base model, so it continues a plain transcript.", "dim")
@@ -84,8 +96,14 @@ def _exchange(name: str, dialogue: Dialogue, text: str, label: str, to_stderr: b
         )
     write(label, to_stderr)
     with suppress(KeyboardInterrupt):  # Ctrl-C ends the reply, not the conversation.
-        for chunk in dialogue.stream_reply():
-            write(chunk, to_stderr)
+        thinking = False
+        for delta in dialogue.stream_reply():
+            write(delta.reasoning, True)
+            thinking |= bool(delta.reasoning)
+            if thinking and delta.content:
+                write("\n\n", True)
+                thinking = False
+            write(delta.content, to_stderr)
     write("\n", to_stderr)
 
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from baton.cli.console import echo, log, print_json
-from baton.cli.options import JsonOption, StoreOption
-from pipeline.config.sources import MAX_BAD_ROWS, Source
+from baton.cli.options import JsonOption, StoreOption, TemplateKwargs
+from pipeline.config.sources import MAX_BAD_ROWS, RowOptions, Source
 from pipeline.config.values import Problems
 from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.errors import UsageError
@@ -23,7 +23,9 @@ def data(
         Literal["text", "chat", "ranked", "prompts"] | None,
         Option("--as", help="The data's layout. Default: the most structured one that fits."),
     ] = None,
-    dump: Annotated[bool, Option("--dump", help="Print one JSON line for each row kept.")] = False,
+    dump: Annotated[
+        bool, Option("--dump", help="Print each kept row as JSON; with --model, also its sequences.")
+    ] = False,
     columns: Annotated[
         list[str] | None, Option(metavar="FIELD=COLUMN", help="Map a field to a column, like `columns:` in a recipe.")
     ] = None,
@@ -40,6 +42,10 @@ def data(
     max_length: Annotated[
         int | None, Option(min=2, help="The maximum tokens per row, with --model. Default: its context length.")
     ] = None,
+    chat_template_kwargs: TemplateKwargs = None,
+    keep_disputed_pairs: Annotated[
+        bool, Option("--keep-disputed-pairs", help="Keep pairs whose own scores are tied or reversed.")
+    ] = False,
     max_bad_rows: Annotated[
         float, Option(min=0, max=1, help="Exit with status 2 if more than this fraction of rows is malformed.")
     ] = MAX_BAD_ROWS,
@@ -58,14 +64,18 @@ def data(
         raise UsageError("`--max-length` counts tokens, so it needs `--model`.")
     source_fields = {"source": file, "config": config, "split": split, "revision": revision, "format": container}
     files = list_files(_parse_source(source_fields | {"columns": _parse_columns(columns or []), "encoding": encoding}))
-    inspection = Inspection(layout or guess_layout(files[0]))
+    inspection = Inspection(
+        layout or guess_layout(files[0]), RowOptions(chat_template_kwargs or {}, keep_disputed_pairs)
+    )
     row_tokenizer = RowTokenizer(find_input(model, Store.at(store)), inspection.layout, max_length) if model else None
     dumped = []
-    for row in inspection.rows(files, row_tokenizer):
-        if dump and as_json:
-            dumped.append(row_as_json(row))
-        elif dump:
-            print(json.dumps(row_as_json(row)))
+    for row, tokenized in inspection.rows(files, row_tokenizer):
+        if dump:
+            line = row_as_json(row) | ({"sequences": tokenized.as_json()} if tokenized else {})
+            if as_json:
+                dumped.append(line)
+            else:
+                print(json.dumps(line))
     if as_json:
         print_json(inspection_as_json(inspection) | ({"rows": dumped} if dump else {}))
     elif inspection.stats.kept:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from baton.cli.console import echo, log, out, print_json, table
-from baton.cli.options import JsonOption, ModelArgument, PrecisionOption, StoreOption
+from baton.cli.options import JsonOption, ModelArgument, PrecisionOption, StoreOption, TemplateKwargs
 from baton.formatting import format_with_intervals
 
 Files = list[str] | None
@@ -15,6 +15,7 @@ Files = list[str] | None
 def eval(
     model: ModelArgument,
     text: Annotated[Files, Option(metavar="FILE", help="Documents, for bits per byte and perplexity.")] = None,
+    chat: Annotated[Files, Option(metavar="FILE", help="Conversations, for the loss on their replies.")] = None,
     last_word: Annotated[Files, Option(metavar="FILE", help="Passages for last-word prediction (LAMBADA).")] = None,
     choices: Annotated[Files, Option(metavar="FILE", help="Multiple choice: `query`, `choices`, `gold`.")] = None,
     answers: Annotated[Files, Option(metavar="FILE", help="Questions with known answers.")] = None,
@@ -45,6 +46,7 @@ def eval(
         Files, Option(metavar="FILE", help="For --memorisation and --overlap. Default: the model's pretraining data.")
     ] = None,
     shots: Annotated[int | None, Option(help="The number of few-shot examples for --benchmark.")] = None,
+    chat_template_kwargs: TemplateKwargs = None,
     precision: PrecisionOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,

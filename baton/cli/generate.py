@@ -13,6 +13,7 @@ from baton.cli.options import (
     Raw,
     StoreOption,
     Temperature,
+    TemplateKwargs,
     TopK,
     TopP,
     finite,
@@ -48,6 +49,7 @@ def generate(
     max_tokens: MaxTokens = 128,
     stop: Stops = None,
     seed: Seed = None,
+    chat_template_kwargs: TemplateKwargs = None,
     precision: PrecisionOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -67,7 +69,7 @@ def generate(
     sampling = SamplingParams(temperature, top_k, top_p, repetition_penalty)
     params = GenerationParams(sampling, max_tokens, _seed(seed), tuple(stop or ()), samples)
     spec = spec_of(source)
-    encoded_prompts = [encode_text(spec, prompt, raw) for prompt in prompts]
+    encoded_prompts = [encode_text(spec, prompt, raw, args=chat_template_kwargs or {}) for prompt in prompts]
     if (beams or 1) > 1 or spec.config.is_encoder_decoder:
         device = default_device()
         hf_model = spec.transformers_model(inference_dtype(device, precision), device)
@@ -97,6 +99,7 @@ def chat(
     max_tokens: MaxTokens = 512,
     stop: Stops = None,
     seed: Seed = None,
+    chat_template_kwargs: TemplateKwargs = None,
     precision: PrecisionOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -116,7 +119,7 @@ def chat(
     )
     system_messages = [Message(role="system", content=system)] if system else []
     dialogues = {
-        name: Dialogue(TextGenerator.load(source, precision), params, system_messages)
+        name: Dialogue(TextGenerator.load(source, precision), params, system_messages, chat_template_kwargs or {})
         for name, source in sources.items()
     }
     chat_loop(dialogues, as_json)

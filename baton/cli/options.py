@@ -1,7 +1,9 @@
 """Arguments and options that several commands share."""
 
+import json
 import math
-from typing import Annotated, Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
@@ -33,3 +35,15 @@ Raw = Annotated[bool, Option("--raw", help="Skip the chat template, as for a bas
 Temperature = Annotated[float, Option(min=0, callback=finite, help="The sampling temperature. 0 is greedy decoding.")]
 TopK = Annotated[int, Option(min=0, help="Top-k sampling. 0 disables it.")]
 TopP = Annotated[float, Option(min=0, max=1, callback=finite, help="Top-p (nucleus) sampling. 1 disables it.")]
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict) and "tools" not in value:
+            return value
+    raise BadParameter("""it must be a JSON object without `tools`, such as '{"enable_thinking": false}'.""")
+
+
+TemplateKwargs = Annotated[
+    dict | None, Option(parser=_json_object, metavar="JSON", help="Variables for the chat template, as a JSON object.")
+]

@@ -1,22 +1,22 @@
 """The data preview behind `baton data`: which rows of a file are kept or dropped, their lengths and the loss mask."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
 from baton.formatting import format_number
-from pipeline.config.sources import Layout
+from pipeline.config.sources import Layout, RowOptions
 from pipeline.core.errors import UsageError
 from pipeline.core.files import DataFile
 from pipeline.data.layouts import read_outcomes, read_rows
-from pipeline.data.rows import Conversation, Document, Ranking, row_as_json
+from pipeline.data.rows import Conversation, Document, Ranking, message_text, row_as_json
 from pipeline.data.stats import DataStats, Dropped, Malformed, Unrecognised
 from pipeline.store.inputs import Input
 
-# A row's text as spans, each with whether it is in the loss mask.
-Spans = list[tuple[str, bool]]
+# A sequence as spans, each with its `text` and whether it is `trained` on.
+Spans = list[dict[str, Any]]
 
 _SAMPLE_ROWS = 3
 _GUESS_ROWS = 50
@@ -45,7 +45,33 @@ def character_length(row: Any) -> int:
         return len(row.text)
     turns = row.messages if isinstance(row, Conversation) else row.prompt
     longest_response = max(map(len, row.responses)) if isinstance(row, Ranking) else 0
-    return sum(len(turn["content"]) for turn in turns) + longest_response
+    return sum(len(message_text(turn)) for turn in turns) + longest_response
+
+
+@dataclass(frozen=True)
+class TokenizedRow:
+    """A row's token sequences, each with the positions that are trained on or scored."""
+
+    sequences: list[tuple[list[int], Sequence[int]]]
+    truncated: bool
+    decode: Callable[[list[int]], str]
+
+    @property
+    def longest(self) -> int:
+        return max(len(ids) for ids, _ in self.sequences)
+
+    def as_json(self) -> list[Spans]:
+        return [self._spans(*sequence) for sequence in self.sequences]
+
+    def _spans(self, ids: list[int], trained_positions: Sequence[int]) -> Spans:
+        spans: Spans = []
+        for trained, group in groupby(range(len(ids)), set(trained_positions).__contains__):
+            # Decode after the tokens before, since some tokenizers drop the space that begins a text.
+            start, *rest = group
+            before, end = ids[max(0, start - 4) : start], start + 1 + len(rest)
+            text = self.decode(before + ids[start:end])[len(self.decode(before)) :]
+            spans.append({"text": text, "trained": trained})
+        return spans
 
 
 @dataclass
@@ -53,27 +79,31 @@ class Inspection:
     """The data stats, lengths and sample rows that are collected while `rows` is iterated."""
 
     layout: Layout
+    options: RowOptions = field(default_factory=RowOptions)
     stats: DataStats = field(default_factory=DataStats)
     lengths: dict[str, list[int]] = field(default_factory=lambda: {"characters": []})
     samples: list[Any] = field(default_factory=list)
-    spans: Spans = field(default_factory=list)  # The first row as the model sees it, with its loss mask.
+    sequences: list[Spans] = field(default_factory=list)  # The first row as the model sees it.
 
-    def rows(self, files: list[DataFile], row_tokenizer: "RowTokenizer | None" = None) -> Iterator[Any]:
+    def rows(
+        self, files: list[DataFile], row_tokenizer: "RowTokenizer | None" = None
+    ) -> Iterator[tuple[Any, TokenizedRow | None]]:
         """Yield the rows that are kept, and record their stats."""
-        for row in read_rows(files, self.layout, self.stats):
+        for row in read_rows(files, self.layout, self.stats, self.options):
+            tokenized = None
             if row_tokenizer:
                 try:
-                    tokens, truncated, decode_spans = row_tokenizer.measure(row)
+                    tokenized = row_tokenizer.tokenize(row)
                 except Dropped as reason:
                     self.stats.drop_kept(str(reason))
                     continue
-                self.stats.truncated += truncated
-                self.lengths.setdefault("tokens", []).append(tokens)
-                self.spans = self.spans or decode_spans()
+                self.stats.truncated += tokenized.truncated
+                self.lengths.setdefault("tokens", []).append(tokenized.longest)
+                self.sequences = self.sequences or tokenized.as_json()
             self.lengths["characters"].append(character_length(row))
             if len(self.samples) < _SAMPLE_ROWS:
                 self.samples.append(row)
-            yield row
+            yield row, tokenized
 
     def statistics(self) -> dict[str, dict[str, int]]:
         quantiles = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
@@ -88,7 +118,7 @@ class RowTokenizer:
     """Tokenizes rows for a model, with the same functions that the training stages use."""
 
     def __init__(self, model: Input, layout: Layout, max_length: int | None) -> None:
-        from pipeline.data.chat_template import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE
+        from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE
         from pipeline.models.spec import ModelSpec
 
         folder = model.folder(weights=False)
@@ -98,28 +128,23 @@ class RowTokenizer:
         self._chat = spec.chat
         self._max_length = max_length or (spec.context if (folder / "config.json").exists() else 2**62)
 
-    def measure(self, row: Any) -> tuple[int, bool, Callable[[], Spans]]:
-        """Return the row's token count, whether it was truncated, and a function that decodes it into spans."""
+    def tokenize(self, row: Any) -> TokenizedRow:
         from pipeline.data.sequences import encode_conversation, encode_prompt, encode_ranking
 
+        sequences: list[tuple[list[int], Sequence[int]]]
         truncated = False
         if isinstance(row, Document):
             ids = [*self._chat.text(row.text), self._chat.tokenizer.eos_token_id]
-            trained_positions: Any = range(len(ids))
+            sequences = [(ids, range(len(ids)))]
         elif isinstance(row, Conversation):
             encoded, truncated = encode_conversation(self._chat, self._max_length, row)
-            ids, trained_positions = encoded.ids.tolist(), encoded.loss_positions + 1
+            sequences = [(each.ids.tolist(), (each.loss_positions + 1).tolist()) for each in encoded]
         elif isinstance(row, Ranking):
             group, truncated = encode_ranking(self._chat, self._max_length, row)
-            longest = max(group.rows, key=lambda sequence: len(sequence.ids))
-            ids, trained_positions = longest.ids.tolist(), longest.loss_positions
+            sequences = [(each.ids.tolist(), each.loss_positions.tolist()) for each in group.rows]
         else:
-            ids, trained_positions = list(encode_prompt(self._chat, row.prompt, self._max_length - 1)), ()
-        return len(ids), truncated, partial(self._decode_spans, ids, trained_positions)
-
-    def _decode_spans(self, ids: list[int], trained_positions: Any) -> Spans:
-        spans = groupby(range(len(ids)), set(trained_positions).__contains__)
-        return [(self._chat.tokenizer.decode([ids[position] for position in span]), trained) for trained, span in spans]
+            sequences = [(list(encode_prompt(self._chat, row, self._max_length - 1)), ())]
+        return TokenizedRow(sequences, truncated, partial(self._chat.decode, skip_special_tokens=False))
 
 
 def inspection_as_json(inspection: Inspection) -> dict[str, Any]:
@@ -127,8 +152,8 @@ def inspection_as_json(inspection: Inspection) -> dict[str, Any]:
     result["samples"] = [row_as_json(row) for row in inspection.samples]
     if inspection.samples and isinstance(first := inspection.samples[0], Ranking):
         result |= {side: response for side, (_, response) in _winner_and_loser(first).items()}
-    if inspection.spans:
-        result["marked"] = [{"text": text, "trained": trained} for text, trained in inspection.spans]
+    if inspection.sequences:
+        result["marked"] = max(inspection.sequences, key=lambda spans: sum(len(span["text"]) for span in spans))
     return result
 
 
@@ -140,11 +165,12 @@ def print_inspection(inspection: Inspection, write: Callable[[str], None]) -> No
         write("")
         for label, text in _labelled_texts(row):
             write(f"{label:>12}  {_shortened(text, _MAX_SAMPLE_CHARACTERS)}")
-    if inspection.spans:
+    if inspection.sequences:
         highlighted = "where the score is read" if inspection.layout == "ranked" else "what is trained on"
         write(f"\nThe first row as the model sees it, with {highlighted} in ⟦brackets⟧:")
-        spans = ((_shortened(text, _MAX_SPAN_CHARACTERS), trained) for text, trained in inspection.spans)
-        write("".join(f"⟦{text}⟧" if trained else text for text, trained in spans))
+        for sequence in inspection.sequences[:_SAMPLE_ROWS]:
+            spans = ((_shortened(span["text"], _MAX_SPAN_CHARACTERS), span["trained"]) for span in sequence)
+            write("".join(f"⟦{text}⟧" if trained else text for text, trained in spans))
 
 
 def _winner_and_loser(ranking: Ranking) -> dict[str, tuple[float, str]]:
@@ -156,7 +182,7 @@ def _labelled_texts(row: Any) -> list[tuple[str, str]]:
     if isinstance(row, Document):
         return [("text", row.text)]
     turns = [
-        (turn["role"], turn["content"]) for turn in (row.messages if isinstance(row, Conversation) else row.prompt)
+        (turn["role"], message_text(turn)) for turn in (row.messages if isinstance(row, Conversation) else row.prompt)
     ]
     if isinstance(row, Ranking):
         turns += [

@@ -55,6 +55,7 @@ class SourceSummary:
     rows: int  # At most _MAX_ROWS_READ.
     tokens: float  # An estimate of the total.
     p95_tokens: float  # The 95th percentile of row length.
+    split_points: tuple[float, ...] = ()  # Of the rows that were read. Those below `held_out` are held out.
 
 
 def summarise_source(source: Source) -> list[SourceSummary]:
@@ -64,8 +65,8 @@ def summarise_source(source: Source) -> list[SourceSummary]:
     if len(set(layouts)) > 1:
         return [summary for file in files for summary in summarise_source(Source(source=file.location))]
     inspection = Inspection(layouts[0])
-    rows = sum(1 for _ in islice(inspection.rows(files), _MAX_ROWS_READ))
-    if not rows:
+    points = tuple(getattr(row, "split_point", 1.0) for row, _ in islice(inspection.rows(files), _MAX_ROWS_READ))
+    if not (rows := len(points)):
         raise UsageError(f"{source.source} has no row to use: {inspection.stats}")
     inspection.stats.check(MAX_BAD_ROWS)
     characters = sum(inspection.lengths["characters"])
@@ -76,9 +77,8 @@ def summarise_source(source: Source) -> list[SourceSummary]:
         )
         characters = max(characters, uncompressed_bytes)
     p95 = inspection.statistics()["characters"]["p95"]
-    return [
-        SourceSummary(source.source, layouts[0], rows, characters / _CHARACTERS_PER_TOKEN, p95 / _CHARACTERS_PER_TOKEN)
-    ]
+    tokens, p95_tokens = characters / _CHARACTERS_PER_TOKEN, p95 / _CHARACTERS_PER_TOKEN
+    return [SourceSummary(source.source, layouts[0], rows, tokens, p95_tokens, points)]
 
 
 def starting_recipe(
@@ -129,7 +129,11 @@ def starting_recipe(
             *from_lines,
             *max_length_lines,
         ]
-        lines += [f"    epochs: {3 if rows(chat) < 2000 else 1}", f"    batch_size: {batch(chat, 32)}"]
+        lines += [
+            f"    epochs: {3 if rows(chat) < 2000 else 1}",
+            f"    batch_size: {batch(chat, 32)}",
+            *_held_out_lines(chat),
+        ]
         from_lines = []
     if ranked:
         lines += ["  reward:  # Train a reward model. Preview the data with `baton data FILE`."]
@@ -139,6 +143,7 @@ def starting_recipe(
             *max_length_lines,
             "    epochs: 1",
             f"    batch_size: {batch(ranked, 16)}",
+            *_held_out_lines(ranked),
         ]
         lines += [
             "  ppo:  # Optimize the policy against the reward model.",
@@ -155,6 +160,15 @@ def starting_recipe(
             "    kl_target: 5  # In nats per completion. Lower stays closer to the reference model.",
         ]
     return "\n".join(lines) + "\n"
+
+
+def _held_out_lines(summaries: list[SourceSummary]) -> list[str]:
+    """Hold out a small fraction of the rows, or the least that gives some. A handful of prompts cannot be split."""
+    points = [point for summary in summaries for point in summary.split_points]
+    for fraction in (0.01, 0.05, 0.1, 0.2)[len(points) < _MAX_ROWS_READ :]:
+        if 0 < sum(point < fraction for point in points) <= len(points) / 2:
+            return [f"    held_out: {fraction}  # Not trained on. If `held_out_loss` rises, the model is overfitting."]
+    return []
 
 
 def _pretraining_lines(data: str, tokens: float, context: int, machine: Machine) -> list[str]:

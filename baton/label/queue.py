@@ -1,5 +1,6 @@
 """The label queue for one set of samples: it assigns items to raters, records their ranks and measures agreement."""
 
+import json
 import time
 import unicodedata
 from collections import Counter, defaultdict
@@ -10,6 +11,7 @@ from typing import Any
 from pipeline.core.errors import UsageError
 from pipeline.core.rng import permutation
 from pipeline.data.preferences import SampledPrompt
+from pipeline.data.rows import Message, message_text
 from pipeline.store.labels import Judgement, LabelStore
 
 # Every fifth item goes to all raters, to measure inter-rater agreement. The rest are divided among them.
@@ -51,7 +53,11 @@ class LabelQueue:
         item, order = self._items[number], self._display_order(name, number)
         replies, earlier = [item.samples[index] for index in order], self._last_answer(rater, number)
         ranks = [earlier.ranks[index] for index in order] if earlier and earlier.ranks else None
-        return state | {"item": {"number": number, "prompt": item.prompt, "replies": replies, "ranks": ranks}}
+        # The rater sees all that the model did: its tools, and any earlier reasoning and tool calls.
+        prompt = [Message(role=turn["role"], content=message_text(turn)) for turn in item.prompt]
+        if tools := item.row().tools:
+            prompt.insert(0, Message(role="tools", content=json.dumps(tools, indent=1, ensure_ascii=False)))
+        return state | {"item": {"number": number, "prompt": prompt, "replies": replies, "ranks": ranks}}
 
     def judge(self, name: str, number: int, ranks: Sequence[int] | None) -> None:
         """Record `ranks`, which are in the order that the replies were shown. None skips the item."""

@@ -13,7 +13,7 @@ from baton.report.runs import RunView, find_run, view_of
 from baton.report.samples import is_language_model, recipe_prompts, replies_of
 from baton.report.sections import Table
 from pipeline.core.errors import UsageError
-from pipeline.data.rows import Message
+from pipeline.data.rows import Message, Prompt
 from pipeline.store import Store
 
 _MAX_PROMPT_CHARACTERS = 600
@@ -31,8 +31,8 @@ def write_report(
         raise UsageError(f"{file_parent} is a file, so nothing can be written inside it.")
     found = {name: find_run(store, name) for name in names or [""]}
     runs = [view_of(store, run, name or run.name) for name, run in found.items()]
-    conversations = [[Message(role="user", content=prompt)] for prompt in prompts] or recipe_prompts(runs[0], samples)
-    page = _render(runs, _replies_table(runs, conversations, store, log))
+    rows = [Prompt([Message(role="user", content=prompt)]) for prompt in prompts] or recipe_prompts(runs[0], samples)
+    page = _render(runs, _replies_table(runs, rows, store, log))
     output.parent.mkdir(parents=True, exist_ok=True)
     temporary = output.with_name(f".{uuid.uuid4().hex}.draft")
     try:
@@ -43,10 +43,10 @@ def write_report(
 
 
 def _replies_table(
-    runs: Sequence[RunView], prompts: Sequence[list[Message]], store: Store, log: Callable[[str], None]
+    runs: Sequence[RunView], prompts: Sequence[Prompt], store: Store, log: Callable[[str], None]
 ) -> Table:
     models = [(heading, stage) for heading, stage in sections.columns(runs) if prompts and is_language_model(stage)]
-    texts = [prompt[-1]["content"] for prompt in prompts]
+    texts = [row.prompt[-1]["content"] for row in prompts]
     shortened = [
         text if len(text) <= _MAX_PROMPT_CHARACTERS else f"… {text[-_MAX_PROMPT_CHARACTERS:]}" for text in texts
     ]

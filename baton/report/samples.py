@@ -8,9 +8,10 @@ from pydantic import ValidationError
 
 from baton.report.runs import RunView, StageView
 from pipeline.config.evaluation import Evaluate
+from pipeline.config.sources import RowOptions
 from pipeline.core.errors import BatonError, UsageError
 from pipeline.data.layouts import read_rows
-from pipeline.data.rows import Message
+from pipeline.data.rows import Prompt
 from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats
 from pipeline.store import Store
@@ -23,15 +24,16 @@ _MAX_ROWS_READ = 200
 _MAX_TOKENS, _TEMPERATURE = 96, 0.7
 
 
-def recipe_prompts(run: RunView, count: int) -> list[list[Message]]:
+def recipe_prompts(run: RunView, count: int) -> list[Prompt]:
     """Return up to `count` of the recipe's prompts: held-out ones if any, or else those of the last stage with some.
 
     Data that cannot be read is skipped, since files may have moved after the run.
     """
     for data in _prompt_sources(run) if count else ():
         with suppress(ValidationError, UsageError):
-            rows = read_rows(files_of(Evaluate(prompts=data).prompts or []), "prompts", DataStats())
-            distinct = list({repr(row): row.prompt for row in islice(rows, _MAX_ROWS_READ)}.values())
+            options = RowOptions(run.header.recipe.get("chat_template_kwargs", {}))
+            rows = read_rows(files_of(Evaluate(prompts=data).prompts or []), "prompts", DataStats(), options)
+            distinct = list({repr(row): row for row in islice(rows, _MAX_ROWS_READ)}.values())
             if distinct:
                 return distinct[:count]
     return []
@@ -51,12 +53,11 @@ def is_language_model(stage: StageView) -> bool:
     return stage.artifact is not None and stage.artifact.manifest.product in ("base", "chat")
 
 
-def replies_of(
-    stage: StageView, prompts: Sequence[list[Message]], store: Store, log: Callable[[str], None]
-) -> list[str]:
+def replies_of(stage: StageView, prompts: Sequence[Prompt], store: Store, log: Callable[[str], None]) -> list[str]:
     """Return the stage's completion of each prompt, loading its model only on a cache miss."""
     assert stage.artifact
-    key = f"replies-{digest_of([prompts, _MAX_TOKENS, _TEMPERATURE])[:32]}"
+    asked = [[row.prompt, row.template_args] if row.template_args else row.prompt for row in prompts]
+    key = f"replies-{digest_of([asked, _MAX_TOKENS, _TEMPERATURE])[:32]}"
     cache_path = result_path(store.root, stage.artifact.manifest.digest, key)
     if not (result := stored_result(cache_path)):
         source = Stored(stage.status.artifact or stage.name, stage.artifact)
@@ -70,7 +71,7 @@ def replies_of(
     return result.replies
 
 
-def _generate(source: Stored, prompts: Sequence[list[Message]]) -> list[str]:
+def _generate(source: Stored, prompts: Sequence[Prompt]) -> list[str]:
     """Generate a completion per prompt, with the same seed for every model. A base model continues the last message."""
     from pipeline.generation.generator import GenerationParams, TextGenerator, encode_chat, encode_text
     from pipeline.generation.sampling import SamplingParams
@@ -79,9 +80,9 @@ def _generate(source: Stored, prompts: Sequence[list[Message]]) -> list[str]:
     for seed, prompt in enumerate(prompts):
         try:
             if generator.spec.product == "base":
-                encoded = encode_text(generator.spec, prompt[-1]["content"], raw=True)
+                encoded = encode_text(generator.spec, prompt.prompt[-1]["content"], raw=True)
             else:
-                encoded = encode_chat(generator.spec, prompt)
+                encoded = encode_chat(generator.spec, prompt.prompt, args=prompt.template_args)
             replies += generator.generate(
                 generator.requests([encoded], GenerationParams(SamplingParams(_TEMPERATURE), _MAX_TOKENS, seed))
             )

@@ -1,6 +1,7 @@
 """The FastAPI application: completion or scoring routes to suit the model, with all errors in OpenAI's format."""
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -15,9 +16,9 @@ from baton.serve.completions import completion_routes
 from baton.serve.requests import ScoreRequest
 from baton.serve.server import APIError
 from pipeline.core.errors import UsageError
-from pipeline.data.chat_template import TooLong
-from pipeline.data.rows import Message, with_reply
+from pipeline.data.rows import Message, TemplateArgs, with_reply
 from pipeline.data.stats import Dropped
+from pipeline.data.tokenizer import TooLong
 from pipeline.generation.generator import PromptTooLong, TextGenerator, check_unicode
 from pipeline.generation.scheduler import QueueFull, Scheduler
 from pipeline.models.frozen import FrozenModel
@@ -94,10 +95,10 @@ def scoring_routes(
     spec = reward_model.spec
     router, lock, in_flight = APIRouter(), asyncio.Lock(), 0
 
-    def encode(messages: list[Message]) -> list[int]:
-        check_unicode("".join(message["content"] for message in messages))
+    def encode(messages: list[Message], args: TemplateArgs) -> list[int]:
+        check_unicode(json.dumps([messages, args], ensure_ascii=False))
         try:
-            ids = spec.chat.conversation(messages, spec.context)
+            ids = spec.chat.conversation(messages, spec.context, args)
         except TooLong as reason:
             raise PromptTooLong(f"The conversation cannot be used: {reason}.") from None
         except Dropped as reason:
@@ -108,14 +109,16 @@ def scoring_routes(
             )
         return ids
 
-    def logits(conversations: list[list[Message]]) -> tuple[list[float], int]:
-        rows = [encode(conversation) for conversation in conversations]
+    def logits(body: ScoreRequest) -> tuple[list[float], int]:
+        row = body.prompt()
+        conversations = [with_reply(row.prompt, response) for response in body.responses or ()] or [row.prompt]
+        rows = [encode(conversation, row.template_args) for conversation in conversations]
         return reward_model.logits(rows), sum(map(len, rows))
 
     @router.post("/v1/score")
     async def score(body: ScoreRequest, request: Request) -> dict[str, Any]:
         nonlocal in_flight
-        model, messages = resolve_model(body.model), [message.message() for message in body.messages]
+        model = resolve_model(body.model)
         if len(body.responses or ()) > max_batch:
             raise APIError(400, f"A request may have at most {max_batch} `responses`.", param="responses")
         if in_flight > max_queue:
@@ -125,10 +128,7 @@ def scoring_routes(
             async with lock:
                 if await request.is_disconnected():
                     raise APIError(499, "The client disconnected.")
-                conversations = (
-                    [with_reply(messages, response) for response in body.responses] if body.responses else [messages]
-                )
-                scores, tokens = await run_in_threadpool(logits, conversations)
+                scores, tokens = await run_in_threadpool(logits, body)
         finally:
             in_flight -= 1
         data = [{"object": "score", "index": index, "score": value} for index, value in enumerate(scores)]

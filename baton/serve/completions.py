@@ -14,6 +14,7 @@ from baton.serve.responses import ChatResponse, CompletionResponse, ResponseBuil
 from baton.serve.server import SMALL_BODY_BYTES, APIError
 from pipeline.generation.detokenizer import TokenBytes
 from pipeline.generation.generator import EncodedPrompt, TextGenerator, TextRequest, encode_chat, encode_text
+from pipeline.generation.replies import ReplyFormat, ReplyParser
 from pipeline.generation.scheduler import Delta, RequestGroup, Scheduler
 
 T = TypeVar("T")
@@ -24,6 +25,7 @@ def completion_routes(
 ) -> APIRouter:
     router, spec = APIRouter(), generator.spec
     token_bytes = TokenBytes(spec.chat.tokenizer.backend_tokenizer)
+    reply_format = ReplyFormat(spec)
     vocab_size = generator.model.hf_model.get_input_embeddings().num_embeddings
 
     # Tokenizing takes far more memory than the text, so long prompts take turns. Short ones do not wait behind them.
@@ -53,9 +55,14 @@ def completion_routes(
 
     @router.post("/v1/chat/completions")
     async def chat(body: ChatCompletionRequest, request: Request) -> Response:
-        model, messages = resolve_model(body.model), [turn.message() for turn in body.messages]
-        encoded = await in_thread(request, lambda: encode_chat(spec, messages, spec.context))
-        builder = ChatResponse(model, token_bytes, len(encoded.ids), [""] * body.n)
+        def prepare() -> tuple[EncodedPrompt, list[ReplyParser]]:
+            prompt = body.prompt()
+            encoded = encode_chat(spec, prompt.prompt, spec.context, prompt.template_args)
+            return encoded, [reply_format.parser(encoded.ids, prompt.tools) for _ in range(body.n)]
+
+        model = resolve_model(body.model)
+        encoded, parsers = await in_thread(request, prepare)
+        builder = ChatResponse(model, token_bytes, len(encoded.ids), parsers, body.parallel_tool_calls)
         return await _respond(_submit(scheduler, generator.requests([encoded], body.params()), request), builder, body)
 
     return router

@@ -1,18 +1,22 @@
 """Request bodies. An unsupported field that would change the output is rejected, not silently ignored."""
 
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from baton.serve.server import APIError
-from pipeline.data.rows import Message
+from pipeline.data.layouts.messages import parse_tools, parse_turn
+from pipeline.data.rows import Message, Prompt
+from pipeline.data.stats import Dropped, Malformed
 from pipeline.generation.generator import GenerationParams
 from pipeline.generation.sampling import SamplingParams
 
 # Each unsupported field, with the values that are accepted because they have no effect.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
     "functions": ([],),
     "logit_bias": ({},),
     "suffix": ("",),
@@ -52,14 +56,49 @@ class ChatMessage(Body):
     content: Annotated[
         Items[ContentPart],
         BeforeValidator(lambda raw: [{"type": "text", "text": raw}] if isinstance(raw, str) else raw),
-    ]
+    ] = []
+    reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Items[dict[str, Any]] = []
+    tool_call_id: str = ""
+    name: str = ""
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if not self.model_fields_set & {"content", "tool_calls", "reasoning_content"}:
+            raise ValueError("a message needs `content` or `tool_calls`")
+        return self
 
     def message(self) -> Message:
-        role = "system" if self.role == "developer" else self.role
-        return Message(role=role, content="\n".join(part.text for part in self.content))
+        with _invalid("messages"):
+            return parse_turn(self.model_dump() | {"content": "\n".join(part.text for part in self.content)})[0]
 
 
 Messages = Annotated[Items[ChatMessage], Field(min_length=1, max_length=_MAX_MESSAGES)]
+
+
+class ConversationBody(Body):
+    """The fields of a request that the chat template is given."""
+
+    messages: Messages
+    tools: Items[dict[str, Any]] = []
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def prompt(self) -> Prompt:
+        with _invalid("tools"):
+            if (tools := parse_tools(self.tools)) == [] and self.tools:
+                raise Malformed("each tool must be a function with a `name`")
+        if "tools" in self.chat_template_kwargs:
+            raise APIError(400, "Give `tools` beside `chat_template_kwargs`, not in it.", param="chat_template_kwargs")
+        messages = [message.message() for message in self.messages]
+        return Prompt(messages, tools=tools, chat_template_kwargs=self.chat_template_kwargs)
+
+
+@contextmanager
+def _invalid(param: str) -> Iterator[None]:
+    try:
+        yield
+    except (Malformed, Dropped) as reason:
+        raise APIError(400, f"{param}: {reason}.", param=param) from None
 
 
 class StreamOptions(Body):
@@ -118,8 +157,9 @@ class CompletionRequest(GenerationRequest):
         return self._params(self.max_tokens, self.logprobs)
 
 
-class ChatCompletionRequest(GenerationRequest):
-    messages: Messages
+class ChatCompletionRequest(GenerationRequest, ConversationBody):
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
     max_tokens: MaxTokens | None = None
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
@@ -128,14 +168,22 @@ class ChatCompletionRequest(GenerationRequest):
     def params(self) -> GenerationParams:
         if self.top_logprobs and not self.logprobs:
             raise APIError(400, "`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
-        return self._params(self.max_completion_tokens or self.max_tokens, self.top_logprobs if self.logprobs else None)
+        top_logprobs = self.top_logprobs if self.logprobs else None
+        params = self._params(self.max_completion_tokens or self.max_tokens, top_logprobs)
+        return replace(params, skip_special_tokens=False)  # Some mark reasoning or tool calls. The parser removes them.
+
+    def prompt(self) -> Prompt:
+        if self.tools and self.tool_choice not in ("auto", "none"):
+            message = "`tool_choice` must be `auto` or `none`: this server cannot force a tool call."
+            raise APIError(400, message, "unsupported_parameter", "tool_choice")
+        prompt = super().prompt()
+        return replace(prompt, tools=[]) if self.tool_choice == "none" else prompt
 
 
-class ScoreRequest(Body):
+class ScoreRequest(ConversationBody):
     """A conversation to score or, with `responses`, a prompt and several responses to score."""
 
     model_config = ConfigDict(extra="forbid")
 
     model: str | None = None
-    messages: Messages
     responses: Annotated[Items[str], Field(min_length=1)] | None = None

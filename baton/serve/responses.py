@@ -1,12 +1,15 @@
 """Builds OpenAI-format completion and chat completion responses from the scheduler's deltas."""
 
+import json
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
+from pipeline.data.rows import ToolCall
 from pipeline.generation.detokenizer import TokenBytes
+from pipeline.generation.replies import ReplyParser
 from pipeline.generation.scheduler import Delta
 
 Json = dict[str, Any]
@@ -65,12 +68,8 @@ class ResponseBuilder(ABC):
 
     def _choice(self, delta: Delta, streamed: bool) -> Json:
         logprobs = None if delta.token_logprobs is None else self._logprobs(delta)
-        return {
-            "index": delta.index,
-            **self._text(delta, streamed),
-            "logprobs": logprobs,
-            "finish_reason": delta.finish_reason,
-        }
+        choice = {"index": delta.index, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        return choice | self._text(delta, streamed)
 
     @abstractmethod
     def _text(self, delta: Delta, streamed: bool) -> Json: ...
@@ -107,6 +106,12 @@ class CompletionResponse(ResponseBuilder):
 class ChatResponse(ResponseBuilder):
     id_prefix, object_names = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
+    def __init__(
+        self, model: str, token_bytes: TokenBytes, prompt_tokens: int, parsers: list[ReplyParser], parallel_calls: bool
+    ) -> None:
+        super().__init__(model, token_bytes, prompt_tokens, [""] * len(parsers))
+        self._parsers, self._parallel_calls, self._calls = parsers, parallel_calls, [0] * len(parsers)
+
     def first_chunks(self) -> Iterator[Json]:
         for index in range(len(self._prefixes)):
             chunk = self._chunk(Delta(index, "", None, None))
@@ -114,9 +119,16 @@ class ChatResponse(ResponseBuilder):
             yield chunk
 
     def _text(self, delta: Delta, streamed: bool) -> Json:
+        reply, earlier = self._parsers[delta.index].feed(delta.text, delta.finish_reason), self._calls[delta.index]
+        calls = [_call_as_json(call) for call in reply.tool_calls[: None if self._parallel_calls else 1 - earlier]]
+        self._calls[delta.index] += len(calls)
         if streamed:
-            return {"delta": {"content": delta.text} if delta.text else {}}
-        return {"message": {"role": "assistant", "content": delta.text, "refusal": None}}
+            calls = [{"index": index, **call} for index, call in enumerate(calls, earlier)]
+        parts = {"content": reply.content, "reasoning_content": reply.reasoning, "tool_calls": calls}
+        parts = {name: value for name, value in parts.items() if value}
+        blank = {"role": "assistant", "content": None if calls else "", "refusal": None}
+        ending = {"finish_reason": "tool_calls"} if delta.finish_reason == "stop" and self._calls[delta.index] else {}
+        return ({"delta": parts} if streamed else {"message": blank | parts}) | ending
 
     def _logprobs(self, delta: Delta) -> Json:
         def as_json(token: int, logprob: float) -> Json:
@@ -128,3 +140,9 @@ class ChatResponse(ResponseBuilder):
             for entry in delta.token_logprobs or ()
         ]
         return {"content": content, "refusal": None}
+
+
+def _call_as_json(call: ToolCall) -> Json:
+    """The id has nine letters and digits, which the strictest chat templates require when it is sent back."""
+    function = {**call["function"], "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+    return {"id": uuid.uuid4().hex[:9], "type": "function", "function": function}

@@ -17,6 +17,7 @@ from pipeline.config.values import (
     ModelReference,
     NonNegative,
     NonNegativeInt,
+    TemplateKwargs,
     base_folder,
     one_or_more,
 )
@@ -60,6 +61,8 @@ class Evaluate(BaseConfig):
 
     text: Data | None = None
     """Documents on which to measure a language model's bits per byte and perplexity."""
+    chat: Data | None = None
+    """Conversations on whose replies to measure a chat model's loss and perplexity."""
     last_word: Data | None = None
     """Passages whose last word is to be predicted, as in LAMBADA."""
     choices: Data | None = None
@@ -81,6 +84,8 @@ class Evaluate(BaseConfig):
     """Also evaluate during training, at this interval in steps."""
     limit: Count | None = None
     """The maximum number of rows to use from each dataset."""
+    chat_template_kwargs: TemplateKwargs = Field({})
+    """Variables for the chat template. Defaults to the stage's."""
     stride: Count | None = None
     """For `text`: the sliding window's stride in tokens. Defaults to the window's length."""
     answer_cue: str = "\nAnswer:"
@@ -129,6 +134,7 @@ EVALUATIONS = {
     "text": EvalTask(
         "text", LANGUAGE_MODELS, (), ("bits_per_byte", "perplexity", "word_perplexity"), ("stride", "limit")
     ),
+    "chat": EvalTask("chat", LANGUAGE_MODELS, (), ("loss", "perplexity")),
     "last_word": EvalTask("text", LANGUAGE_MODELS, ("accuracy",), ("perplexity",)),
     "choices": EvalTask("choices", LANGUAGE_MODELS, ("accuracy", "accuracy_norm"), options=("answer_cue", "limit")),
     "answers": EvalTask("answers", LANGUAGE_MODELS, ("right", "wrong", "declined"), options=_SAMPLING_OPTIONS),
@@ -153,8 +159,8 @@ EVALUATIONS = {
     ),
 }
 # The recipe-level `evaluate` runs these on chat models only, since a base model is not instruction-tuned.
-GENERATIVE = ("answers", "prompts")
-_TASKS_WITH_DATA = ("text", "last_word", "choices", "answers", "rankings", "prompts")
+FOR_CHAT_MODELS = ("chat", "answers", "prompts")
+_TASKS_WITH_DATA = ("text", "chat", "last_word", "choices", "answers", "rankings", "prompts")
 _REQUIRED_ROLES = {"reward": {"judge"}, "kl": {"reference"}, "win_rate": {"judge", "versus"}}
 
 
@@ -216,9 +222,10 @@ def evaluations_for(product: Product, config: Evaluate, inputs: Mapping[str, str
         }
         if name == "overlap" and not sets:
             raise UsageError("`overlap` looks for the other evaluations' data in the corpus, and there is none.")
-        evaluations.append(
-            Evaluation(name, data, {key: getattr(config, key) for key in task.options}, task_inputs, sets)
-        )
+        options = {key: getattr(config, key) for key in task.options}
+        if config.chat_template_kwargs and task.layout not in ("text", "choices"):
+            options["chat_template_kwargs"] = config.chat_template_kwargs
+        evaluations.append(Evaluation(name, data, options, task_inputs, sets))
     return evaluations
 
 

@@ -56,7 +56,7 @@ def parse_criterion(text: str, known: Collection[str]) -> Criterion:
     if not (match := _CRITERION.fullmatch(text)):
         raise UsageError(f"`{text}` is not a metric. Write one like `rankings.accuracy` or `min text.bits_per_byte`.")
     _check_known(metric := match["metric"], known)
-    base_name = metric.removesuffix(".low").removesuffix(".high").rpartition(".")[2]
+    base_name = metric.removeprefix("held_out_").removesuffix(".low").removesuffix(".high").rpartition(".")[2]
     if not (
         direction := match["direction"]
         or next((key for key, names in _DEFAULT_DIRECTIONS.items() if base_name in names), None)

@@ -8,11 +8,10 @@ from typing import Any
 
 from pipeline.config.evaluation import (
     EVALUATIONS,
-    GENERATIVE,
+    FOR_CHAT_MODELS,
     MAX_WINDOW,
     NAMED_ROLES,
     ROLES,
-    Evaluate,
     Evaluation,
     check_harness,
     evaluations_for,
@@ -22,7 +21,7 @@ from pipeline.config.gates import parse_criterion, parse_gate
 from pipeline.config.inputs import PRODUCTS, InputSpec
 from pipeline.config.recipe import Kinds, Recipe, RecipeConfig, StageSpec
 from pipeline.config.shapes import Shape
-from pipeline.config.stage import StageConfig, TrainingConfig
+from pipeline.config.stage import ChatDataConfig, StageConfig, TrainingConfig
 from pipeline.config.user_code import UserCode
 from pipeline.config.values import BaseConfig, Problems, check_name
 from pipeline.config.yaml_loader import parse_yaml
@@ -66,6 +65,9 @@ def parse_recipe(
     stages: dict[str, StageSpec] = {}
     for name, config in configs.items():
         assert config
+        if top_level.chat_template_kwargs and isinstance(config, ChatDataConfig):
+            kwargs = top_level.chat_template_kwargs | config.chat_template_kwargs
+            config = config.model_copy(update={"chat_template_kwargs": kwargs})
         stages[name] = _wire_stage(name, config, top_level, stages, problems)
     problems.raise_any()
     portable = _dump(top_level) | {"stages": {name: _dump(stage.config) for name, stage in stages.items()}}
@@ -154,7 +156,7 @@ def _wire_stage(
     evaluations, products = [], {other.name: other.config.product for other in earlier.values()}
     with problems.at(f"{where}.evaluate"):
         given = {role: source for role, source in defaults.items() if source}
-        evaluations = _stage_evaluations(config, top_level.evaluate, given, products, later)
+        evaluations = _stage_evaluations(config, top_level, given, products, later)
         for evaluation in evaluations:
             resolve_stride(evaluation.options.get("stride"), shape.context or MAX_WINDOW)
     every = config.evaluate.every or top_level.evaluate.every
@@ -203,7 +205,7 @@ def _nearest_stage(spec: InputSpec, stages: list[StageSpec]) -> str:
 
 def _stage_evaluations(
     config: StageConfig,
-    recipe_level: Evaluate,
+    top_level: RecipeConfig,
     defaults: Mapping[str, str],
     earlier: Mapping[str, Product],
     later: Collection[str],
@@ -212,13 +214,15 @@ def _stage_evaluations(
 
     An evaluation that does not apply to the stage is skipped if the recipe requested it, and an error if the stage did.
     """
-    stage_keys, merged = config.evaluate.model_fields_set, recipe_level.overlaid(config.evaluate)
+    stage_keys, merged = config.evaluate.model_fields_set, top_level.evaluate.overlaid(config.evaluate)
+    inherited = (config if isinstance(config, ChatDataConfig) else top_level).chat_template_kwargs
+    merged = merged.model_copy(update={"chat_template_kwargs": inherited | merged.chat_template_kwargs})
     check_harness(merged)
     for key in stage_keys & EVALUATIONS.keys():
         if getattr(merged, key) and config.product not in EVALUATIONS[key].fits:
             raise UsageError(f"`{key}` does not fit what a {config.kind} stage makes")
     if config.product != "chat":
-        merged = merged.model_copy(update={key: None for key in GENERATIVE if key not in stage_keys})
+        merged = merged.model_copy(update={key: None for key in FOR_CHAT_MODELS if key not in stage_keys})
 
     inputs = dict(defaults)
     for role in NAMED_ROLES:

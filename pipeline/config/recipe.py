@@ -13,7 +13,7 @@ from pipeline.config.resources import Resources
 from pipeline.config.shapes import Shape
 from pipeline.config.sources import Source, mixture_weights
 from pipeline.config.stage import DataConfig, Revision, StageConfig
-from pipeline.config.values import BaseConfig, Name, NonNegativeInt, Text
+from pipeline.config.values import BaseConfig, Name, NonNegativeInt, TemplateKwargs, Text
 from pipeline.core.errors import UsageError, suggest
 from pipeline.store.manifest import BEST_STEP
 
@@ -47,6 +47,8 @@ class RecipeConfig(BaseConfig):
     """The default resources for every stage."""
     evaluate: Evaluate = Evaluate()
     """Evaluations to run after every stage that they apply to."""
+    chat_template_kwargs: TemplateKwargs = Field({})
+    """Variables for the chat template in every stage and evaluation, such as `{enable_thinking: false}`."""
     logging: Logging = Logging()
     """Where to log metrics, in addition to the store."""
     trust_remote_code: bool = False

@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field
 
 from pipeline.config.inputs import InputSpec
 from pipeline.config.shapes import Shape
-from pipeline.config.stage import DataConfig, FineTuningConfig, StageConfig
-from pipeline.config.values import Count, ModelReference, Number, Positive
+from pipeline.config.stage import ChatDataConfig, FineTuningConfig, ScheduleConfig, StageConfig
+from pipeline.config.values import Count, Fraction, ModelReference, Number, Positive
 from pipeline.core.errors import UsageError
 
 
@@ -57,7 +57,7 @@ class RewardsConfig(StageConfig):
         return super().decisive() | ({} if weights == [1] else {"reward_weights": weights})
 
 
-class RolloutConfig(DataConfig, RewardsConfig, FineTuningConfig):
+class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningConfig):
     """The base config of a stage that trains on rollouts, such as PPO or GRPO."""
 
     product = "chat"
@@ -65,6 +65,8 @@ class RolloutConfig(DataConfig, RewardsConfig, FineTuningConfig):
     unfingerprinted = FineTuningConfig.unfingerprinted | {"reward"}
     stand_ins = MappingProxyType({"judge": "reward", "reference": "from"})
 
+    decay: Fraction = 0.2
+    """The final fraction of the steps, over which the learning rate decays to zero."""
     max_new_tokens: Count | None = None
     """The maximum completion length in tokens. Defaults to half of `max_length`, up to 512."""
     temperature: Positive = 1.0

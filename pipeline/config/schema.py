@@ -14,6 +14,7 @@ _MAY_BE_A_STRING = ("Source", "Architecture")
 def recipe_schema(kinds: Kinds) -> dict[str, Any]:
     models: list[type[BaseConfig]] = [RecipeConfig, *(kind.config for kind in kinds.values())]
     blocks = models_json_schema([(model, "validation") for model in models])[1]["$defs"]
+    blocks.pop("JsonValue", None)
     # Users' schemas may refer to these definitions, so they are published under the stable names `*Settings`.
     published = {name: kind.config.__name__.replace("Config", "Settings") for name, kind in kinds.items()}
     for name, kind in kinds.items():

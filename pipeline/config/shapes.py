@@ -63,7 +63,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Workload:
-    """A training stage's workload, for time and memory estimates. Every row is assumed to have the maximum length."""
+    """A training stage's workload, for time and memory estimates. Until rows are measured, all count as full."""
 
     tokens: int | None
     length: int

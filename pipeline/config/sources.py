@@ -4,6 +4,8 @@ import codecs
 import glob
 import io
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -23,15 +25,20 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "messages": ("messages", "conversations", "conversation", "dialogue", "dialog", "chat"),
     "system": ("system", "system_prompt", "system_message"),
     "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
     "history": ("history",),
     "prompt": ("prompt", "instruction", "question", "query", "problem"),
     "input": ("input", "context"),
     "completion": ("completion", "response", "output", "solution", "answer", "reply"),
-    "responses": ("responses", "completions", "answers", "replies", "outputs"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
+    "responses": ("response_messages", "responses", "completions", "answers", "replies", "outputs"),
     "scores": ("scores", "ratings", "rewards"),
     "ranks": ("ranks",),
     "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen", "response_j"),
     "rejected": ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "response_k"),
+    "score_chosen": ("score_chosen", "chosen_score", "chosen_rating", "rating_chosen"),
+    "score_rejected": ("score_rejected", "rejected_score", "rejected_rating", "rating_rejected"),
+    "margin": ("margin",),
     "score": ("score", "rating", "overall_score", "reward", "fine_grained_score", "helpfulness"),
     "rank": ("rank", "ranking"),
     "rater": (
@@ -78,6 +85,14 @@ MAX_BAD_ROWS = 0.01
 Layout = Literal["text", "chat", "ranked", "prompts", "answers", "choices"]
 
 _STORE_SCHEME = "store://"
+
+
+@dataclass(frozen=True)
+class RowOptions:
+    """The settings of a stage or an evaluation that apply to every row that it reads."""
+
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # A row's own take precedence.
+    keep_disputed_pairs: bool = False
 
 
 @lru_cache(maxsize=4096)

@@ -11,7 +11,7 @@ from pipeline.config.evaluation import Evaluate
 from pipeline.config.inputs import InputSpec
 from pipeline.config.resources import Resources
 from pipeline.config.shapes import Shape, Workload
-from pipeline.config.sources import MAX_BAD_ROWS, Data, Layout, Source, data_role, with_stored
+from pipeline.config.sources import MAX_BAD_ROWS, Data, Layout, RowOptions, Source, data_role, with_stored
 from pipeline.config.user_code import UserCode
 from pipeline.config.values import (
     BaseConfig,
@@ -24,7 +24,9 @@ from pipeline.config.values import (
     LoraRank,
     ModelReference,
     NonNegative,
+    NonNegativeInt,
     Positive,
+    TemplateKwargs,
     Text,
     one_or_more,
 )
@@ -53,6 +55,10 @@ class Revision:
     # The defaults before it, of the keys whose default changed. A new key has the value that gives the old behaviour.
     previous_defaults: Mapping[str, Any] = field(default_factory=dict)
     corrects: str | None = None  # What was wrong with the results before it, if anything.
+
+
+# What was wrong in revision 1 of each stage that renders prompts with a chat template.
+PROMPTS_CORRECTED = "Tools and tool calls were written as plain text, and a template could leave out a turn."
 
 
 class StageConfig(BaseConfig):
@@ -134,6 +140,55 @@ class DataConfig(BaseConfig):
         return with_stored(raw, info) if getattr(cls, "layout", None) == "ranked" else raw
 
 
+class ChatDataConfig(DataConfig):
+    """The settings of a stage whose rows are rendered with a chat template."""
+
+    chat_template_kwargs: TemplateKwargs = Field({})
+    """Variables for the chat template, such as `{enable_thinking: false}`. A row's own take precedence."""
+
+    def row_options(self) -> RowOptions:
+        return RowOptions(self.chat_template_kwargs)
+
+
+class SupervisedDataConfig(ChatDataConfig):
+    """The settings of a stage that learns from its data's own replies, and so can be validated on some of them."""
+
+    held_out: Annotated[Fraction, Field(le=0.5)] | None = None
+    """The fraction of the prompts to keep out of training, and to report `held_out_loss` on."""
+
+
+class PreferenceDataConfig(SupervisedDataConfig):
+    """The settings of a stage that learns from ranked responses."""
+
+    keep_disputed_pairs: bool = False
+    """Keep a pair whose own scores or margin say that it is a tie, or that `rejected` is better."""
+
+    def row_options(self) -> RowOptions:
+        return RowOptions(self.chat_template_kwargs, self.keep_disputed_pairs)
+
+
+class ScheduleConfig(BaseConfig):
+    """The settings of the learning-rate schedule. A stage may give them other defaults."""
+
+    warmup_steps: NonNegativeInt | None = None
+    """Learning-rate warmup steps. Defaults to 5% of the steps, up to 100, or in RL up to 20."""
+    decay: Fraction = 0.9
+    """The final fraction of the steps, over which the learning rate decays to zero."""
+    schedule: Literal["linear", "cosine", "constant"] | None = None
+    """The shape of the decay. If it is set and `decay` is not, the decay begins as soon as the warmup ends."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _decay_throughout(cls, raw: Any) -> Any:
+        return {"decay": 1.0} | raw if isinstance(raw, dict) and raw.get("schedule") else raw
+
+
+PREFERENCES_REVISION = Revision(
+    {"keep_disputed_pairs": True},
+    corrects=f"Reasoning was thrown away, and pairs with tied or reversed scores counted as wins. {PROMPTS_CORRECTED}",
+)
+
+
 class TrainingConfig(StageConfig):
     """The base config of a stage that runs in the training loop."""
 
@@ -195,6 +250,11 @@ class TrainingConfig(StageConfig):
     @property
     def adapter(self) -> Lora | None:
         return None
+
+    def reported(self) -> tuple[str, ...]:
+        validated = isinstance(self, SupervisedDataConfig) and self.held_out
+        held_out = (f"held_out_{name}" for name in ("loss", "accuracy", "margin") if validated and name in self.metrics)
+        return (*self.metrics, *held_out)
 
     def rows_to_train(self, rows: int) -> int:
         """Return the total number of rows that the stage trains on, given a dataset of `rows` rows."""

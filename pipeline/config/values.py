@@ -13,8 +13,10 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     ValidationError,
     ValidationInfo,
+    WithJsonSchema,
     model_validator,
 )
 from pydantic_core import ErrorDetails
@@ -147,6 +149,7 @@ LoraRank = Annotated[_PositiveInt, at_most(limits.LORA_RANK)]
 Workers = Annotated[_PositiveInt, at_most(limits.WORKERS)]
 Number = Annotated[float, BeforeValidator(_reject_bool, json_schema_input_type=_NumberInput)]
 Positive = Annotated[Number, Field(gt=0)]
+TemplateKwargs = Annotated[dict[str, JsonValue], WithJsonSchema({"type": "object"})]
 Epochs = Annotated[Positive, at_most(10**9)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]

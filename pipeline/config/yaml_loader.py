@@ -33,7 +33,8 @@ class _Loader(yaml.SafeLoader):
         if not isinstance(event, yaml.AliasEvent):
             self._extents[node] = self._measure(node)
         elif node not in self._extents:
-            raise yaml.MarkedYAMLError(problem=f"`*{event.anchor}` contains itself", problem_mark=event.start_mark)
+            mark: Any = event.start_mark
+            raise yaml.MarkedYAMLError(problem=f"`*{event.anchor}` contains itself", problem_mark=mark)
         extent = self._extents[node]
         self._values, self._characters = values + extent.values, characters + extent.characters
         for found, limit, unit in (

@@ -1,237 +1,339 @@
-"""Applies the tokenizer's chat template to turn conversations into token ids and a loss mask.
+"""Applies a model's chat template to conversations, by one rule that needs no code for any family of models.
 
-Every stage and command encodes conversations here. `ChatTokenizer._apply_chat_template` applies the template.
+- A reply's completion follows exactly the prompt that generation would give it, and ends in a stop token.
+- Every turn is rendered somewhere, or the conversation is dropped with the reason.
+
+Few templates declare how they treat reasoning, tool calls or the end of a turn. So that is found out by rendering
+probes: conversations whose texts are markers. `ChatTemplate._apply` is where the template is applied.
 """
 
 from __future__ import annotations
 
+import inspect
+import json
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import pairwise
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from itertools import product, takewhile
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-from jinja2 import TemplateError
-from tokenizers import Tokenizer
-
-from pipeline.core import limits
 from pipeline.core.errors import UsageError
-from pipeline.data.rows import Message
+from pipeline.data.rows import Function, Message, TemplateArgs, ToolCall, is_trained, think_block
 from pipeline.data.stats import Dropped
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-
-EOS, PAD, END_OF_TURN = "<|endoftext|>", "<|pad|>", "<|end|>"
-TURN_TOKENS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", END_OF_TURN]
-# Baton's default chat template, for a tokenizer that has none.
-DEFAULT_CHAT_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ '<|' + message['role'] + '|>' + message['content'] + '<|end|>' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
-)
-# The chat template for a base model that just continues its prompt. It needs no new special tokens.
-CONTINUATION_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ message['content'] + (eos_token if message['role'] == 'assistant' else '') }}"
-    "{% endfor %}"
-)
+NO_ARGS: TemplateArgs = MappingProxyType({})
 
 # Internal markers. They are lone surrogates, which valid text never contains, so user text cannot collide with them.
-_PLACEHOLDER, _ESCAPE = "\ud800", "\ud801"
-# Cutting a text changes the tokens next to the cut, so none within this many characters of it is used.
-_CUT_MARGIN = 2**14
-_LONG_TEXT = 2**14
+ESCAPE = "\ud801"  # Breaks up a special token that a message spells out, so that it is tokenized as text.
+_HIDE = "\ud802"  # Breaks up a think tag while the template runs, so that the template does not cut the text there.
+_MARK = "\ud800"
 
-Tokens = tuple[list[int], list[tuple[int, int]]]  # Token ids, and their character offsets.
+_THINK_TAG = re.compile(r"</?think>")
+_THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
+_TAG_OR_WORD = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|.", re.DOTALL)
+_PROBE_TEXT = re.compile(r"Probe(\w+?)End")
+
+_USER = Message(role="user", content="Hello")
+_REPLY = Message(role="assistant", content=_MARK)
+_ARGUMENTS = {"key": _MARK}
+_CALL = Message(
+    role="assistant",
+    content="",
+    tool_calls=[ToolCall(id="call00001", type="function", function=Function(name="probe", arguments=_ARGUMENTS))],
+)
+_RESULT = Message(role="tool", content="Done", tool_call_id="call00001", name="probe")
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
+_TOOL = {"type": "function", "function": {"name": "ProbeToolEnd", "description": "A tool", "parameters": _PARAMETERS}}
+
+Turn = dict[str, Any]  # A message as the template is given it.
 
 
-class TooLong(Dropped):
-    """A text is too long to tokenize in full, and its first tokens cannot be told from its start alone."""
+class Exchange(NamedTuple):
+    """One reply as text, with the generation prompt that precedes it."""
+
+    prompt: str
+    completion: str  # It ends with `stop`.
+    stop: str
+    tail: str  # What the template writes after the stop token, if the conversation ends here.
 
 
-@dataclass(frozen=True)
-class Encoded:
-    """A tokenized conversation and its loss mask."""
+class ChatTemplate:
+    """A tokenizer's chat template. The text that it returns has `ESCAPE` in any special token that a user wrote."""
 
-    ids: np.ndarray
-    loss_mask: np.ndarray  # True on the assistant's tokens, including its end-of-turn token.
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, special: re.Pattern[str], stops: Sequence[str]) -> None:
+        """`special` matches any special token, and `stops` are the tokens that the model declares to end generation."""
+        self._tokenizer, self._special, self._declared_stops = tokenizer, special, list(stops)
+        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
+        self._rendered_markers = lru_cache(maxsize=128)(self._render_markers)
 
+    def prompt(self, messages: Sequence[Message], args: TemplateArgs = NO_ARGS) -> str:
+        """Render messages with the generation prompt, so that the assistant's completion comes next."""
+        return self._apply(self._turns(messages), self._args(args), add_generation_prompt=True)
 
-class ChatTokenizer:
-    """Wraps a Hugging Face tokenizer to encode text and, through its chat template, conversations.
+    def exchanges(self, messages: Sequence[Message], args: TemplateArgs = NO_ARGS) -> Iterator[Exchange]:
+        """Yield each reply that is trained on. Raises `Dropped` if the template leaves out part of the conversation."""
+        turns, escaped_args, checked = self._turns(messages), self._args(args), 0
+        for index in (index for index, message in enumerate(messages) if is_trained(message)):
+            try:
+                prompt = self._apply(turns[:index], escaped_args, add_generation_prompt=True)
+            except Dropped:
+                if index or len(messages) == 1:
+                    raise
+                continue  # The template has no prompt for an opening greeting, so that is only context.
+            self.check_rendered(messages[:index], args, start=checked)
+            if prompt.rstrip().endswith("</think>") and _has_reasoning(messages[index]):
+                raise Dropped(self._describe_missing("the reasoning"))
+            yield self._exchange(prompt, turns[:index], messages[index], escaped_args)
+            checked = index + 1
 
-    Given a `max_length`, a method may stop after `max_length + 1` tokens, which is enough to tell that there are more.
-    """
+    def conversation(self, messages: Sequence[Message], args: TemplateArgs = NO_ARGS) -> str:
+        """Render a whole conversation for a reward model, as transformers would.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
-        self.tokenizer = tokenizer
-        self._encoder = self._copy_encoder()
-        added = self._encoder.get_added_tokens_decoder()
-        self._special_ids = {token.content: index for index, token in added.items() if token.special}
-        alternatives = "|".join(map(re.escape, sorted(self._special_ids, key=len, reverse=True)))
-        self._special_pattern = re.compile(alternatives or r"(?!)")
-        self._end_of_turn_pattern = re.compile(rf"\s*({self._special_pattern.pattern})")
+        Some templates then leave out the system prompt or the last reply's reasoning. In that case this is the last
+        reply's prompt and completion, which have them.
+        """
+        turns, escaped_args = self._turns(messages), self._args(args)
+        text = self._apply(turns, escaped_args)
+        if messages[-1]["role"] != "assistant" or (
+            not self._left_out(messages, args, 0, False) and not self._missing_part(messages[-1], text)
+        ):
+            return text
+        self.check_rendered(messages[:-1], args)
+        prompt = self._apply(turns[:-1], escaped_args, add_generation_prompt=True)
+        exchange = self._exchange(prompt, turns[:-1], messages[-1], escaped_args)
+        return prompt + exchange.completion + exchange.tail
 
-    def text(self, text: str, max_length: int | None = None) -> list[int]:
-        """Encode plain text. No special tokens are added, and any that the text spells out are treated as text."""
-        return _first_tokens(partial(_tokenize, self._plain_encoder), text, max_length)[0]
-
-    def raw(self, text: str, add_special_tokens: bool = True, max_length: int | None = None) -> list[int]:
-        """Encode as the tokenizer itself does: special tokens in the text are parsed, and BOS is added by default."""
-        tokenize = partial(_tokenize, self._encoder, add_special_tokens=add_special_tokens)
-        return _first_tokens(tokenize, text, max_length)[0]
-
-    def prompt(self, messages: Sequence[Message], max_length: int | None = None) -> list[int]:
-        """Encode messages with the generation prompt, so that the assistant's completion comes next."""
-        text = self._apply_chat_template(self._escape_special_tokens(messages), add_generation_prompt=True)
-        return self._encode(text, max_length)[0]
-
-    def conversation(self, messages: Sequence[Message], max_length: int | None = None) -> list[int]:
-        """Encode a complete conversation, without a generation prompt."""
-        return self._encode(self._apply_chat_template(self._escape_special_tokens(messages)), max_length)[0]
-
-    def with_loss_mask(self, messages: Sequence[Message], max_length: int | None = None) -> Encoded:
-        """Encode a complete conversation, with a loss mask that selects the assistant's tokens."""
-        messages = self._escape_special_tokens(messages)
-        text = self._apply_chat_template(messages)
-        ids, offsets = self._encode(text, max_length)
-        starts, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
-        # Offsets may exclude a token's leading space, which leaves a whitespace token with an empty span.
-        ends = np.maximum(ends, starts + 1)
-        mask = np.zeros(len(ids), dtype=bool)
-        for start, end in self._assistant_spans(messages, text):
-            mask |= (ends > start) & (starts < end)
-        return Encoded(np.array(ids, dtype=np.int32), mask)
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._encoder.decode(ids, skip_special_tokens=True)
+    def check_rendered(self, messages: Sequence[Message], args: TemplateArgs = NO_ARGS, start: int = 0) -> None:
+        """Raise `Dropped` unless the generation prompt has the tools, and every message from `start` on."""
+        if messages and (what := self._left_out(messages, args, start, True)):
+            raise Dropped(f"the chat template leaves out {what}")
 
     @cached_property
-    def adds_bos(self) -> bool:
-        return self.raw("")[:1] == [self.tokenizer.bos_token_id]
+    def stops(self) -> list[str]:
+        """The tokens that end a completion: those with which the template ends a turn, and the declared ones."""
+        return list(dict.fromkeys(filter(None, [self._reply_stop, *self._declared_stops, self.call_stop])))
 
-    @property
-    def continues(self) -> bool:
-        """Whether the chat template is the base-model one, which just continues the prompt."""
-        return str(self.tokenizer.chat_template).endswith(CONTINUATION_TEMPLATE)
+    # A reply's completion.
 
-    @property
-    def start_id(self) -> int:
-        """The token that precedes a document: BOS if the tokenizer adds one, otherwise the previous document's EOS."""
-        return self.tokenizer.bos_token_id if self.adds_bos else self.tokenizer.eos_token_id
+    def _exchange(self, prompt: str, history: list[Turn], reply: Message, args: TemplateArgs) -> Exchange:
+        missing = None
+        for turn in self._forms(reply, prompt):
+            text, prefill = self._after_prompt(prompt, history, turn, args)
+            if stop := self._stop_pattern.search(text):
+                exchange = Exchange(prompt, text[: stop.end()], stop[0], text[stop.end() :])
+            else:
+                end = (self.call_stop if reply.get("tool_calls") else self._reply_stop) or self.stops[0]
+                exchange = Exchange(prompt, text + end, end, "")
+            if part := self._missing_part(reply, exchange.completion):
+                missing = missing or part
+            elif opens_reasoning(prompt):
+                if "</think>" in exchange.completion:
+                    return exchange
+            elif not (prefill.strip() and _has_reasoning(reply)):  # Such a prefill skips the reasoning.
+                return exchange
+        raise Dropped(self._describe_missing(missing or "the reasoning"))
+
+    def _describe_missing(self, what: str) -> str:
+        has_switch = what == "the reasoning" and "enable_thinking" in str(self._tokenizer.chat_template)
+        return f"the chat template leaves out {what}" + ", unless `enable_thinking` is true" * has_switch
+
+    def _forms(self, reply: Message, prompt: str) -> Iterator[Turn]:
+        """Yield ways to give the template a reply: as it is, then with a think block that the template cannot cut."""
+        yield from self._turns([reply])
+        content, reasoning = reply["content"], reply.get("reasoning_content", "")
+        uses_think_tags = "</think>" in str(self._tokenizer.chat_template)
+        if (reasoning and uses_think_tags) or (opens_reasoning(prompt) and "</think>" not in content):
+            content = think_block(reasoning.strip()) + content
+        content = _THINK_TAG.sub(lambda tag: f"<{_HIDE}{tag[0][1:]}", self._escape(content))
+        [turn] = self._turns([reply])
+        yield {key: value for key, value in turn.items() if key != "reasoning_content"} | {"content": content}
+
+    def _after_prompt(self, prompt: str, history: list[Turn], reply: Turn, args: TemplateArgs) -> tuple[str, str]:
+        """Return the text that the reply adds to its prompt, and any prefill: an ending that only the prompt has."""
+        if (text := self._apply([*history, reply], args)).startswith(prompt):
+            return text[len(prompt) :], ""
+        # The template writes the history differently once a reply follows it, or its generation prompt begins the
+        # reply. So compare only what comes after the last turn of the history.
+        if history:
+            marked = [*history[:-1], history[-1] | {"content": (history[-1].get("content") or "") + _MARK}]
+            _, found, prompt = self._apply(marked, args, add_generation_prompt=True).rpartition(_MARK)
+            _, found_again, text = self._apply([*marked, reply], args).rpartition(_MARK)
+            if not (found and found_again):
+                raise Dropped("the chat template rewrites the replies")
+        pairs = zip(_TAG_OR_WORD.finditer(prompt), _TAG_OR_WORD.finditer(text), strict=False)
+        shared = sum(len(one[0]) for one, _ in takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))
+        return text[shared:], prompt[shared:]
+
+    def _missing_part(self, reply: Message, text: str) -> str | None:
+        """Name a part of the reply that its rendered text lacks, if there is one."""
+        content = reply["content"]
+        reasoning = reply.get("reasoning_content", "")
+        for what, part in (("the reasoning", reasoning), ("part of a reply", content)):
+            if not all(self._escape(piece.strip()) in text for piece in _THINK_TAG.split(part)):
+                return "the text beside a tool call" if part is content and reply.get("tool_calls") else what
+        names = [self._escape(call["function"]["name"]) for call in reply.get("tool_calls", ())]
+        if names and self._calls_rendered(len(names)) < len(names):
+            return "a tool call"
+        return None if all(name in text for name in names) else "a tool call"
+
+    # What the template renders, found by probes.
+
+    def _left_out(self, messages: Sequence[Message], args: TemplateArgs, start: int, as_prompt: bool) -> str | None:
+        """Name something that the template does not render. Looking for the texts themselves would miss short ones."""
+        probe = [_as_probe(message, index) for index, message in enumerate(messages)]
+        tools = [_TOOL] if args.get("tools") else None
+        found = self._rendered_markers(json.dumps([probe, {**args, "tools": tools}, as_prompt]))
+        if tools and "Tool" not in found and not _lists_tools(messages[0], args["tools"]):
+            return "the tools"
+        for index, message in enumerate(messages[start:], start):
+            if calls := message.get("tool_calls"):  # Text beside an earlier call is often dropped on purpose.
+                if not all(f"Call{index}x{number}" in found for number in range(len(calls))):
+                    return "a tool call"
+            elif message["content"].strip() and f"Turn{index}" not in found:
+                return {"system": "the system prompt", "tool": "a tool's result"}.get(message["role"], "a turn")
+        return None
+
+    def _render_markers(self, probe: str) -> frozenset[str]:
+        messages, args, as_prompt = json.loads(probe)
+        return frozenset(_PROBE_TEXT.findall(self._apply(self._turns(messages), self._args(args), as_prompt)))
+
+    def _calls_rendered(self, count: int) -> int:
+        """How many of a reply's `count` tool calls the template renders."""
+        probe = _as_probe(Message(role="assistant", content="", tool_calls=_CALL["tool_calls"] * count), 1)
+        return len(self._rendered_markers(json.dumps([[_USER, probe], {}, False])))
+
+    def _probe(self, *turns: Any) -> str:
+        """Render a user's turn and then these, or return nothing if the template refuses them."""
+        with suppress(Dropped):
+            return self._apply([dict(_USER), *turns], {})
+        return ""
 
     @cached_property
-    def stop_ids(self) -> list[int]:
-        """The stop tokens of a completion: the chat template's end-of-turn token, and EOS."""
-        stops = [self.tokenizer.eos_token_id]
-        if self.tokenizer.chat_template:
-            turns = [Message(role="user", content="Hello"), Message(role="assistant", content=_PLACEHOLDER)]
-            if end := self._end_of_turn_pattern.match(self._apply_chat_template(turns).partition(_PLACEHOLDER)[2]):
-                stops.insert(0, self._special_ids[end[1]])
-        return [stop for stop in dict.fromkeys(stops) if stop is not None]
+    def _call_format(self) -> tuple[bool, str | None]:
+        """Whether the template takes a call's arguments as a JSON string, and what content it needs beside a call."""
+        for content, as_string in product(("", None), (False, True)):
+            text = self._probe(_as_turn(_CALL, as_string, content))
+            if _MARK in text and str(_ARGUMENTS) not in text:
+                return as_string, content
+        return False, ""
 
-    def _escape_special_tokens(self, messages: Sequence[Message]) -> list[Message]:
-        """Break up any special tokens in the messages' text, so that only the template's own are parsed as special."""
+    @cached_property
+    def _needs_reasoning_field(self) -> bool:
+        """Whether the template has its own form for reasoning, and does not take a think block in the content as it."""
+        as_field = self._probe({"role": "assistant", "content": "Hi", "reasoning_content": _MARK})
+        return _MARK in as_field and as_field != self._probe(
+            {"role": "assistant", "content": think_block(_MARK) + "Hi"}
+        )
 
-        def escape(text: str) -> str:
-            return self._special_pattern.sub(lambda match: match[0][0] + _ESCAPE + escape(match[0][1:]), text)
+    @cached_property
+    def _reply_stop(self) -> str | None:
+        """The special token that the template writes after a reply, or else a stop token that opens the next turn."""
+        after = self._probe(_REPLY).partition(_MARK)[2]
+        if end := self._special.match(after.lstrip()):
+            return end[0]
+        return _first_of(self._declared_stops, after) or self._opening_stop(_REPLY, _USER)
 
-        return [Message(role=message["role"], content=escape(message["content"])) for message in messages]
+    @cached_property
+    def call_stop(self) -> str | None:
+        """The token that ends a reply with a tool call. It may differ from the one that ends a plain reply."""
+        [call] = self._turns([_CALL])
+        if not (after := self._probe(call).partition(_MARK)[2].rstrip()):
+            return None
+        ending = next((token[0] for token in self._special.finditer(after) if token.end() == len(after)), None)
+        if ending and self._probe(call | {"tool_calls": call["tool_calls"] * 2}).count(ending) > 1:
+            ending = None  # It closes each call, and not the turn.
+        stop = _first_of([*filter(None, [self._reply_stop]), *self._declared_stops], after)
+        return stop or self._opening_stop(call, _RESULT) or ending
 
-    def _apply_chat_template(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
-        if not self.tokenizer.chat_template:
+    def _opening_stop(self, reply: Any, next_turn: Message) -> str | None:
+        after, with_next = (self._probe(*turns).partition(_MARK)[2] for turns in ([reply], [reply, next_turn]))
+        added = with_next.removeprefix(after).lstrip()
+        return next((stop for stop in self._declared_stops if added.startswith(stop)), None)
+
+    @cached_property
+    def _stop_pattern(self) -> re.Pattern[str]:
+        if not self.stops:
+            raise UsageError("The model has no EOS token, and its chat template ends a turn with no special token.")
+        return re.compile("|".join(map(re.escape, sorted(self.stops, key=len, reverse=True))))
+
+    # Applying the template.
+
+    def _turns(self, messages: Sequence[Message]) -> list[Turn]:
+        turns = []
+        for message in messages:
+            turn = self._escape(_as_turn(message, *self._call_format) if message.get("tool_calls") else dict(message))
+            block = message["role"] == "assistant" and _THINK_BLOCK.fullmatch(turn["content"] or "")
+            if block and not turn.get("reasoning_content") and self._needs_reasoning_field:
+                turn |= {"reasoning_content": block[1].strip(), "content": block[2]}
+            turns.append(turn)
+        return turns
+
+    def _args(self, args: TemplateArgs) -> TemplateArgs:
+        for name in sorted(self._reserved.intersection(args) - {"tools"}):
+            raise Dropped(f"`chat_template_kwargs` cannot set `{name}`")
+        return self._escape(dict(args))
+
+    def _escape(self, value: Any) -> Any:
+        """Break up the special tokens in all the value's text, so that only the template's own are special."""
+        if isinstance(value, str):
+            return self._special.sub(lambda token: token[0][0] + ESCAPE + self._escape(token[0][1:]), value)
+        if isinstance(value, dict):
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        return list(map(self._escape, value)) if isinstance(value, list) else value
+
+    def _apply(self, turns: Sequence[Turn], args: TemplateArgs, add_generation_prompt: bool = False) -> str:
+        if not self._tokenizer.chat_template:
             raise UsageError("The model has no chat template, so it cannot be given a conversation.")
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt
+            # As a batch of one, since transformers cannot tell that an empty conversation is not an empty batch.
+            [text] = self._tokenizer.apply_chat_template(
+                [turns], tokenize=False, add_generation_prompt=add_generation_prompt, **args
             )
-        except TemplateError as error:
-            raise Dropped(f"the chat template refuses it: {error}") from None
-
-    def _encode(self, text: str, max_length: int | None) -> Tokens:
-        """Return token ids and their offsets in `text`. Only the template adds special tokens, so BOS appears once."""
-        tokenize = self._tokenize_escaped if _ESCAPE in text else partial(_tokenize, self._encoder)
-        return _first_tokens(tokenize, text, max_length)
-
-    def _tokenize_escaped(self, text: str) -> Tokens:
-        ids, offsets = [], []
-        edges = [0, *(edge for match in self._special_pattern.finditer(text) for edge in match.span()), len(text)]
-        for start, end in pairwise(edges):
-            if (segment := text[start:end]) in self._special_ids:
-                ids.append(self._special_ids[segment])
-                offsets.append((start, end))
-                continue
-            positions = [position for position in range(start, end) if text[position] != _ESCAPE] + [end]
-            segment_ids, segment_offsets = _tokenize(self._plain_encoder, segment.replace(_ESCAPE, ""))
-            ids += segment_ids
-            offsets += [(positions[first], positions[last]) for first, last in segment_offsets]
-        return ids, offsets
-
-    def _assistant_spans(self, messages: Sequence[Message], text: str) -> list[tuple[int, int]]:
-        """Return the character spans of the assistant's turns in `text`, each including its end-of-turn token.
-
-        Few published chat templates mark these spans. So the conversation is rendered again with a placeholder for each
-        assistant message. The text between placeholders is the template's frame, and the rest of `text` is the content.
-        """
-        marked = [m if m["role"] != "assistant" else Message(role="assistant", content=_PLACEHOLDER) for m in messages]
-        prefix, *frames = self._apply_chat_template(marked).split(_PLACEHOLDER)
-        contents = [message["content"] for message in messages if message["role"] == "assistant"]
-        if len(frames) != len(contents) or not text.startswith(prefix):
-            raise Dropped("the chat template rewrites the replies")
-        spans, cursor = [], len(prefix)
-        for content, frame in zip(contents, frames, strict=True):
-            variants = (content, content.strip(), content.lstrip(), content.rstrip())
-            rendered = next((variant for variant in variants if text.startswith(variant + frame, cursor)), None)
-            if rendered is None:
-                raise Dropped("the chat template rewrites the replies")
-            end = self._end_of_turn_pattern.match(frame)
-            spans.append((cursor, cursor + len(rendered) + (end.end() if end else 0)))
-            cursor += len(rendered) + len(frame)
-        return spans
-
-    @cached_property
-    def _plain_encoder(self) -> Tokenizer:
-        """An encoder that treats spelled-out special tokens as ordinary text."""
-        encoder = self._copy_encoder()
-        encoder.encode_special_tokens = True
-        return encoder
-
-    def _copy_encoder(self) -> Tokenizer:
-        encoder = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
-        encoder.no_padding()
-        encoder.no_truncation()
-        return encoder
+        except Exception as error:  # A template is a program, and fails on what it does not expect in any way.
+            raise Dropped(f"the chat template refuses it: {error!s:.200}") from None
+        return text.replace(_HIDE, "")
 
 
-def _tokenize(encoder: Tokenizer, text: str, add_special_tokens: bool = False) -> Tokens:
-    if len(text) < _LONG_TEXT:
-        encoding = encoder.encode(text, add_special_tokens=add_special_tokens)
-    else:  # Only `encode_batch` releases the GIL, which a server's other threads need.
-        [encoding] = encoder.encode_batch([text], add_special_tokens=add_special_tokens)
-    return encoding.ids, encoding.offsets
+def _as_turn(message: Message, arguments_as_string: bool, empty_content: str | None) -> Turn:
+    """Put a message's tool calls in the form that a template takes."""
+    calls: list[Any] = message["tool_calls"]
+    if arguments_as_string:
+        encoded = [json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls]
+        pairs = zip(calls, encoded, strict=True)
+        calls = [call | {"function": call["function"] | {"arguments": arguments}} for call, arguments in pairs]
+    return {**message, "content": message["content"] or empty_content, "tool_calls": calls}
 
 
-def _first_tokens(tokenize: Callable[[str], Tokens], text: str, max_length: int | None) -> Tokens:
-    """Tokenize a text or, if it is very long, only its start, since a tokenizer needs about 500 bytes a token.
+def _as_probe(message: Message, index: int) -> Message:
+    """Replace a message's texts with markers. Conversations of the same shape then share one rendering."""
+    probe = Message(role=message["role"], content=f"ProbeTurn{index}End" if message["content"].strip() else "")
+    if calls := message.get("tool_calls"):
+        functions = [Function(name="probe", arguments={"key": f"ProbeCall{index}x{n}End"}) for n in range(len(calls))]
+        probe["tool_calls"] = [ToolCall(id="call00001", type="function", function=function) for function in functions]
+    elif message["role"] == "tool":
+        probe["tool_call_id"], probe["name"] = "call00001", "probe"
+    return probe
 
-    The start gives `max_length + 1` tokens, and the offsets of the last one span all the rest of the text.
-    """
-    if max_length is None or len(text) <= (limit := limits.tokenized_characters(max_length)):
-        return tokenize(text)
 
-    def cut_at(end: int) -> Tokens | None:
-        # How a run of whitespace is split can depend on what follows it, however long it is.
-        ids, offsets = tokenize(head := text[:end].rstrip())
-        if len(ids) <= max_length + 1 or offsets[max_length][1] > len(head) - _CUT_MARGIN:
-            return None
-        return ids[: max_length + 1], [*offsets[:max_length], (offsets[max_length][0], len(text))]
+def _lists_tools(message: Message, tools: Sequence[Any]) -> bool:
+    """Whether this is a system prompt that names every tool itself, as in datasets made for plain templates."""
+    return message["role"] == "system" and all(tool["function"]["name"] in message["content"] for tool in tools)
 
-    # Some tokenizers split a long run, such as of digits, from its end. Then moving the cut moves every token.
-    if (tokens := cut_at(limit)) is None or tokens != cut_at(limit - 1):
-        raise TooLong(f"it is longer than {limit:,} characters, and cannot be truncated at a token")
-    return tokens
+
+def _has_reasoning(reply: Message) -> bool:
+    block = _THINK_BLOCK.fullmatch(reply["content"])
+    return bool(reply.get("reasoning_content") or (block and block[1].strip()))
+
+
+def opens_reasoning(prompt: str) -> bool:
+    """Whether a generation prompt ends by opening a think block, which the completion must then close."""
+    return prompt.rstrip().endswith("<think>")
+
+
+def _first_of(tokens: Sequence[str], text: str) -> str | None:
+    return min((token for token in tokens if token in text), key=text.index, default=None)

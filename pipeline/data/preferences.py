@@ -3,13 +3,13 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipeline.core.errors import UsageError
 from pipeline.core.files import DataFile
 from pipeline.core.paths import AnyPath, create
-from pipeline.data.rows import Message
+from pipeline.data.rows import Message, Prompt, row_as_json
 from pipeline.store import Store
 from pipeline.store.inputs import Stored
 from pipeline.store.labels import Judgement, LabelStore
@@ -31,6 +31,14 @@ class SampledPrompt:
     models: list[str]
     columns: dict[str, Any]
     finished: list[bool] = field(default_factory=list)  # Whether each completion ended with a stop token.
+    template_args: dict[str, Any] = field(default_factory=dict)  # The prompt's tools and chat template kwargs.
+
+    def row(self) -> Prompt:
+        kwargs = {key: value for key, value in self.template_args.items() if key != "tools"}
+        return Prompt(self.prompt, self.columns, tools=self.template_args.get("tools", []), chat_template_kwargs=kwargs)
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value or key != "template_args"}
 
     def distinct(self) -> list[int]:
         """Return the indices of the completions worth comparing, skipping empty ones and duplicates."""
@@ -40,7 +48,7 @@ class SampledPrompt:
     def group(self, indices: Sequence[int]) -> dict[str, Any]:
         """Build a rankings row without its ranks or scores. Responses are messages, so they parse unambiguously."""
         responses = [[Message(role="assistant", content=self.samples[index])] for index in indices]
-        return {"prompt": self.prompt, "responses": responses}
+        return {"prompt": self.prompt, "responses": responses} | row_as_json(self.row())
 
 
 def read_sampled_prompts(samples: Snapshot) -> list[SampledPrompt]:

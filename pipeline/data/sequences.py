@@ -3,25 +3,14 @@
 A row encoder returns the example and whether it was truncated, or raises `Dropped`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, TypeVar
 
 import numpy as np
 
-from pipeline.config.sources import Layout
-from pipeline.core import activity
-from pipeline.core.distributed import ProcessGroup
-from pipeline.core.files import DataFile
-from pipeline.data.chat_template import ChatTokenizer
-from pipeline.data.layouts import read_rows
-from pipeline.data.rows import Conversation, Message, Ranking, with_reply
-from pipeline.data.stats import DataStats, Dropped
-
-T = TypeVar("T")
-
-_ROWS_PER_CHUNK = 2**14
+from pipeline.data.rows import Conversation, Message, Prompt, Ranking
+from pipeline.data.stats import Dropped
+from pipeline.data.tokenizer import ChatTokenizer
 
 
 @dataclass(frozen=True)
@@ -47,49 +36,26 @@ class TokenSequence:
         return self.ids[: self.loss_positions[-1] + 1 if len(self.loss_positions) else 1]
 
 
-def read_examples(
-    files: Iterable[DataFile],
-    layout: Layout,
-    encode: Callable[[Any], tuple[T, bool]],
-    stats: DataStats,
-    pg: ProcessGroup,
-    limit: int | None = None,
-) -> list[T]:
-    """Read and encode rows. Each rank encodes a shard of them, and every rank gets all the examples."""
-
-    def try_encode(row: Any) -> tuple[T, bool] | str:
-        activity.tick()
-        try:
-            return encode(row)
-        except Dropped as reason:
-            return str(reason)
-
-    examples, rows = [], islice(read_rows(files, layout, stats), limit)
-    while chunk := list(islice(rows, _ROWS_PER_CHUNK)):
-        for result in pg.map(lambda shard: list(map(try_encode, shard)), chunk, _ROWS_PER_CHUNK):
-            if isinstance(result, str):
-                stats.drop_kept(result)
-            else:
-                examples.append(result[0])
-                stats.truncated += result[1]
-    return examples
-
-
-def encode_prompt(chat: ChatTokenizer, messages: list[Message], max_length: int) -> tuple[int, ...]:
-    """Encode a prompt, or drop it if it is longer than `max_length` tokens."""
-    ids = chat.prompt(messages, max_length)
+def encode_prompt(chat: ChatTokenizer, row: Prompt | Ranking, max_length: int) -> tuple[int, ...]:
+    """Encode a row's prompt. Drop it if it has over `max_length` tokens, or the template leaves out part of it."""
+    ids = chat.prompt(row.prompt, max_length, row.template_args)
     if len(ids) > max_length:
         raise Dropped(f"the prompt is longer than {max_length} tokens")
+    chat.template.check_rendered(row.prompt, row.template_args)
     return tuple(ids)
 
 
-def encode_conversation(chat: ChatTokenizer, max_length: int, conversation: Conversation) -> tuple[TokenSequence, bool]:
-    """Encode for SFT. A truncated reply gets no end-of-turn token, so it does not teach the model to stop early."""
-    encoded = chat.with_loss_mask(conversation.messages, max_length)
-    positions = np.flatnonzero(encoded.loss_mask[1:max_length]).astype(np.int32)
-    if not len(positions):
-        raise Dropped(f"the prompt is longer than {max_length - 1} tokens")
-    return TokenSequence(encoded.ids[:max_length], positions), bool(encoded.loss_mask[max_length:].any())
+def encode_conversation(chat: ChatTokenizer, max_length: int, row: Conversation) -> tuple[list[TokenSequence], bool]:
+    """Encode for SFT. A truncated reply gets no stop token, so it does not teach the model to stop early."""
+    encoded, truncated = chat.with_loss_mask(row.messages, max_length, row.template_args)
+    sequences = [
+        TokenSequence(np.array(each.ids[:max_length], np.int32), positions.astype(np.int32))
+        for each in encoded
+        if len(positions := np.flatnonzero(each.loss_mask[1:max_length]))
+    ]
+    if not sequences:
+        raise Dropped(f"the prompt is longer than {max_length - 1} tokens" if encoded else "there is no reply to train")
+    return sequences, truncated or any(any(each.loss_mask[max_length:]) for each in encoded)
 
 
 @dataclass(frozen=True)
@@ -105,13 +71,27 @@ class RankedGroup:
 
 
 def encode_ranking(chat: ChatTokenizer, max_length: int, ranking: Ranking) -> tuple[RankedGroup, bool]:
-    """Encode the prompt with each response. Responses that are identical after truncation count as tied."""
-    encode_prompt(chat, ranking.prompt, max_length - 1)
-    full = [chat.conversation(with_reply(ranking.prompt, response), max_length) for response in ranking.responses]
-    truncated = [ids[:max_length] for ids in full]
-    scores = np.array(ranking.scores)
-    preferred = (scores[:, None] > scores) & np.array([[one != other for other in truncated] for one in truncated])
+    """Encode the prompt with each response, for a reward model to score."""
+    encode_prompt(chat, ranking, max_length - 1)
+    full = [chat.conversation([*ranking.prompt, reply], max_length, ranking.template_args) for reply in ranking.replies]
+    pad_id = chat.tokenizer.pad_token_id
+    rows = [TokenSequence.for_reward(np.array(ids[:max_length], dtype=np.int32), pad_id) for ids in full]
+    return _group(rows, ranking, max_length), max(map(len, full)) > max_length
+
+
+def encode_completions(chat: ChatTokenizer, max_length: int, ranking: Ranking) -> tuple[RankedGroup, bool]:
+    """Encode each response as a completion of the prompt, for a loss on its log-probabilities."""
+    encode_prompt(chat, ranking, max_length - 1)
+    prompt = [Message(**message | {"train": False}) for message in ranking.prompt]
+    conversations = (ranking.conversation([*prompt, Message(**reply | {"train": True})]) for reply in ranking.replies)
+    encoded = [encode_conversation(chat, max_length, conversation) for conversation in conversations]
+    return _group([row for [row], _ in encoded], ranking, max_length), any(truncated for _, truncated in encoded)
+
+
+def _group(rows: list[TokenSequence], ranking: Ranking, max_length: int) -> RankedGroup:
+    """Responses that are identical after truncation count as tied."""
+    scores, texts = np.array(ranking.scores), [row.ids.tobytes() for row in rows]
+    preferred = (scores[:, None] > scores) & np.array([[one != other for other in texts] for one in texts])
     if not preferred.any():
         raise Dropped(f"the responses do not differ within {max_length} tokens")
-    rows = [TokenSequence.for_reward(np.array(ids, dtype=np.int32), chat.tokenizer.pad_token_id) for ids in truncated]
-    return RankedGroup(rows, preferred), truncated != full
+    return RankedGroup(rows, preferred)

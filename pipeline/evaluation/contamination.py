@@ -12,7 +12,7 @@ from pipeline.core import activity
 from pipeline.core.errors import UsageError
 from pipeline.core.rng import seed_of
 from pipeline.data.layouts import read_rows
-from pipeline.data.rows import Choices, Document, Question, Ranking
+from pipeline.data.rows import Choices, Document
 from pipeline.data.sampler import ShuffledSampler
 from pipeline.data.sequences import TokenSequence
 from pipeline.data.shards import TRAIN, Shards
@@ -100,8 +100,7 @@ def _texts(row: Any) -> list[str]:
             return [row.text]
         case Choices():
             return [row.query, *row.choices]
-    answers = row.responses if isinstance(row, Ranking) else [row.answer] if isinstance(row, Question) else []
-    return [*(turn["content"] for turn in row.prompt), *answers]
+    return [turn["content"] for turn in row.turns]
 
 
 def _shards(context: EvalContext, length: int) -> Shards | None:

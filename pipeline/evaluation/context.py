@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from pipeline.config.evaluation import MAX_WINDOW, Evaluation
-from pipeline.config.sources import MAX_BAD_ROWS
+from pipeline.config.sources import MAX_BAD_ROWS, RowOptions
 from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.files import DataFile
-from pipeline.data.sequences import TokenSequence, read_examples
+from pipeline.data.examples import read_examples
+from pipeline.data.layouts import read_rows
+from pipeline.data.sequences import TokenSequence
 from pipeline.data.stats import DataStats
 from pipeline.generation.engine import Completion, Request, generate
 from pipeline.models.frozen import FrozenModel
@@ -118,7 +121,8 @@ class EvalContext:
 
     def examples(self, encode: Callable[[Any], tuple[T, bool]]) -> list[T]:
         """Read and encode the evaluation's data. `encode` returns an example and whether it was truncated."""
-        layout = self.evaluation.task.layout
-        examples = read_examples(self.files, layout, encode, self.stats, self.eval_model.pg, self["limit"])
+        options = RowOptions(self.evaluation.options.get("chat_template_kwargs", {}))
+        rows = islice(read_rows(self.files, self.evaluation.task.layout, self.stats, options), self["limit"])
+        examples = read_examples(rows, encode, self.stats, self.eval_model.pg)
         self.stats.check(MAX_BAD_ROWS)
         return examples

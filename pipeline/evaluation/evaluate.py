@@ -6,7 +6,7 @@ from pipeline.core import activity
 from pipeline.evaluation.contamination import evaluate_memorisation, evaluate_overlap
 from pipeline.evaluation.context import EvalContext, EvalModel
 from pipeline.evaluation.generative import evaluate_answers, evaluate_prompts
-from pipeline.evaluation.likelihood import evaluate_choices, evaluate_last_word, evaluate_text
+from pipeline.evaluation.likelihood import evaluate_chat, evaluate_choices, evaluate_last_word, evaluate_text
 from pipeline.evaluation.rankings import evaluate_rankings
 from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store.manifest import Metrics
@@ -21,6 +21,7 @@ def _evaluate_benchmarks(context: EvalContext) -> Metrics:
 
 _TASKS: dict[str, Callable[[EvalContext], Metrics]] = {
     "text": evaluate_text,
+    "chat": evaluate_chat,
     "last_word": evaluate_last_word,
     "choices": evaluate_choices,
     "answers": evaluate_answers,

@@ -11,10 +11,11 @@ from typing import Literal, get_args
 import numpy as np
 
 from pipeline.core.errors import UsageError
-from pipeline.data.chat_template import CONTINUATION_TEMPLATE, ChatTokenizer
-from pipeline.data.rows import Message, Prompt, Question
+from pipeline.data.default_templates import CONTINUATION_TEMPLATE
+from pipeline.data.rows import Prompt, Question
 from pipeline.data.sequences import TokenSequence
 from pipeline.data.stats import Dropped
+from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.evaluation.context import EvalContext, EvalModel
 from pipeline.evaluation.metrics import diversity, rate, repetition
 from pipeline.generation.detokenizer import Detokenizer
@@ -35,14 +36,16 @@ _ABSTENTION = re.compile(
 )
 
 
-def encode_eval_prompt(spec: ModelSpec, messages: list[Message], max_new_tokens: int) -> EncodedPrompt:
+def encode_eval_prompt(spec: ModelSpec, row: Prompt | Question, max_new_tokens: int) -> EncodedPrompt:
     """Encode a prompt, or drop it if it leaves fewer than min(max_new_tokens, context // 2) tokens to generate."""
     try:
-        prompt = encode_chat(spec, messages)
+        prompt = encode_chat(spec, row.prompt, args=row.template_args)
     except UsageError as error:
         raise Dropped(str(error)) from None
     if len(prompt.ids) > (max_length := spec.context - min(max_new_tokens, spec.context // 2)):
         raise Dropped(f"the prompt is longer than {max_length} tokens")
+    if spec.product != "base":
+        spec.chat.template.check_rendered(row.prompt, row.template_args)
     return prompt
 
 
@@ -104,7 +107,7 @@ def evaluate_answers(context: EvalContext) -> Metrics:
     limit = context["max_new_tokens"]
 
     def encode(question: Question) -> tuple[tuple[EncodedPrompt, str], bool]:
-        return (encode_eval_prompt(context.eval_model.spec, question.prompt, limit), question.answer), False
+        return (encode_eval_prompt(context.eval_model.spec, question, limit), question.answer), False
 
     prompts, answers = zip(*context.examples(encode), strict=True)
     completions = generate_completions(context.eval_model, prompts, context["temperature"] or 0.0, limit)
@@ -127,7 +130,7 @@ def evaluate_prompts(context: EvalContext) -> Metrics:
     baselines = [others["versus"]] if {"judge", "versus"} <= context.inputs.keys() else []
 
     def encode(row: Prompt) -> tuple[tuple[object, ...], bool]:
-        return (row, *(encode_eval_prompt(model.spec, row.prompt, limit) for model in (policy, *baselines))), False
+        return (row, *(encode_eval_prompt(model.spec, row, limit) for model in (policy, *baselines))), False
 
     rows, prompts, *baselines_prompts = zip(*context.examples(encode), strict=True)
     completions, texts = zip(*generate_completions(policy, prompts, temperature, limit), strict=True)

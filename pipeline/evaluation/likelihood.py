@@ -1,13 +1,14 @@
-"""Log-likelihood evaluations: perplexity, last-word prediction and multiple choice."""
+"""Log-likelihood evaluations: perplexity, the chat loss, last-word prediction and multiple choice."""
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from pipeline.config.evaluation import resolve_stride
 from pipeline.data.rows import Choices, Document
-from pipeline.data.sequences import TokenSequence
+from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.data.stats import Dropped
 from pipeline.evaluation.context import EvalContext, EvalModel
 from pipeline.evaluation.metrics import perplexity, rate
@@ -68,6 +69,16 @@ def evaluate_text(context: EvalContext) -> Metrics:
         "perplexity": perplexity(nats, sum(len(row.loss_positions) for row in rows)),
         "word_perplexity": perplexity(nats, sum(words)),
     }
+
+
+def evaluate_chat(context: EvalContext) -> Metrics:
+    """Measure the SFT loss: the mean cross-entropy of the replies' tokens."""
+    eval_model = context.eval_model
+    conversations = context.examples(partial(encode_conversation, eval_model.spec.chat, eval_model.spec.context))
+    rows = [row for sequences in conversations for row in sequences]
+    nats = -total_logprob([scores for [scores] in eval_model.predictions([[row] for row in rows])])
+    tokens = sum(len(row.loss_positions) for row in rows)
+    return {"loss": nats / tokens, "perplexity": perplexity(nats, tokens)}
 
 
 def evaluate_last_word(context: EvalContext) -> Metrics:

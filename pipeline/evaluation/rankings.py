@@ -79,7 +79,7 @@ def _score_with_reward_model(context: EvalContext) -> tuple[list[ScoredGroup], f
     def encode(ranking: Ranking) -> tuple[tuple[Ranking, RankedGroup, dict[str, TokenSequence]], bool]:
         group, truncated = encode_ranking(chat, max_length, ranking)
         probe_ids = {
-            name: chat.conversation(with_reply(ranking.prompt, text))
+            name: chat.conversation(with_reply(ranking.prompt, text), args=ranking.template_args)
             for name, text in _probe_responses(ranking).items()
         }
         probes = {name: TokenSequence.for_reward(ids, chat.tokenizer.pad_token_id) for name, ids in probe_ids.items()}

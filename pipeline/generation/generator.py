@@ -1,9 +1,11 @@
 """Text in, text out: encoding prompts, and generating completions with Baton's engine or with transformers."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from typing import Self
 
@@ -12,9 +14,10 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from pipeline.core.errors import UsageError
-from pipeline.data.chat_template import TooLong
-from pipeline.data.rows import Message
+from pipeline.data.chat_template import NO_ARGS
+from pipeline.data.rows import Message, TemplateArgs, message_text
 from pipeline.data.stats import Dropped
+from pipeline.data.tokenizer import TooLong
 from pipeline.generation.detokenizer import Detokenizer
 from pipeline.generation.engine import Completion, DecodeBatch, Request
 from pipeline.generation.kv_cache import kv_cache_for
@@ -48,6 +51,7 @@ class GenerationParams:
     stops: tuple[str, ...] = ()
     samples: int = 1
     top_logprobs: int | None = None
+    skip_special_tokens: bool = True
 
 
 @dataclass(frozen=True)
@@ -57,28 +61,39 @@ class TextRequest:
     request: Request
     stops: tuple[str, ...]
     after: tuple[int, ...]  # The ids of the text that the completion continues, if any.
+    skip_special_tokens: bool = True
 
 
-def encode_text(spec: ModelSpec, text: str, raw: bool, max_length: int | None = None) -> EncodedPrompt:
+def encode_text(
+    spec: ModelSpec, text: str, raw: bool, max_length: int | None = None, args: TemplateArgs = NO_ARGS
+) -> EncodedPrompt:
     """Encode text as a user message or, if `raw` is set or this is not a chat model, as text to continue.
 
     A caller that will reject a prompt of over `max_length` tokens can pass that, and encoding may stop just past it.
     """
     if not raw and spec.product == "chat":
-        return encode_chat(spec, [Message(role="user", content=text)], max_length)
+        return encode_chat(spec, [Message(role="user", content=text)], max_length, args)
     with _dropped_as_error():
         ids = spec.chat.raw(check_unicode(text), max_length=max_length)
     return EncodedPrompt(tuple(ids or [spec.chat.start_id]), continued=True)
 
 
-def encode_chat(spec: ModelSpec, messages: Sequence[Message], max_length: int | None = None) -> EncodedPrompt:
+def encode_chat(
+    spec: ModelSpec, messages: Sequence[Message], max_length: int | None = None, args: TemplateArgs = NO_ARGS
+) -> EncodedPrompt:
     """Encode a conversation with the chat template. A base model gets a plain transcript to continue instead."""
-    transcript = check_unicode("".join(f"{turn['role'].title()}: {turn['content']}\n" for turn in messages))
+    check_unicode(json.dumps([messages, dict(args)], ensure_ascii=False))
     with _dropped_as_error():
         if spec.product == "base":
+            if args.get("tools"):
+                raise Dropped("a base model cannot call tools")
+            transcript = "".join(f"{turn['role'].title()}: {message_text(turn)}\n" for turn in messages)
             ids = spec.chat.text(f"{transcript}Assistant:", max_length)
             return EncodedPrompt((spec.chat.start_id, *ids), stops=("\nUser:",))
-        return EncodedPrompt(tuple(spec.chat.prompt(messages, max_length)))
+        ids = spec.chat.prompt(messages, max_length, args)
+        if args.get("tools"):
+            spec.chat.template.check_rendered(messages, args)
+        return EncodedPrompt(tuple(ids))
 
 
 @contextmanager
@@ -133,7 +148,9 @@ class TextGenerator:
                 key = (params.seed, "generate", sample)
                 request = Request(prompt.ids, key, params.sampling, max_new_tokens, params.top_logprobs)
                 after = prompt.ids if prompt.continued else ()
-                text_requests.append(TextRequest(request, params.stops + prompt.stops, after))
+                text_requests.append(
+                    TextRequest(request, params.stops + prompt.stops, after, params.skip_special_tokens)
+                )
         return text_requests
 
     def prefill(self, text_requests: Sequence[TextRequest]) -> tuple[DecodeBatch, list[Detokenizer]]:
@@ -160,7 +177,8 @@ class TextGenerator:
         return self.model.logits(kv_cache_for(self.model).extend(torch.tensor([prompt.ids], device=self.model.device)))
 
     def _detokenizer(self, request: TextRequest, completion: Completion) -> Detokenizer:
-        return Detokenizer(completion, self.spec.chat.decode, request.stops, request.after)
+        decode = partial(self.spec.chat.decode, skip_special_tokens=request.skip_special_tokens)
+        return Detokenizer(completion, decode, request.stops, request.after)
 
 
 def generate_with_transformers(

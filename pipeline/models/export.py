@@ -17,6 +17,7 @@ from pipeline.store.lineage import lineage
 from pipeline.store.manifest import HISTORY, Snapshot, raise_if_damaged
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_ADAPTER_CONFIG = "adapter/adapter_config.json"
 _MODEL_PRODUCTS = ("base", "chat", "reward")
 _DESCRIPTIONS = {
     "tokens": "A tokenizer, with a chat template.",
@@ -50,7 +51,9 @@ def export_model(name: str, snapshot: Snapshot, store: Store, target: Path, prec
             (staging / RANKINGS).write_bytes(to_jsonl(ranked))
         if precision != "fp32" and snapshot.manifest.product in _MODEL_PRODUCTS:
             _cast_to_half(staging, _DTYPES[precision])
-        (staging / "README.md").write_text(model_card(lineage(name, snapshot, store)), encoding="utf-8")
+        origin = lineage(name, snapshot, store)
+        adapter_note = _name_base_model(staging, origin) if (staging / _ADAPTER_CONFIG).exists() else ""
+        (staging / "README.md").write_text(model_card(origin) + adapter_note, encoding="utf-8")
         if target.exists():  # It may be the working directory, which cannot be replaced.
             for path in staging.iterdir():
                 shutil.move(path, target)
@@ -58,6 +61,22 @@ def export_model(name: str, snapshot: Snapshot, store: Store, target: Path, prec
             staging.rename(target)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _name_base_model(folder: Path, origin: dict[str, Any]) -> str:
+    """Name an adapter's base model in its config if PEFT can load that, and return the model card's section on it."""
+    base, path = origin["inputs"]["from"], folder / _ADAPTER_CONFIG
+    if ":" in base["name"] or "kind" in base:  # An artifact, or a folder that was uploaded to the store.
+        where = f"`{_basename(base['name'])}`. Export that, and pass it to `PeftModel.from_pretrained` with the adapter"
+    else:
+        revision = None if Path(base["name"]).is_absolute() else base["digest"]
+        names = {"base_model_name_or_path": base["name"], "revision": revision}
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | names, indent=1))
+        where = f"`{_basename(base['name'])}`, which its config names for `AutoPeftModel`"
+    return (
+        "\n## The LoRA adapter\n\n"
+        f"These weights have the adapter merged in. `adapter/` has it alone, and belongs on the base model {where}.\n"
+    )
 
 
 def _cast_to_half(folder: Path, dtype: str) -> None:

@@ -1,21 +1,24 @@
 """Loading tokenizers, configs and weights from a folder."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from pipeline.core.errors import UsageError
-from pipeline.data.chat_template import DEFAULT_CHAT_TEMPLATE, TURN_TOKENS, ChatTokenizer
+from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE, PLAIN_CHAT_TEMPLATE, TURN_TOKENS
+from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.store.folders import load_error, trust_remote_code
 
 SCORE_HEAD = "score.weight"
 
 
-def load_chat(folder: Path, template: str | None = None) -> ChatTokenizer:
+def load_chat(folder: Path, template: str | None = None, stop_ids: Sequence[int] = ()) -> ChatTokenizer:
     """Load the folder's tokenizer. `template` is the chat template to use if it has none."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code())
@@ -29,7 +32,15 @@ def load_chat(folder: Path, template: str | None = None) -> ChatTokenizer:
         tokenizer.add_tokens(TURN_TOKENS if template == DEFAULT_CHAT_TEMPLATE else [], special_tokens=True)
         bos = "{{ bos_token }}" if ChatTokenizer(tokenizer).adds_bos else ""
         tokenizer.chat_template = bos + template
-    return ChatTokenizer(tokenizer)
+    if isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = tokenizer.chat_template.replace(PLAIN_CHAT_TEMPLATE, DEFAULT_CHAT_TEMPLATE)
+    return ChatTokenizer(tokenizer, stop_ids)
+
+
+def generation_settings(folder: Path) -> dict[str, Any]:
+    """Read the folder's generation config, if it has one."""
+    path = folder / GENERATION_CONFIG_NAME
+    return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def load_config(folder: Path) -> PreTrainedConfig:

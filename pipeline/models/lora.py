@@ -52,6 +52,14 @@ def adapter_disabled(model: nn.Module) -> Iterator[None]:
             layer._disable_adapters = False  # type: ignore[assignment]
 
 
+def has_fused_experts(model: nn.Module) -> bool:
+    """Whether a mixture of experts keeps its experts in stacked tensors, which are not linear layers to adapt."""
+    return any(
+        "experts" in name and list(module.parameters(recurse=False)) and not isinstance(module, nn.Linear)
+        for name, module in model.named_modules()
+    )
+
+
 def is_factor(name: str) -> bool:
     """Whether the parameter is one of the low-rank factors, A or B."""
     return name.endswith((_LORA_A, _LORA_B))

@@ -24,15 +24,17 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from pipeline.config.stage import Lora
 from pipeline.core.errors import UsageError
 from pipeline.core.rng import seed_of
-from pipeline.data.chat_template import DEFAULT_CHAT_TEMPLATE, ChatTokenizer
+from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
+from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models import lora
 from pipeline.models.attention import attention_for
 from pipeline.models.kernels import use_fused_norms, use_prepacked_linears
-from pipeline.models.loading import SCORE_HEAD, load_chat, load_config, load_model, tensors_in
+from pipeline.models.loading import SCORE_HEAD, generation_settings, load_chat, load_config, load_model, tensors_in
 from pipeline.models.model import LanguageModel, LinearHeadLM, Model, ScoreModel
 from pipeline.store.folders import custom_code_files, has_chat_template, save_tokenizer, trust_remote_code
 from pipeline.store.inputs import Stored
@@ -68,7 +70,9 @@ class ModelSpec:
 
     @cached_property
     def chat(self) -> ChatTokenizer:
-        return load_chat(self.vocabulary or self.folder, self.template)
+        eos_ids = generation_settings(self.folder).get("eos_token_id")
+        stop_ids = [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
+        return load_chat(self.vocabulary or self.folder, self.template, stop_ids)
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -186,7 +190,7 @@ class ModelSpec:
         return load_model(auto_class, self.folder, dtype=dtype).to(device).eval()
 
     def save_config_and_tokenizer(self, model: Model, folder: Path) -> None:
-        """Save the config and the tokenizer that accompany fp32 weights."""
+        """Save the config, the tokenizer and the starting model's generation settings, beside fp32 weights."""
         config = copy.deepcopy(model.hf_model.config)
         config.architectures = [type(model.hf_model).__name__]
         config.dtype = torch.float32
@@ -196,15 +200,15 @@ class ModelSpec:
         for path in custom_code_files(self.folder):
             shutil.copyfile(path, folder / path.name)
         if self.product != "reward":
-            GenerationConfig(eos_token_id=self.stop_ids, pad_token_id=config.pad_token_id).save_pretrained(folder)
+            # Not by `save_pretrained`, which refuses settings that many published models have.
+            tokens = GenerationConfig(eos_token_id=self.stop_ids, pad_token_id=config.pad_token_id).to_diff_dict()
+            settings = json.dumps(generation_settings(self.folder) | tokens, indent=2, sort_keys=True)
+            (folder / GENERATION_CONFIG_NAME).write_text(settings + "\n")
 
     @cached_property
     def stop_ids(self) -> list[int]:
         """The ids of all the tokens that end a completion."""
-        path = self.folder / "generation_config.json"
-        eos_ids = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
-        eos_ids = [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
-        return list(dict.fromkeys([*self.chat.stop_ids, *eos_ids]))
+        return self.chat.stop_ids
 
     def _wrap(self, model: PreTrainedModel) -> Model:
         if self.product == "reward":

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from pipeline.core.errors import UsageError
 from pipeline.data.rows import PromptCompletion, with_reply
 from pipeline.data.sequences import TokenSequence
+from pipeline.data.stats import Dropped
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.loading import load_config, load_model
 from pipeline.models.spec import ModelSpec
@@ -26,7 +28,13 @@ class RewardModel:
 
     def __call__(self, samples: Sequence[PromptCompletion]) -> list[float]:
         """Return centred scores. A conversation longer than this model's context is truncated on the left."""
-        encoded = (self.spec.chat.conversation(with_reply(row.prompt, completion)) for row, completion in samples)
+        try:
+            encoded = [
+                self.spec.chat.conversation(with_reply(row.prompt, completion), args=row.template_args)
+                for row, completion in samples
+            ]
+        except Dropped as reason:
+            raise UsageError(f"The reward model cannot score a conversation: {reason}.") from None
         return self._model([self._sequence(ids[-self.spec.context :]) for ids in encoded]).tolist()
 
     @torch.inference_mode()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pipeline.config.rewards import RolloutConfig
 from pipeline.core import activity
 from pipeline.core.rng import Key, permutation
-from pipeline.data.chat_template import CONTINUATION_TEMPLATE
+from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Prompt
 from pipeline.data.sequences import encode_prompt
 from pipeline.generation.engine import Completion, Request, generate
@@ -43,10 +43,10 @@ class Actor:
         max_prompt_length = config.row_length(start.context) - self.max_new_tokens
 
         def encode(row: Prompt) -> tuple[RolloutPrompt, bool]:
-            return RolloutPrompt(row, encode_prompt(start.chat, row.prompt, max_prompt_length)), False
+            return RolloutPrompt(row, encode_prompt(start.chat, row, max_prompt_length)), False
 
         self.prompts = Batches(context, encode, length=lambda prompt: len(prompt.ids))
-        self.schedule = Schedule(self.prompts.steps, warmup=min(self.prompts.steps // 20, 20), decay=0.2)
+        self.schedule = Schedule.of(config, self.prompts.steps, max_default_warmup=20)
         self.longest = self.prompts.longest + self.max_new_tokens
         self.policy = build_learner(context, start, self.longest)
         self.reference = load_reference(start, self.policy)

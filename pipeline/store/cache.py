@@ -1,4 +1,4 @@
-"""An on-disk LRU cache of a remote store's committed files, shared by the processes of one machine.
+"""An on-disk LRU cache of a remote store's files and of encoded examples, shared by the processes of one machine.
 
 Each folder holds the files of one prefix. Over the size limit, the least recently used folders are evicted, except
 those that a process has pinned. A pin is a shared `flock`, so the kernel releases it when the process dies.
@@ -78,6 +78,15 @@ class CachedFile:
 
 def folder_for(prefix: str) -> Path:
     return local_folder() / "files" / prefix
+
+
+@contextmanager
+def pinned_folder(prefix: str) -> Iterator[Path]:
+    """Yield a folder for files that are made on this machine. It is not evicted until the context exits."""
+    with _pin(folder := folder_for(prefix)):
+        os.utime(folder)
+        _evict_to_fit(0)
+        yield folder
 
 
 def limit_bytes() -> float:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
 from pipeline.config.stage import StageConfig
 from pipeline.core.files import DataFile
+from pipeline.core.integrity import Watch
 from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store import Store
 from pipeline.store.inputs import Input
@@ -38,6 +40,8 @@ class StageContext(Generic[C]):
     pg: ProcessGroup
     input_names: Mapping[str, str] = field(default_factory=dict)  # What the recipe calls each input.
     checkpoint: Snapshot | None = None  # The checkpoint to resume from.
+    fingerprint: str = field(default_factory=lambda: uuid.uuid4().hex)  # Identifies the settings, data and inputs.
+    watch: Watch = field(default_factory=Watch)  # The input files that must not change while the stage runs.
 
     @property
     def inference_dtype(self) -> torch.dtype:
@@ -65,8 +69,9 @@ class StageRun:
         return {role: self.sources[source] for role, source in self.stage.inputs.items()}
 
     def context(self, pg: ProcessGroup) -> StageContext[Any]:
-        stage = self.stage
-        return StageContext(stage.config, self.origin.seed, self.inputs, self.files, stage.resources, pg, stage.inputs)
+        stage, seed = self.stage, self.origin.seed
+        context = StageContext(stage.config, seed, self.inputs, self.files, stage.resources, pg, stage.inputs)
+        return replace(context, fingerprint=self.origin.fingerprint(), watch=self.work.watch)
 
 
 class TaskPool(Protocol):

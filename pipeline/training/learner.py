@@ -1,7 +1,7 @@
 """A model in training: building it, and one optimizer step on a global batch."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.config.stage import TrainingConfig
+from pipeline.core import activity
 from pipeline.models.frozen import FrozenModel, LoraBaseModel, ReferenceModel
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
@@ -77,6 +78,19 @@ class Learner:
             engine.backward(sums["loss"] * term.weight / term.count)
             totals = totals + torch.stack([value.detach().float() for value in sums.values()])
         return {term.prefix + key: total for key, total in zip(sums, totals / term.count, strict=True)}
+
+    @torch.no_grad()
+    def validate(self, terms: Iterable[LossTerm]) -> Metrics:
+        """Return the means of a loss's sums over several batches, without updating the model."""
+        pg, count = self.engine.pg, 0
+        totals = torch.zeros((), device=pg.device)
+        for term in terms:
+            activity.tick()
+            count += term.count
+            for micro_batch in pg.micro_batches(term.batch, self.engine.setup.micro_batch):
+                sums = term.loss(micro_batch)
+                totals = totals + torch.stack([value.float() for value in sums.values()])
+        return dict(zip(sums, (pg.all_reduce(totals) / count).tolist(), strict=True))
 
     @torch.no_grad()
     def map(self, function: Callable[[Sequence[T]], Sequence[Any]], items: Sequence[T]) -> list[Any]:

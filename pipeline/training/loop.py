@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from pipeline.config.recipe import StageSpec
-from pipeline.config.stage import TrainingConfig
+from pipeline.config.stage import SupervisedDataConfig, TrainingConfig
 from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, Diverged, Stopped
@@ -17,6 +17,7 @@ from pipeline.evaluation.context import EvalModel
 from pipeline.evaluation.evaluate import evaluate
 from pipeline.evaluation.gates import best_steps
 from pipeline.evaluation.results import PinnedEvaluation
+from pipeline.models.lora import has_fused_experts
 from pipeline.store.manifest import BEST_STEP, DIVERGENCE, Metrics, Snapshot, Summary
 from pipeline.training.checkpoints import Checkpointer, CheckpointTimer, read_history
 from pipeline.training.context import StageRun
@@ -30,7 +31,8 @@ from pipeline.training.throughput import Throughput, gpu_metrics
 # After a failure, how long to wait for a checkpoint that is still being written. A peer may have died, or hang.
 _GRACE_SECONDS = 120
 
-_DEFAULT_EVALUATIONS = 10  # In a stage that has `best` and no `evaluate.every`.
+_DEFAULT_EVALUATIONS = 10  # In a stage that has `best` or `held_out`, and no `evaluate.every`.
+_OVERFITTING = 1.05  # How far the held-out loss may end above its lowest without a warning.
 
 
 class Trainer:
@@ -55,6 +57,7 @@ class Trainer:
         self._divergence = DivergenceMonitor(self.task.chance_loss or 0.0)
         for metrics in self.history:
             self._watch_loss(metrics)
+        self._validated = isinstance(self._config, SupervisedDataConfig) and bool(self._config.held_out)
         self._last_report = 0.0
         self._warned: set[str] = set()
 
@@ -88,6 +91,8 @@ class Trainer:
                     self.history.append(self._step(step, throughput))
                 compiling = False
                 self._watch_loss(self.history[-1])
+                if self._validated and (self._done() or step % self._evaluator.interval(self.task.schedule.steps) == 0):
+                    self.history[-1] |= self._validate()
                 if self._evaluator.due(step, self.task.schedule.steps, last=self._done()):
                     self.history[-1] = self._evaluator.evaluate(self.task.learners[0].engine, self.history)
 
@@ -142,6 +147,10 @@ class Trainer:
         rates |= gpu_metrics(self._pg, self.task.flops_per_token * rates["tokens_per_second"])
         return {"step": step, **metrics, "lr": self.task.learners[0].lr, **rates}
 
+    def _validate(self) -> Metrics:
+        with activity.phase("evaluating"):
+            return {f"held_out_{name}": value for name, value in self.task.validate().items()}
+
     def _done(self) -> bool:
         steps = len(self.history)
         return steps >= self.task.schedule.steps or (steps > 0 and self.task.early_stop(self.history[-1]) is not None)
@@ -165,6 +174,9 @@ class Trainer:
         if self._stage.best:
             best_steps = self._evaluator.best_steps(history)
             metrics[BEST_STEP] = self._checkpointer.load_best(task.learners[0], best_steps, len(history))
+            metrics |= self._validate() if self._validated else {}
+        elif self._validated and self._pg.is_main and (warning := _overfitting(history)):
+            self._progress.notify(warning)
         summary = task.finish()
         details = dict(summary.details)
         if self._divergence.last_divergence:
@@ -180,6 +192,8 @@ class Trainer:
         self._loggers.begin(self.history)
         if self.task.data_stats:
             self._progress.notify(str(self.task.data_stats))
+        if self._config.adapter and has_fused_experts(self.task.learners[0].engine.model.hf_model):
+            self._progress.notify("LoRA does not adapt this model's experts. They stay frozen unless `lora` is unset.")
 
     def _log(self, step: int, flush: bool) -> None:
         self._loggers.log(self.history[-1])
@@ -205,11 +219,13 @@ class Evaluator:
     stage: StageSpec
     evaluations: Sequence[PinnedEvaluation]
 
+    def interval(self, steps: int) -> int:
+        return self.stage.every or math.ceil(steps / _DEFAULT_EVALUATIONS)
+
     def due(self, step: int, steps: int, last: bool) -> bool:
-        every = self.stage.every
         if self.stage.best:
-            return last or step % (every or math.ceil(steps / _DEFAULT_EVALUATIONS)) == 0
-        return every is not None and step % every == 0
+            return last or step % self.interval(steps) == 0
+        return self.stage.every is not None and step % self.stage.every == 0
 
     def evaluate(self, engine: Engine, history: Sequence[Metrics]) -> Metrics:
         """Evaluate the current weights, and return the last step's metrics with the results and the best step."""
@@ -225,6 +241,17 @@ class Evaluator:
     def best_steps(self, history: Sequence[Metrics]) -> list[int]:
         assert self.stage.best
         return best_steps(self.stage.best, _evaluated(history))
+
+
+def _overfitting(history: Sequence[Metrics]) -> str | None:
+    losses = {metrics["step"]: metrics["held_out_loss"] for metrics in history if "held_out_loss" in metrics}
+    best, last = min(losses, key=losses.__getitem__), max(losses)
+    if losses[last] <= _OVERFITTING * losses[best]:
+        return None
+    return (
+        f"Warning: the model has overfitted. Its held-out loss rose from {losses[best]:.3g} at step {best} to "
+        f"{losses[last]:.3g}. Train for less, or set `best: held_out_loss`."
+    )
 
 
 def _name_checkpoint(step: int | None) -> str:

@@ -2,16 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from pipeline.config.sources import mixture_weights
-from pipeline.config.stage import TrainingConfig
+from pipeline.config.stage import ScheduleConfig, SupervisedDataConfig, TrainingConfig
 from pipeline.core import activity
+from pipeline.core.errors import UsageError
 from pipeline.core.files import by_source
+from pipeline.data.examples import DatasetBuilder, Encoder, Examples
+from pipeline.data.layouts import read_rows
 from pipeline.data.sampler import MixtureSampler, ShuffledSampler
-from pipeline.data.sequences import read_examples
 from pipeline.data.stats import DataStats
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
@@ -22,15 +24,19 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Schedule:
-    """Warmup-stable-decay (WSD): a linear warm-up, a constant rate, and a linear decay. Steps count from 1."""
+    """Warmup-stable-decay (WSD): a linear warmup, a constant rate, and a decay. Steps count from 1."""
 
     steps: int
     warmup: int = 0
     decay: float = 0.0  # The fraction of the steps that the decay takes.
+    cosine: bool = False  # Otherwise the decay is linear.
 
     @classmethod
-    def for_fine_tuning(cls, steps: int) -> "Schedule":
-        return cls(steps, warmup=min(steps // 20, 100), decay=0.9)
+    def of(cls, config: ScheduleConfig, steps: int, max_default_warmup: int = 100) -> "Schedule":
+        """Build the schedule that a stage asks for. Its decay begins no earlier than its warmup ends."""
+        warmup = min(steps // 20, max_default_warmup) if config.warmup_steps is None else config.warmup_steps
+        decay = 0.0 if config.schedule == "constant" else min(config.decay, max(0.0, 1 - warmup / steps))
+        return cls(steps, warmup, decay, config.schedule == "cosine")
 
     @property
     def last_undecayed(self) -> int:
@@ -40,8 +46,8 @@ class Schedule:
     def at(self, step: int) -> float:
         """The multiplier of the peak learning rate at this step."""
         rising = step / max(self.warmup, 1)
-        falling = (self.steps + 1 - step) / (self.steps + 1 - self.last_undecayed)
-        return min(rising, 1.0) * min(falling, 1.0)
+        falling = min((self.steps + 1 - step) / (self.steps + 1 - self.last_undecayed), 1.0)
+        return min(rising, 1.0) * ((1 - math.cos(math.pi * falling)) / 2 if self.cosine else falling)
 
 
 class Task(ABC):
@@ -65,6 +71,10 @@ class Task(ABC):
     def step(self, step: int) -> Metrics:
         """Update the learners on this step's global batch."""
 
+    def validate(self) -> Metrics:
+        """Measure the loss on the held-out rows. It is called only if the stage sets `held_out`."""
+        raise NotImplementedError
+
     def state_dict(self) -> dict[str, Any]:
         """Return the state, besides the learners', that the next step depends on. It must be JSON-serialisable."""
         return {}
@@ -86,24 +96,29 @@ class Task(ABC):
 
 
 class Batches(Generic[T]):
-    """A fine-tuning stage's data: encoded once, held in memory, and served as one global batch for each step."""
+    """A fine-tuning stage's data: encoded once on each node, and served as one global batch for each step."""
 
-    def __init__(
-        self, context: StageContext[TrainingConfig], encode: Callable[[Any], tuple[T, bool]], length: Callable[[T], int]
-    ) -> None:
-        """`encode` turns a row into an example, and says whether it was truncated. All ranks encode together."""
-        config: Any = context.config  # Also a DataConfig.
-        self.stats = DataStats()
+    def __init__(self, context: StageContext[TrainingConfig], encode: Encoder[T], length: Callable[[T], int]) -> None:
+        config: Any = context.config  # Also a ChatDataConfig.
+        held_out = (config.held_out or 0.0) if isinstance(config, SupervisedDataConfig) else 0.0
+
+        def read_sources(stats: DataStats) -> list[Iterator[Any]]:
+            return [read_rows(files, config.layout, stats, config.row_options()) for files in by_source(context.files)]
+
         with activity.phase("encoding"):
-            sources = [
-                read_examples(files, config.layout, encode, self.stats, context.pg)
-                for files in by_source(context.files)
-            ]
+            builder = DatasetBuilder(read_sources, encode, length, held_out, context.pg)
+            dataset = builder.build(context.fingerprint, context.watch.check)
+        self.stats, self.longest, self._held_out = dataset.stats, dataset.longest, dataset.held_out
         self.stats.check(config.max_bad_rows)
-        self.examples = [example for source in sources for example in source]
+        self.examples = Examples.concatenate(dataset.sources)
+        if held_out:
+            split = f"`held_out: {held_out:g}` holds out {len(self._held_out):,} of the {self.stats.kept:,} rows"
+            if not (self._held_out and self.examples):
+                raise UsageError(f"{split}, by their first prompts. Change it, or add more prompts.")
+            self.stats.notices.append(f"{split}.")
 
         weights = mixture_weights(config.data)
-        self._shards = sources if weights else [self.examples]
+        self._shards = dataset.sources if weights else [self.examples]
         sizes = [len(shard) for shard in self._shards]
         self._sampler = (
             MixtureSampler(sizes, range(len(sizes)), weights, context.seed)
@@ -112,9 +127,14 @@ class Batches(Generic[T]):
         )
         self._size, self._total, self._length = config.batch_size, config.rows_to_train(sum(sizes)), length
         self.steps = math.ceil(self._total / self._size)
-        self.longest = max(map(length, self.examples))
 
     def at(self, step: int) -> list[T]:
         """This step's global batch, longest first, so that ranks get equal work and micro-batches similar lengths."""
         batch = (self._shards[shard][index] for shard, index in self._sampler.batch(step, self._size, self._total))
         return sorted(batch, key=self._length, reverse=True)
+
+    def held_out(self) -> Iterator[list[T]]:
+        """Yield the held-out examples, in batches like those of training."""
+        for start in range(0, len(self._held_out), self._size):
+            batch = (self._held_out[index] for index in range(start, min(start + self._size, len(self._held_out))))
+            yield sorted(batch, key=self._length, reverse=True)

@@ -5,12 +5,13 @@ from types import MappingProxyType
 from typing import Literal
 
 from pipeline.config.shapes import Workload
-from pipeline.config.stage import DataConfig, FineTuningConfig
+from pipeline.config.stage import PREFERENCES_REVISION, FineTuningConfig, PreferenceDataConfig, ScheduleConfig
 from pipeline.config.values import Positive
 
 
-class DPOConfig(DataConfig, FineTuningConfig):
-    revision = 1
+class DPOConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
+    revision = 2
+    revision_history = MappingProxyType({2: PREFERENCES_REVISION})
     product = "chat"
     layout = "ranked"
     metrics = (*FineTuningConfig.metrics, "examples_per_second", "accuracy", "margin")

@@ -8,19 +8,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import trl
 
-from pipeline.data.chat_template import CONTINUATION_TEMPLATE, ChatTokenizer
+from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Ranking
-from pipeline.data.sequences import TokenSequence, encode_ranking
-from pipeline.models.attention import common_prefix_length
+from pipeline.data.sequences import TokenSequence, encode_completions
+from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
-from pipeline.training.learner import LossSums, build_learner, load_reference
+from pipeline.training.learner import LossSums, LossTerm, build_learner, load_reference
 from pipeline.training.task import Batches, Schedule, Task
 from pipeline.training.trl_adapter import LossOnly, TRLLoss
 from stages.dpo.config import DPOConfig
@@ -33,15 +33,11 @@ _TRL_METRICS = {"accuracy": "rewards/accuracies", "margin": "rewards/margins"}
 
 def encode_pairs(chat: ChatTokenizer, max_length: int, extremes: bool, ranking: Ranking) -> tuple[list[Pair], bool]:
     """Encode a ranking as (chosen, rejected) pairs, and return whether it was truncated."""
-    group, truncated = encode_ranking(chat, max_length, ranking)
-    # The prompt's last token may merge with a response's first, so the prompt ends where the token ids diverge.
-    prompt = np.array(chat.prompt(ranking.prompt))
-    prompt_length = max(1, min(common_prefix_length(prompt, row.ids) for row in group.rows))
-    rows = [TokenSequence.for_lm(row.ids, prompt_length) for row in group.rows]
+    group, truncated = encode_completions(chat, max_length, ranking)
     index_pairs = list(zip(*group.preferred.nonzero(), strict=True))
     if extremes:
         index_pairs = [max(index_pairs, key=lambda pair: ranking.scores[pair[0]] - ranking.scores[pair[1]])]
-    return [(rows[chosen], rows[rejected]) for chosen, rejected in index_pairs], truncated
+    return [(group.rows[chosen], group.rows[rejected]) for chosen, rejected in index_pairs], truncated
 
 
 def count_tokens(pair: Pair) -> int:
@@ -64,7 +60,7 @@ class DPO(Task):
         spec = ModelSpec(context.inputs["from"].folder(), "chat", template=CONTINUATION_TEMPLATE)
         encode = partial(encode_pairs, spec.chat, config.row_length(spec.context), config.pairs == "extremes")
         self.batches = Batches(context, encode, length=lambda pairs: max(map(count_tokens, pairs)))
-        self.schedule = Schedule.for_fine_tuning(self.batches.steps)
+        self.schedule = Schedule.of(config, self.batches.steps)
         self.policy = build_learner(context, replace(spec, padded=True), self.batches.longest)
         self.reference = load_reference(spec, self.policy)
         self.learners, self.data_stats = [self.policy], self.batches.stats
@@ -73,11 +69,16 @@ class DPO(Task):
         self.trainer = TRLLoss(_Trainer, _Args, self.policy, args)
 
     def step(self, step: int) -> Metrics:
-        groups = self.batches.at(step)
-        pairs = [pair for group in groups for pair in group]
-        examples = self.policy.map(self.examples, pairs)
-        metrics = self.policy.update(examples, partial(self.loss, examples[-1]), count=len(pairs))
-        return metrics | {"tokens": sum(map(count_tokens, pairs)), "examples": len(groups)}
+        term = self.term(groups := self.batches.at(step))
+        metrics = self.policy.update(term.batch, term.loss, term.count)
+        return metrics | {"tokens": sum(map(count_tokens, chain(*groups))), "examples": len(groups)}
+
+    def validate(self) -> Metrics:
+        return self.policy.validate(map(self.term, self.batches.held_out()))
+
+    def term(self, groups: list[list[Pair]]) -> LossTerm:
+        examples = self.policy.map(self.examples, list(chain(*groups)))
+        return LossTerm(examples, partial(self.loss, examples[-1]), count=len(examples))
 
     def examples(self, pairs: Sequence[Pair]) -> list[dict[str, Any]]:
         """Convert pairs to TRL's format, with the reference model's log-probabilities precomputed."""

@@ -1,18 +1,21 @@
 """The recipe keys of a `grpo` stage."""
 
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from pipeline.config.rewards import RolloutConfig
 from pipeline.config.shapes import Workload
+from pipeline.config.stage import PROMPTS_CORRECTED, Revision
 from pipeline.config.values import BatchSize, Count, GroupSize, NonNegative, Positive
 from pipeline.core import limits
 
 
 class GRPOConfig(RolloutConfig):
-    revision = 1
+    revision = 2
+    revision_history = MappingProxyType({2: Revision(corrects=PROMPTS_CORRECTED)})
     metrics = (
         *RolloutConfig.metrics,
         *("episodes_per_second", "score", "kl", "entropy", "length", "eos_share", "clip_fraction", "diversity"),

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import ConfigDict
 
-from pipeline.config.stage import DataConfig, FineTuningConfig
+from pipeline.config.sources import RowOptions
+from pipeline.config.stage import ChatDataConfig, FineTuningConfig
 from pipeline.core.errors import suggest
 from pipeline.data.rows import Message
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _LAYOUTS = ("chat", "ranked", "prompts")
 
 
-class Stage(DataConfig, FineTuningConfig):
+class Stage(ChatDataConfig, FineTuningConfig):
     """Fine-tuning with a custom loss. A subclass's annotated attributes become recipe keys."""
 
     model_config = ConfigDict(use_attribute_docstrings=False)
@@ -47,6 +48,10 @@ class Stage(DataConfig, FineTuningConfig):
         if isinstance(cls.reports, str):
             raise ValueError(f'`reports` is a tuple of names, as in `("{cls.reports}",)`')
         cls.model_rebuild()
+
+    def row_options(self) -> RowOptions:
+        """The stage gets disputed pairs too, each with its `dispute`."""
+        return RowOptions(self.chat_template_kwargs, keep_disputed_pairs=True)
 
     def reported(self) -> tuple[str, ...]:
         return (*self.metrics, *self.reports)

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from pipeline.config.stage import ScheduleConfig
 from pipeline.core.errors import UsageError
-from pipeline.data.chat_template import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE
-from pipeline.data.rows import Conversation
+from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE
 from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.data.stats import Dropped
 from pipeline.models.spec import ModelSpec
@@ -26,7 +27,15 @@ class Example:
     """A data row, and the encoded conversations that the stage made from it."""
 
     row: Any
-    sequences: list[TokenSequence]
+    conversations: list[list[TokenSequence]]  # One is several sequences if its chat template rewrites earlier turns.
+
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        return [sequence for conversation in self.conversations for sequence in conversation]
+
+    def by_conversation(self, outputs: Iterator[Tensor]) -> list[Tensor]:
+        """Take one tensor for each sequence, and join those of each conversation."""
+        return [torch.cat([next(outputs) for _ in conversation]) for conversation in self.conversations]
 
     @property
     def tokens(self) -> int:
@@ -44,14 +53,15 @@ class UserTask(Task):
 
         def encode(row: Any) -> tuple[Example, bool]:
             with self._user_errors("conversations"):
-                conversations = map(Conversation, stage.conversations(row))
+                conversations = map(row.conversation, stage.conversations(row))
                 encoded = [encode_conversation(spec.chat, max_length, conversation) for conversation in conversations]
             if not encoded:
                 raise Dropped("the stage has no use for it")
-            return Example(row, [sequence for sequence, _ in encoded]), any(truncated for _, truncated in encoded)
+            return Example(row, [sequences for sequences, _ in encoded]), any(truncated for _, truncated in encoded)
 
         self.batches = Batches(context, encode, length=lambda example: example.tokens)
-        self.schedule = Schedule.for_fine_tuning(self.batches.steps)
+        # A user's class may define `decay` or `schedule` for its own loss, so it always has the default schedule.
+        self.schedule = Schedule.of(ScheduleConfig(), self.batches.steps)
         self.learner = build_learner(context, spec, self.batches.longest)
         self.reference = load_reference(spec, self.learner) if stage.uses_reference else None
         self.learners, self.data_stats = [self.learner], self.batches.stats
@@ -63,15 +73,14 @@ class UserTask(Task):
 
     def loss(self, examples: Sequence[Example]) -> LossSums:
         sequences = [sequence for example in examples for sequence in example.sequences]
-        reference_logprobs = iter(self.reference.logprobs(sequences) if self.reference else ())
+        reference_arrays = self.reference.logprobs(sequences) if self.reference else []
         outputs = self.learner(sequences, 1.0)
         logprobs = iter(outputs.split([len(sequence.loss_positions) for sequence in sequences]) if sequences else ())
+        reference_logprobs = map(outputs.new_tensor, reference_arrays)
         sums = dict.fromkeys(("loss", *self.stage.reports), outputs.sum() * 0)
         for example in examples:
-            policy = [next(logprobs) for _ in example.sequences]
-            reference = (
-                [outputs.new_tensor(next(reference_logprobs)) for _ in example.sequences] if self.reference else None
-            )
+            policy = example.by_conversation(logprobs)
+            reference = example.by_conversation(reference_logprobs) if self.reference else None
             with self._user_errors("loss"):
                 result = self.stage.loss(example.row, policy, reference)
                 values = result if isinstance(result, Mapping) else {"loss": result}

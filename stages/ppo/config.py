@@ -1,6 +1,7 @@
 """The recipe keys of a `ppo` stage."""
 
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Self
 
 from pydantic import model_validator
@@ -8,11 +9,13 @@ from pydantic import model_validator
 from pipeline.config.inputs import InputSpec
 from pipeline.config.rewards import RolloutConfig
 from pipeline.config.shapes import Workload
+from pipeline.config.stage import PROMPTS_CORRECTED, Revision
 from pipeline.config.values import BatchSize, Count, Fraction, ModelReference, NonNegative, Positive
 
 
 class PPOConfig(RolloutConfig):
-    revision = 1
+    revision = 2
+    revision_history = MappingProxyType({2: Revision(corrects=PROMPTS_CORRECTED)})
     metrics = (
         *RolloutConfig.metrics,
         *("episodes_per_second", "score", "kl", "kl_coef", "entropy", "length", "eos_share"),

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from pipeline.config.inputs import InputSpec
 from pipeline.config.shapes import Dimensions, Shape, Workload
-from pipeline.config.stage import TrainingConfig
+from pipeline.config.stage import ScheduleConfig, TrainingConfig
 from pipeline.config.values import Count, Fraction, ModelReference, NonNegative, NonNegativeInt
 from pipeline.core.errors import UsageError
 from pipeline.models.architecture import Architecture
 
 
-class PretrainConfig(TrainingConfig):
+class PretrainConfig(ScheduleConfig, TrainingConfig):
     revision = 1
     product = "base"
     final_metrics = ("held_out_loss",)

@@ -49,7 +49,9 @@ class PretrainingSetup:
         self.train = Shards(corpus.snapshot, TRAIN, self.length)
         self.held_out = Shards(corpus.snapshot, HELD_OUT, self.length)
         steps = config.steps_for(sum(self.train.sizes), self.length)
-        self.schedule = Schedule(steps, config.warmup_steps, config.decay)
+        self.schedule = (
+            Schedule.of(config, steps) if config.schedule else Schedule(steps, config.warmup_steps, config.decay)
+        )
 
 
 class Pretraining(Task):

@@ -8,7 +8,6 @@ import torch
 
 from pipeline.core.errors import UsageError
 from pipeline.data.preferences import RANKINGS, read_sampled_prompts
-from pipeline.data.rows import Prompt
 from pipeline.data.writer import InferenceTask
 from pipeline.rewards import load_rewards
 from pipeline.store.inputs import Function, Stored
@@ -41,9 +40,7 @@ class Rank(InferenceTask):
     @torch.no_grad()
     def rows(self, indices: range) -> list[dict[str, Any]]:
         items = self._items[indices.start : indices.stop]
-        samples = [
-            (Prompt(item.prompt, item.columns), item.samples[index]) for item in items for index in item.distinct()
-        ]
+        samples = [(item.row(), item.samples[index]) for item in items for index in item.distinct()]
         scores = iter(self._pg.map(self._reward, samples, _COMPLETIONS_PER_BATCH))
         return [
             item.group(item.distinct()) | {"scores": [next(scores) for _ in item.distinct()], "labels": self._labels}

@@ -1,12 +1,20 @@
 """The recipe keys of a `reward` stage."""
 
+from types import MappingProxyType
+
 from pipeline.config.inputs import InputSpec
 from pipeline.config.shapes import Workload
-from pipeline.config.stage import DataConfig, FineTuningConfig
+from pipeline.config.stage import (
+    PREFERENCES_REVISION,
+    FineTuningConfig,
+    PreferenceDataConfig,
+    ScheduleConfig,
+)
 
 
-class RewardConfig(DataConfig, FineTuningConfig):
-    revision = 1
+class RewardConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
+    revision = 2
+    revision_history = MappingProxyType({2: PREFERENCES_REVISION})
     product = "reward"
     layout = "ranked"
     metrics = (*FineTuningConfig.metrics, "examples_per_second", "accuracy")

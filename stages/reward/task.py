@@ -11,12 +11,12 @@ from torch import Tensor
 
 from pipeline.core.devices import to_device
 from pipeline.core.rng import permutation
-from pipeline.data.chat_template import DEFAULT_CHAT_TEMPLATE
+from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.sequences import RankedGroup, encode_ranking
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
-from pipeline.training.learner import LossSums, build_learner
+from pipeline.training.learner import LossSums, LossTerm, build_learner
 from pipeline.training.optimizer import WEIGHTS
 from pipeline.training.task import Batches, Schedule, Task
 from stages.reward.config import RewardConfig
@@ -52,7 +52,7 @@ class RewardModelling(Task):
         )
         encode = partial(encode_ranking, spec.chat, context.config.row_length(spec.context))
         self.batches = Batches(context, encode, length=lambda group: group.tokens)
-        self.schedule = Schedule.for_fine_tuning(self.batches.steps)
+        self.schedule = Schedule.of(context.config, self.batches.steps)
         self.learner = build_learner(context, spec, self.batches.longest)
         self.learner.engine.model.hf_model.config.score_scale = 1.0  # Reset any scale from an earlier reward model.
         self.learners, self.data_stats = [self.learner], self.batches.stats
@@ -62,6 +62,9 @@ class RewardModelling(Task):
         batch = self.batches.at(step)
         metrics = self.learner.update(batch, self.loss, count=len(batch))
         return metrics | {"tokens": sum(group.tokens for group in batch), "examples": len(batch)}
+
+    def validate(self) -> Metrics:
+        return self.learner.validate(LossTerm(batch, self.loss, len(batch)) for batch in self.batches.held_out())
 
     def loss(self, groups: Sequence[RankedGroup]) -> LossSums:
         return ranking_loss(self.rewards(groups), [group.preferred for group in groups])

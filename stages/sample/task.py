@@ -1,13 +1,14 @@
 """Generates each prompt's completions, assigning them to the models round-robin."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
-from pipeline.data.chat_template import CONTINUATION_TEMPLATE
+from pipeline.data.default_templates import CONTINUATION_TEMPLATE
+from pipeline.data.examples import read_examples
+from pipeline.data.layouts import read_rows
 from pipeline.data.preferences import SAMPLES, SampledPrompt
 from pipeline.data.rows import Prompt
-from pipeline.data.sequences import read_examples
 from pipeline.data.stats import DataStats
 from pipeline.data.writer import InferenceTask
 from pipeline.evaluation.context import EvalModel
@@ -32,10 +33,11 @@ class Sample(InferenceTask):
         self._models = [EvalModel(spec, context.pg, context.inference_dtype) for spec in specs]
 
         def encode(row: Prompt) -> tuple[tuple[Prompt, list[EncodedPrompt]], bool]:
-            return (row, [encode_eval_prompt(spec, row.prompt, config.max_new_tokens) for spec in specs]), False
+            return (row, [encode_eval_prompt(spec, row, config.max_new_tokens) for spec in specs]), False
 
         self._stats = DataStats()
-        self._prompts = read_examples(context.files, "prompts", encode, self._stats, context.pg, config.limit)
+        rows = islice(read_rows(context.files, "prompts", self._stats, config.row_options()), config.limit)
+        self._prompts = read_examples(rows, encode, self._stats, context.pg)
         self._stats.check(config.max_bad_rows)
         self.count, self.notice = len(self._prompts), str(self._stats)
 
@@ -54,8 +56,8 @@ class Sample(InferenceTask):
         for row, _ in prompts:
             completions, texts = zip(*(next(outputs[model_index]) for model_index in model_indices), strict=True)
             finished = [completion.finished for completion in completions]
-            items.append(SampledPrompt(row.prompt, list(texts), names, row.columns, finished))
-        return list(map(asdict, items))
+            items.append(SampledPrompt(row.prompt, list(texts), names, row.columns, finished, dict(row.template_args)))
+        return [item.as_json() for item in items]
 
     def summary(self, rows: Sequence[dict[str, Any]]) -> Summary:
         completions = len(rows) * self._config.replies

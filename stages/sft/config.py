@@ -1,10 +1,21 @@
 """The recipe keys of an `sft` stage."""
 
-from pipeline.config.stage import DataConfig, FineTuningConfig
+from types import MappingProxyType
+
+from pipeline.config.stage import (
+    PROMPTS_CORRECTED,
+    FineTuningConfig,
+    Revision,
+    ScheduleConfig,
+    SupervisedDataConfig,
+)
+
+_CORRECTED = f"Reasoning was thrown away, and replies marked as bad or as context were trained on. {PROMPTS_CORRECTED}"
 
 
-class SFTConfig(DataConfig, FineTuningConfig):
-    revision = 1
+class SFTConfig(SupervisedDataConfig, ScheduleConfig, FineTuningConfig):
+    revision = 2
+    revision_history = MappingProxyType({2: Revision(corrects=_CORRECTED)})
     product = "chat"
     layout = "chat"
     metrics = (*FineTuningConfig.metrics, "examples_per_second")

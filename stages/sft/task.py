@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 
-from pipeline.data.chat_template import DEFAULT_CHAT_TEMPLATE
+from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
-from pipeline.training.learner import LossSums, build_learner
+from pipeline.training.learner import LossSums, LossTerm, build_learner
 from pipeline.training.task import Batches, Schedule, Task
 from stages.sft.config import SFTConfig
 
@@ -20,16 +21,24 @@ class SFT(Task):
     def __init__(self, context: StageContext[SFTConfig]) -> None:
         spec = ModelSpec(context.inputs["from"].folder(), "chat", template=DEFAULT_CHAT_TEMPLATE)
         encode = partial(encode_conversation, spec.chat, context.config.row_length(spec.context))
-        self.batches = Batches(context, encode, length=lambda sequence: len(sequence.ids))
-        self.schedule = Schedule.for_fine_tuning(self.batches.steps)
+        self.batches = Batches(context, encode, length=lambda sequences: max(len(each.ids) for each in sequences))
+        self.schedule = Schedule.of(context.config, self.batches.steps)
         self.learner = build_learner(context, spec, self.batches.longest)
         self.learners, self.data_stats = [self.learner], self.batches.stats
         self.chance_loss = math.log(len(spec.chat.tokenizer))
 
     def step(self, step: int) -> Metrics:
-        batch = self.batches.at(step)
-        metrics = self.learner.update(batch, self.loss, count=sum(len(sequence.loss_positions) for sequence in batch))
-        return metrics | {"tokens": sum(len(sequence.ids) for sequence in batch), "examples": len(batch)}
+        term = self.term(conversations := self.batches.at(step))
+        metrics = self.learner.update(term.batch, term.loss, term.count)
+        return metrics | {"tokens": sum(len(sequence.ids) for sequence in term.batch), "examples": len(conversations)}
+
+    def validate(self) -> Metrics:
+        return self.learner.validate(map(self.term, self.batches.held_out()))
+
+    def term(self, conversations: list[list[TokenSequence]]) -> LossTerm:
+        """A conversation is several sequences if its chat template rewrites earlier turns."""
+        sequences = sorted(chain(*conversations), key=lambda sequence: len(sequence.ids), reverse=True)
+        return LossTerm(sequences, self.loss, count=sum(len(sequence.loss_positions) for sequence in sequences))
 
     def loss(self, sequences: Sequence[TokenSequence]) -> LossSums:
         return {"loss": self.learner(sequences)}

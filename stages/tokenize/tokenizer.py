@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from pipeline.core.files import DataFile
-from pipeline.data.chat_template import DEFAULT_CHAT_TEMPLATE, EOS, PAD, TURN_TOKENS
+from pipeline.data.default_templates import EOS, PAD, PLAIN_CHAT_TEMPLATE, TURN_TOKENS
 from pipeline.data.layouts import read_rows
 from pipeline.data.stats import DataStats
 from pipeline.store.folders import load_error, trust_remote_code
@@ -57,7 +57,7 @@ def train_tokenizer(texts: Iterator[str], vocab_size: int) -> Any:
         eos_token=EOS,
         pad_token=PAD,
         extra_special_tokens=TURN_TOKENS,
-        chat_template=DEFAULT_CHAT_TEMPLATE,
+        chat_template=PLAIN_CHAT_TEMPLATE,
     )
 
 
@@ -73,7 +73,7 @@ def load_and_extend_tokenizer(folder: Path) -> Any:
     tokenizer.add_special_tokens(missing)
     if not tokenizer.chat_template:
         tokenizer.add_tokens(TURN_TOKENS, special_tokens=True)
-        tokenizer.chat_template = DEFAULT_CHAT_TEMPLATE
+        tokenizer.chat_template = PLAIN_CHAT_TEMPLATE
     return tokenizer
 
 

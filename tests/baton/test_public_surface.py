@@ -243,7 +243,7 @@ from baton import Stage
 
 def described(path, value):
     yield f"{path}: {type(value).__name__}"
-    if isinstance(value, list):
+    if isinstance(value, list) and value:
         yield from described(f"{path}[]", value[0])
     for key in value if isinstance(value, dict) else ():
         yield from described(f"{path}[{key}]", value[key])

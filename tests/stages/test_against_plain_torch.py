@@ -87,7 +87,7 @@ def test_pretraining_follows_the_textbook(data, fresh):
 def test_sft_follows_the_textbook(data, trained):
     folder = snapshot(trained, "pretrain").folder
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
-    plain, losses = Plain(model, 1e-3, Schedule.for_fine_tuning(6)), []
+    plain, losses = Plain(model, 1e-3, Schedule(6, decay=0.9)), []
     for step, rows in enumerate(batches(data / "sft.jsonl", 5), 1):
         ids = [chat_ids(tokenizer, row["prompt"], row["completion"]) for row in rows]
         batch = tokenizer.pad({"input_ids": ids}, return_tensors="pt")
@@ -104,7 +104,7 @@ def test_reward_modelling_follows_the_textbook(data, trained):
     model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
     spec = ModelSpec(folder, "reward", new_head=True)
     model.score.weight.data = spec.weights(spec.build(torch.float32))("score.weight", torch.Size([1, 32]))
-    plain, losses = Plain(model, 1e-3, Schedule.for_fine_tuning(6)), []
+    plain, losses = Plain(model, 1e-3, Schedule(6, decay=0.9)), []
     for step, rows in enumerate(batches(data / "rankings.jsonl", 3), 1):
         total = 0
         for row in rows:

@@ -28,7 +28,7 @@ def test_the_sft_loss_is_trls(trained, tmp_path):
     trainer = SFTTrainer(str(folder), SFTConfig(tmp_path, **ON_CPU), train_dataset=Dataset.from_list(rows))
 
     spec = ModelSpec(folder, "chat")
-    ours = [encode_conversation(spec.chat, 64, Conversation(turns(prompt, reply)))[0] for prompt, reply, _ in PAIRS]
+    ours = [encode_conversation(spec.chat, 64, Conversation(turns(prompt, reply)))[0][0] for prompt, reply, _ in PAIRS]
     loss = FrozenModel(spec).model(ours) / sum(len(row.loss_positions) for row in ours)
     assert loss.item() == pytest.approx(loss_of(trainer), abs=1e-5)
 

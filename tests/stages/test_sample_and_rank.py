@@ -46,7 +46,7 @@ def test_a_reward_that_is_avoided_is_not_the_judge(data, weight, judged):
 
 
 def in_parts_of_four(pg, recipe, store):
-    writer.ROWS_IN_A_PART = 4
+    writer.ROWS_PER_PART = 4
     return run_stages(pg, recipe, store)
 
 

@@ -1,17 +1,20 @@
 """Parses records into typed rows. Each record's format is detected from its columns."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
-from pipeline.config.sources import Layout
+from pipeline.config.sources import Layout, RowOptions
 from pipeline.core import activity
 from pipeline.core.errors import UsageError
 from pipeline.core.files import DataFile
 from pipeline.core.limits import Unreadable
 from pipeline.data.layouts import chat, ranked
 from pipeline.data.layouts.fields import Fields
+from pipeline.data.layouts.messages import parse_template_kwargs, parse_tools, remove_null_arguments
 from pipeline.data.layouts.ranked import Sheet, from_arena, is_sheet_row
 from pipeline.data.readers import read_records
+from pipeline.data.rows import ChatRow, Ranking
 from pipeline.data.stats import DataStats, Dropped, Malformed, Outcome
 
 _PARSERS: dict[Layout, Callable[[Fields, chat.OnRepair], Iterator[Any]]] = {
@@ -22,26 +25,31 @@ _PARSERS: dict[Layout, Callable[[Fields, chat.OnRepair], Iterator[Any]]] = {
     "answers": chat.question,
     "choices": chat.multiple_choice,
 }
+_DEFAULTS = RowOptions()
 
 
-def read_rows(files: Iterable[DataFile], layout: Layout, stats: DataStats) -> Iterator[Any]:
+def read_rows(
+    files: Iterable[DataFile], layout: Layout, stats: DataStats, options: RowOptions = _DEFAULTS
+) -> Iterator[Any]:
     """Yield the usable rows, and count every row, usable or not, in `stats`."""
     for file in files:
-        for outcome in read_outcomes(file, layout):
+        for outcome in read_outcomes(file, layout, options):
             stats.count(outcome)
             if outcome.kept:
                 yield outcome.result
 
 
-def read_outcomes(file: DataFile, layout: Layout) -> Iterator[Outcome]:
+def read_outcomes(file: DataFile, layout: Layout, options: RowOptions = _DEFAULTS) -> Iterator[Outcome]:
     """Yield the outcome of each row. A sheet's rankings come last, as their records may be anywhere in the file."""
     notices: list[str] = []
-    for outcome in _parse_records(read_records(file, layout == "prompts", notices.append), file, layout):
+    for outcome in _parse_records(read_records(file, layout == "prompts", notices.append), file, layout, options):
         yield outcome._replace(notices=tuple(notices)) if notices else outcome
         notices.clear()
 
 
-def _parse_records(records: Iterator[tuple[str, Any]], file: DataFile, layout: Layout) -> Iterator[Outcome]:
+def _parse_records(
+    records: Iterator[tuple[str, Any]], file: DataFile, layout: Layout, options: RowOptions
+) -> Iterator[Outcome]:
     sheet, seen_prompts = Sheet(), set()
     for where, record in records:
         activity.tick()
@@ -51,9 +59,11 @@ def _parse_records(records: Iterator[tuple[str, Any]], file: DataFile, layout: L
                 raise record
             fields = from_arena(Fields(record, file.columns))
             if layout == "ranked" and is_sheet_row(fields):
+                parse_template_kwargs(fields)  # To report a malformed value with its line.
                 sheet.add(fields)
                 continue
-            results = list(_PARSERS[layout](fields, repaired.append))
+            rows = _PARSERS[layout](fields, repaired.append)
+            results = [_with_options(row, fields, options, repaired.append) for row in rows]
             if layout == "prompts" and is_sheet_row(fields):
                 if (prompt := repr(results)) in seen_prompts:
                     raise Dropped("the sheet repeats a prompt")
@@ -66,6 +76,22 @@ def _parse_records(records: Iterator[tuple[str, Any]], file: DataFile, layout: L
             raise UsageError(f"Cannot read {file.name}, {where}: {error}.") from None
         for index, result in enumerate(results):
             yield Outcome(result, records=int(index == 0), repaired=repaired if index == 0 else [])
-    for ranking, count in sheet.rankings():
+    for ranking, fields, count in sheet.rankings():
         repaired = []
-        yield Outcome(ranked.validate_ranking(ranking, repaired.append), count, repaired)
+        result = ranking if isinstance(ranking, Dropped) else ranked.validate_ranking(ranking, repaired.append)
+        yield Outcome(_with_options(result, fields, options, repaired.append), count, repaired)
+
+
+def _with_options(row: Any, fields: Fields, options: RowOptions, on_repair: chat.OnRepair) -> Any:
+    """Give a chat row its tools and chat template kwargs, and drop a disputed pair unless such are kept."""
+    if not isinstance(row, ChatRow):
+        return row
+    if isinstance(row, Ranking) and row.dispute:
+        if not options.keep_disputed_pairs:
+            raise Dropped(row.dispute)
+        on_repair(f"kept, though {row.dispute}")
+    kwargs = {**options.chat_template_kwargs, **parse_template_kwargs(fields)}
+    default_tools = kwargs.pop("tools", None)
+    if tools := parse_tools(fields.get("tools")) or parse_tools(default_tools):
+        remove_null_arguments(row.turns, tools)
+    return replace(row, tools=tools, chat_template_kwargs=kwargs) if tools or kwargs else row

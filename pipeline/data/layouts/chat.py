@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from string import ascii_uppercase
 from typing import Any
 
-from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, parse_embedded
+from pipeline.data.layouts.fields import Fields, as_flag, as_list, as_number, as_text, brief, parse_embedded
 from pipeline.data.layouts.turns import (
     best_conversation,
     check_prompt,
@@ -15,12 +15,25 @@ from pipeline.data.layouts.turns import (
     parse_turns,
     with_system,
 )
-from pipeline.data.rows import Choices, Conversation, Document, Message, Prompt, Question, with_reply
+from pipeline.data.rows import (
+    Choices,
+    Conversation,
+    Document,
+    Message,
+    Prompt,
+    Question,
+    is_empty,
+    is_trained,
+    message_text,
+    with_reply,
+)
 from pipeline.data.stats import Dropped, Malformed
 
 OnRepair = Callable[[str], None]  # Called with a description of each repair made to a row.
 
 _TRAILING_END_TOKEN = re.compile(r"(<\|(endoftext|end_of_text|im_end|eot_id|end)\|>|(?<!<s>)</s>)\s*\Z")
+# Values of a `reasoning` column that say whether or how hard the model reasoned, and not what it thought.
+_REASONING_SETTINGS = {"", "on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high"}
 
 
 def strip_end_token(reply: str, on_repair: OnRepair) -> str:
@@ -69,9 +82,10 @@ def _clean_turns(turns: list[Message], on_repair: OnRepair) -> list[Message]:
     """Strip spelled-out stop tokens, and remove exchanges whose assistant message is empty."""
     kept: list[Message] = []
     for turn in turns:
-        content = strip_end_token(turn["content"], on_repair) if turn["role"] == "assistant" else turn["content"]
-        if content.strip() or turn["role"] == "tool":
-            kept.append(Message(role=turn["role"], content=content))
+        if turn["role"] == "assistant":
+            turn["content"] = strip_end_token(turn["content"], on_repair)
+        if not is_empty(turn) or turn["role"] == "tool":
+            kept.append(turn)
         elif turn["role"] == "assistant":
             # Remove the unanswered question too, or the next reply would seem to answer it.
             while kept and kept[-1]["role"] == "user":
@@ -82,12 +96,20 @@ def _clean_turns(turns: list[Message], on_repair: OnRepair) -> list[Message]:
     return kept
 
 
+def _add_reasoning(reply: Message, fields: Fields) -> None:
+    """Give the reply the text of the row's `reasoning` column. Beside ranked responses, that is the judge's."""
+    reasoning = fields.get("reasoning")
+    is_text = isinstance(reasoning, str) and reasoning.strip().lower() not in _REASONING_SETTINGS
+    if is_text and fields.get("chosen") is None and reasoning.strip() not in reply["content"]:
+        reply.setdefault("reasoning_content", as_text(reasoning, "the reasoning"))
+
+
 def conversation(fields: Fields, on_repair: OnRepair) -> Iterator[Conversation]:
-    """Parse a conversation for SFT, trimmed to end with an assistant message."""
+    """Parse a conversation for SFT, trimmed to end with a reply that is trained on."""
     turns = _full_conversation(fields)
     if not fields.has_column("messages") and not any(turn["role"] == "assistant" for turn in turns):
         raise fields.missing_columns("`messages`, or `prompt` and `completion`")
-    if str(fields.values.get("label")).lower() == "false":  # KTO datasets label bad completions so.
+    if any(as_flag(fields.values.get(column)) is False for column in ("label", "kto_tag")):  # As in KTO datasets.
         raise Dropped("the reply is labelled as bad")
     kept = _clean_turns(turns, on_repair)
     while kept and kept[-1]["role"] != "assistant":
@@ -95,6 +117,11 @@ def conversation(fields: Fields, on_repair: OnRepair) -> Iterator[Conversation]:
         on_repair("a last turn with no reply is removed")
     if not kept:
         raise Dropped("there is no reply")
+    _add_reasoning(kept[-1], fields)
+    while kept and not is_trained(kept[-1]):
+        kept.pop()
+    if not kept:
+        raise Dropped("no reply is marked to be trained on")
     yield Conversation(check_prompt(kept))
 
 
@@ -114,7 +141,9 @@ def question(fields: Fields, on_repair: OnRepair) -> Iterator[Question]:
     [row] = conversation(fields, on_repair)
     # A row with a worked `solution` may also have the final `answer`, which takes precedence.
     final_answer = fields.values.get("answer") if "solution" in fields.values else None
-    yield Question(check_prompt(row.messages[:-1]), as_text(final_answer, "the answer") or row.messages[-1]["content"])
+    reply = row.messages[-1]
+    answer = as_text(final_answer, "the answer") or reply["content"] or message_text(reply)
+    yield Question(check_prompt(row.messages[:-1]), answer)
 
 
 def multiple_choice(fields: Fields, on_repair: OnRepair) -> Iterator[Choices]:

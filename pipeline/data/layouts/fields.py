@@ -16,6 +16,7 @@ _THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _MAX_LITERAL_CHARACTERS = 2**20
 # Mapping a column to one of these fields decides how responses are ordered, and hides the columns of the others.
 _ORDERING_FIELDS = {"score", "scores", "rank", "ranks"}
+_FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ITEM_END = re.compile(rf"""({_STRING}|}})(\s+(?=['"{{]))?""")
 
@@ -121,6 +122,11 @@ def as_number(value: Any, what: str) -> float:
         if math.isfinite(value):
             return float(value)
     raise Malformed(f"{what} should be a number, and is {'empty' if value is None else brief(value)}")
+
+
+def as_flag(value: Any) -> bool | None:
+    """Coerce a value to a boolean, as files write one. Returns None if it is not one."""
+    return _FLAGS.get(str(value).strip().lower())
 
 
 def parse_embedded(value: Any) -> Any:

@@ -4,8 +4,9 @@ Every format becomes a `Ranking`, in which a higher score is better.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -24,7 +25,7 @@ from pipeline.data.layouts.turns import (
     tree_rankings,
     with_system,
 )
-from pipeline.data.rows import Message, Ranking
+from pipeline.data.rows import Message, Ranking, is_empty, message_text
 from pipeline.data.stats import Dropped, Malformed
 
 _TIES = re.compile(r"tied?(_?\(.*\))?|draw|equal|same|both(_?(are_)?(equally_)?(good|bad|equal))?|neither|none|=")
@@ -35,6 +36,11 @@ _ORDERING = re.compile(r"score|rank|rating|order|grade|vote|label|prefer|best|wi
 _IDENTIFYING = re.compile(r"(.*_)?(id|idx|index|number|seed|temperature|tokens|length)")
 
 _ARENA_WINNERS = {"winner_model_a": "a", "winner_model_b": "b", "winner_tie": "tie"}
+
+_SPLIT_BY_SYSTEM = (
+    "there is only one response for each value of the `system` column. "
+    "If that is not a system prompt, ignore it with `columns: {system: null}`"
+)
 
 # A group must fit in one micro-batch, so a sheet's prompt with more responses is split into several groups.
 MAX_GROUP_SIZE = 32
@@ -62,13 +68,13 @@ def validate_ranking(group: Ranking, on_repair: OnRepair) -> Ranking | Dropped:
     """Return the ranking without its empty responses, or a `Dropped` if it expresses no preference."""
     if len(group.responses) > limits.RESPONSES:
         raise Malformed(f"{len(group.responses)} responses, and the most that Baton reads is {limits.RESPONSES}")
-    replies = (strip_end_token(response, on_repair) for response in group.responses)
-    kept = [(reply, score) for reply, score in zip(replies, group.scores, strict=True) if reply.strip()]
+    replies = [Message(**reply | {"content": strip_end_token(reply["content"], on_repair)}) for reply in group.replies]
+    kept = [(reply, score) for reply, score in zip(replies, group.scores, strict=True) if not is_empty(reply)]
     try:
         check_prompt(group.prompt)
         if len(kept) < 2:
             raise Dropped("a response is empty" if len(kept) < len(group.responses) else "there is only one response")
-        if len({reply.strip() for reply, _ in kept}) == 1:
+        if len({message_text(reply).strip() for reply, _ in kept}) == 1:
             raise Dropped("the responses are identical")
         if len({score for _, score in kept}) == 1:
             raise Dropped("the responses are tied")
@@ -76,18 +82,18 @@ def validate_ranking(group: Ranking, on_repair: OnRepair) -> Ranking | Dropped:
         return reason
     if len(kept) < len(group.responses):
         on_repair("an empty response is removed")
-    return Ranking(group.prompt, [reply for reply, _ in kept], [score for _, score in kept])
+    return Ranking.of(group.prompt, [reply for reply, _ in kept], [score for _, score in kept], dispute=group.dispute)
 
 
-def _split_prompt(fields: Fields, responses: list[Any]) -> tuple[list[Message], list[str]]:
-    """Return the prompt and the response texts. Each response is a reply, or a conversation that ends in one."""
+def _split_prompt(fields: Fields, responses: list[Any]) -> tuple[list[Message], list[Message]]:
+    """Return the prompt and the replies. Each response is a reply, or a conversation that ends in one."""
     leading = leading_turns(fields)
     sides = [parse_turns(response, "assistant", "a response") for response in responses]
     if not all(side and side[-1]["role"] == "assistant" for side in sides):
         raise Dropped("a response does not end with the assistant")
     if any(side[:-1] != sides[0][:-1] for side in sides):
         raise Dropped("the conversations differ before the last reply")
-    prefix, replies = sides[0][:-1] if sides else [], [side[-1]["content"] for side in sides]
+    prefix, replies = sides[0][:-1] if sides else [], [side[-1] for side in sides]
     if len(prefix) == 1 and prefix[0]["role"] == "system":
         return prefix + [turn for turn in leading if turn["role"] != "system"], replies
     if prefix and prefix[0]["role"] != "assistant":
@@ -96,7 +102,8 @@ def _split_prompt(fields: Fields, responses: list[Any]) -> tuple[list[Message], 
         prose = (name for name, value in fields.values.items() if isinstance(value, str) and " " in value.strip())
         if unmapped := next((name for name in prose if not is_known_column(name)), None):
             raise Malformed(f"there is no `prompt`. If `{unmapped}` is it, map that with `columns`, or else remove it")
-        return implicit_prompt(replies)
+        prompt, texts = implicit_prompt(list(map(message_text, replies)))
+        return prompt, [Message(role="assistant", content=text) for text in texts]
     # Some files have the chosen conversation in `messages` as well.
     return (leading[:-1] if leading and leading[-1]["role"] == "assistant" else leading) + prefix, replies
 
@@ -104,7 +111,20 @@ def _split_prompt(fields: Fields, responses: list[Any]) -> tuple[list[Message], 
 def _from_pair(fields: Fields) -> Ranking:
     if not (fields.has_column("chosen") and fields.has_column("rejected")):
         raise fields.missing_columns("both `chosen` and `rejected`")
-    return Ranking(*_split_prompt(fields, [fields.get("chosen"), fields.get("rejected")]), [1.0, 0.0])
+    prompt, replies = _split_prompt(fields, [fields.get("chosen"), fields.get("rejected")])
+    return Ranking.of(prompt, replies, [1.0, 0.0], dispute=_dispute(fields))
+
+
+def _dispute(fields: Fields) -> str | None:
+    """Say how a pair's own scores or margin deny that `chosen` is better, if they do."""
+    with suppress(Malformed):  # They are optional.
+        chosen, rejected = (as_number(fields.get(side), side) for side in ("score_chosen", "score_rejected"))
+        if chosen <= rejected:
+            return "chosen and rejected have the same score" if chosen == rejected else "rejected has the higher score"
+    with suppress(Malformed):
+        if (margin := as_number(fields.get("margin"), "the margin")) <= 0:
+            return "the margin is negative" if margin else "the margin is 0"
+    return None
 
 
 def _from_list(fields: Fields) -> Ranking:
@@ -124,7 +144,7 @@ def _from_list(fields: Fields) -> Ranking:
         raise Malformed("`answers` may all be right. If they are listed best first, map them to `responses`")
     else:
         scores = [float(len(responses) - index) for index in range(1, len(responses) + 1)]
-    return Ranking(*_split_prompt(fields, responses), scores)
+    return Ranking.of(*_split_prompt(fields, responses), scores)
 
 
 def _may_order(column: str, value: Any) -> bool:
@@ -218,7 +238,7 @@ def _from_winner(fields: Fields, sides: dict[str, Any]) -> Ranking:
             f"the winner {brief(verdict)} names one response and quotes another. Write `response {labels[0]}`, say"
         )
     winner = index_by_label.get(winner_label, quoted[0] if quoted else None)
-    return Ranking(
+    return Ranking.of(
         *_split_prompt(fields, list(sides.values())), [float(index == winner) for index in range(len(sides))]
     )
 
@@ -253,6 +273,7 @@ def is_sheet_row(fields: Fields) -> bool:
 @dataclass
 class _Group:
     prompt: list[Message]
+    fields: Fields  # Its first record.
     ratings: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -263,7 +284,7 @@ class Sheet:
     """
 
     def __init__(self) -> None:
-        self._groups: dict[object, _Group] = {}
+        self._groups: dict[tuple[tuple[str, ...], str | None, str], _Group] = {}  # By prompt, rater and group.
 
     def add(self, fields: Fields) -> None:
         if not (prompt := leading_turns(fields)):
@@ -279,13 +300,19 @@ class Sheet:
         score = _score_of(fields, kind)
         rater = as_text(fields.get("rater"), "the rater").strip().lower() if kind == "rank" else None
         prompt_key = tuple(" ".join(turn["content"].split()) for turn in prompt)
-        group = self._groups.setdefault((prompt_key, rater, as_text(fields.get("group"), "the group")), _Group(prompt))
+        key = (prompt_key, rater, as_text(fields.get("group"), "the group"))
+        group = self._groups.setdefault(key, _Group(prompt, fields))
         group.ratings[response].append(score)
 
-    def rankings(self) -> Iterator[tuple[Ranking, int]]:
-        """Yield each ranking, with the number of records that went into it."""
-        for group in self._groups.values():
+    def rankings(self) -> Iterator[tuple[Ranking | Dropped, Fields, int]]:
+        """Yield each ranking, with its first record and the number of records that went into it."""
+        keys = (key for key, group in self._groups.items() if group.fields.get("system"))
+        sharing_prompt = Counter((prompt[1:], *rest) for prompt, *rest in keys)  # But for the system prompt.
+        for (prompt, *rest), group in self._groups.items():
             responses, parts = list(group.ratings), -(-len(group.ratings) // MAX_GROUP_SIZE)
+            if len(responses) == 1 and sharing_prompt[prompt[1:], *rest] > 1:
+                yield Dropped(_SPLIT_BY_SYSTEM), group.fields, len(group.ratings[responses[0]])
+                continue
             for subset in (responses[part::parts] for part in range(parts)):
                 ratings = [group.ratings[response] for response in subset]
-                yield Ranking(group.prompt, subset, list(map(fmean, ratings))), sum(map(len, ratings))
+                yield Ranking(group.prompt, subset, list(map(fmean, ratings))), group.fields, sum(map(len, ratings))

@@ -1,23 +1,16 @@
 """Parses conversations: OpenAI and ShareGPT messages, Alpaca columns, HH transcripts and OpenAssistant trees."""
 
-import json
 import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.config.sources import is_turn, normalize_column
-from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, parse_embedded
+from pipeline.config.sources import is_turn
+from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, parse_embedded
+from pipeline.data.layouts.messages import ROLES, as_json, parse_tools, parse_turn, text_of
 from pipeline.data.rows import Message, Ranking
 from pipeline.data.stats import Dropped, Malformed
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), "assistant"),
-    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
-}
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 _ONE_LINE_SPEAKER = re.compile(r"(?:\A\s*|\n)(Human|Assistant):")
 _TRANSCRIPT = re.compile(r"\s*Human:.*\nAssistant:", re.DOTALL)
@@ -33,13 +26,13 @@ def parse_turns(value: Any, role: str, what: str, *, literal: bool = False) -> l
     if isinstance(value, dict) and not is_turn(value):  # OpenAI's preference layout nests the conversation.
         return leading_turns(Fields(value))
     if is_turn(value) or _is_turns(value):
-        return [_parse_turn(turn) for turn in (value if isinstance(value, list) else [value])]
-    text = _content(value, what)
+        return _parse_all(value if isinstance(value, list) else [value])
+    text = text_of(value, what)
     if literal or not _TRANSCRIPT.match(text):
         return [Message(role=role, content=text)]
     _, *parts = (_SPEAKER if "\n\nAssistant:" in text else _ONE_LINE_SPEAKER).split(text)
     messages = [
-        Message(role=_ROLES[speaker.lower()], content=body.strip())
+        Message(role=ROLES[speaker.lower()], content=body.strip())
         for speaker, body in zip(parts[::2], parts[1::2], strict=True)
     ]
     # A transcript used as a prompt ends with an empty "Assistant:", which is not a turn.
@@ -50,45 +43,18 @@ def _is_turns(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and is_turn(value[0])
 
 
-def _parse_turn(turn: Any) -> Message:
-    if not is_turn(turn):
-        raise Malformed(f"a turn should have `role` and `content`, or `from` and `value`, and is {brief(turn)}")
-    turn = {normalize_column(key): value for key, value in turn.items() if value is not None}
-    speaker = turn.get("role", turn.get("from"))
-    if (role := _ROLES.get(normalize_column(str(speaker)))) is None:
-        raise Malformed(f"the role {brief(speaker)} is not system, user, assistant or tool")
-    if turn.get("weight") == 0 and role == "assistant":
-        raise Dropped("a reply has weight 0")
-    parts = [_content(next((turn[key] for key in ("content", "value", "text") if key in turn), None), "a turn")]
-    calls = as_list(turn.get("tool_calls") or [], "`tool_calls`") + [
-        turn[key] for key in ("function_call",) if key in turn
-    ]
-    parts += [_as_json(call.get("function", call) if isinstance(call, dict) else call) for call in calls]
-    return Message(role=role, content="\n".join(filter(None, parts)))
-
-
-def _as_json(value: Any) -> str:
-    return as_text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str), "a tool")
-
-
-def _content(value: Any, what: str) -> str:
-    """Return a message's text, given as a string or as a list of OpenAI content parts."""
-    if not isinstance(value, list):
-        return as_text(value, what)
-    if not all(isinstance(part, dict) and "type" in part for part in value):
-        raise Malformed(f"{what} should be text or a list of turns, and is {brief(value)}")
-    if any(part["type"] not in ("text", "input_text", "output_text") for part in value):
-        raise Dropped("a turn has an image or another part that is not text")
-    return "".join(as_text(part.get("text"), what) for part in value)
+def _parse_all(turns: list[Any]) -> list[Message]:
+    return [message for turn in turns for message in parse_turn(turn)]
 
 
 def leading_turns(fields: Fields) -> list[Message]:
     """Build the conversation from a row's columns, leaving out its completion column and any ranked responses."""
     prompt, input_value = fields.get("prompt"), fields.get("input")
     if (messages := fields.get("messages")) is not None:
-        if not (isinstance(messages, str) and _TRANSCRIPT.match(messages)):
-            messages = [*map(_parse_turn, as_list(messages, "the conversation"))]
-        turns = parse_turns(messages, "user", "the conversation") if messages else []
+        if isinstance(messages, str) and _TRANSCRIPT.match(messages):
+            turns = parse_turns(messages, "user", "the conversation")
+        else:
+            turns = _parse_all(as_list(messages, "the conversation"))
         # Some files repeat the conversation's prompt and completion in columns. In others the columns continue it.
         contents, completion = {turn["content"].strip() for turn in turns}, fields.get("completion")
         if (
@@ -118,17 +84,17 @@ def _history(history: Any) -> list[Message]:
     if all(isinstance(pair, list) and len(pair) == 2 for pair in earlier):
         roles = ("user", "assistant")
         earlier = [{"role": role, "content": text} for pair in earlier for role, text in zip(roles, pair, strict=True)]
-    return [_parse_turn(turn) for turn in earlier]
+    return _parse_all(earlier)
 
 
 def with_system(turns: list[Message], fields: Fields) -> list[Message]:
-    """Add the row's system prompt and tools. Without the tools, a model would learn to call functions it never saw."""
+    """Add the row's system prompt. Tools that are not function definitions, as a template needs, are listed in it."""
     if not turns:
         return turns
     has_system = turns[0]["role"] == "system"
     parts = [turns[0]["content"] if has_system else as_text(fields.get("system"), "the system prompt")]
-    if parse_embedded(tools := fields.get("tools")):
-        parts.append(f"You may call these tools: {_as_json(tools)}")
+    if parse_embedded(tools := fields.get("tools")) and tools != "null" and not parse_tools(tools):
+        parts.append(f"You may call these tools: {tools if isinstance(tools, str) else as_json(tools)}")
     system = "\n\n".join(part for part in parts if part.strip())
     return ([Message(role="system", content=system)] if system else []) + turns[has_system:]
 

@@ -6,53 +6,28 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from urllib.parse import urlsplit
 
 import openai
 import pytest
 import torch
-import uvicorn
 from pydantic import ValidationError
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from baton.serve import connections
 from baton.serve import server as server_module
-from baton.serve.app import model_app
 from baton.serve.requests import CompletionRequest
-from baton.serve.server import Server
 from pipeline.core import limits
 from pipeline.core.errors import UsageError
-from pipeline.data import chat_template
+from pipeline.data import tokenizer as tokenizer_module
 from pipeline.generation.engine import DecodeBatch
-from pipeline.models.frozen import FrozenModel
-from pipeline.models.spec import ModelSpec
 from tests.support.command import here, start, wait_until
+from tests.support.serving import client_of, serving
 from tests.support.small import snapshot
 from tests.support.stock import stock_model, turns
 
 CHAT = {"model": "m", "messages": turns("Where does the fox live?"), "max_tokens": 10}
-
-
-@contextmanager
-def serving(folder, product="chat", key=None, max_batch=8, max_queue=32, max_bytes=10_000):
-    spec = ModelSpec(folder, product)
-    app = model_app(FrozenModel(spec), ["m"], max_batch, max_queue)
-    with Server.open("127.0.0.1", 0, key, max_bytes) as bound:
-        server = uvicorn.Server(bound.config(app))
-        server.config.timeout_graceful_shutdown = 1
-        (thread := threading.Thread(target=server.run, args=([bound.listener],), daemon=True)).start()
-        try:
-            with client_of(f"{bound.url}/v1", key) as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
-def client_of(url, key=None):
-    direct = openai.DefaultHttpxClient(trust_env=False)  # Through no proxy.
-    return openai.OpenAI(base_url=url, api_key=key or "none", max_retries=0, timeout=60, http_client=direct)
 
 
 def send(client, path, body=None, **headers):
@@ -181,7 +156,7 @@ def test_a_full_queue_gets_a_429_and_a_client_that_hangs_up_frees_its_place(fold
         (CHAT | {"model": "other\ud800"}, 404, "model_not_found"),
         (CHAT | {"temperature": float("nan")}, 400, None),
         (CHAT | {"n": 9}, 400, None),
-        (CHAT | {"tools": [{"type": "function"}]}, 400, "unsupported_parameter"),
+        (CHAT | {"functions": [{"name": "f"}]}, 400, "unsupported_parameter"),
         ("{", 400, None),
         ("[]", 400, None),
         (None, 405, None),
@@ -222,7 +197,7 @@ def test_a_huge_list_is_refused_at_its_first_bad_item_or_at_its_limit(folder):
 
 @pytest.mark.parametrize("unit", ["fox ", " "])
 def test_a_huge_prompt_is_refused_by_its_start_while_short_ones_are_served(folder, monkeypatch, unit):
-    sizes, proceed, tokenize = [], threading.Event(), chat_template._tokenize
+    sizes, proceed, tokenize = [], threading.Event(), tokenizer_module._tokenize
 
     def paused(encoder, text, **options):
         if text.startswith("huge"):
@@ -230,7 +205,7 @@ def test_a_huge_prompt_is_refused_by_its_start_while_short_ones_are_served(folde
             proceed.wait(60)
         return tokenize(encoder, text, **options)
 
-    monkeypatch.setattr(chat_template, "_tokenize", paused)
+    monkeypatch.setattr(tokenizer_module, "_tokenize", paused)
     with serving(folder, max_bytes=2**20) as client, ThreadPoolExecutor(2) as pool:
         body = {"prompt": "huge" + unit * (10**6 // len(unit))}
         answers = [pool.submit(ask, client, "/v1/completions", body) for _ in range(2)]

@@ -54,23 +54,6 @@ CHATS = [
     ({"messages": QA, "prompt": "Q", "response": "A"}, QA),
     ({"messages": repr(turns("' '} {", "A")).replace("}, {", "}\n {")}, turns("' '} {", "A")),
     ({"messages": turns("unanswered", "", "Q", "A")}, QA),
-    (
-        {
-            "tools": [{"name": "f"}],
-            "messages": [
-                *Q,
-                {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "function": {"name": "f"}}]},
-                {"role": "tool", "content": "7"},
-                QA[1],
-            ],
-        },
-        [
-            {"role": "system", "content": 'You may call these tools: [{"name": "f"}]'},
-            *turns("Q", '{"name": "f"}'),
-            {"role": "tool", "content": "7"},
-            QA[1],
-        ],
-    ),
 ]
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from pipeline.data.chat_template import ChatTokenizer
+from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.generation.detokenizer import Detokenizer, TokenBytes
 from pipeline.generation.engine import Completion
 from tests.support.stock import stock_tokenizer

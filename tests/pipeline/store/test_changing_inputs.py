@@ -62,6 +62,7 @@ def outcome(recipe, store):
 @pytest.mark.parametrize(("stage", "file"), [("tokenize", "corpus.jsonl"), ("sft", "sft.jsonl")])
 def test_data_that_is_replaced_and_put_back_leaves_nothing_wrong(mine, trained, tmp_path, monkeypatch, stage, file):
     recipe, store, content = small_recipe(mine).until(stage), Store(tmp_path / "store"), (mine / file).read_bytes()
+    monkeypatch.setenv("BATON_CACHE", str(tmp_path / "cache"))  # With its examples cached, a stage reads no data.
     with monkeypatch.context() as patch:
         once_started(patch, stage, lambda: (mine / file).write_bytes(first_half(content)))
         with pytest.raises(InputChanged, match=file):

@@ -81,6 +81,10 @@ def test_training_goes_on_through_an_outage_and_saves_when_the_store_is_back(dat
             raise ConnectionRefusedError
         return call(*arguments, **options)
 
+    run_here(small_recipe(data).until("tokenize"), bucket)
+    corpus = snapshot(bucket, "tokenize")
+    for name in corpus.manifest.files:  # Training would have to wait for a shard that it had not fetched yet.
+        corpus.path(name)
     monkeypatch.setenv(WAIT_OUT_OUTAGES, "1")
     monkeypatch.setattr(remote, "RETRY_DELAYS", (0.02,) * 6)
     monkeypatch.setattr(remote, "_OUTAGE_RETRIES", 300)

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from jobs.plan import make_plan
 from pipeline.core.errors import UsageError
-from pipeline.data.chat_template import ChatTokenizer
 from pipeline.data.rows import Ranking
 from pipeline.data.sequences import TokenSequence, encode_ranking
 from pipeline.data.stats import Dropped
+from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.spec import ModelSpec
 from stages.reward.task import ranking_loss

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from pipeline.core.errors import UsageError
-from pipeline.data.chat_template import ChatTokenizer
 from pipeline.data.rows import Conversation
 from pipeline.data.sequences import encode_conversation
+from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.spec import ModelSpec
 from tests.support.small import history, run_here, small_recipe, snapshot, write_rows
@@ -17,8 +17,12 @@ def test_where_the_pad_token_is_eos_every_real_eos_is_a_label_and_no_padding_is(
     tokenizer = stock_tokenizer(BARE)
     model = stock_model(tmp_path, tokenizer=tokenizer)
     conversations = [turns("hi", "the fox lives in the forest", "where?", "here"), turns("a", "b")]
-    rows = [encode_conversation(ChatTokenizer(tokenizer), 128, Conversation(each))[0] for each in conversations]
-    assert [list(row.ids[row.loss_positions + 1]).count(tokenizer.eos_token_id) for row in rows] == [2, 1]
+    rows = [
+        row
+        for each in conversations
+        for row in encode_conversation(ChatTokenizer(tokenizer), 128, Conversation(each))[0]
+    ]
+    assert sum(list(row.ids[row.loss_positions + 1]).count(tokenizer.eos_token_id) for row in rows) == 3
 
     alone = 0
     for row in rows:

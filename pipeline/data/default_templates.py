@@ -1,0 +1,35 @@
+"""The chat templates and special tokens that Baton gives a tokenizer that has none."""
+
+EOS, PAD, END_OF_TURN = "<|endoftext|>", "<|pad|>", "<|end|>"
+TURN_TOKENS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", END_OF_TURN]
+
+DEFAULT_CHAT_TEMPLATE = (
+    "{% if tools %}{{ '<|system|>You may call these tools: ' + (tools | tojson) + '<|end|>' }}{% endif %}"
+    "{% for message in messages %}"
+    "{{ '<|' + message['role'] + '|>' }}"
+    "{% if message['reasoning_content'] %}"
+    r"{{ '<think>\n' + message['reasoning_content'] + '\n</think>\n\n' }}"
+    "{% endif %}"
+    "{{ message['content'] or '' }}"
+    "{% for call in message['tool_calls'] or [] %}"
+    r"{{ '\n' if message['content'] or not loop.first else '' }}"
+    r"{{ '<tool_call>\n' + (call['function'] | tojson) + '\n</tool_call>' }}"
+    "{% endfor %}"
+    "{{ '<|end|>' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
+)
+# The default template without reasoning and tools, which renders plain chats alike. A tokenized corpus is stored with
+# this one, because its digest decides whether pretraining is cached. It is replaced by the full one on loading.
+PLAIN_CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|' + message['role'] + '|>' + message['content'] + '<|end|>' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
+)
+# The chat template for a base model that just continues its prompt. It needs no new special tokens.
+CONTINUATION_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message['content'] + (eos_token if message['role'] == 'assistant' else '') }}"
+    "{% endfor %}"
+)

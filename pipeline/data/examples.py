@@ -1,0 +1,181 @@
+"""Reads and encodes rows on all ranks, and caches a training stage's examples as memory-mapped Arrow files.
+
+A node's ranks share one copy through the page cache, and a restart maps it again instead of encoding.
+"""
+
+import hashlib
+import json
+import os
+import pickle
+import socket
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO, Generic, Self, TypeVar
+
+import pyarrow as pa
+
+from pipeline.core import activity
+from pipeline.core.distributed import ProcessGroup
+from pipeline.data.stats import DataStats, Dropped
+from pipeline.store import cache
+from pipeline.store.records import digest_of
+
+T = TypeVar("T")
+# Turns a row into an example and says whether it was truncated, or raises `Dropped`.
+Encoder = Callable[[Any], tuple[T, bool]]
+
+_ROWS_PER_CHUNK = 2**12
+_SCHEMA = pa.schema({"example": pa.large_binary()})
+_SUMMARY = "summary.json"
+
+
+def encode_rows(rows: Iterable[Any], encode: Encoder[T], stats: DataStats, pg: ProcessGroup) -> Iterator[list[T]]:
+    """Yield the rows' examples in chunks. Each rank encodes a shard of a chunk, and every rank gets all of it."""
+
+    def try_encode(row: Any) -> tuple[T, bool] | str:
+        activity.tick()
+        try:
+            return encode(row)
+        except Dropped as reason:
+            return str(reason)
+
+    remaining = iter(rows)
+    while chunk := list(islice(remaining, _ROWS_PER_CHUNK)):
+        examples = []
+        for result in pg.map(lambda shard: list(map(try_encode, shard)), chunk, _ROWS_PER_CHUNK):
+            if isinstance(result, str):
+                stats.drop_kept(result)
+            else:
+                examples.append(result[0])
+                stats.truncated += result[1]
+        yield examples
+
+
+def read_examples(rows: Iterable[Any], encode: Encoder[T], stats: DataStats, pg: ProcessGroup) -> list[T]:
+    """Encode rows into a list in memory."""
+    return [example for chunk in encode_rows(rows, encode, stats, pg) for example in chunk]
+
+
+class Examples(Generic[T]):
+    """Examples in memory-mapped Arrow files, each unpickled when it is asked for."""
+
+    def __init__(self, chunks: Sequence[pa.Array]) -> None:
+        self.chunks, self._column = chunks, pa.chunked_array(chunks, pa.large_binary())
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        return cls(pa.ipc.open_file(pa.memory_map(str(path))).read_all().column(0).chunks)
+
+    @classmethod
+    def concatenate(cls, parts: Iterable[Self]) -> Self:
+        return cls([chunk for part in parts for chunk in part.chunks])
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    def __getitem__(self, index: int) -> T:
+        return pickle.loads(self._column[int(index)].as_py())
+
+
+@dataclass(frozen=True)
+class Dataset(Generic[T]):
+    """A stage's encoded data."""
+
+    sources: list[Examples[T]]  # The training examples of each source.
+    held_out: Examples[T]
+    longest: int
+    stats: DataStats
+
+    @classmethod
+    def open(cls, folder: Path) -> Self | None:
+        """Map the files in a cache folder. Returns None if they are missing or incomplete."""
+        with suppress(OSError, ValueError):
+            summary = json.loads((folder / _SUMMARY).read_bytes())
+            *sources, held_out = (Examples[T].open(folder / f"{index}.arrow") for index in range(summary["files"]))
+            return cls(sources, held_out, summary["longest"], DataStats.from_json(summary["stats"]))
+        return None
+
+
+@dataclass(frozen=True)
+class DatasetBuilder(Generic[T]):
+    """Encodes a stage's rows, unless every node has them cached. Every rank must build together."""
+
+    read_sources: Callable[[DataStats], list[Iterator[Any]]]  # Each source's rows, counted in the stats.
+    encode: Encoder[T]
+    length: Callable[[T], int]
+    held_out: float
+    pg: ProcessGroup
+
+    def build(self, key: str, check_inputs: Callable[[], None]) -> Dataset[T]:
+        """`key` identifies the data and the settings. `check_inputs` raises if what it names has changed since."""
+        with _cache_folder(digest_of([key, _code_digest()])[:32]) as folder:
+            place = (socket.gethostname(), (stat := folder.stat()).st_dev, stat.st_ino)
+            places, cached = zip(*self.pg.all_gather((place, Dataset.open(folder) is not None)), strict=True)
+            if not all(cached):
+                self._encode(folder if places.index(place) == self.pg.rank else None, check_inputs)
+                self.pg.all_gather(None)  # A barrier.
+            dataset = Dataset[T].open(folder)
+        assert dataset
+        return dataset
+
+    def _encode(self, folder: Path | None, check_inputs: Callable[[], None]) -> None:
+        """Encode every row. One rank of each node has the folder, and writes."""
+        stats, longest = DataStats(), 0
+        sources = self.read_sources(stats)
+        with ExitStack() as stack:
+            summary = stack.enter_context(_written_whole(folder / _SUMMARY)) if folder else None  # Committed last.
+            paths = [folder / f"{index}.arrow" for index in range(len(sources) + 1)] if folder else []
+            files = [stack.enter_context(_written_whole(path)) for path in paths]
+            writers = [stack.enter_context(pa.ipc.new_file(file, _SCHEMA)) for file in files]
+            for source, rows in enumerate(sources):
+                for chunk in encode_rows(rows, self._serialise, stats, self.pg):
+                    longest = max([longest, *(length for _, length, _ in chunk)])
+                    for side, writer in enumerate((writers[source], writers[-1]) if writers else ()):
+                        examples = [example for example, _, held_out in chunk if held_out == side]
+                        writer.write_batch(pa.record_batch([examples], _SCHEMA))
+            check_inputs()
+            if summary:
+                summary.write(json.dumps({"files": len(files), "longest": longest, "stats": stats.as_json()}).encode())
+
+    def _serialise(self, row: Any) -> tuple[tuple[bytes, int, bool], bool]:
+        example, truncated = self.encode(row)
+        held_out = self.held_out > 0 and row.split_point < self.held_out
+        return (pickle.dumps(example), self.length(example), held_out), truncated
+
+
+@contextmanager
+def _cache_folder(key: str) -> Iterator[Path]:
+    """Yield a folder of the node's cache or, if that is read-only, a temporary one. Mapped files outlive either."""
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(cache.pinned_folder(key))
+        except OSError:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        yield folder
+
+
+@contextmanager
+def _written_whole(path: Path) -> Iterator[BinaryIO]:
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _code_digest() -> str:
+    """Identify the code that encodes examples and defines their classes, so that no other version's are reused."""
+    root = Path(__file__).parents[2]
+    sources = sorted(path for package in ("pipeline", "stages") for path in (root / package).rglob("*.py"))
+    code = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
+    return digest_of([code, *map(version, ("transformers", "tokenizers", "numpy"))])

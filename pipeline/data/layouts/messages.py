@@ -1,0 +1,181 @@
+"""Parses one turn into a whole message, and a row's tools, as OpenAI, ShareGPT and Anthropic files write them."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pipeline.config.sources import is_turn, normalize_column
+from pipeline.data.layouts.fields import Fields, as_flag, as_list, as_text, brief, parse_embedded
+from pipeline.data.rows import Function, Message, Tool, ToolCall
+from pipeline.data.stats import Dropped, Malformed
+
+_CALL_ROLES = ("function_call", "tool_call")
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", *_CALL_ROLES), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
+}
+# The kind of each type of content part.
+_PARTS = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    **dict.fromkeys(("reasoning", "reasoning_content", "reasoning_text", "thinking", "think"), "reasoning"),
+    **dict.fromkeys(("tool_use", *_CALL_ROLES), "call"),
+    "tool_result": "result",
+}
+_TEXT_KEYS = ("content", "value", "text")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# Each key that says whether a turn is trained on, with the value that says that it is.
+_TRAIN_FLAGS = {
+    **dict.fromkeys(("train", "training", "trainable", "weight", "loss", "loss_weight", "loss_mask"), True),
+    "masked": False,
+}
+
+
+def parse_turn(raw: Any) -> list[Message]:
+    """Parse a turn. It is one message, unless tool results are among its parts: each of those is one too."""
+    if not is_turn(raw):
+        raise Malformed(f"a turn should have `role` and `content`, or `from` and `value`, and is {brief(raw)}")
+    turn = {normalize_column(key): value for key, value in raw.items() if value is not None}
+    speaker = turn.get("role", turn.get("from"))
+    if (role := ROLES.get(normalize_column(str(speaker)))) is None:
+        raise Malformed(f"the role {brief(speaker)} is not system, user, assistant or tool")
+    content = _first(turn, _TEXT_KEYS)
+    if role == "tool":
+        return [_tool_result(turn)]
+    if normalize_column(str(speaker)) in _CALL_ROLES and (calls := _calls_in(content)):
+        content, turn["tool_calls"] = None, calls
+    parts = _parts(content, "a turn")
+    message = Message(role=role, content=_joined(parts["text"]))
+    results = list(map(_tool_result, parts["result"]))
+    if role != "assistant":
+        return results if results and not message["content"] else [*results, message]
+
+    if (reasoning := as_text(_first(turn, _REASONING_KEYS), "the reasoning") or _joined(parts["reasoning"])).strip():
+        message["reasoning_content"] = reasoning
+    calls = as_list(turn.get("tool_calls") or [], "`tool_calls`") + _calls_in(turn.get("function_call"))
+    if calls := calls + [part.get("value") or part for part in parts["call"]]:
+        message["tool_calls"] = list(map(parse_tool_call, calls))
+    trained = {_is_trained(part) for part in parts["text"]}
+    if len(trained) > 1:
+        raise Dropped("only part of a reply is marked to be trained on")
+    if not _is_trained(turn) or trained == {False}:
+        message["train"] = False
+    return [message, *results]
+
+
+def text_of(content: Any, what: str) -> str:
+    """Return the text of a string, or of a list of content parts."""
+    return _joined(_parts(content, what)["text"])
+
+
+def _first(values: Mapping[str, Any], keys: Iterable[str]) -> Any:
+    return next((values[key] for key in keys if values.get(key) is not None), None)
+
+
+def _parts(content: Any, what: str) -> dict[str, list[dict[str, Any]]]:
+    """Sort content parts by kind. A string is one text part."""
+    if not isinstance(content, list):
+        content = [{"type": "text", "text": as_text(content, what)}]
+    if not all(isinstance(part, dict) and "type" in part for part in content):
+        raise Malformed(f"{what} should be text or a list of turns, and is {brief(content)}")
+    parts: dict[str, list[dict[str, Any]]] = {kind: [] for kind in _PARTS.values()}
+    for part in content:
+        if (kind := _PARTS.get(str(part["type"]))) is None:
+            raise Dropped("a turn has an image or another part that is not text")
+        parts[kind].append(part)
+    return parts
+
+
+def _joined(parts: list[dict[str, Any]]) -> str:
+    return "".join(as_text(_first(part, ("text", *_TEXT_KEYS, *_REASONING_KEYS)), "a turn") for part in parts)
+
+
+def _is_trained(turn: Mapping[str, Any]) -> bool:
+    flags = [(as_flag(turn[key]), trained) for key, trained in _TRAIN_FLAGS.items() if turn.get(key) not in (None, "")]
+    if any(flag is None for flag, _ in flags):
+        raise Dropped("a reply has a loss weight other than 0 or 1")
+    return all(flag == trained for flag, trained in flags)
+
+
+def _tool_result(turn: Mapping[str, Any]) -> Message:
+    content = _first(turn, _TEXT_KEYS)
+    is_parts = isinstance(content, list) and content and all(_is_content_part(part) for part in content)
+    is_json = isinstance(content, dict | list | bool) and not is_parts
+    message = Message(role="tool", content=as_json(content) if is_json else text_of(content, "a tool's result"))
+    if call_id := as_text(_first(turn, ("tool_call_id", "tool_use_id")), "a tool call's id"):
+        message["tool_call_id"] = call_id
+    if name := as_text(turn.get("name"), "a tool's name"):
+        message["name"] = name
+    return message
+
+
+def _is_content_part(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") in ("text", "input_text", "output_text", "image", "image_url")
+
+
+def _calls_in(value: Any) -> list[Any]:
+    """Return the calls in a value that holds one or several, perhaps as JSON. Any other value has none."""
+    calls = value if isinstance(value := parse_embedded(value), list) else [value]
+    return calls if all(isinstance(call, dict) and call.keys() & {"name", "function"} for call in calls) else []
+
+
+def parse_tool_call(raw: Any) -> ToolCall:
+    """Parse a tool call. Its arguments become an object, though OpenAI's format has them as a JSON string."""
+    call = parse_embedded(raw)
+    function = parse_embedded(call.get("function") or call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not (name := as_text(function.get("name"), "a tool's name")):
+        raise Malformed(f"a tool call should have `name` and `arguments`, and is {brief(raw)}")
+    arguments = parse_embedded(_first(function, ("arguments", "parameters", "input", "args")) or {})
+    if not isinstance(arguments, dict):
+        raise Dropped("a tool call's arguments are not a JSON object")
+    parsed = ToolCall(type="function", function=Function(name=name, arguments=json.loads(as_json(arguments))))
+    if call_id := as_text(call.get("id"), "a tool call's id"):
+        parsed["id"] = call_id
+    return parsed
+
+
+def parse_tools(value: Any) -> list[Tool]:
+    """Parse function definitions, with or without OpenAI's wrapper, perhaps as JSON. Any other value has none."""
+    tools = value if isinstance(value := parse_embedded(value), list) else [value]
+    functions = [
+        tool.get("function") or tool if isinstance(tool, dict) else None for tool in map(parse_embedded, tools)
+    ]
+    if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
+        return []
+    return [{"type": "function", "function": _function(_without_nulls(function))} for function in functions]
+
+
+def _function(definition: dict[str, Any]) -> dict[str, Any]:
+    # Anthropic's name for the parameters is `input_schema`. Tables often store them as JSON.
+    renamed = {"parameters" if key == "input_schema" else key: value for key, value in definition.items()}
+    parsed = {key: parse_embedded(value) if key == "parameters" else value for key, value in renamed.items()}
+    return json.loads(as_json({key: value for key, value in parsed.items() if key != "type"}))
+
+
+def parse_template_kwargs(fields: Fields) -> dict[str, Any]:
+    if not isinstance(kwargs := parse_embedded(fields.get("chat_template_kwargs") or {}), dict):
+        raise Malformed(f"`chat_template_kwargs` should be an object, and is {brief(kwargs)}")
+    return json.loads(as_json(_without_nulls(kwargs))) if kwargs else {}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Remove the nulls with which Arrow pads each object to the keys of all the others in its column."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "default"}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def remove_null_arguments(messages: Iterable[Message], tools: list[Tool]) -> None:
+    """Remove the same padding from tool calls: null arguments that the tool's definition does not mention."""
+    definitions = {tool["function"]["name"]: as_json(tool) for tool in tools}
+    for function in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+        if definition := definitions.get(function["name"]):
+            arguments = function["arguments"].items()
+            function["arguments"] = {
+                key: value for key, value in arguments if value is not None or f"{as_json(key)}: {{" in definition
+            }
+
+
+def as_json(value: Any) -> str:
+    return as_text(json.dumps(value, ensure_ascii=False, default=str), "a tool")
