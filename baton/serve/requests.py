@@ -160,6 +160,7 @@ class CompletionRequest(GenerationRequest):
 class ChatCompletionRequest(GenerationRequest, ConversationBody):
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
     max_tokens: MaxTokens | None = None
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
@@ -177,6 +178,8 @@ class ChatCompletionRequest(GenerationRequest, ConversationBody):
             message = "`tool_choice` must be `auto` or `none`: this server cannot force a tool call."
             raise APIError(400, message, "unsupported_parameter", "tool_choice")
         prompt = super().prompt()
+        if self.reasoning_effort:
+            prompt.chat_template_kwargs.setdefault("reasoning_effort", self.reasoning_effort)
         return replace(prompt, tools=[]) if self.tool_choice == "none" else prompt
 
 

@@ -20,7 +20,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipeline.core.errors import UsageError
-from pipeline.data.rows import Function, Message, TemplateArgs, ToolCall, is_trained, think_block
+from pipeline.data.rows import THINK_BLOCK, Function, Message, TemplateArgs, ToolCall, is_trained, think_block
 from pipeline.data.stats import Dropped
 
 if TYPE_CHECKING:
@@ -34,7 +34,6 @@ _HIDE = "\ud802"  # Breaks up a think tag while the template runs, so that the t
 _MARK = "\ud800"
 
 _THINK_TAG = re.compile(r"</?think>")
-_THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 _TAG_OR_WORD = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|.", re.DOTALL)
 _PROBE_TEXT = re.compile(r"Probe(\w+?)End")
 
@@ -87,7 +86,7 @@ class ChatTemplate:
                 continue  # The template has no prompt for an opening greeting, so that is only context.
             self.check_rendered(messages[:index], args, start=checked)
             if prompt.rstrip().endswith("</think>") and _has_reasoning(messages[index]):
-                raise Dropped(self._describe_missing("the reasoning"))
+                raise Dropped(self._describe_missing("the reasoning", args))
             yield self._exchange(prompt, turns[:index], messages[index], escaped_args)
             checked = index + 1
 
@@ -136,22 +135,23 @@ class ChatTemplate:
                     return exchange
             elif not (prefill.strip() and _has_reasoning(reply)):  # Such a prefill skips the reasoning.
                 return exchange
-        raise Dropped(self._describe_missing(missing or "the reasoning"))
+        raise Dropped(self._describe_missing(missing or "the reasoning", args))
 
-    def _describe_missing(self, what: str) -> str:
-        has_switch = what == "the reasoning" and "enable_thinking" in str(self._tokenizer.chat_template)
-        return f"the chat template leaves out {what}" + ", unless `enable_thinking` is true" * has_switch
+    def _describe_missing(self, what: str, args: TemplateArgs) -> str:
+        reason = f"the chat template leaves out {what}"
+        can_switch_on = "enable_thinking" in str(self._tokenizer.chat_template) and not args.get("enable_thinking")
+        return f"{reason}, unless `enable_thinking` is true" if what == "the reasoning" and can_switch_on else reason
 
     def _forms(self, reply: Message, prompt: str) -> Iterator[Turn]:
-        """Yield ways to give the template a reply: as it is, then with a think block that the template cannot cut."""
-        yield from self._turns([reply])
-        content, reasoning = reply["content"], reply.get("reasoning_content", "")
-        uses_think_tags = "</think>" in str(self._tokenizer.chat_template)
-        if (reasoning and uses_think_tags) or (opens_reasoning(prompt) and "</think>" not in content):
-            content = think_block(reasoning.strip()) + content
-        content = _THINK_TAG.sub(lambda tag: f"<{_HIDE}{tag[0][1:]}", self._escape(content))
+        """Yield ways to give the template a reply: as it is, with think tags hidden, and with a think block added."""
         [turn] = self._turns([reply])
-        yield {key: value for key, value in turn.items() if key != "reasoning_content"} | {"content": content}
+        yield turn
+        content, reasoning = self._escape(reply["content"]), self._escape(reply.get("reasoning_content", ""))
+        if _THINK_TAG.search(content):
+            yield turn | {"content": _hide_think_tags(content), "reasoning_content": reasoning or None}
+        if opens_reasoning(prompt) or (reasoning and "</think>" in str(self._tokenizer.chat_template)):
+            content = _hide_think_tags(think_block(reasoning.strip()) + content)
+            yield turn | {"content": content, "reasoning_content": None}
 
     def _after_prompt(self, prompt: str, history: list[Turn], reply: Turn, args: TemplateArgs) -> tuple[str, str]:
         """Return the text that the reply adds to its prompt, and any prefill: an ending that only the prompt has."""
@@ -205,13 +205,18 @@ class ChatTemplate:
     def _calls_rendered(self, count: int) -> int:
         """How many of a reply's `count` tool calls the template renders."""
         probe = _as_probe(Message(role="assistant", content="", tool_calls=_CALL["tool_calls"] * count), 1)
-        return len(self._rendered_markers(json.dumps([[_USER, probe], {}, False])))
+        return len(self._rendered_markers(json.dumps([[_USER, probe], self.call_args, False])) - {"Tool"})
 
     def _probe(self, *turns: Any) -> str:
         """Render a user's turn and then these, or return nothing if the template refuses them."""
         with suppress(Dropped):
-            return self._apply([dict(_USER), *turns], {})
+            return self._apply([dict(_USER), *turns], self.call_args if "tool_calls" in turns[0] else {})
         return ""
+
+    @property
+    def call_args(self) -> TemplateArgs:
+        """A tokenizer with several named templates chooses the one for tool use only if it is given tools."""
+        return {"tools": [_TOOL]} if isinstance(self._tokenizer.chat_template, dict) else {}
 
     @cached_property
     def _call_format(self) -> tuple[bool, str | None]:
@@ -267,7 +272,7 @@ class ChatTemplate:
         turns = []
         for message in messages:
             turn = self._escape(_as_turn(message, *self._call_format) if message.get("tool_calls") else dict(message))
-            block = message["role"] == "assistant" and _THINK_BLOCK.fullmatch(turn["content"] or "")
+            block = message["role"] == "assistant" and THINK_BLOCK.fullmatch(turn["content"] or "")
             if block and not turn.get("reasoning_content") and self._needs_reasoning_field:
                 turn |= {"reasoning_content": block[1].strip(), "content": block[2]}
             turns.append(turn)
@@ -281,10 +286,14 @@ class ChatTemplate:
     def _escape(self, value: Any) -> Any:
         """Break up the special tokens in all the value's text, so that only the template's own are special."""
         if isinstance(value, str):
-            return self._special.sub(lambda token: token[0][0] + ESCAPE + self._escape(token[0][1:]), value)
+            return self._special.sub(self._escape_token, value)
         if isinstance(value, dict):
             return {self._escape(key): self._escape(item) for key, item in value.items()}
         return list(map(self._escape, value)) if isinstance(value, list) else value
+
+    def _escape_token(self, token: re.Match[str]) -> str:
+        """Think tags are left as they are, because that is how data marks reasoning."""
+        return token[0] if _THINK_TAG.fullmatch(token[0]) else token[0][0] + ESCAPE + self._escape(token[0][1:])
 
     def _apply(self, turns: Sequence[Turn], args: TemplateArgs, add_generation_prompt: bool = False) -> str:
         if not self._tokenizer.chat_template:
@@ -325,8 +334,12 @@ def _lists_tools(message: Message, tools: Sequence[Any]) -> bool:
     return message["role"] == "system" and all(tool["function"]["name"] in message["content"] for tool in tools)
 
 
+def _hide_think_tags(text: str) -> str:
+    return _THINK_TAG.sub(lambda tag: f"<{_HIDE}{tag[0][1:]}", text)
+
+
 def _has_reasoning(reply: Message) -> bool:
-    block = _THINK_BLOCK.fullmatch(reply["content"])
+    block = THINK_BLOCK.fullmatch(reply["content"])
     return bool(reply.get("reasoning_content") or (block and block[1].strip()))
 
 

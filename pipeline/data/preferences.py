@@ -9,6 +9,7 @@ from typing import Any
 from pipeline.core.errors import UsageError
 from pipeline.core.files import DataFile
 from pipeline.core.paths import AnyPath, create
+from pipeline.data.layouts.messages import reply_from_text
 from pipeline.data.rows import Message, Prompt, row_as_json
 from pipeline.store import Store
 from pipeline.store.inputs import Stored
@@ -47,7 +48,7 @@ class SampledPrompt:
 
     def group(self, indices: Sequence[int]) -> dict[str, Any]:
         """Build a rankings row without its ranks or scores. Responses are messages, so they parse unambiguously."""
-        responses = [[Message(role="assistant", content=self.samples[index])] for index in indices]
+        responses = [[reply_from_text(self.samples[index], self.row().tools)] for index in indices]
         return {"prompt": self.prompt, "responses": responses} | row_as_json(self.row())
 
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NotRequired, Self, TypedDict
@@ -9,6 +11,9 @@ from typing import Any, NotRequired, Self, TypedDict
 # A chat template's variables besides the messages: `tools`, and options such as `enable_thinking`.
 TemplateArgs = Mapping[str, Any]
 Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": a JSON Schema}}
+
+THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)  # The reasoning, and the rest.
+TOOL_CALL_BLOCK = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 
 
 class Function(TypedDict):
@@ -60,7 +65,7 @@ def with_reply(prompt: list[Message], reply: str) -> list[Message]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatRow:
+class ChatRow(ABC):
     """A row that is rendered with a chat template."""
 
     tools: list[Tool] = field(default_factory=list)
@@ -71,9 +76,9 @@ class ChatRow:
         return self.chat_template_kwargs | ({"tools": self.tools} if self.tools else {})
 
     @property
+    @abstractmethod
     def turns(self) -> list[Message]:
         """All the row's messages."""
-        raise NotImplementedError
 
     @property
     def split_point(self) -> float:

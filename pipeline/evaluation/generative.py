@@ -21,6 +21,7 @@ from pipeline.evaluation.metrics import diversity, rate, repetition
 from pipeline.generation.detokenizer import Detokenizer
 from pipeline.generation.engine import Completion, Request
 from pipeline.generation.generator import EncodedPrompt, encode_chat
+from pipeline.generation.replies import ReplyFormat
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models.frozen import spec_of
 from pipeline.models.model import split_by_sequence
@@ -62,13 +63,15 @@ def generate_completions(
         Request(prompt.ids, (rng_stream, row), sampling, min(max_new_tokens, spec.context - len(prompt.ids)))
         for row, prompt in enumerate(prompts)
     ]
-    pairs = zip(prompts, eval_model.completions(requests), strict=True)
-    completions = [
-        (_truncate_at_stop(prompt.stops, completion, spec.chat), prompt.stops) for prompt, completion in pairs
-    ]
-    return [
-        (completion, Detokenizer(completion, spec.chat.decode, stops).next_text()) for completion, stops in completions
-    ]
+    reply_format = ReplyFormat(spec)
+
+    def with_text(prompt: EncodedPrompt, completion: Completion) -> tuple[Completion, str]:
+        if not prompt.stops:
+            return completion, reply_format.text(prompt.ids, completion.content_ids, prompt.tools)
+        completion = _truncate_at_stop(prompt.stops, completion, spec.chat)
+        return completion, Detokenizer(completion, spec.chat.decode, prompt.stops).next_text()
+
+    return [with_text(*pair) for pair in zip(prompts, eval_model.completions(requests), strict=True)]
 
 
 def _truncate_at_stop(stops: Sequence[str], completion: Completion, chat: ChatTokenizer) -> Completion:

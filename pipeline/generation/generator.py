@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, islice
 from typing import Self
@@ -15,7 +15,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from pipeline.core.errors import UsageError
 from pipeline.data.chat_template import NO_ARGS
-from pipeline.data.rows import Message, TemplateArgs, message_text
+from pipeline.data.rows import Message, TemplateArgs, Tool, message_text
 from pipeline.data.stats import Dropped
 from pipeline.data.tokenizer import TooLong
 from pipeline.generation.detokenizer import Detokenizer
@@ -39,6 +39,7 @@ class EncodedPrompt:
     ids: tuple[int, ...]
     continued: bool = False  # Whether the completion continues the prompt's text, rather than starting a chat turn.
     stops: tuple[str, ...] = ()
+    tools: list[Tool] = field(default_factory=list, compare=False)  # Those that the completion may call.
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def encode_chat(
         ids = spec.chat.prompt(messages, max_length, args)
         if args.get("tools"):
             spec.chat.template.check_rendered(messages, args)
-        return EncodedPrompt(tuple(ids))
+        return EncodedPrompt(tuple(ids), tools=args.get("tools", []))
 
 
 @contextmanager

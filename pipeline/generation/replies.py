@@ -1,30 +1,33 @@
 """Parses a completion, as it streams, into reasoning, content and tool calls.
 
 transformers does the parsing, by a response template: the tokenizer's own, the one that TRL knows for its chat
-template, or else one for `<think>` and `<tool_call>` tags.
+template, or else one for the template's reasoning marks and for `<tool_call>` tags.
 """
 
 import copy
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from transformers.utils.chat_parsing import ResponseParser
+from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from pipeline.core.errors import UsageError
 from pipeline.data.chat_template import opens_reasoning
 from pipeline.data.layouts.messages import parse_tool_call
-from pipeline.data.rows import Function, Message, Tool, ToolCall
+from pipeline.data.rows import Function, Message, Tool, ToolCall, message_text
 from pipeline.data.stats import Dropped, Malformed
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.spec import ModelSpec
 
 _CALLS, _CONTENT, _REASONING = "tool_calls", "content", "reasoning"
-_TAGGED_FIELDS: dict[str, dict[str, Any]] = {
-    "</think>": {"reasoning_content": {"open_pattern": r"\A\s*<think>", "close": "</think>", "content": "text"}},
-    "<tool_call>": {_CALLS: {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "repeats": True}},
-}
+_TAGGED_CALLS = {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "repeats": True}
+_ANCHOR = "\0"  # Stands for the start of the assistant's turn, in a response template that is made here.
+_TAG_EDGE = re.compile(r"(?=<)|(?<=>)")
+_USER = Message(role="user", content="Hello")
 _PREFIX_TOKENS = 64  # Enough of a prompt's end to hold the start of the assistant's turn.
 
 
@@ -41,35 +44,73 @@ class ReplyFormat:
     """How a model writes its replies."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self._chat, tokenizer = spec.chat, spec.chat.tokenizer
-        source = str(tokenizer.chat_template) if spec.product == "chat" else ""
-        self._known = source and (tokenizer.response_template or _known_to_trl(tokenizer))
-        tagged = {name: rule for tag, rules in _TAGGED_FIELDS.items() if tag in source for name, rule in rules.items()}
-        self._template = self._known or {"start_anchor": "\0", "fields": tagged | {_CONTENT: {"content": "text"}}}
+        self._chat = spec.chat
+        self._source = str(spec.chat.tokenizer.chat_template or "") if spec.product == "chat" else ""
 
-    def parser(self, prompt_ids: tuple[int, ...], tools: list[Tool]) -> "ReplyParser":
+    def parser(self, prompt_ids: Sequence[int], tools: list[Tool]) -> "ReplyParser":
         """Start to parse a completion of this prompt. Without tools, anything like a tool call is only text."""
         if tools and not self._parses_calls:
             raise UsageError("This model's tool calls cannot be parsed. Give its tokenizer a `response_template`.")
         return self._parser(self._chat.decode(prompt_ids[-_PREFIX_TOKENS:], skip_special_tokens=False), tools)
 
+    def text(self, prompt_ids: Sequence[int], completion_ids: Sequence[int], tools: list[Tool]) -> str:
+        """Decode a completion for a reward or a rater. Parts that special tokens mark are rewritten with tags."""
+        text, raw = (self._chat.decode(completion_ids, skip_special_tokens=skip) for skip in (True, False))
+        if text == raw or not self._source:
+            return text
+        reply = self.parser(prompt_ids, tools if tools and self._parses_calls else []).feed(raw, "stop")
+        if not (reply.reasoning or reply.tool_calls):
+            return text
+        parts = {"reasoning_content": reply.reasoning, "tool_calls": reply.tool_calls}
+        return message_text(cast(Message, {"role": "assistant", "content": reply.content, **parts}))
+
     def _parser(self, prompt: str, tools: list[Tool]) -> "ReplyParser":
-        fields = {name: rule for name, rule in self._template["fields"].items() if tools or name != _CALLS}
-        prefix = prompt if self._known else "\0" + "<think>" * opens_reasoning(prompt)
-        return ReplyParser(self._chat, ResponseParser(self._template | {"fields": fields}, prefix, tools=tools))
+        template = self._template
+        fields = {name: rule for name, rule in template["fields"].items() if tools or name != _CALLS}
+        prefix = _ANCHOR + "<think>" * opens_reasoning(prompt) if template.get("start_anchor") == _ANCHOR else prompt
+        return ReplyParser(self._chat, template | {"fields": fields}, prefix, tools)
+
+    @cached_property
+    def _template(self) -> dict[str, Any]:
+        tokenizer = self._chat.tokenizer
+        if known := self._source and (tokenizer.response_template or _known_to_trl(tokenizer)):
+            fields = {name: _at_start_only(rule) for name, rule in known["fields"].items()}
+            return known | {"fields": fields}
+        fields = {_CONTENT: {"content": "text"}} | ({_CALLS: _TAGGED_CALLS} if "<tool_call>" in self._source else {})
+        if marks := self._reasoning_marks():
+            fields[_REASONING] = {"open_pattern": rf"\A\s*{re.escape(marks[0])}", "close": marks[1], "content": "text"}
+        return {"start_anchor": _ANCHOR, "fields": fields}
+
+    def _reasoning_marks(self) -> Sequence[str]:
+        """The texts that the chat template writes before and after a reply's reasoning, if it has any."""
+        if "<think>" in self._source or "</think>" in self._source:
+            return "<think>", "</think>"
+        reply = Message(role="assistant", content="ProbeText", reasoning_content="ProbeText")
+        with suppress(Dropped):
+            for exchange in self._chat.template.exchanges([_USER, reply]) if self._source else ():
+                marks = [mark.strip() for mark in exchange.completion.split("ProbeText")[:-1]]
+                return marks if len(marks) == 2 and all(marks) else ()
+        return ()
 
     @cached_property
     def _parses_calls(self) -> bool:
         """Whether a tool call that the chat template writes is parsed back to the same call."""
         function = Function(name="probe", arguments={"key": "value"})
         call = ToolCall(id="call00001", type="function", function=function)
-        messages = [Message(role="user", content="Hello"), Message(role="assistant", content="", tool_calls=[call])]
+        tools = [{"type": "function", "function": {"name": "probe"}}]
         with suppress(Dropped):
-            [exchange] = self._chat.template.exchanges(messages)
-            parser = self._parser(exchange.prompt, [{"type": "function", "function": {"name": "probe"}}])
-            reply = parser.feed(exchange.completion.removesuffix(exchange.stop), "stop")
-            return [parsed["function"] for parsed in reply.tool_calls] == [function]
+            reply = Message(role="assistant", content="", tool_calls=[call])
+            [exchange] = self._chat.template.exchanges([_USER, reply], self._chat.template.call_args)
+            parsed = self._parser(exchange.prompt, tools).feed(exchange.completion.removesuffix(exchange.stop), "stop")
+            return [each["function"] for each in parsed.tool_calls] == [function]
         return False
+
+
+def _at_start_only(rule: dict[str, Any]) -> dict[str, Any]:
+    """Keep a reply that merely mentions `<think>` from being taken for reasoning."""
+    if rule.get("open") != "<think>":
+        return rule
+    return {key: value for key, value in rule.items() if key != "open"} | {"open_pattern": r"\A\s*<think>"}
 
 
 def _known_to_trl(tokenizer: Any) -> dict[str, Any] | None:
@@ -83,48 +124,57 @@ def _known_to_trl(tokenizer: Any) -> dict[str, Any] | None:
 class ReplyParser:
     """Parses one completion. From a tool call that is malformed or cut short, the rest of it is content."""
 
-    def __init__(self, chat: ChatTokenizer, parser: ResponseParser) -> None:
-        self._chat, self._parser = chat, parser
-        self._unparsed = ""  # The text since the last piece that was returned.
+    def __init__(self, chat: ChatTokenizer, template: dict[str, Any], prefix: str, tools: list[Tool]) -> None:
+        self._chat, self._template = chat, load_response_template(template)
+        self._parser = ResponseParser(self._template, prefix, tools=tools)
+        self._completion = ""
+        self._call_start: int | None = None  # Where in the completion a call that is still open began.
         self._whitespace = {_CONTENT: "", _REASONING: ""}  # Held back, since it may only separate the parts.
         self._started: set[str] = set()
-        self._in_call = self._failed = False
+        self._failed = False
 
     def feed(self, text: str, finish_reason: str | None = None) -> ReplyDelta:
         """Parse more text, which must have been decoded with its special tokens."""
-        delta = ReplyDelta()
-        self._unparsed += text
-        try:
-            if not self._failed:
-                self._take(self._parser.feed(text), delta)
-            self._failed |= self._in_call and finish_reason == "length"
-            if finish_reason and not self._failed:
-                # A completion lacks its stop token, which in some formats is part of what closes a call.
-                ending = self._parser.feed(self._chat.template.call_stop or "") if self._in_call else []
-                self._take(ending + self._parser.finalize()[1], delta)
-        except (ValueError, KeyError, TypeError, Malformed, Dropped):
-            self._failed = True
+        delta, completion = ReplyDelta(), self._completion + text
+        if not self._failed:
+            try:
+                self._parse(text, finish_reason, delta)
+            except (ValueError, KeyError, TypeError, Malformed, Dropped):
+                self._failed, text = True, "" if self._call_start is None else completion[self._call_start :]
         if self._failed:
-            delta.content, self._unparsed = delta.content + self._text(_CONTENT, self._unparsed), ""
+            delta.content += self._text(_CONTENT, text)
         if finish_reason and _CALLS not in self._started:
             delta.content += self._whitespace[_CONTENT]
         return delta
 
+    def _parse(self, text: str, finish_reason: str | None, delta: ReplyDelta) -> None:
+        for piece in _TAG_EDGE.split(text):  # A tag at a time, since an error loses the other events of its piece.
+            self._completion += piece
+            self._take(self._parser.feed(piece), delta)
+        if finish_reason and self._call_start is not None:
+            if finish_reason == "length":
+                raise Malformed("the tool call is cut short")
+            # A completion lacks its stop token, which in some formats is part of what closes a call.
+            self._take(self._parser.feed(self._chat.template.call_stop or ""), delta)
+        if finish_reason:
+            self._take(self._parser.finalize()[1], delta)
+
     def _take(self, events: list[dict[str, Any]], delta: ReplyDelta) -> None:
         for event in events:
-            self._in_call = event["field"] == _CALLS and event["type"] != "region_close"
-            if event["type"] == "region_chunk" and event["field"] != _CALLS:
-                self._unparsed = self._unparsed.partition(event["text"])[2] if event["text"] else self._unparsed
-                if event["field"] == _CONTENT:
-                    delta.content += self._text(_CONTENT, event["text"])
-                else:
-                    delta.reasoning += self._text(_REASONING, event["text"])
-            elif event["type"] == "region_close" and event["field"] != _CONTENT:
-                if event["field"] == _CALLS:
-                    calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
-                    delta.tool_calls += list(map(parse_tool_call, calls))
-                self._started.add(_CALLS if event["field"] == _CALLS else _REASONING)
-                self._unparsed = ""
+            part = event["field"] if event["field"] in (_CALLS, _CONTENT) else _REASONING
+            if (part, event["type"]) == (_CALLS, "region_open"):
+                openings = self._template.fields[_CALLS].open_re.finditer(self._completion)
+                self._call_start = max((opening.start() for opening in openings), default=0)
+            elif (part, event["type"]) == (_CALLS, "region_close"):
+                calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
+                delta.tool_calls += list(map(parse_tool_call, calls))
+                self._call_start = None
+            elif (part, event["type"]) == (_CONTENT, "region_chunk"):
+                delta.content += self._text(_CONTENT, event["text"])
+            elif (part, event["type"]) == (_REASONING, "region_chunk"):
+                delta.reasoning += self._text(_REASONING, event["text"])
+            if event["type"] == "region_close" and part != _CONTENT:
+                self._started.add(part)
 
     def _text(self, part: str, text: str) -> str:
         """Return the text that is safe to emit: without special tokens, or the whitespace between the reply's parts."""

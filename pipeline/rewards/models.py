@@ -1,12 +1,15 @@
 """Learned rewards: reward models, and other classifiers."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
 import torch
 from transformers import AutoModelForSequenceClassification
 
 from pipeline.core.errors import UsageError
-from pipeline.data.rows import PromptCompletion, with_reply
+from pipeline.data.layouts.messages import reply_from_text
+from pipeline.data.rows import Prompt, PromptCompletion, with_reply
 from pipeline.data.sequences import TokenSequence
 from pipeline.data.stats import Dropped
 from pipeline.models.frozen import FrozenModel
@@ -28,19 +31,23 @@ class RewardModel:
 
     def __call__(self, samples: Sequence[PromptCompletion]) -> list[float]:
         """Return centred scores. A conversation longer than this model's context is truncated on the left."""
-        try:
-            encoded = [
-                self.spec.chat.conversation(with_reply(row.prompt, completion), args=row.template_args)
-                for row, completion in samples
-            ]
-        except Dropped as reason:
-            raise UsageError(f"The reward model cannot score a conversation: {reason}.") from None
+        encoded = (self._encode(row, completion) for row, completion in samples)
         return self._model([self._sequence(ids[-self.spec.context :]) for ids in encoded]).tolist()
 
     @torch.inference_mode()
     def logits(self, conversations: Sequence[list[int]]) -> list[float]:
         """Return the raw, uncentred scores of tokenized conversations, as transformers would."""
         return self._model.logits(list(map(self._sequence, conversations))).tolist()
+
+    def _encode(self, row: Prompt, completion: str) -> list[int]:
+        """A policy may write calls that this model's template has no form for, such as two at once. They stay text."""
+        encode = partial(self.spec.chat.conversation, args=row.template_args)
+        with suppress(Dropped):
+            return encode([*row.prompt, reply_from_text(completion, row.tools)])
+        try:
+            return encode(with_reply(row.prompt, completion))
+        except Dropped as reason:
+            raise UsageError(f"The reward model cannot score a conversation: {reason}.") from None
 
     def _sequence(self, ids: list[int]) -> TokenSequence:
         return TokenSequence.for_reward(ids, self.spec.chat.tokenizer.pad_token_id)

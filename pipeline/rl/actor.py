@@ -10,6 +10,7 @@ from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Prompt
 from pipeline.data.sequences import encode_prompt
 from pipeline.generation.engine import Completion, Request, generate
+from pipeline.generation.replies import ReplyFormat
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models.model import LanguageModel
 from pipeline.models.spec import ModelSpec
@@ -39,6 +40,7 @@ class Actor:
         self.start = start = ModelSpec(
             context.inputs["from"].folder(), "chat", template=CONTINUATION_TEMPLATE, padded=padded
         )
+        self._reply_format = ReplyFormat(start)
         self.max_new_tokens = config.completion_length(start.context)
         max_prompt_length = config.row_length(start.context) - self.max_new_tokens
 
@@ -66,8 +68,8 @@ class Actor:
                 engine.setup.micro_batch * _GENERATION_BATCH_FACTOR,
             )
 
-    def text(self, completion: Completion) -> str:
-        return self.start.chat.decode(completion.content_ids)
+    def text(self, prompt: RolloutPrompt, completion: Completion) -> str:
+        return self._reply_format.text(prompt.ids, completion.content_ids, prompt.row.tools)
 
     def before_and_after(self) -> Summary:
         """Complete a few prompts with both the reference and the policy, using the same sampling noise."""
@@ -76,7 +78,11 @@ class Actor:
         with self.reference.unsharded() as reference:
             before = self.sample(prompts, key, reference)
         samples = [
-            {"prompt": prompt.row.prompt[-1]["content"], "before": self.text(old), "after": self.text(new)}
+            {
+                "prompt": prompt.row.prompt[-1]["content"],
+                "before": self.text(prompt, old),
+                "after": self.text(prompt, new),
+            }
             for prompt, old, new in zip(prompts, before, self.sample(prompts, key), strict=True)
         ]
         return Summary(details={"samples": samples})

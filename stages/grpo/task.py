@@ -67,7 +67,7 @@ class GRPO(Task):
         actor, group_size = self.actor, self.config.group_size
         prompts = [prompt for prompt in actor.prompts.at(step) for _ in range(group_size)]
         completions = actor.sample(prompts, (self.seed, "rollout", step))
-        texts = list(map(actor.text, completions))
+        texts = list(map(actor.text, prompts, completions))
         rows = [
             TokenSequence.for_lm([*prompt.ids, *completion.ids], len(prompt.ids))
             for prompt, completion in zip(prompts, completions, strict=True)

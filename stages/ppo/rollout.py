@@ -37,7 +37,7 @@ def roll_out(actor: Actor, critic: Learner, prompts: Sequence[RolloutPrompt], ke
     episodes = sorted(zip(prompts, completions, strict=True), key=lambda pair: -len(pair[0].ids) - len(pair[1].ids))
     completions = [completion for _, completion in episodes]
     rows = [TokenSequence.for_lm([*prompt.ids, *completion.ids], len(prompt.ids)) for prompt, completion in episodes]
-    texts = list(map(actor.text, completions))
+    texts = [actor.text(prompt, completion) for prompt, completion in episodes]
 
     def evaluate(indices: Sequence[int]) -> list[tuple[np.ndarray, np.ndarray, float]]:
         batch = [rows[index] for index in indices]

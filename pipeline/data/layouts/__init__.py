@@ -11,7 +11,7 @@ from pipeline.core.files import DataFile
 from pipeline.core.limits import Unreadable
 from pipeline.data.layouts import chat, ranked
 from pipeline.data.layouts.fields import Fields
-from pipeline.data.layouts.messages import parse_template_kwargs, parse_tools, remove_null_arguments
+from pipeline.data.layouts.messages import parse_template_kwargs, parse_tools
 from pipeline.data.layouts.ranked import Sheet, from_arena, is_sheet_row
 from pipeline.data.readers import read_records
 from pipeline.data.rows import ChatRow, Ranking
@@ -92,6 +92,5 @@ def _with_options(row: Any, fields: Fields, options: RowOptions, on_repair: chat
         on_repair(f"kept, though {row.dispute}")
     kwargs = {**options.chat_template_kwargs, **parse_template_kwargs(fields)}
     default_tools = kwargs.pop("tools", None)
-    if tools := parse_tools(fields.get("tools")) or parse_tools(default_tools):
-        remove_null_arguments(row.turns, tools)
+    tools = parse_tools(fields.get("tools")) or parse_tools(default_tools)
     return replace(row, tools=tools, chat_template_kwargs=kwargs) if tools or kwargs else row

@@ -105,12 +105,21 @@ def _add_reasoning(reply: Message, fields: Fields) -> None:
 
 
 def conversation(fields: Fields, on_repair: OnRepair) -> Iterator[Conversation]:
-    """Parse a conversation for SFT, trimmed to end with a reply that is trained on."""
+    """Parse a conversation for SFT, unless its reply is labelled as bad, as in KTO datasets."""
+    row = _answered(fields, on_repair)
+    label = fields.values.get("label") if fields.get("chosen") is None else None
+    if as_flag(fields.values.get("kto_tag")) is False or str(label).lower() == "false":
+        raise Dropped("the reply is labelled as bad")
+    if as_flag(label) is False or str(label) == "-1":
+        raise Dropped("the reply is labelled as bad. If `label` is a class, ignore it with `columns: {label: null}`")
+    yield row
+
+
+def _answered(fields: Fields, on_repair: OnRepair) -> Conversation:
+    """Parse a conversation, trimmed to end with a reply that is trained on."""
     turns = _full_conversation(fields)
     if not fields.has_column("messages") and not any(turn["role"] == "assistant" for turn in turns):
         raise fields.missing_columns("`messages`, or `prompt` and `completion`")
-    if any(as_flag(fields.values.get(column)) is False for column in ("label", "kto_tag")):  # As in KTO datasets.
-        raise Dropped("the reply is labelled as bad")
     kept = _clean_turns(turns, on_repair)
     while kept and kept[-1]["role"] != "assistant":
         kept.pop()
@@ -122,7 +131,7 @@ def conversation(fields: Fields, on_repair: OnRepair) -> Iterator[Conversation]:
         kept.pop()
     if not kept:
         raise Dropped("no reply is marked to be trained on")
-    yield Conversation(check_prompt(kept))
+    return Conversation(check_prompt(kept))
 
 
 def prompt(fields: Fields, on_repair: OnRepair) -> Iterator[Prompt]:
@@ -138,7 +147,7 @@ def prompt(fields: Fields, on_repair: OnRepair) -> Iterator[Prompt]:
 
 
 def question(fields: Fields, on_repair: OnRepair) -> Iterator[Question]:
-    [row] = conversation(fields, on_repair)
+    row = _answered(fields, on_repair)
     # A row with a worked `solution` may also have the final `answer`, which takes precedence.
     final_answer = fields.values.get("answer") if "solution" in fields.values else None
     reply = row.messages[-1]

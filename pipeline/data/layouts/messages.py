@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from pipeline.config.sources import is_turn, normalize_column
 from pipeline.data.layouts.fields import Fields, as_flag, as_list, as_text, brief, parse_embedded
-from pipeline.data.rows import Function, Message, Tool, ToolCall
+from pipeline.data.rows import THINK_BLOCK, TOOL_CALL_BLOCK, Function, Message, Tool, ToolCall, is_empty, is_trained
 from pipeline.data.stats import Dropped, Malformed
 
 _CALL_ROLES = ("function_call", "tool_call")
@@ -27,7 +28,7 @@ _TEXT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # Each key that says whether a turn is trained on, with the value that says that it is.
 _TRAIN_FLAGS = {
-    **dict.fromkeys(("train", "training", "trainable", "weight", "loss", "loss_weight", "loss_mask"), True),
+    **dict.fromkeys(("train", "training", "trainable", "weight", "loss_weight", "loss_mask"), True),
     "masked": False,
 }
 
@@ -43,18 +44,19 @@ def parse_turn(raw: Any) -> list[Message]:
     content = _first(turn, _TEXT_KEYS)
     if role == "tool":
         return [_tool_result(turn)]
-    if normalize_column(str(speaker)) in _CALL_ROLES and (calls := _calls_in(content)):
-        content, turn["tool_calls"] = None, calls
+    if normalize_column(str(speaker)) in _CALL_ROLES:
+        turn, content = turn | _call_turn(content), None
     parts = _parts(content, "a turn")
     message = Message(role=role, content=_joined(parts["text"]))
     results = list(map(_tool_result, parts["result"]))
     if role != "assistant":
         return results if results and not message["content"] else [*results, message]
 
-    if (reasoning := as_text(_first(turn, _REASONING_KEYS), "the reasoning") or _joined(parts["reasoning"])).strip():
+    reasoning = next((turn[key] for key in _REASONING_KEYS if isinstance(turn.get(key), str)), "")  # Not a setting.
+    if (reasoning := as_text(reasoning, "the reasoning") or _joined(parts["reasoning"])).strip():
         message["reasoning_content"] = reasoning
-    calls = as_list(turn.get("tool_calls") or [], "`tool_calls`") + _calls_in(turn.get("function_call"))
-    if calls := calls + [part.get("value") or part for part in parts["call"]]:
+    calls = [] if turn.get("tool_calls") == "null" else as_list(turn.get("tool_calls") or [], "`tool_calls`")
+    if calls := calls + _calls_in(turn.get("function_call")) + [part.get("value") or part for part in parts["call"]]:
         message["tool_calls"] = list(map(parse_tool_call, calls))
     trained = {_is_trained(part) for part in parts["text"]}
     if len(trained) > 1:
@@ -62,6 +64,22 @@ def parse_turn(raw: Any) -> list[Message]:
     if not _is_trained(turn) or trained == {False}:
         message["train"] = False
     return [message, *results]
+
+
+def join_replies(messages: list[Message]) -> list[Message]:
+    """Make one reply of the turns in which some formats write its reasoning, its text and each of its calls."""
+    joined: list[Message] = []
+    for message in messages:
+        last = joined[-1] if joined else None
+        if not (last and last["role"] == message["role"] == "assistant" and is_trained(last) == is_trained(message)):
+            joined.append(message)
+        elif is_empty(last) and "reasoning_content" in last and "reasoning_content" not in message:
+            last.update(message)
+        elif "tool_calls" in message and not message["content"] and "reasoning_content" not in message:
+            last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
+        else:
+            joined.append(message)
+    return joined
 
 
 def text_of(content: Any, what: str) -> str:
@@ -88,14 +106,16 @@ def _parts(content: Any, what: str) -> dict[str, list[dict[str, Any]]]:
 
 
 def _joined(parts: list[dict[str, Any]]) -> str:
-    return "".join(as_text(_first(part, ("text", *_TEXT_KEYS, *_REASONING_KEYS)), "a turn") for part in parts)
+    texts = (_first(part, ("text", *_TEXT_KEYS, *_REASONING_KEYS)) for part in parts)
+    return "".join(text_of(text, "a turn") if isinstance(text, list) else as_text(text, "a turn") for text in texts)
 
 
 def _is_trained(turn: Mapping[str, Any]) -> bool:
-    flags = [(as_flag(turn[key]), trained) for key, trained in _TRAIN_FLAGS.items() if turn.get(key) not in (None, "")]
+    given = {key: value for key in _TRAIN_FLAGS if (value := turn.get(key)) not in (None, "") and value == value}
+    flags = [(as_flag(value), _TRAIN_FLAGS[key]) for key, value in given.items()]
     if any(flag is None for flag, _ in flags):
         raise Dropped("a reply has a loss weight other than 0 or 1")
-    return all(flag == trained for flag, trained in flags)
+    return all(flag == trained for flag, trained in flags) and turn.get("loss") is not False  # Or a logged loss.
 
 
 def _tool_result(turn: Mapping[str, Any]) -> Message:
@@ -112,6 +132,16 @@ def _tool_result(turn: Mapping[str, Any]) -> Message:
 
 def _is_content_part(value: Any) -> bool:
     return isinstance(value, dict) and value.get("type") in ("text", "input_text", "output_text", "image", "image_url")
+
+
+def _call_turn(content: Any) -> dict[str, Any]:
+    """Parse a ShareGPT turn of calls. They are JSON, perhaps after a think block or between `<tool_call>` tags."""
+    block = THINK_BLOCK.fullmatch(content) if isinstance(content, str) else None
+    rest = block[2] if block else content
+    tagged = TOOL_CALL_BLOCK.findall(rest) if isinstance(rest, str) else []
+    if not (calls := _calls_in(rest) or tagged):
+        raise Dropped("a tool call is not JSON with a `name`")
+    return {"tool_calls": calls} | ({"reasoning_content": block[1].strip()} if block else {})
 
 
 def _calls_in(value: Any) -> list[Any]:
@@ -133,6 +163,16 @@ def parse_tool_call(raw: Any) -> ToolCall:
     if call_id := as_text(call.get("id"), "a tool call's id"):
         parsed["id"] = call_id
     return parsed
+
+
+def reply_from_text(text: str, tools: list[Tool]) -> Message:
+    """Turn a sampled completion's text into a message. If there are tools, the calls that end it become tool calls."""
+    content, tag, calls = text.partition("<tool_call>")
+    if tools and tag and not TOOL_CALL_BLOCK.sub("", tag + calls).strip():
+        with suppress(Malformed, Dropped):
+            parsed = list(map(parse_tool_call, TOOL_CALL_BLOCK.findall(tag + calls)))
+            return Message(role="assistant", content=content.removesuffix("\n"), tool_calls=parsed)
+    return Message(role="assistant", content=text)
 
 
 def parse_tools(value: Any) -> list[Tool]:
@@ -160,21 +200,10 @@ def parse_template_kwargs(fields: Fields) -> dict[str, Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Remove the nulls with which Arrow pads each object to the keys of all the others in its column."""
+    """Remove nulls, which a table that was exported as JSON has for every key that another of its rows has."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "default"}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def remove_null_arguments(messages: Iterable[Message], tools: list[Tool]) -> None:
-    """Remove the same padding from tool calls: null arguments that the tool's definition does not mention."""
-    definitions = {tool["function"]["name"]: as_json(tool) for tool in tools}
-    for function in (call["function"] for message in messages for call in message.get("tool_calls", ())):
-        if definition := definitions.get(function["name"]):
-            arguments = function["arguments"].items()
-            function["arguments"] = {
-                key: value for key, value in arguments if value is not None or f"{as_json(key)}: {{" in definition
-            }
 
 
 def as_json(value: Any) -> str:

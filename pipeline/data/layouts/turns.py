@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.config.sources import is_turn
 from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, parse_embedded
-from pipeline.data.layouts.messages import ROLES, as_json, parse_tools, parse_turn, text_of
+from pipeline.data.layouts.messages import ROLES, as_json, join_replies, parse_tools, parse_turn, text_of
 from pipeline.data.rows import Message, Ranking
 from pipeline.data.stats import Dropped, Malformed
 
@@ -44,7 +44,7 @@ def _is_turns(value: Any) -> bool:
 
 
 def _parse_all(turns: list[Any]) -> list[Message]:
-    return [message for turn in turns for message in parse_turn(turn)]
+    return join_replies([message for turn in turns for message in parse_turn(turn)])
 
 
 def leading_turns(fields: Fields) -> list[Message]:

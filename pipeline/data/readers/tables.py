@@ -1,6 +1,7 @@
 """Readers for tabular files: CSV, TSV and xlsx (tolerating title rows and stray quotes), Parquet and Arrow."""
 
 import csv
+import json
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,8 @@ Line = tuple[int, str]
 Cells = Sequence[Any] | Malformed
 
 _DELIMITERS = ",;\t|"
+# Arrow pads an object with nulls for the keys of the others in its column. Under these keys, they would be trained on.
+_UNPADDED = ("arguments", "tools", "functions", "tool_calls")
 _NO_DELIMITER = "\x1f"
 _HEADER_SEARCH_ROWS = 30
 _HEADER_CHARACTERS = 1000  # Enough of a cell to tell whether it names a column.
@@ -189,9 +192,28 @@ def arrow_records(raw: BinaryIO, file: DataFile) -> Iterator[tuple[str, Any]]:
                 for index in range(len(part)):
                     if part.slice(index, 1).nbytes > 4 * limits.ROW_CHARACTERS:
                         raise limits.too_long(number + index + 1, "row")
+            special = [column for column in part.schema if _needs_restoring(column.name, column.type)]
             for record in part.to_pylist():
+                for column in special:
+                    record[column.name] = _restore(record[column.name], column.type, column.name.lower() in _UNPADDED)
                 yield f"row {(number := number + 1)}", record
     except MemoryError:  # Arrow's is also an ArrowException, but the file is valid.
         raise
-    except (pa.ArrowException, UnicodeDecodeError) as error:
+    except (pa.ArrowException, UnicodeDecodeError, json.JSONDecodeError) as error:
         raise Unreadable(f"which is not a valid {file.container} file ({error})") from None
+
+
+def _needs_restoring(name: str, arrow_type: Any) -> bool:
+    return any(word in f"{name.lower()} {arrow_type}" for word in ("arrow.json", *_UNPADDED))
+
+
+def _restore(value: Any, arrow_type: Any, unpad: bool) -> Any:
+    """Undo how Arrow stores objects whose keys differ: as JSON, which `datasets` chooses, or padded with nulls."""
+    if isinstance(value, str) and getattr(arrow_type, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        return [_restore(item, arrow_type.value_type, unpad) for item in value]
+    if isinstance(value, dict) and hasattr(arrow_type, "field"):
+        kept = ((key, item) for key, item in value.items() if item is not None or not unpad)
+        return {key: _restore(item, arrow_type.field(key).type, unpad or key in _UNPADDED) for key, item in kept}
+    return value

@@ -3,6 +3,7 @@ from functools import cache
 from itertools import compress, groupby
 
 import pytest
+from tokenizers import AddedToken
 
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE, PLAIN_CHAT_TEMPLATE
 from pipeline.data.rows import Conversation, Prompt, Ranking, is_trained, message_text
@@ -223,3 +224,23 @@ def test_special_tokens_in_tools_reasoning_and_arguments_stay_text():
 def test_an_opening_greeting_is_trained_if_the_template_has_a_prompt_for_it(name, trained):
     row = Conversation([{"role": "assistant", "content": "Welcome."}, *PLAIN[:2]])
     assert [chat_of(name).decode(completion) for _, completion in replies(chat_of(name), row)] == trained
+
+
+def test_a_tokenizer_with_a_separate_template_for_tools_keeps_tool_calls():
+    tokenizer, _ = template_tokenizer("qwen2_5")
+    tokenizer.chat_template = {"default": TEMPLATES["qwen2"].read_text(), "tool_use": tokenizer.chat_template}
+    check_rule(ChatTokenizer(tokenizer), CASES["tools"])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill"])
+@pytest.mark.parametrize("reply", [THINKING, "Hello there."])
+def test_think_tags_may_be_special_tokens(name, reply):
+    tokenizer, _ = template_tokenizer(name)
+    tokenizer.add_tokens([AddedToken(tag, special=True) for tag in ("<think>", "</think>")], special_tokens=True)
+    row = Conversation(turns("Two plus two?", reply))
+    assert texts(ChatTokenizer(tokenizer), row) == texts(chat_of(name), row)
+
+
+def test_a_reply_that_mentions_a_think_tag_gets_one_think_block():
+    [(_, completion)] = texts(chat_of("nemotron_3_nano"), Conversation(turns("How?", "Use <think> tags.")))
+    assert completion == "</think>Use <think> tags.<|im_end|>"

@@ -2,6 +2,7 @@
 
 import json
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -71,13 +72,32 @@ def test_tool_calls_are_read_in_each_common_form(rows, tools, middle):
     assert rows("prompts", record)[0] == [{"prompt": TOOL_TURNS[:3], "tools": TOOLS}]
 
 
-def test_the_nulls_that_parquet_pads_objects_with_are_removed(tmp_path):
-    other = json.loads(
-        json.dumps({"messages": TOOL_TURNS, "tools": TOOLS}).replace("port", "bay").replace("tide", "wind")
-    )
-    records = [{"messages": TOOL_TURNS, "tools": TOOLS}, other]
-    pq.write_table(pa.Table.from_pylist(records), tmp_path / "rows.parquet")
-    assert read(tmp_path / "rows.parquet", "chat")[0] == records
+@pytest.mark.parametrize("writer", ["pyarrow", "save_to_disk", "to_parquet"])
+def test_rows_whose_objects_have_different_keys_come_back_from_arrow_as_they_were(tmp_path, writer):
+    first = {"messages": TOOL_TURNS, "tools": TOOLS}
+    records = [first, json.loads(json.dumps(first).replace("port", "bay"))]
+    path = tmp_path / ("saved" if writer == "save_to_disk" else "rows.parquet")
+    if writer == "pyarrow":
+        pq.write_table(pa.Table.from_pylist(records), path)
+    else:
+        source = str(write_rows(tmp_path / "rows.jsonl", records))
+        getattr(datasets.Dataset.from_json(source, cache_dir=tmp_path / "cache"), writer)(path)
+    assert read(path, "chat")[0] == records
+
+
+def test_a_reply_that_is_written_as_several_turns_is_one_message(rows):
+    thought, call = {"role": "assistant", "reasoning_content": "R"}, {"role": "tool_call", "content": json.dumps(CALL)}
+    expected = A | {"reasoning_content": "R", "tool_calls": [CALL, CALL]}
+    assert rows("chat", {"messages": [Q, thought, A, call, call]})[0] == [{"messages": [Q, expected]}]
+    tagged = {"from": "function_call", "value": "<think>R</think>" + f"\n<tool_call>{json.dumps(CALL)}</tool_call>" * 2}
+    assert rows("chat", {"messages": [Q, tagged]})[0] == [{"messages": [Q, expected | {"content": ""}]}]
+
+
+@pytest.mark.parametrize(
+    "stray", [{"thinking": False}, {"reasoning": {"effort": "low"}}, {"weight": float("nan")}, {"loss": 1.7}]
+)
+def test_a_setting_or_a_logged_value_on_a_turn_changes_nothing(rows, stray):
+    assert rows("chat", {"messages": [Q, A | stray]})[0] == [{"messages": [Q, A]}]
 
 
 def test_a_ranking_of_whole_messages_is_dumped_so_that_it_reads_back_the_same(rows):
@@ -111,7 +131,11 @@ def test_a_weight_that_cannot_be_honoured_drops_the_row(rows):
 def test_replies_that_are_labelled_bad_are_not_trained_on(rows):
     labels = [{"kto_tag": False}, {"label": 0}, {"label": "False"}, {"label": "0"}, {"label": True}]
     kept, stats = rows("chat", *({"prompt": "Q", "completion": "A"} | label for label in labels))
-    assert (len(kept), stats.dropped) == (1, {"the reply is labelled as bad": 4})
+    assert (len(kept), [reason[:28] for reason in stats.dropped.elements()]) == (
+        1,
+        ["the reply is labelled as bad"] * 4,
+    )
+    assert rows("answers", {"question": "Q", "answer": "no", "label": False})[1].kept == 1
     assert rows("chat", {"prompt": "Q", "completion": "A", "label": 0}, columns={"label": None})[1].kept == 1
 
 

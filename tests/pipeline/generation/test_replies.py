@@ -1,7 +1,10 @@
+from itertools import compress
+
 import pytest
 
 from pipeline.core.errors import UsageError
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
+from pipeline.data.layouts.messages import reply_from_text
 from pipeline.generation.replies import ReplyFormat
 from pipeline.models.spec import ModelSpec
 from tests.support.templates import CALL, PLAIN, TOOL_TURNS, TOOLS, template_model
@@ -64,3 +67,37 @@ def test_reasoning_that_the_prompt_opens_is_parsed_without_a_known_response_temp
 def test_whatever_is_not_a_whole_call_of_a_given_tool_stays_content(tmp_path, name, text, tools, finish_reason):
     spec = ModelSpec(template_model(tmp_path, name), "chat")
     assert parsed(spec, spec.chat.template.prompt(PLAIN[:1]), text, tools, finish_reason) == (text, "", [])
+
+
+def test_a_malformed_call_after_reasoning_and_a_good_call_is_not_lost(tmp_path):
+    spec = ModelSpec(template_model(tmp_path, "qwen3"), "chat")
+    good, bad = '<tool_call>\n{"name": "tide", "arguments": {}}\n</tool_call>\n', '<tool_call>\n{"name": \n</tool_call>'
+    found = parsed(spec, spec.chat.template.prompt(PLAIN[:1]), f"<think>\nHm.\n</think>\n\n{good}{bad}")
+    assert found == (bad, "Hm.", [{"name": "tide", "arguments": {}}])
+
+
+def test_a_reply_that_mentions_a_think_tag_is_all_content(tmp_path):
+    spec, text = ModelSpec(template_model(tmp_path, "qwen3"), "chat"), "Use <think> tags like so."
+    assert parsed(spec, spec.chat.template.prompt(PLAIN[:1]), text) == (text, "", [])
+
+
+@pytest.mark.parametrize("name", ["olmo3_think", "mistral_large_4"])
+def test_reasoning_is_parsed_by_the_marks_that_the_template_writes(tmp_path, name):
+    spec = ModelSpec(template_model(tmp_path, name), "chat")
+    [exchange] = spec.chat.template.exchanges([PLAIN[0], PLAIN[1] | THOUGHT])
+    found = parsed(spec, exchange.prompt, exchange.completion.removesuffix(exchange.stop), tools=[])
+    assert found == (PLAIN[1]["content"], THOUGHT["reasoning_content"], [])
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3"])
+@pytest.mark.parametrize("reply", [PLAIN[1] | THOUGHT, TOOL_TURNS[1] | THOUGHT], ids=["answer", "call"])
+def test_a_sampled_completion_is_trained_on_as_the_tokens_that_were_sampled(tmp_path, name, reply):
+    spec = ModelSpec(template_model(tmp_path, name), "chat")
+
+    def encoded(message):
+        [sequence], _ = spec.chat.with_loss_mask([PLAIN[0], message], args={"tools": TOOLS})
+        return sequence.ids[: sequence.loss_mask.index(True)], list(compress(sequence.ids, sequence.loss_mask))
+
+    prompt, completion = encoded(reply)
+    text = ReplyFormat(spec).text(prompt, completion[:-1], TOOLS)
+    assert encoded(reply_from_text(text, TOOLS)) == (prompt, completion)
