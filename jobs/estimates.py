@@ -14,7 +14,7 @@ from jobs.plan import Plan, PlannedStage
 from pipeline.config.resources import Resources
 from pipeline.config.rewards import RolloutConfig
 from pipeline.config.shapes import Dimensions, Shape, Workload, forward_flops
-from pipeline.config.stage import ChatDataConfig, SupervisedDataConfig, TrainingConfig
+from pipeline.config.stage import ChatDataConfig, TrainingConfig, held_out_fraction
 from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, UsageError
 from pipeline.core.files import DataFile
 from pipeline.core.hardware import GPUS, find_gpu
@@ -116,11 +116,10 @@ def _measure(config: TrainingConfig, files: list[DataFile], model: Input | None)
 def _with_lengths(
     workload: Workload, config: TrainingConfig, lengths: RowLengths, file_tokens: int, context: int
 ) -> Workload:
-    """Replace the assumption that every row has the maximum length. A rollout's completions are still assumed to."""
+    """Use the rows' measured lengths. A rollout's completions still count as `max_new_tokens` long."""
     generated = config.completion_length(context) if isinstance(config, RolloutConfig) else 0
     tokens = lengths.capped(workload.length, generated)
-    held_out = (config.held_out or 0) if isinstance(config, SupervisedDataConfig) else 0
-    rows = config.rows_to_train(math.ceil(lengths.rows(file_tokens) * (1 - held_out)))
+    rows = config.rows_to_train(math.ceil(lengths.rows(file_tokens) * (1 - held_out_fraction(config))))
     completions_per_row = workload.sampled // config.batch_size or 1
     longest = min(workload.length, math.ceil(max(map(max, lengths.sample))) + generated)
     return replace(

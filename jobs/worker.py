@@ -99,12 +99,8 @@ def _evaluate(
         metrics |= result.metrics
         if pg.is_main:
             pinned.save(result, stage_run.store, digest)
-            if (
-                (stats := DataStats.from_json(result.account)).dropped
-                or stats.truncated
-                or stats.repaired
-                or stats.notices
-            ):
+            stats = DataStats.from_json(result.account)
+            if stats.dropped or stats.truncated or stats.repaired or stats.notices:
                 stage_run.progress.notify(f"evaluate.{pinned.evaluation.name} {stats}")
     return metrics
 

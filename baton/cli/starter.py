@@ -163,9 +163,9 @@ def starting_recipe(
 
 
 def _held_out_lines(summaries: list[SourceSummary]) -> list[str]:
-    """Hold out a small fraction of the rows, or the least that gives some. A handful of prompts cannot be split."""
+    """Choose the smallest fraction that holds out some rows, but at most half. With few prompts there may be none."""
     points = [point for summary in summaries for point in summary.split_points]
-    for fraction in (0.01, 0.05, 0.1, 0.2)[len(points) < _MAX_ROWS_READ :]:
+    for fraction in (0.05, 0.1, 0.2) if len(points) < _MAX_ROWS_READ else (0.01, 0.05, 0.1, 0.2):
         if 0 < sum(point < fraction for point in points) <= len(points) / 2:
             return [f"    held_out: {fraction}  # Not trained on. If `held_out_loss` rises, the model is overfitting."]
     return []

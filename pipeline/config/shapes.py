@@ -63,7 +63,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Workload:
-    """A training stage's workload, for time and memory estimates. Until rows are measured, all count as full."""
+    """A training stage's workload, for time and memory estimates. Unmeasured rows have the maximum length."""
 
     tokens: int | None
     length: int

@@ -171,7 +171,9 @@ class Source(BaseConfig):
             raise ValueError(str(error)) from None
         has_splits = ("xlsx", "json", "arrow") if self.source.endswith(LISTING) else ("xlsx", "json")
         if self.split and not all(file.container in has_splits or _is_in_saved_split(file) for file in files):
-            raise ValueError("`split` belongs to hf:// sources, saved datasets, workbooks and JSON. Name its own files")
+            raise ValueError(
+                "`split` belongs to hf:// sources, saved datasets, workbooks and JSON files. Name the split's own files"
+            )
         return self
 
     @property

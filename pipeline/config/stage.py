@@ -157,6 +157,11 @@ class SupervisedDataConfig(ChatDataConfig):
     """The fraction of the prompts to keep out of training, and to report `held_out_loss` on."""
 
 
+def held_out_fraction(config: BaseConfig) -> float:
+    """The fraction of a stage's prompts that it validates on. A `held_out` key of a user's own stage does not count."""
+    return (config.held_out or 0.0) if isinstance(config, SupervisedDataConfig) else 0.0
+
+
 class PreferenceDataConfig(SupervisedDataConfig):
     """The settings of a stage that learns from ranked responses."""
 
@@ -252,9 +257,8 @@ class TrainingConfig(StageConfig):
         return None
 
     def reported(self) -> tuple[str, ...]:
-        validated = isinstance(self, SupervisedDataConfig) and self.held_out
-        held_out = (f"held_out_{name}" for name in ("loss", "accuracy", "margin") if validated and name in self.metrics)
-        return (*self.metrics, *held_out)
+        validated = ("loss", "accuracy", "margin") if held_out_fraction(self) else ()
+        return (*self.metrics, *(f"held_out_{name}" for name in validated if name in self.metrics))
 
     def rows_to_train(self, rows: int) -> int:
         """Return the total number of rows that the stage trains on, given a dataset of `rows` rows."""

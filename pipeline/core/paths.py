@@ -186,7 +186,7 @@ def create(path: AnyPath, content: bytes) -> bool:
     """
     if isinstance(path, RemotePath):
         return path.create(content)
-    with _temp_file_beside(path, content) as temp:
+    with temp_file_beside(path, content) as temp:
         sync(temp)
         try:
             os.link(temp, path)
@@ -201,12 +201,13 @@ def replace(path: AnyPath, content: bytes) -> None:
     if isinstance(path, RemotePath):
         path.write_bytes(content)
         return
-    with _temp_file_beside(path, content) as temp:
+    with temp_file_beside(path, content) as temp:
         temp.replace(path)
 
 
 @contextmanager
-def _temp_file_beside(path: Path, content: bytes) -> Iterator[Path]:
+def temp_file_beside(path: Path, content: bytes = b"") -> Iterator[Path]:
+    """Yield a hidden file in the same folder, which is removed afterwards unless it has been renamed."""
     temp = path.with_name(f".{uuid.uuid4().hex}.draft")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:

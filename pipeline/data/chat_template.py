@@ -171,11 +171,14 @@ class ChatTemplate:
 
     def _missing_part(self, reply: Message, text: str) -> str | None:
         """Name a part of the reply that its rendered text lacks, if there is one."""
-        content = reply["content"]
-        reasoning = reply.get("reasoning_content", "")
-        for what, part in (("the reasoning", reasoning), ("part of a reply", content)):
-            if not all(self._escape(piece.strip()) in text for piece in _THINK_TAG.split(part)):
-                return "the text beside a tool call" if part is content and reply.get("tool_calls") else what
+
+        def has(part: str) -> bool:
+            return all(self._escape(piece.strip()) in text for piece in _THINK_TAG.split(part))
+
+        if not has(reply.get("reasoning_content", "")):
+            return "the reasoning"
+        if not has(reply["content"]):
+            return "the text beside a tool call" if reply.get("tool_calls") else "part of a reply"
         names = [self._escape(call["function"]["name"]) for call in reply.get("tool_calls", ())]
         if names and self._calls_rendered(len(names)) < len(names):
             return "a tool call"

@@ -5,11 +5,9 @@ A node's ranks share one copy through the page cache, and a restart maps it agai
 
 import hashlib
 import json
-import os
 import pickle
 import socket
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -22,6 +20,7 @@ import pyarrow as pa
 
 from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
+from pipeline.core.paths import sync, temp_file_beside
 from pipeline.data.stats import DataStats, Dropped
 from pipeline.store import cache
 from pipeline.store.records import digest_of
@@ -116,11 +115,12 @@ class DatasetBuilder(Generic[T]):
         """`key` identifies the data and the settings. `check_inputs` raises if what it names has changed since."""
         with _cache_folder(digest_of([key, _code_digest()])[:32]) as folder:
             place = (socket.gethostname(), (stat := folder.stat()).st_dev, stat.st_ino)
-            places, cached = zip(*self.pg.all_gather((place, Dataset.open(folder) is not None)), strict=True)
+            dataset = Dataset[T].open(folder)
+            places, cached = zip(*self.pg.all_gather((place, dataset is not None)), strict=True)
             if not all(cached):
                 self._encode(folder if places.index(place) == self.pg.rank else None, check_inputs)
                 self.pg.all_gather(None)  # A barrier.
-            dataset = Dataset[T].open(folder)
+                dataset = Dataset[T].open(folder)
         assert dataset
         return dataset
 
@@ -162,15 +162,11 @@ def _cache_folder(key: str) -> Iterator[Path]:
 
 @contextmanager
 def _written_whole(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
+    with temp_file_beside(path) as temp:
+        with temp.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        sync(temp)
+        temp.replace(path)
 
 
 def _code_digest() -> str:

@@ -48,8 +48,9 @@ class SampledPrompt:
 
     def group(self, indices: Sequence[int]) -> dict[str, Any]:
         """Build a rankings row without its ranks or scores. Responses are messages, so they parse unambiguously."""
-        responses = [[reply_from_text(self.samples[index], self.row().tools)] for index in indices]
-        return {"prompt": self.prompt, "responses": responses} | row_as_json(self.row())
+        row = self.row()
+        responses = [[reply_from_text(self.samples[index], row.tools)] for index in indices]
+        return row_as_json(row) | {"responses": responses}
 
 
 def read_sampled_prompts(samples: Snapshot) -> list[SampledPrompt]:

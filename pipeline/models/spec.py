@@ -205,7 +205,7 @@ class ModelSpec:
             settings = json.dumps(generation_settings(self.folder) | tokens, indent=2, sort_keys=True)
             (folder / GENERATION_CONFIG_NAME).write_text(settings + "\n")
 
-    @cached_property
+    @property
     def stop_ids(self) -> list[int]:
         """The ids of all the tokens that end a completion."""
         return self.chat.stop_ids

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from pipeline.config.recipe import StageSpec
@@ -69,9 +69,17 @@ class StageRun:
         return {role: self.sources[source] for role, source in self.stage.inputs.items()}
 
     def context(self, pg: ProcessGroup) -> StageContext[Any]:
-        stage, seed = self.stage, self.origin.seed
-        context = StageContext(stage.config, seed, self.inputs, self.files, stage.resources, pg, stage.inputs)
-        return replace(context, fingerprint=self.origin.fingerprint(), watch=self.work.watch)
+        return StageContext(
+            self.stage.config,
+            self.origin.seed,
+            self.inputs,
+            self.files,
+            self.stage.resources,
+            pg,
+            self.stage.inputs,
+            fingerprint=self.origin.fingerprint(),
+            watch=self.work.watch,
+        )
 
 
 class TaskPool(Protocol):

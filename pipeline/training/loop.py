@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from pipeline.config.recipe import StageSpec
-from pipeline.config.stage import SupervisedDataConfig, TrainingConfig
+from pipeline.config.stage import TrainingConfig, held_out_fraction
 from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, Diverged, Stopped
@@ -57,7 +57,7 @@ class Trainer:
         self._divergence = DivergenceMonitor(self.task.chance_loss or 0.0)
         for metrics in self.history:
             self._watch_loss(metrics)
-        self._validated = isinstance(self._config, SupervisedDataConfig) and bool(self._config.held_out)
+        self._validated = held_out_fraction(self._config) > 0
         self._last_report = 0.0
         self._warned: set[str] = set()
 
@@ -250,7 +250,7 @@ def _overfitting(history: Sequence[Metrics]) -> str | None:
         return None
     return (
         f"Warning: the model has overfitted. Its held-out loss rose from {losses[best]:.3g} at step {best} to "
-        f"{losses[last]:.3g}. Train for less, or set `best: held_out_loss`."
+        f"{losses[last]:.3g}. Train for fewer steps, or set `best: held_out_loss`."
     )
 
 

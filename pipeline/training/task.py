@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from pipeline.config.sources import mixture_weights
-from pipeline.config.stage import ScheduleConfig, SupervisedDataConfig, TrainingConfig
+from pipeline.config.stage import ScheduleConfig, TrainingConfig, held_out_fraction
 from pipeline.core import activity
 from pipeline.core.errors import UsageError
 from pipeline.core.files import by_source
@@ -100,7 +100,7 @@ class Batches(Generic[T]):
 
     def __init__(self, context: StageContext[TrainingConfig], encode: Encoder[T], length: Callable[[T], int]) -> None:
         config: Any = context.config  # Also a ChatDataConfig.
-        held_out = (config.held_out or 0.0) if isinstance(config, SupervisedDataConfig) else 0.0
+        held_out = held_out_fraction(config)
 
         def read_sources(stats: DataStats) -> list[Iterator[Any]]:
             return [read_rows(files, config.layout, stats, config.row_options()) for files in by_source(context.files)]

@@ -49,6 +49,7 @@ class PretrainingSetup:
         self.train = Shards(corpus.snapshot, TRAIN, self.length)
         self.held_out = Shards(corpus.snapshot, HELD_OUT, self.length)
         steps = config.steps_for(sum(self.train.sizes), self.length)
+        # Without `schedule`, the decay may overlap the warmup, as stored pretraining runs have it.
         self.schedule = (
             Schedule.of(config, steps) if config.schedule else Schedule(steps, config.warmup_steps, config.decay)
         )

@@ -52,7 +52,8 @@ def parse_turn(raw: Any) -> list[Message]:
     if role != "assistant":
         return results if results and not message["content"] else [*results, message]
 
-    reasoning = next((turn[key] for key in _REASONING_KEYS if isinstance(turn.get(key), str)), "")  # Not a setting.
+    # Only text is reasoning. A value such as `thinking: false` is a setting of the request.
+    reasoning = next((turn[key] for key in _REASONING_KEYS if isinstance(turn.get(key), str)), "")
     if (reasoning := as_text(reasoning, "the reasoning") or _joined(parts["reasoning"])).strip():
         message["reasoning_content"] = reasoning
     calls = [] if turn.get("tool_calls") == "null" else as_list(turn.get("tool_calls") or [], "`tool_calls`")
@@ -115,7 +116,8 @@ def _is_trained(turn: Mapping[str, Any]) -> bool:
     flags = [(as_flag(value), _TRAIN_FLAGS[key]) for key, value in given.items()]
     if any(flag is None for flag, _ in flags):
         raise Dropped("a reply has a loss weight other than 0 or 1")
-    return all(flag == trained for flag, trained in flags) and turn.get("loss") is not False  # Or a logged loss.
+    # `loss` is a flag only if it is a boolean. A number there is a logged loss.
+    return all(flag == trained for flag, trained in flags) and turn.get("loss") is not False
 
 
 def _tool_result(turn: Mapping[str, Any]) -> Message:
