@@ -95,7 +95,7 @@ def _check_capacity(stages: Sequence[StageSpec], ask_autoscaler: bool) -> None:
         one_cpu = Resources(workers=1, device="cpu", wait_for_nodes=stage.resources.wait_for_nodes)
         return stage.resources if stage.on_workers else one_cpu
 
-    for resources in dict.fromkeys(map(needs, stages)):
+    for resources in {each.model_dump_json(): each for each in map(needs, stages)}.values():
         cluster.check_capacity(resources, ask_autoscaler)
 
 

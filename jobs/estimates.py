@@ -28,10 +28,6 @@ ZERO_STAGES = (1, 2, 3)
 _COMPRESSION_RATIO = 2.5
 _PLAIN_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".arrow")
 _CORE_FLOPS = 2e11
-# A worker's fixed overhead: the imported libraries on CPU, and the CUDA context with NCCL's buffers on a GPU.
-_PROCESS_BYTES, _CUDA_BYTES = 0.7e9, 2e9
-_BUCKET_NUMEL = 10**8
-_CHUNK_LOGITS = {False: 2**21, True: 2**27}  # Logits in one chunk of the loss, keyed by whether it is on a GPU.
 
 
 @dataclass(frozen=True)
@@ -136,16 +132,14 @@ def _estimate_training(planned: PlannedStage, dims: Dimensions, workload: Worklo
     assert isinstance(config, TrainingConfig)
     hardware = Hardware.of(resources)
     gpu_bytes = hardware.memory if hardware.gpu else None
-    shape, adapted = (dims.parameters, dims.layers, dims.width, workload.row_tokens), config.adapter is not None
-    footprint = MemoryFootprint(
-        *shape, hardware.workers, hardware.precision, resources, gpu_bytes, adapted, workload.trained, workload.frozen
-    )
+    adapted = config.adapter is not None
+    footprint = MemoryFootprint(dims, workload, hardware.workers, hardware.precision, resources, gpu_bytes, adapted)
     checkpoint_bytes = int(footprint.trained) * workload.trained * (12 if config.optimizer == "adamw" else 8)
     if adapted:  # The checkpoint also holds the merged model.
         checkpoint_bytes += 4 * dims.parameters
     elif config.optimizer == "muon":  # The embeddings use AdamW, which has a second moment.
         checkpoint_bytes += 4 * dims.vocab_size * dims.width * workload.trained
-    memory = {zero: int(_peak_memory(footprint, dims, workload, zero, checkpoint_bytes)) for zero in ZERO_STAGES}
+    memory = {zero: int(_peak_memory(footprint, zero, checkpoint_bytes)) for zero in ZERO_STAGES}
     flops = workload.tokens and workload.tokens * workload.passes * forward_flops(
         dims.parameters, dims.layers, dims.width, workload.length
     )
@@ -176,27 +170,10 @@ def _estimate_training(planned: PlannedStage, dims: Dimensions, workload: Worklo
     )
 
 
-def _peak_memory(
-    footprint: MemoryFootprint, dims: Dimensions, workload: Workload, zero: int, checkpoint_bytes: int
-) -> float:
-    """Estimate one worker's peak memory in bytes: what stays resident, plus the largest transient allocation."""
-    value_bytes, on_gpu = footprint.value_bytes, bool(footprint.gpu_bytes)
-    # Under ZeRO 3, generation runs on an unsharded replica.
-    replica = dims.parameters * value_bytes if zero == 3 and workload.sampled > 0 else 0
-    buckets = workload.trained * min(dims.parameters, _BUCKET_NUMEL) * value_bytes * (2 if on_gpu else 1)
-    resident = (_CUDA_BYTES if on_gpu else _PROCESS_BYTES) + footprint.state(zero) + replica + buckets
-
-    rows = min(footprint.micro_batch(zero), math.ceil(workload.rows / footprint.workers))
-    logits = min(rows * workload.row_tokens * dims.vocab_size, max(_CHUNK_LOGITS[on_gpu], 256 * dims.vocab_size))
-    micro_batch = rows * footprint.activation_bytes + 2 * value_bytes * logits + 8 * dims.vocab_size * dims.width
-    kv_cache_numel = math.ceil(workload.sampled / footprint.workers) * workload.length * dims.layers * 2 * dims.kv_width
-    # On CPU the KV cache is in fp32, and a checkpoint's host copy of the state counts against the same memory.
-    transient = (
-        [micro_batch, kv_cache_numel * value_bytes]
-        if on_gpu
-        else [micro_batch, kv_cache_numel * 4, 2 * checkpoint_bytes / footprint.workers]
-    )
-    return resident + max(transient)
+def _peak_memory(footprint: MemoryFootprint, zero: int, checkpoint_bytes: int) -> float:
+    """One worker's peak. On CPU, the checkpoint that is being written counts against the same memory."""
+    saving = 0 if footprint.gpu_bytes else footprint.state(zero) + 2 * checkpoint_bytes / footprint.workers
+    return footprint.overhead(zero) + max(footprint.peak(zero), saving)
 
 
 def _tokens_in(files: list[DataFile]) -> int | None:

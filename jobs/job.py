@@ -1,14 +1,14 @@
 """One run of a recipe: starting each stage, waiting for its lease, and finishing it, all through the store."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from jobs.fingerprints import fingerprint_stage, revision_notices, stored_rankings
 from jobs.plan import Plan, PlannedStage
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.stage import TrainingConfig
-from pipeline.core.errors import Damaged, Diverged, GateFailed, Stopped
+from pipeline.core.errors import Damaged, Diverged, GateFailed, MicroBatchTooLarge, Stopped
 from pipeline.evaluation.gates import gate_failure
 from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store import Store
@@ -22,7 +22,7 @@ from pipeline.training.context import StageRun
 
 @dataclass(frozen=True)
 class Job:
-    """A run in progress. It is pickled to the driver and the workers, and keeps all its state in the store."""
+    """A run in progress. It is pickled to the driver and the workers, and keeps its progress in the store."""
 
     recipe: Recipe
     outside: dict[str, Input]  # External inputs, which the recipe does not make, keyed by their names in it.
@@ -30,9 +30,13 @@ class Job:
     run: Run
     tag: str | None = None
     upgrade: bool = False
+    max_micro_batch: Mapping[str, int] = field(default_factory=dict)  # For the stages that have run out of memory.
 
     def unfinished(self) -> list[StageSpec]:
         return [stage for stage in self.recipe.stages.values() if not self.run.stage(stage.name).finished]
+
+    def with_smaller_micro_batch(self, error: MicroBatchTooLarge) -> "Job":
+        return replace(self, max_micro_batch={**self.max_micro_batch, error.stage: error.rows})
 
     def start_stage(self, stage: StageSpec) -> StageRun:
         """Resolve the stage's inputs and mark it running. It is fingerprinted here, as data may change during a run."""
@@ -47,7 +51,17 @@ class Job:
         for notice in revision_notices(found.stage, self.recipe):
             progress.notify(notice)
         work = replace(self.store.work(found.origin.fingerprint()), watch=found.watch)
-        return StageRun(found.stage, found.origin, sources, found.files, found.evaluations, self.store, work, progress)
+        return StageRun(
+            found.stage,
+            found.origin,
+            sources,
+            found.files,
+            found.evaluations,
+            self.store,
+            work,
+            progress,
+            self.max_micro_batch.get(stage.name),
+        )
 
     def skip_stage(self, planned: PlannedStage) -> None:
         """Finish a stage that the plan found cached."""

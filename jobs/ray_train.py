@@ -27,7 +27,7 @@ from jobs.preflight import Preflight, healthy_nodes
 from jobs.watchdog import clear_stalls, describe_stalls, read_stalls
 from pipeline.config.recipe import StageSpec
 from pipeline.config.values import parse_duration
-from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, Stopped, UsageError
+from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, MicroBatchTooLarge, Stopped, UsageError, one_line
 
 if TYPE_CHECKING:
     from pipeline.core.distributed import ProcessGroup
@@ -60,6 +60,9 @@ def run_with_restarts(job: Job, preflight: bool) -> None:
             causes = causes_of(error)
             if "StartupTimeout" in type(causes[0]).__name__:  # Other jobs hold the resources, or a node has just gone.
                 job.run.notify(first.name, "Waiting for the workers' resources to be free.")
+                continue
+            if too_large := next((cause for cause in causes if isinstance(cause, MicroBatchTooLarge)), None):
+                job = job.with_smaller_micro_batch(too_large)
                 continue
             if explained := next((cause for cause in causes if isinstance(cause, BatonError)), None):
                 raise explained from None
@@ -111,8 +114,7 @@ def _with_same_placement(stages: Sequence[StageSpec], placement: Placement) -> l
 def _announce_or_give_up(job: Job, stage: StageSpec, causes: Sequence[BaseException], failures: int) -> None:
     # A worker's death shows on the others as a broken connection, so name the death.
     died = any("WorkerHealthCheck" in type(cause).__name__ for cause in causes)
-    first_line = str(causes[0]).strip().partition("\n")[0]
-    what = "A worker died" if died else f"A worker failed ({type(causes[0]).__name__}: {first_line:.300})"
+    what = "A worker died" if died else f"A worker failed ({one_line(causes[0])})"
     limit = stage.resources.max_restarts
     hint = f" If the system killed it for memory: {OUT_OF_MEMORY_ADVICE}" if died else ""
     if stalls := read_stalls(job.run):

@@ -14,8 +14,10 @@ from jobs.job import Job
 from jobs.watchdog import watching
 from pipeline.config.recipe import StageSpec
 from pipeline.config.stage import TrainingConfig
+from pipeline.core import fallbacks
+from pipeline.core.devices import is_out_of_memory
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, explain_os_errors
+from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, MicroBatchTooLarge, explain_os_errors
 from pipeline.data.stats import DataStats
 from pipeline.data.writer import RowWriter
 from pipeline.evaluation.context import EvalModel
@@ -34,23 +36,37 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def run_stages(job: Job, stages: Sequence[StageSpec], pg: ProcessGroup) -> None:
-    threads = torch.get_num_threads()
-    for stage in stages:
+    threads, remaining = torch.get_num_threads(), list(stages)
+    while remaining:
+        _free_memory(pg.device)
         try:
             with explain_os_errors():
-                _run_stage(job, stage, pg)
+                _run_stage(job, remaining[0], pg)
+            remaining.pop(0)
+        except MicroBatchTooLarge as error:
+            if pg.size > 1:  # The other ranks are waiting in a collective, so the driver must restart them all.
+                raise
+            job = job.with_smaller_micro_batch(error)
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-                raise BatonError(f"{stage.name} ran out of memory. {OUT_OF_MEMORY_ADVICE}") from None
+            if is_out_of_memory(error):
+                raise BatonError(f"{remaining[0].name} ran out of memory. {OUT_OF_MEMORY_ADVICE}") from None
             raise
         finally:
             torch.set_num_threads(threads)  # A resumed stage takes its checkpoint's number.
-        gc.collect()
+
+
+def _free_memory(device: torch.device) -> None:
+    """Free the models that are no longer used, and start the count of the peak again."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def _run_stage(job: Job, stage: StageSpec, pg: ProcessGroup) -> None:
     stage_run = pg.broadcast(lambda: job.start_stage(stage))
-    with closing(stage_run.progress):
+    notify = stage_run.progress.notify if pg.is_main else print
+    with closing(stage_run.progress), fallbacks.reported_to(notify):
         while pg.broadcast(lambda: job.must_wait(stage_run)):
             time.sleep(job.run.poll_seconds)
         _set_determinism(stage.resources.deterministic)
@@ -91,6 +107,7 @@ def _evaluate(
     )
     if not missing:
         return {}
+    _free_memory(pg.device)
     raise_if_damaged(f"The stored {stage_run.stage.name}", verify_checksums(artifact, pg))
     model = EvalModel(ModelSpec(artifact.folder, artifact.manifest.product), pg, stage_run.context(pg).inference_dtype)
     metrics: Metrics = {}

@@ -3,8 +3,9 @@
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, TypeAdapter, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
+from pipeline.config.deepspeed import check_deepspeed
 from pipeline.config.values import BaseConfig, Count, Duration, NonNegativeInt, Text, Workers
 from pipeline.core.errors import suggest
 from pipeline.core.hardware import GPUS, find_gpu
@@ -51,6 +52,8 @@ class Resources(BaseConfig):
     """Recompute activations in the backward pass, to save memory."""
     offload_optimizer: bool = False
     """Offload the optimizer state to host memory."""
+    deepspeed: Annotated[dict[str, Any], AfterValidator(check_deepspeed)] = Field(default_factory=dict)
+    """Further settings for DeepSpeed's config, such as `{zero_optimization: {reduce_bucket_size: 5e8}}`."""
     deterministic: bool = False
     """Use only deterministic GPU kernels, so that runs are bitwise reproducible."""
     max_restarts: NonNegativeInt = 3

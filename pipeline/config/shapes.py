@@ -24,25 +24,50 @@ class Dimensions:
     vocab_size: int
     kv_width: int
     parameters: int  # Exact for Qwen3, Llama and GPT-2.
+    family: str | None
+    query_width: int
+    mlp_width: int  # Of all the MLPs that one token passes through in a layer.
+    experts_per_token: int  # Zero in a dense model.
+
+    @property
+    def has_gated_mlp(self) -> bool:
+        return self.family not in _UNGATED_MLP_FAMILIES
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self | None:
         """Read a Hugging Face config. Return None if it leaves a dimension to transformers' defaults."""
+        config = config | (config.get("text_config") or {})  # A multimodal model's language model.
         given = [next((config[key] for key in keys if config.get(key)), None) for keys in _CONFIG_KEYS.values()]
         if len(sizes := [size for size in given if isinstance(size, int)]) < len(given):
             return None
         layers, width, heads, context, vocab_size = sizes
         family, head_dim = config.get("model_type"), config.get("head_dim") or width // heads
         kv_width = (config.get("num_key_value_heads") or heads) * head_dim
-        feed_forward = (
-            (2 if family in _UNGATED_MLP_FAMILIES else 3) * width * (config.get("intermediate_size") or 4 * width)
-        )
-        experts = config.get("num_local_experts") or config.get("num_experts") or 1
-        block = 2 * width * (heads * head_dim + kv_width) + experts * feed_forward + 2 * width
+        experts = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts") or 0
+        active = (config.get("num_experts_per_tok") or 1) if experts else 0
+        mlp_width = (experts and config.get("moe_intermediate_size")) or config.get("intermediate_size") or 4 * width
+        mlp_width = max(mlp_width) if isinstance(mlp_width, list) else mlp_width
+        shared_width = config.get("shared_expert_intermediate_size") or 0
+        matrices = 2 if family in _UNGATED_MLP_FAMILIES else 3
+        feed_forward = matrices * width * ((experts or 1) * mlp_width + shared_width)
+        block = 2 * width * (heads * head_dim + kv_width) + feed_forward + 2 * width
         block += 11 * width if family == "gpt2" else 2 * head_dim if family == "qwen3" else 0  # Biases and norms.
         outside_blocks = vocab_size * width * (1 if config.get("tie_word_embeddings", True) else 2) + width
         outside_blocks += (context + 1) * width if family == "gpt2" else 0
-        return cls(layers, width, heads, context, vocab_size, kv_width, outside_blocks + layers * block)
+        parameters, active_width = outside_blocks + layers * block, (active or 1) * mlp_width + shared_width
+        return cls(
+            layers,
+            width,
+            heads,
+            context,
+            vocab_size,
+            kv_width,
+            parameters,
+            family,
+            heads * head_dim,
+            active_width,
+            active,
+        )
 
 
 def forward_flops(parameters: int, layers: int, width: int, length: int) -> int:
@@ -74,6 +99,7 @@ class Workload:
     trained: int = 1  # The number of trained models.
     frozen: int = 0  # The number of frozen models.
     sampled: int = 0  # The number of sequences generated at once.
+    has_lm_head: bool = True  # A reward model has no logits over the vocabulary.
 
     def in_pairs(self, counted_by_steps: bool) -> Self:
         """Return the workload when every row is a preference pair.

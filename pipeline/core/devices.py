@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
+
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -25,4 +27,10 @@ def inference_dtype(device: torch.device, precision: str | None = None) -> torch
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Copy to the device asynchronously, through pinned memory. A copy from pageable memory would synchronise."""
     tensor = torch.as_tensor(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation has failed. torch's CPU allocator raises a plain RuntimeError."""
+    on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pipeline.core import activity
+from pipeline.core.devices import CPU
 from pipeline.core.errors import BatonError
 
 T = TypeVar("T")
@@ -17,8 +18,8 @@ R = TypeVar("R")
 
 
 @cache
-def _background_group() -> Any:
-    return dist.new_group(backend="gloo")
+def _gloo_group(purpose: str) -> Any:
+    return dist.new_group(backend="gloo", group_desc=purpose)
 
 
 @dataclass(frozen=True)
@@ -27,19 +28,20 @@ class ProcessGroup:
 
     rank: int = 0
     size: int = 1
-    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    device: torch.device = CPU
     handle: Any = None  # The torch.distributed group. None means the default group.
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def for_background_thread(self) -> Self:
-        """Return the same ranks in a separate gloo group, whose collectives cannot interleave with training's.
+    def on_host(self, purpose: str) -> Self:
+        """Return the same ranks in a gloo group of this purpose's own.
 
+        Its collectives neither wait for the device nor interleave with training's, so another thread may use it.
         Creating the group is itself a collective, so every rank must call this.
         """
-        return self if self.size == 1 else replace(self, device=torch.device("cpu"), handle=_background_group())
+        return replace(self, device=CPU, handle=_gloo_group(purpose) if self.size > 1 else None)
 
     def shard(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
@@ -81,7 +83,13 @@ class ProcessGroup:
             dist.all_reduce(tensor, group=self.handle)
         return tensor
 
-    def all_reduce_disjoint(self, tensor: Tensor) -> Tensor:
-        """All-reduce an fp32 tensor that is zero outside each rank's own shard. Summing as int32 is bit-exact."""
-        self.all_reduce(tensor.view(torch.int32))
-        return tensor
+    def exchange(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> None:
+        """Send tensors to other ranks and receive theirs in place. Each pair of ranks lists them in the same order."""
+        operations = [
+            dist.P2POp(operation, tensor, peer, self.handle)
+            for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in messages
+            if tensor.numel()
+        ]
+        for request in dist.batch_isend_irecv(operations) if operations else ():
+            request.wait()

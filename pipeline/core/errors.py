@@ -55,6 +55,17 @@ class Diverged(BatonError):
         return cls(f"{what_happened} Lower `lr`, or look at the data. `stop_on_divergence: false` would go on anyway.")
 
 
+class MicroBatchTooLarge(BatonError):
+    """A stage ran out of memory. It is started again from its last checkpoint, with micro-batches of `rows`."""
+
+    def __init__(self, stage: str, rows: int) -> None:
+        super().__init__(stage, rows)
+        self.stage, self.rows = stage, rows
+
+    def __str__(self) -> str:
+        return f"{self.stage} ran out of memory. Set `resources.micro_batch: {self.rows}`."
+
+
 class GateFailed(BatonError):
     """A stage's metrics failed one of the recipe's `require` gates."""
 
@@ -92,3 +103,9 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word, names, n=1):
         return f"Did you mean `{nearest[0]}`?"
     return f"Choose from: {', '.join(names)}." if names else "There are none."
+
+
+def one_line(error: BaseException) -> str:
+    """An unexpected error's type and the start of its message."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line:.300}"

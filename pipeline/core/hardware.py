@@ -15,7 +15,7 @@ class Gpu(NamedTuple):
     gigabytes: int
 
 
-# The first key found in the device's name wins, so more specific names come first.
+# The first key whose words are all in the device's name wins, so more specific keys come first.
 GPUS = {
     "H100 PCIe": Gpu(756, 80),
     "H100 NVL": Gpu(835, 94),
@@ -33,8 +33,8 @@ GPUS = {
 
 def find_gpu(name: str) -> Gpu | None:
     """Look up a GPU's specifications by its device name, or return None if it is unknown."""
-    words = f" {name.lower().replace('-', ' ')} "
-    return next((gpu for key, gpu in GPUS.items() if f" {key.lower()} " in words), None)
+    words = set(name.lower().replace("-", " ").replace(" gb", "gb").split())
+    return next((gpu for key, gpu in GPUS.items() if words.issuperset(key.lower().split())), None)
 
 
 def _processor() -> str:

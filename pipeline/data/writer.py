@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.config.stage import StageConfig
-from pipeline.core import activity
+from pipeline.core import activity, fallbacks
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Stopped
 from pipeline.core.hardware import environment
@@ -72,6 +72,7 @@ class RowWriter:
         content = b"".join(part.path(self.task.file).read_bytes() for part in parts)
         summary = self.task.summary(list(map(json.loads, content.splitlines())))
         details = {"settings": self.config.in_full(), "environment": environment(), **summary.details}
+        details |= fallbacks.details()
         artifact = self._commit(ARTIFACT, content, step=len(parts), metrics=summary.metrics, details=details)
         self.work.remove_unused_parts(artifact)
         return artifact

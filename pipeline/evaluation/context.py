@@ -27,7 +27,7 @@ from pipeline.store.inputs import Input
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MICRO_BATCH_TOKENS = {"cpu": 2**12, "cuda": 2**15}
+_CPU_MICRO_BATCH_TOKENS, _GPU_MICRO_BATCH_TOKENS = 2**12, 2**15
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ class EvalModel:
 
         The micro-batches depend only on the items, so results are bit-identical for any number of ranks.
         """
-        micro_batches = list(_micro_batches(list(map(length, items)), _MICRO_BATCH_TOKENS[self.pg.device.type]))
+        max_tokens = _CPU_MICRO_BATCH_TOKENS if self.pg.device.type == "cpu" else _GPU_MICRO_BATCH_TOKENS
+        micro_batches = list(_micro_batches(list(map(length, items)), max_tokens))
         local: dict[int, R] = {}
         for indices in self.pg.shard(micro_batches):
             activity.tick()

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.core import activity
 from pipeline.core.devices import to_device
 from pipeline.core.rng import Key
-from pipeline.generation.kv_cache import PADDING, kv_cache_for
 from pipeline.generation.sampling import SamplingParams, draw, noise_for
+from pipeline.models.kv_cache import PADDING, kv_cache_for
 from pipeline.models.model import LanguageModel
 
-# Evicting finished rows copies the KV cache, so wait until they are this fraction of the batch.
-_EVICT_FRACTION = 1 / 8
+_READ_EVERY = 8
+_FIRST_RESHAPE, _MAX_RESHAPE_INTERVAL = 8, 256
 _NOISE_AHEAD = 24
 
 
@@ -28,6 +29,11 @@ class Request:
     sampling: SamplingParams
     max_tokens: int
     top_logprobs: int | None = None  # If set, report each token's log-probability and this many top alternatives.
+
+    @property
+    def needs_every_token(self) -> bool:
+        """Whether the host must read each token before the next is sampled."""
+        return self.sampling.has_penalties or self.top_logprobs is not None
 
 
 @dataclass(frozen=True)
@@ -62,37 +68,48 @@ class _Row:
 
     def __init__(self, request: Request) -> None:
         self.request, self.completion, self._noise = request, Completion(), np.empty(0)
+        self.sampled = 0  # Includes the tokens that the host has not read yet.
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether the row needs another token, as far as the host knows."""
+        return self.completion.active and self.sampled < self.request.max_tokens
 
     def noise(self, vocab_size: int) -> np.ndarray:
         """The sampling noise for the next token. It is extended on demand, and earlier values stay the same."""
-        if (position := len(self.completion.ids)) >= len(self._noise):
-            self._noise = noise_for(
-                self.request.key, min(2 * position + _NOISE_AHEAD, self.request.max_tokens), vocab_size
-            )
-        return self._noise[position]
+        if self.sampled >= len(self._noise):
+            length = min(2 * self.sampled + _NOISE_AHEAD, self.request.max_tokens)
+            self._noise = noise_for(self.request.key, length, vocab_size)
+        return self._noise[self.sampled]
 
 
 class DecodeBatch:
     """A batch of completions being generated, which share a KV cache.
 
-    The constructor runs the prefill and samples each first token. Each `step` then decodes one more token.
+    The constructor runs the prefill and samples each first token. Each `step` then decodes one more token. Tokens stay
+    on the device, and reach the completions `read_every` at a time, so that the host seldom waits. Those that were
+    sampled after a stop token are then discarded.
     """
 
     @torch.inference_mode()
-    def __init__(self, model: LanguageModel, requests: Sequence[Request], stop_ids: Collection[int]) -> None:
+    def __init__(
+        self, model: LanguageModel, requests: Sequence[Request], stop_ids: Collection[int], read_every: int = 1
+    ) -> None:
         self._model, self._stop_ids, self._cache = model, stop_ids, kv_cache_for(model)
+        self._read_every = 1 if any(request.needs_every_token for request in requests) else read_every
+        self._rows = list(map(_Row, requests))
+        self.completions = [row.completion for row in self._rows]  # Not changed by later merges or evictions.
+        self._unread_rows: list[_Row] = []
+        self._unread: list[Tensor] = []  # For each of those rows: a token, its log-probability, and the entropy.
+        self._age = 0  # The tokens that the newest rows have sampled.
         # Prefill, with prefix sharing: identical prompts are run once, and their KV cache rows are then copied.
         prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
         width = max(map(len, prompts))
-        left_padded = [[PADDING] * (width - len(prompt)) + list(prompt) for prompt in prompts]
-        hidden = self._cache.extend(self._tensor(left_padded))
-        logits = model.logits(hidden)
-        if len(prompts) < len(requests):
-            self._cache.select(copies := self._tensor([prompts[request.prompt] for request in requests]))
-            logits = logits[copies]
-        self._rows = list(map(_Row, requests))
-        self.completions = [row.completion for row in self._rows]  # Not changed by later merges or evictions.
-        self._sample(logits)
+        activity.tick()
+        logits = self._cache.prefill(self._tensor([[PADDING] * (width - len(each)) + list(each) for each in prompts]))
+        self._cache_rows = [prompts[request.prompt] for request in requests]  # The copies are made by `_reshape`.
+        self._reshape_at = 1  # The age at which the batch next changes its shape.
+        self._last_tokens = self._sample(logits[self._tensor(self._cache_rows)])
 
     @property
     def active(self) -> int:
@@ -101,32 +118,56 @@ class DecodeBatch:
 
     @torch.inference_mode()
     def step(self) -> None:
-        """Run one decode step, which adds a token to every active completion."""
-        if self.active <= len(self._rows) * (1 - _EVICT_FRACTION):
-            kept = [index for index, row in enumerate(self._rows) if row.completion.active]
-            self._cache.select(self._tensor(kept))
-            self._rows = [self._rows[index] for index in kept]
-        last_tokens = [[row.completion.ids[-1] if row.completion.active else PADDING] for row in self._rows]
-        self._sample(self._model.logits(self._cache.extend(self._tensor(last_tokens))))
+        """Run one decode step, which samples a token for every active completion."""
+        activity.tick()
+        if not self.active:  # All have been aborted.
+            return
+        if self._age >= self._reshape_at:
+            self._reshape()
+        self._last_tokens = self._sample(self._cache.decode(self._last_tokens))
 
     @torch.inference_mode()
     def merge(self, other: "DecodeBatch") -> bool:
         """Take over another batch's rows, for continuous batching. Return False if the KV caches cannot be merged."""
+        assert self._read_every == other._read_every == 1
+        first_new_row = max(self._cache_rows) + 1
         if merged := self._cache.merge(other._cache):
             self._rows += other._rows
+            self._cache_rows += [first_new_row + row for row in other._cache_rows]
+            self._last_tokens = torch.cat([self._last_tokens, other._last_tokens])
+            self._age = self._reshape_at = 1
         return merged
 
-    def _sample(self, logits: Tensor) -> None:
-        """Sample the next token of every active row, grouping the rows by their sampling parameters."""
+    def _reshape(self) -> None:
+        """Evict the rows that have ended, and make room in the KV cache for the steps until the next reshape.
+
+        That is when the batch's age has doubled, so a long generation has few shapes and a short one wastes little.
+        """
+        kept = [index for index, row in enumerate(self._rows) if row.is_decoding]
+        rows = [self._rows[index] for index in kept]
+        self._reshape_at = max(_FIRST_RESHAPE, self._age + min(self._age, _MAX_RESHAPE_INTERVAL))
+        steps = self._reshape_at - self._age
+        longest = max(len(row.request.prompt) + row.sampled - 1 for row in rows)
+        self._cache.reshape([self._cache_rows[index] for index in kept], longest, steps)
+        self._rows, self._cache_rows = rows, list(range(len(rows)))
+        self._last_tokens = self._last_tokens[self._tensor(kept)]
+
+    def _sample(self, logits: Tensor) -> Tensor:
+        """Sample the next token of every row that needs one, grouping the rows by their sampling parameters."""
         by_params = defaultdict(list)
         for index, row in enumerate(self._rows):
-            if row.completion.active:
+            if row.is_decoding:
                 by_params[row.request.sampling].append(index)
+        tokens = torch.full((len(logits),), PADDING, device=logits.device)
         for sampling, indices in by_params.items():
-            group_logits = logits if len(indices) == len(logits) else logits[self._tensor(indices)]
-            self._sample_group([self._rows[index] for index in indices], group_logits, sampling)
+            group = slice(None) if len(indices) == len(logits) else self._tensor(indices)
+            tokens[group] = self._sample_group([self._rows[i] for i in indices], logits[group], sampling)
+        self._age += 1
+        if self._age % self._read_every == 0 or not any(row.is_decoding for row in self._rows):
+            self._read()
+        return tokens
 
-    def _sample_group(self, rows: Sequence[_Row], logits: Tensor, sampling: SamplingParams) -> None:
+    def _sample_group(self, rows: Sequence[_Row], logits: Tensor, sampling: SamplingParams) -> Tensor:
         logprobs = sampling.distribution(logits, ((row.request.prompt, row.completion.ids) for row in rows))
         probabilities = logprobs.exp()
         if sampling.temperature:
@@ -135,17 +176,25 @@ class DecodeBatch:
         else:
             tokens = logprobs.argmax(-1)
         chosen, entropies = logprobs.gather(1, tokens[:, None])[:, 0], -probabilities.mul_(logprobs).nansum(-1)
-        for index, (token, logprob, entropy) in enumerate(torch.stack([tokens.float(), chosen, entropies], 1).tolist()):
-            request, completion = rows[index].request, rows[index].completion
-            completion.ids.append(int(token))
-            completion.logprobs.append(logprob)
-            completion.entropies.append(entropy)
-            if request.top_logprobs is not None:
-                completion.token_logprobs.append(
-                    _token_logprobs(logits[index], completion.ids[-1], request.top_logprobs)
-                )
-            completion.finished = completion.ids[-1] in self._stop_ids
-            completion.active = not completion.finished and len(completion.ids) < request.max_tokens
+        self._unread_rows += rows
+        self._unread.append(torch.stack([tokens.float(), chosen, entropies], 1))
+        for index, row in enumerate(rows):
+            row.sampled += 1
+            if (top := row.request.top_logprobs) is not None:
+                row.completion.token_logprobs.append(_token_logprobs(logits[index], int(tokens[index]), top))
+        return tokens
+
+    def _read(self) -> None:
+        """Wait for the device, and add the sampled tokens to their completions."""
+        values = torch.cat(self._unread).tolist() if self._unread else []
+        for row, (token, logprob, entropy) in zip(self._unread_rows, values, strict=True):
+            if (completion := row.completion).active:
+                completion.ids.append(int(token))
+                completion.logprobs.append(logprob)
+                completion.entropies.append(entropy)
+                completion.finished = completion.ids[-1] in self._stop_ids
+                completion.active = not completion.finished and len(completion.ids) < row.request.max_tokens
+        self._unread_rows, self._unread = [], []
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
         return to_device(np.array(values, np.int64), self._model.device)
@@ -161,7 +210,7 @@ def generate(model: LanguageModel, requests: Sequence[Request], stop_ids: Collec
     """Generate one completion per request, in a single batch."""
     if not requests:
         return []
-    batch = DecodeBatch(model, requests, stop_ids)
+    batch = DecodeBatch(model, requests, stop_ids, _READ_EVERY)
     while batch.active:
         batch.step()
     return batch.completions

@@ -20,9 +20,9 @@ from pipeline.data.stats import Dropped
 from pipeline.data.tokenizer import TooLong
 from pipeline.generation.detokenizer import Detokenizer
 from pipeline.generation.engine import Completion, DecodeBatch, Request
-from pipeline.generation.kv_cache import kv_cache_for
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models.frozen import load_for_inference, spec_of
+from pipeline.models.kv_cache import kv_cache_for
 from pipeline.models.model import LanguageModel
 from pipeline.models.spec import ModelSpec
 from pipeline.store.inputs import Input
@@ -175,7 +175,7 @@ class TextGenerator:
     def next_logits(self, prompt: EncodedPrompt) -> Tensor:
         """The logits of the token that follows the prompt."""
         max_new_tokens_for(prompt, self.spec.context, 1)
-        return self.model.logits(kv_cache_for(self.model).extend(torch.tensor([prompt.ids], device=self.model.device)))
+        return kv_cache_for(self.model).prefill(torch.tensor([prompt.ids], device=self.model.device))
 
     def _detokenizer(self, request: TextRequest, completion: Completion) -> Detokenizer:
         decode = partial(self.spec.chat.decode, skip_special_tokens=request.skip_special_tokens)

@@ -29,9 +29,13 @@ class SamplingParams:
     presence_penalty: float = 0.0  # As in OpenAI's API: subtracted from the logit of each token in the completion.
     frequency_penalty: float = 0.0  # The same, but subtracted once per occurrence.
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
     def distribution(self, logits: Tensor, histories: Iterable[TokenHistory] = ()) -> Tensor:
         """Return [B, V] log-probabilities after the penalties, temperature, top-k and top-p, in that order."""
-        if self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty:
+        if self.has_penalties:
             logits = torch.stack(
                 [self._penalised(row, *history) for row, history in zip(logits, histories, strict=True)]
             )
@@ -61,7 +65,7 @@ def top_p(logprobs: Tensor, p: float) -> Tensor:
     """Top-p (nucleus) sampling: keep the smallest set of top tokens whose probability reaches `p`, and renormalise."""
     sorted_probs, tokens = logprobs.exp().sort(descending=True, stable=True)
     removed = sorted_probs.cumsum(-1) - sorted_probs >= p
-    removed[..., 0] = False
+    removed[..., 0].fill_(False)
     return logprobs.masked_fill(removed.scatter(-1, tokens, removed), -torch.inf).log_softmax(-1)
 
 

@@ -1,25 +1,24 @@
-"""Attention over packed sequences (padding-free batching), with prefix sharing.
+"""Baton's attention, which plugs into transformers' attention interface: sequence packing, with prefix sharing.
 
 Sequences of unequal length are concatenated into one, which makes no difference to any layer but attention. Attention
-is given a `backend` that knows the boundaries. For generation, the backend is the KV cache (generation/kv_cache.py).
+is given a `backend` that knows the boundaries. For generation, the backend is the KV cache (kv_cache.py).
 
 Shapes: B sequences, L the longest one's length, T packed tokens, H heads, D the head dimension.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedModel
 
 from pipeline.core.devices import to_device
+from pipeline.models.attention_kernels import AttentionOptions, causal_attention, has_varlen_attention, varlen_attention
 
 BATON_ATTENTION = "baton"
-_PACKABLE_FAMILIES = ("qwen3", "qwen2", "llama", "gpt2")
-_QUERY_BLOCK, _MAX_MATMUL_LENGTH = 128, 2048
 # oneDNN builds a kernel for each new shape, so T is padded to a multiple of this.
 _TOKEN_MULTIPLE = 32
 
@@ -27,7 +26,7 @@ _TOKEN_MULTIPLE = 32
 class AttentionBackend(Protocol):
     """Computes attention for one forward pass, given how that pass's sequences are laid out."""
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Take query, key and value as [batch, H, length, D], and return [batch, length, H, D]."""
 
 
@@ -36,69 +35,63 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: None,
+    attention_mask: Tensor | None,
     *,
-    scaling: float,
     backend: AttentionBackend,
-    **_: Any,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    position_ids: Tensor | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    return backend.attend(layer, query, key, value, scaling), None
+    # Such as attention sinks, or the indices of sparse attention, whose effect a small input may not show.
+    for name, other in (("attention_mask", attention_mask), *others.items()):
+        if isinstance(other, Tensor):
+            raise NotImplementedError(f"this model's attention takes `{name}`")
+    options = AttentionOptions(scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
+    return backend.attend(layer, query, key, value, options), None
 
 
 AttentionInterface.register(BATON_ATTENTION, _attention)
 
 
-def attention_for(config: PreTrainedConfig) -> str | None:
-    """Choose Baton's attention for models with plain causal attention. Other models keep their own, and are padded."""
-    windowed = "sliding_attention" in (getattr(config, "layer_types", None) or ())
-    return BATON_ATTENTION if config.model_type in _PACKABLE_FAMILIES and not windowed else None
+def use_packing(model: PreTrainedModel) -> None:
+    """Switch the model to Baton's attention, in place. From then on, every forward pass needs a `backend`."""
+    layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    if others := layer_types - {"full_attention", "sliding_attention"}:
+        raise NotImplementedError(f"this model has {min(others)} layers")
+    if not model._can_set_attn_implementation():
+        raise NotImplementedError("this model does not use transformers' attention interface")
+    model.config._attn_implementation = BATON_ATTENTION
 
 
 def supports_packing(model: PreTrainedModel) -> bool:
     return model.config._attn_implementation == BATON_ATTENTION
 
 
-def _matmul_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Causal attention by explicit matmuls. Each block of queries is multiplied only with the keys up to its end."""
-    batch, heads, length, _ = query.shape
-    if key.shape[1] < heads:
-        key, value = (tensor.repeat_interleave(heads // tensor.shape[1], 1) for tensor in (key, value))
-    query, key, value = (tensor.flatten(0, 1) for tensor in (query, key, value))
-    causal_mask = query.new_full((length, length), -torch.inf).triu_(1)
-    outputs, end = [], 0
-    for block in query.split(_QUERY_BLOCK, 1):
-        start, end = end, end + block.shape[1]
-        scores = torch.baddbmm(causal_mask[start:end, :end], block, key[:, :end].mT, alpha=scale)
-        outputs.append((scores.softmax(-1) @ value[:, :end]).unflatten(0, (batch, heads)).transpose(1, 2))
-    return torch.cat(outputs, 1)
-
-
-def _causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    # On CPU in bf16, flash attention is 2 to 4 times slower than matmuls. Long sequences still need it, because it does
-    # not store the L x L attention weights.
-    if not query.is_cuda and query.dtype == torch.bfloat16 and query.shape[2] <= _MAX_MATMUL_LENGTH:
-        return _matmul_attention(query, key, value, scale)
-    grouped = query.shape[1] != key.shape[1]
-    output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=grouped)
-    return output.transpose(1, 2)
-
-
 class DenseBatch:
     """The attention backend for an ordinary batch of sequences of equal length."""
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        return _causal_attention(query, key, value, scale)
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        batch, _, length, _ = query.shape
+        # SDPA would need a mask for the window, which rules out its flash kernel.
+        if options.is_windowed(length) and has_varlen_attention(query, value, options):
+            boundaries = torch.arange(0, batch * length + 1, length, dtype=torch.int32, device=query.device)
+            query, key, value = (heads.transpose(1, 2).flatten(0, 1) for heads in (query, key, value))
+            return varlen_attention(query, key, value, boundaries, length, options).unflatten(0, (batch, length))
+        return causal_attention(query, key, value, options)
 
 
 class PackedSequences:
-    """The attention backend for packed sequences: T tokens in one row, unpacked to [B, L] only inside attention.
+    """The attention backend for packed sequences: T tokens in one row, which only attention splits into sequences.
 
     Prefix sharing: a causal model gives the same outputs for the same prefix, so a prefix that several sequences
     share is packed only once. It may be a system message, or the whole prompt of a ranked group.
     """
 
     def __init__(self, sequences: Sequence[np.ndarray], device: torch.device) -> None:
-        longest = max(map(len, sequences))
+        self._lengths, self._device = np.array([len(sequence) for sequence in sequences]), device
+        longest = int(self._lengths.max())
         # [B, L]: each token's index in the packed row. Padding is on the right, so no real token attends to it.
         self.token_indices = np.zeros((len(sequences), longest), np.int64)
         ids, padded_indices = [], []
@@ -112,17 +105,36 @@ class PackedSequences:
             ids.append(sequences[row][prefix_length:])
             padded_indices.append(row * longest + suffix)
             count, previous = count + len(suffix), row
-        self._unpack_indices = to_device(self.token_indices.ravel(), device)
-        self._pack_indices = _concat_and_pad(padded_indices, device)
-        self.ids, self.positions = _concat_and_pad(ids, device)[None], self._pack_indices[None] % longest
+        self._padded_indices = _concat_and_pad(padded_indices)  # [T]: each token's index in the flattened [B, L].
+        self.ids = to_device(_concat_and_pad(ids), device)[None]
+        self.positions = to_device(self._padded_indices % longest, device)[None]
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        def unpack(heads: Tensor) -> Tensor:
-            tokens = heads[0].transpose(0, 1).index_select(0, self._unpack_indices)
-            return tokens.unflatten(0, self.token_indices.shape).transpose(1, 2)
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        packed = [heads[0].transpose(0, 1) for heads in (query, key, value)]
+        if has_varlen_attention(query, value, options):
+            unpack, pack, boundaries = self._varlen_layout
+            query, key, value = (heads.index_select(0, unpack) for heads in packed)
+            output = varlen_attention(query, key, value, boundaries, self.token_indices.shape[1], options)
+        else:
+            unpack, pack = self._padded_layout
+            query, key, value = (
+                heads.index_select(0, unpack).unflatten(0, self.token_indices.shape).transpose(1, 2) for heads in packed
+            )
+            output = causal_attention(query, key, value, options).flatten(0, 1)
+        return output.index_select(0, pack)[None]
 
-        output = _causal_attention(unpack(query), unpack(key), unpack(value), scale)
-        return output.flatten(0, 1).index_select(0, self._pack_indices)[None]
+    @cached_property
+    def _padded_layout(self) -> list[Tensor]:
+        """The indices that unpack the row to [B * L], and those that pack it again."""
+        return [to_device(indices, self._device) for indices in (self.token_indices.ravel(), self._padded_indices)]
+
+    @cached_property
+    def _varlen_layout(self) -> list[Tensor]:
+        """The same for the whole sequences end to end, each with its own copy of a shared prefix, and their bounds."""
+        is_token = (np.arange(self.token_indices.shape[1]) < self._lengths[:, None]).ravel()
+        unpack, pack = self.token_indices.ravel()[is_token], (is_token.cumsum() - 1)[self._padded_indices]
+        boundaries = np.append(0, self._lengths.cumsum()).astype(np.int32)
+        return [to_device(indices, self._device) for indices in (unpack, pack, boundaries)]
 
 
 def common_prefix_length(one: np.ndarray, other: np.ndarray) -> int:
@@ -131,7 +143,7 @@ def common_prefix_length(one: np.ndarray, other: np.ndarray) -> int:
     return int(np.append(one[:length] != other[:length], True).argmax())
 
 
-def _concat_and_pad(parts: Sequence[np.ndarray], device: torch.device) -> Tensor:
+def _concat_and_pad(parts: Sequence[np.ndarray]) -> np.ndarray:
     """Concatenate the arrays, and pad with zeros to a multiple of `_TOKEN_MULTIPLE`."""
     values = np.concatenate(parts).astype(np.int64)
-    return to_device(np.pad(values, (0, -len(values) % _TOKEN_MULTIPLE)), device)
+    return np.pad(values, (0, -len(values) % _TOKEN_MULTIPLE))

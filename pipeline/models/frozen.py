@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.core.devices import default_device, inference_dtype
+from pipeline.core.devices import CPU, default_device, inference_dtype
 from pipeline.data.sequences import TokenSequence
 from pipeline.models import lora
 from pipeline.models.model import LanguageModel, Model, split_by_sequence
@@ -20,9 +20,9 @@ from pipeline.store.manifest import raise_if_damaged
 class FrozenModel:
     """An unsharded, inference-only copy of a model on one device."""
 
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> None:
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> None:
         self.spec = spec
-        self.model: Any = spec.build(dtype).to(device).requires_grad_(False).eval()
+        self.model: Any = spec.build(dtype, device).requires_grad_(False).eval()
 
     @torch.no_grad()
     def logprobs(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[np.ndarray]:

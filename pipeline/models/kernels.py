@@ -1,27 +1,21 @@
-"""Faster kernels for a stock model: fused RMSNorm, prepacked linear layers, and `torch.compile`.
+"""Changes to a stock model's layers: fused RMSNorm, prepacked linear layers, and no dropout.
 
 The replacement layers reuse the stock layers' parameters, so saved models stay stock.
 """
 
-import os
-import shutil
-import subprocess
-import sysconfig
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from importlib.util import find_spec
+import re
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from pipeline.models.memory import FUSED_NORM_FAMILIES
+
 # The norms that compute weight * x / rms(x). Some other RMSNorm classes use 1 + weight.
-_STANDARD_RMS_NORMS = ("Qwen3RMSNorm", "Qwen2RMSNorm", "LlamaRMSNorm", "MistralRMSNorm")
+_STANDARD_RMS_NORMS = {f"{family.replace('_', '')}rmsnorm" for family in FUSED_NORM_FAMILIES}
 
 _MAX_PREPACKED_PARAMETERS = 10**9  # The packed copy doubles the weights' memory.
 _TYPICAL_BATCH_SIZE = 32
@@ -58,7 +52,7 @@ class FusedRMSNorm(nn.Module):
         self.weight, self.variance_epsilon = stock.weight, stock.variance_epsilon
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda or torch.compiler.is_compiling():  # In these cases torch's rms_norm is a single kernel.
+        if not x.is_cpu or torch.compiler.is_compiling():  # In these cases torch's rms_norm is a single kernel.
             return F.rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon)
         if not torch.is_grad_enabled():
             return (x * _inverse_rms(x, self.variance_epsilon)).mul_(self.weight)
@@ -82,7 +76,7 @@ class _Prepacked(nn.Module):
         return super().train(mode)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training or torch.is_grad_enabled() or not x.is_cpu or not x.numel():
+        if self.training or torch.is_grad_enabled() or not x.is_cpu or not x.numel() or torch.compiler.is_compiling():
             return super().forward(x)
         if self._packed is None:
             matrix = self.weight.T.contiguous() if isinstance(self, Conv1D) else self.weight
@@ -107,16 +101,16 @@ class PrepackedConv1D(_Prepacked, Conv1D):
 def use_fused_norms(model: nn.Module) -> None:
     """Replace the model's standard RMSNorm layers with `FusedRMSNorm`, in place."""
     for name, module in list(model.named_modules()):
-        if type(module).__name__ in _STANDARD_RMS_NORMS:
+        if type(module).__name__.lower() in _STANDARD_RMS_NORMS:
             model.set_submodule(name, FusedRMSNorm(module))
 
 
-def use_prepacked_linears(model: nn.Module, dtype: torch.dtype) -> None:
+def use_prepacked_linears(model: PreTrainedModel) -> None:
     """Replace the linear layers with prepacked ones, in place, if oneDNN supports it and the model is small."""
     onednn = torch.ops.mkldnn
     if not torch.backends.mkldnn.is_available() or not hasattr(onednn, "_reorder_linear_weight"):
         return
-    if dtype == torch.bfloat16 and not onednn._is_mkldnn_bf16_supported():
+    if model.dtype == torch.bfloat16 and not onednn._is_mkldnn_bf16_supported():
         return
     if sum(parameter.numel() for parameter in model.parameters()) > _MAX_PREPACKED_PARAMETERS:
         return
@@ -127,31 +121,11 @@ def use_prepacked_linears(model: nn.Module, dtype: torch.dtype) -> None:
             model.set_submodule(name, PrepackedConv1D(module))
 
 
-@cache
-def can_compile(device: str) -> bool:
-    """Whether Inductor's requirements are installed: a working C++ compiler, Python's headers and, for GPUs, Triton."""
-    if (device == "cuda" and not find_spec("triton")) or not (compiler := shutil.which(os.environ.get("CXX", "g++"))):
-        return False
-    command = [compiler, "-x", "c++", "-fsyntax-only", "-fopenmp", "-I", sysconfig.get_path("include"), "-"]
-    with suppress(OSError):
-        probe = subprocess.run(command, input=b"#include <Python.h>\n#include <omp.h>\n", capture_output=True)
-        return probe.returncode == 0
-    return False
-
-
-def compile_blocks(model: PreTrainedModel) -> None:
-    """Compile each transformer block. The blocks share one graph, so compile time does not grow with depth."""
-    for block in model.modules():
-        if isinstance(block, GradientCheckpointingLayer):
-            block.forward = _compiled_for_training(block.forward)
-
-
-def _compiled_for_training(forward: Callable[..., Any]) -> Callable[..., Any]:
-    compiled = torch.compile(forward, dynamic=False)
-
-    def dispatch(hidden: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-        # Each new shape triggers a recompile, which is not worth it for evaluation or for an empty micro-batch.
-        is_training_step = torch.is_grad_enabled() and hidden.shape[1] > 1
-        return (compiled if is_training_step else forward)(hidden, *arguments, **options)
-
-    return dispatch
+def disable_dropout(model: nn.Module) -> None:
+    """Set all dropout rates to zero, both in `nn.Dropout` modules and in attributes that are passed to `F.dropout`."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if isinstance(value, float) and re.search("dropout|pdrop|layerdrop", name):
+                setattr(module, name, 0.0)

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from pipeline.core.devices import CPU
 from pipeline.core.errors import UsageError
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE, PLAIN_CHAT_TEMPLATE, TURN_TOKENS
 from pipeline.data.tokenizer import ChatTokenizer
@@ -50,7 +52,9 @@ def load_config(folder: Path) -> PreTrainedConfig:
         raise load_error("a model", folder, error) from None
 
 
-def load_model(auto_class: Any, folder: Path, new_head: bool = False, **options: Any) -> PreTrainedModel:
+def load_model(
+    auto_class: Any, folder: Path, new_head: bool = False, device: torch.device = CPU, **options: Any
+) -> PreTrainedModel:
     """Load a model, and fail if any weights are missing. With `new_head`, the score head alone may be missing."""
     try:
         model, loading_info = auto_class.from_pretrained(
@@ -60,6 +64,8 @@ def load_model(auto_class: Any, folder: Path, new_head: bool = False, **options:
             # By default transformers swaps in kernels from the Hub, so a resumed model would differ from a new one.
             use_kernels=False,
             output_loading_info=True,
+            # With a device map, each tensor goes straight to the device, and the host never holds the whole model.
+            device_map=None if device == CPU else {"": device},
             **options,
         )
     except (OSError, ValueError, SafetensorError) as error:
@@ -72,12 +78,18 @@ def load_model(auto_class: Any, folder: Path, new_head: bool = False, **options:
     return model
 
 
-def tensors_in(folder: Path) -> Callable[[str], Tensor | None]:
-    """Return a function that reads one tensor by name from the folder's safetensors files, or None if it is absent."""
+def tensor_files(folder: Path) -> dict[str, Path]:
+    """Map the name of each tensor in the folder's safetensors files to its file."""
     files: dict[str, Path] = {}
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             files |= dict.fromkeys(file.keys(), path)
+    return files
+
+
+def tensors_in(folder: Path) -> Callable[[str], Tensor | None]:
+    """Return a function that reads one tensor by name from the folder's safetensors files, or None if it is absent."""
+    files = tensor_files(folder)
 
     def read(name: str) -> Tensor | None:
         if name not in files:

@@ -1,7 +1,7 @@
 """LoRA (Hu et al., 2021), by injecting PEFT's layers into the stock model. PEFT is imported lazily."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -82,14 +82,20 @@ def peft_name(name: str) -> str:
     return f"base_model.model.{name.replace('.default.', '.')}"
 
 
-def merged(model: PreTrainedModel, name: str, frozen: Tensor, trained: Callable[[str], Tensor]) -> Tensor:
-    """Merge the adapter into a frozen parameter: W + (alpha / r) * B @ A. One with no adapter is returned as it is."""
-    if not name.endswith(f"{_BASE_LAYER}.weight"):
-        return frozen
-    layer, config = name.removesuffix(f"{_BASE_LAYER}.weight"), model.peft_config["default"]
-    update = trained(layer + _LORA_B) @ trained(layer + _LORA_A) * (config.lora_alpha / config.r)
-    transposed = isinstance(model.get_submodule(layer + _BASE_LAYER), Conv1D)
-    return frozen.to(update.device) + (update.T if transposed else update)
+def factors_of(name: str) -> list[str]:
+    """The names of the factors A and B that adapt this parameter, if it has any."""
+    layer = name.removesuffix(f"{_BASE_LAYER}.weight")
+    return [] if layer == name else [layer + _LORA_A, layer + _LORA_B]
+
+
+def merged(model: PreTrainedModel, name: str, frozen: Tensor, *factors: Tensor) -> Tensor:
+    """Merge the factors A and B, if there are any, into a frozen parameter: W + (alpha / r) * B @ A, in fp32."""
+    if not factors:
+        return frozen.float()
+    (a, b), config = factors, model.peft_config["default"]
+    update = b @ a * (config.lora_alpha / config.r)
+    transposed = isinstance(model.get_submodule(name.removesuffix(".weight")), Conv1D)
+    return frozen + (update.T if transposed else update)
 
 
 def save_config(model: PreTrainedModel, folder: Path) -> None:

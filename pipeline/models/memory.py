@@ -1,55 +1,45 @@
-"""Estimates of a worker's training memory, in bytes. `auto` settings follow them, and `baton plan` reports them."""
+"""Estimates of a worker's training memory, in bytes. `auto` settings follow them, and `baton plan` reports them.
 
+The limits that decide how much memory a kernel takes are here too, since this file imports no torch.
+"""
+
+import math
 from dataclasses import dataclass
 
 from pipeline.config.resources import Resources
+from pipeline.config.shapes import Dimensions, Workload
 
+MAX_MATMUL_ATTENTION_LENGTH = 2048
+MAX_BUCKET_NUMEL = 10**8  # Of DeepSpeed's buffers for gradient reduction.
+GENERATION_BATCH_FACTOR = 8  # Generation's batch, in training micro-batches.
+FUSED_NORM_FAMILIES = ("qwen3", "qwen3_moe", "qwen2", "qwen2_moe", "llama", "mistral", "smollm3", "phi3")
+
+# A worker's fixed overhead: the imported libraries on CPU, and the CUDA context with NCCL's buffers on a GPU.
+_PROCESS_BYTES, _CUDA_BYTES = 0.7e9, 2e9
 _CPU_ACTIVATION_BYTES = 2**30  # The activation budget on CPU.
-_ACTIVATIONS_PER_WIDTH = 32  # Values saved for the backward pass, per token, layer and unit of width.
-# Per parameter, all in fp32: the master weight, its gradient, and two moments.
-OPTIMIZER_BYTES = 16
+_GPU_BUDGET = 0.75  # The rest of a GPU's memory is left for fragmentation, and for the estimate's error.
 _ADAPTER_FRACTION = 0.02  # A generous estimate of a LoRA adapter's size, relative to the model's.
+_QK_NORM_FAMILIES = ("qwen3", "qwen3_moe", "gemma3_text", "olmo2", "olmo3", "olmoe")
+_FOUR_NORM_FAMILIES = ("gemma2", "gemma3_text")
+_SOFTCAP_FAMILIES = ("gemma2",)
+
+
+def loss_chunk_tokens(vocab_size: int, on_gpu: bool) -> int:
+    """The tokens in a chunk of the loss. Their logits stay in a CPU's cache, or are enough to saturate a GPU."""
+    return max(256, (2**27 if on_gpu else 2**21) // vocab_size)
 
 
 @dataclass(frozen=True)
 class MemoryFootprint:
     """The memory that one worker needs, and the ZeRO stage and micro-batch size that fit."""
 
-    parameters: int
-    layers: int
-    width: int
-    row_tokens: int
+    dims: Dimensions
+    workload: Workload
     workers: int
     precision: str
     resources: Resources
     gpu_bytes: float | None  # None on CPU.
     adapted: bool = False  # Whether only a LoRA adapter is trained.
-    learners: int = 1  # The number of trained models of this size.
-    frozen: int = 0  # The number of frozen models of this size.
-
-    @property
-    def value_bytes(self) -> int:
-        return 2 if self.precision == "bf16" else 4
-
-    @property
-    def trained(self) -> float:
-        """The number of trainable parameters in one model."""
-        return self.parameters * (_ADAPTER_FRACTION if self.adapted else 1)
-
-    def state(self, zero: int) -> float:
-        """Bytes of weights, gradients and optimizer state per worker, at this ZeRO stage."""
-        weights = self.value_bytes / (self.workers if zero >= 3 else 1)
-        gradients = self.value_bytes / (self.workers if zero >= 2 else 1)
-        optimizer = 0 if self.resources.offload_optimizer else OPTIMIZER_BYTES / self.workers
-        learner = self.parameters * weights + self.trained * (gradients + optimizer)
-        return self.learners * learner + self.frozen * self.parameters * self.value_bytes
-
-    @property
-    def activation_bytes(self) -> int:
-        """Approximate bytes of activations per sequence."""
-        recomputed = self.resources.activation_checkpointing
-        saved = self.layers + _ACTIVATIONS_PER_WIDTH if recomputed else self.layers * _ACTIVATIONS_PER_WIDTH
-        return self.row_tokens * self.width * saved * self.value_bytes
 
     @property
     def zero(self) -> int:
@@ -58,6 +48,94 @@ class MemoryFootprint:
         return self.resources.zero or next(fitting, 3)
 
     def micro_batch(self, zero: int) -> int:
-        """The configured micro-batch size, or else the number of sequences that fit in the activation budget."""
-        budget = (self.gpu_bytes - self.state(zero)) / 3 if self.gpu_bytes else _CPU_ACTIVATION_BYTES
-        return self.resources.micro_batch or max(1, int(budget // self.activation_bytes))
+        """The configured micro-batch size, or else the number of rows that fit in the activation budget."""
+        budget: float = _CPU_ACTIVATION_BYTES
+        if self.gpu_bytes:
+            budget = _GPU_BUDGET * self.gpu_bytes - self.overhead(zero) - self.state(zero) - self._loss(math.inf)
+        generation = GENERATION_BATCH_FACTOR * self._generation_row if self.workload.sampled else 0
+        return self.resources.micro_batch or max(1, int(budget // max(self._training_row, generation)))
+
+    def peak(self, zero: int) -> float:
+        """The peak of the tensors: what is always there, plus the most that one phase of a step adds to it."""
+        micro_batch, share = self.micro_batch(zero), math.ceil(self.workload.rows / self.workers)
+        rows, gradients = min(micro_batch, share), self._gradients(zero)
+        backward = rows * self._training_row + self._loss(rows * self.workload.row_tokens)
+        backward += gradients if share > rows else 0  # With gradient accumulation, they are there already.
+        optimizer_step = gradients + (0 if self.resources.offload_optimizer else 4 * self.trained / self.workers)
+        sampled = min(GENERATION_BATCH_FACTOR * micro_batch, math.ceil(self.workload.sampled / self.workers))
+        return self._resident(zero) + max(backward, optimizer_step, sampled * self._generation_row)
+
+    def overhead(self, zero: int) -> float:
+        """What a worker takes beside those tensors: the process or the CUDA context, and DeepSpeed's buffers."""
+        buffers = min(self.dims.parameters, MAX_BUCKET_NUMEL) * self._value_bytes * (2 if self.gpu_bytes else 1)
+        # ZeRO 3 gathers the largest parameter, and its gradient, whole.
+        buffers += 2 * self.dims.vocab_size * self.dims.width * self._value_bytes if self._is_sharded(zero) else 0
+        fixed = _CUDA_BYTES if self.gpu_bytes else _PROCESS_BYTES
+        return fixed + (self.workload.trained * buffers if self.resources.on_deepspeed else 0)
+
+    def state(self, zero: int) -> float:
+        """Weights, gradients and optimizer state."""
+        return self._resident(zero) + self._gradients(zero)
+
+    @property
+    def trained(self) -> float:
+        """The number of trainable parameters in one model."""
+        return self.dims.parameters * (_ADAPTER_FRACTION if self.adapted else 1)
+
+    @property
+    def _value_bytes(self) -> int:
+        return 2 if self.precision == "bf16" else 4
+
+    def _is_sharded(self, zero: int) -> bool:
+        return zero == 3 and self.resources.on_deepspeed
+
+    def _resident(self, zero: int) -> float:
+        """Every model's weights, and each learner's master weights and two moments in fp32."""
+        copies: float = self.workload.trained + self.workload.frozen
+        if self._is_sharded(zero):  # Generation runs on an unsharded replica.
+            copies = copies / self.workers + bool(self.workload.sampled)
+        optimizer = 0 if self.resources.offload_optimizer else 12 * self.trained / self.workers
+        return copies * self.dims.parameters * self._value_bytes + self.workload.trained * optimizer
+
+    def _gradients(self, zero: int) -> float:
+        """Those of one learner, since learners take turns."""
+        return self.trained * self._value_bytes / (self.workers if zero >= 2 else 1)
+
+    @property
+    def _training_row(self) -> float:
+        """The activations that one row keeps for the backward pass."""
+        dims, layer = self.dims, self._layer_activations
+        block_input = dims.width * self._value_bytes
+        layers = dims.layers * block_input + layer if self.resources.activation_checkpointing else dims.layers * layer
+        return self.workload.row_tokens * (layers + 4 * block_input)
+
+    @property
+    def _layer_activations(self) -> float:
+        """The bytes that one layer saves for each token."""
+        dims, length = self.dims, self.workload.length
+        normed = dims.width * (4 if dims.family in _FOUR_NORM_FAMILIES else 2)
+        normed += dims.query_width + dims.kv_width if dims.family in _QK_NORM_FAMILIES else 0
+        # A stock RMSNorm saves its input and its normalised value, in fp32. LayerNorm is fused too.
+        norms = normed * (self._value_bytes if dims.family in FUSED_NORM_FAMILIES or not dims.has_gated_mlp else 8)
+        by_matmuls = (not self.gpu_bytes and self.precision == "bf16") or dims.family in _SOFTCAP_FAMILIES
+        attention = 3 * dims.query_width + 2 * dims.kv_width
+        if by_matmuls and length <= MAX_MATMUL_ATTENTION_LENGTH:  # They save the causal half of the attention weights.
+            attention = 4 * dims.query_width + dims.heads * length // (1 if dims.family in _SOFTCAP_FAMILIES else 2)
+        mlp = dims.mlp_width * (4 if dims.has_gated_mlp else 5) + 2 * dims.experts_per_token * dims.width
+        return norms + (2 * dims.width + attention + mlp) * self._value_bytes
+
+    def _loss(self, tokens: float) -> float:
+        """One chunk of logits with its softmax, and the LM head's gradient, which is accumulated in fp32."""
+        if not self.workload.has_lm_head:
+            return 0
+        vocab_size = self.dims.vocab_size
+        logits = min(tokens, loss_chunk_tokens(vocab_size, bool(self.gpu_bytes))) * vocab_size * self._value_bytes
+        head = 0 if self.adapted else vocab_size * self.dims.width
+        return 4 * head + logits + max(logits, head * self._value_bytes)
+
+    @property
+    def _generation_row(self) -> float:
+        """One row's KV cache, which on CPU is in fp32, with its part of a prefill and its logits."""
+        dims = self.dims
+        kv_cache = 2 * dims.layers * dims.kv_width * (self._value_bytes if self.gpu_bytes else 4)
+        return self.workload.length * (kv_cache + dims.mlp_width * self._value_bytes) + 16 * dims.vocab_size

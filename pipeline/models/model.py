@@ -9,11 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from pipeline.core import activity
 from pipeline.core.devices import to_device
 from pipeline.data.sequences import TokenSequence
 from pipeline.models.attention import DenseBatch, PackedSequences, supports_packing
-from pipeline.models.chunked_loss import cross_entropy, token_logprobs
+from pipeline.models.chunked_loss import Head, LogitTransform, cross_entropy, token_logprobs
+from pipeline.models.routing import Routing
+
+RouterLogits = Sequence[Tensor] | None  # One for each layer that has experts, if they were asked for.
 
 _CHUNK_TOKENS = 256  # Tokens whose logits are materialised at once when no gradient is needed.
 
@@ -33,44 +35,54 @@ class Model(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.hf_model = model
+        # While this is a list, each forward pass with gradients adds what a mixture of experts' routers did.
+        self.routings: list[Routing] | None = None
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def backbone(self, ids: Tensor, **options: Any) -> Tensor:
-        return self.hf_model.base_model(ids, **options).last_hidden_state
+    def backbone(self, ids: Tensor, **options: Any) -> tuple[Tensor, RouterLogits]:
+        output = self.hf_model.base_model(ids, **options)
+        return output.last_hidden_state, output.get("router_logits")
 
     def _hidden(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """The backbone's output at the loss positions, as [N, width]. No sequence attends to another."""
         inputs, can_pack = [sequence.inputs for sequence in sequences], supports_packing(self.hf_model)
         longest = max(map(len, inputs))
+        token_indices: np.ndarray
+        options: dict[str, Any] = {"use_cache": False}
         if can_pack and any(len(tokens) < longest for tokens in inputs):
             backend = PackedSequences(inputs, self.device)
-            token_indices: np.ndarray = backend.token_indices
-            output = self.backbone(backend.ids, position_ids=backend.positions, use_cache=False, backend=backend)
+            ids, token_indices = backend.ids, backend.token_indices
+            options |= {"position_ids": backend.positions, "backend": backend}
         else:
-            ids = np.stack([np.pad(tokens.astype(np.int64), (0, longest - len(tokens))) for tokens in inputs])
-            token_indices = np.arange(ids.size).reshape(ids.shape)
-            output = self.backbone(
-                to_device(ids, self.device), use_cache=False, **({"backend": DenseBatch()} if can_pack else {})
-            )
-        loss_indices = np.concatenate(
-            [indices[sequence.loss_positions] for indices, sequence in zip(token_indices, sequences, strict=True)]
-        )
+            padded = np.stack([np.pad(tokens.astype(np.int64), (0, longest - len(tokens))) for tokens in inputs])
+            ids, token_indices = to_device(padded, self.device), np.arange(padded.size).reshape(padded.shape)
+            options |= {"backend": DenseBatch()} if can_pack else {}
+        routings = self.routings if torch.is_grad_enabled() else None
+        options |= {} if routings is None else {"output_router_logits": True}
+        output, router_logits = self.backbone(ids, **options)
+        rows = list(zip(token_indices, sequences, strict=True))
+        if routings is not None and router_logits:
+            tokens = np.concatenate([indices[: len(sequence.inputs)] for indices, sequence in rows])
+            counts = np.bincount(tokens, minlength=ids.numel()) * (sequences[0] is not _DUMMY_SEQUENCE)
+            token_counts = to_device(counts.astype(np.float32), self.device)
+            routings.append(Routing.of(router_logits, token_counts, self.hf_model.config.get_text_config()))
+        loss_indices = np.concatenate([indices[sequence.loss_positions] for indices, sequence in rows])
         return output.flatten(0, 1).index_select(0, to_device(loss_indices, self.device))
 
 
 class LanguageModel(Model):
     """Any causal language model, run by its own forward pass. Its `backbone` therefore includes the LM head."""
 
-    def backbone(self, ids: Tensor, **options: Any) -> Tensor:
-        return self.hf_model(ids, **options).logits
+    def backbone(self, ids: Tensor, **options: Any) -> tuple[Tensor, RouterLogits]:
+        output = self.hf_model(ids, **options)
+        return output.logits, output.get("router_logits")
 
     def last_hidden(self, ids: Tensor, **options: Any) -> Tensor:
         """The backbone's output at the last position of each sequence."""
-        activity.tick()
-        return self.backbone(ids, logits_to_keep=1, **options)[:, -1]
+        return self.backbone(ids, logits_to_keep=1, **options)[0][:, -1]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden.float()
@@ -108,27 +120,27 @@ class LanguageModel(Model):
 
 
 class LinearHeadLM(LanguageModel):
-    """A language model whose head is a plain matmul, so that its logits can be computed in chunks of tokens."""
-
-    FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
+    """A language model whose head is a linear layer, so that its logits can be computed in chunks of tokens."""
 
     backbone = Model.backbone
 
-    @property
-    def head(self) -> nn.Parameter:
-        return self.hf_model.get_output_embeddings().weight
+    def __init__(self, model: PreTrainedModel, transform: LogitTransform) -> None:
+        super().__init__(model)
+        self._transform = transform
 
     def last_hidden(self, ids: Tensor, **options: Any) -> Tensor:
-        activity.tick()
-        return self.backbone(ids, **options)[:, -1]
+        return self.backbone(ids, **options)[0][:, -1]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.hf_model.get_output_embeddings()(hidden).float()
+        layer = self.hf_model.get_output_embeddings()
+        return self._transform.apply_(layer(hidden.to(layer.weight.dtype)).float())
 
     def _likelihoods(self, hidden: Tensor, targets: Tensor, temperature: float | None) -> Tensor:
+        layer = self.hf_model.get_output_embeddings()
+        head, hidden = Head(layer.weight, layer.bias, self._transform), hidden.to(layer.weight.dtype)
         if temperature is None:
-            return cross_entropy(hidden, self.head, targets)
-        return token_logprobs(hidden, self.head, targets, temperature)
+            return cross_entropy(hidden, head, targets)
+        return token_logprobs(hidden, head, targets, temperature)
 
 
 class ScoreModel(Model):

@@ -2,10 +2,9 @@
 
 import copy
 import json
-import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -26,16 +25,18 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from pipeline.config.shapes import Dimensions
 from pipeline.config.stage import Lora
+from pipeline.core import fallbacks
+from pipeline.core.devices import CPU
 from pipeline.core.errors import UsageError
 from pipeline.core.rng import seed_of
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models import lora
-from pipeline.models.attention import attention_for
-from pipeline.models.kernels import use_fused_norms, use_prepacked_linears
+from pipeline.models.fast_paths import PACKING, PREPACKED_LINEARS, FastPaths, choose_fast_paths
 from pipeline.models.loading import SCORE_HEAD, generation_settings, load_chat, load_config, load_model, tensors_in
-from pipeline.models.model import LanguageModel, LinearHeadLM, Model, ScoreModel
+from pipeline.models.model import Model
 from pipeline.store.folders import custom_code_files, has_chat_template, save_tokenizer, trust_remote_code
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Product, Snapshot
@@ -110,6 +111,15 @@ class ModelSpec:
             ).num_parameters()
 
     @property
+    def dimensions(self) -> Dimensions:
+        config = self.config.get_text_config()
+        # A state-space model has no heads, and some models have no maximum length.
+        common = {key: getattr(config, key, 1) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")}
+        dimensions = Dimensions.of(config.to_dict() | common | {"max_position_embeddings": self.context})
+        assert dimensions
+        return replace(dimensions, parameters=self.parameters)
+
+    @property
     def _auto_class(self) -> Any:
         if self.config.is_encoder_decoder:
             raise UsageError(
@@ -121,35 +131,45 @@ class ModelSpec:
             )
         return AutoModelForSequenceClassification if self.product == "reward" else AutoModelForCausalLM
 
-    def build(self, dtype: torch.dtype) -> Model:
-        """Build the model, with dropout disabled. New parameters have arbitrary values until `weights` is loaded."""
-        options = {"dtype": dtype, "attn_implementation": None if self.padded else attention_for(self.config)}
-        if self.new:
-            torch.manual_seed(seed_of((self.seed, "weights")))
-            model = self._auto_class.from_config(
-                copy.deepcopy(self.config), trust_remote_code=trust_remote_code(), **options
-            )
-        else:
-            model = self._load_pretrained(options)
-        if self.lora:
-            # Added turn tokens need trainable embeddings even if they fit in spare rows, which are untrained too.
-            lora.adapt(
-                model,
-                self.lora,
-                embeddings=self.template == DEFAULT_CHAT_TEMPLATE and not has_chat_template(self.folder),
-            )
-        _disable_dropout(model)
-        # Otherwise, if EOS is also the pad token, its input embedding would get no gradient.
-        model.get_input_embeddings().padding_idx = None
-        use_fused_norms(model)
-        use_prepacked_linears(model, dtype)
-        return self._wrap(model)
+    def build(
+        self, dtype: torch.dtype, device: torch.device = CPU, sharding: AbstractContextManager[None] | None = None
+    ) -> Model:
+        """Build the model on the device, with dropout disabled and with the fast paths that pass their check.
 
-    def _load_pretrained(self, options: dict[str, Any]) -> PreTrainedModel:
+        Within `sharding`, transformers builds only this rank's shards. New parameters have arbitrary values until
+        `weights` is loaded.
+        """
+        paths = self.fast_paths(dtype, device)
+        if sharding:
+            paths = paths.without(PREPACKED_LINEARS)  # They would keep an unsharded copy.
+        for path, reason in paths.fallbacks.items():
+            fallbacks.record(path, reason)
+        with sharding or nullcontext():
+            model = (self._new_model if self.new else self._load_pretrained)(dtype, CPU if sharding else device)
+            if self.lora:
+                # Added turn tokens need trainable embeddings even if they fit in spare rows, which are untrained too.
+                new_tokens = self.template == DEFAULT_CHAT_TEMPLATE and not has_chat_template(self.folder)
+                lora.adapt(model, self.lora, embeddings=new_tokens)
+        if self.product == "reward" and not hasattr(model, "score"):
+            raise UsageError(f"{self.folder} is not a decoder with a score head, as a reward model must be.")
+        return paths.apply(model, scores=self.product == "reward")
+
+    def fast_paths(self, dtype: torch.dtype, device: torch.device) -> FastPaths:
+        paths = choose_fast_paths(self._auto_class, self.config, self.product == "reward", dtype, device)
+        return paths.without(PACKING) if self.padded else paths
+
+    def _new_model(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+        torch.manual_seed(seed_of((self.seed, "weights")))
+        with device:
+            return self._auto_class.from_config(
+                copy.deepcopy(self.config), trust_remote_code=trust_remote_code(), dtype=dtype
+            )
+
+    def _load_pretrained(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         config = copy.deepcopy(self.config)
         if self.needs_new_embeddings:
             config.pad_token_id = None  # It may be a new token, out of range until the embeddings are resized.
-        model = load_model(self._auto_class, self.folder, self.new_head, config=config, **options)
+        model = load_model(self._auto_class, self.folder, self.new_head, device, config=config, dtype=dtype)
         if self.needs_new_embeddings:
             model.resize_token_embeddings(len(self.chat.tokenizer), mean_resizing=False)
             model.config.pad_token_id = self.config.pad_token_id
@@ -187,7 +207,7 @@ class ModelSpec:
     def transformers_model(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         """Load the unmodified transformers model, for inference."""
         auto_class = AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else self._auto_class
-        return load_model(auto_class, self.folder, dtype=dtype).to(device).eval()
+        return load_model(auto_class, self.folder, device=device, dtype=dtype).eval()
 
     def save_config_and_tokenizer(self, model: Model, folder: Path) -> None:
         """Save the config, the tokenizer and the starting model's generation settings, beside fp32 weights."""
@@ -209,13 +229,6 @@ class ModelSpec:
     def stop_ids(self) -> list[int]:
         """The ids of all the tokens that end a completion."""
         return self.chat.stop_ids
-
-    def _wrap(self, model: PreTrainedModel) -> Model:
-        if self.product == "reward":
-            if not hasattr(model, "score"):
-                raise UsageError(f"{self.folder} is not a decoder with a score head, as a reward model must be.")
-            return ScoreModel(model)
-        return LinearHeadLM(model) if model.config.model_type in LinearHeadLM.FAMILIES else LanguageModel(model)
 
 
 def corpus_for(model: ModelSpec, corpus: Stored) -> Snapshot:
@@ -252,13 +265,3 @@ def _config_errors() -> Iterator[None]:
         yield
     except Exception as error:  # A config's validators and a model's layers raise errors of all kinds.
         raise UsageError(f"transformers cannot build a causal model from `model`: {error!s:.300}") from None
-
-
-def _disable_dropout(model: nn.Module) -> None:
-    """Set all dropout rates to zero, both in `nn.Dropout` modules and in attributes that are passed to `F.dropout`."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        for name, value in vars(module).items():
-            if isinstance(value, float) and re.search("dropout|pdrop|layerdrop", name):
-                setattr(module, name, 0.0)

@@ -60,8 +60,8 @@ class ClassifierReward:
         check_labels(spec.folder)
         self._tokenizer, config = spec.chat.tokenizer, load_config(spec.folder)
         config.pad_token_id = self._tokenizer.pad_token_id
-        model = load_model(AutoModelForSequenceClassification, spec.folder, config=config, dtype=dtype)
-        self._model = model.to(device).requires_grad_(False).eval()
+        model = load_model(AutoModelForSequenceClassification, spec.folder, device=device, config=config, dtype=dtype)
+        self._model = model.requires_grad_(False).eval()
         # In RoBERTa-style models, `max_position_embeddings` includes two reserved positions.
         self._max_length = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 514) - 2)
 

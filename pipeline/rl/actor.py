@@ -12,6 +12,7 @@ from pipeline.data.sequences import encode_prompt
 from pipeline.generation.engine import Completion, Request, generate
 from pipeline.generation.replies import ReplyFormat
 from pipeline.generation.sampling import SamplingParams
+from pipeline.models.memory import GENERATION_BATCH_FACTOR
 from pipeline.models.model import LanguageModel
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards import load_rewards
@@ -20,8 +21,6 @@ from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner, load_reference
 from pipeline.training.task import Batches, Schedule
 
-# Generation's batch, in training micro-batches. A row's KV cache is about a sixteenth of its activations in training.
-_GENERATION_BATCH_FACTOR = 8
 _SAMPLES_SHOWN = 4
 
 
@@ -52,8 +51,10 @@ class Actor:
         self.longest = self.prompts.longest + self.max_new_tokens
         self.policy = build_learner(context, start, self.longest)
         self.reference = load_reference(start, self.policy)
-        dtype = self.policy.engine.setup.dtype
-        self.reward = load_rewards(config.reward_weights(), context.inputs, dtype, context.pg.device)
+        engine = self.policy.engine
+        self.reward = load_rewards(
+            config.reward_weights(), context.inputs, engine.setup.dtype, context.pg.device, engine.load_frozen
+        )
 
     def sample(
         self, prompts: Sequence[RolloutPrompt], key: Key, model: LanguageModel | None = None
@@ -65,7 +66,7 @@ class Actor:
             return engine.pg.map(
                 lambda requests: generate(sampler, requests, self.start.stop_ids),
                 [Request(prompt.ids, (*key, row), sampling, self.max_new_tokens) for row, prompt in enumerate(prompts)],
-                engine.setup.micro_batch * _GENERATION_BATCH_FACTOR,
+                engine.setup.micro_batch * GENERATION_BATCH_FACTOR,
             )
 
     def text(self, prompt: RolloutPrompt, completion: Completion) -> str:

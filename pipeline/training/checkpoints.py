@@ -1,23 +1,23 @@
 """Saving checkpoints and the artifact, and finding the checkpoint to resume from.
 
-Saving has two halves. `_stage` copies the state to host memory while training waits. `_commit` writes the files and
-commits their manifest to the store, which for a checkpoint happens on a background thread.
+Saving has two halves. In `_stage`, each rank copies its own shards to host memory while training waits. `_commit`
+gathers and writes the files, and commits their manifest to the store. For a checkpoint, that is in the background.
 """
 
 import json
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pipeline.config.stage import TrainingConfig
 from pipeline.config.values import parse_duration
+from pipeline.core import fallbacks
+from pipeline.core.background import BackgroundThread
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Damaged
 from pipeline.core.hardware import environment
@@ -25,14 +25,16 @@ from pipeline.core.paths import remove
 from pipeline.store.manifest import BEST_STEP, HISTORY, LAST_GOOD_STEP, Manifest, Metrics, Snapshot, Summary
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot, new_prefix
 from pipeline.training import state
+from pipeline.training.balancing import EXPERT_LOAD
 from pipeline.training.context import StageRun
 from pipeline.training.learner import MAIN, Learner, subfolder
 from pipeline.training.task import Task
 
 DEFAULT_SECONDS = 300
 MAX_OVERHEAD = 0.05
-# How many files a rank may hold in memory for the background thread. It writes any more while training waits.
-_MAX_FILES_IN_MEMORY = 8
+# The host memory that a rank's shards may take until the background thread has written them. Any more are written
+# while training waits.
+_MAX_STAGED_BYTES = 16 * 2**30
 
 
 class CheckpointTimer:
@@ -50,43 +52,6 @@ class CheckpointTimer:
 
     def saved(self, cost: float) -> None:
         self._last, self._cost = self._clock(), cost
-
-
-class BackgroundThread:
-    """Runs one function at a time on a daemon thread.
-
-    An executor's thread would keep a failed worker from exiting while it waits for a dead peer.
-    """
-
-    def __init__(self) -> None:
-        self._pending: Future[None] | None = None
-
-    def start(self, work: Callable[[], None]) -> None:
-        self.wait()
-        pending = self._pending = Future()
-
-        def run() -> None:
-            try:
-                work()
-                pending.set_result(None)
-            except BaseException as error:
-                pending.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-
-    @property
-    def busy(self) -> bool:
-        return self._pending is not None and not self._pending.done()
-
-    def check(self) -> None:
-        """Raise the work's error, if it has failed by now."""
-        if self._pending and self._pending.done():
-            self.wait()
-
-    def wait(self, seconds: float | None = None) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result(seconds)
 
 
 def verify_checksums(snapshot: Snapshot, pg: ProcessGroup) -> list[str]:
@@ -112,7 +77,7 @@ class _Staged:
     manifest: Manifest  # Without its files.
     history: list[str]  # JSON lines.
     written: list[Path]
-    in_memory: list[tuple[Path, dict[str, Tensor]]]
+    on_host: list[state.StateFile]
     pg: ProcessGroup
 
 
@@ -153,6 +118,9 @@ class Checkpointer:
         self.background.wait()
         updates = {learner.name: learner.engine.optimizer.updates for learner in task.learners}
         details: dict[str, Any] = {"updates": updates, "task": task.state_dict()}
+        loads = {each.name: each.balancer.load for each in task.learners if each.balancer}
+        if loads:
+            details[EXPERT_LOAD] = {name: load.tolist() for name, load in loads.items() if load is not None}
         evaluated = (int(step[BEST_STEP]) for step in reversed(history) if BEST_STEP in step)
         kept = {BEST_STEP: next(evaluated, None) if self._config.best else None, LAST_GOOD_STEP: last_good}
         details |= {key: step for key, step in kept.items() if step}
@@ -221,20 +189,20 @@ class Checkpointer:
         self, slot: str, task: Task, history: Sequence[Metrics], summary: Summary, trunk: str | None = None
     ) -> _Staged:
         self._history_lines += [json.dumps(step) + "\n" for step in history[len(self._history_lines) :]]
-        background_pg = self._pg.for_background_thread()
+        background_pg = self._pg.on_host("checkpoints")
         with self._work.staging(self._pg.broadcast(new_prefix)) as staging:
-            files, in_memory = [], []
+            files: list[state.StateFile] = []
             for learner in task.learners[:1] if slot == ARTIFACT else task.learners:
                 folder = staging.folder / subfolder(learner.name)
                 files += state.weight_files(learner.engine, folder, loadable=learner.name == MAIN)
                 files += [] if slot == ARTIFACT else state.optimizer_files(learner.engine, folder)
-            # Rank 0 has written the config and the tokenizer. Other ranks may already be writing tensors beside them.
+            # Rank 0 has written the config and the tokenizer.
             existing = staging.folder.rglob("*") if self._pg.is_main else ()
-            written = [path for path in existing if path.is_file() and path.suffix != ".safetensors"]
-            for file in state.assemble(files, self._pg):
-                in_memory.append(file)
-                if len(in_memory) > _MAX_FILES_IN_MEMORY:
-                    written.append(state.write(*in_memory.pop(0)))
+            written = [path for path in existing if path.is_file()]
+            state.check_finite(files, self._pg)
+            fitting = sum(size <= _MAX_STAGED_BYTES * self._pg.size for size in accumulate(file.size for file in files))
+            written += state.write_files(files[fitting:], background_pg)
+            on_host = [file.on_host() for file in files[:fitting]]
         manifest = Manifest(
             origin=self._run.origin,
             product=self._config.product,
@@ -245,14 +213,14 @@ class Checkpointer:
             metrics=summary.metrics,
             details=summary.details | self._provenance(task),
         )
-        return _Staged(slot, manifest, list(self._history_lines), written, in_memory, background_pg)
+        return _Staged(slot, manifest, list(self._history_lines), written, on_host, background_pg)
 
     def _commit(self, staged: _Staged) -> Snapshot:
         """Every rank writes and checksums its files. Rank 0 then commits the checkpoint by creating its manifest."""
         written = list(staged.written)
         with self._work.staging(staged.manifest.prefix) as staging:
-            while staged.in_memory:
-                written.append(state.write(*staged.in_memory.pop(0)))
+            written += state.write_files(staged.on_host, staged.pg)
+            staged.on_host.clear()
             if staged.pg.is_main:
                 (staging.folder / HISTORY).write_text("".join(staged.history))
                 written.append(staging.folder / HISTORY)
@@ -267,6 +235,7 @@ class Checkpointer:
             "settings": self._config.in_full(),
             "environment": environment(torch.cuda.get_device_name(device) if device.type == "cuda" else None),
             "parameters": engine.spec.parameters,
+            **fallbacks.details(),
             **({"account": task.data_stats.as_json()} if task.data_stats else {}),
         }
 

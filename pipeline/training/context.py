@@ -42,13 +42,14 @@ class StageContext(Generic[C]):
     checkpoint: Snapshot | None = None  # The checkpoint to resume from.
     fingerprint: str = field(default_factory=lambda: uuid.uuid4().hex)  # Identifies the settings, data and inputs.
     watch: Watch = field(default_factory=Watch)  # The input files that must not change while the stage runs.
+    max_micro_batch: int | None = None  # Set once the stage has run out of memory.
 
     @property
     def inference_dtype(self) -> torch.dtype:
         """The dtype for evaluating, sampling and ranking. On CPU it is fp32, whatever the training precision."""
         from pipeline.core.devices import inference_dtype
 
-        return inference_dtype(self.pg.device, self.resources.precision if self.pg.device.type == "cuda" else None)
+        return inference_dtype(self.pg.device, None if self.pg.device.type == "cpu" else self.resources.precision)
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class StageRun:
     store: Store
     work: WorkDir
     progress: Progress
+    max_micro_batch: int | None = None
 
     @property
     def inputs(self) -> dict[str, Input]:
@@ -79,6 +81,7 @@ class StageRun:
             self.stage.inputs,
             fingerprint=self.origin.fingerprint(),
             watch=self.work.watch,
+            max_micro_batch=self.max_micro_batch,
         )
 
 

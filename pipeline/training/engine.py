@@ -9,11 +9,13 @@ from torch import Tensor
 
 from pipeline.config.resources import Resources
 from pipeline.core.distributed import ProcessGroup
-from pipeline.models.kernels import compile_blocks
+from pipeline.models.compilation import compile_blocks
+from pipeline.models.frozen import FrozenModel
 from pipeline.models.model import Model
 from pipeline.models.spec import ModelSpec
-from pipeline.training.optimizer import ParamShard, Partition, PartitionedOptimizer, parameter_groups
+from pipeline.training.optimizer import PartitionedOptimizer, parameter_groups
 from pipeline.training.setup import Setup
+from pipeline.training.sharding import ParamShard, Partition, ShardedTensor, even_spans
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Engine(ABC):
         self.optimizer.bind(self._partition())
 
     def _build(self) -> Model:
-        return self.spec.build(self.setup.dtype).to(self.pg.device)
+        return self.spec.build(self.setup.dtype, self.pg.device)
 
     @abstractmethod
     def _partition(self) -> list[Partition]:
@@ -66,20 +68,26 @@ class Engine(ABC):
         """Accumulate gradients. They are summed, not averaged, over micro-batches and ranks."""
 
     @abstractmethod
-    def step(self) -> float:
+    def step(self) -> Tensor:
         """Clip the gradients, update the weights and zero the gradients. Returns the norm before clipping."""
 
     def assign(self, name: str, value: Tensor) -> None:
         """Set one of the model's parameters. The optimizer's fp32 master copy is left unchanged."""
-        self.model.hf_model.get_parameter(name).data.copy_(value)
+        self.model.hf_model.get_parameter(name).detach().copy_(value)
 
-    def full_parameter(self, name: str) -> Tensor:
-        """Return an unsharded fp32 copy of one of the model's parameters."""
-        return self.model.hf_model.get_parameter(name).data.to(torch.float32, copy=True)
+    def sharded_parameter(self, name: str) -> ShardedTensor:
+        """One of the model's own parameters, in its precision, split evenly over the ranks."""
+        parameter = self.model.hf_model.get_parameter(name).detach()
+        spans = even_spans(parameter.numel(), self.pg.size)
+        return ShardedTensor(parameter.shape, spans, parameter.flatten()[spans[self.pg.rank]])
 
     def unsharded(self) -> Any:
         """Return the current model, unsharded and in eval mode, for inference that ranks run independently."""
         return self.model.eval()  # In train mode, layers with activation checkpointing ignore the KV cache.
+
+    def load_frozen(self, spec: ModelSpec) -> FrozenModel:
+        """Load a reference or reward model to run beside this one. Every rank must call it equally often."""
+        return FrozenModel(spec, self.setup.dtype, self.pg.device)
 
     def close(self) -> None:  # noqa: B027
         """Release whatever garbage collection of the engine would not free."""
@@ -109,10 +117,12 @@ class TorchEngine(Engine):
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def step(self) -> float:
+    def step(self) -> Tensor:
         for partition, parameters in zip(self._partitions, self._groups, strict=True):
-            gradients = (torch.zeros_like(param) if param.grad is None else param.grad for param in parameters)
-            partition.flat.grad = torch.cat([gradient.flatten() for gradient in gradients]).float()
+            partition.flat.grad = torch.zeros_like(partition.flat)
+            for shard, parameter in zip(partition.shards, parameters, strict=True):
+                if parameter.grad is not None:
+                    shard.in_partition(partition.flat.grad).copy_(parameter.grad.flatten())
         self.model.zero_grad()
         norm = torch.nn.utils.clip_grad_norm_(
             [partition.flat for partition in self._partitions], self._optimizer_config.max_grad_norm
@@ -121,5 +131,5 @@ class TorchEngine(Engine):
         self.optimizer.zero_grad()
         for partition, parameters in zip(self._partitions, self._groups, strict=True):
             for shard, parameter in zip(partition.shards, parameters, strict=True):
-                parameter.data.copy_(shard.in_partition(partition.flat).view(shard.shape))
-        return float(norm)
+                parameter.detach().copy_(shard.in_partition(partition.flat).view(shard.shape))
+        return norm

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from pipeline.config.stage import TrainingConfig
 from pipeline.core import activity
-from pipeline.models.frozen import FrozenModel, LoraBaseModel, ReferenceModel
+from pipeline.models.frozen import LoraBaseModel, ReferenceModel
+from pipeline.models.routing import balancing_coefficient
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
 from pipeline.training import state
+from pipeline.training.balancing import EXPERT_LOAD, LoadBalancer
 from pipeline.training.context import StageContext
 from pipeline.training.engine import Engine, OptimizerConfig, TorchEngine
 from pipeline.training.setup import Setup, choose_setup
@@ -44,38 +46,52 @@ class Learner:
     def __init__(self, name: str, engine: Engine, peak_lr: float) -> None:
         self.name, self.engine = name, engine
         self.lr = self.peak_lr = peak_lr
+        self._unchecked: list[tuple[Tensor, Tensor]] = []  # Each update's loss and gradient norm.
+        coefficient = None if engine.spec.padded else balancing_coefficient(engine.spec.config)
+        self.balancer = None if coefficient is None else LoadBalancer(engine.model, coefficient, engine.pg)
 
     def __call__(self, *arguments: Any) -> Tensor:
         return self.engine(*arguments)
 
     def update(
         self, batch: Sequence[T], loss: Callable[[Sequence[T]], LossSums], count: int, *others: LossTerm
-    ) -> Metrics:
+    ) -> dict[str, Tensor]:
         """One optimizer step on a global batch, and on any other terms. Returns the means of the loss's sums.
 
         `count` is the number of tokens or examples in the whole global batch, so the gradient does not depend on how
-        the batch is split among ranks and micro-batches.
+        the batch is split among ranks and micro-batches. The means stay on the device, so the host need not wait.
         """
-        engine = self.engine
-        local = [self._accumulate_gradients(term) for term in (LossTerm(batch, loss, count), *others)]
+        engine, balancer = self.engine, self.balancer
+        if balancer:
+            balancer.begin(loss, engine.pg.micro_batches(batch, engine.setup.micro_batch), count)
+        local = self._accumulate_gradients(LossTerm(batch, loss, count), balancer)
+        routing_metrics = balancer.finish(count) if balancer else {}
+        for term in others:
+            local |= self._accumulate_gradients(term)
         engine.optimizer.updates += 1
         for group in engine.optimizer.param_groups:
             group["lr"] = self.lr
         grad_norm = engine.step()
-        totals = engine.pg.all_reduce(torch.stack([value for means in local for value in means.values()]))
-        metrics = dict(zip((key for means in local for key in means), totals.tolist(), strict=True))
-        for what, value in (("loss", metrics["loss"]), ("gradient", grad_norm)):
-            if not math.isfinite(value):
-                raise state.NotFinite(f"the {what} is not finite")
-        return metrics | {"grad_norm": grad_norm}
+        means = dict(zip(local, engine.pg.all_reduce(torch.stack(list(local.values()))), strict=True))
+        self._unchecked.append((means["loss"], grad_norm))
+        return means | routing_metrics | {"grad_norm": grad_norm}
 
-    def _accumulate_gradients(self, term: LossTerm) -> dict[str, Tensor]:
+    def check_finite(self) -> None:
+        """Raise `NotFinite` if an update since the last call has diverged. This waits for the device."""
+        updates, self._unchecked = self._unchecked, []
+        for loss, grad_norm in updates:
+            for what, value in (("loss", loss), ("gradient", grad_norm)):
+                if not math.isfinite(value):
+                    raise state.NotFinite(f"the {what} is not finite")
+
+    def _accumulate_gradients(self, term: LossTerm, balancer: LoadBalancer | None = None) -> dict[str, Tensor]:
         """Gradient accumulation over this rank's micro-batches. Returns this rank's part of each mean."""
         engine = self.engine
         totals = torch.zeros((), device=engine.pg.device)
         for micro_batch in engine.pg.micro_batches(term.batch, engine.setup.micro_batch):
             sums = term.loss(micro_batch)
-            engine.backward(sums["loss"] * term.weight / term.count)
+            loss = sums["loss"] + balancer.loss() if balancer else sums["loss"]
+            engine.backward(loss * term.weight / term.count)
             totals = totals + torch.stack([value.detach().float() for value in sums.values()])
         return {term.prefix + key: total for key, total in zip(sums, totals / term.count, strict=True)}
 
@@ -127,13 +143,21 @@ def build_learner(
     if checkpoint:
         state.load_optimizer(engine, saved)
         engine.optimizer.updates = checkpoint.manifest.details["updates"][name]
-    return Learner(name, engine, lr or config.learning_rate(spec.parameters))
+    learner = Learner(name, engine, lr or config.learning_rate(spec.parameters))
+    if learner.balancer and checkpoint and (load := checkpoint.manifest.details.get(EXPERT_LOAD, {}).get(name)):
+        learner.balancer.load = torch.tensor(load, device=context.pg.device)
+    return learner
+
+
+def mean_over(updates: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Average the metrics of several updates, on the device."""
+    return {key: torch.stack([update[key] for update in updates]).double().mean() for key in updates[0]}
 
 
 def load_reference(start: ModelSpec, policy: Learner) -> ReferenceModel:
     """Load the frozen reference model that the policy started from. With LoRA it shares the policy's weights."""
     engine = policy.engine
-    return LoraBaseModel(engine) if engine.spec.lora else FrozenModel(start, engine.setup.dtype, engine.pg.device)
+    return LoraBaseModel(engine) if engine.spec.lora else engine.load_frozen(start)
 
 
 def subfolder(learner: str) -> str:

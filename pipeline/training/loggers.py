@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Protocol
 
 from pipeline.config.recipe import Logging
+from pipeline.core.background import BackgroundThread
 from pipeline.core.errors import BatonError
 from pipeline.core.paths import AnyPath, local_staging, publish, remove
 from pipeline.store.manifest import Metrics
-from pipeline.training.checkpoints import BackgroundThread
 from pipeline.training.context import StageRun
 
 # Uploads are at least this many seconds apart, and take at most this fraction of the wall time.

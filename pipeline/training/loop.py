@@ -7,12 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from pipeline.config.recipe import StageSpec
 from pipeline.config.stage import TrainingConfig, held_out_fraction
 from pipeline.core import activity
+from pipeline.core.devices import is_out_of_memory
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.errors import BatonError, Diverged, Stopped
+from pipeline.core.errors import BatonError, Diverged, MicroBatchTooLarge, Stopped
+from pipeline.core.rng import seed_of
 from pipeline.evaluation.context import EvalModel
 from pipeline.evaluation.evaluate import evaluate
 from pipeline.evaluation.gates import best_steps
@@ -25,7 +28,7 @@ from pipeline.training.divergence import DivergenceMonitor
 from pipeline.training.engine import Engine
 from pipeline.training.loggers import MetricLoggers
 from pipeline.training.state import NotFinite
-from pipeline.training.task import Task
+from pipeline.training.task import StepMetrics, Task
 from pipeline.training.throughput import Throughput, gpu_metrics
 
 # After a failure, how long to wait for a checkpoint that is still being written. A peer may have died, or hang.
@@ -46,6 +49,7 @@ class Trainer:
         )
         context = stage_run.context(pg)
         self._config: TrainingConfig = context.config
+        self._seed, self._control_pg = context.seed, pg.on_host("control")
         # With `best`, a run cannot start from another's checkpoint, since the best step may be one that it lacks.
         self._shared_steps = 0 if stage_run.stage.best else task_class.shared_steps(context)
         checkpoint = self._checkpointer.latest(self._shared_steps)
@@ -73,13 +77,20 @@ class Trainer:
             with activity.phase("saving"):
                 self._checkpointer.background.wait()
             raise
-        except Exception:
+        except Exception as error:
             with suppress(Exception):
                 self._checkpointer.background.wait(_GRACE_SECONDS)
+            if is_out_of_memory(error) and (rows := self._halved_micro_batch()):
+                raise MicroBatchTooLarge(self._stage.name, rows) from None
             raise
         finally:
             for learner in self.task.learners:
                 learner.engine.close()
+
+    def _halved_micro_batch(self) -> int:
+        """Half of the rows that a micro-batch really had, which may be fewer than the setup allows."""
+        share = math.ceil(self._config.workload(1, None).rows / self._pg.size)
+        return min(self.task.learners[0].engine.setup.micro_batch, max(share, 2)) // 2
 
     def _run_steps(self) -> None:
         timer, throughput = CheckpointTimer(self._config.checkpoint_every), Throughput()
@@ -142,7 +153,11 @@ class Trainer:
     def _step(self, step: int, throughput: Throughput) -> Metrics:
         for learner in self.task.learners:
             learner.lr = learner.peak_lr * self.task.schedule.at(step)
-        metrics = self.task.step(step)
+        # For layers that are random in training, such as some routers.
+        torch.manual_seed(seed_of((self._seed, "step", step, self._pg.rank)))
+        metrics = _on_host(self.task.step(step), self._pg.device)
+        for learner in self.task.learners:
+            learner.check_finite()
         rates = throughput.update(metrics)
         rates |= gpu_metrics(self._pg, self.task.flops_per_token * rates["tokens_per_second"])
         return {"step": step, **metrics, "lr": self.task.learners[0].lr, **rates}
@@ -162,7 +177,7 @@ class Trainer:
         flags = (
             [timer.due(step) and not postponed, self._progress.stop_requested()] if self._pg.is_main else [False, False]
         )
-        return self._pg.all_reduce(torch.tensor(flags, dtype=torch.int32, device=self._pg.device)).bool().tolist()
+        return self._control_pg.all_reduce(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
 
     def _finish(self) -> Snapshot:
         task, history = self.task, self.history
@@ -190,6 +205,8 @@ class Trainer:
             step=len(self.history), steps=self.task.schedule.steps, resumed_from=resumed, checkpoint_step=resumed
         )
         self._loggers.begin(self.history)
+        if (setup := self.task.learners[0].engine.setup).out_of_memory_at:
+            self._progress.notify(f"Ran out of memory, and went on with `resources.micro_batch: {setup.micro_batch}`.")
         if self.task.data_stats:
             self._progress.notify(str(self.task.data_stats))
         if self._config.adapter and has_fused_experts(self.task.learners[0].engine.model.hf_model):
@@ -241,6 +258,12 @@ class Evaluator:
     def best_steps(self, history: Sequence[Metrics]) -> list[int]:
         assert self.stage.best
         return best_steps(self.stage.best, _evaluated(history))
+
+
+def _on_host(metrics: StepMetrics, device: torch.device) -> Metrics:
+    tensors = {key: value.to(device).double() for key, value in metrics.items() if isinstance(value, Tensor)}
+    values = dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True)) if tensors else {}
+    return {key: values.get(key, value) for key, value in metrics.items()}
 
 
 def _overfitting(history: Sequence[Metrics]) -> str | None:

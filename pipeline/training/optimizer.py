@@ -7,7 +7,6 @@ checkpoint needs in order to be independent of the sharding.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,39 +15,12 @@ from torch.optim.adamw import adamw
 from transformers import PreTrainedModel
 
 from pipeline.core.distributed import ProcessGroup
+from pipeline.training.sharding import ParamShard, Partition, ShardedTensor, gather, scatter
 
 WEIGHTS = "weights"
 BETAS, EPSILON, MOMENTUM = (0.9, 0.95), 1e-8, 0.95
 _STATE_NAMES = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum",)}
 _BUCKET_NUMEL = 2**26
-
-
-@dataclass(frozen=True)
-class ParamShard:
-    """The contiguous range of a flattened parameter that this rank holds. It may be empty."""
-
-    name: str
-    shape: torch.Size
-    start: int  # Index of its first element in the flattened parameter.
-    offset: int  # Index of its first element in the partition.
-    numel: int
-
-    def in_parameter(self, full: Tensor) -> Tensor:
-        """Return a view of this shard in a tensor with the full parameter's shape."""
-        return full.view(-1)[self.start : self.start + self.numel]
-
-    def in_partition(self, flat: Tensor) -> Tensor:
-        """Return a view of this shard in a tensor laid out like the flat partition."""
-        return flat[self.offset : self.offset + self.numel]
-
-
-@dataclass(frozen=True)
-class Partition:
-    """This rank's flat fp32 master weights for some parameters, with one shard for each of them."""
-
-    flat: Tensor
-    shards: list[ParamShard]
-    group: int  # Index into the optimizer's `param_groups`.
 
 
 def parameter_groups(model: PreTrainedModel, algorithm: str, weight_decay: float) -> list[dict[str, Any]]:
@@ -95,6 +67,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         self._dtype = dtype
         self._partitions: dict[Tensor, Partition] = {}
         self._slots: dict[Tensor, dict[str, Tensor]] = {}
+        self._spans: dict[str, list[slice]] = {}  # For each parameter, what every rank holds of it.
         self._split: set[str] = set()  # Names of the parameters that span more than one rank.
 
     def bind(self, partitions: Sequence[Partition]) -> None:
@@ -103,8 +76,14 @@ class PartitionedOptimizer(torch.optim.Optimizer):
             names = _STATE_NAMES[self.param_groups[partition.group]["algorithm"]]
             self._partitions[partition.flat] = partition
             self._slots[partition.flat] = {name: torch.zeros_like(partition.flat.data) for name in names}
-        split = [p.name for partition in partitions for p in partition.shards if 0 < p.numel < p.shape.numel()]
-        self._split = set().union(*self._pg.all_gather(split))
+        shards = [shard for partition in partitions for shard in partition.shards]
+        by_rank = self._pg.all_gather({shard.name: shard.span for shard in shards})
+        self._spans = {shard.name: [spans[shard.name] for spans in by_rank] for shard in shards}
+        self._split = {name for name, spans in self._spans.items() if sum(s.stop > s.start for s in spans) > 1}
+
+    def sharded(self, shard: ParamShard, local: Tensor) -> ShardedTensor:
+        """Describe a tensor that is sharded as this parameter is."""
+        return ShardedTensor(shard.shape, self._spans[shard.name], local)
 
     def shards(self) -> Iterator[tuple[ParamShard, dict[str, Tensor]]]:
         """Yield each parameter's local shard, with views of its master weights and optimizer state."""
@@ -135,27 +114,19 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         momentum = self._slots[flat]["momentum"].lerp_(flat.grad, 1 - MOMENTUM)
         direction = flat.grad.lerp_(momentum, MOMENTUM)  # Nesterov.
         shards = self._partitions[flat].shards
-        for bucket in _buckets([shard for shard in shards if shard.name in self._split]):
+        for bucket in _buckets([shard for shard in shards if shard.name in self._split], self._pg.size):
             self._orthogonalise_across_ranks(bucket, direction)
         for bucket in _buckets([shard for shard in shards if shard.numel and shard.name not in self._split]):
             self._orthogonalise([shard.in_partition(direction).view(shard.shape) for shard in bucket])
         flat.mul_(1 - lr * decay).sub_(direction, alpha=lr)
 
     def _orthogonalise_across_ranks(self, shards: Sequence[ParamShard], direction: Tensor) -> None:
-        """Orthogonalise matrices that span ranks: all-reduce them, give each to one rank, all-reduce the results."""
-        sizes = [shard.shape.numel() for shard in shards]
-        buffer = torch.zeros(sum(sizes), device=self._pg.device)
-        matrices = [part.view(shard.shape) for shard, part in zip(shards, buffer.split(sizes), strict=True)]
-        for shard, matrix in zip(shards, matrices, strict=True):
-            shard.in_parameter(matrix).copy_(shard.in_partition(direction))
-        self._pg.all_reduce_disjoint(buffer)
-        self._orthogonalise(self._pg.shard(matrices))
-        for index, matrix in enumerate(matrices):
-            if index % self._pg.size != self._pg.rank:
-                matrix.zero_()
-        self._pg.all_reduce_disjoint(buffer)
-        for shard, matrix in zip(shards, matrices, strict=True):
-            shard.in_partition(direction).copy_(shard.in_parameter(matrix))
+        """Orthogonalise matrices that span ranks. Each is gathered to one rank, which scatters the result."""
+        tensors = [self.sharded(shard, shard.in_partition(direction)) for shard in shards]
+        owners = [index % self._pg.size for index in range(len(shards))]
+        matrices = gather(tensors, owners, self._pg)
+        self._orthogonalise(matrices)
+        scatter(matrices, tensors, owners, self._pg)
 
     def _orthogonalise(self, matrices: Sequence[Tensor]) -> None:
         """Orthogonalise in place, and scale to the RMS of an AdamW update so that one learning rate serves both."""
@@ -168,11 +139,12 @@ class PartitionedOptimizer(torch.optim.Optimizer):
                 matrix.copy_(result).mul_(0.2 * max(shape) ** 0.5)
 
 
-def _buckets(shards: Sequence[ParamShard]) -> Iterator[list[ParamShard]]:
+def _buckets(shards: Sequence[ParamShard], ranks: int = 1) -> Iterator[list[ParamShard]]:
+    """Group matrices so that each of the ranks gets about `_BUCKET_NUMEL` elements at a time."""
     bucket: list[ParamShard] = []
     for shard in shards:
         bucket.append(shard)
-        if sum(member.shape.numel() for member in bucket) >= _BUCKET_NUMEL:
+        if sum(member.shape.numel() for member in bucket) >= _BUCKET_NUMEL * ranks:
             yield bucket
             bucket = []
     if bucket:

@@ -1,12 +1,14 @@
 """Resolving the `auto` resource settings. A checkpoint records the result, since bit-exact resume depends on it."""
 
+from dataclasses import replace
+
 import torch
 
 from pipeline.config.resources import Resources
 from pipeline.config.stage import TrainingConfig
 from pipeline.core.devices import has_bf16
 from pipeline.core.errors import UsageError
-from pipeline.models.kernels import can_compile
+from pipeline.models.compilation import can_compile
 from pipeline.models.memory import MemoryFootprint
 from pipeline.models.spec import ModelSpec
 from pipeline.store.records import Record
@@ -14,7 +16,7 @@ from pipeline.training.context import StageContext
 
 # Compiling takes up to a minute and saves about a quarter of the time, so it breaks even after about three minutes.
 # These are the FLOPs that one CPU thread or one GPU does in that time.
-_COMPILE_BREAK_EVEN_FLOPS = {"cpu": 1.5e13, "cuda": 5e16}
+_CPU_BREAK_EVEN_FLOPS, _GPU_BREAK_EVEN_FLOPS = 1.5e13, 5e16
 
 
 class Setup(Record):
@@ -28,10 +30,17 @@ class Setup(Record):
     micro_batch: int
     threads: int
     compile: bool = False
+    out_of_memory_at: int | None = None  # The micro-batch size that was first tried, if it had to be lowered.
 
     @property
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    def with_micro_batch(self, rows: int) -> "Setup":
+        """The setup to go on with after running out of memory."""
+        return self.model_copy(
+            update={"micro_batch": rows, "out_of_memory_at": self.out_of_memory_at or self.micro_batch}
+        )
 
     def resuming(self, earlier: "Setup", resources: Resources) -> "Setup":
         """Adapt this setup to the checkpoint's, leaving alone whatever the recipe sets explicitly.
@@ -46,6 +55,8 @@ class Setup(Record):
         changes = {key: getattr(earlier, key) for key in repeated if getattr(resources, key) is None}
         if same_layout and resources.compile is None and changes.get("zero", self.zero) == earlier.zero:
             changes["compile"] = earlier.compile and can_compile(self.device)
+        if same_layout and earlier.out_of_memory_at and resources.micro_batch in (None, earlier.out_of_memory_at):
+            changes |= {"micro_batch": earlier.micro_batch, "out_of_memory_at": earlier.out_of_memory_at}
         if same_layout and resources.cpus_per_worker is None:
             changes["threads"] = earlier.threads
         return self.model_copy(update=changes)
@@ -53,20 +64,17 @@ class Setup(Record):
 
 def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, max_tokens: int, static_flops: int) -> Setup:
     """Choose a setup from the device's total memory, not its free memory, so that a machine always chooses the same."""
-    resources, pg, workload = context.resources, context.pg, context.config.workload(max_tokens, None)
+    resources, pg = context.resources, context.pg
     precision = resources.precision or ("bf16" if has_bf16(pg.device) else "fp32")
+    workload = context.config.workload(min(max_tokens, spec.context), None)
     footprint = MemoryFootprint(
-        parameters=spec.parameters,
-        layers=spec.config.num_hidden_layers,
-        width=spec.config.hidden_size,
-        row_tokens=max_tokens,
+        dims=spec.dimensions,
+        workload=replace(workload, length=min(workload.length, max_tokens), row_tokens=max_tokens),
         workers=pg.size,
         precision=precision,
         resources=resources,
         gpu_bytes=torch.cuda.get_device_properties(pg.device).total_memory if pg.device.type == "cuda" else None,
         adapted=spec.lora is not None,
-        learners=workload.trained,
-        frozen=workload.frozen,
     )
     setup = Setup(
         engine="deepspeed" if resources.on_deepspeed else "torch",
@@ -79,8 +87,8 @@ def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, max_tok
     )
     setup = setup.model_copy(update={"compile": worth_compiling(static_flops, setup, resources)})
     if context.checkpoint:
-        return setup.resuming(Setup(**context.checkpoint.manifest.details["setup"]), resources)
-    return setup
+        setup = setup.resuming(Setup(**context.checkpoint.manifest.details["setup"]), resources)
+    return setup.with_micro_batch(context.max_micro_batch) if context.max_micro_batch else setup
 
 
 def worth_compiling(static_flops: int, setup: Setup, resources: Resources) -> bool:
@@ -96,5 +104,5 @@ def worth_compiling(static_flops: int, setup: Setup, resources: Resources) -> bo
         if resources.compile and not can_compile(setup.device):
             raise UsageError("`resources.compile` needs a C++ compiler, and on GPUs Triton. Install one, or unset it.")
         return resources.compile
-    units = setup.workers * (setup.threads if setup.device == "cpu" else 1)
-    return static_flops / units >= _COMPILE_BREAK_EVEN_FLOPS[setup.device] and can_compile(setup.device)
+    break_even = setup.threads * _CPU_BREAK_EVEN_FLOPS if setup.device == "cpu" else _GPU_BREAK_EVEN_FLOPS
+    return static_flops / setup.workers >= break_even and can_compile(setup.device)

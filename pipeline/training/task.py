@@ -2,13 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+
+from torch import Tensor
 
 from pipeline.config.sources import mixture_weights
 from pipeline.config.stage import ScheduleConfig, TrainingConfig, held_out_fraction
 from pipeline.core import activity
+from pipeline.core.background import Prefetcher
 from pipeline.core.errors import UsageError
 from pipeline.core.files import by_source
 from pipeline.data.examples import DatasetBuilder, Encoder, Examples
@@ -20,6 +23,9 @@ from pipeline.training.context import StageContext
 from pipeline.training.learner import Learner
 
 T = TypeVar("T")
+
+# Values may still be on the device. The loop reads them all at once, which is its one wait for the device in a step.
+StepMetrics = Mapping[str, float | Tensor]
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,7 @@ class Task(ABC):
         return 0
 
     @abstractmethod
-    def step(self, step: int) -> Metrics:
+    def step(self, step: int) -> StepMetrics:
         """Update the learners on this step's global batch."""
 
     def validate(self) -> Metrics:
@@ -127,9 +133,13 @@ class Batches(Generic[T]):
         )
         self._size, self._total, self._length = config.batch_size, config.rows_to_train(sum(sizes)), length
         self.steps = math.ceil(self._total / self._size)
+        self._prefetcher = Prefetcher(self._load, self.steps)
 
     def at(self, step: int) -> list[T]:
         """This step's global batch, longest first, so that ranks get equal work and micro-batches similar lengths."""
+        return self._prefetcher.at(step)
+
+    def _load(self, step: int) -> list[T]:
         batch = (self._shards[shard][index] for shard, index in self._sampler.batch(step, self._size, self._total))
         return sorted(batch, key=self._length, reverse=True)
 

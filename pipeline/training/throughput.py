@@ -37,6 +37,7 @@ class Throughput:
 
 def flops_per_token(config: PreTrainedConfig, parameters: int, length: int) -> int:
     """Training FLOPs per token: a forward pass, and a backward pass that costs twice as much."""
+    config = config.get_text_config()
     return 3 * forward_flops(parameters, config.num_hidden_layers, config.hidden_size, length)
 
 

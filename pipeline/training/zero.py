@@ -2,23 +2,29 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 import deepspeed
+import torch
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+from pydantic import ValidationError
 from torch import Tensor
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
+from pipeline.core.errors import UsageError
 from pipeline.models.frozen import FrozenModel
-from pipeline.models.model import LinearHeadLM, Model
+from pipeline.models.memory import MAX_BUCKET_NUMEL
+from pipeline.models.model import LanguageModel, LinearHeadLM, Model
+from pipeline.models.spec import ModelSpec
 from pipeline.training.engine import Engine
-from pipeline.training.optimizer import ParamShard, Partition, shape_of
+from pipeline.training.optimizer import shape_of
+from pipeline.training.sharding import ParamShard, Partition, ShardedTensor, even_spans
 
 # On CPU, DeepSpeed would compile a shared-memory collective at first use, which takes minutes and needs a compiler.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-
-_MAX_BUCKET_NUMEL = 10**8
 
 
 class ZeroEngine(Engine):
@@ -28,7 +34,7 @@ class ZeroEngine(Engine):
     def _config(self) -> dict[str, Any]:
         on_gpu = self.pg.device.type == "cuda"
         # DeepSpeed allocates each bucket in full, and its default size is 500 million elements.
-        bucket = min(self.spec.parameters + 1024, _MAX_BUCKET_NUMEL)
+        bucket = min(self.spec.parameters + 1024, MAX_BUCKET_NUMEL)
         zero: dict[str, Any] = {
             "stage": self.setup.zero,
             "reduce_bucket_size": bucket,
@@ -38,7 +44,13 @@ class ZeroEngine(Engine):
         }
         if self._resources.offload_optimizer:
             zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
-        return {
+        zero |= self._resources.deepspeed.get("zero_optimization", {})
+        try:
+            DeepSpeedZeroConfig(**zero)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise UsageError(f"`resources.deepspeed` has a bad `{fault['loc'][0]}`: {fault['msg']}.") from None
+        return self._resources.deepspeed | {
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,
             "gradient_clipping": self._optimizer_config.max_grad_norm,
@@ -50,22 +62,11 @@ class ZeroEngine(Engine):
         }
 
     def _build(self) -> Model:
+        self._frozen: list[ShardedFrozenModel] = []
         deepspeed.init_distributed("nccl" if self.pg.device.type == "cuda" else "gloo", auto_mpi_discovery=False)
         if self.setup.zero < 3:
             return super()._build()
-        # While this object is alive, transformers builds under `zero.Init`, so no rank ever holds the full model.
-        sharding = HfDeepSpeedConfig(self._config)  # noqa: F841
-        try:
-            model = self.spec.build(self.setup.dtype)
-        finally:
-            unset_hf_deepspeed_config()
-        for buffer in model.buffers():
-            buffer.data = buffer.data.to(self.pg.device)
-        if isinstance(model, LinearHeadLM) or self.spec.padded:
-            # The chunked loss, and TRL's, read the LM head's weights without calling its module.
-            for parameter in model.hf_model.get_output_embeddings().parameters():
-                deepspeed.zero.register_external_parameter(model, parameter)
-        return model
+        return _build_sharded(self.spec, self.setup.dtype, self.pg.device, self._config)
 
     def _partition(self) -> list[Partition]:
         self._engine, self._zero, _, _ = deepspeed.initialize(
@@ -105,19 +106,23 @@ class ZeroEngine(Engine):
         # DeepSpeed averages gradients over the ranks, and the engine must sum them.
         self._engine.backward(loss * self.pg.size, scale_wrt_gas=False)
 
-    def step(self) -> float:
+    def step(self) -> Tensor:
         self._engine.step()
         # DeepSpeed reports a non-finite norm as an overflow, or in bf16 as -1.
-        norm = math.nan if self._zero.overflow else float(self._engine.get_global_grad_norm())
-        return norm if norm >= 0 else math.nan
+        norm = torch.as_tensor(math.nan if self._zero.overflow else self._engine.get_global_grad_norm())
+        return norm.where(norm >= 0, math.nan)
 
     def assign(self, name: str, value: Tensor) -> None:
         with deepspeed.zero.GatheredParameters(self.model.hf_model.get_parameter(name), modifier_rank=0):
             super().assign(name, value)
 
-    def full_parameter(self, name: str) -> Tensor:
-        with deepspeed.zero.GatheredParameters(self.model.hf_model.get_parameter(name)):
-            return super().full_parameter(name)
+    def sharded_parameter(self, name: str) -> ShardedTensor:
+        if self.setup.zero < 3:
+            return super().sharded_parameter(name)
+        parameter: Any = self.model.hf_model.get_parameter(name)
+        spans = even_spans(parameter.ds_numel, self.pg.size)
+        own = spans[self.pg.rank]
+        return ShardedTensor(parameter.ds_shape, spans, parameter.ds_tensor[: own.stop - own.start])
 
     def unsharded(self) -> Any:
         """Under ZeRO 3, gather the weights into a full replica.
@@ -135,5 +140,48 @@ class ZeroEngine(Engine):
     def _replica(self) -> Model:
         return FrozenModel(self.spec, self.setup.dtype, self.pg.device).model
 
+    def load_frozen(self, spec: ModelSpec) -> FrozenModel:
+        if self.setup.zero < 3:
+            return super().load_frozen(spec)
+        self._frozen.append(ShardedFrozenModel(spec, self.setup.dtype, self.pg.device, self._config))
+        return self._frozen[-1]
+
     def close(self) -> None:
-        self._engine.destroy()
+        for engine in (self._engine, *(frozen.model for frozen in self._frozen)):
+            engine.destroy()
+
+
+class ShardedFrozenModel(FrozenModel):
+    """A frozen model whose weights are sharded by ZeRO 3. Every forward pass is a collective."""
+
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: dict[str, Any]) -> None:
+        zero = {key: value for key, value in config["zero_optimization"].items() if key != "offload_optimizer"}
+        config = config | {"zero_optimization": zero}
+        self.spec, self._dtype, self._device = spec, dtype, device
+        self.model = deepspeed.initialize(model=_build_sharded(spec, dtype, device, config), config=config)[0]
+        self.model.requires_grad_(False).eval()
+
+    @contextmanager
+    def unsharded(self) -> Iterator[LanguageModel]:
+        yield FrozenModel(self.spec, self._dtype, self._device).model
+
+
+def _build_sharded(spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: dict[str, Any]) -> Model:
+    model = spec.build(dtype, device, _zero_init(config))
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device)
+    if isinstance(model, LinearHeadLM) or spec.padded:
+        # The chunked loss, and TRL's, read the LM head's weights without calling its module.
+        for parameter in model.hf_model.get_output_embeddings().parameters():
+            deepspeed.zero.register_external_parameter(model, parameter)
+    return model
+
+
+@contextmanager
+def _zero_init(config: dict[str, Any]) -> Iterator[None]:
+    """Make transformers build under `zero.Init`, so that no rank ever holds the full model."""
+    sharding = HfDeepSpeedConfig(config)  # noqa: F841  transformers keeps only a weak reference to it.
+    try:
+        yield
+    finally:
+        unset_hf_deepspeed_config()

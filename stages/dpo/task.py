@@ -21,7 +21,7 @@ from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner, load_reference
-from pipeline.training.task import Batches, Schedule, Task
+from pipeline.training.task import Batches, Schedule, StepMetrics, Task
 from pipeline.training.trl_adapter import LossOnly, TRLLoss
 from stages.dpo.config import DPOConfig
 
@@ -68,7 +68,7 @@ class DPO(Task):
         args = {"beta": config.beta, "loss_type": config.loss, "max_length": None, "precompute_ref_log_probs": True}
         self.trainer = TRLLoss(_Trainer, _Args, self.policy, args)
 
-    def step(self, step: int) -> Metrics:
+    def step(self, step: int) -> StepMetrics:
         term = self.term(groups := self.batches.at(step))
         metrics = self.policy.update(term.batch, term.loss, term.count)
         return metrics | {"tokens": sum(map(count_tokens, chain(*groups))), "examples": len(groups)}

@@ -22,8 +22,8 @@ from pipeline.rl.monitors import reward_hacking_warnings
 from pipeline.rl.objectives import group_advantages
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
-from pipeline.training.learner import LossSums
-from pipeline.training.task import Task
+from pipeline.training.learner import LossSums, mean_over
+from pipeline.training.task import StepMetrics, Task
 from pipeline.training.trl_adapter import LossOnly, TRLLoss
 from stages.grpo.config import GRPOConfig
 
@@ -63,7 +63,7 @@ class GRPO(Task):
             _Trainer, _Args, self.policy, args | {"loss_type": "dapo"}, reward_funcs=[group_advantages]
         )
 
-    def step(self, step: int) -> Metrics:
+    def step(self, step: int) -> StepMetrics:
         actor, group_size = self.actor, self.config.group_size
         prompts = [prompt for prompt in actor.prompts.at(step) for _ in range(group_size)]
         completions = actor.sample(prompts, (self.seed, "rollout", step))
@@ -83,7 +83,7 @@ class GRPO(Task):
 
         loss, tokens = partial(self.loss, episodes[-1]), sum(map(len, logprobs))
         updates = [self.policy.update(episodes, loss, tokens) for _ in range(self.config.iterations)]
-        return {key: fmean(update[key] for update in updates) for key in updates[0]} | {
+        return mean_over(updates) | {
             "score": fmean(scores),
             "kl": fmean(float((episode.logprobs - episode.reference_logprobs).sum()) for episode in episodes),
             "length": tokens / len(episodes),

@@ -15,10 +15,9 @@ from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_
 from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.data.stats import Dropped
 from pipeline.models.spec import ModelSpec
-from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, build_learner, load_reference
-from pipeline.training.task import Batches, Schedule, Task
+from pipeline.training.task import Batches, Schedule, StepMetrics, Task
 from stages.own.config import Stage
 
 
@@ -66,7 +65,7 @@ class UserTask(Task):
         self.reference = load_reference(spec, self.learner) if stage.uses_reference else None
         self.learners, self.data_stats = [self.learner], self.batches.stats
 
-    def step(self, step: int) -> Metrics:
+    def step(self, step: int) -> StepMetrics:
         batch = self.batches.at(step)
         metrics = self.learner.update(batch, self.loss, count=len(batch))
         return metrics | {"tokens": sum(example.tokens for example in batch), "examples": len(batch)}

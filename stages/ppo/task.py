@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -28,8 +27,8 @@ from pipeline.rl.objectives import RunningScale, clipped_policy_loss, clipped_va
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
-from pipeline.training.learner import Learner, LossSums, LossTerm, build_learner
-from pipeline.training.task import Task
+from pipeline.training.learner import Learner, LossSums, LossTerm, build_learner, mean_over
+from pipeline.training.task import StepMetrics, Task
 from stages.ppo.config import PPOConfig
 from stages.ppo.rollout import Rollout, roll_out
 
@@ -101,7 +100,7 @@ class PPO(Task):
         else:
             self.kl = KLController(config.kl_coef, None)
 
-    def step(self, step: int) -> Metrics:
+    def step(self, step: int) -> StepMetrics:
         config = self.config
         rollout = roll_out(self.actor, self.critic, self.actor.prompts.at(step), (self.seed, "rollout", step))
         mask = rollout.mask
@@ -121,13 +120,14 @@ class PPO(Task):
             )
             critic_updates.append(self.critic.update(episodes, partial(self.value_loss, experience), tokens))
 
-        metrics = {key: fmean(update[key] for update in policy_updates) for key in policy_updates[0]}
-        metrics |= {
-            "value_loss": fmean(update["loss"] for update in critic_updates),
+        mean_kl = float(kl.sum(1).mean())
+        metrics: StepMetrics = {
+            **mean_over(policy_updates),
+            "value_loss": mean_over(critic_updates)["loss"],
             # Before the first update the ratio should be 1. Any gap is numerical error between decoding and training.
             "ratio_gap": policy_updates[0]["ratio_gap"],
             "score": float(rollout.scores.mean()),
-            "kl": float(kl.sum(1).mean()),
+            "kl": mean_kl,
             "kl_coef": self.kl.coef,
             "entropy": float(rollout.entropies[mask].mean()),
             "length": float(mask.sum(1).float().mean()),
@@ -136,7 +136,7 @@ class PPO(Task):
             "episodes": len(mask),
             "tokens": sum(len(row.ids) for row in rollout.rows),
         }
-        self.kl.update(metrics["kl"])
+        self.kl.update(mean_kl)
         return metrics
 
     def mini_batches(self, step: int, episodes: int) -> Iterator[list[int]]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from pipeline.core.background import Prefetcher
 from pipeline.data.sampler import ShuffledSampler
 from pipeline.data.sequences import TokenSequence
 from pipeline.data.shards import HELD_OUT, TRAIN, Shards
@@ -11,10 +12,10 @@ from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec, corpus_for
 from pipeline.store.folders import has_chat_template, made_by_baton, read_model_config
 from pipeline.store.inputs import Stored
-from pipeline.store.manifest import Metrics, Summary
+from pipeline.store.manifest import Summary
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, build_learner
-from pipeline.training.task import Schedule, Task
+from pipeline.training.task import Schedule, StepMetrics, Task
 from pipeline.training.throughput import flops_per_token
 from stages.pretrain.config import PretrainConfig
 
@@ -71,6 +72,8 @@ class Pretraining(Task):
         lr = _CONTINUED_PRETRAINING_LR_FACTOR * config.learning_rate(spec.parameters) if published else None
         self.learner = build_learner(context, spec, length, lr=lr, static_flops=flops)
         self.learners = [self.learner]
+        self.batches = Prefetcher(self.read_batch, self.schedule.steps)
+        self.sequences: dict[SampleIndex, TokenSequence] = {}  # This rank's, for the current step.
         self.chance_loss = math.log(len(spec.chat.tokenizer))
 
     @classmethod
@@ -78,14 +81,20 @@ class Pretraining(Task):
         """Return how many steps come before the learning-rate decay, and so are shared with a longer run."""
         return PretrainingSetup(context).schedule.last_undecayed
 
-    def step(self, step: int) -> Metrics:
-        self.setup.train.prefetch(self.sampler, (step - 1) * self.batch_size)
-        batch = self.sampler.batch(step, self.batch_size, self.schedule.steps * self.batch_size)
+    def step(self, step: int) -> StepMetrics:
+        batch, self.sequences = self.batches.at(step)
         tokens = len(batch) * self.setup.length
         return self.learner.update(batch, self.loss, tokens) | {"tokens": tokens}
 
+    def read_batch(self, step: int) -> tuple[Sequence[SampleIndex], dict[SampleIndex, TokenSequence]]:
+        """Return a step's global batch, and the tokens of this rank's shard of it."""
+        self.setup.train.prefetch(self.sampler, (step - 1) * self.batch_size)
+        batch = self.sampler.batch(step, self.batch_size, self.schedule.steps * self.batch_size)
+        own = self.learner.engine.pg.shard(batch)
+        return batch, {sample: TokenSequence.for_lm(self.setup.train.read(*sample)) for sample in own}
+
     def loss(self, samples: Sequence[SampleIndex]) -> LossSums:
-        return {"loss": self.learner([TokenSequence.for_lm(self.setup.train.read(*sample)) for sample in samples])}
+        return {"loss": self.learner([self.sequences[sample] for sample in samples])}
 
     def finish(self) -> Summary:
         """Compute the loss on a fixed sample of the held-out split."""

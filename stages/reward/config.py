@@ -1,5 +1,6 @@
 """The recipe keys of a `reward` stage."""
 
+from dataclasses import replace
 from types import MappingProxyType
 
 from pipeline.config.inputs import InputSpec
@@ -24,4 +25,4 @@ class RewardConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
         return {"from": InputSpec(self.start, ("base", "chat", "reward"), ("sft", "pretrain"))}
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
-        return super().workload(context, data_tokens).in_pairs(bool(self.steps))
+        return replace(super().workload(context, data_tokens).in_pairs(bool(self.steps)), has_lm_head=False)

@@ -18,7 +18,7 @@ from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner
 from pipeline.training.optimizer import WEIGHTS
-from pipeline.training.task import Batches, Schedule, Task
+from pipeline.training.task import Batches, Schedule, StepMetrics, Task
 from stages.reward.config import RewardConfig
 
 _CALIBRATION_GROUPS = 512
@@ -58,7 +58,7 @@ class RewardModelling(Task):
         self.learners, self.data_stats = [self.learner], self.batches.stats
         self.chance_loss = math.log(2)
 
-    def step(self, step: int) -> Metrics:
+    def step(self, step: int) -> StepMetrics:
         batch = self.batches.at(step)
         metrics = self.learner.update(batch, self.loss, count=len(batch))
         return metrics | {"tokens": sum(group.tokens for group in batch), "examples": len(batch)}

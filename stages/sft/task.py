@@ -11,7 +11,7 @@ from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner
-from pipeline.training.task import Batches, Schedule, Task
+from pipeline.training.task import Batches, Schedule, StepMetrics, Task
 from stages.sft.config import SFTConfig
 
 
@@ -27,7 +27,7 @@ class SFT(Task):
         self.learners, self.data_stats = [self.learner], self.batches.stats
         self.chance_loss = math.log(len(spec.chat.tokenizer))
 
-    def step(self, step: int) -> Metrics:
+    def step(self, step: int) -> StepMetrics:
         term = self.term(conversations := self.batches.at(step))
         metrics = self.learner.update(term.batch, term.loss, term.count)
         return metrics | {"tokens": sum(len(sequence.ids) for sequence in term.batch), "examples": len(conversations)}

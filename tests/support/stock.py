@@ -21,6 +21,26 @@ BARE = "{% for m in messages %}{{ m['role'] + ': ' + m['content'] + eos_token }}
     "{% if add_generation_prompt %}{{ 'assistant: ' }}{% endif %}"
 )
 
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_ALTERNATING = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+# Families that Baton's attention must serve, with what makes each unlike the others.
+PACKABLE = {
+    "qwen3": {},
+    "llama": {},
+    "gpt2": {},
+    "mistral": {"sliding_window": 3},
+    "gemma2": _ALTERNATING
+    | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
+    "gemma3_text": _ALTERNATING,
+    "phi": {},
+    "phi3": {"sliding_window": 3},
+    "olmo2": {},
+    "olmo3": _ALTERNATING,
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_moe": EXPERTS,
+}
+
 
 def stock_tokenizer(template=CHATML, text="the fox lives in the forest. user assistant where does it live?", size=290):
     """Adds BOS by itself, and pads with EOS."""

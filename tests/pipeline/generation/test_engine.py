@@ -2,36 +2,30 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.generation import kv_cache
 from pipeline.generation.engine import DecodeBatch, Request, generate
 from pipeline.generation.sampling import SamplingParams
+from pipeline.models import kv_cache
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.spec import ModelSpec
-from tests.support.stock import stock_model
+from tests.support.stock import PACKABLE, stock_model
 
 PROMPTS = [(5, 6, 7, 8, 9), (40,), (5, 6, 7, 8, 9), (90, 91, 92)]
 STOPS = list(range(3, 40))  # So many that rows end at all sorts of lengths.
 
 
 @pytest.mark.parametrize(
-    ("model_type", "changes", "kind"),
+    ("model_type", "kind"),
     [
-        ("qwen3", {}, kv_cache.PreallocatedKVCache),
-        ("llama", {}, kv_cache.PreallocatedKVCache),
-        ("gpt2", {}, kv_cache.PreallocatedKVCache),
-        ("mistral", {"sliding_window": 4}, kv_cache.TransformersKVCache),
-        ("gemma2", {"sliding_window": 4, "final_logit_softcapping": 2.0}, kv_cache.TransformersKVCache),
-        ("openai-gpt", {}, kv_cache.NoKVCache),
+        *((model_type, kv_cache.StaticKVCache) for model_type in PACKABLE),
+        ("bloom", kv_cache.TransformersKVCache),
+        ("openai-gpt", kv_cache.NoKVCache),
     ],
 )
-def test_cached_decoding_equals_a_full_pass_and_does_not_depend_on_the_batch(
-    tmp_path, monkeypatch, model_type, changes, kind
-):
-    monkeypatch.setattr(kv_cache, "_SPARE_COLUMNS", 2)
-    stock = stock_model(tmp_path, model_type, **changes)
+def test_cached_decoding_equals_a_full_pass_and_does_not_depend_on_the_batch(tmp_path, model_type, kind):
+    stock = stock_model(tmp_path, model_type, **PACKABLE.get(model_type, {}))
     model = FrozenModel(ModelSpec(tmp_path, "chat")).model
     assert type(kv_cache.kv_cache_for(model)) is kind
-    requests = [Request(prompt, (row,), SamplingParams(0.7), 12) for row, prompt in enumerate(PROMPTS * 3)]
+    requests = [Request(prompt, (row,), SamplingParams(0.7), 20) for row, prompt in enumerate(PROMPTS * 3)]
     replies = generate(model, requests, STOPS)
     assert len({len(reply.ids) for reply in replies}) > 3
     for request, reply in zip(requests, replies, strict=True):
@@ -76,3 +70,32 @@ def test_a_long_prompt_does_not_join_a_batch_of_short_ones(tmp_path):
     model = FrozenModel(ModelSpec(tmp_path, "chat")).model
     short, long = (DecodeBatch(model, [Request((5,) * length, (), SamplingParams(), 4)], []) for length in (3, 400))
     assert not short.merge(long)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "gpt2", "gemma2", "gemma3_text", "phi3", "qwen3_moe"])
+def test_a_decode_step_compiles_with_no_graph_break_and_once_for_all_steps(tmp_path, model_type):
+    stock_model(tmp_path, model_type, **PACKABLE[model_type])
+    model, graphs = FrozenModel(ModelSpec(tmp_path, "chat")).model, []
+    eager, compiled = kv_cache.StaticKVCache(model), kv_cache.StaticKVCache(model)
+    torch.compiler.reset()
+    compiled.decode_step = torch.compile(
+        compiled.decode_step, fullgraph=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    with torch.inference_mode():
+        for cache in (eager, compiled):
+            cache.prefill(torch.tensor([[5, 6, 7], [kv_cache.PADDING, 8, 9]]))
+            cache.reshape([0, 1], 3, 4)
+        for ids in torch.arange(20, 28).view(4, 2):
+            torch.testing.assert_close(compiled.decode(ids), eager.decode(ids), atol=1e-4, rtol=1e-4)
+    assert len(graphs) == 1
+
+
+def test_512_tokens_take_at_most_8_shapes_though_rows_end_all_the_while(tmp_path, monkeypatch):
+    stock_model(tmp_path, "gemma3_text", max_position_embeddings=1024, **PACKABLE["gemma3_text"])
+    model, shapes, attend = FrozenModel(ModelSpec(tmp_path, "chat")).model, set(), kv_cache.masked_attention
+    monkeypatch.setattr(
+        kv_cache, "masked_attention", lambda q, k, *rest: shapes.add((q.shape, k.shape)) or attend(q, k, *rest)
+    )
+    requests = [Request(PROMPTS[row % 4], (row,), SamplingParams(), 512 - 16 * row) for row in range(32)]
+    assert [len(each.ids) for each in generate(model, requests, [])] == [each.max_tokens for each in requests]
+    assert 1 < len(shapes) <= 8

@@ -5,29 +5,33 @@ import torch.nn.functional as F
 
 from pipeline.core.errors import UsageError
 from pipeline.data.sequences import TokenSequence
-from pipeline.models import attention, chunked_loss
+from pipeline.models import chunked_loss
 from pipeline.models.attention import PackedSequences, supports_packing
+from pipeline.models.chunked_loss import Head, LogitTransform
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.model import LinearHeadLM
 from pipeline.models.spec import ModelSpec
-from tests.support.stock import stock_model
+from tests.support.stock import PACKABLE, stock_model
 
 
+@pytest.mark.parametrize(("scale", "softcap", "biased"), [(1, None, False), (0.4, None, True), (0.7, 2.0, True)])
 @pytest.mark.parametrize("temperature", [None, 0.6])
-def test_the_chunked_head_has_the_plain_ones_value_and_gradients(monkeypatch, temperature):
+def test_the_chunked_head_has_the_plain_ones_value_and_gradients(monkeypatch, temperature, scale, softcap, biased):
     monkeypatch.setattr(chunked_loss, "_chunks", lambda hidden, _: (slice(i, i + 4) for i in range(0, len(hidden), 4)))
     torch.manual_seed(0)
     hidden, weight = torch.randn(11, 8, requires_grad=True), torch.randn(30, 8, requires_grad=True)
     targets, upstream = torch.randint(30, (11,)), torch.randn(11)
-    plain = F.cross_entropy(hidden @ weight.T / (temperature or 1), targets, reduction="none")
+    head = Head(weight, torch.randn(30, requires_grad=True) if biased else None, LogitTransform(scale, softcap))
+    logits = scale * F.linear(hidden, weight, head.bias)
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
+    plain = F.cross_entropy(logits / (temperature or 1), targets, reduction="none")
     if temperature:
-        ours, theirs = chunked_loss.token_logprobs(hidden, weight, targets, temperature) @ upstream, -plain @ upstream
+        ours, theirs = chunked_loss.token_logprobs(hidden, head, targets, temperature) @ upstream, -plain @ upstream
     else:
-        ours, theirs = 0.3 * chunked_loss.cross_entropy(hidden, weight, targets), 0.3 * plain.sum()
+        ours, theirs = 0.3 * chunked_loss.cross_entropy(hidden, head, targets), 0.3 * plain.sum()
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(
-        torch.autograd.grad(ours, [hidden, weight]), torch.autograd.grad(theirs, [hidden, weight])
-    )
+    inputs = [hidden, weight, head.bias] if biased else [hidden, weight]
+    torch.testing.assert_close(torch.autograd.grad(ours, inputs), torch.autograd.grad(theirs, inputs))
 
 
 def test_the_full_logits_never_exist(monkeypatch):
@@ -36,19 +40,17 @@ def test_the_full_logits_never_exist(monkeypatch):
         chunked_loss, "_logit_gradient", lambda hidden, *rest: sizes.append(len(hidden)) or real(hidden, *rest)
     )
     hidden = torch.randn(1000, 4, requires_grad=True)
-    chunked_loss.cross_entropy(hidden, torch.randn(20_000, 4), torch.zeros(1000, dtype=torch.long)).backward()
+    chunked_loss.cross_entropy(hidden, Head(torch.randn(20_000, 4)), torch.zeros(1000, dtype=torch.long)).backward()
     assert sum(sizes) == 1000
     assert max(sizes) <= 256
 
 
 @pytest.mark.parametrize("lengths", [(9, 3, 6), (5, 5)])
-@pytest.mark.parametrize(
-    ("model_type", "packed"), [("qwen3", True), ("llama", True), ("gpt2", True), ("mistral", False)]
-)
-def test_rows_in_one_pass_give_what_the_stock_model_gives_each_alone(tmp_path, model_type, packed, lengths):
-    stock = stock_model(tmp_path, model_type, **({} if packed else {"sliding_window": 3}))
+@pytest.mark.parametrize("model_type", [*PACKABLE, "bloom"])
+def test_rows_in_one_pass_give_what_the_stock_model_gives_each_alone(tmp_path, model_type, lengths):
+    stock = stock_model(tmp_path, model_type, **PACKABLE.get(model_type, {}))
     model = ModelSpec(tmp_path, "chat").build(torch.float32).train()
-    assert supports_packing(model.hf_model) == packed
+    assert supports_packing(model.hf_model) == (model_type in PACKABLE)
     rows = [np.random.default_rng(length + row).integers(3, 250, length) for row, length in enumerate(lengths)]
     rows += [rows[0][:4], np.append(rows[0][:3], rows[1]), rows[1]] if len(set(lengths)) > 1 else []  # Shared starts.
     ours = model([TokenSequence.for_lm(ids, prompt_length=2) for ids in rows])
@@ -66,17 +68,6 @@ def test_rows_in_one_pass_give_what_the_stock_model_gives_each_alone(tmp_path, m
 def test_a_beginning_that_rows_share_is_computed_once():
     rows = [np.array([*range(100), last]) for last in (7, 8)] + [np.arange(50)]
     assert PackedSequences(rows, torch.device("cpu")).ids.shape == (1, 128)
-
-
-@pytest.mark.parametrize("kv_heads", [1, 4])
-def test_attention_by_products_has_the_flash_kernels_value_and_gradients(monkeypatch, kv_heads):
-    monkeypatch.setattr(attention, "_QUERY_BLOCK", 4)
-    torch.manual_seed(0)
-    inputs = [torch.randn(2, heads, 11, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
-    ours, theirs = attention._matmul_attention(*inputs, 0.3), attention._causal_attention(*inputs, 0.3)
-    torch.testing.assert_close(ours, theirs)
-    upstream = torch.randn_like(ours)
-    torch.testing.assert_close(*(torch.autograd.grad(each, inputs, upstream) for each in (ours, theirs)))
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "llama"])
@@ -97,7 +88,7 @@ def test_in_bf16_the_fast_paths_are_as_near_the_true_gradient_as_the_stock_model
 
 def test_in_bf16_a_token_that_is_all_but_certain_keeps_its_gradient():
     hidden, weight = torch.tensor([[8.0]], requires_grad=True), torch.tensor([[1.0], [0.0]])
-    chunked_loss.cross_entropy(hidden.bfloat16(), weight.bfloat16(), torch.tensor([0])).backward()
+    chunked_loss.cross_entropy(hidden.bfloat16(), Head(weight.bfloat16()), torch.tensor([0])).backward()
     assert float(hidden.grad) == pytest.approx(-1 / (1 + np.exp(8)), rel=0.01)
 
 
@@ -106,10 +97,11 @@ def test_no_layer_is_swapped_for_a_kernel_from_the_hub(tmp_path):
     assert not ModelSpec(tmp_path, "chat").build(torch.float32).train().hf_model.use_kernels
 
 
-@pytest.mark.parametrize("model_type", [*LinearHeadLM.FAMILIES, "gemma2", "granite", "phi"])
+@pytest.mark.parametrize("model_type", [*PACKABLE, "gpt_neox", "granite", "cohere", "bloom", "mamba"])
 def test_whatever_its_head_does_a_model_gives_the_stock_log_probabilities(tmp_path, model_type):
-    stock = stock_model(tmp_path, model_type, **({"logits_scaling": 3.0} if model_type == "granite" else {}))
+    stock = stock_model(tmp_path, model_type, **(PACKABLE | {"granite": {"logits_scaling": 3.0}}).get(model_type, {}))
     model, ids = FrozenModel(ModelSpec(tmp_path, "chat")).model, np.arange(20, 30)
+    assert isinstance(model, LinearHeadLM)
     expected = stock(torch.tensor(ids)[None]).logits[0, :-1].detach().log_softmax(-1)[range(9), ids[1:]]
     torch.testing.assert_close(model([TokenSequence.for_lm(ids)], 1.0), expected)
     torch.testing.assert_close(model.predictions([TokenSequence.for_lm(ids)])[:, 0], expected)

@@ -6,7 +6,7 @@ import pytest
 
 from pipeline.config.resources import Resources
 from pipeline.core.errors import UsageError
-from pipeline.models.kernels import can_compile
+from pipeline.models.compilation import can_compile
 from pipeline.training import state
 from pipeline.training.setup import Setup, worth_compiling
 from pipeline.training.throughput import mfu

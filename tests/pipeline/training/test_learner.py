@@ -6,10 +6,10 @@ from pipeline.config.resources import Resources
 from pipeline.core.distributed import ProcessGroup
 from pipeline.data.sequences import TokenSequence
 from pipeline.models.spec import ModelSpec
-from pipeline.training import state
 from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner
 from pipeline.training.optimizer import orthogonalise
+from pipeline.training.sharding import gather
 from pipeline.training.task import Schedule
 from stages.sft.config import SFTConfig
 from tests.support.ranks import on_ranks
@@ -28,10 +28,10 @@ def after_updates(pg, folder, optimizer, resources, rows, updates=2):
         metrics = learner.update(
             rows, lambda part: {"loss": learner(part)}, sum(len(row.loss_positions) for row in rows)
         )
-    held = learner.engine.optimizer.shards()
-    return {
-        f"{slot} {p.name}": state._gather(p, view, pg) for p, views in held for slot, view in views.items()
-    }, metrics
+    optimizer = learner.engine.optimizer
+    held = {f"{slot} {p.name}": optimizer.sharded(p, v) for p, views in optimizer.shards() for slot, v in views.items()}
+    wholes = gather(list(held.values()), [0] * len(held), pg)
+    return dict(zip(held, wholes, strict=pg.is_main)), {key: float(value) for key, value in metrics.items()}
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,182 @@
+"""Choosing a model's fast paths. Each must first agree with the plain model, on the device and in the dtype in use.
+
+No list says which families can use which path. A model that cannot and a kernel that is faulty are found the same way.
+"""
+
+import copy
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from pipeline.core.devices import is_out_of_memory, to_device
+from pipeline.core.errors import one_line
+from pipeline.data.sequences import TokenSequence
+from pipeline.models.attention import supports_packing, use_packing
+from pipeline.models.chunked_loss import LogitTransform
+from pipeline.models.kernels import disable_dropout, use_fused_norms, use_prepacked_linears
+from pipeline.models.kv_cache import PADDING, StaticKVCache
+from pipeline.models.miniature import VOCAB_SIZE, build_miniature
+from pipeline.models.model import LanguageModel, LinearHeadLM, Model, ScoreModel
+
+PACKING = "sequence packing and the static KV cache"
+CHUNKED_LOSS = "the chunked loss"
+FUSED_NORMS = "fused RMSNorm"
+PREPACKED_LINEARS = "prepacked linear layers"
+
+# The relative error that is put down to rounding: a floor, plus a multiple of the plain model's own error in bf16.
+_TOLERANCE, _ROUNDING_FACTOR = {torch.float32: 1e-4, torch.bfloat16: 1e-2}, 4
+
+_IDS = np.random.default_rng(0).integers(1, VOCAB_SIZE, (2, 12))
+_EQUAL_LENGTHS = [TokenSequence.for_lm(ids) for ids in _IDS]
+_RAGGED = [TokenSequence.for_lm(ids) for ids in (_IDS[0], _IDS[1, :7], np.append(_IDS[0, :3], _IDS[1, :6]))]
+_PROMPT_LENGTH, _LEFT_PADDING = 6, 2
+
+_checked: dict[tuple[Any, ...], "FastPaths"] = {}
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """The fast paths to use for a model, and the reason for each one that has fallen back."""
+
+    enabled: frozenset[str] = frozenset()
+    transform: LogitTransform = field(default_factory=LogitTransform)
+    fallbacks: dict[str, str] = field(default_factory=dict)
+
+    def without(self, *paths: str) -> "FastPaths":
+        fallbacks = {path: reason for path, reason in self.fallbacks.items() if path not in paths}
+        return replace(self, enabled=self.enabled - set(paths), fallbacks=fallbacks)
+
+    def apply(self, model: PreTrainedModel, scores: bool) -> Model:
+        """Enable the paths in a stock model, in place, and wrap it as a score model or a language model."""
+        disable_dropout(model)
+        # Otherwise, if EOS is also the pad token, its input embedding would get no gradient.
+        model.get_input_embeddings().padding_idx = None
+        if PACKING in self.enabled:
+            use_packing(model)
+        if FUSED_NORMS in self.enabled:
+            use_fused_norms(model)
+        if PREPACKED_LINEARS in self.enabled:
+            use_prepacked_linears(model)
+        if scores:
+            return ScoreModel(model)
+        return LinearHeadLM(model, self.transform) if CHUNKED_LOSS in self.enabled else LanguageModel(model)
+
+
+def choose_fast_paths(
+    auto_class: Any, config: PreTrainedConfig, scores: bool, dtype: torch.dtype, device: torch.device
+) -> FastPaths:
+    """Check the fast paths on a miniature of the model, once in each process."""
+    if (key := (config.to_json_string(), scores, dtype, device)) not in _checked:
+        paths = [PACKING, FUSED_NORMS] + [CHUNKED_LOSS] * (not scores) + [PREPACKED_LINEARS] * (device.type == "cpu")
+        with torch.inference_mode(False), torch.enable_grad():
+            try:
+                check = _Check(build_miniature(auto_class, config), scores, dtype, device)
+            except Exception as error:  # A model's config and layers raise errors of all kinds.
+                reason = f"no miniature of this model could be run to check it ({_describe(error)})"
+                return _checked.setdefault(key, FastPaths(fallbacks=dict.fromkeys(paths, reason)))
+            _checked[key] = check.choose(paths)
+    return _checked[key]
+
+
+class _Check:
+    """Compares a miniature's results with and without fast paths: in fp32, which is strict, and in the dtype in use."""
+
+    def __init__(self, miniature: PreTrainedModel, scores: bool, dtype: torch.dtype, device: torch.device) -> None:
+        self._miniature, self._scores, self._device = miniature, scores, device
+        self._transform = LogitTransform() if scores else _measure_transform(miniature)
+        self._expected = self._results((), torch.float32)
+        rounding = self._errors((), dtype) if dtype != torch.float32 else 0
+        self._tolerances = {
+            torch.float32: _TOLERANCE[torch.float32],
+            dtype: _TOLERANCE[dtype] + _ROUNDING_FACTOR * rounding,
+        }
+
+    def choose(self, paths: Sequence[str]) -> FastPaths:
+        """Try the paths together. If that fails, add them one at a time until one fails, and go on without it."""
+        if not paths or not (fault := self._fault(paths)):
+            return FastPaths(frozenset(paths), self._transform)
+        faults = ((path, self._fault(paths[:end])) for end, path in enumerate(paths, 1))
+        culprit, fault = next(((path, reason) for path, reason in faults if reason), (paths[-1], fault))
+        others = self.choose([path for path in paths if path != culprit])
+        return replace(others, fallbacks={culprit: fault} | others.fallbacks)
+
+    def _fault(self, paths: Collection[str]) -> str | None:
+        try:
+            for dtype, tolerance in self._tolerances.items():
+                if not ((errors := self._errors(paths, dtype)) <= tolerance).all():
+                    return f"on a small input, its results differ from the plain model's by {errors.max():.2%}"
+        except NotImplementedError as error:
+            return one_line(error).partition(": ")[2]
+        except Exception as error:
+            return f"it failed on a small input ({_describe(error)})"
+        return None
+
+    def _errors(self, paths: Collection[str], dtype: torch.dtype) -> np.ndarray:
+        pairs = zip(self._results(paths, dtype), self._expected, strict=True)
+        return np.array([float((result - expected).norm() / expected.norm()) for result, expected in pairs])
+
+    def _results(self, paths: Collection[str], dtype: torch.dtype) -> list[Tensor]:
+        """Run everything that a stage does with a model: losses and their gradients, inference, and decoding."""
+        stock = copy.deepcopy(self._miniature).to(self._device, dtype)
+        model = FastPaths(frozenset(paths), self._transform).apply(stock, self._scores).eval()
+        # The embeddings' gradient passes through every layer, so the large matrices need none.
+        probed = [each for each in model.parameters() if each.dim() == 1 or len(each) == VOCAB_SIZE]
+        temperature = () if self._scores else (0.7,)
+        results = []
+        for output in (model(_RAGGED, *temperature), model(_EQUAL_LENGTHS)):
+            gradients = torch.autograd.grad(output.square().sum(), probed, materialize_grads=True)
+            results += [output, _concatenate(gradients)]
+        with torch.inference_mode():
+            results.append(model(_RAGGED, *temperature))
+            results += [_decoded_logits(model)] if isinstance(model, LanguageModel) else []
+        return [result.detach().float().cpu() for result in results]
+
+
+def _decoded_logits(model: LanguageModel) -> Tensor:
+    """The logits after two prompts and after each later token, by the static KV cache or else by a full pass."""
+    if not supports_packing(model.hf_model):
+        logits = model.logits(model.backbone(to_device(_IDS, model.device), use_cache=False)[0])
+        first, end = _PROMPT_LENGTH - 1, _IDS.shape[1]
+        return torch.stack([logits[0, first:], logits[1, first - _LEFT_PADDING : end - _LEFT_PADDING]])
+    left_padded = np.stack([_IDS[0], np.append([PADDING] * _LEFT_PADDING, _IDS[1, :-_LEFT_PADDING])])
+    prompts, tokens = to_device(left_padded, model.device).tensor_split([_PROMPT_LENGTH], 1)
+    cache = StaticKVCache(model)
+    after_prompts = cache.prefill(prompts)
+    cache.reshape([0, 1], _PROMPT_LENGTH, tokens.shape[1])
+    return torch.stack([after_prompts, *map(cache.decode, tokens.T)], 1)
+
+
+@torch.no_grad()
+def _measure_transform(model: PreTrainedModel) -> LogitTransform:
+    """Find the scale and the soft cap of the logits, by replacing the LM head's output with a tiny and a huge value."""
+    tiny, huge, ids = 2.0**-20, 2.0**60, torch.ones(1, 1, dtype=torch.long)
+    if not isinstance(head := model.eval().get_output_embeddings(), nn.Linear):
+        return LogitTransform()
+    head_inputs = []
+
+    def replace_output(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        head_inputs.append(inputs[0])
+        return torch.full_like(output, tiny).index_fill_(-1, ids[0], huge)
+
+    with head.register_forward_hook(replace_output):
+        low, high = model(ids, use_cache=False).logits[0, 0, :2].tolist()
+    # Some models scale the head's input instead.
+    input_scale = float(head_inputs[0].norm() / model.base_model(ids, use_cache=False)[0].norm())
+    scale, limit = (float(f"{value:.6g}") for value in (input_scale * low / tiny, high))
+    return LogitTransform(scale, limit if high < huge * low / tiny / 2 else None)
+
+
+def _concatenate(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _describe(error: Exception) -> str:
+    """One line about an error. Running out of memory says nothing about a fast path, so it is raised again."""
+    if is_out_of_memory(error):
+        raise error
+    return one_line(error)

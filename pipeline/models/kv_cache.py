@@ -1,0 +1,207 @@
+"""The KV cache. Prompts are left-padded, so that all rows write a new token's keys and values to the same column.
+
+Shapes: B rows, S cached columns, N prompt columns, H heads, D the head dimension, V the vocabulary size.
+"""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from pipeline.core.devices import to_device
+from pipeline.models.attention import supports_packing
+from pipeline.models.attention_kernels import AttentionOptions, masked_attention
+from pipeline.models.cuda_graph import CudaGraph
+from pipeline.models.model import LanguageModel
+
+PADDING = -1
+_COLUMN_MULTIPLE = 16  # CUDA's memory-efficient attention would otherwise pad the mask at every step.
+_MERGE_PADDING_SLACK = 256
+_MIN_STEPS_TO_CAPTURE = 16  # Capturing a CUDA graph costs a few eager steps.
+
+
+class KVCache(ABC):
+    """The keys and values of a batch's tokens so far. It runs the model, both for prefill and for decode."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+        self._token_mask = torch.zeros(0, dtype=torch.bool, device=model.device)  # [B, S], false on padding.
+
+    @abstractmethod
+    def prefill(self, ids: Tensor) -> Tensor:
+        """Run the model on [B, N] left-padded prompts, and return the next tokens' logits, [B, V]."""
+
+    @abstractmethod
+    def decode(self, ids: Tensor) -> Tensor:
+        """The same for one more token in each row, which is PADDING if the row has ended."""
+
+    @abstractmethod
+    def reshape(self, rows: Sequence[int], longest: int, steps: int) -> None:
+        """Keep only these rows, which have at most `longest` tokens, with room for `steps` decode steps.
+
+        A repeated index copies its row.
+        """
+
+    def merge(self, other: "KVCache") -> bool:
+        """Append another cache's rows, for continuous batching, or return False. `reshape` must follow."""
+        return False
+
+    def _indices(self, rows: Sequence[int]) -> Tensor:
+        return to_device(np.array(rows, np.int64), self._model.device)
+
+
+def kv_cache_for(model: LanguageModel) -> KVCache:
+    """Create the fastest kind of KV cache that the model supports."""
+    if supports_packing(model.hf_model):
+        return StaticKVCache(model)
+    if "cache" in inspect.signature(model.hf_model.forward).parameters:
+        return TransformersKVCache(model)
+    return NoKVCache(model)
+
+
+class StaticKVCache(KVCache):
+    """A KV cache that is written in place. It is also the model's attention backend.
+
+    Between two calls of `reshape`, every decode step has the same shapes and buffers, and reads nothing on the host.
+    So it compiles without a graph break, and can be replayed as a CUDA graph.
+    """
+
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__(model)
+        self._layers: dict[nn.Module, list[Tensor]] = {}  # Keys and values, each [B, H, S, D].
+        self._filled = 0  # The number of columns in use.
+        self._new_columns = torch.zeros(0, dtype=torch.long, device=model.device)  # Those that the next pass writes.
+        self._masks: dict[int | None, Tensor] = {}  # The current pass's attention masks, by sliding window.
+        self._graph: CudaGraph | None = None
+
+    def prefill(self, ids: Tensor) -> Tensor:
+        self._filled, self._token_mask = ids.shape[1], ids != PADDING
+        self._new_columns = torch.arange(ids.shape[1], device=ids.device)
+        return self._forward(ids)
+
+    def decode(self, ids: Tensor) -> Tensor:
+        logits = self._graph.run(self.decode_step, ids) if self._graph else self.decode_step(ids)
+        self._filled += 1
+        self._new_columns += 1
+        return logits
+
+    def decode_step(self, ids: Tensor) -> Tensor:
+        """The device's part of `decode`. Running it twice has the same effect as running it once."""
+        self._token_mask.index_copy_(1, self._new_columns, ids[:, None] != PADDING)
+        return self._forward(ids[:, None])
+
+    def _forward(self, ids: Tensor) -> Tensor:
+        self._masks = {}
+        positions = (self._token_mask.cumsum(1)[:, self._new_columns] - 1).clamp_(min=0)
+        hidden = self._model.last_hidden(ids.clamp(min=0), position_ids=positions, use_cache=False, backend=self)
+        return self._model.logits(hidden)
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        # With one query per row, as in decode, the CPU's bf16 kernel takes three times as long as its fp32 one.
+        dtype = torch.float32 if key.is_cpu else key.dtype
+        if layer not in self._layers:
+            self._layers[layer] = [key.to(dtype), value.to(dtype)]
+            queries = query.to(dtype)
+        else:
+            for cached, new in zip(self._layers[layer], (key, value), strict=True):
+                cached.index_copy_(2, self._new_columns, new.to(dtype))
+            # Treat the query heads of each group as if they were tokens, so that the keys need not be repeated.
+            queries = query.to(dtype).reshape(*key.shape[:2], -1, query.shape[3])
+        keys, values = self._layers[layer]
+        output = masked_attention(queries, keys, values, self._mask(options), options)
+        return output.reshape(*query.shape[:3], -1).to(query.dtype).transpose(1, 2)
+
+    def _mask(self, options: AttentionOptions) -> Tensor:
+        if options.window not in self._masks:
+            columns = torch.arange(self._token_mask.shape[1], device=self._token_mask.device)
+            visible = self._token_mask[:, None, None] & options.visible(self._new_columns, columns)
+            # Padding attends to itself, because the softmax of a fully masked row is NaN.
+            self._masks[options.window] = visible | (columns == self._new_columns[:, None])
+        return self._masks[options.window]
+
+    def reshape(self, rows: Sequence[int], longest: int, steps: int) -> None:
+        indices, used = self._indices(rows), slice(self._filled - longest, self._filled)
+        spare = steps + -(longest + steps) % _COLUMN_MULTIPLE
+        self._graph = None  # It refers to the old buffers.
+        self._token_mask = F.pad(self._token_mask[indices, used], (0, spare))
+        for layer, cached in self._layers.items():
+            self._layers[layer] = [F.pad(each[indices, :, used], (0, 0, 0, spare)).contiguous() for each in cached]
+        self._filled, self._new_columns = longest, self._indices([longest])
+        if self._model.device.type == "cuda" and steps >= _MIN_STEPS_TO_CAPTURE:
+            self._graph = CudaGraph(self._model)
+
+    def merge(self, other: KVCache) -> bool:
+        assert isinstance(other, StaticKVCache)
+        caches = (self, other)
+        width = max(cache._filled for cache in caches)
+        if width > 2 * min(cache._filled for cache in caches) + _MERGE_PADDING_SLACK:
+            return False  # Every row would be padded to the length of one long prompt.
+
+        def stacked(tensors: Sequence[Tensor]) -> Tensor:
+            """Join the caches' [B, ..., S, D] tensors, with their last filled columns aligned."""
+            pairs = zip(tensors, (cache._filled for cache in caches), strict=True)
+            return torch.cat([F.pad(tensor[..., :filled, :], (0, 0, width - filled, 0)) for tensor, filled in pairs])
+
+        for layer, cached in self._layers.items():
+            self._layers[layer] = list(map(stacked, zip(cached, other._layers[layer], strict=True)))
+        self._token_mask = stacked([cache._token_mask[..., None] for cache in caches])[..., 0]
+        self._filled = width
+        return True
+
+
+class _GrowingKVCache(KVCache):
+    """The base of the caches for models that keep their own attention. Every step has a new shape."""
+
+    def prefill(self, ids: Tensor) -> Tensor:
+        self._token_mask = torch.cat([self._token_mask, ids != PADDING], 1)
+        positions = (self._token_mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp_(min=0)
+        return self._model.logits(self._last_hidden(ids.clamp(min=0), positions))
+
+    def decode(self, ids: Tensor) -> Tensor:
+        return self.prefill(ids[:, None])
+
+    @abstractmethod
+    def _last_hidden(self, ids: Tensor, positions: Tensor) -> Tensor: ...
+
+    def reshape(self, rows: Sequence[int], longest: int, steps: int) -> None:
+        self._token_mask = self._token_mask[self._indices(rows)]
+
+
+class TransformersKVCache(_GrowingKVCache):
+    """Wraps transformers' `DynamicCache`."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__(model)
+        self._cache = DynamicCache(config=model.hf_model.config)
+
+    def _last_hidden(self, ids: Tensor, positions: Tensor) -> Tensor:
+        mask = self._token_mask.long()
+        return self._model.last_hidden(
+            ids, attention_mask=mask, position_ids=positions, cache=self._cache, use_cache=True
+        )
+
+    def reshape(self, rows: Sequence[int], longest: int, steps: int) -> None:
+        super().reshape(rows, longest, steps)
+        self._cache.reorder_cache(self._indices(rows))
+
+
+class NoKVCache(_GrowingKVCache):
+    """The fallback for models with no standard KV cache. Each row is recomputed separately for every token."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__(model)
+        self._ids = torch.zeros(0, dtype=torch.long, device=model.device)
+
+    def _last_hidden(self, ids: Tensor, positions: Tensor) -> Tensor:
+        self._ids = torch.cat([self._ids, ids], 1)
+        rows = zip(self._ids, self._token_mask, strict=True)
+        return torch.cat([self._model.last_hidden(row[mask][None], use_cache=False) for row, mask in rows])
+
+    def reshape(self, rows: Sequence[int], longest: int, steps: int) -> None:
+        super().reshape(rows, longest, steps)
+        self._ids = self._ids[self._indices(rows)]

@@ -1,0 +1,77 @@
+"""A miniature of a model, on which the fast paths are checked against the plain ones.
+
+It has the model's classes, width and heads, but few layers, a small vocabulary and random weights. So the verdict is
+the same on every rank and after every resume, whatever the real weights are and however they are sharded. Its sliding
+windows are short enough for a few tokens to cross them.
+"""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from pipeline.store.folders import trust_remote_code
+
+VOCAB_SIZE = 256
+
+# The largest value for each config key that matches.
+_LIMITS = {
+    r"^vocab_size": VOCAB_SIZE,
+    r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner": 32,
+    r"^sliding_window$|^window_size$|attention_chunk_size": 4,
+}
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_MAX_PARAMETERS = 2 * 10**9
+
+
+def build_miniature(auto_class: Any, config: PreTrainedConfig) -> PreTrainedModel:
+    """Build the miniature on the CPU, in fp32 and with eager attention, without disturbing torch's random state."""
+    config = copy.deepcopy(config)
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code()}
+
+    def on_meta() -> PreTrainedModel:
+        with torch.device("meta"):
+            return auto_class.from_config(copy.deepcopy(config), **options)
+
+    _shrink(config, _depth_with_every_kind_of_layer(on_meta()))
+    if on_meta().num_parameters() > _MAX_PARAMETERS:
+        raise ValueError("it cannot be made small enough")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        model = auto_class.from_config(config, **options)
+        # The usual initialisation would hide faults: attention is nearly uniform, and biases are zero.
+        for parameter in model.parameters():
+            if parameter.dim() > 1:
+                parameter.normal_(std=parameter.shape[-1] ** -0.5)
+            else:
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def _depth_with_every_kind_of_layer(model: PreTrainedModel) -> int:
+    blocks = [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
+    classes = [frozenset(map(type, block.modules())) for block in blocks]
+    layer_types = list(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    return max(2, *(kinds.index(kind) + 1 for kinds in (classes, layer_types) for kind in kinds), 0)
+
+
+def _shrink(config: PreTrainedConfig, depth: int) -> None:
+    """Shrink a config in place, with any configs inside it, such as a vision tower's."""
+    layers = getattr(config, "num_hidden_layers", None)
+    for key, value in list(vars(config).items()):
+        if isinstance(value, PreTrainedConfig):
+            _shrink(value, depth)
+        elif key in ("bos_token_id", "eos_token_id", "pad_token_id") and value is not None:
+            setattr(config, key, 0)
+        elif isinstance(value, list) and len(value) == layers and key != "architectures":
+            setattr(config, key, value[:depth])
+        elif type(value) is int:
+            setattr(config, key, min([value, *(limit for name, limit in _LIMITS.items() if re.search(name, key))]))
+    if layers and config.num_hidden_layers > depth:
+        config.num_hidden_layers = depth
+    # Every token goes to every expert. Otherwise rounding could change a token's route, and with it the whole output.
+    if (experts := next(filter(None, (getattr(config, key, None) for key in _EXPERT_COUNTS)), None)) is not None:
+        config.num_experts_per_tok = experts
