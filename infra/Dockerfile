@@ -6,7 +6,7 @@ ARG CUDA_BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04
 
 FROM ubuntu:24.04 AS source
 COPY pyproject.toml README.md LICENSE /src/
-COPY infra/requirements.txt infra/install.sh /src/infra/
+COPY infra/requirements.txt infra/install.sh infra/install-rdma.sh /src/infra/
 COPY baton /src/baton
 COPY configs /src/configs
 COPY jobs /src/jobs
@@ -23,6 +23,10 @@ CMD ["baton", "--help"]
 # `devel`, as DeepSpeed looks for nvcc when it is imported.
 FROM ${CUDA_BASE} AS cuda
 RUN --mount=from=source,source=/src,target=/src /src/infra/install.sh https://download.pytorch.org/whl/cu130
+ARG EFA_VERSION=1.47.0
+RUN --mount=from=source,source=/src,target=/src /src/infra/install-rdma.sh "$EFA_VERSION"
+# NCCL loads the EFA plugin from here. Where there is no EFA device, it goes on to InfiniBand or TCP.
+ENV LD_LIBRARY_PATH=/opt/amazon/ofi-nccl/lib:/opt/amazon/efa/lib:$LD_LIBRARY_PATH
 ENV PATH=/opt/baton/bin:$PATH
 USER 1000
 WORKDIR /home/ubuntu

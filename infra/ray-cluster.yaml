@@ -1,7 +1,9 @@
 # An autoscaling cluster on AWS, for Ray's cluster launcher:
 #   ray up infra/ray-cluster.yaml         also sends this machine's token to the nodes
 #   ray dashboard infra/ray-cluster.yaml  brings the job server to http://127.0.0.1:8265
-# Set the images, and the two instance profiles. Both need the store's bucket, and the head's also EC2 and iam:PassRole.
+# Set the images, and the two instance profiles. Both need the store's bucket, and the head's also EC2, iam:PassRole
+# and ssm:GetParameters. For EFA, set a subnet, which keeps the nodes in one zone, and a security group that allows all
+# traffic to and from itself. The workers get no public address, so the subnet needs a NAT gateway.
 cluster_name: baton
 auth_mode: token
 max_workers: 8
@@ -15,6 +17,7 @@ docker:
   worker_image: REGISTRY/baton:cuda
   container_name: baton
   run_options: ["--ulimit nofile=65536:65536", "--ulimit memlock=-1"]
+  worker_run_options: ["--device /dev/infiniband"]
 
 head_node_type: head
 available_node_types:
@@ -22,6 +25,9 @@ available_node_types:
     resources: {CPU: 0} # It only drives.
     node_config:
       InstanceType: m6i.xlarge
+      # The latest Deep Learning Base AMI, with Docker, EFA and a driver for CUDA 13. Ray's default is Ubuntu 18.04.
+      ImageId: &ami resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      SecurityGroupIds: [&group sg-GROUP]
       IamInstanceProfile: {Name: baton-head}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
   gpu:
@@ -30,9 +36,43 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: p5.48xlarge
+      ImageId: *ami
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: baton-worker}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 1000}}]
+      NetworkInterfaces: # A p5 has 32 network cards of 100 Gb/s. Only the first carries IP.
+        - {NetworkCardIndex: 0, DeviceIndex: 0, InterfaceType: efa, SubnetId: &subnet subnet-SUBNET, Groups: [*group]}
+        - &efa {NetworkCardIndex: 1, DeviceIndex: 1, InterfaceType: efa-only, SubnetId: *subnet, Groups: [*group]}
+        - {<<: *efa, NetworkCardIndex: 2}
+        - {<<: *efa, NetworkCardIndex: 3}
+        - {<<: *efa, NetworkCardIndex: 4}
+        - {<<: *efa, NetworkCardIndex: 5}
+        - {<<: *efa, NetworkCardIndex: 6}
+        - {<<: *efa, NetworkCardIndex: 7}
+        - {<<: *efa, NetworkCardIndex: 8}
+        - {<<: *efa, NetworkCardIndex: 9}
+        - {<<: *efa, NetworkCardIndex: 10}
+        - {<<: *efa, NetworkCardIndex: 11}
+        - {<<: *efa, NetworkCardIndex: 12}
+        - {<<: *efa, NetworkCardIndex: 13}
+        - {<<: *efa, NetworkCardIndex: 14}
+        - {<<: *efa, NetworkCardIndex: 15}
+        - {<<: *efa, NetworkCardIndex: 16}
+        - {<<: *efa, NetworkCardIndex: 17}
+        - {<<: *efa, NetworkCardIndex: 18}
+        - {<<: *efa, NetworkCardIndex: 19}
+        - {<<: *efa, NetworkCardIndex: 20}
+        - {<<: *efa, NetworkCardIndex: 21}
+        - {<<: *efa, NetworkCardIndex: 22}
+        - {<<: *efa, NetworkCardIndex: 23}
+        - {<<: *efa, NetworkCardIndex: 24}
+        - {<<: *efa, NetworkCardIndex: 25}
+        - {<<: *efa, NetworkCardIndex: 26}
+        - {<<: *efa, NetworkCardIndex: 27}
+        - {<<: *efa, NetworkCardIndex: 28}
+        - {<<: *efa, NetworkCardIndex: 29}
+        - {<<: *efa, NetworkCardIndex: 30}
+        - {<<: *efa, NetworkCardIndex: 31}
 
 # The images have all that is needed.
 setup_commands: []

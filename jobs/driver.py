@@ -63,8 +63,8 @@ def run_job(job: Job, address: str | None, scratch: Path) -> None:
 
 
 def run_doctor(request: DoctorRequest, scratch: Path) -> dict[str, Any]:
-    """Run the preflight checks, and an all-reduce among as many workers as a stage gets by default."""
-    from jobs.ray_train import try_all_reduce
+    """Run the preflight checks, and time an all-reduce among as many workers as a stage gets by default."""
+    from jobs.ray_train import probe_workers
 
     _connect(request.stages, request.address, scratch, {TRUST_VARIABLE: "0"})
     _check_capacity(request.stages, ask_autoscaler=True)
@@ -73,11 +73,11 @@ def run_doctor(request: DoctorRequest, scratch: Path) -> dict[str, Any]:
     # On CPUs the default would leave most nodes untried, so put one worker on each.
     workers = None if any(node.gpus for node in nodes) or len(nodes) < 2 else sum(node.cpus > 0 for node in nodes)
     placement = choose_placement(Resources(workers=workers or None, timeout="2min"), nodes)
-    try_all_reduce(placement, scratch)
+    measured = probe_workers(placement, scratch)
     return {
         "nodes": [{"host": node.host, "cpus": node.cpus, "gpus": node.gpus} for node in nodes],
         "versions": preflight.software,
-        "collective": {"workers": placement.workers, "backend": "nccl" if placement.gpu else "gloo"},
+        "collective": {"workers": placement.workers, "backend": "nccl" if placement.gpu else "gloo", **measured},
     }
 
 

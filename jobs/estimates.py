@@ -69,6 +69,7 @@ class Estimate:
     memory_bytes: dict[int, int] | None = None  # Peak per worker, by ZeRO stage.
     checkpoint_bytes: int | None = None
     warnings: list[str] = field(default_factory=list)
+    tokens_per_reduction: int | None = None  # On one worker, between two reductions of the gradients.
 
 
 def estimates(plan: Plan) -> dict[str, Estimate]:
@@ -167,13 +168,14 @@ def _estimate_training(planned: PlannedStage, dims: Dimensions, workload: Worklo
         memory,
         checkpoint_bytes,
         warnings,
+        footprint.rows_per_reduction * workload.row_tokens,
     )
 
 
 def _peak_memory(footprint: MemoryFootprint, zero: int, checkpoint_bytes: int) -> float:
     """One worker's peak. On CPU, the checkpoint that is being written counts against the same memory."""
     saving = 0 if footprint.gpu_bytes else footprint.state(zero) + 2 * checkpoint_bytes / footprint.workers
-    return footprint.overhead(zero) + max(footprint.peak(zero), saving)
+    return footprint.overhead + max(footprint.peak(zero), saving)
 
 
 def _tokens_in(files: list[DataFile]) -> int | None:

@@ -146,9 +146,9 @@ def run_on_workers(job: Job, stages: Sequence[StageSpec], placement: Placement, 
     _fit(_stages_worker, {"job": job, "stages": stages}, placement, job.run.logs / "ray-train", name)
 
 
-def try_all_reduce(placement: Placement, scratch: Path) -> None:
+def probe_workers(placement: Placement, scratch: Path) -> dict[str, Any]:
     try:
-        _fit(_all_reduce_worker, {}, placement, scratch, "collective")
+        return _fit(_probe_worker, {}, placement, scratch, "collective")
     except ray.train.TrainingFailedError as error:
         cause = causes_of(error)[0]
         raise BatonError(f"An all-reduce among {placement.workers} workers failed: {cause!s:.500}") from None
@@ -160,8 +160,9 @@ def causes_of(error: Exception) -> list[Exception]:
 
 
 def _fit(
-    worker: Callable[[dict[str, Any]], None], config: dict[str, Any], placement: Placement, storage: Path, name: str
-) -> None:
+    worker: Callable[[dict[str, Any]], Any], config: dict[str, Any], placement: Placement, storage: Path, name: str
+) -> Any:
+    """Run `worker` on every rank, and return rank 0's result."""
     # For a worker whose watchdog cannot run either, as it is suspended or stuck in C code that holds the GIL.
     os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(max(placement.timeout, _MIN_HEALTH_CHECK_SECONDS))
     trainer = DataParallelTrainer(
@@ -177,7 +178,7 @@ def _fit(
         ),
     )
     ray_internals.skip_unused_callbacks(trainer)
-    trainer.fit()
+    return trainer.fit().return_value
 
 
 def _stages_worker(config: dict[str, Any]) -> None:
@@ -195,13 +196,12 @@ def _stages_worker(config: dict[str, Any]) -> None:
         run_stages(config["job"], config["stages"], pg)
 
 
-def _all_reduce_worker(config: dict[str, Any]) -> None:
-    import torch
-
+def _probe_worker(config: dict[str, Any]) -> dict[str, Any]:
     pg = _init_process_group(config["placement"])
-    total = pg.all_reduce(torch.full((2**20,), pg.rank + 1.0, device=pg.device))
-    if not (total == pg.size * (pg.size + 1) / 2).all():
-        raise BatonError("The sum over the workers is wrong.")
+    from pipeline.core.probe import probe
+    from pipeline.models.compilation import can_compile
+
+    return probe(pg) | {"can_compile": all(pg.all_gather(can_compile(pg.device.type)))}
 
 
 def _set_inductor_cache() -> None:

@@ -37,6 +37,7 @@ class Submission(Record):
     until: str | None = None
     tag: str | None = None
     upgrade: bool = False
+    train: bool = False  # For `doctor`.
 
     @classmethod
     def find(cls, job: str, store: Store) -> Self:

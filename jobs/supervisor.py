@@ -1,27 +1,21 @@
 """The user's side of a run: starting the driver, monitoring it and handling signals. It imports no torch or Ray."""
 
 import signal
-import tempfile
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
-from pathlib import Path
-from typing import Any
 
-from jobs.driver_process import DoctorRequest, DriverDied, DriverProcess, RunRequest
+from jobs.driver_process import DriverDied, DriverProcess, RunRequest
 from jobs.job import Job, start_job
 from jobs.plan import Plan
 from pipeline.config.values import parse_duration
 from pipeline.core.errors import BatonError, GateFailed, Stopped, StoreUnavailable, UsageError, explain_os_errors
-from pipeline.core.paths import create, publish, remove
+from pipeline.core.paths import publish
 from pipeline.store import Store
-from pipeline.store.records import Record
 from pipeline.store.runs import Heartbeat, RunState, RunStatus
-from pipeline.store.store import check_store
 
 Watcher = Callable[[RunStatus], None]
 
@@ -30,8 +24,6 @@ _HEARTBEAT_SECONDS = 5
 _DEBOUNCE_SECONDS = 1
 
 _STOP_SECONDS = 30.0
-_DOCTOR_TIMEOUT_SECONDS = 600
-_LOG_TAIL_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
@@ -163,30 +155,3 @@ def _with_notice(status: RunStatus, notice: str) -> RunStatus:
         for name, stage in status.stages.items()
     }
     return status.model_copy(update={"stages": stages})
-
-
-class DoctorReport(Record):
-    """What `baton doctor` found on a healthy cluster."""
-
-    store: str
-    nodes: list[dict[str, Any]]
-    versions: dict[str, str]
-    collective: dict[str, Any]
-
-
-def diagnose(plan: Plan | None, store: Store, address: str | None) -> DoctorReport:
-    """Run the preflight checks and a test all-reduce for `baton doctor`. Raises if any of them fails."""
-    stages, outside = (list(plan.recipe.stages.values()), list(plan.outside.values())) if plan else ([], [])
-    check_store(store.root)
-    create(marker := store.root / f".{uuid.uuid4().hex}.probe", b"")
-    try:
-        with (
-            tempfile.TemporaryDirectory() as logs,
-            DriverProcess.start(DoctorRequest(marker, stages, outside, address), Path(logs)) as driver,
-        ):
-            if driver.running(_DOCTOR_TIMEOUT_SECONDS):
-                log = Path(logs, "driver.log").read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]
-                raise BatonError(f"The checks did not end. Other jobs may hold the cluster. Ray's log ends:\n{log}")
-            return DoctorReport(store=str(store.root), **driver.result())
-    finally:
-        remove(marker)

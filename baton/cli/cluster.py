@@ -18,8 +18,8 @@ from pipeline.store.names import check_tag
 
 if TYPE_CHECKING:
     from jobs.client import JobInfo
+    from jobs.doctor import DoctorReport
     from jobs.plan import Plan
-    from jobs.supervisor import DoctorReport
 
 
 Address = Annotated[
@@ -150,6 +150,9 @@ def doctor(
         str | None,
         Option(envvar="RAY_ADDRESS", help="A dashboard URL, or a head node's HOST:PORT. Default: this machine."),
     ] = None,
+    train: Annotated[
+        bool, Option("--train", help="Also try every stage, a kill and resume, and the fast paths. It takes minutes.")
+    ] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -157,30 +160,33 @@ def doctor(
 
     Example: baton doctor recipe.yaml --address http://head:8265 --store s3://bucket/baton
     """
+    from jobs.doctor import diagnose
     from jobs.recipes import plan_recipe
-    from jobs.supervisor import diagnose
 
     opened = Store.at(store)
     with errors_as_json(as_json):
         planned = plan_recipe(recipe, overrides or [], None, opened, log) if recipe else None
         report = (
-            _diagnose_as_job(planned, opened, address)
+            _diagnose_as_job(planned, opened, address, train)
             if address and "://" in address
-            else diagnose(planned, opened, address)
+            else diagnose(planned, opened, address, train, log)
         )
+    failed = bool(report.trial and report.trial.faults)
     if as_json:
-        print_json({"state": "succeeded", **report.model_dump()})
+        print_json({"state": "failed" if failed else "succeeded", **report.model_dump()})
     else:
         print_doctor_report(report.model_dump())
+    raise Exit(int(failed))
 
 
-def _diagnose_as_job(planned: "Plan | None", store: Store, address: str) -> "DoctorReport":
+def _diagnose_as_job(planned: "Plan | None", store: Store, address: str, train: bool) -> "DoctorReport":
     from jobs.client import JobClient
+    from jobs.doctor import DoctorReport
     from jobs.submission import Submission, follow_job, portable, submit_job
-    from jobs.supervisor import DoctorReport
 
     (cluster := JobClient(address)).check()
-    job = submit_job(Submission(recipe=planned and portable(planned, store, log)), cluster, store, "examine")
+    submission = Submission(recipe=planned and portable(planned, store, log), train=train)
+    job = submit_job(submission, cluster, store, "examine")
     finished_job = follow_job(cluster, job, _relay_log)
     if report := DoctorReport.read(store.root / "submissions" / f"{job}.findings.json"):
         return report
@@ -199,10 +205,11 @@ def carry_out(job: JobArgument, store: StoreOption = None) -> None:
 
 def examine(job: JobArgument, store: StoreOption = None) -> None:
     """Run the preflight checks and store the report. This is the entry point of the job that `baton doctor` starts."""
+    from jobs.doctor import diagnose
     from jobs.recipes import plan_document
     from jobs.submission import Submission
-    from jobs.supervisor import diagnose
 
     submission = Submission.find(job, opened := Store.at(store))
     planned = plan_document(submission.recipe, None, opened) if submission.recipe else None
-    diagnose(planned, opened, "auto").replace(opened.root / "submissions" / f"{job}.findings.json")
+    report = diagnose(planned, opened, "auto", submission.train, log)
+    report.replace(opened.root / "submissions" / f"{job}.findings.json")

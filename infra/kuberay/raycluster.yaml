@@ -51,7 +51,10 @@ spec:
                 - {name: BATON_CACHE, value: /cache}
                 - {name: BATON_CACHE_GB, value: "400"}
               resources:
-                limits: {cpu: "64", memory: 800Gi, nvidia.com/gpu: "8"}
+                # EFA, as on a p5, from AWS's device plugin. On InfiniBand, ask for your RDMA plugin's resource instead.
+                limits: {cpu: "64", memory: 800Gi, nvidia.com/gpu: "8", vpc.amazonaws.com/efa: "32", hugepages-2Mi: 5Gi}
+              securityContext:
+                capabilities: {add: [IPC_LOCK]} # RDMA pins its buffers.
               volumeMounts:
                 - {name: cache, mountPath: /cache}
           volumes:

@@ -49,6 +49,7 @@ spec:
                 env:
                   - {name: BATON_CACHE, value: /cache}
                 resources:
+                  # One node needs no RDMA. For more, take the limits and the security context from raycluster.yaml.
                   limits: {cpu: "64", memory: 800Gi, nvidia.com/gpu: "8"}
                 volumeMounts:
                   - {name: cache, mountPath: /cache}

@@ -1,5 +1,8 @@
 """Choosing a device and a dtype, and copying to the device."""
 
+import resource
+import sys
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -34,3 +37,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether an allocation has failed. torch's CPU allocator raises a plain RuntimeError."""
     on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The peak of a GPU's tensors since it was last reset, or else the peak resident memory of this process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

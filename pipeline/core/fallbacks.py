@@ -1,32 +1,36 @@
-"""The fast paths that this process has turned off, and why. Each is reported once, and a manifest records them all."""
+"""The verdicts of the fast paths' self-checks. A fallback is reported once, and a manifest records them all."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
-_reasons: dict[str, str] = {}
+_faults: dict[str, str | None] = {}
 _notify: Callable[[str], None] = partial(print, file=sys.stderr)
 
 
-def record(fast_path: str, reason: str) -> None:
-    if fast_path not in _reasons:
-        _reasons[fast_path] = reason
-        _notify(f"Running without {fast_path}: {reason}.")
+def record(fast_path: str, fault: str | None) -> None:
+    """Note that a fast path is in use or, if there is a `fault`, that it has been turned off."""
+    if not _faults.get(fast_path):
+        _faults[fast_path] = fault
+        if fault:
+            _notify(f"Running without {fast_path}: {fault}.")
 
 
-def details() -> dict[str, dict[str, str]]:
-    """The entry for a manifest's details, if anything has fallen back."""
-    return {"fallbacks": dict(_reasons)} if _reasons else {}
+def details() -> dict[str, Any]:
+    """The entries for a manifest's details."""
+    fallbacks = {path: fault for path, fault in _faults.items() if fault}
+    return {"fast_paths": sorted(_faults.keys() - fallbacks.keys())} | ({"fallbacks": fallbacks} if fallbacks else {})
 
 
 @contextmanager
 def reported_to(notify: Callable[[str], None]) -> Iterator[None]:
     """Keep a separate record, such as one stage's, and send its notices to `notify`."""
-    global _reasons, _notify
-    outer = _reasons, _notify
-    _reasons, _notify = {}, notify
+    global _faults, _notify
+    outer = _faults, _notify
+    _faults, _notify = {}, notify
     try:
         yield
     finally:
-        _reasons, _notify = outer
+        _faults, _notify = outer

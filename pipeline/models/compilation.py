@@ -59,8 +59,7 @@ class _Dispatcher:
         if is_training_step and self._passed is None:
             fault = _fault(eager, compiled, hidden, arguments, options)
             self._passed = fault is None
-            if fault:
-                fallbacks.record(COMPILED_BLOCKS, fault)
+            fallbacks.record(COMPILED_BLOCKS, fault)
         return (compiled if is_training_step and self._passed else eager)(hidden, *arguments, **options)
 
 

@@ -16,8 +16,8 @@ _TOLERANCE = 2e-2  # Relative. transformers may choose other kernels during a ca
 
 Step = Callable[[Tensor], Tensor]
 
-# Whether each model's first graph gave the eager step's results.
-_passed: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+# What was wrong, if anything, with each model's first graph.
+_faults: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
 
 
 class CudaGraph:
@@ -29,12 +29,10 @@ class CudaGraph:
 
     def run(self, step: Step, ids: Tensor) -> Tensor:
         """Return `step(ids)`, in a buffer that the next call overwrites."""
-        if self._model not in _passed:
-            fault = self._fault(step, ids)
-            _passed[self._model] = fault is None
-            if fault:
-                fallbacks.record(CUDA_GRAPHS, fault)
-        return self._replay(step, ids) if _passed[self._model] else step(ids)
+        if self._model not in _faults:
+            _faults[self._model] = self._fault(step, ids)
+            fallbacks.record(CUDA_GRAPHS, _faults[self._model])
+        return step(ids) if _faults[self._model] else self._replay(step, ids)
 
     def _fault(self, step: Step, ids: Tensor) -> str | None:
         try:

@@ -51,7 +51,7 @@ class MemoryFootprint:
         """The configured micro-batch size, or else the number of rows that fit in the activation budget."""
         budget: float = _CPU_ACTIVATION_BYTES
         if self.gpu_bytes:
-            budget = _GPU_BUDGET * self.gpu_bytes - self.overhead(zero) - self.state(zero) - self._loss(math.inf)
+            budget = _GPU_BUDGET * self.gpu_bytes - self.overhead - self.state(zero) - self._loss(math.inf)
         generation = GENERATION_BATCH_FACTOR * self._generation_row if self.workload.sampled else 0
         return self.resources.micro_batch or max(1, int(budget // max(self._training_row, generation)))
 
@@ -65,16 +65,19 @@ class MemoryFootprint:
         sampled = min(GENERATION_BATCH_FACTOR * micro_batch, math.ceil(self.workload.sampled / self.workers))
         return self._resident(zero) + max(backward, optimizer_step, sampled * self._generation_row)
 
-    def overhead(self, zero: int) -> float:
-        """What a worker takes beside those tensors: the process or the CUDA context, and DeepSpeed's buffers."""
-        buffers = min(self.dims.parameters, MAX_BUCKET_NUMEL) * self._value_bytes * (2 if self.gpu_bytes else 1)
-        # ZeRO 3 gathers the largest parameter, and its gradient, whole.
-        buffers += 2 * self.dims.vocab_size * self.dims.width * self._value_bytes if self._is_sharded(zero) else 0
-        fixed = _CUDA_BYTES if self.gpu_bytes else _PROCESS_BYTES
-        return fixed + (self.workload.trained * buffers if self.resources.on_deepspeed else 0)
+    @property
+    def rows_per_reduction(self) -> int:
+        """ZeRO 1 reduces the gradients once an update, and the later stages once a micro-batch."""
+        share = math.ceil(self.workload.rows / self.workers)
+        return share if self.zero == 1 else min(share, self.micro_batch(self.zero))
+
+    @property
+    def overhead(self) -> float:
+        """What a worker takes beside its tensors."""
+        return _CUDA_BYTES if self.gpu_bytes else _PROCESS_BYTES
 
     def state(self, zero: int) -> float:
-        """Weights, gradients and optimizer state."""
+        """Weights, gradients, optimizer state and communication buffers."""
         return self._resident(zero) + self._gradients(zero)
 
     @property
@@ -90,12 +93,19 @@ class MemoryFootprint:
         return zero == 3 and self.resources.on_deepspeed
 
     def _resident(self, zero: int) -> float:
-        """Every model's weights, and each learner's master weights and two moments in fp32."""
+        """Every model's weights, and each learner's buffers, fp32 master weights and two moments."""
         copies: float = self.workload.trained + self.workload.frozen
         if self._is_sharded(zero):  # Generation runs on an unsharded replica.
             copies = copies / self.workers + bool(self.workload.sampled)
         optimizer = 0 if self.resources.offload_optimizer else 12 * self.trained / self.workers
-        return copies * self.dims.parameters * self._value_bytes + self.workload.trained * optimizer
+        weights = copies * self.dims.parameters * self._value_bytes
+        return weights + self.workload.trained * (optimizer + self._buffers(zero))
+
+    def _buffers(self, zero: int) -> float:
+        """DeepSpeed's buckets and, under ZeRO 3, the largest parameter and its gradient, which are gathered whole."""
+        numel = min(self.dims.parameters, MAX_BUCKET_NUMEL) * (2 if self.gpu_bytes else 1)
+        numel += 2 * self.dims.vocab_size * self.dims.width if zero == 3 else 0
+        return numel * self._value_bytes if self.resources.on_deepspeed else 0
 
     def _gradients(self, zero: int) -> float:
         """Those of one learner, since learners take turns."""

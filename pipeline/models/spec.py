@@ -142,8 +142,8 @@ class ModelSpec:
         paths = self.fast_paths(dtype, device)
         if sharding:
             paths = paths.without(PREPACKED_LINEARS)  # They would keep an unsharded copy.
-        for path, reason in paths.fallbacks.items():
-            fallbacks.record(path, reason)
+        for path in (*paths.enabled, *paths.fallbacks):
+            fallbacks.record(path, paths.fallbacks.get(path))
         with sharding or nullcontext():
             model = (self._new_model if self.new else self._load_pretrained)(dtype, CPU if sharding else device)
             if self.lora:

@@ -18,6 +18,7 @@ from pipeline.config.stage import TrainingConfig
 from pipeline.config.values import parse_duration
 from pipeline.core import fallbacks
 from pipeline.core.background import BackgroundThread
+from pipeline.core.devices import peak_bytes
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Damaged
 from pipeline.core.hardware import environment
@@ -231,7 +232,8 @@ class Checkpointer:
     def _provenance(self, task: Task) -> dict[str, Any]:
         engine, device = task.learners[0].engine, self._pg.device
         return {
-            "setup": engine.setup.model_dump(),
+            "setup": engine.setup.model_dump(exclude={"estimated_bytes"}, exclude_none=True),
+            "memory": {"peak_bytes": peak_bytes(device), "estimated_bytes": engine.setup.estimated_bytes},
             "settings": self._config.in_full(),
             "environment": environment(torch.cuda.get_device_name(device) if device.type == "cuda" else None),
             "parameters": engine.spec.parameters,

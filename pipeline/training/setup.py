@@ -31,6 +31,7 @@ class Setup(Record):
     threads: int
     compile: bool = False
     out_of_memory_at: int | None = None  # The micro-batch size that was first tried, if it had to be lowered.
+    estimated_bytes: int | None = None  # The expected peak of the GPU's tensors or, on CPU, of the process.
 
     @property
     def dtype(self) -> torch.dtype:
@@ -88,7 +89,11 @@ def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, max_tok
     setup = setup.model_copy(update={"compile": worth_compiling(static_flops, setup, resources)})
     if context.checkpoint:
         setup = setup.resuming(Setup(**context.checkpoint.manifest.details["setup"]), resources)
-    return setup.with_micro_batch(context.max_micro_batch) if context.max_micro_batch else setup
+    if context.max_micro_batch:
+        setup = setup.with_micro_batch(context.max_micro_batch)
+    chosen = resources.model_copy(update={"micro_batch": setup.micro_batch})
+    peak = replace(footprint, resources=chosen, precision=setup.precision).peak(setup.zero)
+    return setup.model_copy(update={"estimated_bytes": int(peak + (0 if footprint.gpu_bytes else footprint.overhead))})
 
 
 def worth_compiling(static_flops: int, setup: Setup, resources: Resources) -> bool:

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from pipeline.config.shapes import forward_flops
+from pipeline.core.devices import peak_bytes
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.hardware import find_gpu
 from pipeline.store.manifest import Metrics
@@ -48,8 +49,8 @@ def mfu(flops_per_second: float, gpu: str, count: int) -> Metrics:
 
 
 def gpu_metrics(pg: ProcessGroup, flops_per_second: float) -> Metrics:
-    """MFU and this rank's peak allocated GPU memory. Empty on CPU."""
+    """MFU and this rank's peak allocated GPU memory in this stage. Empty on CPU."""
     if pg.device.type != "cuda":
         return {}
     utilisation = mfu(flops_per_second, torch.cuda.get_device_name(pg.device), pg.size) if flops_per_second else {}
-    return utilisation | {"gpu_bytes": torch.cuda.max_memory_allocated(pg.device)}
+    return utilisation | {"gpu_bytes": peak_bytes(pg.device)}

@@ -9,14 +9,17 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
+import botocore.session
 import kubernetes_validate
 import pytest
 import yaml
+from botocore.validate import validate_parameters
 
 from jobs.recipes import BUILT_IN
 from tests.support.command import wait_until
 
 INFRA = Path(__file__).parents[2] / "infra"
+SCRIPTS = ["slurm.sbatch", "install.sh", "install-rdma.sh", "../.ci/run", "../.ci/wheel"]
 
 
 @pytest.mark.parametrize("name", ["raycluster", "rayjob"])
@@ -34,17 +37,23 @@ def test_kuberays_pods_pass_the_kubernetes_schema_and_tokens_are_on(name):
         kubernetes_validate.validate(pod, "1.34", strict=True)
 
 
-def test_the_launchers_file_passes_rays_schema():
+def test_the_launchers_file_passes_rays_schema_and_ec2s():
     from ray.autoscaler._private.util import prepare_config, validate_config
 
     config = prepare_config(yaml.safe_load((INFRA / "ray-cluster.yaml").read_text()))
     validate_config(config)
     assert config["auth_mode"] == "token"
+    launch = botocore.session.get_session().get_service_model("ec2").operation_model("RunInstances").input_shape
+    nodes = {name: node["node_config"] for name, node in config["available_node_types"].items()}
+    for node in nodes.values():
+        validate_parameters(node | {"MinCount": 1, "MaxCount": 1}, launch)
+        assert "ubuntu-24.04" in node["ImageId"]
+    assert [card["NetworkCardIndex"] for card in nodes["gpu"]["NetworkInterfaces"]] == list(range(32))
 
 
 @pytest.mark.parametrize(
     ("linter", "files"),
-    [("shellcheck", ["slurm.sbatch", "install.sh", "../.ci/run", "../.ci/wheel"]), ("hadolint", ["Dockerfile"])],
+    [("shellcheck", SCRIPTS), ("hadolint", ["Dockerfile"])],
 )
 def test_the_linters_find_nothing(linter, files):
     if not shutil.which(linter):

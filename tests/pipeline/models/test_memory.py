@@ -126,9 +126,6 @@ def test_the_estimate_is_within_15_percent_of_the_counted_peak(
     footprint = MemoryFootprint(policy.dimensions, stage.workload(LENGTH, None), 1, "bf16", resources, gpu_bytes)
     with FakeTensorMode(allow_non_fake_inputs=True), PeakMemory() as counted:
         one_step(kind, policy, scorer, resources, rows)
-    print(
-        f"\nRATIO {shape} {kind} {kernels} {micro_batch} {recompute} {counted.peak / 1e9:.2f} {footprint.peak(1) / counted.peak:.3f}"
-    )
     assert footprint.peak(1) == pytest.approx(counted.peak, rel=0.15)
 
 

@@ -85,7 +85,7 @@ def test_the_other_stages_run(data, store, lora):
         "dpo": short | {"data": "rank"},
         "grpo": short | rollouts,
     }
-    on_second_device(run_stages, recipe_of(data, "resources.activation_checkpointing=true", **stages), store)
+    on_second_device(run_stages, recipe_of(data, **stages), store)
     assert history(store, "dpo")[0]["loss"] == pytest.approx(0.693, abs=1e-3)
     assert history(store, "grpo")[0]["kl"] == pytest.approx(0, abs=1e-3)
 
