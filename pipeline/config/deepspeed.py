@@ -11,7 +11,7 @@ _ALLOWED = {
     "": "communication_data_type comms_logger flops_profiler wall_clock_breakdown memory_breakdown steps_per_print",
     _ZERO: (
         "reduce_bucket_size allgather_bucket_size allgather_partitions overlap_comm contiguous_gradients "
-        "reduce_scatter use_multi_rank_bucket_allreduce round_robin_gradients sub_group_size offload_param "
+        "reduce_scatter use_multi_rank_bucket_allreduce sub_group_size offload_param "
         "stage3_prefetch_bucket_size stage3_param_persistence_threshold stage3_model_persistence_threshold "
         "stage3_max_live_parameters stage3_max_reuse_distance zero_hpz_partition_size"
     ),
@@ -25,6 +25,7 @@ _REFUSED = {
         "zenflow zero_quantized_weights zero_quantized_gradients zero_quantized_nontrainable_weights zeropp_loco_param "
         "mics_shard_size data_efficiency curriculum_learning progressive_layer_drop compression_training elasticity"
     ),
+    "it reorders ZeRO's partitions, which Baton's optimizer and checkpoints rely on": "round_robin_gradients",
     "set the stage's `optimizer`, `lr` and `schedule` instead": "optimizer scheduler",
     "set the stage's `max_grad_norm` instead": "gradient_clipping",
     "set `resources.precision` instead": "bf16 torch_autocast",

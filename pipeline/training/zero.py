@@ -39,12 +39,13 @@ class ZeroEngine(Engine):
             "stage": self.setup.zero,
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket + bucket % 2,
-            # ZeRO 1 cannot overlap communication when the caller manages gradient accumulation.
-            "overlap_comm": on_gpu and self.setup.zero > 1,
+            "overlap_comm": on_gpu,
         }
         if self._resources.offload_optimizer:
             zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
         zero |= self._resources.deepspeed.get("zero_optimization", {})
+        if self.setup.zero == 1:  # It cannot overlap communication when the caller manages gradient accumulation.
+            zero["overlap_comm"] = False
         try:
             DeepSpeedZeroConfig(**zero)
         except ValidationError as error:
@@ -149,6 +150,9 @@ class ZeroEngine(Engine):
     def close(self) -> None:
         for engine in (self._engine, *(frozen.model for frozen in self._frozen)):
             engine.destroy()
+            # Under ZeRO 3, a model can outlive its engine through references that the garbage collector cannot see.
+            for parameter in engine.module.parameters() if self.setup.zero == 3 else ():
+                parameter.ds_tensor = parameter.ds_secondary_tensor = None
 
 
 class ShardedFrozenModel(FrozenModel):

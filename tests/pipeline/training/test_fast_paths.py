@@ -3,10 +3,14 @@
 import threading
 
 import pytest
+import torch
 
 from pipeline.config.resources import Resources
+from pipeline.core import fallbacks
 from pipeline.core.errors import UsageError
+from pipeline.models import attention, chunked_loss, fast_paths, kernels, kv_cache
 from pipeline.models.compilation import can_compile
+from pipeline.models.spec import ModelSpec
 from pipeline.training import state
 from pipeline.training.setup import Setup, worth_compiling
 from pipeline.training.throughput import mfu
@@ -14,6 +18,7 @@ from stages.pretrain.task import Pretraining
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import distance, on_deepspeed, run_here, run_stages, small_recipe, snapshot, tensors
+from tests.support.stock import stock_model
 
 SETUP = Setup(engine="deepspeed", workers=2, device="cpu", zero=2, precision="fp32", micro_batch=8, threads=1)
 needs_a_compiler = pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
@@ -55,7 +60,7 @@ def test_compiled_blocks_follow_the_plain_ones_and_a_resume_compiles_too(data, f
     assert distance(tensors(unbroken, "pretrain"), tensors(plain, "pretrain")) < 1e-5
     on_ranks(2, run_until_step, recipe("resources.compile=true"), resumed, "pretrain", 2)
     on_ranks(2, run_stages, recipe(), resumed)
-    assert snapshot(resumed, "pretrain").manifest.details["setup"]["compile"]
+    assert "torch.compile" in snapshot(resumed, "pretrain").manifest.details["fast_paths"]
     assert_same_bits(resumed, unbroken, ["pretrain"])
 
 
@@ -80,3 +85,64 @@ def test_mfu_is_the_share_of_all_the_gpus_peak_where_that_is_known():
     assert mfu(989e12, "NVIDIA H100 80GB HBM3", 2) == {"mfu": 0.5}
     assert mfu(378e12, "NVIDIA H100 PCIe", 1) == {"mfu": 0.5}
     assert mfu(1e12, "Another make", 1) == {}
+
+
+def _wrong(function):
+    return lambda *arguments, **options: function(*arguments, **options) * 1.02
+
+
+def _wrong_gradient(function):
+    return lambda *arguments: (lambda result: (result[0] * 1.02, result[1]))(function(*arguments))
+
+
+def _crashing(_):
+    return lambda *_: torch.ones(2) @ torch.ones(3)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "path"),
+    [
+        (attention, "causal_attention", _wrong, fast_paths.PACKING),
+        (kv_cache, "masked_attention", _wrong, fast_paths.PACKING),
+        (attention.PackedSequences, "attend", _crashing, fast_paths.PACKING),
+        (chunked_loss, "_logit_gradient", _wrong_gradient, fast_paths.CHUNKED_LOSS),
+        (kernels, "_inverse_rms", _wrong, fast_paths.FUSED_NORMS),
+        (torch.ops.mkldnn, "_linear_pointwise", _wrong, fast_paths.PREPACKED_LINEARS),
+    ],
+)
+def test_a_fault_in_a_fast_path_is_caught_and_the_run_falls_back(
+    data, trained, fresh, monkeypatch, owner, name, fault, path
+):
+    monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
+    monkeypatch.setattr(fast_paths, "_checked", {})
+    status = run_here(small_recipe(data).until("sft"), store := fresh())
+    assert sum(path in notice for notice in status.stages["sft"].notices) == 1
+    details = snapshot(store, "sft").manifest.details
+    assert (list(details["fallbacks"]), len(details["fast_paths"])) == ([path], 3)
+    assert distance(tensors(store, "sft"), tensors(trained, "sft")) < 1e-5
+
+
+@pytest.mark.parametrize("fault", [_wrong, _crashing])
+def test_so_is_one_in_the_compiler(data, trained, fresh, monkeypatch, fault):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: fault(function))
+    monkeypatch.setattr("pipeline.training.setup.can_compile", lambda _: True)
+    recipe = small_recipe(data, "resources.compile=true", "resources.activation_checkpointing=true").until("pretrain")
+    run_here(recipe, store := fresh())
+    assert list(snapshot(store, "pretrain").manifest.details["fallbacks"]) == ["torch.compile"]
+    assert distance(tensors(store, "pretrain"), tensors(trained, "pretrain")) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "reason"),
+    [
+        ("bloom", {}, "does not use transformers' attention interface"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "has conv layers"),
+        ("gpt_oss", {"num_local_experts": 4}, "takes `s_aux`"),
+    ],
+)
+def test_a_model_that_cannot_be_packed_says_so_once(tmp_path, model_type, changes, reason):
+    stock_model(tmp_path, model_type, **changes)
+    with fallbacks.reported_to((notices := []).append):
+        for _ in range(2):
+            ModelSpec(tmp_path, "chat").build(torch.float32)
+    assert [reason in notice for notice in notices] == [True]

@@ -3,8 +3,15 @@
 import pytest
 import torch
 
+from pipeline.core import fallbacks
+from pipeline.generation.engine import Request, generate
+from pipeline.generation.sampling import SamplingParams
+from pipeline.models.cuda_graph import CUDA_GRAPHS
+from pipeline.models.frozen import FrozenModel
+from pipeline.models.spec import ModelSpec
 from tests.support.ranks import on_ranks
 from tests.support.small import TRAINING, history, on_deepspeed, recipe_of, run_stages, small_recipe
+from tests.support.stock import PACKABLE, stock_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 SAVING = ("resources.offload_optimizer=true", "resources.activation_checkpointing=true", "resources.deterministic=true")
@@ -38,3 +45,15 @@ def test_the_other_stages_run_on_gpus(data, store, zero, lora):
     on_ranks(min(2, torch.cuda.device_count()), run_stages, recipe, store, device="cuda")
     assert history(store, "dpo")[0]["loss"] == pytest.approx(0.693, abs=1e-2)
     assert [history(store, name)[0]["kl"] for name in ("grpo", "ppo")] == pytest.approx([0, 0], abs=1e-2)
+
+
+@pytest.mark.parametrize("model_type", PACKABLE)
+def test_every_fast_path_passes_its_check_and_cuda_graphs_give_the_eager_tokens(tmp_path, model_type):
+    stock_model(tmp_path, model_type, **PACKABLE[model_type])
+    spec, device = ModelSpec(tmp_path, "chat"), torch.device("cuda")
+    assert not spec.fast_paths(torch.bfloat16, device).fallbacks
+    requests = [Request((5 + row,) * (1 + row), (row,), SamplingParams(), 64) for row in range(4)]
+    with fallbacks.reported_to(print):
+        ours = generate(FrozenModel(spec, device=device).model, requests, [])
+        assert "moe" in model_type or CUDA_GRAPHS in fallbacks.details()["fast_paths"]
+    assert [each.ids for each in ours] == [each.ids for each in generate(FrozenModel(spec).model, requests, [])]

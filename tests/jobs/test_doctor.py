@@ -1,0 +1,32 @@
+import pytest
+
+from jobs.doctor import bandwidth_warnings
+from jobs.trial import trial_recipe
+from pipeline.config.parser import parse_recipe
+from stages import KINDS
+from tests.support.command import baton_json
+
+
+@pytest.mark.parametrize(("gigabytes_per_second", "warned"), [(400, []), (10, ["sft"]), (0.5, ["sft", "pretrain"])])
+def test_it_warns_of_the_stages_that_the_interconnect_would_limit(gigabytes_per_second, warned):
+    h100s = {"flops": 700e12, "bytes_per_second": gigabytes_per_second * 1e9}
+    warnings = bandwidth_warnings(h100s, {"tokenize": None, "sft": 4096, "pretrain": 131_072})
+    assert [warning.split()[0] for warning in warnings] == warned
+
+
+def test_the_trial_for_gpus_is_a_valid_recipe_with_every_kind_of_stage(data):
+    recipe = parse_recipe(trial_recipe({"backend": "nccl", "workers": 64, "can_compile": True}), KINDS, folder=data)
+    assert {stage.kind for stage in recipe.stages.values()} == set(KINDS)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.xdist_group("ray")
+def test_the_trial_passes_and_leaves_nothing_behind(fresh):
+    report = baton_json("doctor", "--train", store=(store := fresh()))
+    trial = report["trial"]
+    assert (report["state"], trial["faults"], trial["resumed_from"] > 0) == ("succeeded", [], True)
+    assert {stage["state"] for stage in trial["stages"].values()} == {"done"}
+    assert min(trial["stages"]["ppo"][key] for key in ("tokens_per_second", "mfu", "peak_bytes", "estimated_bytes")) > 0
+    assert report["collective"]["bytes_per_second"] > 0
+    assert not list(store.root.glob("doctor-*"))
