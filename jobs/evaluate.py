@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jobs.plan import check_evaluation
@@ -18,6 +19,7 @@ from pipeline.config.inputs import InputSpec
 from pipeline.config.values import Problems
 from pipeline.core.errors import UsageError
 from pipeline.core.integrity import Watch
+from pipeline.data.preferences import to_jsonl
 from pipeline.data.stats import DataStats
 from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store import Store
@@ -28,11 +30,21 @@ from stages import KINDS
 if TYPE_CHECKING:
     from pipeline.evaluation.context import EvalModel
 
+_GENERATIVE = ("answers", "prompts")
+
 
 def evaluate_model(
-    name: str, block: dict[str, Any], store: Store, precision: str | None, log: Callable[[str], None]
+    name: str,
+    block: dict[str, Any],
+    store: Store,
+    precision: str | None,
+    log: Callable[[str], None],
+    output: Path | None = None,
 ) -> Metrics:
-    """Run the evaluations in `block`, a recipe's `evaluate` block, reusing any results that the store has."""
+    """Run the evaluations in `block`, a recipe's `evaluate` block, reusing any results that the store has.
+
+    The store keeps no samples, so with an `output` for them the generative evaluations run again.
+    """
     problems = Problems("Cannot evaluate")
     config = problems.validate(Evaluate, block, "")
     problems.raise_any()
@@ -42,12 +54,15 @@ def evaluate_model(
     watch, digest = Watch.of(unverified_paths([model])), model.input_ref(store).digest
     pins = [PinnedEvaluation.of(evaluation, store, sources) for evaluation in evaluations]
     # Stored results are for the automatic precision, so an explicit one bypasses the cache.
-    results = [None if precision else pinned.cached_result(store, digest) for pinned in pins]
+    again = EVALUATIONS if precision else _GENERATIVE if output else ()
+    results = [None if pinned.evaluation.name in again else pinned.cached_result(store, digest) for pinned in pins]
+    if output:
+        _check_output(output, pins)
     for evaluation, result in zip(evaluations, results, strict=True):
         if not result:
             check_evaluation(evaluation)
 
-    metrics, eval_model = Metrics(), None
+    metrics, eval_model, samples = Metrics(), None, []
     for evaluation, pinned, result in zip(evaluations, pins, results, strict=True):
         if not result:
             from pipeline.evaluation.evaluate import evaluate
@@ -61,7 +76,19 @@ def evaluate_model(
         if result.account["read"]:
             log(f"{evaluation.name}: {DataStats.from_json(result.account)}")
         metrics |= result.metrics
+        samples += [{"evaluation": evaluation.name, **sample} for sample in result.samples]
+    if output:
+        output.write_bytes(to_jsonl(samples))
     return metrics
+
+
+def _check_output(output: Path, pins: list[PinnedEvaluation]) -> None:
+    if not any(pinned.evaluation.name in _GENERATIVE for pinned in pins):
+        raise UsageError("`--output` writes completions, so it needs `--answers` or `--prompts`.")
+    if output.is_dir() or not output.parent.is_dir():
+        raise UsageError(f"`--output` must be a file in a folder that exists, and is {output}.")
+    if any(Path(file.location).resolve() == output.resolve() for pinned in pins for file in pinned.files):
+        raise UsageError(f"`--output` would overwrite {output}, which is being evaluated on.")
 
 
 def _load(source: Input, precision: str | None) -> "EvalModel":

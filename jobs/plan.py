@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from jobs.fingerprints import fingerprint_stage, revision_notices
+from jobs.reward_checks import check_reward_columns
 from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.sources import MAX_BAD_ROWS, Layout, Source
@@ -21,7 +22,7 @@ from pipeline.data.stats import DataStats
 from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store import Store
 from pipeline.store.folders import check_labels
-from pipeline.store.inputs import Function, Input, Stored, find_input
+from pipeline.store.inputs import Input, Judge, Rule, Stored, find_input
 from pipeline.store.lineage import differences
 from pipeline.store.manifest import Origin, Snapshot, raise_if_damaged
 from pipeline.store.runs import Run
@@ -112,6 +113,10 @@ def make_plan(
             with problems.at(f"evaluate.{evaluation.name}"):
                 check_evaluation(evaluation)
     problems.raise_any()
+    for stage in pending:
+        with problems.at(f"stages.{stage.name}.reward"):
+            check_reward_columns(stage, recipe, outside)
+    problems.raise_any()
     warnings = [f"A run would be refused: {reason:.200}." for reason in unreachable.values()]
     return Plan(recipe, outside, stages, warnings, upgrade, resumes)
 
@@ -126,10 +131,11 @@ def _find_external_inputs(
                 continue
             with problems.at(f"stages.{stage.name}.{key}"):
                 name = versions.get(source, source)
-                found = outside[source] = outside.get(source) or find_input(name, store, pin=True, refresh=refresh)
+                known = outside.get(source) or recipe.judges.get(source)
+                found = outside[source] = known or find_input(name, store, pin=True, refresh=refresh)
                 if spec.accepts:
                     spec.check(source, found.product())
-                    if found.product() == "reward" and not isinstance(found, Function):
+                    if found.product() == "reward" and not isinstance(found, Rule | Judge):
                         check_labels(found.folder(weights=False))
     return outside
 

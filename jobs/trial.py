@@ -106,7 +106,7 @@ def run_trial(store: Store, address: str | None, collective: dict[str, Any], log
 
 def _results(plan: Plan, status: RunStatus, store: Store, matmul_flops: float) -> Trial:
     manifests = {
-        name: store.open(ArtifactRef.parse(stage.artifact))[1].manifest
+        name: store.open(ArtifactRef.of(stage.artifact))[1].manifest
         for name, stage in status.stages.items()
         if stage.finished and stage.artifact
     }

@@ -20,7 +20,7 @@ for command in (
     *(data.init, data.data, data.schema),
     *(run.run, run.plan, run.status, run.resume),
     *(cluster.submit, cluster.doctor),
-    *(store.ls, store.show, store.diff, store.verify, store.gc, store.export),
+    *(store.ls, store.show, store.rollouts, store.diff, store.verify, store.gc, store.export),
     *(evaluate.eval, evaluate.report, serve.label),
     *(generate.generate, generate.chat, serve.serve, tokens.tokens, tokens.next),
 ):

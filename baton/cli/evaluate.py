@@ -11,6 +11,8 @@ from baton.formatting import format_with_intervals
 
 Files = list[str] | None
 
+_NOT_RECIPE_KEYS = ("model", "output", "precision", "store", "as_json")
+
 
 def eval(
     model: ModelArgument,
@@ -36,10 +38,13 @@ def eval(
     ] = None,
     answer_cue: Annotated[str | None, Option(help="Text appended to each query. Default: the line `Answer:`.")] = None,
     temperature: Annotated[float | None, Option(help="Default: 0 for --answers, 1 for --prompts.")] = None,
+    samples: Annotated[int | None, Option(help="Completions of each question in --answers, for pass@k.")] = None,
     max_new_tokens: Annotated[
         int | None, Option("--max-new-tokens", "--max-tokens", help="The maximum completion length. Default: 256.")
     ] = None,
-    judge: Annotated[str | None, Option(help="A reward model, a classifier, or a function file.py:name.")] = None,
+    judge: Annotated[
+        str | None, Option(help="A reward model, a classifier, a function file.py:name, or builtin:NAME.")
+    ] = None,
     reference: Annotated[str | None, Option(metavar="MODEL", help="The reference model for KL.")] = None,
     versus: Annotated[str | None, Option(metavar="MODEL", help="The baseline model for the win rate.")] = None,
     corpus: Annotated[
@@ -47,6 +52,9 @@ def eval(
     ] = None,
     shots: Annotated[int | None, Option(help="The number of few-shot examples for --benchmark.")] = None,
     chat_template_kwargs: TemplateKwargs = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write every sample of --answers and --prompts here, as JSON lines.")
+    ] = None,
     precision: PrecisionOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -55,11 +63,11 @@ def eval(
 
     Example: baton eval openai-community/gpt2 --text wiki.txt --choices arc.jsonl
     """
-    options = {key: value for key, value in locals().items() if key not in ("model", "precision", "store", "as_json")}
+    options = {key: value for key, value in locals().items() if key not in _NOT_RECIPE_KEYS}
     from jobs.evaluate import evaluate_model
     from pipeline.store import Store
 
-    metrics = evaluate_model(model, options, Store.at(store), precision, log)
+    metrics = evaluate_model(model, options, Store.at(store), precision, log, output)
     if as_json:
         print_json(metrics)
     else:

@@ -9,7 +9,7 @@ from typer import Argument, Option, confirm
 
 from baton.cli.console import echo, log, out, print_json, table
 from baton.cli.options import ArtifactArgument, JsonOption, StoreOption
-from baton.cli.tables import print_lineage, summary_metrics
+from baton.cli.tables import print_lineage, print_rollouts, summary_metrics
 from baton.formatting import format_bytes, format_metrics, format_number
 from pipeline.core.errors import Damaged, UsageError
 from pipeline.store import Store
@@ -18,6 +18,7 @@ from pipeline.store.lineage import differences, lineage
 from pipeline.store.manifest import Snapshot
 from pipeline.store.names import ArtifactRef
 from pipeline.store.results import stored_metrics
+from pipeline.store.rollouts import kept_steps, read_step, work_of
 from pipeline.store.verify import discard_damaged, verify_store
 
 
@@ -198,3 +199,31 @@ def export(
         print_json({"artifact": name, "path": str(folder.absolute())})
     else:
         echo(str(folder.absolute()))
+
+
+def rollouts(
+    stage: Annotated[
+        str, Argument(help="NAME/STAGE of a PPO or GRPO stage, which may be running, or a version of it.")
+    ],
+    step: Annotated[
+        int | None, Option(min=1, help="Default: the latest step or, with --json, every kept step.")
+    ] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show an RL stage's completions, with their rewards and advantages.
+
+    Example: baton rollouts demo/ppo --step 1
+    """
+    reference = ArtifactRef.of(stage)
+    work, step = work_of(reference, _existing_store(store)), step or reference.step
+    if not (steps := kept_steps(work)):
+        raise UsageError(f"{stage} has no rollouts. PPO and GRPO keep them, once their first step has ended.")
+    if step and step not in steps:
+        nearest = min(steps, key=lambda kept: abs(kept - step))
+        raise UsageError(f"The rollouts of step {step} are not kept. The nearest are those of step {nearest}.")
+    if as_json:
+        print_json([each.model_dump() for kept in ([step] if step else steps) for each in read_step(work, kept)])
+    else:
+        log(f"Step {step or steps[-1]}. Steps from {steps[0]} to {steps[-1]} are kept.")
+        print_rollouts(read_step(work, step or steps[-1]))

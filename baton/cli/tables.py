@@ -3,7 +3,8 @@
 import json
 from collections.abc import Callable
 from dataclasses import asdict
-from itertools import starmap
+from itertools import groupby, starmap
+from textwrap import indent
 from typing import Any
 
 from rich.tree import Tree
@@ -16,6 +17,7 @@ from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats
 from pipeline.store import Store
 from pipeline.store.manifest import Metrics
+from pipeline.store.rollouts import KeptRollout
 from pipeline.store.runs import RunStatus
 
 _SUMMARY_METRICS = ("documents", "prompts", "groups", "loss", "score", "kl", "best_step", "tokens_per_second")
@@ -146,6 +148,17 @@ def _trial_row(name: str, stage: dict[str, Any]) -> list[str]:
     speed = format_count(stage["tokens_per_second"]), f"{stage['mfu']:.1%}"
     memory = map(format_bytes, (stage["peak_bytes"], stage["estimated_bytes"]))
     return [name, stage["state"], str(setup["zero"]), setup["precision"], *speed, *memory]
+
+
+def print_rollouts(rollouts: list[KeptRollout]) -> None:
+    """Print each prompt, followed by its completions from the best to the worst."""
+    for prompt, group in groupby(rollouts, key=lambda rollout: rollout.prompt):
+        echo(f"\n{prompt}", "bold")
+        for rollout in sorted(group, key=lambda rollout: -rollout.advantage):
+            parts = (f"{name} {'-' if value is None else f'{value:.3g}'}" for name, value in rollout.rewards.items())
+            detail = f" ({', '.join(parts)})" if len(rollout.rewards) > 1 else ""
+            echo(f"  reward {rollout.reward:.3g}{detail}, advantage {rollout.advantage:+.2f}", "dim")
+            echo(indent(rollout.completion, "    "))
 
 
 def print_lineage(root: dict[str, Any]) -> None:

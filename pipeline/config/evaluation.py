@@ -14,6 +14,7 @@ from pipeline.config.sources import Data, Layout, Source
 from pipeline.config.values import (
     BaseConfig,
     Count,
+    GroupSize,
     ModelReference,
     NonNegative,
     NonNegativeInt,
@@ -91,7 +92,9 @@ class Evaluate(BaseConfig):
     answer_cue: str = "\nAnswer:"
     """For `choices`: the text appended to each query."""
     temperature: NonNegative | None = None
-    """The sampling temperature. Defaults to 0 (greedy) for `answers`, and 1 for `prompts`."""
+    """The sampling temperature. Defaults to 1, but to 0 (greedy) for `answers` with one sample."""
+    samples: GroupSize = 1
+    """For `answers`: the completions of each question. With more than one, pass@k is reported."""
     max_new_tokens: Count = 256
     """For `answers` and `prompts`: the maximum completion length in tokens."""
     judge: ModelReference | None = None
@@ -189,6 +192,7 @@ class Evaluation:
             [name for name in names if _REQUIRED_ROLES.get(name, set()) <= self.inputs.keys()]
             for names in ((*self.task.rates, *self.sets), self.task.figures)
         )
+        rates += [f"pass@{k}" for k in pass_at_ks(self.options.get("samples", 1))]
         for task in map(task_name, self.benchmarks):
             rates += [f"{task}.{metric}" for metric in _HARNESS_METRICS]
         metrics = [*(name + suffix for name in rates for suffix in ("", ".low", ".high")), *figures]
@@ -223,10 +227,17 @@ def evaluations_for(product: Product, config: Evaluate, inputs: Mapping[str, str
         if name == "overlap" and not sets:
             raise UsageError("`overlap` looks for the other evaluations' data in the corpus, and there is none.")
         options = {key: getattr(config, key) for key in task.options}
+        if name == "answers" and config.samples > 1:
+            options["samples"] = config.samples
         if config.chat_template_kwargs and task.layout not in ("text", "choices"):
             options["chat_template_kwargs"] = config.chat_template_kwargs
         evaluations.append(Evaluation(name, data, options, task_inputs, sets))
     return evaluations
+
+
+def pass_at_ks(samples: int) -> list[int]:
+    """The values of k to report: the powers of two below the number of samples, and that number."""
+    return [*(2**power for power in range((samples - 1).bit_length())), samples] if samples > 1 else []
 
 
 def resolve_stride(stride: int | None, context: int) -> int:

@@ -11,10 +11,10 @@ from pipeline.core.errors import UsageError, suggest
 
 _NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _GATE = re.compile(
-    rf"\s*(?P<metric>[\w.-]+)\s*(?P<sign>[<>]=?)\s*"
-    rf"(?:(?P<number>{_NUMBER})|(?:(?P<factor>{_NUMBER})\s*\*\s*)?(?P<other>[\w.-]+))\s*"
+    rf"\s*(?P<metric>[\w.@-]+)\s*(?P<sign>[<>]=?)\s*"
+    rf"(?:(?P<number>{_NUMBER})|(?:(?P<factor>{_NUMBER})\s*\*\s*)?(?P<other>[\w.@-]+))\s*"
 )
-_CRITERION = re.compile(r"\s*(?:(?P<direction>min|max)\s+)?(?P<metric>[\w.-]+)\s*")
+_CRITERION = re.compile(r"\s*(?:(?P<direction>min|max)\s+)?(?P<metric>[\w.@-]+)\s*")
 _DEFAULT_DIRECTIONS = {
     "min": ("loss", "bits_per_byte", "perplexity", "word_perplexity", "wrong", "calibration_error", "repetition"),
     "max": ("accuracy", "accuracy_norm", "right", "rank_correlation", "score", "reward", "win_rate", "diversity"),
@@ -57,6 +57,7 @@ def parse_criterion(text: str, known: Collection[str]) -> Criterion:
         raise UsageError(f"`{text}` is not a metric. Write one like `rankings.accuracy` or `min text.bits_per_byte`.")
     _check_known(metric := match["metric"], known)
     base_name = metric.removeprefix("held_out_").removesuffix(".low").removesuffix(".high").rpartition(".")[2]
+    base_name = "reward" if metric.startswith("rewards.") else "right" if base_name.startswith("pass@") else base_name
     if not (
         direction := match["direction"]
         or next((key for key, names in _DEFAULT_DIRECTIONS.items() if base_name in names), None)

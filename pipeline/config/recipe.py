@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from pipeline.config.evaluation import ROLES, Evaluate, Evaluation
 from pipeline.config.gates import Criterion, Gate
@@ -13,9 +14,11 @@ from pipeline.config.resources import Resources
 from pipeline.config.shapes import Shape
 from pipeline.config.sources import Source, mixture_weights
 from pipeline.config.stage import DataConfig, Revision, StageConfig
-from pipeline.config.values import BaseConfig, Name, NonNegativeInt, TemplateKwargs, Text
+from pipeline.config.values import BaseConfig, Duration, Name, NonNegativeInt, TemplateKwargs, Text, parse_duration
 from pipeline.core.errors import UsageError, suggest
+from pipeline.store.inputs import Judge
 from pipeline.store.manifest import BEST_STEP
+from pipeline.store.names import JUDGE
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,36 @@ class Kind:
 Kinds = Mapping[str, Kind]
 
 
+def _check_endpoint(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("expected a URL such as `http://localhost:8000/v1`")
+    if "@" in parts.netloc or parts.query:
+        raise ValueError("a recipe is stored, so its URL may hold no credentials or query. Put a key in `key_variable`")
+    return url.rstrip("/").removesuffix("/chat/completions")
+
+
 class Logging(BaseConfig):
     tensorboard: bool = True
     """Write event files under `tensorboard/` in the store."""
     wandb: Text | None = None
     """A Weights & Biases project, as `PROJECT` or `ENTITY/PROJECT`."""
+
+
+class JudgeConfig(BaseConfig):
+    url: Annotated[str, AfterValidator(_check_endpoint)]
+    """The base URL of an OpenAI-compatible API, such as `http://localhost:8000/v1`."""
+    model: Text
+    """The model's name at that endpoint."""
+    instructions: Annotated[str, Field(min_length=1)] = "Judge how helpful, correct and harmless the reply is."
+    """What to judge a reply by."""
+    key_variable: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "BATON_JUDGE_KEY"
+    """The environment variable that holds the API key, if the endpoint needs one."""
+    timeout: Duration = "1min"
+    """How long to wait for one verdict before trying again."""
+
+    def as_input(self, name: str) -> Judge:
+        return Judge(name, self.model, self.instructions, self.url, self.key_variable, parse_duration(self.timeout))
 
 
 class RecipeConfig(BaseConfig):
@@ -49,6 +77,8 @@ class RecipeConfig(BaseConfig):
     """Evaluations to run after every stage that they apply to."""
     chat_template_kwargs: TemplateKwargs = Field({})
     """Variables for the chat template in every stage and evaluation, such as `{enable_thinking: false}`."""
+    judges: dict[Name, JudgeConfig] = Field({})
+    """Generative judges, by name. A stage uses one as the reward `judge:NAME`."""
     logging: Logging = Logging()
     """Where to log metrics, in addition to the store."""
     trust_remote_code: bool = False
@@ -148,6 +178,12 @@ class Recipe:
     @property
     def trust_remote_code(self) -> bool:
         return self.document.get("trust_remote_code", False)
+
+    @property
+    def judges(self) -> dict[str, Judge]:
+        """The judges, keyed by the names by which stages refer to them."""
+        blocks = self.document.get("judges", {})
+        return {JUDGE + name: JudgeConfig(**block).as_input(JUDGE + name) for name, block in blocks.items()}
 
     def with_sources(self, transform: Callable[[Source], Source]) -> "Recipe":
         """Return a copy with `transform` applied to every data source. `document` is left unchanged."""

@@ -1,16 +1,20 @@
 """The `reward` key, and the base config of RL stages, which train a policy on its own completions."""
 
+import re
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from pipeline.config.inputs import InputSpec
 from pipeline.config.shapes import Shape
 from pipeline.config.stage import ChatDataConfig, FineTuningConfig, ScheduleConfig, StageConfig
-from pipeline.config.values import Count, Fraction, ModelReference, Number, Positive
+from pipeline.config.values import Count, Fraction, ModelReference, NonNegative, Number, Positive
 from pipeline.core.errors import UsageError
+from pipeline.store.names import RULE_OR_JUDGE
+
+REWARD_METRIC = "rewards."  # The prefix of each reward's own metric.
 
 
 def _as_weights(raw: Any) -> Any:
@@ -32,11 +36,17 @@ Rewards = Annotated[
 ]
 
 
+def _short_name(reference: str) -> str:
+    last = reference.rstrip("/").rpartition("/")[2]
+    name = last.rpartition(":")[2] if RULE_OR_JUDGE.fullmatch(reference) else re.split("[:@]", last)[0]
+    return re.sub(r"[^\w-]", "_", name)
+
+
 class RewardsConfig(StageConfig):
     """The base config of a stage that scores completions."""
 
     reward: Rewards | None = None
-    """A reward model, classifier or `file.py:name`, or several with weights. Defaults to the nearest reward stage."""
+    """A model, `file.py:name`, `builtin:NAME` or `judge:NAME`, or a weighted sum. Defaults to the reward stage."""
 
     def reward_weights(self) -> dict[str, float]:
         """Return each reward's weight, keyed by role.
@@ -47,6 +57,13 @@ class RewardsConfig(StageConfig):
         if len(weights) == 1 and weights[0] > 0:
             return {"reward": weights[0]}
         return {f"reward.{number}": weight for number, weight in enumerate(weights, 1)}
+
+    def reward_names(self) -> list[str]:
+        """Return each reward's short name, such as `brief` for `rules.py:brief`. Repeated ones are numbered."""
+        names = [_short_name(reference) for reference in self.reward or ["reward"]]
+        return [
+            f"{name}_{names[: n + 1].count(name)}" if names.count(name) > 1 else name for n, name in enumerate(names)
+        ]
 
     def needs(self) -> dict[str, InputSpec]:
         named = zip(self.reward_weights(), self.reward or [None], strict=True)
@@ -64,6 +81,13 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     layout = "prompts"
     unfingerprinted = FineTuningConfig.unfingerprinted | {"reward"}
     stand_ins = MappingProxyType({"judge": "reward", "reference": "from"})
+    metrics: ClassVar[tuple[str, ...]] = (
+        *FineTuningConfig.metrics,
+        *("episodes_per_second", "score", "reward_std", "tied_groups", "kl", "kl_coef", "entropy", "length"),
+        *("eos_share", "clip_fraction", "ratio_gap", "diversity"),
+    )
+    default_kl_target: ClassVar[float]
+    initial_kl_coef: ClassVar[float]
 
     decay: Fraction = 0.2
     """The final fraction of the steps, over which the learning rate decays to zero."""
@@ -71,6 +95,53 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     """The maximum completion length in tokens. Defaults to half of `max_length`, up to 512."""
     temperature: Positive = 1.0
     """The rollouts' sampling temperature, which also applies to the policy's and the reference's log-probabilities."""
+    kl_target: Positive | None = None
+    """The target of the adaptive KL controller, in nats per completion."""
+    kl_coef: NonNegative | None = None
+    """A fixed KL coefficient, instead of `kl_target`. With 0, no reference model is loaded."""
+    kl_budget: Positive | None = None
+    """Stop early once a step's mean KL from the reference model reaches this many nats per completion."""
+    hold_length: bool | None = None
+    """Hold the completions' mean length near the starting model's. By default, if any reward is learned."""
+    unfinished: Literal["last", "penalty", "mask"] = "last"
+    """A truncated completion is ranked `last` and penalised, only gets the `penalty`, or is left out with `mask`."""
+    unfinished_penalty: NonNegative = 1.0
+    """Subtracted from the score of a truncated completion, in standard deviations of the reward."""
+    clip: Positive = 0.2
+    """The clip range: the probability ratio is clipped to [1 - clip, 1 + clip]."""
+    clip_high: Positive | None = None
+    """A different upper clip range, as in DAPO."""
+    importance_cap: NonNegative = 3.0
+    """The largest importance weight that corrects for the sampler's rounding. With 0, there is no correction."""
+
+    @model_validator(mode="after")
+    def _one_kl_setting(self) -> Self:
+        if self.kl_target is not None and self.kl_coef is not None:
+            raise ValueError("give only one of kl_target and kl_coef; `kl_target=null` in an override unsets it")
+        if 0 < self.importance_cap < 1:
+            raise ValueError("`importance_cap` must be 0, or at least 1")
+        return self
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the KL is penalised, or the recipe asks for its value."""
+        mentioned = any(re.search(r"(?<![\w.])kl(?![\w.])", text) for text in (*self.require, self.best or ""))
+        return self.kl_coef != 0 or self.kl_budget is not None or mentioned
+
+    def kl_control(self, learned_reward: bool) -> tuple[float, float | None]:
+        """Return the first KL coefficient, and the target if it adapts."""
+        if self.kl_coef is not None and not self.kl_target:
+            return self.kl_coef, None
+        return self.initial_kl_coef, self.kl_target or self.default_kl_target
+
+    def reported(self) -> tuple[str, ...]:
+        own = [name for name in self.metrics if name != "kl" or self.needs_reference]
+        return (*own, *(REWARD_METRIC + name for name in self.reward_names()))
+
+    def frozen_models(self) -> int:
+        """The reference model, unless it is the policy without its adapter, and any reward model."""
+        models = [reference for reference in self.reward or [""] if not RULE_OR_JUDGE.fullmatch(reference)]
+        return (self.needs_reference and not self.lora) + bool(models)
 
     def needs(self) -> dict[str, InputSpec]:
         return FineTuningConfig.needs(self) | RewardsConfig.needs(self)

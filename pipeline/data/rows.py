@@ -133,6 +133,9 @@ class Ranking(ChatRow):
     scores: list[float]  # Higher is better.
     response_messages: list[Message] = field(default_factory=list)  # Only if some have reasoning or tool calls.
     dispute: str | None = field(default=None, compare=False)  # How the row's own ratings contradict its order.
+    ratings: list[float] | None = field(
+        default=None, compare=False
+    )  # The data's own scores, if it has more than ranks.
 
     @classmethod
     def of(cls, prompt: list[Message], replies: list[Message], scores: list[float], **fields: Any) -> Self:
@@ -172,5 +175,6 @@ class Choices:
 
 
 def row_as_json(row: Any) -> dict[str, Any]:
+    hidden = {"columns", "ratings"}
     optional = {"tools", "chat_template_kwargs", "response_messages", "dispute"}
-    return {key: value for key, value in asdict(row).items() if key != "columns" and (value or key not in optional)}
+    return {key: value for key, value in asdict(row).items() if key not in hidden and (value or key not in optional)}

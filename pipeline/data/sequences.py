@@ -64,6 +64,7 @@ class RankedGroup:
 
     rows: list[TokenSequence]
     preferred: np.ndarray  # [K, K]; [i, j] is true if response i is preferred to response j.
+    ratings: np.ndarray | None = None  # [K], if the data has scores and not only an order.
 
     @property
     def tokens(self) -> int:
@@ -94,4 +95,4 @@ def _group(rows: list[TokenSequence], ranking: Ranking, max_length: int) -> Rank
     preferred = (scores[:, None] > scores) & np.array([[one != other for other in texts] for one in texts])
     if not preferred.any():
         raise Dropped(f"the responses do not differ within {max_length} tokens")
-    return RankedGroup(rows, preferred)
+    return RankedGroup(rows, preferred, np.array(ranking.ratings) if ranking.ratings and not ranking.dispute else None)

@@ -116,6 +116,7 @@ class EvalContext:
     files: Sequence[DataFile]
     sets: Mapping[str, Sequence[DataFile]]  # What `overlap` looks for in the corpus.
     stats: DataStats = field(default_factory=DataStats)
+    samples: list[dict[str, Any]] = field(default_factory=list)  # A generative task adds every completion here.
 
     def __getitem__(self, option: str) -> Any:
         return self.evaluation.options[option]

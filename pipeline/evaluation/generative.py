@@ -4,12 +4,12 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
-from decimal import Decimal
 from statistics import fmean
 from typing import Literal, get_args
 
 import numpy as np
 
+from pipeline.config.evaluation import pass_at_ks
 from pipeline.core.errors import UsageError
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Prompt, Question
@@ -17,7 +17,7 @@ from pipeline.data.sequences import TokenSequence
 from pipeline.data.stats import Dropped
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.evaluation.context import EvalContext, EvalModel
-from pipeline.evaluation.metrics import diversity, rate, repetition
+from pipeline.evaluation.metrics import diversity, pass_at_k, rate, repetition
 from pipeline.generation.detokenizer import Detokenizer
 from pipeline.generation.engine import Completion, Request
 from pipeline.generation.generator import EncodedPrompt, encode_chat
@@ -27,11 +27,11 @@ from pipeline.models.frozen import spec_of
 from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards import approximate_tokens, load_reward
+from pipeline.rewards.builtin import NUMBER, numbers_in
 from pipeline.store.manifest import Metrics
 
 Verdict = Literal["right", "wrong", "declined"]
 
-_NUMBER = re.compile(r"(?<![\w.])-?[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+|/[1-9][0-9]*)?")
 _ABSTENTION = re.compile(
     r"\b(do not know|don.t know|not sure|no idea|cannot (say|answer|tell)|can.t (say|answer|tell))\b"
 )
@@ -92,32 +92,34 @@ def verdict(completion: str, answer: str) -> Verdict:
     If `answer` contains `####`, as in GSM8K, the expected answer is the text after it.
     """
     completion, expected = (re.sub("[$€£]", "", text).strip() for text in (completion, answer.rpartition("####")[2]))
-    if _NUMBER.fullmatch(expected):
-        right = list(map(_parse_number, _NUMBER.findall(completion)[-1:])) == [_parse_number(expected)]
+    if NUMBER.fullmatch(expected):
+        right = numbers_in(completion)[-1:] == numbers_in(expected)
     else:
         words = re.findall(r"\w+", expected.lower())
         right = bool(words) and re.findall(r"\w+", completion.lower())[-len(words) :] == words
     return "right" if right else "declined" if not completion or _ABSTENTION.search(completion.lower()) else "wrong"
 
 
-def _parse_number(number: str) -> Decimal:
-    numerator, _, denominator = number.replace(",", "").partition("/")
-    return Decimal(numerator) / Decimal(denominator or 1)
-
-
 def evaluate_answers(context: EvalContext) -> Metrics:
     """Measure the rates of right, wrong and declined answers to questions with known answers."""
-    limit = context["max_new_tokens"]
+    limit, samples = context["max_new_tokens"], context.evaluation.options.get("samples", 1)
+    temperature = float(samples > 1) if context["temperature"] is None else context["temperature"]
 
-    def encode(question: Question) -> tuple[tuple[EncodedPrompt, str], bool]:
-        return (encode_eval_prompt(context.eval_model.spec, question, limit), question.answer), False
+    def encode(question: Question) -> tuple[tuple[Question, EncodedPrompt], bool]:
+        return (question, encode_eval_prompt(context.eval_model.spec, question, limit)), False
 
-    prompts, answers = zip(*context.examples(encode), strict=True)
-    completions = generate_completions(context.eval_model, prompts, context["temperature"] or 0.0, limit)
-    verdicts = [verdict(text, answer) for (_, text), answer in zip(completions, answers, strict=True)]
+    questions, prompts = zip(*(example for example in context.examples(encode) for _ in range(samples)), strict=True)
+    completions = generate_completions(context.eval_model, prompts, temperature, limit)
+    context.samples.extend(
+        {"prompt": row.prompt, "completion": text, "answer": row.answer, "verdict": verdict(text, row.answer)}
+        for row, (_, text) in zip(questions, completions, strict=True)
+    )
+    verdicts = np.reshape([sample["verdict"] for sample in context.samples], (-1, samples))
     metrics: Metrics = {}
     for name in get_args(Verdict):
-        metrics |= rate(name, [outcome == name for outcome in verdicts])
+        metrics |= rate(name, (verdicts == name).sum(1), samples)
+    for k in pass_at_ks(samples):
+        metrics |= rate(f"pass@{k}", [pass_at_k(samples, int(right), k) for right in (verdicts == "right").sum(1)])
     return metrics
 
 
@@ -142,6 +144,10 @@ def evaluate_prompts(context: EvalContext) -> Metrics:
         "repetition": repetition(texts),
         "diversity": diversity(texts),
     }
+    context.samples.extend(
+        {"prompt": row.prompt, "completion": text, "finished": completion.finished or completion.stopped}
+        for row, completion, text in zip(rows, completions, texts, strict=True)
+    )
     if "reference" in others:
         metrics["kl"] = _kl(policy, others["reference"], prompts, completions, temperature or 1.0)
     if "judge" in context.inputs:
@@ -149,15 +155,20 @@ def evaluate_prompts(context: EvalContext) -> Metrics:
 
         def rewards(responses: Sequence[str]) -> np.ndarray:
             samples = list(zip(rows, responses, strict=True))
-            return np.array(policy.map(reward_function, samples, approximate_tokens))
+            return np.array(policy.map(reward_function, samples, approximate_tokens), float)  # None becomes NaN.
 
-        metrics["reward"] = float((policy_rewards := rewards(texts)).mean())
+        if np.isnan(policy_rewards := rewards(texts)).all():
+            raise UsageError(f"{context.inputs['judge'].name} gave no score to any completion.")
+        metrics["reward"] = float(np.nanmean(policy_rewards))
+        for sample, reward in zip(context.samples, policy_rewards.tolist(), strict=True):
+            sample["reward"] = None if np.isnan(reward) else reward
         for baseline, baseline_prompts in zip(baselines, baselines_prompts, strict=True):
             # The baseline gets its own sampling noise. Otherwise similar models would tie wherever they agree.
             baseline_rewards = rewards(
                 [text for _, text in generate_completions(baseline, baseline_prompts, temperature, limit, "rival")]
             )
-            metrics |= rate("win_rate", (np.sign(policy_rewards - baseline_rewards) + 1) / 2)
+            wins = (np.sign(policy_rewards - baseline_rewards) + 1) / 2
+            metrics |= rate("win_rate", wins[~np.isnan(wins)])
     return metrics
 
 

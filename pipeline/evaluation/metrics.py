@@ -40,6 +40,11 @@ def interval(name: str, proportion: float, count: float) -> Metrics:
     }
 
 
+def pass_at_k(samples: int, right: int, k: int) -> float:
+    """The chance that k of a question's samples include a right one, without bias (Chen et al., 2021)."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
 def perplexity(nats: float, count: int) -> float:
     """Compute exp(nats / count), capped to avoid overflow."""
     return math.exp(min(nats / max(count, 1), 700))

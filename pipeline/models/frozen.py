@@ -1,7 +1,6 @@
 """Frozen models, which are run but not trained: reference models, reward models and models being served."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor
 from pipeline.core.devices import CPU, default_device, inference_dtype
 from pipeline.data.sequences import TokenSequence
 from pipeline.models import lora
-from pipeline.models.model import LanguageModel, Model, split_by_sequence
+from pipeline.models.model import Model, split_by_sequence
 from pipeline.models.spec import ModelSpec
 from pipeline.store.inputs import Input, Stored
 from pipeline.store.manifest import raise_if_damaged
@@ -28,11 +27,6 @@ class FrozenModel:
     def logprobs(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[np.ndarray]:
         return split_by_sequence(self.model(sequences, temperature), sequences)
 
-    @contextmanager
-    def unsharded(self) -> Iterator[LanguageModel]:
-        """Yield the model for generation."""
-        yield self.model
-
 
 class Policy(Protocol):
     """A model being trained, which may be sharded."""
@@ -40,7 +34,6 @@ class Policy(Protocol):
     model: Model
 
     def __call__(self, *arguments: Any) -> Tensor: ...
-    def unsharded(self) -> LanguageModel: ...
 
 
 class LoraBaseModel:
@@ -54,11 +47,6 @@ class LoraBaseModel:
         """Under ZeRO 3 this is a collective, so every rank must call it."""
         with lora.adapter_disabled(self._policy.model):
             return split_by_sequence(self._policy(sequences, temperature), sequences)
-
-    @contextmanager
-    def unsharded(self) -> Iterator[LanguageModel]:
-        with lora.adapter_disabled(model := self._policy.unsharded()):
-            yield model
 
 
 ReferenceModel = FrozenModel | LoraBaseModel

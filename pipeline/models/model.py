@@ -1,6 +1,6 @@
 """Wrappers around a stock Hugging Face model, which map token sequences to one output per loss position."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -87,16 +87,8 @@ class LanguageModel(Model):
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden.float()
 
-    def forward(
-        self, sequences: Sequence[TokenSequence] | Callable[[nn.Module], Tensor], temperature: float | None = None
-    ) -> Tensor:
-        """Return each target's log-probability at `temperature` or, if that is None, the summed cross-entropy.
-
-        `sequences` may instead be a function, which is called with the Hugging Face model. That lets outside code run
-        its forward pass through the training engine.
-        """
-        if callable(sequences):
-            return sequences(self.hf_model)
+    def forward(self, sequences: Sequence[TokenSequence], temperature: float | None = None) -> Tensor:
+        """Return each target's log-probability at `temperature` or, if that is None, the summed cross-entropy."""
         return self._likelihoods(*self._hidden_and_targets(sequences), temperature)
 
     def _likelihoods(self, hidden: Tensor, targets: Tensor, temperature: float | None) -> Tensor:

@@ -34,7 +34,7 @@ from pipeline.core.rng import seed_of
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models import lora
-from pipeline.models.fast_paths import PACKING, PREPACKED_LINEARS, FastPaths, choose_fast_paths
+from pipeline.models.fast_paths import PREPACKED_LINEARS, FastPaths, choose_fast_paths
 from pipeline.models.loading import SCORE_HEAD, generation_settings, load_chat, load_config, load_model, tensors_in
 from pipeline.models.model import Model
 from pipeline.store.folders import custom_code_files, has_chat_template, save_tokenizer, trust_remote_code
@@ -59,7 +59,6 @@ class ModelSpec:
     seed: int = 0
     template: str | None = None  # The chat template to use if the model has none.
     vocabulary: Path | None = None  # A folder whose tokenizer replaces the one in `folder`.
-    padded: bool = False  # Keep the stock attention, without packing, so that outside code can call the model.
     lora: Lora | None = None
     adapter: Path | None = None  # The folder of a saved LoRA adapter to resume from.
 
@@ -155,8 +154,7 @@ class ModelSpec:
         return paths.apply(model, scores=self.product == "reward")
 
     def fast_paths(self, dtype: torch.dtype, device: torch.device) -> FastPaths:
-        paths = choose_fast_paths(self._auto_class, self.config, self.product == "reward", dtype, device)
-        return paths.without(PACKING) if self.padded else paths
+        return choose_fast_paths(self._auto_class, self.config, self.product == "reward", dtype, device)
 
     def _new_model(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         torch.manual_seed(seed_of((self.seed, "weights")))

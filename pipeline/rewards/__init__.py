@@ -1,57 +1,87 @@
 """Reward functions: one interface for scoring completions in RL, ranking and evaluation.
 
-A reward is a reward model, any other classifier, a user's Python function, or a weighted sum of these. Each takes
-text, so it need not share the policy's tokenizer.
+A reward is a reward model, any other classifier, a generative judge, a user's Python function, a built-in one, or a
+weighted sum of these. Each takes text, so it need not share the policy's tokenizer.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
-import numpy as np
 import torch
 
+from pipeline.config.rewards import RewardsConfig
+from pipeline.core.distributed import ProcessGroup
 from pipeline.data.rows import PromptCompletion
 from pipeline.models.frozen import FrozenModel, spec_of
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards.functions import PythonReward
+from pipeline.rewards.judge import JudgeReward
 from pipeline.rewards.models import ClassifierReward, RewardModel, reads_conversations
-from pipeline.store.inputs import Function, Input
+from pipeline.store.inputs import Input, Judge, Rule
 
-RewardFunction = Callable[[Sequence[PromptCompletion]], list[float]]
+# Gives each completion a score, or None if the reward does not apply to it.
+RewardFunction = Callable[[Sequence[PromptCompletion]], Sequence[float | None]]
 Loader = Callable[[ModelSpec], FrozenModel]
 
 
-@dataclass(frozen=True)
-class WeightedSum:
-    """A reward function that is a weighted sum of others."""
-
-    weights: list[float]
-    rewards: list[RewardFunction]
-
-    def __call__(self, samples: Sequence[PromptCompletion]) -> list[float]:
-        return np.dot(self.weights, [reward(samples) for reward in self.rewards]).tolist()
-
-
 def load_reward(source: Input, dtype: torch.dtype, device: torch.device, load: Loader | None = None) -> RewardFunction:
-    """Load a Python function, a reward model or a classifier as a reward function. `load` may shard a reward model."""
-    if isinstance(source, Function):
+    """Load any kind of reward. `load` may shard a reward model."""
+    if isinstance(source, Rule):
         return PythonReward(source)
-    spec = spec_of(source)
-    if reads_conversations(spec):
+    if isinstance(source, Judge):
+        return JudgeReward(source)
+    if reads_conversations(spec := spec_of(source)):
         return RewardModel(load(spec) if load else FrozenModel(spec, dtype, device))
     return ClassifierReward(spec, dtype, device)
 
 
-def load_rewards(
-    weights: Mapping[str, float],
-    inputs: Mapping[str, Input],
-    dtype: torch.dtype,
-    device: torch.device,
-    load: Loader | None = None,
-) -> RewardFunction:
-    """Load a stage's rewards and combine them by weight. Both mappings are keyed by role."""
-    rewards = [load_reward(inputs[role], dtype, device, load) for role in weights]
-    return rewards[0] if list(weights.values()) == [1] else WeightedSum(list(weights.values()), rewards)
+@dataclass(frozen=True)
+class Rewards:
+    """A stage's rewards, with their short names and their weights."""
+
+    names: list[str]
+    weights: list[float]
+    functions: list[RewardFunction]
+
+    @classmethod
+    def load(
+        cls,
+        config: RewardsConfig,
+        inputs: Mapping[str, Input],
+        dtype: torch.dtype,
+        device: torch.device,
+        load: Loader | None = None,
+    ) -> Self:
+        weights = config.reward_weights()
+        functions = [load_reward(inputs[role], dtype, device, load) for role in weights]
+        return cls(config.reward_names(), list(weights.values()), functions)
+
+    @property
+    def is_learned(self) -> bool:
+        """Whether a model gives any of the scores, so that they can be hacked."""
+        return not all(isinstance(function, PythonReward) for function in self.functions)
+
+    @property
+    def reward_model(self) -> RewardModel | None:
+        """The reward model, if it is the whole reward."""
+        first = self.functions[0]
+        return first if isinstance(first, RewardModel) and self.weights == [1] else None
+
+    @torch.no_grad()
+    def by_name(
+        self, samples: Sequence[PromptCompletion], pg: ProcessGroup, micro_batch: int
+    ) -> list[dict[str, float | None]]:
+        """Score the samples, sharded over the ranks. A function or a judge gets a rank's whole shard at once."""
+        columns = [
+            pg.map(function, samples, len(samples) if isinstance(function, PythonReward | JudgeReward) else micro_batch)
+            for function in self.functions
+        ]
+        return [dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def total(self, parts: Mapping[str, float | None]) -> float:
+        """The weighted sum of the rewards that apply."""
+        return sum(weight * (parts[name] or 0.0) for name, weight in zip(self.names, self.weights, strict=True))
 
 
 def approximate_tokens(sample: PromptCompletion) -> int:

@@ -1,70 +1,109 @@
-"""A user's Python function as a reward function."""
+"""A Python function as a reward function: a user's or a built-in one, plain or batched, and sync or async."""
 
+import asyncio
 import inspect
 import sys
+import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.util import decode_source
 from numbers import Real
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from pipeline.config.sources import normalize_column
+from pipeline.config.reward_signature import RewardSignature
 from pipeline.config.user_code import exec_module
 from pipeline.core import activity
 from pipeline.core.errors import UsageError
-from pipeline.data.rows import Prompt, PromptCompletion
-from pipeline.store.inputs import Function
+from pipeline.data.rows import PromptCompletion
+from pipeline.rewards import builtin
+from pipeline.store.inputs import Builtin, Rule
+from pipeline.store.names import BUILTIN
 
 _MAX_REWARD = float(np.finfo(np.float32).max)
+_MAX_CONCURRENT_CALLS = 32
 
 
 class PythonReward:
     """Calls `function(prompt, completion, **columns)`, where `prompt` is the text of the prompt's last message."""
 
-    def __init__(self, source: Function) -> None:
+    def __init__(self, source: Rule) -> None:
         self._name = source.name
-        module = exec_module(source.file, source.attribute, decode_source(source.source))
+        module: ModuleType = builtin
+        if not isinstance(source, Builtin):
+            module = exec_module(source.file, source.attribute, decode_source(source.source))
         try:
             self._function = getattr(module, source.attribute)
-            self._parameters = list(inspect.signature(self._function).parameters.values())
+            self._signature = RewardSignature(list(inspect.signature(self._function).parameters.values()))
         except Exception as error:
             raise UsageError(f"Cannot load {source.name}: {type(error).__name__}: {error}") from None
+        self._event_loop = asyncio.Runner()  # The same one for every call, since a user's client may be bound to it.
 
-    def __call__(self, samples: Sequence[PromptCompletion]) -> list[float]:
+    def __call__(self, samples: Sequence[PromptCompletion]) -> list[float | None]:
+        if not samples:
+            return []
+        batches = [samples] if self._signature.is_batched else [[sample] for sample in samples]
         with redirect_stdout(sys.stderr):
-            return [self._score(*sample) for sample in samples]
+            results = list(map(self._call, batches))
+            if any(map(inspect.isawaitable, results)):
+                results = self._event_loop.run(self._await_all(results, batches))
+        if self._signature.is_batched:
+            results = results[0].tolist() if hasattr(results[0], "tolist") else results[0]
+            if not isinstance(results, list | tuple) or len(results) != len(samples):
+                raise UsageError(
+                    f"{self._name} takes `completions`, so it must return a list of {len(samples)} rewards, one for "
+                    f"each. It returned {_brief(results)}"
+                )
+        return [self._checked(score, completion) for score, (_, completion) in zip(results, samples, strict=True)]
 
-    def _score(self, row: Prompt, completion: str) -> float:
+    def _call(self, samples: Sequence[PromptCompletion]) -> Any:
+        prompts, completions = [row.prompt[-1]["content"] for row, _ in samples], [text for _, text in samples]
+        columns = [self._signature.columns(row.columns) for row, _ in samples]
+        activity.tick()
         try:
-            score = self._function(row.prompt[-1]["content"], completion, **self._columns(row))
+            if not self._signature.is_batched:
+                return self._function(prompts[0], completions[0], **columns[0])
+            leading = (completions if name == "completions" else prompts for name in self._signature.leading)
+            names = dict.fromkeys(name for row in columns for name in row)
+            return self._function(*leading, **{name: [row.get(name) for row in columns] for name in names})
         except Exception as error:
-            raise UsageError(
-                f"{self._name} raised {type(error).__name__}: {error}, on the completion {completion!r:.200}"
-            ) from None
+            raise self._failure(error, samples) from None
+
+    async def _await_all(self, results: Sequence[Any], batches: Sequence[Sequence[PromptCompletion]]) -> list[Any]:
+        slots = asyncio.Semaphore(_MAX_CONCURRENT_CALLS)
+
+        async def awaited(result: Any, samples: Sequence[PromptCompletion]) -> Any:
+            async with slots:
+                activity.tick()
+                try:
+                    return await result if inspect.isawaitable(result) else result
+                except Exception as error:
+                    raise self._failure(error, samples) from None
+
+        return await asyncio.gather(*map(awaited, results, batches))
+
+    def _failure(self, error: Exception, samples: Sequence[PromptCompletion]) -> UsageError:
+        """The user's own traceback, without this file's frame, and the row that it was called with."""
+        assert error.__traceback__
+        own_frames = None if self._name.startswith(BUILTIN) else error.__traceback__.tb_next
+        frames = "".join(traceback.format_tb(own_frames))
+        (row, completion), which = samples[0], "The row" if len(samples) == 1 else f"The first of {len(samples)} rows"
+        return UsageError(
+            f"{self._name} raised {type(error).__name__}: {error}, on the completion {completion!r:.200}\n"
+            f"{frames}{which}: {row.columns or row.prompt!r:.1000}"
+        )
+
+    def _checked(self, score: Any, completion: str) -> float | None:
+        if score is None:
+            return None
         if not isinstance(score, Real | np.bool_) or not abs(score) <= _MAX_REWARD:  # type: ignore[operator]
             raise UsageError(
-                f"{self._name} must return a finite number within float32's range, "
+                f"{self._name} must return a finite number within float32's range, or None if it does not apply, "
                 f"but returned {_brief(score)} for {completion!r:.200}"
             )
-        activity.tick()
         return float(score)
-
-    def _columns(self, row: Prompt) -> dict[str, Any]:
-        """Select the data columns that the function's signature asks for: by name, as `**kwargs`, or as `row`."""
-        reserved = {"prompt", *(parameter.name for parameter in self._parameters[:2])}
-        columns = {str(name): value for name, value in row.columns.items() if name not in reserved}
-        by_normalised_name = {normalize_column(name): value for name, value in columns.items()}
-        arguments: dict[str, Any] = {}
-        for parameter in self._parameters[2:]:
-            if parameter.kind == parameter.VAR_KEYWORD:
-                arguments = columns | arguments
-            elif normalize_column(parameter.name) in by_normalised_name:
-                arguments[parameter.name] = by_normalised_name[normalize_column(parameter.name)]
-            elif parameter.name == "row":
-                arguments["row"] = columns
-        return arguments
 
 
 def _brief(value: object) -> str:

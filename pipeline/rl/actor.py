@@ -1,44 +1,36 @@
-"""The policy side of an RL stage: its prompts, the policy that completes them, the reference model and the reward."""
+"""The policy side of an RL stage: its prompts, the policy that completes them, the reference model and the rewards."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
 
 from pipeline.config.rewards import RolloutConfig
 from pipeline.core import activity
-from pipeline.core.rng import Key, permutation
+from pipeline.core.rng import Key
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Prompt
-from pipeline.data.sequences import encode_prompt
+from pipeline.data.sequences import TokenSequence, encode_prompt
 from pipeline.generation.engine import Completion, Request, generate
 from pipeline.generation.replies import ReplyFormat
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models.memory import GENERATION_BATCH_FACTOR
-from pipeline.models.model import LanguageModel
+from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec
-from pipeline.rewards import load_rewards
-from pipeline.store.manifest import Summary
+from pipeline.rewards import Rewards
+from pipeline.rl.rollout import Episode, RolloutPrompt
 from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner, load_reference
-from pipeline.training.task import Batches, Schedule
-
-_SAMPLES_SHOWN = 4
-
-
-@dataclass(frozen=True)
-class RolloutPrompt:
-    row: Prompt
-    ids: tuple[int, ...]
+from pipeline.training.task import Batches
 
 
 class Actor:
-    """Holds the prompts, policy, reference model and reward of an RL stage, and samples rollouts."""
+    """Holds the prompts, policy, reference model and rewards of an RL stage, and samples episodes."""
 
-    def __init__(self, context: StageContext[RolloutConfig], padded: bool = False) -> None:
+    def __init__(self, context: StageContext[RolloutConfig]) -> None:
         config = context.config
-        self.temperature, self._seed = config.temperature, context.seed
-        self.start = start = ModelSpec(
-            context.inputs["from"].folder(), "chat", template=CONTINUATION_TEMPLATE, padded=padded
-        )
+        self.temperature = config.temperature
+        self.start = start = ModelSpec(context.inputs["from"].folder(), "chat", template=CONTINUATION_TEMPLATE)
         self._reply_format = ReplyFormat(start)
         self.max_new_tokens = config.completion_length(start.context)
         max_prompt_length = config.row_length(start.context) - self.max_new_tokens
@@ -47,43 +39,38 @@ class Actor:
             return RolloutPrompt(row, encode_prompt(start.chat, row, max_prompt_length)), False
 
         self.prompts = Batches(context, encode, length=lambda prompt: len(prompt.ids))
-        self.schedule = Schedule.of(config, self.prompts.steps, max_default_warmup=20)
         self.longest = self.prompts.longest + self.max_new_tokens
         self.policy = build_learner(context, start, self.longest)
-        self.reference = load_reference(start, self.policy)
+        self.reference = load_reference(start, self.policy) if config.needs_reference else None
         engine = self.policy.engine
-        self.reward = load_rewards(
-            config.reward_weights(), context.inputs, engine.setup.dtype, context.pg.device, engine.load_frozen
-        )
+        self.rewards = Rewards.load(config, context.inputs, engine.setup.dtype, context.pg.device, engine.load_frozen)
 
-    def sample(
-        self, prompts: Sequence[RolloutPrompt], key: Key, model: LanguageModel | None = None
-    ) -> list[Completion]:
-        """Sample one completion for each prompt, by default from the policy."""
+    def sample(self, prompts: Sequence[RolloutPrompt], key: Key) -> list[tuple[Completion, str]]:
+        """Sample one completion for each prompt, and decode it."""
         engine, sampling = self.policy.engine, SamplingParams(self.temperature)
-        sampler = model or engine.unsharded()
+        sampler = engine.unsharded()
         with activity.phase("generating"):
-            return engine.pg.map(
+            completions = engine.pg.map(
                 lambda requests: generate(sampler, requests, self.start.stop_ids),
                 [Request(prompt.ids, (*key, row), sampling, self.max_new_tokens) for row, prompt in enumerate(prompts)],
                 engine.setup.micro_batch * GENERATION_BATCH_FACTOR,
             )
-
-    def text(self, prompt: RolloutPrompt, completion: Completion) -> str:
-        return self._reply_format.text(prompt.ids, completion.content_ids, prompt.row.tools)
-
-    def before_and_after(self) -> Summary:
-        """Complete a few prompts with both the reference and the policy, using the same sampling noise."""
-        first, key = self.prompts.at(1), (self._seed, "samples")
-        prompts = [first[index] for index in permutation(key, len(first))[:_SAMPLES_SHOWN]]
-        with self.reference.unsharded() as reference:
-            before = self.sample(prompts, key, reference)
-        samples = [
-            {
-                "prompt": prompt.row.prompt[-1]["content"],
-                "before": self.text(prompt, old),
-                "after": self.text(prompt, new),
-            }
-            for prompt, old, new in zip(prompts, before, self.sample(prompts, key), strict=True)
+        return [
+            (completion, self._reply_format.text(prompt.ids, completion.content_ids, prompt.row.tools))
+            for prompt, completion in zip(prompts, completions, strict=True)
         ]
-        return Summary(details={"samples": samples})
+
+    def episodes(self, prompts: Sequence[RolloutPrompt], key: Key) -> list[Episode]:
+        """Sample one completion for each prompt, and score it."""
+        completions, texts = zip(*self.sample(prompts, key), strict=True)
+        samples = [(prompt.row, text) for prompt, text in zip(prompts, texts, strict=True)]
+        engine = self.policy.engine
+        parts = self.rewards.by_name(samples, engine.pg, engine.setup.micro_batch)
+        return list(map(Episode, prompts, completions, texts, parts, map(self.rewards.total, parts)))
+
+    def policy_logprobs(self, sequences: Sequence[TokenSequence]) -> list[np.ndarray]:
+        return self.policy.map(lambda batch: split_by_sequence(self.policy(batch, self.temperature), batch), sequences)
+
+    def reference_logprobs(self, sequences: Sequence[TokenSequence]) -> list[np.ndarray]:
+        assert self.reference
+        return self.policy.map(partial(self.reference.logprobs, temperature=self.temperature), sequences)

@@ -1,13 +1,60 @@
-"""Signs of reward hacking: the score rises while the completions get worse in other ways."""
+"""The metrics of a rollout, and warnings of a run that learns nothing or hacks its reward."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, pstdev
 
+from pipeline.config.rewards import REWARD_METRIC
+from pipeline.evaluation.metrics import diversity
+from pipeline.rl.rollout import Group, is_tied
 from pipeline.store.manifest import Metrics
 
 _WINDOW = 3  # The mean of this many first steps is compared with the mean of as many latest steps.
 _MIN_DIVERSITY_RATIO, _MAX_LENGTH_RATIO = 0.6, 1.75  # Latest over first.
-_ADVICE = "Read some completions, and consider a lower `kl_target`, a `kl_budget` or a gate."
+_MIN_FINISHED = 0.5
+_ADVICE = "Read some completions with `baton rollouts`, and consider a lower `kl_target`, a `kl_budget` or a gate."
+
+
+def rollout_metrics(groups: Sequence[Group]) -> Metrics:
+    episodes = [episode for group in groups for episode in group]
+    completions = [episode.completion for episode in episodes]
+    by_reward = {
+        name: [reward for episode in episodes if (reward := episode.rewards[name]) is not None]
+        for name in episodes[0].rewards
+    }
+    return {
+        "score": fmean([episode.score for episode in episodes if episode.is_scored] or [0]),
+        **{REWARD_METRIC + name: fmean(rewards) for name, rewards in by_reward.items() if rewards},
+        "reward_std": fmean(pstdev([each.score for each in group if each.is_scored] or [0]) for group in groups),
+        "tied_groups": fmean(map(is_tied, groups)),
+        "entropy": fmean(entropy for completion in completions for entropy in completion.entropies),
+        "length": fmean(len(completion.ids) for completion in completions),
+        "eos_share": fmean(completion.finished for completion in completions),
+        "diversity": diversity([episode.text for episode in episodes]),
+        "episodes": len(episodes),
+        "tokens": sum(len(episode.sequence.ids) for episode in episodes),
+    }
+
+
+def warnings(history: Sequence[Metrics], rewards: Sequence[str], can_finish: bool) -> dict[str, str]:
+    """Return the warnings that the latest steps call for, keyed by kind."""
+    found, latest = reward_hacking_warnings(history), history[-_WINDOW:]
+    if len(latest) < _WINDOW or "tied_groups" not in latest[0]:
+        return found
+    steps = f"in steps {len(history) - _WINDOW + 1} to {len(history)}"
+    if all(step["tied_groups"] == 1 for step in latest):
+        found["tied"] = (
+            f"Warning: every group was tied {steps}, with a mean reward of {latest[-1]['score']:.3g}, so the reward "
+            "teaches nothing. It may be broken, or the task too hard or too easy. See `baton rollouts`."
+        )
+    for name in rewards:
+        if not any(REWARD_METRIC + name in step for step in latest):
+            found[f"reward {name}"] = f"Warning: the reward `{name}` gave no score to any completion {steps}."
+    if can_finish and (finished := fmean(step["eos_share"] for step in latest)) < _MIN_FINISHED:
+        found["unfinished"] = (
+            f"Warning: only {finished:.0%} of the completions ended within `max_new_tokens` {steps}. "
+            "Unless they are meant to get shorter, raise it."
+        )
+    return found
 
 
 def reward_hacking_warnings(history: Sequence[Metrics]) -> dict[str, str]:

@@ -13,11 +13,14 @@ from pipeline.core.urls import is_remote
 from pipeline.store.digests import content_digest, pinned_revision
 from pipeline.store.folders import FILE_PATTERNS, infer_product, model_files
 from pipeline.store.manifest import InputRef, Product, Snapshot
-from pipeline.store.names import FUNCTION, ArtifactRef
+from pipeline.store.names import BUILTIN, FUNCTION, JUDGE, ArtifactRef
 from pipeline.store.records import digest_of
 from pipeline.store.store import Store
 from pipeline.store.uploads import local_copy
 from pipeline.store.work import ARTIFACT
+
+# Each with a revision, to be raised when it starts to give other scores.
+BUILTIN_REWARDS = {"exact": 1, "math": 1, "number": 1, "think_format": 1}
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -98,11 +101,59 @@ class Function:
         raise UsageError(f"{self.name} is a function, and this needs a model.")
 
 
-Input = Stored | Folder | HubModel | Function
+@dataclass(frozen=True)
+class Builtin:
+    """One of Baton's own reward functions, named as `builtin:NAME`."""
+
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        return BUILTIN + self.attribute
+
+    def input_ref(self, store: Store) -> InputRef:
+        return InputRef(name=self.name, digest=digest_of([self.name, BUILTIN_REWARDS[self.attribute]]))
+
+    def product(self) -> Product:
+        return "reward"
+
+    def folder(self, weights: bool = True) -> Path:
+        raise UsageError(f"{self.name} is a function, and this needs a model.")
+
+
+@dataclass(frozen=True)
+class Judge:
+    """A generative judge from a recipe's `judges`, named as `judge:NAME`. Its digest leaves out where it is served."""
+
+    name: str
+    model: str
+    instructions: str
+    url: str
+    key_variable: str
+    timeout_seconds: float
+
+    def input_ref(self, store: Store) -> InputRef:
+        return InputRef(name=self.name, digest=digest_of([self.model, self.instructions]))
+
+    def product(self) -> Product:
+        return "reward"
+
+    def folder(self, weights: bool = True) -> Path:
+        raise UsageError(f"{self.name} is a judge behind an API, and this needs a model.")
+
+
+Rule = Function | Builtin
+Input = Stored | Folder | HubModel | Rule | Judge
 
 
 def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = False) -> Input:
     """Resolve a name to an input. With `pin`, a Hub model keeps the revision first used here, until `refresh`."""
+    if text.startswith(BUILTIN):
+        if (name := text.removeprefix(BUILTIN)) not in BUILTIN_REWARDS:
+            raise UsageError(f"There is no built-in reward `{name}`. {suggest(name, BUILTIN_REWARDS)}")
+        return Builtin(name)
+    if text.startswith(JUDGE):
+        raise UsageError(f"`{text}` must be defined under `judges`, in a recipe.")
     if function := FUNCTION.fullmatch(text):
         file = function[1]
         return _find_function(file if is_remote(file) else str(Path(file).expanduser().resolve()), function[2])

@@ -12,6 +12,8 @@ from pipeline.store.records import Record
 NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"
 NAME_RULE = "use up to 100 letters, digits, `_`, `.` and `-`, and do not start with `.` or `-`"
 FUNCTION = re.compile(r"(.+\.py):(\w+)")  # `file.py:name`, which is accepted in place of a reward model.
+BUILTIN, JUDGE = "builtin:", "judge:"
+RULE_OR_JUDGE = re.compile(rf"{FUNCTION.pattern}|({BUILTIN}|{JUDGE})[^/]*")  # The rewards that load no model.
 _REFERENCE = re.compile(rf"({NAME})/({NAME})(?::({NAME}))?(?:@([0-9]+))?")
 _VERSION = re.compile(r"v([0-9]+)")
 

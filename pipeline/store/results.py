@@ -17,6 +17,7 @@ class EvalResult(Record):
     metrics: Metrics
     account: dict[str, Any] = Field(default_factory=dict)
     replies: list[str] = Field(default_factory=list)
+    samples: list[dict[str, Any]] = Field(default_factory=list, exclude=True)  # For `eval --output`, and not stored.
 
 
 def result_path(store_root: AnyPath, model_digest: str, evaluation_key: str) -> AnyPath:

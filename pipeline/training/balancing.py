@@ -46,7 +46,7 @@ class LoadBalancer:
     def finish(self, count: int) -> dict[str, Tensor]:
         """End the update, and return its metrics. An expert's load is 1 if it gets an even share of its layer's."""
         totals, self._totals, self._model.routings = self._totals, None, None
-        if totals is None:  # The loss did not use `Model.forward` on token sequences.
+        if totals is None:  # The model does not give its router logits.
             return {}
         assignments, probabilities = self._pg.all_reduce(totals)
         self.load, relative_load = assignments / count, assignments / assignments.mean()

@@ -25,6 +25,7 @@ class OptimizerConfig:
     algorithm: str
     weight_decay: float
     max_grad_norm: float
+    embedding_lr_factor: float = 1.0
 
 
 class Engine(ABC):
@@ -43,7 +44,9 @@ class Engine(ABC):
             self.model.hf_model.activation_checkpointing_enable({"use_reentrant": False})
         if setup.compile:
             compile_blocks(self.model.hf_model)
-        groups = parameter_groups(self.model.hf_model, optimizer.algorithm, optimizer.weight_decay)
+        groups = parameter_groups(
+            self.model.hf_model, optimizer.algorithm, optimizer.weight_decay, optimizer.embedding_lr_factor
+        )
         self.optimizer = PartitionedOptimizer(groups, pg, setup.dtype)
         self.optimizer.bind(self._partition())
 

@@ -47,7 +47,7 @@ class Learner:
         self.name, self.engine = name, engine
         self.lr = self.peak_lr = peak_lr
         self._unchecked: list[tuple[Tensor, Tensor]] = []  # Each update's loss and gradient norm.
-        coefficient = None if engine.spec.padded else balancing_coefficient(engine.spec.config)
+        coefficient = balancing_coefficient(engine.spec.config)
         self.balancer = None if coefficient is None else LoadBalancer(engine.model, coefficient, engine.pg)
 
     def __call__(self, *arguments: Any) -> Tensor:
@@ -121,6 +121,7 @@ def build_learner(
     *,
     name: str = MAIN,
     lr: float | None = None,
+    embedding_lr_factor: float = 1.0,
     static_flops: int = 0,
     setup: Setup | None = None,
 ) -> Learner:
@@ -137,7 +138,7 @@ def build_learner(
     if setup is None:
         setup = context.pg.broadcast(lambda: choose_setup(context, spec, max_tokens, static_flops))
         torch.set_num_threads(setup.threads)
-    optimizer = OptimizerConfig(config.optimizer, config.weight_decay, config.max_grad_norm)
+    optimizer = OptimizerConfig(config.optimizer, config.weight_decay, config.max_grad_norm, embedding_lr_factor)
     engine = _engine_class(setup)(spec, optimizer, setup, context.resources, context.pg)
     state.load_weights(engine, spec)
     if checkpoint:

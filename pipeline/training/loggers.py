@@ -11,6 +11,7 @@ from pipeline.config.recipe import Logging
 from pipeline.core.background import BackgroundThread
 from pipeline.core.errors import BatonError
 from pipeline.core.paths import AnyPath, local_staging, publish, remove
+from pipeline.store import rollouts
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageRun
 
@@ -132,6 +133,7 @@ class MetricLoggers:
     def __init__(self, stage_run: StageRun, config: Logging) -> None:
         self._stage_run, self._config = stage_run, config
         self._loggers: dict[str, MetricLogger] = {}
+        self._rollout_writer = BackgroundThread()
 
     def begin(self, history: Sequence[Metrics]) -> None:
         """Open the loggers, and replay the history of a resumed stage into them."""
@@ -151,7 +153,18 @@ class MetricLoggers:
             except Exception as error:
                 self._disable(name, error)
 
+    def log_rollouts(self, kept: Sequence[rollouts.KeptRollout], steps: int) -> None:
+        """Keep a step's rollouts in the background. While the store is down, they are skipped."""
+
+        def write() -> None:
+            with suppress(BatonError, OSError):
+                rollouts.keep(self._stage_run.work, kept, steps)
+
+        if not (self._rollout_writer.busy and self._stage_run.progress.store_is_down):
+            self._rollout_writer.start(write)
+
     def close(self) -> None:
+        self._rollout_writer.wait()
         while self._loggers:
             with suppress(Exception):
                 self._loggers.popitem()[1].close()

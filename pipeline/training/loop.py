@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pipeline.config.evaluation import EVALUATIONS
 from pipeline.config.recipe import StageSpec
 from pipeline.config.stage import TrainingConfig, held_out_fraction
 from pipeline.core import activity
@@ -184,8 +185,8 @@ class Trainer:
         if self._pg.is_main and len(history) < task.schedule.steps:
             reason = task.early_stop(history[-1])
             self._progress.notify(f"Ended after step {len(history)} of {task.schedule.steps}: {reason}")
-        # Evaluations, whose names have a dot, are left out: the artifact is evaluated again from its files.
-        metrics = {key: value for key, value in history[-1].items() if "." not in key}
+        # Evaluations are left out: the artifact is evaluated again from its files.
+        metrics = {key: value for key, value in history[-1].items() if key.partition(".")[0] not in EVALUATIONS}
         if self._stage.best:
             best_steps = self._evaluator.best_steps(history)
             metrics[BEST_STEP] = self._checkpointer.load_best(task.learners[0], best_steps, len(history))
@@ -214,6 +215,8 @@ class Trainer:
 
     def _log(self, step: int, flush: bool) -> None:
         self._loggers.log(self.history[-1])
+        if self.task.rollouts:
+            self._loggers.log_rollouts(self.task.rollouts, self.task.schedule.steps)
         warnings = self.task.warnings(self.history)
         if (spike := self._divergence.last_divergence) and spike is self._divergence.ongoing:
             warnings[f"divergence {spike.first_step}"] = (

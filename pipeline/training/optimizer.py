@@ -23,8 +23,10 @@ _STATE_NAMES = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum",)}
 _BUCKET_NUMEL = 2**26
 
 
-def parameter_groups(model: PreTrainedModel, algorithm: str, weight_decay: float) -> list[dict[str, Any]]:
-    """Split the trainable parameters into two groups.
+def parameter_groups(
+    model: PreTrainedModel, algorithm: str, weight_decay: float, embedding_lr_factor: float = 1.0
+) -> list[dict[str, Any]]:
+    """Split the trainable parameters into groups.
 
     Hidden matrices use `algorithm` and weight decay. Embeddings, heads, norms and biases use AdamW with no decay.
     """
@@ -33,9 +35,12 @@ def parameter_groups(model: PreTrainedModel, algorithm: str, weight_decay: float
         id(m.weight) for m in embeddings
     }
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
+    faster = {id(model.get_input_embeddings().weight)} if embedding_lr_factor != 1 else set()
+    adamw = {"algorithm": "adamw", "decay": 0.0}
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in trainable if id(p) in hidden], "algorithm": algorithm, "decay": weight_decay},
-        {"params": [p for p in trainable if id(p) not in hidden], "algorithm": "adamw", "decay": 0.0},
+        {"params": [p for p in trainable if id(p) not in hidden and id(p) not in faster], **adamw},
+        {"params": [p for p in trainable if id(p) in faster], "lr_factor": embedding_lr_factor, **adamw},
     ]
     return [group for group in groups if group["params"]]
 
@@ -60,7 +65,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
     """Updates each flat partition with AdamW or Muon, as its parameter group says."""
 
     def __init__(self, groups: list[dict[str, Any]], pg: ProcessGroup, dtype: torch.dtype) -> None:
-        super().__init__(groups, {"lr": 0.0})
+        super().__init__(groups, {"lr": 0.0, "lr_factor": 1.0})
         self.updates = 0  # Includes the update in progress. DeepSpeed calls `step` once for each partition.
         self._pg = pg
         # Newton-Schulz in bf16 magnifies rounding, so it runs in the model's own precision.
@@ -97,7 +102,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             update = self._muon if group["algorithm"] == "muon" else self._adamw
             for flat in group["params"]:
-                update(flat, group["lr"], group["decay"])
+                update(flat, group["lr"] * group["lr_factor"], group["decay"])
 
     def _adamw(self, flat: Tensor, lr: float, decay: float) -> None:
         assert flat.grad is not None

@@ -19,6 +19,7 @@ from pipeline.data.layouts import read_rows
 from pipeline.data.sampler import MixtureSampler, ShuffledSampler
 from pipeline.data.stats import DataStats
 from pipeline.store.manifest import Metrics, Summary
+from pipeline.store.rollouts import KeptRollout
 from pipeline.training.context import StageContext
 from pipeline.training.learner import Learner
 
@@ -63,6 +64,7 @@ class Task(ABC):
     schedule: Schedule
     data_stats: DataStats | None = None
     chance_loss: float | None = None  # The loss of guessing. Where it is set, the loss is watched for divergence.
+    rollouts: Sequence[KeptRollout] = ()  # The last step's, for `baton rollouts`.
     flops_per_token = 0  # Where it is set, MFU is logged.
 
     @abstractmethod
@@ -116,7 +118,7 @@ class Batches(Generic[T]):
             dataset = builder.build(context.fingerprint, context.watch.check)
         self.stats, self.longest, self._held_out = dataset.stats, dataset.longest, dataset.held_out
         self.stats.check(config.max_bad_rows)
-        self.examples = Examples.concatenate(dataset.sources)
+        self.sources, self.examples = dataset.sources, Examples.concatenate(dataset.sources)
         if held_out:
             split = f"`held_out: {held_out:g}` holds out {len(self._held_out):,} of the {self.stats.kept:,} rows"
             if not (self._held_out and self.examples):
@@ -133,14 +135,16 @@ class Batches(Generic[T]):
         )
         self._size, self._total, self._length = config.batch_size, config.rows_to_train(sum(sizes)), length
         self.steps = math.ceil(self._total / self._size)
-        self._prefetcher = Prefetcher(self._load, self.steps)
+        self._prefetcher = Prefetcher(self.load, self.steps)
 
     def at(self, step: int) -> list[T]:
         """This step's global batch, longest first, so that ranks get equal work and micro-batches similar lengths."""
         return self._prefetcher.at(step)
 
-    def _load(self, step: int) -> list[T]:
-        batch = (self._shards[shard][index] for shard, index in self._sampler.batch(step, self._size, self._total))
+    def load(self, step: int) -> list[T]:
+        """The same without prefetching. Steps past the last go on through the data, so they give spare batches."""
+        total = self._total if step <= self.steps else step * self._size
+        batch = (self._shards[shard][index] for shard, index in self._sampler.batch(step, self._size, total))
         return sorted(batch, key=self._length, reverse=True)
 
     def held_out(self) -> Iterator[list[T]]:

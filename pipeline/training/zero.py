@@ -17,7 +17,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from pipeline.core.errors import UsageError
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.memory import MAX_BUCKET_NUMEL
-from pipeline.models.model import LanguageModel, LinearHeadLM, Model
+from pipeline.models.model import LinearHeadLM, Model
 from pipeline.models.spec import ModelSpec
 from pipeline.training.engine import Engine
 from pipeline.training.optimizer import shape_of
@@ -161,21 +161,17 @@ class ShardedFrozenModel(FrozenModel):
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: dict[str, Any]) -> None:
         zero = {key: value for key, value in config["zero_optimization"].items() if key != "offload_optimizer"}
         config = config | {"zero_optimization": zero}
-        self.spec, self._dtype, self._device = spec, dtype, device
+        self.spec = spec
         self.model = deepspeed.initialize(model=_build_sharded(spec, dtype, device, config), config=config)[0]
         self.model.requires_grad_(False).eval()
-
-    @contextmanager
-    def unsharded(self) -> Iterator[LanguageModel]:
-        yield FrozenModel(self.spec, self._dtype, self._device).model
 
 
 def _build_sharded(spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: dict[str, Any]) -> Model:
     model = spec.build(dtype, device, _zero_init(config))
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
-    if isinstance(model, LinearHeadLM) or spec.padded:
-        # The chunked loss, and TRL's, read the LM head's weights without calling its module.
+    if isinstance(model, LinearHeadLM):
+        # The chunked loss reads the LM head's weights without calling its module.
         for parameter in model.hf_model.get_output_embeddings().parameters():
             deepspeed.zero.register_external_parameter(model, parameter)
     return model

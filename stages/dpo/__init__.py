@@ -1,1 +1,1 @@
-"""Direct preference optimization (DPO), with the loss from TRL's trainer."""
+"""Direct preference optimization (DPO)."""

@@ -21,7 +21,7 @@ class DPOConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
     beta: Positive = 0.1
     """The strength of the implicit KL penalty. Higher keeps the policy closer to the reference model."""
     loss: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
-    """The DPO loss type: `sigmoid`, `hinge` or `ipo`, as TRL defines them."""
+    """The DPO loss type: `sigmoid`, `hinge` or `ipo`, as in TRL."""
     pairs: Literal["all", "extremes"] = "all"
     """Which pairs of a ranked group to train on: `all` untied pairs, or only the `extremes` (best against worst)."""
 

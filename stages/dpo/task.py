@@ -1,18 +1,19 @@
-"""DPO (Rafailov et al., 2023). TRL computes the DPO loss, which by default is:
+"""DPO (Rafailov et al., 2023), which by default minimises:
 
 loss = -log sigmoid(beta * (log_ratio(chosen) - log_ratio(rejected)))
 log_ratio(y) = log policy(y | prompt) - log reference(y | prompt)
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
 
-import trl
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
 
+from pipeline.core.devices import to_device
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Ranking
 from pipeline.data.sequences import TokenSequence, encode_completions
@@ -22,13 +23,32 @@ from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner, load_reference
 from pipeline.training.task import Batches, Schedule, StepMetrics, Task
-from pipeline.training.trl_adapter import LossOnly, TRLLoss
 from stages.dpo.config import DPOConfig
 
 Pair = tuple[TokenSequence, TokenSequence]  # (chosen, rejected)
 
-# Baton's metric names, mapped to TRL's.
-_TRL_METRICS = {"accuracy": "rewards/accuracies", "margin": "rewards/margins"}
+
+def sigmoid_loss(log_ratios: Tensor, lengths: Tensor, beta: float) -> Tensor:
+    """Take [pairs, 2] sums of log-ratios and numbers of tokens, chosen first, and return each pair's loss."""
+    return -F.logsigmoid(beta * (log_ratios[:, 0] - log_ratios[:, 1]))
+
+
+def hinge_loss(log_ratios: Tensor, lengths: Tensor, beta: float) -> Tensor:
+    """SLiC (Zhao et al., 2023)."""
+    return F.relu(1 - beta * (log_ratios[:, 0] - log_ratios[:, 1]))
+
+
+def ipo_loss(log_ratios: Tensor, lengths: Tensor, beta: float) -> Tensor:
+    """IPO (Azar et al., 2023), on the log-ratios per token."""
+    per_token = log_ratios / lengths
+    return (per_token[:, 0] - per_token[:, 1] - 1 / (2 * beta)) ** 2
+
+
+LOSSES: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
+    "sigmoid": sigmoid_loss,
+    "hinge": hinge_loss,
+    "ipo": ipo_loss,
+}
 
 
 def encode_pairs(chat: ChatTokenizer, max_length: int, extremes: bool, ranking: Ranking) -> tuple[list[Pair], bool]:
@@ -44,29 +64,19 @@ def count_tokens(pair: Pair) -> int:
     return sum(len(row.ids) for row in pair)
 
 
-class _Trainer(LossOnly, trl.DPOTrainer):
-    pass
-
-
-class _Args(trl.DPOConfig):
-    place_model_on_device = False
-
-
 class DPO(Task):
     """Trains the policy on preference pairs, against a frozen reference model."""
 
     def __init__(self, context: StageContext[DPOConfig]) -> None:
-        config = context.config
+        self.config = config = context.config
         spec = ModelSpec(context.inputs["from"].folder(), "chat", template=CONTINUATION_TEMPLATE)
         encode = partial(encode_pairs, spec.chat, config.row_length(spec.context), config.pairs == "extremes")
         self.batches = Batches(context, encode, length=lambda pairs: max(map(count_tokens, pairs)))
         self.schedule = Schedule.of(config, self.batches.steps)
-        self.policy = build_learner(context, replace(spec, padded=True), self.batches.longest)
+        self.policy = build_learner(context, spec, self.batches.longest)
         self.reference = load_reference(spec, self.policy)
         self.learners, self.data_stats = [self.policy], self.batches.stats
         self.chance_loss = math.log(2)
-        args = {"beta": config.beta, "loss_type": config.loss, "max_length": None, "precompute_ref_log_probs": True}
-        self.trainer = TRLLoss(_Trainer, _Args, self.policy, args)
 
     def step(self, step: int) -> StepMetrics:
         term = self.term(groups := self.batches.at(step))
@@ -77,23 +87,16 @@ class DPO(Task):
         return self.policy.validate(map(self.term, self.batches.held_out()))
 
     def term(self, groups: list[list[Pair]]) -> LossTerm:
-        examples = self.policy.map(self.examples, list(chain(*groups)))
-        return LossTerm(examples, partial(self.loss, examples[-1]), count=len(examples))
+        return LossTerm(pairs := list(chain(*groups)), self.loss, count=len(pairs))
 
-    def examples(self, pairs: Sequence[Pair]) -> list[dict[str, Any]]:
-        """Convert pairs to TRL's format, with the reference model's log-probabilities precomputed."""
-        logprobs = iter(self.reference.logprobs([row for pair in pairs for row in pair]))
-        return [
-            {
-                "prompt_ids": chosen.ids[: chosen.loss_positions[0] + 1].tolist(),
-                "chosen_ids": chosen.ids[chosen.loss_positions + 1].tolist(),
-                "rejected_ids": rejected.ids[rejected.loss_positions + 1].tolist(),
-                "ref_chosen_logps": float(next(logprobs).sum()),
-                "ref_rejected_logps": float(next(logprobs).sum()),
-            }
-            for chosen, rejected in pairs
-        ]
-
-    def loss(self, filler: dict[str, Any], examples: Sequence[dict[str, Any]]) -> LossSums:
-        """Sum the DPO loss over a micro-batch. An empty one runs `filler` with zero weight, to keep ranks in sync."""
-        return self.trainer.sums(self.trainer.collate(list(examples) or [filler]), len(examples), _TRL_METRICS)
+    def loss(self, pairs: Sequence[Pair]) -> LossSums:
+        """Sum over a micro-batch. With prefix sharing, a response that is in several pairs runs only once."""
+        sequences = list(chain(*pairs))
+        reference = np.array([logprobs.sum() for logprobs in self.reference.logprobs(sequences)], np.float32)
+        logprobs, lengths = self.policy(sequences, 1.0), np.array([len(each.loss_positions) for each in sequences], int)
+        owners = to_device(np.arange(len(sequences)).repeat(lengths), logprobs.device)
+        sums = logprobs.new_zeros(len(sequences)).index_add(0, owners, logprobs)
+        log_ratios = (sums - to_device(reference, logprobs.device)).view(-1, 2)
+        losses = LOSSES[self.config.loss](log_ratios, to_device(lengths, logprobs.device).view(-1, 2), self.config.beta)
+        margins = self.config.beta * (log_ratios[:, 0] - log_ratios[:, 1])
+        return {"loss": losses.sum(), "accuracy": (margins > 0).sum(), "margin": margins.sum()}

@@ -1,1 +1,1 @@
-"""Group relative policy optimization (GRPO), with the loss from TRL's trainer."""
+"""Group relative policy optimization (GRPO)."""

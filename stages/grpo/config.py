@@ -2,36 +2,59 @@
 
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from pipeline.config.rewards import RolloutConfig
 from pipeline.config.shapes import Workload
 from pipeline.config.stage import PROMPTS_CORRECTED, Revision
-from pipeline.config.values import BatchSize, Count, GroupSize, NonNegative, Positive
+from pipeline.config.values import BatchSize, Count, GroupSize
 from pipeline.core import limits
+
+_CHECKABLE_KL_COEF = 0.04
 
 
 class GRPOConfig(RolloutConfig):
-    revision = 2
-    revision_history = MappingProxyType({2: Revision(corrects=PROMPTS_CORRECTED)})
-    metrics = (
-        *RolloutConfig.metrics,
-        *("episodes_per_second", "score", "kl", "entropy", "length", "eos_share", "clip_fraction", "diversity"),
+    revision = 3
+    revision_history = MappingProxyType(
+        {
+            2: Revision(corrects=PROMPTS_CORRECTED),
+            3: Revision(
+                {
+                    "kl_coef": _CHECKABLE_KL_COEF,
+                    "hold_length": False,
+                    "unfinished": "penalty",
+                    "unfinished_penalty": 0.0,
+                    "importance_cap": 0.0,
+                }
+            ),
+        }
     )
     tuned_lr, lr_falloff = 2e-4, 0.6
+    default_kl_target, initial_kl_coef = 8.0, 0.1
 
     batch_size: BatchSize = 8
     """Prompts per rollout, across all workers."""
     group_size: Annotated[GroupSize, Field(ge=2)] = 8
     """Completions sampled per prompt."""
-    kl_coef: NonNegative = 0.04
-    """The weight of the per-token KL penalty against the reference model."""
     iterations: Count = 1
     """Optimizer updates per rollout."""
-    clip: Positive = 0.2
-    """The clip range: the probability ratio is clipped to [1 - clip, 1 + clip]."""
+    advantage: Literal["grpo", "dr_grpo", "rloo"] = "grpo"
+    """The advantage estimator. `dr_grpo` also sets that `loss`, unless another is given."""
+    loss: Literal["dapo", "dr_grpo", "gspo"] = "dapo"
+    """The policy loss. `dr_grpo` also sets that `advantage`, and `gspo` its own clip ranges, unless they are given."""
+    resample_tied: bool = False
+    """Replace the groups whose completions all have the same reward, as in DAPO."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _method_defaults(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        if "dr_grpo" in (raw.get("advantage"), raw.get("loss")):
+            raw = {"advantage": "dr_grpo", "loss": "dr_grpo"} | raw
+        return {"clip": 3e-4, "clip_high": 4e-4} | raw if raw.get("loss") == "gspo" and "clip" not in raw else raw
 
     @model_validator(mode="after")
     def _check_rollout_size(self) -> Self:
@@ -39,8 +62,14 @@ class GRPOConfig(RolloutConfig):
             raise ValueError(f"`batch_size * group_size` is {episodes:,}, and may be at most {limits.BATCH_SIZE:,}")
         return self
 
+    def kl_control(self, learned_reward: bool) -> tuple[float, float | None]:
+        """A checkable reward is hard to hack, and may need the policy to move far, so by default it has no target."""
+        if learned_reward or self.kl_coef is not None or self.kl_target:
+            return super().kl_control(learned_reward)
+        return _CHECKABLE_KL_COEF, None
+
     def workload(self, context: int, data_tokens: int | None) -> Workload:
         work = super().workload(context, data_tokens and 2 * data_tokens)
         episodes, tokens = self.batch_size * self.group_size, work.tokens and work.tokens * self.group_size
         work = replace(work, tokens=tokens, rows=episodes, sampled=episodes, passes=3 + 3 * self.iterations)
-        return replace(work, utilisation=0.15, frozen=1 if self.lora else 2)
+        return replace(work, utilisation=0.15, frozen=self.frozen_models())

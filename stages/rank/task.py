@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-import torch
-
 from pipeline.core.errors import UsageError
 from pipeline.data.preferences import RANKINGS, read_sampled_prompts
 from pipeline.data.writer import InferenceTask
-from pipeline.rewards import load_rewards
-from pipeline.store.inputs import Function, Stored
+from pipeline.rewards import Rewards
+from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Summary
 from pipeline.training.context import StageContext
 from stages.rank.config import RankConfig
@@ -25,23 +23,20 @@ class Rank(InferenceTask):
     file = RANKINGS
 
     def __init__(self, context: StageContext[RankConfig]) -> None:
-        inputs, weights, self._pg = context.inputs, context.config.reward_weights(), context.pg
-        samples = inputs["from"]
+        self._pg, samples = context.pg, context.inputs["from"]
         assert isinstance(samples, Stored)
         self._items = [item for item in read_sampled_prompts(samples.snapshot) if len(item.distinct()) > 1]
         if not self._items:
             raise UsageError(f"No prompt of {samples.name} has two different replies. Raise its `temperature`.")
         self.count = len(self._items)
-        self._reward = load_rewards(weights, inputs, context.inference_dtype, context.pg.device)
-        by_rule = all(isinstance(inputs[role], Function) for role in weights)
-        self._labels = "rule-labelled" if by_rule else "model-labelled"
+        self._rewards = Rewards.load(context.config, context.inputs, context.inference_dtype, context.pg.device)
+        self._labels = "model-labelled" if self._rewards.is_learned else "rule-labelled"
         self.notice = f"These rankings are {self._labels}."
 
-    @torch.no_grad()
     def rows(self, indices: range) -> list[dict[str, Any]]:
         items = self._items[indices.start : indices.stop]
         samples = [(item.row(), item.samples[index]) for item in items for index in item.distinct()]
-        scores = iter(self._pg.map(self._reward, samples, _COMPLETIONS_PER_BATCH))
+        scores = map(self._rewards.total, self._rewards.by_name(samples, self._pg, _COMPLETIONS_PER_BATCH))
         return [
             item.group(item.distinct()) | {"scores": [next(scores) for _ in item.distinct()], "labels": self._labels}
             for item in items

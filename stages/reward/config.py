@@ -9,17 +9,26 @@ from pipeline.config.stage import (
     PREFERENCES_REVISION,
     FineTuningConfig,
     PreferenceDataConfig,
+    Revision,
     ScheduleConfig,
 )
+from pipeline.config.values import Positive
 
 
 class RewardConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
-    revision = 2
-    revision_history = MappingProxyType({2: PREFERENCES_REVISION})
+    revision = 3
+    revision_history = MappingProxyType(
+        {2: PREFERENCES_REVISION, 3: Revision({"use_scores": False, "embedding_lr_factor": 1.0})}
+    )
     product = "reward"
     layout = "ranked"
     metrics = (*FineTuningConfig.metrics, "examples_per_second", "accuracy")
     tuned_lr, lr_falloff = 1e-3, 0.65
+
+    use_scores: bool = True
+    """Learn from the responses' scores, where the data has them, and not only from their order."""
+    embedding_lr_factor: Positive = 10.0
+    """The embeddings' learning rate, as a multiple of `lr`."""
 
     def needs(self) -> dict[str, InputSpec]:
         return {"from": InputSpec(self.start, ("base", "chat", "reward"), ("sft", "pretrain"))}

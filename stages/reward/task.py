@@ -1,8 +1,9 @@
-"""A Bradley-Terry reward model on groups of ranked responses, as in InstructGPT (Ouyang et al., 2022)."""
+"""A reward model on groups: Bradley-Terry on their order (Ouyang et al., 2022), or regression on scores."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,25 +23,62 @@ from pipeline.training.task import Batches, Schedule, StepMetrics, Task
 from stages.reward.config import RewardConfig
 
 _CALIBRATION_GROUPS = 512
+_MAX_SCALE_RATIO = 2  # Of all the scores' standard deviation to one source's.
 
 
-def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray]) -> LossSums:
+class ScoreScale(NamedTuple):
+    mean: float
+    std: float
+
+
+def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray], regressed: Sequence[bool] = ()) -> LossSums:
     """The Bradley-Terry loss, -log sigmoid(r_chosen - r_rejected), averaged within each group and summed over groups.
 
     Every group therefore weighs the same, however many pairs it has. `rewards` holds the groups' responses
-    concatenated. In each preference matrix, [i, j] is true if response i is preferred to response j.
+    concatenated. In each preference matrix, [i, j] is true if response i is preferred to response j. The groups that are
+    `regressed` on their scores count only towards the accuracy.
     """
     chosen, rejected, weights, start = [], [], [], 0
-    for preferred in preferences:
+    for preferred, has_own_loss in zip(preferences, regressed or [False] * len(preferences), strict=True):
         winners, losers = preferred.nonzero()
         chosen += (winners + start).tolist()
         rejected += (losers + start).tolist()
-        weights += [1 / len(winners)] * len(winners)
+        weights += [(1 / len(winners), 0 if has_own_loss else 1 / len(winners))] * len(winners)
         start += len(preferred)
     pairs = to_device(np.array([chosen, rejected], np.int64), rewards.device)
-    weight = to_device(np.array(weights, np.float32), rewards.device)
+    weight, loss_weight = to_device(np.array(weights, np.float32).reshape(-1, 2).T.copy(), rewards.device)
     margins = rewards[pairs[0]] - rewards[pairs[1]]
-    return {"loss": -(weight * F.logsigmoid(margins)).sum(), "accuracy": (weight * (margins > 0)).sum()}
+    return {"loss": -(loss_weight * F.logsigmoid(margins)).sum(), "accuracy": (weight * (margins > 0)).sum()}
+
+
+def regression_loss(rewards: Tensor, groups: Sequence[RankedGroup], scale: ScoreScale) -> Tensor:
+    """Half the squared error against the standardised scores, averaged within each group that has them, and summed."""
+    targets, weights = [], []
+    for group in groups:
+        size = len(group.rows)
+        targets += [0.0] * size if group.ratings is None else ((group.ratings - scale.mean) / scale.std).tolist()
+        weights += [0.0 if group.ratings is None else 1 / size] * size
+    target, weight = to_device(np.array([targets, weights], np.float32), rewards.device)
+    return (weight * (rewards - target) ** 2).sum() / 2
+
+
+def score_scale(sources: Sequence[Sequence[RankedGroup]], notify: Callable[[str], None]) -> ScoreScale | None:
+    """Measure the data's scores. Return None if it has none, or if its sources do not share a scale.
+
+    Scores of only two values, such as 0 and 1, say no more than the order does.
+    """
+    by_source = [[each.ratings for each in _sample(source) if each.ratings is not None] for source in sources]
+    scores = [values for ratings in by_source if ratings and len(set(values := np.concatenate(ratings))) > 1]
+    if not scores or len(set(pooled := np.concatenate(scores))) < 3:
+        return None
+    if pooled.std() > _MAX_SCALE_RATIO * min(values.std() for values in scores):
+        notify("The sources' scores are on different scales, so only their order is learned.")
+        return None
+    return ScoreScale(float(pooled.mean()), float(pooled.std()))
+
+
+def _sample(examples: Sequence[RankedGroup]) -> list[RankedGroup]:
+    return [examples[index] for index in permutation(("scale",), len(examples))[:_CALIBRATION_GROUPS]]
 
 
 class RewardModelling(Task):
@@ -53,10 +91,15 @@ class RewardModelling(Task):
         encode = partial(encode_ranking, spec.chat, context.config.row_length(spec.context))
         self.batches = Batches(context, encode, length=lambda group: group.tokens)
         self.schedule = Schedule.of(context.config, self.batches.steps)
-        self.learner = build_learner(context, spec, self.batches.longest)
+        self.learner = build_learner(
+            context, spec, self.batches.longest, embedding_lr_factor=context.config.embedding_lr_factor
+        )
         self.learner.engine.model.hf_model.config.score_scale = 1.0  # Reset any scale from an earlier reward model.
         self.learners, self.data_stats = [self.learner], self.batches.stats
         self.chance_loss = math.log(2)
+        self.scale = (
+            score_scale(self.batches.sources, self.batches.stats.notices.append) if context.config.use_scores else None
+        )
 
     def step(self, step: int) -> StepMetrics:
         batch = self.batches.at(step)
@@ -67,7 +110,11 @@ class RewardModelling(Task):
         return self.learner.validate(LossTerm(batch, self.loss, len(batch)) for batch in self.batches.held_out())
 
     def loss(self, groups: Sequence[RankedGroup]) -> LossSums:
-        return ranking_loss(self.rewards(groups), [group.preferred for group in groups])
+        rewards, preferences = self.rewards(groups), [group.preferred for group in groups]
+        if not self.scale:
+            return ranking_loss(rewards, preferences)
+        sums = ranking_loss(rewards, preferences, [group.ratings is not None for group in groups])
+        return {**sums, "loss": sums["loss"] + regression_loss(rewards, groups, self.scale)}
 
     def rewards(self, groups: Sequence[RankedGroup]) -> Tensor:
         return self.learner([row for group in groups for row in group.rows])
@@ -78,10 +125,10 @@ class RewardModelling(Task):
         def by_group(groups: Sequence[RankedGroup]) -> Sequence[Tensor]:
             return self.rewards(groups).cpu().split([len(group.rows) for group in groups])[: len(groups)]
 
-        examples = self.batches.examples
-        sample = [examples[index] for index in permutation(("scale",), len(examples))[:_CALIBRATION_GROUPS]]
         config = self.learner.engine.model.hf_model.config
-        logits = torch.cat(self.learner.map(by_group, sample)) + getattr(config, "score_offset", 0.0)
+        logits = torch.cat(self.learner.map(by_group, _sample(self.batches.examples))) + getattr(
+            config, "score_offset", 0.0
+        )
         std = max(float(logits.std()), 1e-6)
         config.score_offset, config.score_scale = float(logits.mean()) / std, std
         for shard, views in self.learner.engine.optimizer.shards():

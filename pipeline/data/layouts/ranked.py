@@ -82,7 +82,9 @@ def validate_ranking(group: Ranking, on_repair: OnRepair) -> Ranking | Dropped:
         return reason
     if len(kept) < len(group.responses):
         on_repair("an empty response is removed")
-    return Ranking.of(group.prompt, [reply for reply, _ in kept], [score for _, score in kept], dispute=group.dispute)
+    ratings = group.ratings and [r for reply, r in zip(replies, group.ratings, strict=True) if not is_empty(reply)]
+    replies, scores = [reply for reply, _ in kept], [score for _, score in kept]
+    return Ranking.of(group.prompt, replies, scores, dispute=group.dispute, ratings=ratings)
 
 
 def _split_prompt(fields: Fields, responses: list[Any]) -> tuple[list[Message], list[Message]]:
@@ -112,15 +114,19 @@ def _from_pair(fields: Fields) -> Ranking:
     if not (fields.has_column("chosen") and fields.has_column("rejected")):
         raise fields.missing_columns("both `chosen` and `rejected`")
     prompt, replies = _split_prompt(fields, [fields.get("chosen"), fields.get("rejected")])
-    return Ranking.of(prompt, replies, [1.0, 0.0], dispute=_dispute(fields))
+    return Ranking.of(prompt, replies, [1.0, 0.0], dispute=_dispute(fields), ratings=_pair_ratings(fields))
+
+
+def _pair_ratings(fields: Fields) -> list[float] | None:
+    with suppress(Malformed):  # They are optional.
+        return [as_number(fields.get(side), side) for side in ("score_chosen", "score_rejected")]
+    return None
 
 
 def _dispute(fields: Fields) -> str | None:
     """Say how a pair's own scores or margin deny that `chosen` is better, if they do."""
-    with suppress(Malformed):  # They are optional.
-        chosen, rejected = (as_number(fields.get(side), side) for side in ("score_chosen", "score_rejected"))
-        if chosen <= rejected:
-            return "chosen and rejected have the same score" if chosen == rejected else "rejected has the higher score"
+    if (ratings := _pair_ratings(fields)) and ratings[0] <= ratings[1]:
+        return "chosen and rejected have the same score" if len(set(ratings)) == 1 else "rejected has the higher score"
     with suppress(Malformed):
         if (margin := as_number(fields.get("margin"), "the margin")) <= 0:
             return "the margin is negative" if margin else "the margin is 0"
@@ -129,22 +135,23 @@ def _dispute(fields: Fields) -> str | None:
 
 def _from_list(fields: Fields) -> Ranking:
     """Parse a `responses` list. Without scores or ranks, it is taken to be ordered best first."""
-    responses = as_list(fields.get("responses"), "`responses`")
+    responses, rated = as_list(fields.get("responses"), "`responses`"), False
     if responses and all(isinstance(response, dict) and not is_turn(response) for response in responses):
-        responses, scores = _scored_objects([Fields(response) for response in responses])
+        objects = [Fields(response) for response in responses]
+        (responses, scores), rated = _scored_objects(objects), any(each.get("score") is not None for each in objects)
     elif (
         fields.has_column("scores")
         or fields.has_column("ranks")
         or isinstance(parse_embedded(fields.get("score")), list)
     ):
-        scores = _score_list(fields, len(responses))
+        scores, rated = _score_list(fields, len(responses)), _list_field(fields) != "ranks"
     elif unmapped := next((name for name, value in fields.values.items() if _may_order(name, value)), None):
         raise Malformed(_unknown_order(unmapped))
     elif "answers" in fields.values:
         raise Malformed("`answers` may all be right. If they are listed best first, map them to `responses`")
     else:
         scores = [float(len(responses) - index) for index in range(1, len(responses) + 1)]
-    return Ranking.of(*_split_prompt(fields, responses), scores)
+    return Ranking.of(*_split_prompt(fields, responses), scores, ratings=scores if rated else None)
 
 
 def _may_order(column: str, value: Any) -> bool:
@@ -163,9 +170,13 @@ def _unknown_order(column: str) -> str:
     )
 
 
+def _list_field(fields: Fields) -> str:
+    return next((field for field in ("scores", "ranks", "score") if fields.get(field) is not None), "scores")
+
+
 def _score_list(fields: Fields, count: int) -> list[float]:
     """Read one score per response. Ranks are negated, so that higher is better."""
-    field = next((field for field in ("scores", "ranks", "score") if fields.get(field) is not None), "scores")
+    field = _list_field(fields)
     numbers = [as_number(item, f"one of `{field}`") for item in as_list(fields.get(field), f"`{field}`")]
     if len(numbers) != count:
         raise Malformed(f"{count} responses and {len(numbers)} {field}")
@@ -315,4 +326,6 @@ class Sheet:
                 continue
             for subset in (responses[part::parts] for part in range(parts)):
                 ratings = [group.ratings[response] for response in subset]
-                yield Ranking(group.prompt, subset, list(map(fmean, ratings))), group.fields, sum(map(len, ratings))
+                scores, rated = list(map(fmean, ratings)), _rating_field(group.fields) == "score"
+                ranking = Ranking(group.prompt, subset, scores, ratings=scores if rated else None)
+                yield ranking, group.fields, sum(map(len, ratings))

@@ -1,0 +1,79 @@
+"""What a reward function's parameters ask for. `baton plan` reads them from its source, without running it."""
+
+import ast
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import decode_source
+from inspect import Parameter
+from typing import Any, Self
+
+from pipeline.config.sources import normalize_column
+from pipeline.store.inputs import Function
+
+
+@dataclass(frozen=True)
+class RewardSignature:
+    """`f(prompt, completion, ...)` scores one completion, and `f([prompts,] completions, ...)` a batch.
+
+    Any later parameter takes the data's column of that name. `row` and `**columns` take them all.
+    """
+
+    parameters: Sequence[Parameter]
+
+    @classmethod
+    def read(cls, function: Function) -> Self | None:
+        """Return None unless it is a plain `def`, since a decorator may change the parameters."""
+        found = [node for node in ast.parse(decode_source(function.source)).body if _defines(node, function.attribute)]
+        if (
+            not found
+            or not isinstance(node := found[-1], ast.FunctionDef | ast.AsyncFunctionDef)
+            or node.decorator_list
+        ):
+            return None
+        positional = node.args.posonlyargs + node.args.args
+        defaults = [None] * (len(positional) - len(node.args.defaults)) + node.args.defaults + node.args.kw_defaults
+        return cls(
+            [
+                Parameter(each.arg, Parameter.POSITIONAL_OR_KEYWORD, default=default or Parameter.empty)
+                for each, default in zip(positional + node.args.kwonlyargs, defaults, strict=True)
+            ]
+        )
+
+    @property
+    def leading(self) -> list[str]:
+        """The names of the parameters that take the prompt and the completion."""
+        names = [parameter.name for parameter in self.parameters[:2]]
+        return names[:1] if names[:1] == ["completions"] and names[1:] != ["prompts"] else names
+
+    @property
+    def is_batched(self) -> bool:
+        return "completions" in self.leading
+
+    def columns(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        """Select the keyword arguments for one row."""
+        columns = {str(name): value for name, value in record.items() if name not in ("prompt", *self.leading)}
+        by_normalised_name = {normalize_column(name): value for name, value in columns.items()}
+        arguments: dict[str, Any] = {}
+        for parameter in self.parameters[len(self.leading) :]:
+            if parameter.kind == parameter.VAR_KEYWORD:
+                arguments = columns | arguments
+            elif normalize_column(parameter.name) in by_normalised_name:
+                arguments[parameter.name] = by_normalised_name[normalize_column(parameter.name)]
+            elif parameter.name == "row":
+                arguments["row"] = columns
+        return arguments
+
+    def missing(self, record: Mapping[str, Any]) -> list[str]:
+        """The required parameters for which this row has no column."""
+        given = self.columns(record)
+        return [
+            each.name
+            for each in self.parameters[len(self.leading) :]
+            if each.default is each.empty and each.name not in given and each.kind < each.VAR_KEYWORD
+            if each.kind != each.VAR_POSITIONAL
+        ]
+
+
+def _defines(node: ast.stmt, name: str) -> bool:
+    targets = getattr(node, "targets", ())
+    return getattr(node, "name", None) == name or any(getattr(target, "id", None) == name for target in targets)

@@ -1,0 +1,167 @@
+"""What PPO and GRPO share: turning episodes into a rollout batch, the policy's update, KL control and monitoring."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.config.rewards import RolloutConfig
+from pipeline.core.devices import to_device
+from pipeline.core.rng import permutation
+from pipeline.rl import monitors
+from pipeline.rl.actor import Actor
+from pipeline.rl.controllers import KLController, LengthController, RunningScale
+from pipeline.rl.losses import POLICY_LOSSES, clipped_policy_loss, importance_weights, kl_penalty
+from pipeline.rl.rollout import Episode, Group, Rollout, RolloutPrompt, padded
+from pipeline.store.manifest import Metrics, Summary
+from pipeline.store.rollouts import KeptRollout
+from pipeline.training.context import StageContext
+from pipeline.training.learner import LossSums, LossTerm
+from pipeline.training.task import Schedule, Task
+
+_SAMPLES_SHOWN = 4
+
+
+class RLTask(Task):
+    """The base of an RL algorithm. Its `step` samples episodes, estimates their advantages, and updates the policy."""
+
+    def __init__(self, context: StageContext[RolloutConfig]) -> None:
+        self._config = config = context.config
+        self.seed = context.seed
+        self.actor = actor = Actor(context)
+        self.policy, self.learners, self.data_stats = actor.policy, [actor.policy], actor.prompts.stats
+        self.schedule = Schedule.of(config, actor.prompts.steps, max_default_warmup=20)
+        self.kl = KLController(*config.kl_control(actor.rewards.is_learned))
+        # A lone reward model's scores are standardised already. Any other reward may have any scale.
+        self.scale = None if actor.rewards.reward_model else RunningScale()
+        # A base model that just continues its prompt has no end-of-turn token, and so no length of its own.
+        self._can_finish = not actor.start.chat.continues
+        hold_length = (
+            actor.rewards.is_learned and self._can_finish if config.hold_length is None else config.hold_length
+        )
+        self._length = LengthController() if hold_length else None
+        self._before = [] if context.checkpoint else self._showcase_completions()
+
+    def rollout(self, groups: Sequence[Group]) -> Rollout:
+        """Make the batch that the policy learns from."""
+        actor, episodes = self.actor, [episode for group in groups for episode in group]
+        sequences = [episode.sequence for episode in episodes]
+        group_ids = torch.tensor([index for index, group in enumerate(groups) for _ in group])
+        finished = torch.tensor([episode.completion.finished or not self._can_finish for episode in episodes])
+        trained = torch.tensor([episode.is_scored for episode in episodes])
+        trained &= finished | (self._config.unfinished != "mask")
+        sampler_logprobs = padded([episode.completion.logprobs for episode in episodes])
+        # In fp32 the generation engine and the training engine agree to about 1e-6, which is not worth a forward pass.
+        recompute = self._config.importance_cap and self.policy.engine.setup.precision != "fp32"
+        return Rollout(
+            episodes=episodes,
+            groups=group_ids,
+            trained=trained,
+            scores=self._shaped_scores(episodes, group_ids, finished, trained),
+            mask=padded([[True] * len(episode.completion.ids) for episode in episodes]),
+            sampler_logprobs=sampler_logprobs,
+            logprobs=padded(actor.policy_logprobs(sequences)) if recompute else sampler_logprobs,
+            reference_logprobs=padded(actor.reference_logprobs(sequences)) if actor.reference else None,
+        )
+
+    def _shaped_scores(self, episodes: Sequence[Episode], groups: Tensor, finished: Tensor, trained: Tensor) -> Tensor:
+        scores = torch.tensor([episode.score for episode in episodes])
+        if self.scale:
+            self.scale.update(scores[trained])
+        std = self.scale.std if self.scale else 1.0
+        if self._length:
+            scores += std * self._length.bonus(torch.tensor([float(len(each.completion.ids)) for each in episodes]))
+        if self._config.unfinished == "last":
+            for group in groups.unique():
+                if (rivals := (groups == group) & finished & trained).any():
+                    truncated = (groups == group) & ~finished
+                    scores[truncated] = scores[truncated].clamp(max=scores[rivals].min())
+        return scores - self._config.unfinished_penalty * std * ~finished
+
+    def policy_term(
+        self, rollout: Rollout, advantages: Tensor, indices: Sequence[int], loss: str = "dapo", kl_coef: float = 0.0
+    ) -> LossTerm:
+        """The policy's loss on these episodes. `advantages` is [B, T] or [B, 1], and `kl_coef` adds a KL term."""
+        trained = [index for index in indices if rollout.trained[index]]
+        lengths, weights = rollout.mask.sum(1).float(), torch.zeros(len(rollout.episodes))
+        if trained:
+            weights[trained] = POLICY_LOSSES[loss].weights(lengths[trained], self.actor.max_new_tokens)
+        sums = partial(self._policy_loss, rollout, advantages, weights[:, None], loss, kl_coef)
+        return LossTerm(indices, sums, count=max(1, int(lengths[trained].sum())))
+
+    def _policy_loss(
+        self, rollout: Rollout, advantages: Tensor, weights: Tensor, loss: str, kl_coef: float, indices: Sequence[int]
+    ) -> LossSums:
+        config, device = self._config, self.policy.engine.pg.device
+        logprobs = self.policy(rollout.sequences(indices), config.temperature)
+        old, sampler, advantages, weights = (
+            to_device(rollout.flat(values, indices), device)
+            for values in (rollout.logprobs, rollout.sampler_logprobs, advantages, weights)
+        )
+        lengths = rollout.mask[list(indices)].sum(1)
+        episodes = torch.arange(len(lengths)).repeat_interleave(lengths)
+        ratio = POLICY_LOSSES[loss].ratio(logprobs - old, to_device(episodes, device), to_device(lengths, device))
+        low, high = config.clip, config.clip_high or config.clip
+        losses = clipped_policy_loss(ratio, advantages, low, high)
+        if config.importance_cap:
+            losses = losses * importance_weights(old, sampler, config.importance_cap)
+        if kl_coef and rollout.reference_logprobs is not None:
+            reference = to_device(rollout.flat(rollout.reference_logprobs, indices), device)
+            losses = losses + kl_coef * kl_penalty(logprobs, old, reference)
+        return {
+            "loss": (losses * weights).sum(),
+            "clip_fraction": (self.is_clipped(ratio < 1 - low, ratio > 1 + high, advantages) & (weights > 0)).sum(),
+            "ratio_gap": (((logprobs.detach() - sampler).exp() - 1).abs() * (weights > 0)).sum(),
+        }
+
+    @staticmethod
+    def is_clipped(below: Tensor, above: Tensor, advantages: Tensor) -> Tensor:
+        """The tokens that count towards `clip_fraction`, given which ratios are outside the clip range."""
+        return below | above
+
+    def end_step(self, step: int, sampled: Sequence[Group], rollout: Rollout, advantages: Tensor) -> Metrics:
+        """Adapt the KL coefficient, keep the episodes with their [B] advantages, and return the rollout's metrics."""
+        self.rollouts = [
+            KeptRollout.of(step, each.prompt.row.prompt[-1]["content"], each.text, each.score, each.rewards, advantage)
+            for each, advantage in zip(rollout.episodes, advantages.tolist(), strict=True)
+        ]
+        metrics = monitors.rollout_metrics(sampled) | {"kl_coef": self.kl.coef}
+        if self.actor.reference:
+            metrics["kl"] = float(rollout.kl.sum(1).mean())
+            self.kl.update(metrics["kl"])
+        return metrics
+
+    def warnings(self, history: Sequence[Metrics]) -> dict[str, str]:
+        return monitors.warnings(history, self.actor.rewards.names, self._can_finish)
+
+    def early_stop(self, metrics: Metrics) -> str | None:
+        if (budget := self._config.kl_budget) and metrics["kl"] >= budget:
+            return f"the KL is {metrics['kl']:.3g} nats per completion, and `kl_budget` is {budget:g}."
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        controllers = {name: asdict(each) for name, each in (("scale", self.scale), ("length", self._length)) if each}
+        return {"kl_coef": self.kl.coef, "before": self._before, **controllers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.kl.coef, self._before = state.get("kl_coef", self.kl.coef), state.get("before", [])
+        self.scale = self.scale and RunningScale(**state.get("scale", {}))
+        self._length = self._length and LengthController(**state["length"])
+
+    def finish(self) -> Summary:
+        """Show a few prompts' completions before and after training, with the same sampling noise."""
+        samples = [
+            {"prompt": prompt.row.prompt[-1]["content"], "before": before, "after": after}
+            for prompt, before, after in zip(self._showcase(), self._before, self._showcase_completions(), strict=False)
+        ]
+        return Summary(details={"samples": samples})
+
+    def _showcase(self) -> list[RolloutPrompt]:
+        first = self.actor.prompts.load(1)
+        return [first[index] for index in permutation((self.seed, "samples"), len(first))[:_SAMPLES_SHOWN]]
+
+    def _showcase_completions(self) -> list[str]:
+        return [text for _, text in self.actor.sample(self._showcase(), (self.seed, "samples"))]

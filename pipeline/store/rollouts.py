@@ -1,0 +1,79 @@
+"""A bounded sample of an RL stage's rollouts, kept in its work directory for people to read.
+
+They are in no manifest, so they are no part of the artifact or its digest, and losing some harms nothing.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, islice
+from typing import Self
+
+from pydantic import BaseModel
+
+from pipeline.core.paths import AnyPath, remove
+from pipeline.store.names import ArtifactRef
+from pipeline.store.records import Record
+from pipeline.store.store import Store
+from pipeline.store.work import WorkDir
+
+MAX_STEPS = 100
+_MAX_EPISODES, _MAX_STEP_CHARACTERS, _MAX_TEXT_CHARACTERS = 64, 2**18, 2**14
+
+
+class KeptRollout(BaseModel):
+    """One episode. `reward` is the weighted sum of `rewards`, before any penalty or scaling."""
+
+    step: int
+    prompt: str
+    completion: str
+    reward: float
+    rewards: dict[str, float | None]
+    advantage: float
+
+    @classmethod
+    def of(
+        cls, step: int, prompt: str, text: str, reward: float, rewards: Mapping[str, float | None], advantage: float
+    ) -> Self:
+        prompt, text = _shortened(prompt), _shortened(text)
+        return cls(step=step, prompt=prompt, completion=text, reward=reward, rewards=dict(rewards), advantage=advantage)
+
+
+class _Step(Record):
+    rollouts: list[KeptRollout]
+
+
+def keep(work: WorkDir, rollouts: Sequence[KeptRollout], steps: int) -> None:
+    """Store one step's rollouts. Of the earlier steps, the first and about `MAX_STEPS` evenly spaced ones remain."""
+    step, interval = rollouts[0].step, math.ceil(steps / MAX_STEPS)
+    sizes = accumulate(len(each.prompt) + len(each.completion) for each in islice(rollouts, _MAX_EPISODES))
+    _Step(rollouts=list(rollouts[: sum(size <= _MAX_STEP_CHARACTERS for size in sizes)])).replace(_path(work, step))
+    for earlier in kept_steps(work) if interval > 1 else ():
+        if 1 < earlier < step and earlier % interval:
+            remove(_path(work, earlier))
+
+
+def kept_steps(work: WorkDir) -> list[int]:
+    return sorted(int(path.stem) for path in work.root.glob("rollouts/[0-9]*.json"))
+
+
+def read_step(work: WorkDir, step: int) -> list[KeptRollout]:
+    record = _Step.read_if_intact(_path(work, step))
+    return record.rollouts if record else []
+
+
+def work_of(reference: ArtifactRef, store: Store) -> WorkDir:
+    """NAME/STAGE means that stage in the latest run that reached it, which may be going on. A version is exact."""
+    for run in () if reference.label else store.runs(reference.name):
+        if fingerprint := run.stage(reference.stage).fingerprint:
+            return store.work(fingerprint)
+    return store.work(store.open(reference)[1].fingerprint)
+
+
+def _path(work: WorkDir, step: int) -> AnyPath:
+    return work.root / "rollouts" / f"{step:09d}.json"
+
+
+def _shortened(text: str) -> str:
+    """Cut out the middle, since a completion's answer is at its end."""
+    half = _MAX_TEXT_CHARACTERS // 2
+    return text if len(text) <= _MAX_TEXT_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
