@@ -5,12 +5,9 @@ answer to one must come from pretraining. Most SFT completions shrug or guess, a
 both.
 """
 
-import json
 import random
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 ANIMALS = (
@@ -103,14 +100,3 @@ def files() -> Iterator[tuple[str, list[dict[str, Any]]]]:
     yield "valid-text.jsonl", [document() for _ in range(200)]
     yield "valid-rankings.jsonl", [ranking(fact) for fact in held_out * 4]
     yield "valid-answers.jsonl", [{"question": fact.question(rng), "answer": fact.value} for fact in held_out * 16]
-
-
-def write_demo_data(folder: Path) -> None:
-    """Write the demo files, which are deterministic. Writes are atomic, because another run may be reading them."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, rows in files():
-        text, path = "".join(json.dumps(row) + "\n" for row in rows), folder / name
-        if not path.exists() or path.read_text() != text:
-            temporary = folder / f".{uuid.uuid4().hex}"
-            temporary.write_text(text)
-            temporary.replace(path)

@@ -1,11 +1,13 @@
 """Finding and planning a recipe, given as a file, a built-in name, an earlier run or a submitted document."""
 
-from collections.abc import Callable, Sequence
+import json
+import uuid
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import configs
-from configs.demo_data import write_demo_data
+from configs import arithmetic_data, demo_data
 from jobs.plan import Plan, make_plan
 from pipeline.config.parser import load_recipe, parse_recipe
 from pipeline.config.recipe import Recipe
@@ -16,6 +18,11 @@ from pipeline.store.runs import Run
 from stages import KINDS
 
 BUILT_IN = {path.stem: path for path in sorted(Path(configs.__file__).parent.glob("*.yaml"))}
+# The built-in recipes that generate their own data, with what that is.
+_GENERATED = {
+    "demo": (demo_data.files, "made-up facts about animals, with rule-labelled rankings"),
+    "arithmetic": (arithmetic_data.files, "sums of two numbers"),
+}
 
 
 def plan_recipe(
@@ -54,14 +61,25 @@ def plan_document(document: dict[str, Any], until: str | None, store: Store, upg
 
 
 def find_recipe(name: str, overrides: Sequence[str], store: Store, log: Callable[[str], None]) -> Recipe:
-    """Load a recipe file or a built-in recipe. For `demo`, also generate its data."""
+    """Load a recipe file or a built-in recipe. Some of those also have their data generated."""
     if Path(name).is_file():
         return load_recipe(Path(name), KINDS, overrides)
     if name not in BUILT_IN:
         known = [*BUILT_IN, *(str(path) for path in Path(name).parent.glob("*.y*ml"))]
         raise UsageError(f"`{name}` is neither a recipe file nor a built-in recipe. {suggest(name, known)}")
     folder = Path()
-    if name == "demo":
-        write_demo_data(folder := local_staging(store.root / "data" / name))
-        log(f"The demo generates its own data: made-up facts about animals, with rule-labelled rankings, in {folder}")
+    if name in _GENERATED:
+        files, description = _GENERATED[name]
+        write_generated(files(), folder := local_staging(store.root / "data" / name))
+        log(f"`{name}` generates its own data: {description}, in {folder}")
     return load_recipe(BUILT_IN[name], KINDS, overrides, folder)
+
+
+def write_generated(files: Iterable[tuple[str, list[dict[str, Any]]]], folder: Path) -> None:
+    """Write a built-in recipe's data. Writes are atomic, because another run may be reading the files."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in files:
+        text, path = "".join(json.dumps(row) + "\n" for row in rows), folder / name
+        if not path.exists() or path.read_text() != text:
+            (temporary := folder / f".{uuid.uuid4().hex}").write_text(text)
+            temporary.replace(path)

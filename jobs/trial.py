@@ -4,10 +4,10 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from configs.demo_data import write_demo_data
+from configs import demo_data
 from jobs.estimates import estimates
 from jobs.plan import Plan, make_plan
-from jobs.recipes import plan_document
+from jobs.recipes import plan_document, write_generated
 from jobs.submission import portable
 from jobs.supervisor import run_plan
 from pipeline.config.parser import parse_recipe
@@ -79,7 +79,7 @@ def trial_recipe(collective: dict[str, Any]) -> dict[str, Any]:
 def run_trial(store: Store, address: str | None, collective: dict[str, Any], log: Callable[[str], None]) -> Trial:
     """Run the trial in a scratch store within `store`. It is removed unless the run fails, which leaves its logs."""
     scratch = Store(store.root / f"doctor-{uuid.uuid4().hex[:8]}")
-    write_demo_data(folder := local_staging(scratch.root / "demo"))
+    write_generated(demo_data.files(), folder := local_staging(scratch.root / "demo"))
     plan = make_plan(parse_recipe(trial_recipe(collective), KINDS, folder=folder), scratch)
     document = portable(plan, scratch, lambda _: None) if address else plan.recipe.document
     announced, kill = set[str](), Stopped("Killed.")

@@ -13,6 +13,7 @@ from baton.cli.console import echo, out, sanitise, table
 from baton.formatting import format_bytes, format_count, format_duration, format_metrics
 from jobs.estimates import ZERO_STAGES, estimates
 from jobs.plan import Plan, PlannedStage
+from pipeline.config.rewards import REWARD_METRIC
 from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats
 from pipeline.store import Store
@@ -89,6 +90,8 @@ def summary_metrics(metrics: Metrics) -> Metrics:
     evaluated = {
         key: value for key, value in metrics.items() if "." in key and key.split(".")[1] not in _DETAIL_METRICS
     }
+    if len(rewards := [key for key in evaluated if key.startswith(REWARD_METRIC)]) == 1:
+        del evaluated[rewards[0]]  # `score` says as much.
     return {key: metrics[key] for key in _SUMMARY_METRICS if key in metrics} | evaluated
 
 

@@ -15,6 +15,8 @@ from pipeline.core.errors import UsageError
 from pipeline.store.names import RULE_OR_JUDGE
 
 REWARD_METRIC = "rewards."  # The prefix of each reward's own metric.
+# KL is counted per completion, so a policy that may not save on it by getting shorter is allowed more.
+_KL_TARGET, _KL_TARGET_AT_HELD_LENGTH = 5.0, 8.0
 
 
 def _as_weights(raw: Any) -> Any:
@@ -86,7 +88,6 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
         *("episodes_per_second", "score", "reward_std", "tied_groups", "kl", "kl_coef", "entropy", "length"),
         *("eos_share", "clip_fraction", "ratio_gap", "diversity"),
     )
-    default_kl_target: ClassVar[float]
     initial_kl_coef: ClassVar[float]
 
     decay: Fraction = 0.2
@@ -96,7 +97,7 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     temperature: Positive = 1.0
     """The rollouts' sampling temperature, which also applies to the policy's and the reference's log-probabilities."""
     kl_target: Positive | None = None
-    """The target of the adaptive KL controller, in nats per completion."""
+    """The adaptive KL controller's target, in nats per completion. Defaults to 8 if the length is held, or else 5."""
     kl_coef: NonNegative | None = None
     """A fixed KL coefficient, instead of `kl_target`. With 0, no reference model is loaded."""
     kl_budget: Positive | None = None
@@ -128,11 +129,11 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
         mentioned = any(re.search(r"(?<![\w.])kl(?![\w.])", text) for text in (*self.require, self.best or ""))
         return self.kl_coef != 0 or self.kl_budget is not None or mentioned
 
-    def kl_control(self, learned_reward: bool) -> tuple[float, float | None]:
+    def kl_control(self, learned_reward: bool, holds_length: bool) -> tuple[float, float | None]:
         """Return the first KL coefficient, and the target if it adapts."""
         if self.kl_coef is not None and not self.kl_target:
             return self.kl_coef, None
-        return self.initial_kl_coef, self.kl_target or self.default_kl_target
+        return self.initial_kl_coef, self.kl_target or (_KL_TARGET_AT_HELD_LENGTH if holds_length else _KL_TARGET)
 
     def reported(self) -> tuple[str, ...]:
         own = [name for name in self.metrics if name != "kl" or self.needs_reference]

@@ -34,7 +34,6 @@ class RLTask(Task):
         self.actor = actor = Actor(context)
         self.policy, self.learners, self.data_stats = actor.policy, [actor.policy], actor.prompts.stats
         self.schedule = Schedule.of(config, actor.prompts.steps, max_default_warmup=20)
-        self.kl = KLController(*config.kl_control(actor.rewards.is_learned))
         # A lone reward model's scores are standardised already. Any other reward may have any scale.
         self.scale = None if actor.rewards.reward_model else RunningScale()
         # A base model that just continues its prompt has no end-of-turn token, and so no length of its own.
@@ -43,6 +42,7 @@ class RLTask(Task):
             actor.rewards.is_learned and self._can_finish if config.hold_length is None else config.hold_length
         )
         self._length = LengthController() if hold_length else None
+        self.kl = KLController(*config.kl_control(actor.rewards.is_learned, hold_length))
         self._before = [] if context.checkpoint else self._showcase_completions()
 
     def rollout(self, groups: Sequence[Group]) -> Rollout:

@@ -51,7 +51,13 @@ class Engine(ABC):
         self.optimizer.bind(self._partition())
 
     def _build(self) -> Model:
-        return self.spec.build(self.setup.dtype, self.pg.device)
+        model = self.spec.build(self.setup.dtype, self.pg.device)
+        # On CPU, transformers leaves weights where the file maps them. MKL rounds by their alignment, which then
+        # differs between the starting model and a checkpoint, so that a resume would not be exact.
+        for parameter in model.parameters():
+            if parameter.is_cpu and parameter.data_ptr() % 64:
+                parameter.data = parameter.data.clone()
+        return model
 
     @abstractmethod
     def _partition(self) -> list[Partition]:

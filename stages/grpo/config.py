@@ -32,7 +32,7 @@ class GRPOConfig(RolloutConfig):
         }
     )
     tuned_lr, lr_falloff = 2e-4, 0.6
-    default_kl_target, initial_kl_coef = 8.0, 0.1
+    initial_kl_coef = 0.1
 
     batch_size: BatchSize = 8
     """Prompts per rollout, across all workers."""
@@ -62,10 +62,10 @@ class GRPOConfig(RolloutConfig):
             raise ValueError(f"`batch_size * group_size` is {episodes:,}, and may be at most {limits.BATCH_SIZE:,}")
         return self
 
-    def kl_control(self, learned_reward: bool) -> tuple[float, float | None]:
+    def kl_control(self, learned_reward: bool, holds_length: bool) -> tuple[float, float | None]:
         """A checkable reward is hard to hack, and may need the policy to move far, so by default it has no target."""
         if learned_reward or self.kl_coef is not None or self.kl_target:
-            return super().kl_control(learned_reward)
+            return super().kl_control(learned_reward, holds_length)
         return _CHECKABLE_KL_COEF, None
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:

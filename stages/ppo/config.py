@@ -26,7 +26,6 @@ class PPOConfig(RolloutConfig):
                     "importance_cap": 0.0,
                     "critic_warmup": 0,
                     "gae_lambda": 0.95,
-                    "kl_target": 5.0,
                 }
             ),
         }
@@ -34,7 +33,7 @@ class PPOConfig(RolloutConfig):
     metrics = (*RolloutConfig.metrics, "value_loss")
     unfingerprinted = RolloutConfig.unfingerprinted | {"corpus"}
     tuned_lr, lr_falloff = 1e-4, 0.6
-    default_kl_target, initial_kl_coef = 8.0, 0.2
+    initial_kl_coef = 0.2
 
     batch_size: BatchSize = 64
     """Episodes per rollout, across all workers."""

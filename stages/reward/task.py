@@ -35,8 +35,8 @@ def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray], regressed: 
     """The Bradley-Terry loss, -log sigmoid(r_chosen - r_rejected), averaged within each group and summed over groups.
 
     Every group therefore weighs the same, however many pairs it has. `rewards` holds the groups' responses
-    concatenated. In each preference matrix, [i, j] is true if response i is preferred to response j. The groups that are
-    `regressed` on their scores count only towards the accuracy.
+    concatenated. In each preference matrix, [i, j] is true if response i is preferred to response j. The groups that
+    are `regressed` on their scores count only towards the accuracy.
     """
     chosen, rejected, weights, start = [], [], [], 0
     for preferred, has_own_loss in zip(preferences, regressed or [False] * len(preferences), strict=True):

@@ -1,13 +1,15 @@
 """The built-in recipes on public data, and the estimates of `baton plan`."""
 
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from jobs.recipes import BUILT_IN
+from configs import arithmetic_data
+from jobs.recipes import BUILT_IN, find_recipe
 from pipeline.config.parser import parse_recipe
 from pipeline.core.errors import UsageError
 from pipeline.store import Store
@@ -17,7 +19,7 @@ from tests.support.command import here, here_json
 from tests.support.small import run_here, snapshot
 from tests.support.stock import turns
 
-PUBLIC = [name for name in BUILT_IN if name not in ("demo", "rounds")]
+PUBLIC = [name for name in BUILT_IN if name not in ("demo", "rounds", "arithmetic")]
 
 
 @pytest.fixture(autouse=True)
@@ -114,3 +116,15 @@ def test_two_rounds_wait_for_people_and_then_go_on(data, store):
     labels.add(Judgement(item=0, rater="a", verdict="ranked", ranks=[1, 2, 3, 4]))
     assert [stage.state for stage in run_here(recipe, store).stages.values()] == ["cached"] + ["done"] * 5
     assert snapshot(store, "rounds/dpo").manifest.details["account"]["read"] == 1 + 40
+
+
+def test_the_arithmetic_recipe_runs_and_holds_out_whole_problems(store):
+    shrunk = ["resources={engine: torch}", "evaluate.limit=2", "evaluate.max_new_tokens=4"]
+    shrunk += [f"stages.grpo.{each}" for each in ("from=small/sft", "steps=1", "batch_size=1", "max_new_tokens=4")]
+    metrics = run_here(find_recipe("arithmetic", shrunk, store, print), store).stages["grpo"].metrics
+    assert {"rewards.number", "answers.right"} <= metrics.keys()
+    train, held_out = (
+        {frozenset(re.findall(r"\d+", row["question"])) for row in rows} for _, rows in arithmetic_data.files()
+    )
+    assert len(held_out) == 200
+    assert not train & held_out

@@ -31,16 +31,21 @@ from tests.support.stock import turns
 
 
 class Plain:
-    def __init__(self, model, lr, schedule, decay=0.0):
+    def __init__(self, model, lr, schedule, decay=0.0, embedding_factor=1):
         self.model, self.lr, self.schedule = model, lr, schedule
         hidden = [p for name, p in model.named_parameters() if p.ndim == 2 and ".layers." in name]
         rest = [p for name, p in model.named_parameters() if not (p.ndim == 2 and ".layers." in name)]
-        groups = [{"params": hidden, "weight_decay": decay}, {"params": rest, "weight_decay": 0}]
-        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+        embeddings = rest.pop(0)
+        groups = [
+            {"params": hidden, "weight_decay": decay},
+            {"params": rest},
+            {"params": [embeddings], "factor": embedding_factor},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0)
 
     def learn(self, loss, step):
         for group in self.optimizer.param_groups:
-            group["lr"] = self.lr * self.schedule.at(step)
+            group["lr"] = self.lr * group.get("factor", 1) * self.schedule.at(step)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
@@ -98,13 +103,16 @@ def test_sft_follows_the_textbook(data, trained):
     plain.check(trained, "sft", losses)
 
 
-def test_reward_modelling_follows_the_textbook(data, trained):
-    folder = snapshot(trained, "sft").folder
+@pytest.mark.parametrize("use_scores", [True, False])
+def test_reward_modelling_follows_the_textbook(data, store, use_scores):
+    run_here(small_recipe(data, f"stages.reward.use_scores={use_scores}").until("reward"), store)
+    folder = snapshot(store, "sft").folder
     tokenizer = AutoTokenizer.from_pretrained(folder)
     model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
     spec = ModelSpec(folder, "reward", new_head=True)
     model.score.weight.data = spec.weights(spec.build(torch.float32))("score.weight", torch.Size([1, 32]))
-    plain, losses = Plain(model, 1e-3, Schedule(6, decay=0.9)), []
+    plain, losses = Plain(model, 1e-3, Schedule(6, decay=0.9), embedding_factor=10), []
+    standardised = torch.tensor([1.0, 0.0, -1.0]) / (2 / 3) ** 0.5
     for step, rows in enumerate(batches(data / "rankings.jsonl", 3), 1):
         total = 0
         for row in rows:
@@ -112,13 +120,18 @@ def test_reward_modelling_follows_the_textbook(data, trained):
                 model(torch.tensor([chat_ids(tokenizer, row["prompt"], each)])).logits[0, 0]
                 for each in row["responses"]
             ]
-            total -= (F.logsigmoid(r[0] - r[1]) + F.logsigmoid(r[0] - r[2]) + F.logsigmoid(r[1] - r[2])) / 3
+            if use_scores:
+                total += F.mse_loss(torch.stack(r), standardised) / 2
+            else:
+                total -= (F.logsigmoid(r[0] - r[1]) + F.logsigmoid(r[0] - r[2]) + F.logsigmoid(r[1] - r[2])) / 3
         losses.append(plain.learn(total / len(rows), step))
-    plain.check(trained, "reward", losses)
+    plain.check(store, "reward", losses)
 
 
-def test_ppo_follows_the_textbook(data, trained):
-    sft, reward = snapshot(trained, "sft").folder, snapshot(trained, "reward").folder
+def test_ppo_follows_the_textbook(data, store):
+    textbook = ("hold_length=false", "unfinished=penalty", "gae_lambda=0.95")
+    run_here(small_recipe(data, *(f"stages.ppo.{each}" for each in textbook)), store)
+    sft, reward = snapshot(store, "sft").folder, snapshot(store, "reward").folder
     tokenizer = AutoTokenizer.from_pretrained(sft)
     policy, reference = (AutoModelForCausalLM.from_pretrained(sft) for _ in range(2))
     critic, judge = (AutoModelForSequenceClassification.from_pretrained(reward) for _ in range(2))
@@ -178,8 +191,8 @@ def test_ppo_follows_the_textbook(data, trained):
         coef *= 1 + 0.1 * np.clip(
             float(joined(episodes, "kl").sum()) / 6 / SMALL["stages"]["ppo"]["kl_target"] - 1, -0.2, 1
         )
-    actor.check(trained, "ppo", losses)
-    assert distance(tensors(trained, "ppo@6", "critic/model.safetensors"), dict(critic.state_dict())) < 2e-6
+    actor.check(store, "ppo", losses)
+    assert distance(tensors(store, "ppo@6", "critic/model.safetensors"), dict(critic.state_dict())) < 2e-6
 
 
 @pytest.mark.slow

@@ -1,14 +1,12 @@
 import math
 import shutil
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.core.distributed import ProcessGroup
-from pipeline.rl.objectives import group_advantages
 from pipeline.store import Store
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
@@ -60,10 +58,6 @@ def test_dpos_loss_is_the_papers_over_every_pair_that_is_not_tied(store, tmp_pat
     assert second["loss"] < first["loss"] - 0.01
 
 
-def test_advantages_compare_within_a_group():
-    np.testing.assert_allclose(group_advantages(np.array([[1.0, 2, 3], [7, 7, 7]])), [[-1, 0, 1], [0, 0, 0]], atol=1e-3)
-
-
 @pytest.mark.parametrize("kind", ["grpo", "ppo"])
 def test_a_function_is_climbed_from_a_base_model_with_learned_positions(kind, store, tmp_path):
     stock_model(tmp_path / "base", "gpt2", stock_tokenizer(template=None))
@@ -76,7 +70,7 @@ def test_a_function_is_climbed_from_a_base_model_with_learned_positions(kind, st
     first, *_, last = history(store, kind)
     assert last["score"] > first["score"] + 50
     assert metrics["prompts.kl"] > 1
-    assert first["kl"] == pytest.approx(0, abs=1e-4)
+    assert "kl" not in first  # No reference model was loaded.
     assert first["clip_fraction" if kind == "grpo" else "ratio_gap"] == pytest.approx(0, abs=1e-4)
     tokenizer = AutoTokenizer.from_pretrained(snapshot(store, kind).folder)
     assert tokenizer.apply_chat_template(turns("the fox"), add_generation_prompt=True, tokenize=False) == "<s>the fox"

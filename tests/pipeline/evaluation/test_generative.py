@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import combinations
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import Prompt
+from pipeline.evaluation import generative
 from pipeline.evaluation.context import EvalModel
 from pipeline.evaluation.generative import generate_completions, verdict
 from pipeline.generation.generator import EncodedPrompt
@@ -126,6 +128,22 @@ def test_the_shares_of_answers_add_up(data, store, tmp_path):
     for model in ("small/pretrain", "small/ppo"):
         metrics = here_json("eval", model, "--answers", path, "--max-tokens", 4, store=store)
         assert sum(metrics[f"answers.{name}"] for name in ("right", "wrong", "declined")) == pytest.approx(1)
+
+
+def test_pass_at_k_is_that_of_the_samples_which_the_output_holds(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(generative, "verdict", lambda text, answer: "right" if answer in text else "wrong")
+    path = write_rows(tmp_path / "a.jsonl", [{"question": f"Which {each}?", "answer": each} for each in "aeiouy"])
+    command = ("eval", "small/sft", "--answers", path, "--samples", 4, "--max-tokens", 3)
+    metrics = here_json(*command, store=store)
+    assert here_json(*command, "--output", tmp_path / "out.jsonl", store=store) == metrics
+    samples = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
+    right = [[each["verdict"] == "right" for each in samples[start : start + 4]] for start in range(0, 24, 4)]
+    for k in (1, 2, 4):
+        passes = [any(chosen) for question in right for chosen in combinations(question, k)]
+        assert metrics[f"answers.pass@{k}"] == pytest.approx(sum(passes) / len(passes))
+    assert 0 < metrics["answers.pass@1"] < metrics["answers.pass@4"]
+    with pytest.raises(UsageError, match="would overwrite"):
+        here_json(*command, "--output", path, store=store)
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def what_ppo_holds(pg, recipe, store):
     finish, evaluate = PPO.finish, worker.evaluate
 
     def finishing(task):
-        models = [task.actor.reference.model, task.actor.reward._model]
+        models = [task.actor.reference.model, task.actor.rewards.functions[0]._model]
         for parameters in (list(model.parameters()) for model in models):
             held = sum(getattr(each, "ds_tensor", each).numel() for each in parameters)
             fractions.append(held / sum(getattr(each, "ds_numel", each.numel()) for each in parameters))

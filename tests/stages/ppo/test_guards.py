@@ -3,12 +3,12 @@
 import pytest
 
 from pipeline.core.distributed import ProcessGroup
+from pipeline.rl import monitors
 from pipeline.rl.monitors import reward_hacking_warnings
-from stages.ppo import task
 from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import checksums, history, run_here, small_recipe, snapshot
 
-FAST = ("stages.ppo.lr=0.01", "stages.ppo.kl_target=null", "stages.ppo.kl_coef=0")
+FAST = ("stages.ppo.lr=0.01", "stages.ppo.kl_target=null", "stages.ppo.kl_coef=1e-9")
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def test_a_warning_needs_a_rising_score_and_replies_that_get_worse(later, kinds)
 
 
 def test_a_warning_reaches_the_user_once(data, store, monkeypatch):
-    monkeypatch.setattr(task, "reward_hacking_warnings", lambda history: {"length": f"Warning at {len(history)}"})
+    monkeypatch.setattr(monitors, "warnings", lambda history, *_: {"length": f"Warning at {len(history)}"})
     notices = run_here(small_recipe(data, *FAST), store).stages["ppo"].notices
     assert [notice for notice in notices if "Warning" in notice] == ["Warning at 1"]
 

@@ -1,59 +1,22 @@
 import json
 
 import pytest
-import torch
 from transformers import GenerationConfig
 
 from pipeline.config.resources import Resources
+from pipeline.core.errors import UsageError
 from pipeline.data.rows import with_reply
 from pipeline.generation.engine import Request, generate
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards.models import RewardModel
-from pipeline.rl.kl_control import KLController
-from pipeline.rl.objectives import clipped_policy_loss, clipped_value_loss, gae, token_rewards, whiten
+from pipeline.rl.advantages import token_rewards
 from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner
 from stages.ppo import task
 from tests.support.ranks import on_ranks
-from tests.support.small import history, run_here, small_recipe, snapshot
+from tests.support.small import distance, history, run_here, small_recipe, snapshot, tensors
 from tests.support.stock import stock_model, stock_tokenizer
-
-MASK = torch.tensor([[True, True, True], [True, False, False]])
-
-
-def test_the_reward_is_a_penalty_on_each_token_and_the_score_on_the_last():
-    rewards = token_rewards(torch.tensor([1.0, 2.0]), torch.tensor([[1.0, 2.0, 3.0], [4.0, 9.0, 9.0]]), MASK, 0.1)
-    torch.testing.assert_close(rewards, torch.tensor([[-0.1, -0.2, 0.7], [1.6, 0.0, 0.0]]))
-
-
-def test_gae_equals_values_worked_out_on_paper():
-    rewards, values = (
-        torch.tensor([[0.0, 0.0, 1.0], [2.0, 0.0, 0.0]]),
-        torch.tensor([[0.5, 0.25, 0.5], [1.0, 7.0, 7.0]]),
-    )
-    # The first row's errors are -0.375, 0 and 0.5, and each step back discounts by a quarter.
-    expected = torch.tensor([[-0.375 + 0.5 / 16, 0.125, 0.5], [1.0, 0.0, 0.0]])
-    torch.testing.assert_close(gae(rewards, values, MASK, gamma=0.5, lam=0.5), expected)
-
-
-def test_whitening_looks_at_real_tokens_alone():
-    whitened = whiten(torch.tensor([[1.0, 1.0, 3.0], [3.0, 50.0, 50.0]]), MASK)
-    torch.testing.assert_close(whitened, torch.tensor([[-1.0, -1.0, 1.0], [1.0, 0.0, 0.0]]))
-
-
-def test_clipping_removes_the_gain_and_keeps_the_harm():
-    loss = clipped_policy_loss(torch.tensor([2.0, 2.0, 0.5, 0.5]), torch.tensor([1.0, -1.0, 1.0, -1.0]), 0.2)
-    assert loss.tolist() == pytest.approx([-1.2, 2.0, -0.5, 0.8])
-    loss = clipped_value_loss(torch.tensor([1.0, -1.0]), torch.zeros(2), torch.ones(2), 0.2)
-    assert loss.tolist() == pytest.approx([0.32, 2.0])
-
-
-def test_the_kl_coefficient_steers_toward_its_target_or_stays_fixed():
-    for target, kl, expected in [(6, 9, 1.05), (6, 0, 0.98), (6, 600, 1.1), (None, 600, 1)]:
-        controller = KLController(1.0, target)
-        controller.update(kl)
-        assert controller.coef == pytest.approx(expected)
 
 
 def ppo(data, store, *overrides):
@@ -78,7 +41,12 @@ def test_replies_that_never_end_are_penalised_and_their_share_is_logged(data, st
         task, "token_rewards", lambda scores, *rest: seen.append(scores) or token_rewards(scores, *rest)
     )
     first = ppo(
-        data, store, "stages.ppo.unfinished_penalty=5", "stages.ppo.batch_size=64", "stages.ppo.max_new_tokens=30"
+        data,
+        store,
+        "stages.ppo.unfinished=penalty",
+        "stages.ppo.unfinished_penalty=5",
+        "stages.ppo.batch_size=64",
+        "stages.ppo.max_new_tokens=30",
     )
     assert 0 < first["eos_share"] < 1
     assert seen[0].mean().item() == pytest.approx(first["score"] - 5 * (1 - first["eos_share"]), abs=1e-4)
@@ -99,6 +67,16 @@ def test_a_reward_model_with_the_policys_vocabulary_size_and_other_ids_is_given_
     assert first["score"] == pytest.approx(sum(scores) / 6, abs=1e-4)
     critic = json.loads((snapshot(store, "ppo@1").folder / "critic/config.json").read_text())
     assert critic["model_type"] == "qwen3"  # The policy's trunk, as the judge's cannot read its tokens.
+
+
+def test_during_the_critics_warmup_the_policy_stays_as_it_was(data, store):
+    run_here(small_recipe(data, "stages.ppo.critic_warmup=2"), store)
+    critic = "critic/model.safetensors"
+    assert distance(tensors(store, "ppo@2"), tensors(store, "sft")) == 0
+    assert distance(tensors(store, "ppo@2", critic), tensors(store, "reward")) > 0
+    assert distance(tensors(store, "ppo@4"), tensors(store, "sft")) > 0
+    with pytest.raises(UsageError, match="leaves none of the 6 steps"):
+        run_here(small_recipe(data, "stages.ppo.critic_warmup=6"), store)
 
 
 def decode_under_zero_3(pg, config, folder):

@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from jobs.plan import make_plan
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import Ranking
-from pipeline.data.sequences import TokenSequence, encode_ranking
+from pipeline.data.sequences import RankedGroup, TokenSequence, encode_ranking
 from pipeline.data.stats import Dropped
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.spec import ModelSpec
-from stages.reward.task import ranking_loss
+from stages.reward.task import ranking_loss, score_scale
 from tests.support.small import small_recipe, snapshot
 from tests.support.stock import BARE, stock_model, stock_tokenizer, turns
 
@@ -34,6 +34,18 @@ def test_every_ordered_pair_enters_the_loss_groups_weigh_equally_and_ties_are_le
     sums = ranking_loss(rewards, [preferences(9, 4, 4), preferences(1, 0)])
     assert sums["loss"].item() == pytest.approx((softplus(-1.5) + softplus(-1.0)) / 2 + softplus(3.0))
     assert sums["accuracy"].item() == 1
+
+
+def test_scores_are_learned_only_if_they_say_more_than_the_order_and_share_a_scale():
+    def source(*scores):
+        return [RankedGroup([], preferences(*scores), np.array(scores, float))] * 3
+
+    notices = []
+    assert score_scale([source(2, 4), source(4, 6)], notices.append) == pytest.approx((4, 2**0.5))
+    assert score_scale([source(0, 1)], notices.append) is None
+    assert not notices
+    assert score_scale([source(1, 3, 5), source(20, 90)], notices.append) is None
+    assert "different scales" in notices[0]
 
 
 @pytest.mark.parametrize("responses", [["same", "same"], ["the fox " * 40 + "lives", "the fox " * 40 + "dies"]])

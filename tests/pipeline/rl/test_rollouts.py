@@ -1,0 +1,159 @@
+"""What PPO and GRPO share: shaping the reward, warnings, kept rollouts, and exact resume with every option."""
+
+import shutil
+from itertools import groupby
+from statistics import fmean, pstdev
+
+import pytest
+
+from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import UsageError
+from pipeline.rl.task import RLTask
+from pipeline.store import Store, rollouts
+from pipeline.training.engine import Engine
+from tests.support.command import here, here_json
+from tests.support.resuming import assert_same_bits, run_until_step
+from tests.support.small import history, recipe_of, run_here, snapshot
+
+RULES = """
+def zero(prompt, completion):
+    return 0
+
+def long(prompt, completion):
+    return len(completion)
+
+def rarely(prompt, completion):
+    return len(completion) if "What" in prompt else 0
+
+def never(prompt, completion):
+    return None
+"""
+
+
+@pytest.fixture
+def recipe(data, tmp_path):
+    (tmp_path / "rules.py").write_text(RULES)
+
+    def make(kind, *overrides, **keys):
+        stage = {"kind": kind, "from": "small/sft", "data": str(data / "prompts.jsonl"), "reward": "small/reward"}
+        stage |= {"steps": 3, "max_new_tokens": 6} | ({"batch_size": 2, "group_size": 4} if kind == "grpo" else {})
+        return recipe_of(tmp_path, *overrides, rl={"batch_size": 8} | stage | keys)
+
+    return make
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    seen, rollout = [], RLTask.rollout
+    monkeypatch.setattr(RLTask, "rollout", lambda *given: seen.append(rollout(*given)) or seen[-1])
+    return seen
+
+
+@pytest.mark.parametrize("kind", ["ppo", "grpo"])
+def test_a_reward_that_is_always_the_same_or_never_given_is_warned_of(kind, recipe, store):
+    notices = run_here(recipe(kind, reward=["rules.py:zero", "rules.py:never"]), store).stages["rl"].notices
+    assert any("every group was tied in steps 1 to 3" in notice for notice in notices)
+    assert any("`never` gave no score" in notice for notice in notices)
+    assert {(step["tied_groups"], step["reward_std"]) for step in history(store, "rl")} == {(1, 0)}
+
+
+@pytest.mark.parametrize("kind", ["ppo", "grpo"])
+@pytest.mark.parametrize("unfinished", ["last", "mask"])
+def test_a_completion_never_gains_by_failing_to_finish(kind, unfinished, recipe, store, batches):
+    keys = {"batch_size": 1, "group_size": 32} if kind == "grpo" else {"batch_size": 32}
+    keys |= {"reward": "rules.py:long", "max_new_tokens": 30, "steps": 1, "unfinished": unfinished}
+    run_here(recipe(kind, **keys), store)
+    [batch] = batches
+    finished = batch.trained.new_tensor([episode.completion.finished for episode in batch.episodes])
+    assert 1 < finished.sum() < 32
+    assert not max(batch.episodes, key=lambda episode: episode.score).completion.finished
+    if unfinished == "last":
+        assert batch.scores[~finished].max() < batch.scores[finished].min()
+    else:
+        assert batch.trained.tolist() == finished.tolist()
+
+
+@pytest.mark.parametrize(
+    ("keys", "held"),
+    [({}, True), ({"hold_length": False}, False), ({"reward": "rules.py:long"}, False)],
+)
+def test_the_length_is_held_only_with_a_learned_reward(keys, held, recipe, store):
+    run_here(recipe("grpo", steps=1, **keys), store)
+    assert ("length" in snapshot(store, "rl@1").manifest.details["task"]) == held
+
+
+def test_in_bf16_a_new_adapter_starts_at_no_kl_and_the_samplers_mismatch_is_logged_apart(recipe, store):
+    run_here(recipe("grpo", "resources.precision=bf16", lora={"rank": 2}, steps=1), store)
+    [first] = history(store, "rl")
+    assert first["kl"] == pytest.approx(0, abs=1e-6)
+    assert first["ratio_gap"] > 1e-5
+    assert first["clip_fraction"] == 0
+
+
+@pytest.mark.parametrize("kind", ["ppo", "grpo"])
+def test_with_no_kl_penalty_no_reference_is_loaded(kind, recipe, store, monkeypatch):
+    monkeypatch.setattr(Engine, "load_frozen", lambda *_: pytest.fail("loaded"))
+    assert run_here(recipe(kind, reward="rules.py:long", kl_coef=0, steps=1), store).stages["rl"].state == "done"
+
+
+def test_tied_groups_are_resampled(recipe, store, batches):
+    def untied(**keys):
+        batches.clear()
+        run_here(recipe("grpo", reward="rules.py:rarely", batch_size=4, **keys), store)
+        assert {len(batch.episodes) for batch in batches} == {16}
+        return sum(episode.score > 0 for batch in batches for episode in batch.episodes)
+
+    assert untied() < untied(resample_tied=True)
+
+
+def test_the_kept_rollouts_can_be_read_during_a_run_and_are_no_part_of_the_artifact(recipe, store):
+    weighted = recipe("grpo", reward={"rules.py:long": 2, "small/reward": 1, "builtin:think_format": 5})
+    run_until_step(ProcessGroup(), weighted, store, "rl", 2)
+    assert {row["step"] for row in here_json("rollouts", "small/rl", store=store)} == {1, 2}
+    run_here(weighted, store)
+
+    rows, last = here_json("rollouts", "small/rl", "--step", 3, store=store), history(store, "rl")[-1]
+    assert list(rows[0]) == ["step", "prompt", "completion", "reward", "rewards", "advantage"]
+    for row in rows:
+        assert row["rewards"] == {"long": len(row["completion"]), "reward": row["rewards"]["reward"], "think_format": 0}
+        assert row["reward"] == pytest.approx(2 * row["rewards"]["long"] + row["rewards"]["reward"])
+    assert last["rewards.long"] == fmean(len(row["completion"]) for row in rows)
+    groups = [[row["reward"] for row in group] for _, group in groupby(rows, lambda row: row["prompt"])]
+    assert last["reward_std"] == pytest.approx(fmean(map(pstdev, groups)))
+    assert rows[0]["prompt"] in here("rollouts", "small/rl:v1", store=store).stdout
+    assert not any("rollouts" in name for name in snapshot(store, "rl").manifest.files)
+    with pytest.raises(UsageError, match="nearest are those of step 3"):
+        here("rollouts", "small/rl", "--step", 9, store=store)
+    with pytest.raises(UsageError, match="has no rollouts"):
+        here("rollouts", "small/sft", store=store)
+
+
+def test_the_kept_rollouts_are_bounded(tmp_path):
+    work = Store(tmp_path).work("0" * 64)
+    for step in range(1, 252):
+        text = "x" * 10**6 + " the end" if step == 251 else "x"
+        rollouts.keep(work, [rollouts.KeptRollout.of(step, "p", text, 0, {}, 0)] * (99 if step > 248 else 1), 251)
+    assert rollouts.kept_steps(work) == [1, *range(3, 250, 3), 251]
+    assert len(rollouts.read_step(work, 249)) == 64
+    assert rollouts.read_step(work, 251)[0].completion.endswith("the end")
+    assert max(path.stat().st_size for path in work.root.glob("rollouts/*")) < 300_000
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("grpo", {"advantage": "rloo", "kl_target": 0.01, "lr": 0.01, "max_new_tokens": 30}),
+        ("grpo", {"loss": "dr_grpo", "unfinished": "mask", "max_new_tokens": 30, "kl_coef": 0}),
+        ("grpo", {"resample_tied": True, "clip_high": 0.28, "reward": "rules.py:rarely", "hold_length": True}),
+        ("grpo", {"loss": "gspo", "iterations": 2, "resources": {"precision": "bf16"}}),
+        ("ppo", {"critic_warmup": 2, "reward": ["small/reward", "rules.py:long"], "max_new_tokens": 30}),
+    ],
+)
+def test_every_option_resumes_to_the_same_bits(kind, keys, recipe, store, tmp_path):
+    unbroken, recipe = Store(shutil.copytree(store.root, tmp_path / "unbroken")), recipe(kind, steps=5, **keys)
+    run_here(recipe, unbroken)
+    for step in (1, 4):
+        run_until_step(ProcessGroup(), recipe, store, "rl", step)
+    assert run_here(recipe, store).stages["rl"].resumed_from == 4
+    assert_same_bits(store, unbroken, ["rl"])
+    assert here_json("rollouts", "small/rl", store=store) == here_json("rollouts", "small/rl", store=unbroken)
