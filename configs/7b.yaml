@@ -23,7 +23,7 @@ stages:
     model: {layers: 36, width: 4096, heads: 32, kv_heads: 8, context: 4096, rope_base: 500000, tied: false}
     tokens: 140B # Twenty for each parameter.
     batch_size: 1024 # Four million tokens a step.
-    optimizer: adamw # Under ZeRO 3, Muon would gather every matrix on every worker.
+    optimizer: adamw # Under ZeRO 3, Muon would send 50 GB a step to gather its matrices.
     lr: 3e-4
     warmup_steps: 1000
     checkpoint_every: 20min
