@@ -45,6 +45,7 @@ def run(
     address: str | None = None,
     progress: bool = True,
     upgrade: bool = False,
+    profile: bool = False,
 ) -> dict[str, Any]:
     """Run the stages that are not cached, and return what `baton run --json` prints. Raises unless the run succeeds."""
     if tag is not None:
@@ -53,7 +54,7 @@ def run(
     with explain_os_errors():
         plan = make_plan(recipe._parsed.until(until), opened, upgrade=upgrade)
         with progress_display() if progress else nullcontext(_ignore) as watcher:
-            outcome = run_plan(plan, opened, watcher, until=until, tag=tag, address=address)
+            outcome = run_plan(plan, opened, watcher, until=until, tag=tag, address=address, profile=profile)
     if outcome.failure:
         raise outcome.failure
     return outcome.status.model_dump(mode="json")

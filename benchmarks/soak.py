@@ -129,7 +129,10 @@ class Soak:
         found: dict[str, object] = {}
         for reference, artifact in self.store.artifacts():
             lines = artifact.path(HISTORY).read_text().splitlines() if HISTORY in artifact.manifest.files else []
-            steps = [{k: v for k, v in json.loads(line).items() if not k.endswith("_per_second")} for line in lines]
+            steps = [
+                {k: v for k, v in json.loads(line).items() if not k.endswith(("_per_second", "_seconds"))}
+                for line in lines
+            ]
             found[str(reference)] = (artifact.manifest.digest, steps)
         return found
 

@@ -31,6 +31,7 @@ class Job:
     tag: str | None = None
     upgrade: bool = False
     max_micro_batch: Mapping[str, int] = field(default_factory=dict)  # For the stages that have run out of memory.
+    profile: bool = False
 
     def unfinished(self) -> list[StageSpec]:
         return [stage for stage in self.recipe.stages.values() if not self.run.stage(stage.name).finished]
@@ -61,6 +62,7 @@ class Job:
             work,
             progress,
             self.max_micro_batch.get(stage.name),
+            self.profile,
         )
 
     def skip_stage(self, planned: PlannedStage) -> None:

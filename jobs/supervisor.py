@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from jobs.driver_process import DriverDied, DriverProcess, RunRequest
@@ -68,11 +68,12 @@ def run_plan(
     tag: str | None = None,
     address: str | None = None,
     submission: str | None = None,
+    profile: bool = False,
 ) -> Outcome:
     """Run the plan to its end, calling `watch` with its status. The driver starts only if a stage has work to do."""
     signals = _Signals()
     with signals.caught(), explain_os_errors():
-        job = start_job(plan, store, until, tag, submission)
+        job = replace(start_job(plan, store, until, tag, submission), profile=profile)
         failure: BatonError | None = None
         try:
             with explain_os_errors():

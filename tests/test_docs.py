@@ -19,7 +19,9 @@ from tests.support.small import SMALL, recipe_of, run_here
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need Ray, a server, a cluster or the Hub. Their own tests run them, and here only their options are checked.
-SLOW = re.compile(r"baton (run|submit|doctor|jobs|serve|plan rounds|rollouts arithmetic|label \S+$)|openai-community|HuggingFaceTB")
+SLOW = re.compile(
+    r"baton (run|submit|doctor|jobs|serve|plan rounds|rollouts arithmetic|label \S+$)|openai-community|HuggingFaceTB"
+)
 
 
 def blocks(language):

@@ -24,6 +24,7 @@ Until = Annotated[str | None, Option(metavar="STAGE", help="Stop after this stag
 Tag = Annotated[str | None, Option(help="Also name the artifacts NAME/STAGE:TAG.")]
 Refresh = Annotated[bool, Option("--refresh", help="Use the latest Hub revisions instead of the pinned ones.")]
 Upgrade = Annotated[bool, Option("--upgrade", help="Make anew what an earlier revision of a stage made.")]
+Profile = Annotated[bool, Option("--profile", help="Write a trace of a few steps of each stage that trains.")]
 Address = Annotated[str | None, Option(metavar="RAY", help="HOST:PORT of a Ray head node. Default: start Ray locally.")]
 
 
@@ -35,6 +36,7 @@ def run(
     address: Address = None,
     refresh: Refresh = False,
     upgrade: Upgrade = False,
+    profile: Profile = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -49,7 +51,7 @@ def run(
     opened = Store.at(store)
     with errors_as_json(as_json):
         planned = plan_recipe(recipe, overrides or [], until, opened, log, refresh, upgrade=upgrade)
-    run_planned(planned, opened, until, tag, address, as_json)
+    run_planned(planned, opened, until, tag, address, as_json, profile=profile)
 
 
 def resume(
@@ -97,13 +99,16 @@ def run_planned(
     address: str | None,
     as_json: bool,
     job: str | None = None,
+    profile: bool = False,
 ) -> None:
     """Run a plan with live progress, print its final status, and exit with its exit status."""
     from baton.cli.progress import progress_display
     from jobs.supervisor import run_plan
 
     with errors_as_json(as_json), progress_display() as watcher:
-        outcome = run_plan(planned, store, watcher, until=until, tag=tag, address=address, submission=job)
+        outcome = run_plan(
+            planned, store, watcher, until=until, tag=tag, address=address, submission=job, profile=profile
+        )
     if as_json:
         print_json(outcome.status.model_dump(mode="json"))
     else:

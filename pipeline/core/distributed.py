@@ -1,6 +1,7 @@
 """The process group, `pg`, and its collectives. Every rank sees the global batch, and processes its own shard."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Self, TypeVar
@@ -12,6 +13,7 @@ from torch import Tensor
 from pipeline.core import activity
 from pipeline.core.devices import CPU
 from pipeline.core.errors import BatonError
+from pipeline.core.timing import timed
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -61,7 +63,8 @@ class ProcessGroup:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.handle)
+        with self._timed():
+            dist.all_gather_object(values, value, group=self.handle)
         return values
 
     def broadcast(self, function: Callable[[], T]) -> T:
@@ -80,7 +83,8 @@ class ProcessGroup:
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum the tensor across ranks, in place."""
         if self.size > 1:
-            dist.all_reduce(tensor, group=self.handle)
+            with self._timed():
+                dist.all_reduce(tensor, group=self.handle)
         return tensor
 
     def exchange(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> None:
@@ -91,5 +95,10 @@ class ProcessGroup:
             for peer, tensor in messages
             if tensor.numel()
         ]
-        for request in dist.batch_isend_irecv(operations) if operations else ():
-            request.wait()
+        with self._timed():
+            for request in dist.batch_isend_irecv(operations) if operations else ():
+                request.wait()
+
+    def _timed(self) -> AbstractContextManager[None]:
+        """Only the default group's collectives are part of a step."""
+        return timed("communication") if self.handle is None else nullcontext()

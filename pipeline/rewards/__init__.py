@@ -12,6 +12,7 @@ import torch
 
 from pipeline.config.rewards import RewardsConfig
 from pipeline.core.distributed import ProcessGroup
+from pipeline.core.timing import timed
 from pipeline.data.rows import PromptCompletion
 from pipeline.models.frozen import FrozenModel, spec_of
 from pipeline.models.spec import ModelSpec
@@ -69,6 +70,7 @@ class Rewards:
         return first if isinstance(first, RewardModel) and self.weights == [1] else None
 
     @torch.no_grad()
+    @timed("scoring")
     def by_name(
         self, samples: Sequence[PromptCompletion], pg: ProcessGroup, micro_batch: int
     ) -> list[dict[str, float | None]]:

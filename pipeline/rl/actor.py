@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.config.rewards import RolloutConfig
 from pipeline.core import activity
 from pipeline.core.rng import Key
+from pipeline.core.timing import timed
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Prompt
 from pipeline.data.sequences import TokenSequence, encode_prompt
@@ -45,6 +46,7 @@ class Actor:
         engine = self.policy.engine
         self.rewards = Rewards.load(config, context.inputs, engine.setup.dtype, context.pg.device, engine.load_frozen)
 
+    @timed("generation")
     def sample(self, prompts: Sequence[RolloutPrompt], key: Key) -> list[tuple[Completion, str]]:
         """Sample one completion for each prompt, and decode it."""
         engine, sampling = self.policy.engine, SamplingParams(self.temperature)

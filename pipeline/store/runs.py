@@ -204,6 +204,9 @@ class Run:
         """Return the path of the stage's live metrics, which has one JSON line per step."""
         return self.root / "stages" / f"{stage}.jsonl"
 
+    def trace(self, stage: str) -> AnyPath:
+        return self.root / "logs" / f"{stage}.trace.json"
+
     def request_stop(self) -> None:
         replace(self.root / "stop", b"")
 

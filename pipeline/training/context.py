@@ -65,6 +65,7 @@ class StageRun:
     work: WorkDir
     progress: Progress
     max_micro_batch: int | None = None
+    profile: bool = False
 
     @property
     def inputs(self) -> dict[str, Input]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pipeline.config.resources import Resources
 from pipeline.core.distributed import ProcessGroup
+from pipeline.core.timing import timed
 from pipeline.models.compilation import compile_blocks
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.model import Model
@@ -126,6 +127,7 @@ class TorchEngine(Engine):
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
+    @timed("optimizer")
     def step(self) -> Tensor:
         for partition, parameters in zip(self._partitions, self._groups, strict=True):
             partition.flat.grad = torch.zeros_like(partition.flat)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pipeline.config.stage import TrainingConfig
 from pipeline.core import activity
+from pipeline.core.timing import timed
 from pipeline.models.frozen import LoraBaseModel, ReferenceModel
 from pipeline.models.routing import balancing_coefficient
 from pipeline.models.spec import ModelSpec
@@ -84,6 +85,7 @@ class Learner:
                 if not math.isfinite(value):
                     raise state.NotFinite(f"the {what} is not finite")
 
+    @timed("forward_backward")
     def _accumulate_gradients(self, term: LossTerm, balancer: LoadBalancer | None = None) -> dict[str, Tensor]:
         """Gradient accumulation over this rank's micro-batches. Returns this rank's part of each mean."""
         engine = self.engine
@@ -109,6 +111,7 @@ class Learner:
         return dict(zip(sums, (pg.all_reduce(totals) / count).tolist(), strict=True))
 
     @torch.no_grad()
+    @timed("scoring")
     def map(self, function: Callable[[Sequence[T]], Sequence[Any]], items: Sequence[T]) -> list[Any]:
         """Run inference sharded over the ranks, in micro-batches of the size that training uses."""
         return self.engine.pg.map(function, items, self.engine.setup.micro_batch)

@@ -17,6 +17,7 @@ from pipeline.core.devices import is_out_of_memory
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, Diverged, MicroBatchTooLarge, Stopped
 from pipeline.core.rng import seed_of
+from pipeline.core.timing import StepTimer
 from pipeline.evaluation.context import EvalModel
 from pipeline.evaluation.evaluate import evaluate
 from pipeline.evaluation.gates import best_steps
@@ -28,6 +29,7 @@ from pipeline.training.context import StageRun
 from pipeline.training.divergence import DivergenceMonitor
 from pipeline.training.engine import Engine
 from pipeline.training.loggers import MetricLoggers
+from pipeline.training.profiler import Profiler
 from pipeline.training.state import NotFinite
 from pipeline.training.task import StepMetrics, Task
 from pipeline.training.throughput import Throughput, gpu_metrics
@@ -63,6 +65,7 @@ class Trainer:
         for metrics in self.history:
             self._watch_loss(metrics)
         self._validated = held_out_fraction(self._config) > 0
+        self._profiler = Profiler(stage_run, pg, range(len(self.history) + 1, self.task.schedule.steps + 1))
         self._last_report = 0.0
         self._warned: set[str] = set()
 
@@ -85,6 +88,7 @@ class Trainer:
                 raise MicroBatchTooLarge(self._stage.name, rows) from None
             raise
         finally:
+            self._profiler.close()
             for learner in self.task.learners:
                 learner.engine.close()
 
@@ -156,12 +160,13 @@ class Trainer:
             learner.lr = learner.peak_lr * self.task.schedule.at(step)
         # For layers that are random in training, such as some routers.
         torch.manual_seed(seed_of((self._seed, "step", step, self._pg.rank)))
-        metrics = _on_host(self.task.step(step), self._pg.device)
+        with self._profiler.at(step), StepTimer(self._pg.device) as timer:
+            metrics = _on_host(self.task.step(step), self._pg.device)
         for learner in self.task.learners:
             learner.check_finite()
         rates = throughput.update(metrics)
         rates |= gpu_metrics(self._pg, self.task.flops_per_token * rates["tokens_per_second"])
-        return {"step": step, **metrics, "lr": self.task.learners[0].lr, **rates}
+        return {"step": step, **metrics, "lr": self.task.learners[0].lr, **rates, **timer.metrics()}
 
     def _validate(self) -> Metrics:
         with activity.phase("evaluating"):

@@ -15,6 +15,7 @@ from torch.optim.adamw import adamw
 from transformers import PreTrainedModel
 
 from pipeline.core.distributed import ProcessGroup
+from pipeline.core.timing import timed
 from pipeline.training.sharding import ParamShard, Partition, ShardedTensor, gather, scatter
 
 WEIGHTS = "weights"
@@ -98,6 +99,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
                 yield shard, {name: shard.in_partition(tensor) for name, tensor in tensors.items()}
 
     @torch.no_grad()
+    @timed("optimizer")
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             update = self._muon if group["algorithm"] == "muon" else self._adamw

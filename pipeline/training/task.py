@@ -14,6 +14,7 @@ from pipeline.core import activity
 from pipeline.core.background import Prefetcher
 from pipeline.core.errors import UsageError
 from pipeline.core.files import by_source
+from pipeline.core.timing import timed
 from pipeline.data.examples import DatasetBuilder, Encoder, Examples
 from pipeline.data.layouts import read_rows
 from pipeline.data.sampler import MixtureSampler, ShuffledSampler
@@ -137,6 +138,7 @@ class Batches(Generic[T]):
         self.steps = math.ceil(self._total / self._size)
         self._prefetcher = Prefetcher(self.load, self.steps)
 
+    @timed("data")
     def at(self, step: int) -> list[T]:
         """This step's global batch, longest first, so that ranks get equal work and micro-batches similar lengths."""
         return self._prefetcher.at(step)

@@ -15,7 +15,7 @@ from pipeline.store.manifest import Metrics
 # Metrics that count a step's work, and so have a rate.
 _COUNTERS = ("tokens", "examples", "episodes")
 # These steps include allocation and compilation, so later rates leave them out.
-_WARMUP_STEPS = 2
+WARMUP_STEPS = 2
 
 
 class Throughput:
@@ -31,7 +31,7 @@ class Throughput:
         self._steps += 1
         self._totals = {key: self._totals.get(key, 0) + metrics[key] for key in _COUNTERS if key in metrics}
         rates = {f"{key}_per_second": total / (self._clock() - self._since) for key, total in self._totals.items()}
-        if self._steps <= _WARMUP_STEPS:
+        if self._steps <= WARMUP_STEPS:
             self._since, self._totals = self._clock(), {}
         return rates
 

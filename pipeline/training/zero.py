@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from pipeline.core.errors import UsageError
+from pipeline.core.timing import timed
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.memory import MAX_BUCKET_NUMEL
 from pipeline.models.model import LinearHeadLM, Model
@@ -73,6 +74,8 @@ class ZeroEngine(Engine):
         self._engine, self._zero, _, _ = deepspeed.initialize(
             model=self.model, optimizer=self.optimizer, config=self._config
         )
+        if self.pg.size > 1:  # A backward pass ends with this, which waits for what it has not overlapped.
+            self._engine.allreduce_gradients = timed("communication")(self._engine.allreduce_gradients)
         names = {id(parameter): name for name, parameter in self.model.hf_model.named_parameters()}
         return list(self._zero3_partitions(names) if self.setup.zero == 3 else self._zero12_partitions(names))
 
@@ -108,7 +111,9 @@ class ZeroEngine(Engine):
         self._engine.backward(loss * self.pg.size, scale_wrt_gas=False)
 
     def step(self) -> Tensor:
-        self._engine.step()
+        # Besides calling the optimizer, it reduces the last gradients and their norm, and all-gathers the weights.
+        with timed("communication" if self.pg.size > 1 else "optimizer"):
+            self._engine.step()
         # DeepSpeed reports a non-finite norm as an overflow, or in bf16 as -1.
         norm = torch.as_tensor(math.nan if self._zero.overflow else self._engine.get_global_grad_norm())
         return norm.where(norm >= 0, math.nan)

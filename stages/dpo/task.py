@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.core.devices import to_device
+from pipeline.core.timing import timed
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Ranking
 from pipeline.data.sequences import TokenSequence, encode_completions
@@ -92,7 +93,8 @@ class DPO(Task):
     def loss(self, pairs: Sequence[Pair]) -> LossSums:
         """Sum over a micro-batch. With prefix sharing, a response that is in several pairs runs only once."""
         sequences = list(chain(*pairs))
-        reference = np.array([logprobs.sum() for logprobs in self.reference.logprobs(sequences)], np.float32)
+        with timed("scoring"):
+            reference = np.array([logprobs.sum() for logprobs in self.reference.logprobs(sequences)], np.float32)
         logprobs, lengths = self.policy(sequences, 1.0), np.array([len(each.loss_positions) for each in sequences], int)
         owners = to_device(np.arange(len(sequences)).repeat(lengths), logprobs.device)
         sums = logprobs.new_zeros(len(sequences)).index_add(0, owners, logprobs)

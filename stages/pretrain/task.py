@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pipeline.core.background import Prefetcher
+from pipeline.core.timing import timed
 from pipeline.data.sampler import ShuffledSampler
 from pipeline.data.sequences import TokenSequence
 from pipeline.data.shards import HELD_OUT, TRAIN, Shards
@@ -82,7 +83,8 @@ class Pretraining(Task):
         return PretrainingSetup(context).schedule.last_undecayed
 
     def step(self, step: int) -> StepMetrics:
-        batch, self.sequences = self.batches.at(step)
+        with timed("data"):
+            batch, self.sequences = self.batches.at(step)
         tokens = len(batch) * self.setup.length
         return self.learner.update(batch, self.loss, tokens) | {"tokens": tokens}
 

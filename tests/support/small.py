@@ -117,7 +117,9 @@ def tensors(store, name, file="model.safetensors"):
 def history(store, name):
     """Without the timings."""
     lines = snapshot(store, name).path(HISTORY).read_text().splitlines()
-    return [{k: v for k, v in json.loads(line).items() if not k.endswith("_per_second")} for line in lines]
+    return [
+        {k: v for k, v in json.loads(line).items() if not k.endswith(("_per_second", "_seconds"))} for line in lines
+    ]
 
 
 def rows_of(store, name, file):
