@@ -9,6 +9,7 @@ from jobs.fingerprints import fingerprint_stage, revision_notices
 from jobs.reward_checks import check_reward_columns
 from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import Recipe, StageSpec
+from pipeline.config.resources import Resources
 from pipeline.config.sources import MAX_BAD_ROWS, Layout, Source
 from pipeline.config.stage import DataConfig
 from pipeline.config.values import Problems
@@ -27,6 +28,9 @@ from pipeline.store.lineage import differences
 from pipeline.store.manifest import Origin, Snapshot, raise_if_damaged
 from pipeline.store.runs import Run
 from pipeline.store.work import checkpoint_slot
+from stages.trl.arguments import checked_args, split_batch
+from stages.trl.config import TRLConfig
+from stages.trl.data import read_dataset
 
 # A corpus is too large to read twice, so only its start is checked beforehand.
 _CORPUS_ROWS, _CORPUS_FILES = 1000, 8
@@ -103,6 +107,9 @@ def make_plan(
         stages.append(planned)
         if planned.artifact:
             ready[stage.name] = Stored(planned.version or f"{recipe.name}/{stage.name}", planned.artifact)
+        elif isinstance(stage.config, TRLConfig):
+            with problems.at(f"stages.{stage.name}"):
+                _check_trl(stage.config, stage.resources)
         elif isinstance(stage.config, DataConfig) and stage.config.layout:
             with problems.at(f"stages.{stage.name}.data"):
                 _check_data(files_of(stage.config.sources()), stage.config.layout, stage.config.max_bad_rows)
@@ -189,6 +196,15 @@ def check_evaluation(evaluation: Evaluation) -> None:
         from pipeline.evaluation.harness import task_index  # lm-evaluation-harness is an extra.
 
         task_index(evaluation.benchmarks)
+
+
+def _check_trl(config: TRLConfig, resources: Resources) -> None:
+    """This imports TRL, and so torch."""
+    checked_args(config)
+    if resources.workers and resources.worker_range:
+        split_batch(config, resources, resources.worker_range[1])
+    if files := files_of(config.sources()):
+        read_dataset(config, files)
 
 
 def _check_data(files: list[DataFile], layout: Layout, max_bad_rows: float) -> None:

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +55,7 @@ def run_with_restarts(job: Job, preflight: bool) -> None:
         try:
             with cluster.scaling_up(job.run, first, placement):
                 name = f"{first.name}-{uuid.uuid4().hex[:8]}"
-                run_on_workers(job, [first, *_with_same_placement(remaining[1:], placement)], placement, name)
+                run_on_workers(job, _sharing_workers(remaining, placement), placement, name)
         except ray.train.TrainingFailedError as error:
             causes = causes_of(error)
             if "StartupTimeout" in type(causes[0]).__name__:  # Other jobs hold the resources, or a node has just gone.
@@ -103,12 +103,18 @@ def _checked_nodes(job: Job) -> list[Node]:
         raise BatonError(str(error)) from None
 
 
-def _with_same_placement(stages: Sequence[StageSpec], placement: Placement) -> list[StageSpec]:
-    same, nodes = [], cluster.nodes()
+def _sharing_workers(stages: Sequence[StageSpec], placement: Placement) -> list[StageSpec]:
+    """The first stage, and the next ones that can use its workers. accelerate's global state keeps TRL's apart."""
+    sharing, nodes = [stages[0]], cluster.nodes()
     with suppress(InsufficientCapacity):
-        for stage in takewhile(lambda stage: choose_placement(stage.resources, nodes) == placement, stages):
-            same.append(stage)
-    return same
+        for before, stage in pairwise(stages):
+            if (
+                "trl" in (before.config.kind, stage.config.kind)
+                or choose_placement(stage.resources, nodes) != placement
+            ):
+                break
+            sharing.append(stage)
+    return sharing
 
 
 def _announce_or_give_up(job: Job, stage: StageSpec, causes: Sequence[BaseException], failures: int) -> None:

@@ -12,6 +12,7 @@ from pipeline.data.rows import Prompt
 from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats
 from pipeline.store.inputs import Builtin, Function, Input
+from stages.trl.config import TRLConfig
 
 
 def check_reward_columns(stage: StageSpec, recipe: Recipe, outside: Mapping[str, Input]) -> None:
@@ -24,7 +25,7 @@ def check_reward_columns(stage: StageSpec, recipe: Recipe, outside: Mapping[str,
 
 
 def _rewards_and_their_data(stage: StageSpec, recipe: Recipe) -> Iterator[tuple[list[str], list[Source]]]:
-    if isinstance(stage.config, RewardsConfig):
+    if isinstance(stage.config, RewardsConfig) and not isinstance(stage.config, TRLConfig):  # TRL adds arguments.
         # A rank stage's prompts are those of the stage that sampled them.
         prompted = stage if stage.config.layout else recipe.stages.get(stage.inputs["from"])
         yield (

@@ -31,6 +31,7 @@ from pipeline.training.context import StageRun
 from pipeline.training.loggers import MetricLoggers
 from pipeline.training.loop import Trainer
 from stages import load_algorithm
+from stages.trl.config import TRLConfig
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -92,6 +93,8 @@ def _make_artifact(stage_run: StageRun, pg: ProcessGroup, loggers: MetricLoggers
     task_class = load_algorithm(config)
     if isinstance(config, TrainingConfig):
         return Trainer(task_class, stage_run, pg, loggers).train()
+    if isinstance(config, TRLConfig):
+        return task_class(stage_run, pg, loggers)
     return RowWriter(
         task_class(stage_run.context(pg)), config, stage_run.origin, stage_run.work, stage_run.progress, pg
     ).write()

@@ -14,6 +14,7 @@ from stages.reward.config import RewardConfig
 from stages.sample.config import SampleConfig
 from stages.sft.config import SFTConfig
 from stages.tokenize.config import TokenizeConfig
+from stages.trl.config import TRLConfig
 
 KINDS: Kinds = {
     "tokenize": Kind(TokenizeConfig, "stages.tokenize.task:tokenize"),
@@ -25,6 +26,7 @@ KINDS: Kinds = {
     "grpo": Kind(GRPOConfig, "stages.grpo.task:GRPO"),
     "sample": Kind(SampleConfig, "stages.sample.task:Sample"),
     "rank": Kind(RankConfig, "stages.rank.task:Rank"),
+    "trl": Kind(TRLConfig, "stages.trl.task:train"),
 }
 _USER_ALGORITHM = "stages.own.task:UserTask"  # Runs every `kind: file.py:Name`.
 

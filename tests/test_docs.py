@@ -9,12 +9,14 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
+from safetensors.torch import load_file
 from typer.main import get_command
 
 from baton.cli import app
 from jobs.recipes import BUILT_IN
 from tests.support.command import here, here_json
-from tests.support.small import SMALL, recipe_of, run_here
+from tests.support.small import SMALL, recipe_of, run_here, tensors, write_rows
+from tests.support.stock import turns
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -114,3 +116,25 @@ def test_every_link_leads_somewhere():
             assert target.exists(), (page, name)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_trl_pages_script_and_recipes_run_and_train_the_same_tensors(data, store, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(data, tmp_path / "mine"))
+    here("export", "small/sft", "model", store=store)
+    votes = [{"prompt": turns(f"Is it {n}?"), "completion": turns("", "Yes.")[1:], "label": n < 4} for n in range(8)]
+    write_rows(Path("votes.jsonl"), votes)
+    Path("rules.py").write_text("def polite(prompt, reply):\n    return len(reply)\n")
+    Path("tools.py").write_text('def search() -> str:\n    """Search."""\n    return "Nothing."\n')
+    page = (ROOT / "docs/trl.md").read_text().replace("200", "2").replace("mine/ppo", "small/ppo")
+    script, *recipes = re.findall(r"^```\w+\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    for recipe in map(yaml.safe_load, recipes):
+        stages = run_here(recipe_of(Path(), **recipe["stages"]), store).stages
+        assert {stage.state for stage in stages.values()} == {"done"}
+
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    exec(script.replace('"out",', '"out", use_cpu=True, bf16=False,'), {})
+    theirs, ours = (
+        load_file("out/checkpoint-2/adapter_model.safetensors"),
+        tensors(store, "kto", "adapter/adapter_model.safetensors"),
+    )
+    assert {name: each.shape for name, each in theirs.items()} == {name: each.shape for name, each in ours.items()}

@@ -11,10 +11,10 @@ from pipeline.core.errors import UsageError, suggest
 
 _NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _GATE = re.compile(
-    rf"\s*(?P<metric>[\w.@-]+)\s*(?P<sign>[<>]=?)\s*"
-    rf"(?:(?P<number>{_NUMBER})|(?:(?P<factor>{_NUMBER})\s*\*\s*)?(?P<other>[\w.@-]+))\s*"
+    rf"\s*(?P<metric>[\w.@/-]+)\s*(?P<sign>[<>]=?)\s*"
+    rf"(?:(?P<number>{_NUMBER})|(?:(?P<factor>{_NUMBER})\s*\*\s*)?(?P<other>[\w.@/-]+))\s*"
 )
-_CRITERION = re.compile(r"\s*(?:(?P<direction>min|max)\s+)?(?P<metric>[\w.@-]+)\s*")
+_CRITERION = re.compile(r"\s*(?:(?P<direction>min|max)\s+)?(?P<metric>[\w.@/-]+)\s*")
 _DEFAULT_DIRECTIONS = {
     "min": ("loss", "bits_per_byte", "perplexity", "word_perplexity", "wrong", "calibration_error", "repetition"),
     "max": ("accuracy", "accuracy_norm", "right", "rank_correlation", "score", "reward", "win_rate", "diversity"),
@@ -32,14 +32,16 @@ class Gate:
     other: str | None  # The threshold is `factor * other`, or just `factor` if this is None.
 
 
-def parse_gate(text: str, known: Collection[str]) -> Gate:
+def parse_gate(text: str, known: Collection[str], any_metric: bool = False) -> Gate:
+    """With `any_metric`, a name without a dot need not be known."""
     if not (match := _GATE.fullmatch(text)):
         raise UsageError(
             f"`{text}` is not a gate. Write one like `rankings.accuracy > 0.6` or "
             "`text.bits_per_byte < 1.05 * sft.text.bits_per_byte`."
         )
     for metric in filter(None, (match["metric"], match["other"])):
-        _check_known(metric, known)
+        if "." in metric or not any_metric:
+            _check_known(metric, known)
     factor = float(match["number"] or match["factor"] or 1)
     return Gate(text.strip(), match["metric"], match["sign"], factor, match["other"])
 

@@ -176,7 +176,7 @@ def _with_gates(stage: StageSpec, earlier: dict[str, StageSpec], problems: Probl
     metrics = stage.metrics() + [f"{other.name}.{metric}" for other in earlier.values() for metric in other.metrics()]
     for text in config.require:
         with problems.at(f"{where}.require"):
-            stage.gates.append(parse_gate(text, metrics))
+            stage.gates.append(parse_gate(text, metrics, config.reports_any_metric()))
     return stage
 
 
@@ -194,7 +194,7 @@ def _nearest_stage(spec: InputSpec, stages: list[StageSpec]) -> str:
     """Return the name of the default input. `stages` lists the earlier stages, nearest first."""
     if spec.default_kinds:
         wanted = f"{' or '.join(spec.default_kinds)} stage"
-        candidates = [stage for kind in spec.default_kinds for stage in stages if stage.config.kind == kind]
+        candidates = [stage for kind in spec.default_kinds for stage in stages if stage.config.counts_as() == kind]
     else:
         wanted = f"stage that makes {PRODUCTS[spec.accepts[0]]}"
         candidates = [stage for stage in stages if stage.config.product in spec.accepts]

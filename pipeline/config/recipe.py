@@ -130,7 +130,7 @@ class StageSpec:
                 settings.pop(key, None)
                 if key in in_full and getattr(self.config, key) != default:
                     settings[key] = in_full[key]
-        return settings
+        return settings | self.config.implied_settings(self.resources)
 
     @property
     def on_workers(self) -> bool:

@@ -109,6 +109,18 @@ class StageConfig(BaseConfig):
         """Return `metrics`, plus any metrics that the settings enable."""
         return self.metrics
 
+    def reports_any_metric(self) -> bool:
+        """Whether the stage may report metrics besides `reported()`, whose names are not known beforehand."""
+        return False
+
+    def counts_as(self) -> str:
+        """The kind by which a later stage finds this one as its default input."""
+        return self.kind
+
+    def implied_settings(self, resources: Resources) -> dict[str, Any]:
+        """Return anything else that decides the result, for the fingerprint."""
+        return {}
+
     def decisive(self) -> dict[str, Any]:
         """Return the fingerprinted settings: those that affect the result and differ from their defaults."""
         return self.model_dump(mode="json", exclude=set(self.unfingerprinted), exclude_defaults=True)

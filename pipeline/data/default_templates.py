@@ -19,6 +19,22 @@ DEFAULT_CHAT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
 )
+# How to parse that template's replies, in transformers' format.
+DEFAULT_RESPONSE_TEMPLATE = {
+    "start_anchor": "<|assistant|>",
+    "defaults": {"role": "assistant"},
+    "fields": {
+        "reasoning_content": {"open": "<think>", "close_pattern": r"</think>\s*", "content": "text"},
+        "tool_calls": {
+            "open_pattern": r"\n?<tool_call>",
+            "close": "</tool_call>",
+            "content": "json",
+            "repeats": True,
+            "transform": {"type": "function", "function": "{content}"},
+        },
+        "content": {"close": END_OF_TURN, "content": "text", "content_args": {"strip": False}},
+    },
+}
 # The default template without reasoning and tools, which renders plain chats alike. A tokenized corpus is stored with
 # this one, because its digest decides whether pretraining is cached. It is replaced by the full one on loading.
 PLAIN_CHAT_TEMPLATE = (

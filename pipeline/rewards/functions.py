@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from importlib.util import decode_source
 from numbers import Real
@@ -26,20 +26,30 @@ _MAX_REWARD = float(np.finfo(np.float32).max)
 _MAX_CONCURRENT_CALLS = 32
 
 
+def load_function(source: Rule) -> Callable[..., Any]:
+    module: ModuleType = builtin
+    if not isinstance(source, Builtin):
+        module = exec_module(source.file, source.attribute, decode_source(source.source))
+    try:
+        inspect.signature(function := getattr(module, source.attribute))
+    except Exception as error:
+        raise UsageError(f"Cannot load {source.name}: {type(error).__name__}: {error}") from None
+    return function
+
+
 class PythonReward:
     """Calls `function(prompt, completion, **columns)`, where `prompt` is the text of the prompt's last message."""
 
     def __init__(self, source: Rule) -> None:
         self._name = source.name
-        module: ModuleType = builtin
-        if not isinstance(source, Builtin):
-            module = exec_module(source.file, source.attribute, decode_source(source.source))
-        try:
-            self._function = getattr(module, source.attribute)
-            self._signature = RewardSignature(list(inspect.signature(self._function).parameters.values()))
-        except Exception as error:
-            raise UsageError(f"Cannot load {source.name}: {type(error).__name__}: {error}") from None
+        self.function = load_function(source)
+        self._signature = RewardSignature(list(inspect.signature(self.function).parameters.values()))
         self._event_loop = asyncio.Runner()  # The same one for every call, since a user's client may be bound to it.
+
+    @property
+    def takes_any_batch(self) -> bool:
+        """Whether it is batched and takes `**kwargs`, as TRL's reward functions do."""
+        return self._signature.is_batched and any(each.kind == each.VAR_KEYWORD for each in self._signature.parameters)
 
     def __call__(self, samples: Sequence[PromptCompletion]) -> list[float | None]:
         if not samples:
@@ -64,10 +74,10 @@ class PythonReward:
         activity.tick()
         try:
             if not self._signature.is_batched:
-                return self._function(prompts[0], completions[0], **columns[0])
+                return self.function(prompts[0], completions[0], **columns[0])
             leading = (completions if name == "completions" else prompts for name in self._signature.leading)
             names = dict.fromkeys(name for row in columns for name in row)
-            return self._function(*leading, **{name: [row.get(name) for row in columns] for name in names})
+            return self.function(*leading, **{name: [row.get(name) for row in columns] for name in names})
         except Exception as error:
             raise self._failure(error, samples) from None
 

@@ -28,6 +28,11 @@ from pipeline.training.sharding import ParamShard, Partition, ShardedTensor, eve
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def init_deepspeed(device: torch.device) -> None:
+    """Have DeepSpeed use the process group that exists already."""
+    deepspeed.init_distributed("nccl" if device.type == "cuda" else "gloo", auto_mpi_discovery=False)
+
+
 class ZeroEngine(Engine):
     """Data-parallel training with DeepSpeed ZeRO stage 1, 2 or 3."""
 
@@ -65,7 +70,7 @@ class ZeroEngine(Engine):
 
     def _build(self) -> Model:
         self._frozen: list[ShardedFrozenModel] = []
-        deepspeed.init_distributed("nccl" if self.pg.device.type == "cuda" else "gloo", auto_mpi_discovery=False)
+        init_deepspeed(self.pg.device)
         if self.setup.zero < 3:
             return super()._build()
         return _build_sharded(self.spec, self.setup.dtype, self.pg.device, self._config)

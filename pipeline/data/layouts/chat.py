@@ -106,7 +106,7 @@ def _add_reasoning(reply: Message, fields: Fields) -> None:
 
 def conversation(fields: Fields, on_repair: OnRepair) -> Iterator[Conversation]:
     """Parse a conversation for SFT, unless its reply is labelled as bad, as in KTO datasets."""
-    row = _answered(fields, on_repair)
+    row = answered(fields, on_repair)
     label = fields.values.get("label") if fields.get("chosen") is None else None
     if as_flag(fields.values.get("kto_tag")) is False or str(label).lower() == "false":
         raise Dropped("the reply is labelled as bad")
@@ -115,7 +115,7 @@ def conversation(fields: Fields, on_repair: OnRepair) -> Iterator[Conversation]:
     yield row
 
 
-def _answered(fields: Fields, on_repair: OnRepair) -> Conversation:
+def answered(fields: Fields, on_repair: OnRepair) -> Conversation:
     """Parse a conversation, trimmed to end with a reply that is trained on."""
     turns = _full_conversation(fields)
     if not fields.has_column("messages") and not any(turn["role"] == "assistant" for turn in turns):
@@ -147,7 +147,7 @@ def prompt(fields: Fields, on_repair: OnRepair) -> Iterator[Prompt]:
 
 
 def question(fields: Fields, on_repair: OnRepair) -> Iterator[Question]:
-    row = _answered(fields, on_repair)
+    row = answered(fields, on_repair)
     # A row with a worked `solution` may also have the final `answer`, which takes precedence.
     final_answer = fields.values.get("answer") if "solution" in fields.values else None
     reply = row.messages[-1]

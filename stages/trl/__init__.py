@@ -1,0 +1,1 @@
+"""Any of TRL's trainers as a stage. It runs whole and unpatched, under accelerate."""

@@ -1,0 +1,111 @@
+"""Finding a TRL trainer, and making its config from `args` and the stage's resources. TRL is imported on first use."""
+
+import dataclasses
+import inspect
+import os
+import warnings
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import iter_modules
+from typing import Any, get_args, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from pipeline.config.resources import Resources
+from pipeline.core.errors import UsageError, one_line, suggest
+from stages.trl.config import ACCUMULATION, MICRO_BATCH, TRLConfig
+
+_LARGEST_DEFAULT_MICRO_BATCH = 8
+
+
+def find_trainer(config: TRLConfig) -> tuple[Any, Any]:
+    """Import the trainer's class, and the class of its config."""
+    os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+    path, name = config.trainer.replace(":", ".").rpartition(".")[0] or "trl", config.trainer_name
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            trainer = getattr(module := import_module(path), name, None)
+    except (ImportError, RuntimeError) as error:  # TRL's lazy modules raise the latter.
+        raise UsageError(f"Cannot import {config.trainer}: {one_line(error)}") from None
+    if not name.endswith("Trainer") or not inspect.isclass(trainer):
+        folder = Path(import_module("trl").__path__[0]) / "experimental"
+        for package in (each.name for each in iter_modules([str(folder)])):
+            if package.replace("_", "") == name.lower().removesuffix("trainer"):
+                raise UsageError(f"`{name}` is experimental. Name it as `trl.experimental.{package}.{name}`")
+        known = (each for each in dir(module) if each.endswith("Trainer"))
+        raise UsageError(f"`{path}` has no trainer `{name}`. {suggest(name, known)}")
+    return trainer, getattr(module, name.replace("Trainer", "Config"), None) or _annotated_config(trainer)
+
+
+def _annotated_config(trainer: Any) -> Any:
+    annotations = (_parameters(each).get("args") for each in trainer.__mro__)
+    return next(get_args(each.annotation)[0] for each in annotations if each and get_args(each.annotation))
+
+
+def _parameters(trainer: Any) -> dict[str, inspect.Parameter]:
+    """The constructor's named parameters, with those of the base class if it passes the rest on."""
+    own = dict(inspect.signature(trainer.__init__).parameters)
+    passes_on = any(each.kind == each.VAR_KEYWORD for each in own.values()) and trainer is not object
+    return (_parameters(trainer.__mro__[1]) if passes_on else {}) | own
+
+
+def checked_args(config: TRLConfig) -> dict[str, Any]:
+    """Check the stage against its trainer, and return `args` with each value as its field's type."""
+    trainer, config_class = find_trainer(config)
+    parameters = _parameters(trainer)
+    given = {"teacher": config.teacher, "reward": config.has_rewards, "tools": config.tools, "lora": config.lora}
+    for key, name in zip(given, ("teacher_model", "reward_funcs", "tools", "peft_config"), strict=True):
+        if given[key] and name not in parameters:
+            raise UsageError(f"{config.trainer_name} takes no `{key}`")
+    if "teacher_model" in parameters and not config.teacher:
+        raise UsageError(f"{config.trainer_name} needs a `teacher`")
+    if config.load_in_4bit and not find_spec("bitsandbytes"):
+        raise UsageError("`load_in_4bit` needs bitsandbytes. Install `baton-lm[4bit]`")
+
+    fields, types, args = [each.name for each in dataclasses.fields(config_class) if each.init], None, {}
+    for key, value in config.args.items():
+        if key not in fields:
+            raise UsageError(f"`args.{key}` is not a key of {config_class.__name__}. {suggest(key, fields)}")
+        types = types or get_type_hints(config_class)
+        args[key] = _as_type(key, value, types[key])
+    return args
+
+
+def _as_type(key: str, value: Any, annotation: Any) -> Any:
+    """YAML reads `1e-6` as text, and a dataclass would keep it so."""
+    if "list[str]" in str(annotation) and isinstance(value, str):  # Several configs take one item in place of a list.
+        return value
+    try:
+        converted = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)
+    except ValidationError as error:
+        expected = error.errors()[0]["msg"].replace("Input should be", "expected")
+        raise UsageError(f"`args.{key}`: {expected}, and found {value!r:.80}") from None
+    return converted if isinstance(value, str) else value
+
+
+def split_batch(config: TRLConfig, resources: Resources, workers: int) -> dict[str, int]:
+    """Split the global batch among the workers, and each one's share into equal micro-batches."""
+    share, left_over = divmod(batch := config.global_batch(resources), workers)
+    if left_over:
+        raise UsageError(
+            f"The global batch of {batch} does not split among {workers} workers. "
+            "Set the stage's `batch_size`, or `resources.workers`."
+        )
+    largest: Any = resources.micro_batch or config.args.get(MICRO_BATCH, _LARGEST_DEFAULT_MICRO_BATCH)
+    micro_batch = max(size for size in range(1, min(largest, share) + 1) if share % size == 0)
+    return {MICRO_BATCH: micro_batch, ACCUMULATION: share // micro_batch}
+
+
+def deepspeed_config(resources: Resources, zero: int) -> dict[str, Any]:
+    """transformers fills in each `auto` from the trainer's config."""
+    settings: dict[str, Any] = {"stage": zero, "reduce_bucket_size": "auto"}
+    settings |= {"stage3_gather_16bit_weights_on_model_save": True} if zero == 3 else {}
+    settings |= {"offload_optimizer": {"device": "cpu"}} if resources.offload_optimizer else {}
+    automatic = ("train_batch_size", "train_micro_batch_size_per_gpu", ACCUMULATION, "gradient_clipping")
+    return resources.deepspeed | {
+        **dict.fromkeys(automatic, "auto"),
+        "bf16": {"enabled": "auto"},
+        "zero_optimization": settings | resources.deepspeed.get("zero_optimization", {}),
+        "zero_force_ds_cpu_optimizer": False,
+    }

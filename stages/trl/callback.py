@@ -1,0 +1,108 @@
+"""The one point of contact with a running trainer: a callback that sends its logs and checkpoints to the store."""
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from pipeline.core import activity
+from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import Stopped
+from pipeline.core.paths import remove
+from pipeline.store.manifest import HISTORY, Manifest, Metrics, Snapshot
+from pipeline.store.work import checkpoint_slot, new_prefix
+from pipeline.training.checkpoints import CheckpointTimer, read_history
+from pipeline.training.context import StageRun
+from pipeline.training.loggers import MetricLoggers
+from stages.trl.config import TRLConfig
+
+
+class StoreCallback(TrainerCallback):
+    """`details` goes into the manifest of every checkpoint, and of the artifact."""
+
+    def __init__(
+        self,
+        run: StageRun,
+        pg: ProcessGroup,
+        loggers: MetricLoggers,
+        resumed: Snapshot | None,
+        details: dict[str, Any],
+    ) -> None:
+        assert isinstance(run.stage.config, TRLConfig)
+        self._run, self._config, self._pg, self._loggers = run, run.stage.config, pg, loggers
+        self._details, self._timer = details, CheckpointTimer(self._config.checkpoint_every)
+        self._history = read_history(resumed)
+        self._stopping, self._step_ended = False, 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._pg.is_main:
+            step = state.global_step
+            self._run.progress.report(
+                step=step, steps=state.max_steps, resumed_from=step or None, checkpoint_step=step or None
+            )
+            self._loggers.begin(self._history)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        step, progress = state.global_step, self._run.progress
+        due, self._stopping = self._pg.broadcast(lambda: (self._timer.due(step), progress.stop_requested()))
+        control.should_save = due or self._stopping or step >= state.max_steps
+        control.should_log |= step >= state.max_steps
+        self._step_ended = time.monotonic()
+        if self._pg.is_main:
+            progress.report(step=step)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        metrics = {key: float(value) for key, value in logs.items() if type(value) in (int, float)}
+        metrics = {key: value for key, value in metrics.items() if math.isfinite(value)} | {"step": state.global_step}
+        metrics |= {"lr": metrics["learning_rate"]} if "learning_rate" in metrics else {}
+        if self._history and self._history[-1]["step"] == state.global_step:  # The summary, after the last step.
+            self._history[-1] |= metrics
+            return
+        self._history.append(metrics)
+        if self._pg.is_main:
+            self._loggers.log(metrics)
+            self._run.progress.report(metrics=metrics)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        work, step = self._run.work, state.global_step
+        with activity.phase("saving"):
+            self.commit(checkpoint_slot(step), Path(args.output_dir) / f"checkpoint-{step}", step)
+            if self._pg.is_main:
+                branch_points = self._run.store.branch_points()
+                for slot in map(checkpoint_slot, work.checkpoint_steps()[: -self._config.keep_checkpoints]):
+                    if (work.fingerprint, slot) not in branch_points:
+                        work.remove(slot)
+                self._run.progress.report(checkpoint_step=step)
+        self._timer.saved(time.monotonic() - self._step_ended)
+        if self._stopping:
+            raise Stopped(f"Stopped after step {step}, which is saved.")
+
+    def commit(self, slot: str, folder: Path, step: int) -> Snapshot:
+        """Move the folder's files into the store. Each is moved by the first rank that can see it."""
+        pg, work = self._pg, self._run.work
+        pg.all_gather(None)  # Every rank has written its files.
+        seen = pg.all_gather({path.relative_to(folder) for path in folder.rglob("*") if path.is_file()})
+        with work.staging(pg.broadcast(new_prefix)) as staging:
+            moved = []
+            for name in seen[pg.rank].difference(*seen[: pg.rank]):
+                (staging.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                moved.append((folder / name).rename(staging.folder / name))
+            if pg.is_main:
+                moved.append(staging.folder / HISTORY)
+                moved[-1].write_text("".join(json.dumps(metrics) + "\n" for metrics in self._history))
+            files = {name: file for own in pg.all_gather(staging.seal(moved)) for name, file in own.items()}
+        remove(folder)
+        metrics: Metrics = self._history[-1] if self._history else {}
+        manifest = Manifest(
+            origin=self._run.origin,
+            product=self._config.product,
+            prefix=staging.prefix,
+            files=dict(sorted(files.items())),
+            step=step,
+            metrics=metrics,
+            details=self._details,
+        )
+        return pg.broadcast(lambda: work.commit(slot, manifest))

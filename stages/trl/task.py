@@ -1,0 +1,294 @@
+"""Building a TRL trainer from a stage, running it, and making an ordinary artifact of its result."""
+
+import dataclasses
+import os
+import shutil
+import socket
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate.state import AcceleratorState, GradientState
+from datasets import Dataset
+from peft import LoraConfig, PeftModel
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from pipeline.core import activity
+from pipeline.core.devices import has_bf16
+from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import BatonError, Damaged, UsageError
+from pipeline.core.hardware import environment
+from pipeline.core.paths import remove
+from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE, DEFAULT_RESPONSE_TEMPLATE
+from pipeline.data.rows import Message, Prompt, message_text
+from pipeline.models import lora
+from pipeline.models.loading import load_chat, load_model
+from pipeline.rewards import RewardFunction, load_reward
+from pipeline.rewards.functions import PythonReward, load_function
+from pipeline.store.folders import custom_code_files, save_tokenizer, trust_remote_code
+from pipeline.store.inputs import Function
+from pipeline.store.manifest import Snapshot
+from pipeline.store.work import ARTIFACT, checkpoint_slot, new_prefix
+from pipeline.training.checkpoints import verify_checksums
+from pipeline.training.context import StageContext, StageRun
+from pipeline.training.loggers import MetricLoggers
+from stages.trl.arguments import checked_args, deepspeed_config, find_trainer, split_batch
+from stages.trl.callback import StoreCallback
+from stages.trl.config import ACCUMULATION, MICRO_BATCH, TRLConfig
+from stages.trl.data import read_dataset
+
+Context = StageContext[TRLConfig]
+
+_DEFAULT_ZERO = 2
+_REWARD_MICRO_BATCH = 16
+# What TRL passes to a reward function besides the data's columns.
+_TRAINER_KEYWORDS = {"completion_ids", "trainer_state", "log_extra", "log_metric", "environments"}
+
+
+def train(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
+    """Train the stage, from its last intact checkpoint to its artifact."""
+    context: Context = run.context(pg)
+    config, setup = context.config, _choose_setup(context)
+    checkpoint = _last_checkpoint(run, pg, setup)
+    with activity.phase("encoding"):
+        rows, stats = read_dataset(config, context.files)
+    details = {"setup": setup, "account": stats.as_json(), "settings": config.in_full() | run.origin.settings}
+    details["environment"] = environment(torch.cuda.get_device_name() if pg.device.type == "cuda" else None)
+    if pg.is_main:
+        run.progress.notify(str(stats))
+        run.progress.notify(
+            f"{config.trainer_name} takes {config.global_batch(context.resources)} rows a step: {pg.size} workers x "
+            f"{setup[MICRO_BATCH]} rows x {setup[ACCUMULATION]} micro-batches, in {setup['precision']}, on "
+            + (f"ZeRO {setup['zero']}." if setup["zero"] else "plain torch.")
+        )
+
+    with run.work.staging(pg.broadcast(new_prefix)) as scratch, _under_accelerate(pg, config.trainer_name):
+        callback = StoreCallback(run, pg, loggers, checkpoint, details)
+        trainer = _build_trainer(context, setup, rows, scratch.folder, callback)
+        details["parameters"] = trainer.model.num_parameters()
+        with activity.phase("training"):
+            trainer.train(str(checkpoint.folder_with(lambda _: True)) if checkpoint else None)
+        with activity.phase("saving"):
+            trainer.save_model(str(trained := scratch.folder / "trained"))
+            unset_hf_deepspeed_config()  # Or the model would be loaded sharded.
+            pg.broadcast(lambda: _as_ordinary_model(context, trained, scratch.folder / ARTIFACT))
+            artifact = callback.commit(ARTIFACT, scratch.folder / ARTIFACT, trainer.state.global_step)
+    remove(scratch.folder)
+    return artifact
+
+
+def _choose_setup(context: Context) -> dict[str, Any]:
+    resources, pg = context.resources, context.pg
+    precision = resources.precision or ("bf16" if has_bf16(pg.device) else "fp32")
+    sharded = resources.on_deepspeed and torch.distributed.is_initialized()
+    zero = (resources.zero or _DEFAULT_ZERO) if sharded else 0
+    setup = {"engine": "deepspeed" if sharded else "torch", "workers": pg.size, "device": pg.device.type}
+    return setup | {"zero": zero, "precision": precision} | split_batch(context.config, resources, pg.size)
+
+
+def _last_checkpoint(run: StageRun, pg: ProcessGroup, setup: dict[str, Any]) -> Snapshot | None:
+    for step in reversed(pg.broadcast(run.work.checkpoint_steps)):
+        checkpoint, slot = None, checkpoint_slot(step)
+        with suppress(Damaged):
+            checkpoint = pg.broadcast(lambda: run.work.open(slot))  # noqa: B023
+        if checkpoint and not verify_checksums(checkpoint, pg):
+            earlier = checkpoint.manifest.details["setup"]
+            if changed := [f"{key} {value}" for key, value in earlier.items() if setup[key] != value]:
+                raise UsageError(
+                    f"TRL resumes only as it began, and step {step} was saved with {', '.join(changed)}. "
+                    f"Set `resources` so, or delete {run.work.root / 'checkpoints'} to start again."
+                )
+            return checkpoint
+        if pg.is_main:
+            run.progress.notify(f"The checkpoint at step {step} is damaged, so an earlier one is used.")
+            remove(run.work.location(slot))
+    return None
+
+
+@contextmanager
+def _under_accelerate(pg: ProcessGroup, trainer: str) -> Iterator[None]:
+    """Give accelerate the variables that its launcher sets, and clear its global state afterwards."""
+    before, hosts = dict(os.environ), pg.all_gather(socket.gethostname())
+    if torch.distributed.is_initialized():
+        # It insists on an address, though the process group exists already. Without threads set, it would set its own.
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+        os.environ["LOCAL_WORLD_SIZE"] = str(hosts.count(hosts[pg.rank]))
+        os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, ImportError, NotImplementedError) as error:
+        traceback.print_exc()
+        raise UsageError(f"{trainer} raised {type(error).__name__}: {error!s:.1000}") from None
+    finally:
+        unset_hf_deepspeed_config()
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _build_trainer(
+    context: Context, setup: dict[str, Any], rows: list[dict[str, Any]], output: Path, callback: StoreCallback
+) -> Any:
+    config, pg, start = context.config, context.pg, context.inputs["from"].folder()
+    trainer_class, config_class = find_trainer(config)
+    known = {field.name for field in dataclasses.fields(config_class)}
+    if_known = {
+        "trust_remote_code": trust_remote_code(),
+        "reward_weights": list(config.reward_weights().values()) if config.reward else None,
+        "chat_template_kwargs": config.chat_template_kwargs,
+    }
+    defaults = {"logging_steps": 1, "gradient_checkpointing": context.resources.activation_checkpointing}
+    defaults |= {key: value for key, value in if_known.items() if value and key in known}
+    if setup["zero"]:
+        from pipeline.training.zero import init_deepspeed  # DeepSpeed is not installed everywhere.
+
+        init_deepspeed(pg.device)
+    # Made before any model, since under ZeRO 3 it is what has transformers load models sharded.
+    args = config_class(
+        **defaults | checked_args(config) | {key: setup[key] for key in (MICRO_BATCH, ACCUMULATION)},
+        output_dir=str(output),
+        seed=context.seed % 2**32,
+        bf16=setup["precision"] == "bf16",
+        use_cpu=setup["device"] == "cpu",  # Without it, each CPU worker would train a model of its own.
+        deepspeed=deepspeed_config(context.resources, setup["zero"]) if setup["zero"] else None,
+        save_strategy="no",  # The callback asks for checkpoints.
+        report_to=[],
+    )
+    transformers.set_seed(args.seed)
+    model = _load(context, start, **_loading_options(context, args))
+    model.get_input_embeddings().register_forward_pre_hook(_tick)
+
+    defaults = {"chat_template_kwargs": config.chat_template_kwargs} if config.chat_template_kwargs else {}
+    columns = {name: [row.get(name, defaults.get(name)) for row in rows] for name in _column_names(rows, defaults)}
+    optional = {
+        "reward_funcs": config.has_rewards and _reward_functions(context),
+        "teacher_model": config.teacher and str(context.inputs["teacher"].folder()),
+        "tools": [_tool(context, role) for role in config.tool_roles()],
+        "peft_config": config.lora and _peft_config(config),
+    }
+    trainer = trainer_class(
+        model=model,
+        args=args,
+        train_dataset=Dataset.from_dict(columns, on_mixed_types="use_json"),
+        processing_class=_tokenizer(start, bool(config.tools)),
+        callbacks=[callback],
+        **{key: value for key, value in optional.items() if value},
+    )
+    if trainer.accelerator.num_processes != pg.size:
+        raise BatonError(f"accelerate sees {trainer.accelerator.num_processes} of the {pg.size} workers.")
+    return trainer
+
+
+def _tokenizer(folder: Path, parses_calls: bool) -> Any:
+    """TRL knows how to parse the tool calls of published chat templates, and must be told for Baton's own."""
+    tokenizer = load_chat(folder).tokenizer
+    if DEFAULT_CHAT_TEMPLATE in str(tokenizer.chat_template) and parses_calls:
+        tokenizer.response_template = DEFAULT_RESPONSE_TEMPLATE
+    return tokenizer
+
+
+def _tick(*_: object) -> None:
+    activity.tick()
+
+
+def _column_names(rows: Sequence[dict[str, Any]], extra: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(name for row in (*rows, extra) for name in row))
+
+
+def _load(context: Context, folder: Path, **options: Any) -> Any:
+    if context.config.product == "reward":
+        return load_model(transformers.AutoModelForSequenceClassification, folder, True, **options, num_labels=1)
+    return load_model(transformers.AutoModelForCausalLM, folder, **options)
+
+
+def _loading_options(context: Context, args: Any) -> dict[str, Any]:
+    options = {"dtype": torch.float32} | (getattr(args, "model_init_kwargs", None) or {})
+    if context.config.load_in_4bit:
+        compute_dtype = torch.bfloat16 if args.bf16 else torch.float32
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype
+        )
+        options["device"] = context.pg.device
+    return options
+
+
+def _peft_config(config: TRLConfig) -> LoraConfig:
+    assert config.lora
+    return LoraConfig(
+        task_type="SEQ_CLS" if config.product == "reward" else "CAUSAL_LM",
+        r=config.lora.rank,
+        lora_alpha=config.lora.alpha or 2 * config.lora.rank,
+        target_modules=config.lora.targets or "all-linear",
+    )
+
+
+def _tool(context: Context, role: str) -> Callable[..., Any]:
+    source = context.inputs[role]
+    assert isinstance(source, Function)
+    return load_function(source)
+
+
+def _reward_functions(context: Context) -> list[Callable[..., Any]]:
+    """A batched function already has TRL's signature, and gets TRL's arguments. Any other reward gets text."""
+    config, functions = context.config, []
+    for role, name in zip(config.reward_weights(), config.reward_names(), strict=True):
+        reward = load_reward(context.inputs[role], context.inference_dtype, context.pg.device)
+        takes_trls = isinstance(reward, PythonReward) and reward.takes_any_batch
+        functions.append(reward.function if isinstance(reward, PythonReward) and takes_trls else _on_text(reward, name))
+    return functions
+
+
+def _on_text(reward: RewardFunction, name: str) -> Callable[..., list[float | None]]:
+    @torch.no_grad()
+    def score(prompts: Sequence[Any], completions: Sequence[Any], **keywords: Any) -> list[float | None]:
+        columns = {key: values for key, values in keywords.items() if key not in _TRAINER_KEYWORDS}
+        samples = [
+            (Prompt(_as_messages(prompt), {key: values[row] for key, values in columns.items()}), _as_text(completion))
+            for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
+        ]
+        size = len(samples) if isinstance(reward, PythonReward) else _REWARD_MICRO_BATCH
+        return ProcessGroup().map(reward, samples, size)
+
+    score.__name__ = name  # TRL names the metric after it.
+    return score
+
+
+def _as_messages(prompt: str | list[Message]) -> list[Message]:
+    return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
+
+
+def _as_text(completion: str | list[Any]) -> str:
+    """With tools, a completion is several messages. The last reply is what is judged."""
+    if isinstance(completion, str):
+        return completion
+    last = next(turn for turn in reversed(completion) if turn["role"] == "assistant")
+    return message_text({**last, "content": last.get("content") or "", "tool_calls": last.get("tool_calls") or []})  # type: ignore[typeddict-item]
+
+
+def _as_ordinary_model(context: Context, trained: Path, folder: Path) -> None:
+    """Save what the trainer saved as other stages do: in fp32, with any adapter merged in, and with no pickles."""
+    config, start = context.config, context.inputs["from"].folder()
+    chat = load_chat(trained, CONTINUATION_TEMPLATE if config.product == "chat" else None)
+    model = _load(context, start if config.lora else trained, dtype=torch.float32)
+    if config.lora:
+        if len(chat.tokenizer) > model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(len(chat.tokenizer), mean_resizing=False)
+        model = PeftModel.from_pretrained(model, trained).merge_and_unload()
+        (folder / lora.FOLDER).mkdir(parents=True)
+        for path in trained.glob("adapter_*"):
+            shutil.copyfile(path, folder / lora.FOLDER / path.name)
+    for name, parameter in model.named_parameters():
+        if not parameter.isfinite().all():
+            raise BatonError(f"`{name}` is not finite: training has diverged. Lower `args.learning_rate`.")
+    model.config.only_pretrained, model.config.pad_token_id = False, chat.tokenizer.pad_token_id
+    if hasattr(model.config, "score_offset"):  # Those of the starting reward model no longer hold.
+        model.config.score_offset, model.config.score_scale = 0.0, 1.0
+    model.save_pretrained(folder)
+    save_tokenizer(chat.tokenizer, folder)
+    for path in custom_code_files(start):
+        shutil.copyfile(path, folder / path.name)
