@@ -2,32 +2,40 @@
 
 import math
 import os
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
 import psutil
 
+from jobs.fingerprints import with_corpus_sources
 from jobs.lengths import BYTES_PER_TOKEN, RowLengths, measure_rows
 from jobs.plan import Plan, PlannedStage
+from pipeline.config.corpus import first_steps
+from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
 from pipeline.config.rewards import RolloutConfig
 from pipeline.config.shapes import Dimensions, Shape, Workload, forward_flops
 from pipeline.config.stage import ChatDataConfig, TrainingConfig, held_out_fraction
 from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, UsageError
-from pipeline.core.files import DataFile
+from pipeline.core.files import DataFile, by_source
 from pipeline.core.hardware import GPUS, find_gpu
+from pipeline.data.shards import tokens_by_source
 from pipeline.data.sources import files_of
 from pipeline.models.memory import MemoryFootprint
 from pipeline.store.folders import read_model_config
 from pipeline.store.inputs import Input, Stored
+from stages.pretrain.config import PretrainConfig
 
 ZERO_STAGES = (1, 2, 3)
 
 _COMPRESSION_RATIO = 2.5
 _PLAIN_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".arrow")
 _CORE_FLOPS = 2e11
+_MANY_EPOCHS = 4  # Muennighoff et al., 2023.
 
 
 @dataclass(frozen=True)
@@ -70,12 +78,14 @@ class Estimate:
     checkpoint_bytes: int | None = None
     warnings: list[str] = field(default_factory=list)
     tokens_per_reduction: int | None = None  # On one worker, between two reductions of the gradients.
+    epochs: dict[str, float] | None = None  # In pretraining: how many times each source is read.
 
 
 def estimates(plan: Plan) -> dict[str, Estimate]:
     """Estimate every stage of the plan, by stage name."""
     shapes = {name: _shape_of(source) for name, source in plan.outside.items()}
     by_stage, tokenizers = {}, dict(plan.outside)  # For each name, the input that has its tokenizer, if one exists yet.
+    file_sizes: dict[str, tuple[list[int], int | None]] = {}  # Of each corpus's sources in tokens, and of all it keeps.
     for planned in plan.stages:
         stage = planned.stage
         files = [] if planned.unreachable_data else files_of(stage.config.sources())
@@ -88,17 +98,62 @@ def estimates(plan: Plan) -> dict[str, Estimate]:
             capped = min(filter(None, (file_tokens, shape.tokens)), default=None)
             shape = _shape_of(Stored("", planned.artifact)) if planned.artifact else replace(shape, tokens=capped)
             by_stage[stage.name] = Estimate(tokens=shape.tokens)
+            file_sizes[stage.name] = [_tokens_in(own) or 0 for own in by_source(files)], shape.tokens
         elif dimensions := shape.dimensions:
             data_tokens = file_tokens or inputs.get("corpus", Shape()).tokens
             workload = stage.config.workload(dimensions.context, data_tokens)
             if lengths := _measure(stage.config, files, tokenizer):
                 workload = _with_lengths(workload, stage.config, lengths, file_tokens or 0, dimensions.context)
             by_stage[stage.name] = _estimate_training(planned, dimensions, workload)
+            if isinstance(stage.config, PretrainConfig):
+                epochs = _epochs(stage, workload, tokenizers, file_sizes)
+                by_stage[stage.name] = _with_epochs(by_stage[stage.name], epochs)
         else:
             details = planned.artifact.manifest.details if planned.artifact else {}
             by_stage[stage.name] = Estimate(parameters=details.get("parameters"))
         shapes[stage.name] = shape
     return by_stage
+
+
+def _epochs(
+    stage: StageSpec,
+    workload: Workload,
+    made: Mapping[str, Input],
+    file_sizes: Mapping[str, tuple[list[int], int | None]],
+) -> dict[str, float]:
+    """How many times the mixture reads each source. Until the corpus is tokenized, its files' sizes stand in."""
+    config, corpus = stage.config, made.get(stage.inputs["corpus"])
+    assert isinstance(config, PretrainConfig)
+    sizes: Sequence[float]
+    if isinstance(corpus, Stored) and corpus.product() == "tokens":
+        sizes = tokens_by_source(corpus.snapshot)
+    else:
+        sizes, kept = file_sizes.get(stage.inputs["corpus"], ([], None))
+        sizes = [size * (kept or 0) / max(sum(sizes), 1) for size in sizes]
+    if not (workload.tokens and any(sizes) and (sources := with_corpus_sources(stage, made).corpus_sources)):
+        return {}
+    steps = math.ceil(workload.tokens / workload.rows / workload.length)
+    phases = [(0, sizes), *first_steps(sources.phases(config.mixture), steps, config.lr_schedule(steps).last_undecayed)]
+    shares = [0.0] * len(sizes)
+    for (start, weights), (end, _) in pairwise([*phases, (steps, sizes)]):
+        shares = [
+            share + (end - start) / steps * weight / sum(weights)
+            for share, weight in zip(shares, weights, strict=False)
+        ]
+    return {
+        name: workload.tokens * share / size
+        for name, share, size in zip(sources.names, shares, sizes, strict=False)
+        if size
+    }
+
+
+def _with_epochs(estimate: Estimate, epochs: dict[str, float]) -> Estimate:
+    warnings = [
+        f"It reads `{name}` {count:.3g} times. Beyond about {_MANY_EPOCHS}, repeated text teaches little."
+        for name, count in epochs.items()
+        if count > _MANY_EPOCHS
+    ]
+    return replace(estimate, epochs=epochs or None, warnings=estimate.warnings + warnings)
 
 
 def _measure(config: TrainingConfig, files: list[DataFile], model: Input | None) -> RowLengths | None:

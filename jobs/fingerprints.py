@@ -3,18 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from pipeline.config.corpus import MIXTURE_SETTING, CorpusSources, Phases
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.sources import data_role
 from pipeline.core.files import DataFile
 from pipeline.core.integrity import Watch
 from pipeline.core.paths import AnyPath
 from pipeline.data.preferences import rankings_file
+from pipeline.data.shards import MIXTURE, tokens_by_source
 from pipeline.data.sources import files_of
 from pipeline.evaluation.results import PinnedEvaluation, pin_evaluations
 from pipeline.store import Store
 from pipeline.store.digests import data_ref, pin_file
 from pipeline.store.inputs import Input, Stored, unverified_paths
 from pipeline.store.manifest import Origin
+from stages.pretrain.config import PretrainConfig
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Fingerprinted:
     files: list[DataFile]
     evaluations: list[PinnedEvaluation]
     watch: Watch
+    test_sets: dict[str, list[DataFile]]
 
 
 def fingerprint_stage(
@@ -42,7 +46,16 @@ def fingerprint_stage(
     inputs = {role: sources[name].input_ref(store) for role, name in stage.inputs.items()}
     data, code = list(map(data_ref, files)), stage.config.code
 
+    stage = with_corpus_sources(stage, sources)
+    test_sets = {
+        task: [pin_file(file, store.root) for file in files_of(each)] for task, each in stage.test_sets.items()
+    }
+
     others: dict[str, object] = {"weights": weights} if (weights := stage.weights()) else {}
+    if test_sets:
+        others["decontaminate"] = [data_ref(file).digest for files in test_sets.values() for file in files]
+    if phases := mixture_of(stage, sources):
+        others[MIXTURE_SETTING] = [list(phase) for phase in phases]
     if stage.best:  # An evaluation then picks the checkpoint that becomes the artifact.
         deciding = [pinned.key for pinned in evaluations if stage.best.metric in pinned.evaluation.metrics]
         others["best_by"] = {"every": stage.every, "evaluation": deciding}
@@ -52,13 +65,43 @@ def fingerprint_stage(
     def as_revision(stage: StageSpec) -> Fingerprinted:
         kind = f"own:{code.name}" if code else stage.config.kind
         settings = stage.fingerprinted_settings() | others
-        origin = Origin(kind=kind, revision=stage.revision, seed=seed, settings=settings, data=data, inputs=inputs)
-        return Fingerprinted(stage, origin, files, evaluations, watch)
+        # Tokenizing draws nothing at random, and the weights matter to it only where they split `max_tokens`.
+        is_corpus = stage.config.product == "tokens" and stage.revision > 1
+        if is_corpus and "max_tokens" not in settings:
+            settings.pop("weights", None)
+        origin = Origin(
+            kind=kind,
+            revision=stage.revision,
+            seed=0 if is_corpus else seed,
+            settings=settings,
+            data=data,
+            inputs=inputs,
+        )
+        return Fingerprinted(stage, origin, files, evaluations, watch, test_sets)
 
     current, *earlier = map(as_revision, stage.revisions())
     if upgrade or not earlier:
         return current
     return next((each for each in (current, *earlier) if store.work(each.origin.fingerprint()).slots()), current)
+
+
+def with_corpus_sources(stage: StageSpec, sources: Mapping[str, Input]) -> StageSpec:
+    """A corpus from outside the recipe has the names and weights that it was made with."""
+    corpus = sources.get(stage.inputs.get("corpus", ""))
+    if stage.corpus_sources or not isinstance(corpus, Stored):
+        return stage
+    count = len(tokens_by_source(corpus.snapshot))
+    return replace(stage, corpus_sources=CorpusSources.of(corpus.snapshot.manifest.details, count))
+
+
+def mixture_of(stage: StageSpec, sources: Mapping[str, Input]) -> Phases:
+    """The phases in which a stage draws from its corpus, but for any weights that the corpus's own files hold."""
+    if not (known := stage.corpus_sources):
+        return []
+    corpus = sources.get(stage.inputs["corpus"])
+    if isinstance(corpus, Stored) and MIXTURE in corpus.snapshot.manifest.files:
+        known = replace(known, weights=None)
+    return known.phases(stage.config.mixture if isinstance(stage.config, PretrainConfig) else [])
 
 
 def stored_rankings(

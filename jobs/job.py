@@ -63,6 +63,7 @@ class Job:
             progress,
             self.max_micro_batch.get(stage.name),
             self.profile,
+            found.test_sets,
         )
 
     def skip_stage(self, planned: PlannedStage) -> None:

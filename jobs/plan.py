@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
-from jobs.fingerprints import fingerprint_stage, revision_notices
+from jobs.fingerprints import fingerprint_stage, mixture_of, revision_notices, with_corpus_sources
 from jobs.reward_checks import check_reward_columns
 from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import Recipe, StageSpec
@@ -16,10 +16,11 @@ from pipeline.config.values import Problems
 from pipeline.core.errors import Damaged, Outage, UsageError
 from pipeline.core.files import DataFile, by_source
 from pipeline.core.paths import AnyPath
+from pipeline.data.filters import FilterChain
 from pipeline.data.layouts import read_outcomes
 from pipeline.data.preferences import Unranked
 from pipeline.data.sources import files_of, pin_source
-from pipeline.data.stats import DataStats
+from pipeline.data.stats import DataStats, Malformed
 from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store import Store
 from pipeline.store.folders import check_labels
@@ -28,12 +29,13 @@ from pipeline.store.lineage import differences
 from pipeline.store.manifest import Origin, Snapshot, raise_if_damaged
 from pipeline.store.runs import Run
 from pipeline.store.work import checkpoint_slot
+from stages.tokenize.config import TokenizeConfig
 from stages.trl.arguments import checked_args, split_batch
 from stages.trl.config import TRLConfig
 from stages.trl.data import read_dataset
 
 # A corpus is too large to read twice, so only its start is checked beforehand.
-_CORPUS_ROWS, _CORPUS_FILES = 1000, 8
+_CORPUS_ROWS, _CORPUS_FILES, _FILTERED_ROWS = 1000, 8, 50
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,9 @@ def make_plan(
         if any(source.source in unreachable for source in stage.data()):
             stages.append(PlannedStage(stage, "its data is out of reach", unreachable_data=True))
             continue
+        with problems.at(f"stages.{stage.name}.mixture"):
+            mixture_of(with_corpus_sources(stage, ready), ready)
+        problems.raise_any()
         planned = _plan_stage(stage, recipe, store, ready, rankings, upgrade)
         stages.append(planned)
         if planned.artifact:
@@ -112,7 +117,8 @@ def make_plan(
                 _check_trl(stage.config, stage.resources)
         elif isinstance(stage.config, DataConfig) and stage.config.layout:
             with problems.at(f"stages.{stage.name}.data"):
-                _check_data(files_of(stage.config.sources()), stage.config.layout, stage.config.max_bad_rows)
+                filters = stage.config.filter_chains(outside) if isinstance(stage.config, TokenizeConfig) else []
+                _check_data(files_of(stage.config.sources()), stage.config.layout, stage.config.max_bad_rows, filters)
     pending = [planned.stage for planned in stages if planned.action != "skip" and not planned.unreachable_data]
     evaluations = [evaluation for stage in pending for evaluation in stage.evaluations]
     for index, evaluation in enumerate(evaluations):
@@ -207,11 +213,17 @@ def _check_trl(config: TRLConfig, resources: Resources) -> None:
         read_dataset(config, files)
 
 
-def _check_data(files: list[DataFile], layout: Layout, max_bad_rows: float) -> None:
+def _check_data(
+    files: list[DataFile], layout: Layout, max_bad_rows: float, filters: Sequence[FilterChain] = ()
+) -> None:
     """Validate each source separately, so that a large one does not hide that a small one is being misread."""
     for source_files in by_source(files):
         stats = DataStats()
+        chain = filters[source_files[0].source].without_rule_sets() if filters else FilterChain([], {})
         for file in source_files[:: len(source_files) // _CORPUS_FILES + 1] if layout == "text" else source_files:
-            for outcome in islice(read_outcomes(file, layout), _CORPUS_ROWS if layout == "text" else None):
-                stats.count(outcome)
+            outcomes = islice(read_outcomes(file, layout), _CORPUS_ROWS if layout == "text" else None)
+            for number, outcome in enumerate(outcomes):
+                # A filter may drop every one of the first rows, so only its failure to apply counts.
+                filtered = chain(outcome) if number < _FILTERED_ROWS else outcome
+                stats.count(filtered if isinstance(filtered.result, Malformed) else outcome)
         stats.check(max_bad_rows)

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 
 from jobs.client import JobClient, JobInfo, UnknownJob, Unreachable
 from jobs.plan import Plan
-from pipeline.config.sources import Source
+from pipeline.config.corpus import CorpusSource
 from pipeline.core.errors import BatonError, StoreUnavailable, UsageError
 from pipeline.core.urls import is_remote
 from pipeline.data.sources import list_files
@@ -69,7 +69,7 @@ def portable(plan: Plan, store: Store, log: Callable[[str], None]) -> dict[str, 
     models, sources = {name: _upload_input(model, store) for name, model in outside.items()}, dict[str, str]()
 
     def uploaded(block: dict[str, Any]) -> str:
-        source = Source.model_validate(block)
+        source = CorpusSource.model_validate(block | {"filter": []})
         if is_remote(source.source) or source.source.endswith(LISTING):
             return source.source
         if (key := f"{source.source} {source.format} {source.split}") not in sources:
@@ -79,8 +79,13 @@ def portable(plan: Plan, store: Store, log: Callable[[str], None]) -> dict[str, 
 
     def rewritten(value: Any) -> Any:
         if isinstance(value, dict):
-            if "source" in value and value.keys() <= Source.model_fields.keys() and isinstance(value["source"], str):
-                return value | {"source": uploaded(value)}
+            if (
+                "source" in value
+                and value.keys() <= CorpusSource.model_fields.keys()
+                and isinstance(value["source"], str)
+            ):
+                filters = {"filter": rewritten(value["filter"])} if "filter" in value else {}
+                return value | filters | {"source": uploaded(value)}
             # Keys are rewritten too, since a weighted reward is named by its key.
             return {models.get(key) or key: rewritten(item) for key, item in value.items()}
         if isinstance(value, list):

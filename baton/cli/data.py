@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -15,6 +15,10 @@ from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import row_as_json
 from pipeline.store import Store
+from pipeline.store.names import FUNCTION
+
+if TYPE_CHECKING:
+    from pipeline.data.filters import FilterChain
 
 
 def data(
@@ -46,6 +50,10 @@ def data(
     keep_disputed_pairs: Annotated[
         bool, Option("--keep-disputed-pairs", help="Keep pairs whose own scores are tied or reversed.")
     ] = False,
+    filters: Annotated[
+        list[str] | None, Option("--filter", help="Try a tokenize stage's filter on a sample of the documents.")
+    ] = None,
+    sample: Annotated[int, Option(min=1, help="With --filter: how many documents to try.")] = 1000,
     max_bad_rows: Annotated[
         float, Option(min=0, max=1, help="Exit with status 2 if more than this fraction of rows is malformed.")
     ] = MAX_BAD_ROWS,
@@ -64,9 +72,12 @@ def data(
         raise UsageError("`--max-length` counts tokens, so it needs `--model`.")
     source_fields = {"source": file, "config": config, "split": split, "revision": revision, "format": container}
     files = list_files(_parse_source(source_fields | {"columns": _parse_columns(columns or []), "encoding": encoding}))
-    inspection = Inspection(
-        layout or guess_layout(files[0]), RowOptions(chat_template_kwargs or {}, keep_disputed_pairs)
-    )
+    if filters and layout not in (None, "text"):
+        raise UsageError("`--filter` is for documents, so it needs `--as text`.")
+    options = RowOptions(chat_template_kwargs or {}, keep_disputed_pairs)
+    inspection = Inspection("text" if filters else layout or guess_layout(files[0]), options)
+    if filters:
+        inspection.filters, inspection.sample = _parse_filters(filters, Store.at(store)), sample
     row_tokenizer = RowTokenizer(find_input(model, Store.at(store)), inspection.layout, max_length) if model else None
     dumped = []
     for row, tokenized in inspection.rows(files, row_tokenizer):
@@ -78,9 +89,10 @@ def data(
                 print(json.dumps(line))
     if as_json:
         print_json(inspection_as_json(inspection) | ({"rows": dumped} if dump else {}))
-    elif inspection.stats.kept:
+    elif inspection.stats.kept or inspection.dropped:
         print_inspection(inspection, log if dump else echo)
-    inspection.stats.check(max_bad_rows)
+    if not inspection.dropped or inspection.stats.kept:  # A filter that keeps none of the sample is no fault.
+        inspection.stats.check(max_bad_rows)
 
 
 def init(
@@ -137,6 +149,19 @@ def _parse_source(raw: dict[str, Any]) -> Source:
     problems.raise_any()
     assert source
     return source
+
+
+def _parse_filters(filters: list[str], store: Store) -> "FilterChain":
+    from pipeline.config.corpus import FilterBlock
+    from pipeline.data.filters import FilterChain
+    from pipeline.store.inputs import Function, find_input
+
+    problems = Problems("The filters cannot be used")
+    block = problems.validate(FilterBlock, {"filter": filters}, "")
+    problems.raise_any()
+    assert block
+    inputs = {name: find_input(name, store) for name in filter(FUNCTION.fullmatch, block.filter)}
+    return FilterChain(block.filter, {name: each for name, each in inputs.items() if isinstance(each, Function)})
 
 
 def _parse_columns(options: list[str]) -> dict[str, str | None]:

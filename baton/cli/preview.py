@@ -1,5 +1,6 @@
 """The data preview behind `baton data`: which rows of a file are kept or dropped, their lengths and the loss mask."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,6 +11,7 @@ from baton.formatting import format_number
 from pipeline.config.sources import Layout, RowOptions
 from pipeline.core.errors import UsageError
 from pipeline.core.files import DataFile
+from pipeline.data.filters import FilterChain
 from pipeline.data.layouts import read_outcomes, read_rows
 from pipeline.data.rows import Conversation, Document, Ranking, message_text, row_as_json
 from pipeline.data.stats import DataStats, Dropped, Malformed, Unrecognised
@@ -84,12 +86,29 @@ class Inspection:
     lengths: dict[str, list[int]] = field(default_factory=lambda: {"characters": []})
     samples: list[Any] = field(default_factory=list)
     sequences: list[Spans] = field(default_factory=list)  # The first row as the model sees it.
+    filters: FilterChain | None = None
+    sample: int = 0  # With filters: how many documents to read.
+    dropped: dict[str, list[str]] = field(default_factory=dict)  # The first texts that the filters drop, by reason.
+
+    def _filtered(self, files: list[DataFile], filters: FilterChain) -> Iterator[Any]:
+        """Filter the first documents of files that are spread across the source."""
+        chosen = sorted(files[:: len(files) // self.sample + 1], key=lambda file: file.size)
+        for index, file in enumerate(chosen):
+            share = math.ceil((self.sample - self.stats.read) / (len(chosen) - index))
+            for outcome in islice(read_outcomes(file, "text"), share):
+                self.stats.count(filtered := filters(outcome))
+                if filtered.kept:
+                    yield filtered.result
+                elif outcome.kept and isinstance(filtered.result, Dropped):
+                    texts = self.dropped.setdefault(str(filtered.result), [])
+                    texts += [_shortened(outcome.result.text, _MAX_SPAN_CHARACTERS)] * (len(texts) < _SAMPLE_ROWS)
 
     def rows(
         self, files: list[DataFile], row_tokenizer: "RowTokenizer | None" = None
     ) -> Iterator[tuple[Any, TokenizedRow | None]]:
         """Yield the rows that are kept, and record their stats."""
-        for row in read_rows(files, self.layout, self.stats, self.options):
+        all_rows = read_rows(files, self.layout, self.stats, self.options)
+        for row in self._filtered(files, self.filters) if self.filters else all_rows:
             tokenized = None
             if row_tokenizer:
                 try:
@@ -152,6 +171,8 @@ def inspection_as_json(inspection: Inspection) -> dict[str, Any]:
     result["samples"] = [row_as_json(row) for row in inspection.samples]
     if inspection.samples and isinstance(first := inspection.samples[0], Ranking):
         result |= {side: response for side, (_, response) in _winner_and_loser(first).items()}
+    if inspection.filters:
+        result["dropped_samples"] = inspection.dropped
     if inspection.sequences:
         result["marked"] = max(inspection.sequences, key=lambda spans: sum(len(span["text"]) for span in spans))
     return result
@@ -165,6 +186,10 @@ def print_inspection(inspection: Inspection, write: Callable[[str], None]) -> No
         write("")
         for label, text in _labelled_texts(row):
             write(f"{label:>12}  {_shortened(text, _MAX_SAMPLE_CHARACTERS)}")
+    for reason, texts in inspection.dropped.items():
+        write(f"\nDropped ({reason}):")
+        for text in texts:
+            write(f"{'text':>12}  {text}")
     if inspection.sequences:
         highlighted = "where the score is read" if inspection.layout == "ranked" else "what is trained on"
         write(f"\nThe first row as the model sees it, with {highlighted} in ⟦brackets⟧:")

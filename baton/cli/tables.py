@@ -55,6 +55,8 @@ def print_plan(plan: Plan) -> None:
         zero_headers = (f"ZeRO {zero}" for zero in ZERO_STAGES)
         out.print(table(("stage", "workers", "FLOPs", "time", *zero_headers, "checkpoint"), costs))
     for name, stage in stages.items():
+        if epochs := stage["epochs"]:
+            echo(f"\n{name}: epochs of " + ", ".join(f"{source} {count:.3g}" for source, count in epochs.items()))
         for notice in stage["notices"]:
             echo(f"\n{name}: {notice}", "yellow")
     stage_warnings = [f"{name}: {warning}" for name, stage in stages.items() for warning in stage["warnings"]]
@@ -184,7 +186,7 @@ def _add_lineage(tree: Tree, stage: dict[str, Any], seen: set[str]) -> Tree:
 def _lineage_facts(stage: dict[str, Any]) -> list[str]:
     if "kind" not in stage:
         return [f"digest    {stage['digest']}"]
-    environment = stage.get("environment", {})
+    environment, sources = stage.get("environment", {}), stage.get("sources", [])
     facts = {
         "made": f"{stage['created']} by {stage['kind']}, seed {stage['seed']}, step {stage['step']}",
         "path": f"{stage['path']} ({format_bytes(stage['size'])})",
@@ -193,6 +195,10 @@ def _lineage_facts(stage: dict[str, Any]) -> list[str]:
         "data": "  ".join(f"{file['name']} {file['digest'][:12]}" for file in stage["data"][:_MAX_FILES_SHOWN])
         + (f"  and {len(stage['data']) - _MAX_FILES_SHOWN} more" if len(stage["data"]) > _MAX_FILES_SHOWN else ""),
         "rows": str(DataStats.from_json(stage["account"])) if "account" in stage else "",
+        **{
+            f"source {number}": f"`{source['name']}` has {source['tokens']:,} tokens: {DataStats.from_json(source)}"
+            for number, source in enumerate(sources if len(sources) > 1 else [], 1)
+        },
         "labels": stage.get("labels", ""),
         "metrics": format_metrics(stage["metrics"]),
         "versions": _format_pairs(environment.get("versions", {})),

@@ -59,6 +59,7 @@ def parse_criterion(text: str, known: Collection[str]) -> Criterion:
         raise UsageError(f"`{text}` is not a metric. Write one like `rankings.accuracy` or `min text.bits_per_byte`.")
     _check_known(metric := match["metric"], known)
     base_name = metric.removeprefix("held_out_").removesuffix(".low").removesuffix(".high").rpartition(".")[2]
+    base_name = "loss" if metric.startswith("held_out_loss.") else base_name
     base_name = "reward" if metric.startswith("rewards.") else "right" if base_name.startswith("pass@") else base_name
     if not (
         direction := match["direction"]

@@ -1,11 +1,12 @@
 """Parsing a recipe: applying overrides, validating each stage, and wiring it to its inputs."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.corpus import default_names
 from pipeline.config.evaluation import (
     EVALUATIONS,
     FOR_CHAT_MODELS,
@@ -21,6 +22,7 @@ from pipeline.config.gates import parse_criterion, parse_gate
 from pipeline.config.inputs import PRODUCTS, InputSpec
 from pipeline.config.recipe import Kinds, Recipe, RecipeConfig, StageSpec
 from pipeline.config.shapes import Shape
+from pipeline.config.sources import Source
 from pipeline.config.stage import ChatDataConfig, StageConfig, TrainingConfig
 from pipeline.config.user_code import UserCode
 from pipeline.config.values import BaseConfig, Problems, check_name
@@ -69,9 +71,29 @@ def parse_recipe(
             kwargs = top_level.chat_template_kwargs | config.chat_template_kwargs
             config = config.model_copy(update={"chat_template_kwargs": kwargs})
         stages[name] = _wire_stage(name, config, top_level, stages, problems)
+    for name, stage in stages.items():
+        if stage.config.product == "tokens":
+            with problems.at(f"stages.{name}.decontaminate"):
+                stages[name] = replace(stage, test_sets=_test_sets(stage.config, top_level, stages.values()))
     problems.raise_any()
     portable = _dump(top_level) | {"stages": {name: _dump(stage.config) for name, stage in stages.items()}}
     return Recipe(top_level.name, top_level.seed, stages, portable)
+
+
+def _test_sets(config: Any, top_level: RecipeConfig, stages: Iterable[StageSpec]) -> dict[str, list[Source]]:
+    """What a tokenize stage's `decontaminate` names: its own files, or the data of every `evaluate` block."""
+    if config.decontaminate is not True:
+        sources = config.decontaminate or []
+        return {name: [source] for name, source in zip(default_names(sources), sources, strict=True)}
+    tasks: dict[str, list[Source]] = {}
+    for block in (top_level.evaluate, *(stage.config.evaluate for stage in stages)):
+        for task in EVALUATIONS:
+            for source in data if isinstance(data := getattr(block, task), list) else ():
+                if isinstance(source, Source) and source not in tasks.get(task, ()):
+                    tasks.setdefault(task, []).append(source)
+    if not tasks:
+        raise UsageError("the recipe has no evaluation data. Add some to `evaluate`, or name the files here")
+    return tasks
 
 
 def _dump(config: BaseConfig) -> dict[str, Any]:
@@ -161,6 +183,8 @@ def _wire_stage(
             resolve_stride(evaluation.options.get("stride"), shape.context or MAX_WINDOW)
     every = config.evaluate.every or top_level.evaluate.every
     stage = StageSpec(name, config, inputs, shape, resources, top_level.logging, corpus, evaluations, every, [])
+    if inputs.get("corpus") in earlier:
+        stage = replace(stage, corpus_sources=earlier[inputs["corpus"]].config.corpus_sources())
     return _with_gates(stage, earlier, problems)
 
 

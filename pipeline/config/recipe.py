@@ -1,12 +1,13 @@
 """A validated recipe, with each stage wired to its inputs."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
+from pipeline.config.corpus import CorpusSources
 from pipeline.config.evaluation import ROLES, Evaluate, Evaluation
 from pipeline.config.gates import Criterion, Gate
 from pipeline.config.inputs import InputSpec
@@ -103,6 +104,8 @@ class StageSpec:
     gates: list[Gate]
     best: Criterion | None = None
     earlier_revision: int | None = None  # Set where the stage goes on with what an earlier revision made.
+    corpus_sources: CorpusSources | None = None  # Of its `corpus` input, once they are known.
+    test_sets: Mapping[str, list[Source]] = field(default_factory=dict)  # What it is decontaminated against, by task.
 
     @property
     def revision(self) -> int:
@@ -155,6 +158,7 @@ class StageSpec:
     def data(self) -> list[Source]:
         """Return the data sources of the stage, except those in the store, and of its evaluations."""
         own = [source for source in self.config.sources() if not source.stored]
+        own += [source for sources in self.test_sets.values() for source in sources]
         return own + [source for evaluation in self.evaluations for data in evaluation.sources for source in data]
 
     def weights(self) -> list[float] | None:
@@ -163,6 +167,8 @@ class StageSpec:
     def metrics(self) -> list[str]:
         """Return the name of every metric that the finished stage will have."""
         own = [*self.config.reported(), *([BEST_STEP] if self.best else [])]
+        if "held_out_loss" in own and self.corpus_sources and len(names := self.corpus_sources.names) > 1:
+            own += [f"held_out_loss.{name}" for name in names]
         return own + [name for evaluation in self.evaluations for name in evaluation.metrics]
 
 
@@ -193,7 +199,8 @@ class Recipe:
             if isinstance(config, DataConfig):
                 config = config.model_copy(update={"data": list(map(transform, config.data))})
             evaluations = [evaluation.with_sources(transform) for evaluation in stage.evaluations]
-            return replace(stage, config=config, evaluations=evaluations)
+            test_sets = {task: list(map(transform, sources)) for task, sources in stage.test_sets.items()}
+            return replace(stage, config=config, evaluations=evaluations, test_sets=test_sets)
 
         return replace(self, stages={name: transform_stage(stage) for name, stage in self.stages.items()})
 

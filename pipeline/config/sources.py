@@ -4,7 +4,7 @@ import codecs
 import glob
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -217,7 +217,7 @@ def data_role(index: int) -> str:
     return f"data.{index + 1}" if index else "data"
 
 
-def mixture_weights(data: list[Source]) -> list[float] | None:
+def mixture_weights(data: Sequence[Source]) -> list[float] | None:
     """Return the mixture weights, in which a missing weight is 1, or None if the sources are simply pooled."""
     return (
         [source.weight or 1.0 for source in data] if len(data) > 1 and any(source.weight for source in data) else None

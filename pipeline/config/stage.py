@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from pipeline.config.corpus import CorpusSources
 from pipeline.config.evaluation import Evaluate
 from pipeline.config.inputs import InputSpec
 from pipeline.config.resources import Resources
@@ -112,6 +113,10 @@ class StageConfig(BaseConfig):
     def reports_any_metric(self) -> bool:
         """Whether the stage may report metrics besides `reported()`, whose names are not known beforehand."""
         return False
+
+    def corpus_sources(self) -> CorpusSources | None:
+        """The sources of the corpus that the stage makes, if it makes one."""
+        return None
 
     def counts_as(self) -> str:
         """The kind by which a later stage finds this one as its default input."""

@@ -104,7 +104,7 @@ def base_folder(info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", ".")).absolute()
 
 
-def _resolve_model_reference(value: str, info: ValidationInfo) -> str:
+def resolve_reference(value: str, info: ValidationInfo) -> str:
     """Make a local path absolute, and leave the name of a stage, an artifact or a Hub model as it is."""
     if "://" in value or value in (info.context or {}).get("stages", ()):
         return value
@@ -158,7 +158,7 @@ Duration = Annotated[str, BeforeValidator(_check_duration)]
 Interval = Annotated[int | str, BeforeValidator(_parse_interval)]
 Name = Annotated[str, BeforeValidator(check_name, json_schema_input_type=str | int)]
 # An earlier stage, an artifact, a folder or a Hub model.
-ModelReference = Annotated[str, Field(min_length=1), AfterValidator(_resolve_model_reference)]
+ModelReference = Annotated[str, Field(min_length=1), AfterValidator(resolve_reference)]
 
 
 S = TypeVar("S", bound=BaseConfig)

@@ -3,12 +3,14 @@
 import asyncio
 import hashlib
 import io
+import json
 import os
 import re
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from itertools import chain, repeat
 from typing import Any, BinaryIO, TypeVar
 
@@ -17,6 +19,7 @@ from fsspec.asyn import sync
 from fsspec.spec import AbstractBufferedFile
 
 from pipeline.core import activity
+from pipeline.core.cache import cached_bytes
 from pipeline.core.errors import WAIT_OUT_OUTAGES, BatonError, InputChanged, Outage, UsageError
 from pipeline.core.urls import is_web, redact_url
 
@@ -24,7 +27,8 @@ T = TypeVar("T")
 
 RETRY_DELAYS = (0.5, 1, 2, 4, 8, 16)
 _OUTAGE_RETRIES = 1800  # In a run's driver and workers, which so wait for an hour or more.
-RANGE_BYTES = 2**23
+RANGE_BYTES, _BUFFER_BYTES = 2**23, 2**18
+_BLOCKS_IN_MEMORY, _BLOCKS_PER_FOLDER = 4, 32
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _TRANSIENT_STATUSES = (408, 425, 429)
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "crc32c", "Content-MD5", "Digest", "Last-Modified", "mtime")
@@ -114,17 +118,30 @@ class _RemoteFile(AbstractBufferedFile):
     def __init__(self, fs: Any, url: str, size: int, version: str | None) -> None:
         super().__init__(fs, url, size=size, cache_type="none")
         self._version = version
+        self._block = lru_cache(_BLOCKS_IN_MEMORY)(self._read_block)
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        end = min(end, self.size)
+        if start >= (end := min(end, self.size)):
+            return b""
+        blocks = range(start // RANGE_BYTES, (end - 1) // RANGE_BYTES + 1)
+        return b"".join(self._block(n)[max(start - n * RANGE_BYTES, 0) : end - n * RANGE_BYTES] for n in blocks)
 
+    def _read_block(self, number: int) -> bytes:
+        """A large file goes through the node's cache, since every task reads it, and Parquet reads back and forth."""
+        download = partial(self._download, number * RANGE_BYTES, min((number + 1) * RANGE_BYTES, self.size))
+        if self.size <= RANGE_BYTES or not (self._version or self.path.startswith("hf://")):
+            return download()
+        key = json.dumps([self.path, self.size, self._version, RANGE_BYTES, number // _BLOCKS_PER_FOLDER])
+        return cached_bytes(hashlib.sha256(key.encode()).hexdigest()[:32], str(number), download)
+
+    def _download(self, start: int, end: int) -> bytes:
         def fetch() -> bytes:
             content = self._from_web(start, end) if is_web(self.path) else self._from_object_store(start, end)
             if len(content) != end - start:
                 raise ConnectionError(f"asked for {end - start} bytes and got {len(content)}")
             return content
 
-        return with_retries(self.path, fetch) if start < end else b""
+        return with_retries(self.path, fetch)
 
     def _from_web(self, start: int, end: int) -> bytes:
         headers, content = _get_range(self.fs, self.path, start, end) or ({}, b"")
@@ -167,7 +184,7 @@ def open_remote(url: str, size: int, version: str | None) -> BinaryIO:
     """Open a remote file for seekable binary reading. Reading another version than this one raises InputChanged."""
     fs, by_content = file_system(url), version is not None and version.startswith(CONTENT_VERSION)
     if not by_content and (not is_web(url) or (size and with_retries(url, lambda: _get_range(fs, url, 0, 1)))):
-        return io.BufferedReader(_RemoteFile(fs, url, size, version), RANGE_BYTES)
+        return io.BufferedReader(_RemoteFile(fs, url, size, version), _BUFFER_BYTES)
     # A retry would restart from byte 0, or only the whole content tells its version, so download it before reading.
     copy = tempfile.TemporaryFile()  # noqa: SIM115
 

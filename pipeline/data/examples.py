@@ -18,11 +18,10 @@ from typing import Any, BinaryIO, Generic, Self, TypeVar
 
 import pyarrow as pa
 
-from pipeline.core import activity
+from pipeline.core import activity, cache
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.paths import sync, temp_file_beside
 from pipeline.data.stats import DataStats, Dropped
-from pipeline.store import cache
 from pipeline.store.records import digest_of
 
 T = TypeVar("T")

@@ -96,6 +96,7 @@ class Document:
     """A text for pretraining."""
 
     text: str
+    columns: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # The file's original record.
 
 
 @dataclass(frozen=True)

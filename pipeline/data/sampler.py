@@ -1,6 +1,8 @@
 """The order of training samples. It is a pure function of the seed, so resuming needs only the step number."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -67,9 +69,19 @@ class ShuffledSampler(Sampler):
 
 
 class MixtureSampler(Sampler):
-    """A data mixture: interleaves sources evenly, in proportion to their weights. Each source has its own epochs."""
+    """A data mixture: interleaves sources evenly, in proportion to their weights. Each source has its own epochs.
 
-    def __init__(self, sizes: Sequence[int], sources: Sequence[int], weights: Sequence[float], seed: int) -> None:
+    `drawn` is how many samples of each source an earlier phase has used.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        sources: Sequence[int],
+        weights: Sequence[float],
+        seed: int,
+        drawn: Sequence[int] = (),
+    ) -> None:
         self._shards = [
             [shard for shard, owner in enumerate(sources) if owner == source] for source in range(len(weights))
         ]
@@ -77,9 +89,10 @@ class MixtureSampler(Sampler):
             ShuffledSampler([sizes[shard] for shard in shards], seed_of((seed, source)))
             for source, shards in enumerate(self._shards)
         ]
-        if empty := [source + 1 for source, sampler in enumerate(self._samplers) if not sampler.epoch]:
+        if empty := [n + 1 for n, sampler in enumerate(self._samplers) if weights[n] and not sampler.epoch]:
             raise UsageError(f"Source number {empty[0]} has a weight, but no data left to train on.")
-        self._counts = [max(1, round(_CYCLE_LENGTH * weight / sum(weights))) for weight in weights]
+        self._counts = [max(1, round(_CYCLE_LENGTH * weight / sum(weights))) if weight else 0 for weight in weights]
+        self._before = list(drawn) or [0] * len(weights)
         # A source's draws are spaced evenly over [0, 1), so sorting all draws interleaves the sources.
         draws = (
             ((draw + 0.5) / count, source, draw) for source, count in enumerate(self._counts) for draw in range(count)
@@ -89,13 +102,45 @@ class MixtureSampler(Sampler):
     def __getitem__(self, position: int) -> tuple[int, int]:
         cycle, offset = divmod(position, len(self._cycle))
         source, draw = self._cycle[offset]
-        shard, sample = self._samplers[source][cycle * self._counts[source] + draw]
+        shard, sample = self._samplers[source][self._before[source] + cycle * self._counts[source] + draw]
         return self._shards[source][shard], sample
 
+    def drawn(self, position: int) -> list[int]:
+        """How many samples of each source come before this position, those of earlier phases included."""
+        cycle, offset = divmod(position, len(self._cycle))
+        in_cycle = Counter(source for source, _ in self._cycle[:offset])
+        return [self._before[source] + cycle * count + in_cycle[source] for source, count in enumerate(self._counts)]
+
     def upcoming_shards(self, position: int) -> list[int]:
-        sources = zip(self._shards, self._samplers, self._counts, strict=True)
+        sources = zip(self._shards, self._samplers, self._counts, self._before, strict=True)
         return [
             shards[index]
-            for shards, sampler, count in sources
-            for index in sampler.upcoming_shards(position * count // len(self._cycle))
+            for shards, sampler, count, before in sources
+            for index in (sampler.upcoming_shards(before + position * count // len(self._cycle)) if count else ())
         ]
+
+
+class PhasedSampler(Sampler):
+    """A mixture that changes. Each phase is its first position and its weights, or None to pool the sources."""
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        sources: Sequence[int],
+        phases: Sequence[tuple[int, Sequence[float] | None]],
+        seed: int,
+    ) -> None:
+        self._starts, self._samplers = [start for start, _ in phases], list[Sampler]()
+        drawn: Sequence[int] = ()
+        for (start, weights), end in zip(phases, [*self._starts[1:], self._starts[-1]], strict=True):
+            sampler = MixtureSampler(sizes, sources, weights, seed, drawn) if weights else ShuffledSampler(sizes, seed)
+            drawn = sampler.drawn(end - start) if isinstance(sampler, MixtureSampler) else ()
+            self._samplers.append(sampler)
+
+    def __getitem__(self, position: int) -> tuple[int, int]:
+        phase = bisect_right(self._starts, position) - 1
+        return self._samplers[phase][position - self._starts[phase]]
+
+    def upcoming_shards(self, position: int) -> list[int]:
+        phase = bisect_right(self._starts, position) - 1
+        return self._samplers[phase].upcoming_shards(position - self._starts[phase])

@@ -2,24 +2,38 @@
 
 import json
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from pipeline.core.errors import BatonError
-from pipeline.data.sampler import MixtureSampler, Sampler, ShuffledSampler
+from pipeline.data.sampler import PhasedSampler, Sampler
 from pipeline.store.manifest import Snapshot
 
 # A shard's file is named SOURCE-GROUP-BLOCK, followed by the suffix of its split.
 TRAIN, HELD_OUT = ".train.bin", ".held-out.bin"
-# Holds the sources' mixture weights. It exists only if the recipe gives weights.
+# The sources' weights, in a corpus of revision 1 that has them. Later ones leave the weights to the stage that trains.
 MIXTURE = "mixture.json"
 _BLOCK_TOKENS = 2**16
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+
+
+def source_of(shard: str) -> int:
+    return int(shard.partition("-")[0])
+
+
+def tokens_by_source(corpus: Snapshot) -> list[int]:
+    """Each source's training tokens."""
+    width, files = token_dtype(corpus.manifest.details["vocab_size"]).itemsize, corpus.manifest.files
+    tokens = Counter[int]()
+    for name in filter(lambda name: name.endswith(TRAIN), files):
+        tokens[source_of(name)] += files[name].size // width
+    return [tokens[source] for source in range(len(corpus.manifest.details.get("sources", ())) or max(tokens) + 1)]
 
 
 class Shards:
@@ -31,13 +45,15 @@ class Shards:
         self._names = sorted(name for name in corpus.manifest.files if name.endswith(split))
         tokens = [corpus.manifest.files[name].size // self._dtype.itemsize for name in self._names]
         self.sizes = [max(count - 1, 0) // length for count in tokens]
+        self.sources = list(map(source_of, self._names))
         self._prefetched: set[int] = set()
 
-    def sampler(self, seed: int) -> Sampler:
-        if MIXTURE not in self._corpus.manifest.files:
-            return ShuffledSampler(self.sizes, seed)
-        sources = [int(name.partition("-")[0]) for name in self._names]
-        return MixtureSampler(self.sizes, sources, json.loads(self._corpus.path(MIXTURE).read_bytes()), seed)
+    def sampler(self, seed: int, phases: Sequence[tuple[int, Sequence[float]]] = ()) -> Sampler:
+        """Each of `phases` is a first position, and the sources' weights from there on."""
+        has_weights = MIXTURE in self._corpus.manifest.files
+        stored = json.loads(self._corpus.path(MIXTURE).read_bytes()) if has_weights else None
+        at_first = [] if phases and phases[0][0] == 0 else [(0, stored)]
+        return PhasedSampler(self.sizes, self.sources, [*at_first, *phases], seed)
 
     def read(self, shard: int, sample: int) -> np.ndarray:
         return self._tokens(self._names[shard], sample * self._length, self._length + 1)

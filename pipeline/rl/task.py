@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.config.rewards import RolloutConfig
+from pipeline.config.schedule import Schedule
 from pipeline.core.devices import to_device
 from pipeline.core.rng import permutation
 from pipeline.rl import monitors
@@ -20,7 +21,7 @@ from pipeline.store.manifest import Metrics, Summary
 from pipeline.store.rollouts import KeptRollout
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm
-from pipeline.training.task import Schedule, Task
+from pipeline.training.task import Task
 
 _SAMPLES_SHOWN = 4
 

@@ -9,7 +9,7 @@ from pipeline.store.manifest import InputRef, Origin, Snapshot
 from pipeline.store.results import stored_metrics
 from pipeline.store.store import Store
 
-_DETAILS = ("parameters", "account", "labels", "setup", "environment", "samples")
+_DETAILS = ("parameters", "account", "sources", "labels", "setup", "environment", "samples")
 
 
 def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:

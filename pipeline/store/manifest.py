@@ -8,9 +8,10 @@ from typing import Annotated, Any, BinaryIO, Literal
 
 from pydantic import AfterValidator, Field
 
+from pipeline.core.cache import folder_for
 from pipeline.core.errors import Damaged
 from pipeline.core.paths import AnyPath, RemotePath, sizes
-from pipeline.store.cache import CachedFile, folder_for
+from pipeline.store.cache import CachedFile
 from pipeline.store.records import Record, digest_of, digest_of_file
 
 # What a stage produces: token shards; a base, chat or reward model; or sampled or ranked completions.

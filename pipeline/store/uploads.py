@@ -9,11 +9,12 @@ from typing import Annotated
 
 from pydantic import Field
 
+from pipeline.core.cache import folder_for
 from pipeline.core.errors import UsageError
 from pipeline.core.files import Container, DataFile
 from pipeline.core.paths import AnyPath, RemotePath, any_path, remove, sizes, sync
 from pipeline.core.urls import is_remote
-from pipeline.store.cache import CachedFile, folder_for
+from pipeline.store.cache import CachedFile
 from pipeline.store.digests import content_digest
 from pipeline.store.manifest import Hex
 from pipeline.store.records import Record, digest_of

@@ -29,7 +29,7 @@ from pipeline.training import state
 from pipeline.training.balancing import EXPERT_LOAD
 from pipeline.training.context import StageRun
 from pipeline.training.learner import MAIN, Learner, subfolder
-from pipeline.training.task import Task
+from pipeline.training.task import Task, Trunk
 
 DEFAULT_SECONDS = 300
 MAX_OVERHEAD = 0.05
@@ -85,19 +85,18 @@ class _Staged:
 class Checkpointer:
     """Saves, finds and prunes one stage's checkpoints, and saves its artifact."""
 
-    def __init__(self, stage_run: StageRun, pg: ProcessGroup) -> None:
+    def __init__(self, stage_run: StageRun, pg: ProcessGroup, trunk: Trunk) -> None:
         assert isinstance(stage_run.stage.config, TrainingConfig)
         self._run, self._config, self._pg = stage_run, stage_run.stage.config, pg
         self._work, self._progress = stage_run.work, stage_run.progress
-        # Equal for all runs that differ only in length. A manifest stores it as `trunk`.
-        self._trunk_fingerprint = stage_run.origin.fingerprint(without=self._config.lengths)
+        self._trunk = trunk
         self._history_lines: list[str] = []  # Each step is serialised once, and not for every checkpoint.
         self.steps_saved: set[int] = set()  # Replaced, never changed, as two threads use it.
         self.background = BackgroundThread()
 
-    def latest(self, shared_steps: int) -> Snapshot | None:
-        """The last intact checkpoint: this run's own, or one that a shorter run saved within `shared_steps`."""
-        for work, step in self._pg.broadcast(lambda: self._candidates(shared_steps)):
+    def latest(self) -> Snapshot | None:
+        """The last intact checkpoint: this run's own, or one that another run saved within the trunk."""
+        for work, step in self._pg.broadcast(self._candidates):
             checkpoint, faults = self._open_verified(work, step)
             if checkpoint and not faults:
                 self.steps_saved = {step, *(s for s in self._pg.broadcast(self._work.checkpoint_steps) if s < step)}
@@ -127,7 +126,11 @@ class Checkpointer:
         details |= {key: step for key, step in kept.items() if step}
         summary = Summary(history[-1], details)
         staged = self._stage(
-            checkpoint_slot(len(history)), task, history, summary, self._trunk_fingerprint if shareable else None
+            checkpoint_slot(len(history)),
+            task,
+            history,
+            summary,
+            self._trunk_fingerprint(len(history)) if shareable else None,
         )
 
         def commit() -> None:
@@ -164,22 +167,23 @@ class Checkpointer:
             self._progress.notify(f"Keeping the checkpoint of step {chosen}, the best by `{self._config.best}`{lost}.")
         return chosen
 
-    def _candidates(self, shared_steps: int) -> list[tuple[WorkDir, int]]:
+    def _trunk_fingerprint(self, step: int) -> str:
+        """Equal for all runs that are the same up to this step. A manifest stores it as `trunk`."""
+        origin, so_far = self._run.origin, self._trunk.settings(step)
+        unset = [*self._config.lengths, *(key for key, value in so_far.items() if not value)]
+        return origin.model_copy(update={"settings": {**origin.settings, **so_far}}).fingerprint(without=unset)
+
+    def _candidates(self) -> list[tuple[WorkDir, int]]:
         """List the checkpoints to try, latest first. At equal steps this run's own comes first."""
         own = [(self._work, step) for step in self._work.checkpoint_steps()]
-        shared = (
-            [(work, step) for work, step in self._shareable_checkpoints() if step <= shared_steps]
-            if shared_steps
-            else []
-        )
-        return sorted(own + shared, key=lambda candidate: -candidate[1])
+        return sorted([*own, *self._shareable_checkpoints()], key=lambda candidate: -candidate[1])
 
     def _shareable_checkpoints(self) -> Iterator[tuple[WorkDir, int]]:
-        """Yield the shareable checkpoints of other runs that differ from this one only in length."""
-        for work in self._run.store.work_dirs():
+        """Yield the shareable checkpoints of other runs, which this one would reach too."""
+        for work in self._run.store.work_dirs() if self._trunk.steps else ():
             for step in work.checkpoint_steps() if work != self._work else ():
-                checkpoint, _ = _try_open(work, step)
-                if checkpoint and checkpoint.manifest.trunk == self._trunk_fingerprint:
+                checkpoint = _try_open(work, step)[0] if step <= self._trunk.steps else None
+                if checkpoint and checkpoint.manifest.trunk == self._trunk_fingerprint(step):
                     yield work, step
 
     def _open_verified(self, work: WorkDir, step: int) -> tuple[Snapshot | None, list[str]]:

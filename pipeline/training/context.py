@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
+from pipeline.config.corpus import MIXTURE_SETTING, Phases
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
 from pipeline.config.stage import StageConfig
@@ -43,6 +44,8 @@ class StageContext(Generic[C]):
     fingerprint: str = field(default_factory=lambda: uuid.uuid4().hex)  # Identifies the settings, data and inputs.
     watch: Watch = field(default_factory=Watch)  # The input files that must not change while the stage runs.
     max_micro_batch: int | None = None  # Set once the stage has run out of memory.
+    source_names: Sequence[str] = ()  # Of the `corpus` input's sources.
+    mixture: Phases = field(default_factory=list)  # How they are drawn from.
 
     @property
     def inference_dtype(self) -> torch.dtype:
@@ -66,6 +69,7 @@ class StageRun:
     progress: Progress
     max_micro_batch: int | None = None
     profile: bool = False
+    test_sets: Mapping[str, Sequence[DataFile]] = field(default_factory=dict)
 
     @property
     def inputs(self) -> dict[str, Input]:
@@ -83,6 +87,8 @@ class StageRun:
             fingerprint=self.origin.fingerprint(),
             watch=self.work.watch,
             max_micro_batch=self.max_micro_batch,
+            source_names=self.stage.corpus_sources.names if self.stage.corpus_sources else (),
+            mixture=self.origin.settings.get(MIXTURE_SETTING, []) if self.stage.corpus_sources else [],
         )
 
 

@@ -31,7 +31,7 @@ from pipeline.training.engine import Engine
 from pipeline.training.loggers import MetricLoggers
 from pipeline.training.profiler import Profiler
 from pipeline.training.state import NotFinite
-from pipeline.training.task import StepMetrics, Task
+from pipeline.training.task import StepMetrics, Task, Trunk
 from pipeline.training.throughput import Throughput, gpu_metrics
 
 # After a failure, how long to wait for a checkpoint that is still being written. A peer may have died, or hang.
@@ -46,16 +46,14 @@ class Trainer:
 
     def __init__(self, task_class: type[Task], stage_run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> None:
         self._stage, self._progress, self._pg, self._loggers = stage_run.stage, stage_run.progress, pg, loggers
-        self._checkpointer, self._evaluator = (
-            Checkpointer(stage_run, pg),
-            Evaluator(stage_run.stage, stage_run.evaluations),
-        )
+        self._evaluator = Evaluator(stage_run.stage, stage_run.evaluations)
         context = stage_run.context(pg)
         self._config: TrainingConfig = context.config
         self._seed, self._control_pg = context.seed, pg.on_host("control")
         # With `best`, a run cannot start from another's checkpoint, since the best step may be one that it lacks.
-        self._shared_steps = 0 if stage_run.stage.best else task_class.shared_steps(context)
-        checkpoint = self._checkpointer.latest(self._shared_steps)
+        trunk = Trunk() if stage_run.stage.best else task_class.trunk(context)
+        self._shared_steps, self._checkpointer = trunk.steps, Checkpointer(stage_run, pg, trunk)
+        checkpoint = self._checkpointer.latest()
 
         self.task = task_class(replace(context, checkpoint=checkpoint))
         self.history = read_history(checkpoint)

@@ -1,4 +1,4 @@
-"""What a training stage is made of: a `Task` for the loop to run, its batches, and a learning-rate schedule."""
+"""What a training stage is made of: a `Task` for the loop to run, and its batches."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,8 +8,9 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
+from pipeline.config.schedule import Schedule
 from pipeline.config.sources import mixture_weights
-from pipeline.config.stage import ScheduleConfig, TrainingConfig, held_out_fraction
+from pipeline.config.stage import TrainingConfig, held_out_fraction
 from pipeline.core import activity
 from pipeline.core.background import Prefetcher
 from pipeline.core.errors import UsageError
@@ -31,31 +32,12 @@ StepMetrics = Mapping[str, float | Tensor]
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """Warmup-stable-decay (WSD): a linear warmup, a constant rate, and a decay. Steps count from 1."""
+class Trunk:
+    """The first steps, which other runs may take identically. The checkpoint after them is kept for those."""
 
-    steps: int
-    warmup: int = 0
-    decay: float = 0.0  # The fraction of the steps that the decay takes.
-    cosine: bool = False  # Otherwise the decay is linear.
-
-    @classmethod
-    def of(cls, config: ScheduleConfig, steps: int, max_default_warmup: int = 100) -> "Schedule":
-        """Build the schedule that a stage asks for. Its decay begins no earlier than its warmup ends."""
-        warmup = min(steps // 20, max_default_warmup) if config.warmup_steps is None else config.warmup_steps
-        decay = 0.0 if config.schedule == "constant" else min(config.decay, max(0.0, 1 - warmup / steps))
-        return cls(steps, warmup, decay, config.schedule == "cosine")
-
-    @property
-    def last_undecayed(self) -> int:
-        """The last step before the decay. Up to it, a longer run would have used the same learning rates."""
-        return self.steps - math.ceil(round(self.steps * self.decay, 9))
-
-    def at(self, step: int) -> float:
-        """The multiplier of the peak learning rate at this step."""
-        rising = step / max(self.warmup, 1)
-        falling = min((self.steps + 1 - step) / (self.steps + 1 - self.last_undecayed), 1.0)
-        return min(rising, 1.0) * ((1 - math.cos(math.pi * falling)) / 2 if self.cosine else falling)
+    steps: int = 0
+    # The settings that change during a run, as far as they have acted by a given step. Empty means as if unset.
+    settings: Callable[[int], Mapping[str, Any]] = lambda _: {}
 
 
 class Task(ABC):
@@ -72,9 +54,8 @@ class Task(ABC):
     def __init__(self, context: StageContext[Any]) -> None: ...
 
     @classmethod
-    def shared_steps(cls, context: StageContext[Any]) -> int:
-        """How many steps a longer run would take identically. The checkpoint after them is kept for it to resume."""
-        return 0
+    def trunk(cls, context: StageContext[Any]) -> Trunk:
+        return Trunk()
 
     @abstractmethod
     def step(self, step: int) -> StepMetrics:

@@ -13,6 +13,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.config.schedule import Schedule
 from pipeline.core.devices import to_device
 from pipeline.core.timing import timed
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE
@@ -23,7 +24,7 @@ from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner, load_reference
-from pipeline.training.task import Batches, Schedule, StepMetrics, Task
+from pipeline.training.task import Batches, StepMetrics, Task
 from stages.dpo.config import DPOConfig
 
 Pair = tuple[TokenSequence, TokenSequence]  # (chosen, rejected)

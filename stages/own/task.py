@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.config.schedule import Schedule
 from pipeline.config.stage import ScheduleConfig
 from pipeline.core.errors import UsageError
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE
@@ -17,7 +18,7 @@ from pipeline.data.stats import Dropped
 from pipeline.models.spec import ModelSpec
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, build_learner, load_reference
-from pipeline.training.task import Batches, Schedule, StepMetrics, Task
+from pipeline.training.task import Batches, StepMetrics, Task
 from stages.own.config import Stage
 
 

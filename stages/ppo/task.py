@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from pipeline.config.corpus import first_steps
 from pipeline.core.devices import to_device
 from pipeline.core.errors import UsageError
 from pipeline.core.rng import permutation, seed_of
@@ -104,7 +105,9 @@ class PretrainingLoss:
             self._shards = Shards(corpus_for(policy.engine.spec, corpus), TRAIN, length)
             if not any(self._shards.sizes):
                 raise UsageError(f"No shard of {corpus.name} has {length + 1} tokens, which `pretrain_coef` needs.")
-            self._sampler = self._shards.sampler(seed_of((context.seed, "rehearsal")))
+            self._sampler = self._shards.sampler(
+                seed_of((context.seed, "rehearsal")), first_steps(context.mixture, 1, 1)
+            )
 
     def terms(self) -> list[LossTerm]:
         """Return the extra loss term for the policy's next update, or none if `pretrain_coef` is 0.

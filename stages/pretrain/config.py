@@ -6,7 +6,11 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, Literal
 
+from pydantic import Field
+
+from pipeline.config.corpus import Mixture, first_steps
 from pipeline.config.inputs import InputSpec
+from pipeline.config.schedule import Schedule
 from pipeline.config.shapes import Dimensions, Shape, Workload
 from pipeline.config.stage import ScheduleConfig, TrainingConfig
 from pipeline.config.values import Count, Fraction, ModelReference, NonNegative, NonNegativeInt
@@ -19,13 +23,15 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
     product = "base"
     final_metrics = ("held_out_loss",)
     metrics = (*TrainingConfig.metrics, *final_metrics)
-    unfingerprinted = TrainingConfig.unfingerprinted | {"corpus"}
+    unfingerprinted = TrainingConfig.unfingerprinted | {"corpus", "mixture"}
     lengths = ("steps", "epochs", "tokens")
     shorthands = MappingProxyType({"data": {"description": "With `from`: text, for which a tokenize stage is added."}})
     tuned_lr, lr_falloff = 6e-3, 0.3
 
     corpus: ModelReference | None = None
     """The tokenize stage or artifact to train on. By default the nearest earlier one."""
+    mixture: Mixture = Field([])
+    """The corpus's sources' weights by name, or a list of phases with `at` and `weights`."""
     model: Architecture = Architecture()
     """The architecture of a new model. With `from`, that model's architecture is used."""
     tokens: Count | None = None
@@ -57,6 +63,10 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
         return needs
 
     def shape(self, inputs: Mapping[str, Shape]) -> Shape:
+        if self.steps:
+            first_steps(
+                [(each.at, []) for each in self.mixture], self.steps, self.lr_schedule(self.steps).last_undecayed
+            )
         if self.start:
             return super().shape(inputs)
         if context := self.model.known_context:
@@ -75,3 +85,7 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
             raise UsageError(f"No shard of the corpus has {length + 1} tokens. Add text, or lower `max_length`.")
         sequences = math.ceil(self.tokens / length) if self.tokens else self.rows_to_train(samples)
         return math.ceil(sequences / self.batch_size)
+
+    def lr_schedule(self, steps: int) -> Schedule:
+        """Without `schedule`, the decay may overlap the warmup, as stored pretraining runs have it."""
+        return Schedule.of(self, steps) if self.schedule else Schedule(steps, self.warmup_steps, self.decay)

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
+from pipeline.config.corpus import MIXTURE_SETTING, first_steps
 from pipeline.core.background import Prefetcher
 from pipeline.core.timing import timed
 from pipeline.data.sampler import ShuffledSampler
@@ -16,7 +18,7 @@ from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Summary
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, build_learner
-from pipeline.training.task import Schedule, StepMetrics, Task
+from pipeline.training.task import StepMetrics, Task, Trunk
 from pipeline.training.throughput import flops_per_token
 from stages.pretrain.config import PretrainConfig
 
@@ -51,10 +53,8 @@ class PretrainingSetup:
         self.train = Shards(corpus.snapshot, TRAIN, self.length)
         self.held_out = Shards(corpus.snapshot, HELD_OUT, self.length)
         steps = config.steps_for(sum(self.train.sizes), self.length)
-        # Without `schedule`, the decay may overlap the warmup, as stored pretraining runs have it.
-        self.schedule = (
-            Schedule.of(config, steps) if config.schedule else Schedule(steps, config.warmup_steps, config.decay)
-        )
+        self.schedule = config.lr_schedule(steps)
+        self.phases = first_steps(context.mixture, steps, self.schedule.last_undecayed)
 
 
 class Pretraining(Task):
@@ -65,7 +65,10 @@ class Pretraining(Task):
         self.setup = PretrainingSetup(context)
         self.schedule = self.setup.schedule
         self.batch_size = config.batch_size
-        self.sampler = self.setup.train.sampler(context.seed)
+        self.sampler = self.setup.train.sampler(
+            context.seed, [(step * config.batch_size, weights) for step, weights in self.setup.phases]
+        )
+        self.source_names = context.source_names
         spec, length = self.setup.spec, self.setup.length
         self.flops_per_token = flops_per_token(spec.config, spec.parameters, length)
         flops = self.flops_per_token * length * self.batch_size * self.schedule.steps
@@ -78,9 +81,14 @@ class Pretraining(Task):
         self.chance_loss = math.log(len(spec.chat.tokenizer))
 
     @classmethod
-    def shared_steps(cls, context: StageContext[PretrainConfig]) -> int:
-        """Return how many steps come before the learning-rate decay, and so are shared with a longer run."""
-        return PretrainingSetup(context).schedule.last_undecayed
+    def trunk(cls, context: StageContext[PretrainConfig]) -> Trunk:
+        """The steps before the learning-rate decay, which a longer run shares, as does one with another last phase."""
+        setup = PretrainingSetup(context)
+
+        def settings(step: int) -> dict[str, Any]:
+            return {MIXTURE_SETTING: [list(phase) for phase in setup.phases if phase[0] < step]}
+
+        return Trunk(setup.schedule.last_undecayed, settings)
 
     def step(self, step: int) -> StepMetrics:
         with timed("data"):
@@ -99,9 +107,18 @@ class Pretraining(Task):
         return {"loss": self.learner([self.sequences[sample] for sample in samples])}
 
     def finish(self) -> Summary:
-        """Compute the loss on a fixed sample of the held-out split."""
-        shards, sampler = self.setup.held_out, ShuffledSampler(self.setup.held_out.sizes, 0)
+        """Compute the loss on a fixed sample of the held-out split, and on one of each source's part of it."""
+        shards = self.setup.held_out
+        sizes = {"held_out_loss": shards.sizes}
+        for source, name in enumerate(self.source_names if len(self.source_names) > 1 else ()):
+            sizes[f"held_out_loss.{name}"] = [
+                size * (source == own) for size, own in zip(shards.sizes, shards.sources, strict=True)
+            ]
+        return Summary({name: self.held_out_loss(each) for name, each in sizes.items() if any(each)})
+
+    def held_out_loss(self, shard_sizes: Sequence[int]) -> float:
+        sampler = ShuffledSampler(shard_sizes, 0)
         samples = sampler.batch(1, max(1, _HELD_OUT_TOKENS // self.setup.length), sampler.epoch)
-        rows = [TokenSequence.for_lm(shards.read(*sample)) for sample in samples]
+        rows = [TokenSequence.for_lm(self.setup.held_out.read(*sample)) for sample in samples]
         logprobs = self.learner.map(lambda batch: split_by_sequence(self.learner(batch, 1.0), batch), rows)
-        return Summary({"held_out_loss": -sum(float(values.mean()) for values in logprobs) / len(rows)} if rows else {})
+        return -sum(float(values.mean()) for values in logprobs) / len(rows)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.config.schedule import Schedule
 from pipeline.core.devices import to_device
 from pipeline.core.rng import permutation
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
@@ -19,7 +20,7 @@ from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner
 from pipeline.training.optimizer import WEIGHTS
-from pipeline.training.task import Batches, Schedule, StepMetrics, Task
+from pipeline.training.task import Batches, StepMetrics, Task
 from stages.reward.config import RewardConfig
 
 _CALIBRATION_GROUPS = 512

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 
+from pipeline.config.schedule import Schedule
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner
-from pipeline.training.task import Batches, Schedule, StepMetrics, Task
+from pipeline.training.task import Batches, StepMetrics, Task
 from stages.sft.config import SFTConfig
 
 

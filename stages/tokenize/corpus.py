@@ -1,4 +1,4 @@
-"""Builds the tokenized corpus: per-source token quotas and exact deduplication.
+"""Builds the tokenized corpus: per-source token quotas and deduplication.
 
 The result does not depend on the number of tasks.
 """
@@ -6,36 +6,40 @@ The result does not depend on the number of tasks.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
 from pipeline.core.files import by_source
+from pipeline.data.shards import source_of
 from pipeline.data.stats import DataStats
 from pipeline.store.manifest import Snapshot
 from pipeline.training.context import StageRun, TaskPool
 from stages.tokenize.config import TokenizeConfig
-from stages.tokenize.sharding import FileGroup, Sharder, group_files, index_of, name_of
+from stages.tokenize.duplicates import exact_duplicates, near_duplicates
+from stages.tokenize.sharding import INDEX_ENTRY, FileGroup, Sharder, group_files, index_of, name_of
 
 # Every stripe reads its whole file group, so beyond this many, reading rather than encoding is the bottleneck.
 _MAX_STRIPES = 16
 _SHARDS_PER_FILE_GROUP = 4
 _CHARACTERS_PER_TOKEN = 5
-
-# The number of document hashes that deduplication holds in memory at once.
-BUCKET_DOCUMENTS = 2**22
+_MIN_HELD_OUT_TOKENS, _MAX_HELD_OUT_SHARE = 2**13, 0.1
 
 
 @dataclass
 class SourceState:
     """How much of one source has been tokenized so far."""
 
+    name: str
     file_groups: list[FileGroup]
     weight: float
     blocks: float = math.inf  # How many blocks to read.
     shards: list[Snapshot] = field(default_factory=list)
     exhausted: bool = False
     tokens: int = 0  # Training tokens so far, excluding duplicates.
+    stats: DataStats = field(default_factory=DataStats)
+
+    def total(self, metric: str) -> int:
+        return int(sum(shard.manifest.metrics[metric] for shard in self.shards))
 
 
 def quotas(total: float, weights: Sequence[float], available: Sequence[float]) -> list[float]:
@@ -55,12 +59,12 @@ class Corpus:
         source_files = by_source(run.files)
         weights = run.stage.weights() or [max(1.0, sum(file.size for file in files)) for files in source_files]
         self._sources = [
-            SourceState(group_files(files, _SHARDS_PER_FILE_GROUP * sharder.shard_bytes), weight)
-            for files, weight in zip(source_files, weights, strict=True)
+            SourceState(name, group_files(files, _SHARDS_PER_FILE_GROUP * sharder.shard_bytes), weight)
+            for name, files, weight in zip(config.corpus_sources().names, source_files, weights, strict=True)
         ]
 
-    def build(self) -> tuple[list[Snapshot], DataStats]:
-        """Return the final shards. With `max_tokens`, read in growing rounds until each source meets its quota."""
+    def build(self) -> list[SourceState]:
+        """Return the finished sources. With `max_tokens`, read in growing rounds until each source meets its quota."""
         while under_quota := [
             (source, quota) for source, quota in self._quotas() if not source.exhausted and source.tokens < quota
         ]:
@@ -70,7 +74,10 @@ class Corpus:
             self._read([source for source, _ in under_quota])
             if self._config.max_tokens:
                 self._count_tokens()
-        return self._filter_shards()
+        self._filter_shards()
+        for source in self._sources:
+            self._hold_out_an_end(source)
+        return self._sources
 
     def _quotas(self) -> list[tuple[SourceState, float]]:
         if not self._config.max_tokens:
@@ -109,21 +116,20 @@ class Corpus:
                 yield file_group, left
             left -= max(1, file_group.size / self._sharder.shard_bytes)
 
-    def _documents(self) -> Iterator[tuple[SourceState, Snapshot, np.ndarray, np.ndarray]]:
-        """Yield each shard with two per-document arrays: whether it is a first copy, and its training tokens."""
-        shards = [(source, shard) for source in self._sources for shard in source.shards]
+    def _documents(self) -> Iterator[tuple[SourceState, Snapshot, dict[str, np.ndarray], np.ndarray]]:
+        """Yield each shard with its masks of duplicates, by reason, and each document's training tokens."""
+        config, shards = self._config, [shard for source in self._sources for shard in source.shards]
         with self._sharder.work.staging() as scratch:
-            duplicates = (
-                find_duplicates([shard for _, shard in shards], scratch.folder) if self._config.deduplicate else None
-            )
-            for source, shard in shards:
-                documents = int(shard.manifest.metrics["documents"])
-                is_first = ~next(duplicates) if duplicates else np.ones(documents, dtype=bool)
-                if not self._config.max_tokens:  # No token count is needed, so skip reading the index.
-                    yield source, shard, is_first, np.zeros(documents, np.int64)
-                    continue
-                index = index_of(shard)
-                yield source, shard, is_first, index["tokens"].astype(np.int64) * (is_first & ~index["held_out"])
+            finders = {"an exact duplicate": exact_duplicates(shards, scratch.folder)} if config.deduplicate else {}
+            if config.deduplicate == "near":
+                finders["a near-duplicate"] = near_duplicates(shards, scratch.folder, self._pool, config.tasks)
+            for source, shard in ((each, shard) for each in self._sources for shard in each.shards):
+                is_first, duplicates = np.ones(int(shard.manifest.metrics["documents"]), bool), {}
+                for reason, masks in finders.items():
+                    duplicates[reason] = next(masks) & is_first
+                    is_first &= ~duplicates[reason]
+                index = index_of(shard) if config.max_tokens else np.zeros(len(is_first), INDEX_ENTRY)
+                yield source, shard, duplicates, index["tokens"].astype(np.int64) * (is_first & ~index["held_out"])
         scratch.discard()
 
     def _count_tokens(self) -> None:
@@ -132,65 +138,40 @@ class Corpus:
         for source, _, _, tokens in self._documents():
             source.tokens += int(tokens.sum())
 
-    def _filter_shards(self) -> tuple[list[Snapshot], DataStats]:
+    def _filter_shards(self) -> None:
         """Drop duplicates and documents beyond the quotas, rewriting only the shards that are partly kept."""
-        stats, unchanged, to_filter = DataStats(), [], []
+        final, to_filter = [], []
         remaining = {id(source): quota for source, quota in self._quotas()}
-        for source, shard, is_first, tokens in self._documents():
-            kept = is_first & (tokens.cumsum() <= remaining[id(source)])
+        for source, shard, duplicates, tokens in self._documents():
+            source.stats.add(DataStats.from_json(shard.manifest.details["account"]))
+            kept = np.ones(len(tokens), bool)
+            for reason, dropped in (
+                *duplicates.items(),
+                ("beyond `max_tokens`", tokens.cumsum() > remaining[id(source)]),
+            ):
+                source.stats.drop_kept(reason, int((dropped & kept).sum()))
+                kept &= ~dropped
             remaining[id(source)] -= int(tokens.sum())
-            stats.add(DataStats.from_json(shard.manifest.details["account"]))
-            stats.drop_kept("an exact duplicate", int((~is_first).sum()))
-            stats.drop_kept("beyond `max_tokens`", int((is_first & ~kept).sum()))
             if kept.all():
-                unchanged.append(shard)
+                final.append(shard)
             elif kept.any():
                 to_filter.append((shard, np.packbits(kept)))
         if unread := sum(not source.exhausted for source in self._sources):
             self._run.progress.notify(f"`max_tokens` is reached, so {unread} of the sources were not read to the end.")
-        rewritten = [shard for _, shard in self._pool.map(self._sharder.filter_shard, to_filter, self._config.tasks)]
-        return sorted(unchanged + rewritten, key=name_of), stats
+        final += [shard for _, shard in self._pool.map(self._sharder.filter_shard, to_filter, self._config.tasks)]
+        for number, source in enumerate(self._sources):
+            source.shards = sorted((shard for shard in final if source_of(name_of(shard)) == number), key=name_of)
 
-
-def find_duplicates(shards: Sequence[Snapshot], scratch: Path) -> Iterator[np.ndarray]:
-    """Yield a mask for each shard, true for documents whose 64-bit hash appeared earlier.
-
-    Hashes are partitioned into buckets on disk, so that copies share a bucket and each bucket fits in memory.
-    """
-    starts = np.cumsum([0, *(int(shard.manifest.metrics["documents"]) for shard in shards)])
-    buckets = [scratch / f"bucket-{number}" for number in range(max(1, math.ceil(starts[-1] / BUCKET_DOCUMENTS)))]
-    for shard, start in zip(shards, starts, strict=False):
-        hashes = index_of(shard)["hash"]
-        _append_to_files(
-            np.stack([hashes, np.arange(start, start + len(hashes), dtype=np.uint64)], 1),
-            hashes % len(buckets),
-            buckets,
-        )
-
-    duplicate_files = [scratch / f"shard-{number}" for number in range(len(shards))]
-    for bucket in buckets:
-        hashes, positions = _read_and_delete(bucket).reshape(-1, 2).T
-        later_copies = np.delete(positions, np.unique(hashes, return_index=True)[1])
-        _append_to_files(
-            later_copies, np.searchsorted(starts, later_copies.astype(np.int64), side="right") - 1, duplicate_files
-        )
-
-    for path, start, end in zip(duplicate_files, starts, starts[1:], strict=False):
-        duplicates = np.zeros(end - start, dtype=bool)
-        duplicates[_read_and_delete(path).astype(np.int64) - start] = True
-        yield duplicates
-
-
-def _append_to_files(values: np.ndarray, destinations: np.ndarray, paths: Sequence[Path]) -> None:
-    """Append each `values[i]` to the file `paths[destinations[i]]`, preserving order."""
-    order = np.argsort(destinations, kind="stable")
-    used, firsts = np.unique(destinations[order], return_index=True)
-    for destination, part in zip(used, np.split(values[order], firsts[1:]), strict=False):
-        with paths[destination].open("ab") as file:
-            file.write(part.tobytes())
-
-
-def _read_and_delete(path: Path) -> np.ndarray:
-    values = np.fromfile(path, np.uint64) if path.exists() else np.zeros(0, np.uint64)
-    path.unlink(missing_ok=True)
-    return values
+    def _hold_out_an_end(self, source: SourceState) -> None:
+        """If no document of a source fell into the held-out split, as with a few books, hold out its end."""
+        tokens = source.total("tokens")
+        wanted = min(max(self._sharder.held_out * tokens, _MIN_HELD_OUT_TOKENS), _MAX_HELD_OUT_SHARE * tokens)
+        if self._sharder.held_out and wanted >= 2 and not source.total("held_out_tokens"):
+            number = max(range(len(source.shards)), key=lambda each: source.shards[each].manifest.metrics["tokens"])
+            source.shards[number] = self._sharder.hold_out_end(
+                source.shards[number], int(wanted), int(_MAX_HELD_OUT_SHARE * tokens)
+            )
+            self._run.progress.notify(
+                f"`{source.name}` has too few documents to split by hash, so {source.total('held_out_tokens'):,} "
+                "consecutive tokens of it are held out."
+            )

@@ -7,8 +7,9 @@ in parallel.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import TypeVar
 
@@ -16,15 +17,18 @@ import numpy as np
 
 from pipeline.core.errors import Stopped
 from pipeline.core.files import DataFile
+from pipeline.data.filters import FilterChain
 from pipeline.data.layouts import read_outcomes
-from pipeline.data.shards import HELD_OUT, TRAIN, token_dtype
+from pipeline.data.shards import HELD_OUT, TRAIN, source_of, token_dtype
 from pipeline.data.stats import DataStats, Outcome
 from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import WorkDir, part_slot
+from stages.tokenize import minhash
+from stages.tokenize.decontamination import Decontaminator
 from stages.tokenize.tokenizer import encoder
 
-# Each shard has an index of its documents, so that some can be filtered out afterwards.
-INDEX = ".index.bin"
+# Each shard has an index of its documents, so that some can be filtered out afterwards, and may have MinHash bands.
+INDEX, BANDS = ".index.bin", ".bands.bin"
 INDEX_ENTRY = np.dtype([("hash", "<u8"), ("tokens", "<u4"), ("bytes", "<u4"), ("held_out", "?")])
 _CHARACTERS_PER_STOP_CHECK = 2**18
 
@@ -70,6 +74,9 @@ class Sharder:
     shard_bytes: int
     held_out: float
     stop_requested: Callable[[], bool]
+    filters: Sequence[FilterChain]  # For each source.
+    test_sets: Mapping[str, Sequence[DataFile]]  # To decontaminate against, by task.
+    with_bands: bool
 
     @property
     def _dtype(self) -> np.dtype:
@@ -83,9 +90,9 @@ class Sharder:
             if block >= blocks:
                 return shards, False
             if block % stripes == stripe:
-                name, stats = f"{file_group.name}-{block:06d}", DataStats()
-                documents = self._encode_documents(chunk, stats)
-                shards.append(self.work.intact_part(name) or self._write(name, name, documents, stats))
+                name, stats, bands = f"{file_group.name}-{block:06d}", DataStats(), list[np.ndarray]()
+                documents = self._encode_documents(chunk, self.filters[source_of(name)], stats, bands)
+                shards.append(self.work.intact_part(name) or self._write(name, name, documents, stats, bands))
         return shards, True
 
     def filter_shard(self, shard: Snapshot, keep_bits: np.ndarray) -> Snapshot:
@@ -102,21 +109,55 @@ class Sharder:
         part = f"{name}+{hashlib.sha256(keep_bits.tobytes()).hexdigest()[:16]}"
         return self.work.intact_part(part) or self._write(part, name, documents(), DataStats())
 
-    def _encode_documents(self, outcomes: Iterable[Outcome], stats: DataStats) -> Iterator[EncodedDocument]:
+    def hold_out_end(self, shard: Snapshot, tokens: int, at_most: int) -> Snapshot:
+        """Return a copy with its last `tokens` held out, or its last whole documents if those are `at_most` so many."""
+        name, index, width = name_of(shard), index_of(shard), self._dtype.itemsize
+        from_end = index["tokens"][::-1].astype(np.int64).cumsum()
+        whole = int(from_end[min(np.searchsorted(from_end, tokens), len(index) - 1)])
+        first_held_out = int(from_end[-1]) - (whole if whole <= at_most else tokens)
+
+        def documents() -> Iterator[EncodedDocument]:
+            with shard.open(name + TRAIN) as train:
+                for fingerprint, length, size, _ in index.tolist():
+                    trained = min(max(first_held_out - train.tell() // width, 0), length)
+                    for part, is_held_out in ((trained, False), (length - trained, True)):
+                        if part:
+                            yield (fingerprint, part, size * part // length, is_held_out), train.read(part * width)
+
+        part = f"{shard.location.stem}+{first_held_out}"
+        return self.work.intact_part(part) or self._write(part, name, documents(), DataStats())
+
+    @cached_property
+    def _decontaminate(self) -> Callable[[Outcome], Outcome]:
+        return Decontaminator(self.test_sets) if self.test_sets else lambda outcome: outcome
+
+    def _encode_documents(
+        self, outcomes: Iterable[Outcome], filters: FilterChain, stats: DataStats, bands: list[np.ndarray]
+    ) -> Iterator[EncodedDocument]:
         encode, width = encoder(self.vocabulary.path("tokenizer.json"), self._dtype), self._dtype.itemsize
         eos = self.vocabulary.manifest.details["eos_id"].to_bytes(width, "little")
         for _, batch in _chunk_by_size(outcomes, _CHARACTERS_PER_STOP_CHECK, _characters):
             if self.stop_requested():
                 raise Stopped("Stopped. The shards so far are saved.")
-            for outcome in batch:
+            for outcome in map(self._decontaminate, map(filters, batch)):
                 stats.count(outcome)
                 if outcome.kept:
+                    if self.with_bands:
+                        bands.append(minhash.bands_of(outcome.result.text, stats.kept - 1))
                     raw, ids = outcome.result.text.encode(), encode(outcome.result.text) + eos
                     fingerprint = int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest())
                     # The split is by content hash, so that no copy of a held-out document is trained on.
                     yield (fingerprint, len(ids) // width, len(raw), fingerprint < self.held_out * 2**64), ids
 
-    def _write(self, part: str, name: str, documents: Iterable[EncodedDocument], stats: DataStats) -> Snapshot:
+    def _write(
+        self,
+        part: str,
+        name: str,
+        documents: Iterable[EncodedDocument],
+        stats: DataStats,
+        bands: list[np.ndarray] | None = None,
+    ) -> Snapshot:
+        """`stats` and `bands` fill up as `documents` is read."""
         with self.work.staging() as staging:
             train, held_out, index_path = (staging.folder / (name + suffix) for suffix in (TRAIN, HELD_OUT, INDEX))
             with (
@@ -128,6 +169,8 @@ class Sharder:
                     (held_out_file if entry[3] else train_file).write(ids)
                     index_file.write(np.array(entry, INDEX_ENTRY).tobytes())
             index = np.fromfile(index_path, INDEX_ENTRY)
+            if self.with_bands and bands is not None:
+                minhash.write_bands(staging.folder / (name + BANDS), bands)
             files = staging.seal()
         counts = {
             "documents": len(index),

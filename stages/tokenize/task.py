@@ -3,17 +3,18 @@
 import json
 import shutil
 import time
-from collections import Counter
+from typing import Any
 
 from pipeline.core.hardware import environment
-from pipeline.data.shards import MIXTURE
+from pipeline.data.shards import HELD_OUT, MIXTURE, TRAIN
+from pipeline.data.stats import DataStats
 from pipeline.store.folders import save_tokenizer
 from pipeline.store.manifest import Manifest
 from pipeline.store.work import part_slot
 from pipeline.training.context import StageRun, TaskPool
 from stages.tokenize.config import TokenizeConfig
 from stages.tokenize.corpus import Corpus
-from stages.tokenize.sharding import INDEX, Sharder
+from stages.tokenize.sharding import Sharder
 from stages.tokenize.tokenizer import load_and_extend_tokenizer, sample_text, train_tokenizer
 
 _VOCABULARY = "vocabulary"
@@ -35,28 +36,52 @@ def tokenize(run: StageRun, pool: TaskPool) -> Manifest:
     held_out = min(0.01, _HELD_OUT_BYTES / size) if config.held_out is None else config.held_out
     # The shards are made from the committed tokenizer, so their tasks have no folder to watch.
     sharder = Sharder(
-        run.store.work(work.fingerprint), vocabulary, shard_bytes, held_out, run.progress.run.stop_requested
+        run.store.work(work.fingerprint),
+        vocabulary,
+        shard_bytes,
+        held_out,
+        run.progress.run.stop_requested,
+        config.filter_chains(run.sources),
+        run.test_sets,
+        config.deduplicate == "near",
     )
     started = time.perf_counter()
-    shards, stats = Corpus(sharder, config, run, pool).build()
+    sources, stats = Corpus(sharder, config, run, pool).build(), DataStats()
+    for source in sources:
+        stats.add(source.stats)
     stats.check(config.max_bad_rows)
-    run.progress.notify(str(stats))
+    for source in sources:
+        tokens = f"`{source.name}` has {source.total('tokens'):,} tokens: " * (len(sources) > 1)
+        run.progress.notify(f"{tokens}{source.stats}")
 
-    counts = sum((Counter(shard.manifest.metrics) for shard in shards), Counter())
-    metrics = {key: float(counts[key]) for key in ("documents", "tokens", "held_out_tokens")}
+    shards = [shard for source in sources for shard in source.shards]
+    counts = {key: sum(source.total(key) for source in sources) for key in ("bytes", "tokens", "held_out_tokens")}
+    metrics = {"documents": float(stats.kept), **{key: float(counts[key]) for key in ("tokens", "held_out_tokens")}}
     metrics["bytes_per_token"] = counts["bytes"] / (counts["tokens"] + counts["held_out_tokens"])
     metrics["megabytes_per_second"] = counts["bytes"] / 1e6 / (time.perf_counter() - started)
     with work.staging() as staging:
         for name in vocabulary.manifest.files:
             (staging.folder / name).parent.mkdir(exist_ok=True)
             shutil.copy(vocabulary.path(name), staging.folder / name)
-        if weights := run.stage.weights():
+        if (weights := run.stage.weights()) and run.origin.revision == 1:
             (staging.folder / MIXTURE).write_text(json.dumps(weights))
         artifact_files = staging.seal()
     artifact_files |= {
-        name: file for shard in shards for name, file in shard.manifest.files.items() if not name.endswith(INDEX)
+        name: file
+        for shard in shards
+        for name, file in shard.manifest.files.items()
+        if name.endswith((TRAIN, HELD_OUT))
     }
-    details = {"account": stats.as_json(), "settings": config.in_full(), "environment": environment()}
+    details: dict[str, Any] = {"account": stats.as_json(), "settings": config.in_full(), "environment": environment()}
+    details["weights"] = weights if run.origin.revision > 1 else None
+    details["sources"] = [
+        {
+            "name": source.name,
+            **source.stats.as_json(),
+            **{key: source.total(key) for key in ("tokens", "held_out_tokens")},
+        }
+        for source in sources
+    ]
     return Manifest(
         origin=run.origin,
         product="tokens",
@@ -73,7 +98,9 @@ def _make_vocabulary(config: TokenizeConfig, run: StageRun) -> Manifest:
     if config.tokenizer:
         tokenizer = load_and_extend_tokenizer(run.inputs["tokenizer"].folder(weights=False))
     else:
-        tokenizer = train_tokenizer(sample_text(run.files, config.sample_bytes), config.vocab_size)
+        # The rule sets are too slow for one task to apply to the whole sample.
+        filters = [chain.without_rule_sets() for chain in config.filter_chains(run.sources)]
+        tokenizer = train_tokenizer(sample_text(run.files, config.sample_bytes, filters), config.vocab_size)
     details = {"vocab_size": max(tokenizer.get_vocab().values()) + 1, "eos_id": tokenizer.eos_token_id}
     with run.work.staging() as staging:
         save_tokenizer(tokenizer, staging.folder)

@@ -1,6 +1,7 @@
 """Trains a byte-level BPE tokenizer or loads an existing one, and encodes text with it."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -8,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from pipeline.core.files import DataFile
 from pipeline.data.default_templates import EOS, PAD, PLAIN_CHAT_TEMPLATE, TURN_TOKENS
-from pipeline.data.layouts import read_rows
-from pipeline.data.stats import DataStats
+from pipeline.data.filters import FilterChain
+from pipeline.data.layouts import read_outcomes
 from pipeline.store.folders import load_error, trust_remote_code
 
-_SAMPLED_FILES = 256
+_MIN_SAMPLED_FILES = 256
+# GPT-2's pre-tokenizer regex, except that combining marks, such as Hindi's vowel signs, are part of a word.
+_PRE_TOKEN = r"'s|'t|'re|'ve|'m|'ll|'d| ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 
 # Unicode's White_Space, which is what `\s` matches in `tokenizers`. Python's `\s` matches four more characters.
 SPACE = r"\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
@@ -25,17 +28,25 @@ _WORD = re.compile(f"[{SPACE}]*+[^{SPACE}]++|[{SPACE}]++")
 _CACHED_WORDS, _LONGEST_CACHED = 2**18, 40
 
 
-def sample_text(files: Sequence[DataFile], size: int) -> Iterator[str]:
+def sample_text(files: Sequence[DataFile], size: int, filters: Sequence[FilterChain] = ()) -> Iterator[str]:
     """Yield about `size` characters of tokenizer training text, from the starts of files spread across the corpus."""
-    chosen = sorted(files[:: len(files) // _SAMPLED_FILES + 1], key=lambda file: file.size)
+    needed = math.ceil(len(files) * size / max(1, sum(file.size for file in files)))
+    chosen = sorted(files[:: max(1, len(files) // max(needed, _MIN_SAMPLED_FILES))], key=lambda file: file.size)
     for index, file in enumerate(chosen):
         # The budget that smaller files leave unused goes to the larger ones.
-        budget = size // (len(chosen) - index)
-        for document in read_rows([file], "text", DataStats()):
+        budget, outcomes = size // (len(chosen) - index), read_outcomes(file, "text")
+        for document in (
+            each.result for each in (map(filters[file.source], outcomes) if filters else outcomes) if each.kept
+        ):
             yield (text := document.text[:budget])
             budget, size = budget - len(text), size - len(text)
             if budget <= 0:
                 break
+
+
+def _pre_tokenizer() -> Any:
+    split = pre_tokenizers.Split(Regex(_PRE_TOKEN), "isolated")
+    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 def train_tokenizer(texts: Iterator[str], vocab_size: int) -> Any:
@@ -43,7 +54,7 @@ def train_tokenizer(texts: Iterator[str], vocab_size: int) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     bpe = Tokenizer(models.BPE())
-    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.pre_tokenizer = _pre_tokenizer()
     bpe.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
@@ -80,14 +91,19 @@ def load_and_extend_tokenizer(folder: Path) -> Any:
 def encodes_word_by_word(tokenizer: Tokenizer) -> bool:
     """Whether encoding each word separately, with its leading whitespace, gives the same ids as encoding the text.
 
-    GPT-2's pre-tokenizer regex ends a pre-token wherever whitespace begins, never looks behind, and looks ahead only
-    from inside whitespace. BPE sees one pre-token at a time. So this holds unless another step edits or splits text.
+    GPT-2's pre-tokenizer regex, like Baton's, ends a pre-token wherever whitespace begins, never looks behind, and
+    looks ahead only from inside whitespace. BPE sees one pre-token at a time. So this holds unless another step edits
+    or splits text.
     """
     config = json.loads(tokenizer.to_str())
     pre_tokenizer = config["pre_tokenizer"] or {}
+    is_gpt2s = [pre_tokenizer.get(key) for key in ("type", "use_regex", "add_prefix_space")] == [
+        "ByteLevel",
+        True,
+        False,
+    ]
     return (
-        (pre_tokenizer.get("type"), pre_tokenizer.get("use_regex"), pre_tokenizer.get("add_prefix_space"))
-        == ("ByteLevel", True, False)
+        (is_gpt2s or pre_tokenizer == json.loads(_pre_tokenizer().__getstate__()))
         and not config["normalizer"]
         and not config["model"].get("dropout")
         and all(token["special"] for token in config["added_tokens"])

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from pipeline.config.schedule import Schedule
 from pipeline.core.rng import permutation
 from pipeline.data.sampler import ShuffledSampler
 from pipeline.data.shards import TRAIN, Shards
 from pipeline.generation.sampling import draw, noise_for
 from pipeline.models.spec import ModelSpec
-from pipeline.training.task import Schedule
 from tests.support.ranks import on_ranks
 from tests.support.small import (
     SMALL,

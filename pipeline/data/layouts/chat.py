@@ -49,7 +49,7 @@ def document(fields: Fields, on_repair: OnRepair) -> Iterator[Document]:
         raise fields.missing_columns("`text`")
     if not (text := as_text(fields.get("text"), "the text")).strip():
         raise Dropped("the text is empty")
-    yield Document(text)
+    yield Document(text, fields.record)
 
 
 def _full_conversation(fields: Fields) -> list[Message]:

@@ -35,13 +35,13 @@ class Fields:
         self.values = {normalize_column(name): value for name, value in record.items()}
         columns = columns or {}
         mapped = {field: column for field, column in columns.items() if column is not None}
-        mapped_values = {field: self._at_path(column) for field, column in mapped.items()}
+        mapped_values = {field: self.at_path(column) for field, column in mapped.items()}
         # A column that is mapped to one field does not also stand for another.
         overridden = {*columns, *(_ORDERING_FIELDS if _ORDERING_FIELDS & mapped.keys() else ())}
         hidden = {*map(normalize_column, mapped.values()), *(name for field in overridden for name in FIELDS[field])}
         self.values = {name: value for name, value in self.values.items() if name not in hidden} | mapped_values
 
-    def _at_path(self, path: str) -> Any:
+    def at_path(self, path: str) -> Any:
         """Return a column's value, or the value at a dotted path such as `response.choices.0.message`."""
         if (name := normalize_column(path)) in self.values:
             return self.values[name]

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from pipeline.config.resources import Resources
+from pipeline.config.schedule import Schedule
 from pipeline.core.distributed import ProcessGroup
 from pipeline.data.sequences import TokenSequence
 from pipeline.models.spec import ModelSpec
@@ -10,7 +11,6 @@ from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner
 from pipeline.training.optimizer import orthogonalise
 from pipeline.training.sharding import gather
-from pipeline.training.task import Schedule
 from stages.sft.config import SFTConfig
 from tests.support.ranks import on_ranks
 from tests.support.small import distance

@@ -1,22 +1,20 @@
 import json
 
-import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from jobs.driver import run_task_stage
 from pipeline.core.errors import Stopped
-from pipeline.data.shards import HELD_OUT, TRAIN, Shards, token_dtype
+from pipeline.data.shards import HELD_OUT, TRAIN, Shards
 from pipeline.data.sources import files_of
 from pipeline.store import Store
 from pipeline.store.gc import find_garbage
-from stages.tokenize import corpus as corpus_module
+from stages.tokenize import duplicates
 from stages.tokenize.sharding import Sharder
 from stages.tokenize.tokenizer import sample_text
+from tests.support.corpus import documents, settings, sources, tokenize
 from tests.support.small import (
     InlinePool,
-    begin_job,
     checksums,
     flip_a_byte,
     run_here,
@@ -24,24 +22,6 @@ from tests.support.small import (
     snapshot,
     write_rows,
 )
-
-
-def documents(store, split):
-    corpus = snapshot(store, "tokenize")
-    tokenizer, dtype = AutoTokenizer.from_pretrained(corpus.folder), token_dtype(corpus.manifest.details["vocab_size"])
-    ids = np.concatenate(
-        [np.fromfile(corpus.path(n), dtype) for n in sorted(corpus.manifest.files) if n.endswith(split)]
-    )
-    ends = np.flatnonzero(ids == tokenizer.eos_token_id)
-    return [tokenizer.decode(each[:-1].tolist()) for each in np.split(ids, ends + 1)[:-1]]
-
-
-def tokenize(data, store, *overrides, pool=None):
-    job = begin_job(small_recipe(data, *overrides).until("tokenize"), store)
-    try:
-        run_task_stage(job, job.recipe.stages["tokenize"], pool or InlinePool())
-    finally:
-        job.run.write_heartbeat("stopped")
 
 
 def test_every_document_is_either_trained_on_or_held_out(data, tokenized):
@@ -103,19 +83,9 @@ def test_the_tokenizer_is_trained_on_a_bounded_sample(data):
     assert sum(map(len, sample_text(files * 3, 1000))) == 1000
 
 
-def sources(tmp_path, **texts):
-    return [
-        str(write_rows(tmp_path / f"{name}.jsonl", [{"text": text} for text in each])) for name, each in texts.items()
-    ]
-
-
-def settings(**keys):
-    return f"stages.tokenize={json.dumps({'vocab_size': 300, 'shard_bytes': 400, 'held_out': 0} | keys)}"
-
-
 @pytest.mark.parametrize("tasks", [1, 5])
 def test_exact_duplicates_are_removed_across_shards_and_sources_and_counted(data, tmp_path, monkeypatch, tasks):
-    monkeypatch.setattr(corpus_module, "BUCKET_DOCUMENTS", 50)
+    monkeypatch.setattr(duplicates, "BUCKET_DOCUMENTS", 50)
     first, second = [f"text {n % 70}" for n in range(200)], [f"text {n}" for n in range(50, 120)]
     store = Store(tmp_path / "store")
     tokenize(data, store, settings(data=sources(tmp_path, a=first, b=second), deduplicate=True), pool=InlinePool(tasks))
@@ -140,14 +110,3 @@ def test_a_cap_on_tokens_stops_the_reading_and_is_shared_by_weight(data, tmp_pat
     assert manifest.details["account"]["read"] < 1000
     assert documents(stores[0], TRAIN) == texts["a"][:38] + texts["b"][:12] + texts["c"]
     assert checksums(stores[0], "tokenize") == checksums(stores[1], "tokenize")
-
-
-@pytest.mark.parametrize(("weights", "share"), [((None, None), 0.1), ((3, 1), 0.75)])
-def test_sources_are_shuffled_together_by_size_or_by_weight(data, tmp_path, weights, share):
-    paths, store = sources(tmp_path, a=["a" * 39] * 100, b=["b" * 39] * 900), Store(tmp_path / "store")
-    listed = [{"source": path, "weight": weight} for path, weight in zip(paths, weights, strict=True)]
-    tokenize(data, store, settings(data=listed, vocab_size=263, shard_bytes=10**5))
-    shards = Shards(snapshot(store, "tokenize"), TRAIN, 8)
-    drawn = [shard == 0 for shard, _ in shards.sampler(0).batch(1, 1000, 10**9)]
-    assert np.mean(drawn[:500]) == pytest.approx(share, abs=0.04)
-    assert np.mean(drawn[500:]) == pytest.approx(share, abs=0.04)

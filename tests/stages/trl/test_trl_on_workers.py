@@ -115,7 +115,7 @@ from trl import KTOConfig, KTOTrainer
 import deepspeed
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 model, data, args, output = sys.argv[1:]
-config = KTOConfig(output, seed=0, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[], **json.loads(args))
+config = KTOConfig(output, seed=0, use_cpu=True, bf16=False, gradient_checkpointing=False, **json.loads(args))
 trainer = KTOTrainer(model, args=config, train_dataset=Dataset.from_list(list(map(json.loads, open(data)))))
 trainer.train()
 trainer.save_model()

@@ -1,0 +1,147 @@
+"""A pretraining corpus in a recipe: its named sources, their filters, and the mixture that is drawn from them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+
+from pipeline.config.sources import Source
+from pipeline.config.values import BaseConfig, NonNegative, Text, one_or_more, resolve_reference
+from pipeline.core.errors import UsageError, suggest
+from pipeline.core.urls import redact_url
+from pipeline.store.names import BUILTIN, FUNCTION
+
+MIXTURE_SETTING = "mixture"  # Its key in an origin's settings.
+RULE_SETS = ("gopher", "c4", "fineweb")
+_CONDITION = re.compile(r"\s*(?P<column>[^<>=!]+?)\s*(?P<operator>[<>=!]=|[<>=]|\s(?:not )?in\s)\s*(?P<value>[^<>=].*)")
+_SOURCE_NAME = r"[\w-]{1,60}"
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A comparison of a column with a constant, such as `score >= 3` or `language in [en, de]`."""
+
+    column: str
+    operator: str
+    values: list[str]  # As written, since YAML would read Norwegian, `no`, as false. Several only after `in`.
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not (match := _CONDITION.fullmatch(text)):
+            raise ValueError(
+                f"`{text:.80}` is not a filter. Write `file.py:name`, a condition such as `score >= 3`, "
+                f"or one of {', '.join(RULE_SETS)}"
+            )
+        operator, value = match["operator"].strip(), match["value"].strip()
+        if re.search(r"\s(and|or)\s.*[<>=]", value):
+            raise ValueError(f"`{text:.80}` has several conditions. List them, and a document must meet them all")
+        items = value.strip("[]()").split(",") if operator.endswith("in") else [value]
+        values = [item.strip().strip("'\"") for item in items]
+        if operator[0] in "<>" and not re.fullmatch(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", values[0]):
+            raise ValueError(f"`{operator}` compares with a number, and `{value:.80}` is not one")
+        return cls(match["column"], "==" if operator == "=" else operator, values)
+
+
+def _check_filter(text: str, info: ValidationInfo) -> str:
+    if FUNCTION.fullmatch(text):
+        return resolve_reference(text, info)
+    if (name := text.lower().removeprefix(BUILTIN)) in RULE_SETS:
+        return name
+    Condition.parse(text)
+    return text
+
+
+Filters = Annotated[list[Annotated[str, AfterValidator(_check_filter)]], one_or_more(str)]
+
+
+class FilterBlock(BaseConfig):
+    filter: Filters = Field([])
+    """Keep only the documents that pass these: `file.py:name`, a condition, `gopher`, `c4` or `fineweb`."""
+
+
+class CorpusSource(FilterBlock, Source):
+    name: Annotated[Text, Field(pattern=f"^{_SOURCE_NAME}$")] | None = None
+    """What the mixture and the metrics call it. Defaults to the name of its file, folder or dataset."""
+
+
+def default_names(sources: Sequence[Source]) -> list[str]:
+    """Name each source after the last part of its path that is not a glob. Repeated names are numbered."""
+    names = []
+    for source in sources:
+        parts = [part for part in PurePosixPath(redact_url(source.source)).parts if not re.search(r"[*?]", part)]
+        names.append(re.sub(r"[^\w-]", "_", parts[-1].lstrip(".").partition(".")[0])[:50] or "source")
+    return [f"{name}_{names[: n + 1].count(name)}" if names.count(name) > 1 else name for n, name in enumerate(names)]
+
+
+def _check_start(at: Any) -> int | str:
+    is_percentage = isinstance(at, str) and re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)?%", at)
+    if at == "decay" or is_percentage or (type(at) is int and at >= 0):
+        return at
+    raise ValueError(f"expected a number of steps, a share of them such as 80%, or `decay`, and found {at!r:.80}")
+
+
+class MixturePhase(BaseConfig):
+    at: Annotated[int | str, BeforeValidator(_check_start)] = 0
+    """When it begins: after this many steps, after a share of them such as `80%`, or with the `decay`."""
+    weights: dict[Text, NonNegative]
+    """The sources' relative weights, by name. A source that is left out is not drawn from."""
+
+
+def _as_phases(raw: Any) -> Any:
+    """A mapping of weights is one phase."""
+    items = raw if isinstance(raw, list) else [raw]
+    return [
+        item if not isinstance(item, dict) or {"weights", "at"} & item.keys() else {"weights": item} for item in items
+    ]
+
+
+_Weights = dict[str, float]
+Mixture = Annotated[
+    list[MixturePhase], BeforeValidator(_as_phases, json_schema_input_type=_Weights | list[MixturePhase | _Weights])
+]
+# A mixture as it is fingerprinted: each phase's `at`, and its weights in the order of the sources.
+Phases = list[tuple[int | str, list[float]]]
+
+
+@dataclass(frozen=True)
+class CorpusSources:
+    """The names and weights of a corpus's sources. They are no part of its tokens, so they are free to change."""
+
+    names: list[str]
+    weights: list[float] | None = None  # None means that the sources are pooled.
+
+    @classmethod
+    def of(cls, details: dict[str, Any], count: int) -> Self:
+        """Those that a stored corpus of `count` sources was made with. An early one has only numbers."""
+        names = [source["name"] for source in details.get("sources", ())]
+        return cls(names or [str(number) for number in range(1, count + 1)], details.get("weights"))
+
+    def phases(self, mixture: Sequence[MixturePhase]) -> Phases:
+        """Resolve a stage's `mixture`. Until its first phase, the sources' own weights hold."""
+        for name in sorted({name for phase in mixture for name in phase.weights} - set(self.names)):
+            raise UsageError(
+                f"`mixture` names `{name}`, and the corpus has no such source. {suggest(name, self.names)}"
+            )
+        if not all(any(phase.weights.values()) for phase in mixture):
+            raise UsageError("each phase of `mixture` needs a source with a weight above 0")
+        phases: Phases = [(phase.at, [phase.weights.get(name, 0.0) for name in self.names]) for phase in mixture]
+        return [(0, self.weights), *phases] if self.weights and not (phases and phases[0][0] == 0) else phases
+
+
+def first_steps(phases: Phases, steps: int, last_undecayed: int) -> list[tuple[int, list[float]]]:
+    """Give each phase's start as the number of steps before it."""
+
+    def start(at: int | str) -> int:
+        if isinstance(at, int):
+            return at
+        return last_undecayed if at == "decay" else round(steps * float(at.removesuffix("%")) / 100)
+
+    starts = [start(at) for at, _ in phases]
+    if starts != sorted(starts) or (starts and starts[-1] >= steps):
+        raise UsageError(
+            f"The phases of `mixture` must begin in order, and within the {steps:,} steps. They begin after {starts}."
+        )
+    return [(first, weights) for first, (_, weights) in zip(starts, phases, strict=True)]

@@ -1,0 +1,158 @@
+"""Document filters: a user's function, a condition on a column, or a published rule set from datatrove."""
+
+import inspect
+import operator
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import decode_source
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from pipeline.config.corpus import RULE_SETS, Condition
+from pipeline.config.sources import normalize_column
+from pipeline.config.user_code import exec_module
+from pipeline.core.errors import UsageError, suggest
+from pipeline.data.layouts.fields import Fields, as_number
+from pipeline.data.rows import Document
+from pipeline.data.stats import Dropped, Malformed, Outcome
+from pipeline.store.inputs import Function
+
+# Returns the document, whose text it may have cleaned, or raises `Dropped`.
+Filter = Callable[[Document], Document]
+
+_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_DATATROVE_CLASSES = {
+    "gopher": ("GopherRepetitionFilter", "GopherQualityFilter"),
+    "c4": ("C4QualityFilter",),
+    "fineweb": ("FineWebQualityFilter",),
+}
+
+
+@dataclass(frozen=True)
+class FilterChain:
+    """Filters as a recipe names them. It can be pickled, and each process loads them once."""
+
+    names: Sequence[str]
+    functions: Mapping[str, Function]  # By name.
+
+    def without_rule_sets(self) -> "FilterChain":
+        return replace(self, names=[name for name in self.names if name not in RULE_SETS])
+
+    def __call__(self, outcome: Outcome) -> Outcome:
+        if not (outcome.kept and self.names):
+            return outcome
+        document = outcome.result
+        try:
+            for name in self.names:
+                document = _load(self.functions.get(name, name))(document)
+        except (Dropped, Malformed) as error:
+            return outcome._replace(result=error)
+        repaired = ["c4 removed lines or citations"] * (document.text.split() != outcome.result.text.split())
+        return outcome._replace(result=document, repaired=outcome.repaired + repaired)
+
+
+def rules_version() -> str:
+    try:
+        version("spacy")
+        return version("datatrove")
+    except PackageNotFoundError:
+        raise UsageError(f"The filters {', '.join(RULE_SETS)} need datatrove. Install `baton-lm[filters]`") from None
+
+
+@cache
+def _load(source: str | Function) -> Filter:
+    if isinstance(source, Function):
+        return _UserFilter(source)
+    if source in RULE_SETS:
+        rules_version()
+        from datatrove.pipeline import filters
+
+        return partial(_apply_rules, source, [getattr(filters, name)() for name in _DATATROVE_CLASSES[source]])
+    return partial(_apply_condition, source, Condition.parse(source))
+
+
+def _apply_rules(name: str, rules: Sequence[Any], document: Document) -> Document:
+    from datatrove.data import Document as Page
+
+    page = Page(document.text, id="")
+    for rule in rules:
+        if (verdict := rule.filter(page)) is not True:
+            raise Dropped(f"{name}: {verdict[1].removeprefix(f'{name}_')}")
+    return replace(document, text=page.text)
+
+
+def _apply_condition(text: str, condition: Condition, document: Document) -> Document:
+    try:
+        value = Fields(document.columns).at_path(condition.column)
+    except Malformed:
+        hint = suggest(condition.column, map(str, document.columns))
+        raise Malformed(f"the filter `{text}` needs the column `{condition.column}`. {hint}") from None
+    if value is None or value != value or value == "":
+        raise Dropped(f"no value for `{text}`")
+    if compare := _ORDERINGS.get(condition.operator):
+        passes = compare(as_number(value, f"`{condition.column}`"), float(condition.values[0]))
+    else:
+        passes = any(_equal(value, each) for each in condition.values) == (condition.operator in ("==", "in"))
+    if not passes:
+        raise Dropped(f"fails `{text}`")
+    return document
+
+
+def _equal(value: Any, constant: str) -> bool:
+    """Compare so that a CSV file, in which every value is text, gives what a typed file gives."""
+    with suppress(Malformed):
+        return as_number(value, "") == as_number(constant, "")
+    return str(value).strip().lower() == constant.lower()
+
+
+class _UserFilter:
+    """Calls `function(text, **columns)`, with the columns that its parameters name."""
+
+    def __init__(self, source: Function) -> None:
+        self._name = f"{PurePosixPath(source.file).name}:{source.attribute}"
+        self._function = getattr(
+            exec_module(source.file, source.attribute, decode_source(source.source)), source.attribute, None
+        )
+        if not callable(self._function):
+            raise UsageError(f"{source.name} is not a function.")
+        self._parameters = list(inspect.signature(self._function).parameters.values())
+
+    def __call__(self, document: Document) -> Document:
+        arguments = self._arguments(document)
+        try:
+            with redirect_stdout(sys.stderr):
+                verdict = self._function(**arguments)
+        except Exception as error:
+            frames = "".join(traceback.format_tb(error.__traceback__)[1:])
+            raise UsageError(
+                f"{self._name} raised {type(error).__name__}: {error}\n{frames}The row: {document.columns!r:.500}"
+            ) from None
+        if inspect.isawaitable(verdict) or isinstance(verdict, str | tuple | float | np.floating):
+            raise UsageError(
+                f"{self._name} must return true to keep a document, or false, and returned {verdict!r:.80}"
+            )
+        if not verdict:
+            raise Dropped(f"fails `{self._name}`")
+        return document
+
+    def _arguments(self, document: Document) -> dict[str, Any]:
+        """`text` is the document, whatever its column is called. With no such parameter, the first is."""
+        columns = {normalize_column(name): value for name, value in document.columns.items()}
+        named = [each for each in self._parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        names = [each.name for each in named]
+        takes_text = "text" if "text" in names or not names or normalize_column(names[0]) in columns else names[0]
+        columns[normalize_column(takes_text)] = document.text
+        arguments = dict(columns) if any(each.kind == each.VAR_KEYWORD for each in self._parameters) else {}
+        for each in named:
+            if normalize_column(each.name) in columns:
+                arguments[each.name] = columns[normalize_column(each.name)]
+            elif each.default is each.empty:
+                raise Malformed(f"{self._name} needs the column `{each.name}`. {suggest(each.name, columns)}")
+        return arguments

@@ -1,0 +1,41 @@
+"""Hashes of word n-grams, which ignore case, punctuation and layout. They are the same in every process."""
+
+import re
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+# Chinese, Japanese and Thai are written without spaces, so each of their characters counts as a word.
+_UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+# `\w` leaves out combining marks, such as the vowel signs of Indic scripts.
+_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff])+")
+_ASCII_WORDS = bytes(ord(each.lower() if re.match(r"\w", each, re.ASCII) else " ") for each in map(chr, range(128))) * 2
+_MULTIPLIER, _SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(29)
+
+
+def word_hashes(text: str) -> np.ndarray:
+    if text.isascii():  # The same words, several times sooner.
+        words = text.encode().translate(_ASCII_WORDS).split()
+    else:
+        words = " ".join(_WORD.findall(text.lower())).encode().split()
+    return np.fromiter(map(zlib.crc32, words), np.uint64, len(words))
+
+
+def mixed(hashes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Extend each hash by one value."""
+    product = (hashes + values) * _MULTIPLIER
+    return product ^ (product >> _SHIFT)
+
+
+def ngrams_up_to(words: np.ndarray, longest: int) -> Iterator[np.ndarray]:
+    """Yield the hashes of the 1-grams, then of the 2-grams, and so on, for as long as there are any."""
+    hashes = np.zeros(len(words) + 1, np.uint64)
+    for n in range(min(longest, len(words))):
+        yield (hashes := mixed(hashes[:-1], words[n:]))
+
+
+def ngrams(words: np.ndarray, n: int) -> np.ndarray:
+    """The hashes of the n-grams. A shorter text is one gram."""
+    *_, last = words, *ngrams_up_to(words, n)
+    return last
