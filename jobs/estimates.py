@@ -13,7 +13,7 @@ import psutil
 
 from jobs.fingerprints import with_corpus_sources
 from jobs.lengths import BYTES_PER_TOKEN, RowLengths, measure_rows
-from jobs.plan import Plan, PlannedStage
+from jobs.plan import Plan
 from pipeline.config.corpus import first_steps
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
@@ -79,6 +79,7 @@ class Estimate:
     warnings: list[str] = field(default_factory=list)
     tokens_per_reduction: int | None = None  # On one worker, between two reductions of the gradients.
     epochs: dict[str, float] | None = None  # In pretraining: how many times each source is read.
+    settings: dict[str, float] | None = None  # The values of those that may follow from the model's size.
 
 
 def estimates(plan: Plan) -> dict[str, Estimate]:
@@ -101,10 +102,11 @@ def estimates(plan: Plan) -> dict[str, Estimate]:
             file_sizes[stage.name] = [_tokens_in(own) or 0 for own in by_source(files)], shape.tokens
         elif dimensions := shape.dimensions:
             data_tokens = file_tokens or inputs.get("corpus", Shape()).tokens
-            workload = stage.config.workload(dimensions.context, data_tokens)
-            if lengths := _measure(stage.config, files, tokenizer):
-                workload = _with_lengths(workload, stage.config, lengths, file_tokens or 0, dimensions.context)
-            by_stage[stage.name] = _estimate_training(planned, dimensions, workload)
+            stage = replace(stage, config=(config := _resolved(stage.config, dimensions, data_tokens, inputs)))
+            workload = config.workload(dimensions.context, data_tokens)
+            if lengths := _measure(config, files, tokenizer):
+                workload = _with_lengths(workload, config, lengths, file_tokens or 0, dimensions.context)
+            by_stage[stage.name] = replace(_estimate_training(stage, dimensions, workload), settings=_shown(config))
             if isinstance(stage.config, PretrainConfig):
                 epochs = _epochs(stage, workload, tokenizers, file_sizes)
                 by_stage[stage.name] = _with_epochs(by_stage[stage.name], epochs)
@@ -113,6 +115,23 @@ def estimates(plan: Plan) -> dict[str, Estimate]:
             by_stage[stage.name] = Estimate(parameters=details.get("parameters"))
         shapes[stage.name] = shape
     return by_stage
+
+
+def _resolved(
+    config: TrainingConfig, dims: Dimensions, data_tokens: int | None, inputs: Mapping[str, Shape]
+) -> TrainingConfig:
+    """Fill in the settings that depend on the model's size."""
+    if not isinstance(config, PretrainConfig):
+        return config.model_copy(update={"lr": config.learning_rate(dims.parameters)})
+    start = inputs.get("from", Shape()).config
+    published = start is not None and "only_pretrained" not in start
+    return config.resolved(dims.parameters, config.max_length or dims.context, data_tokens or 0, published)
+
+
+def _shown(config: TrainingConfig) -> dict[str, float]:
+    keys = ["lr", "batch_size"]
+    keys += ["tokens", "warmup_steps", "weight_decay", "beta2"] if isinstance(config, PretrainConfig) else []
+    return {key: value for key in keys if (value := getattr(config, key)) is not None}
 
 
 def _epochs(
@@ -183,8 +202,8 @@ def _with_lengths(
     )
 
 
-def _estimate_training(planned: PlannedStage, dims: Dimensions, workload: Workload) -> Estimate:
-    config, resources = planned.stage.config, planned.stage.resources
+def _estimate_training(stage: StageSpec, dims: Dimensions, workload: Workload) -> Estimate:
+    config, resources = stage.config, stage.resources
     assert isinstance(config, TrainingConfig)
     hardware = Hardware.of(resources)
     gpu_bytes = hardware.memory if hardware.gpu else None

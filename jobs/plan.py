@@ -11,7 +11,7 @@ from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.resources import Resources
 from pipeline.config.sources import MAX_BAD_ROWS, Layout, Source
-from pipeline.config.stage import DataConfig
+from pipeline.config.stage import DataConfig, TrainingConfig
 from pipeline.config.values import Problems
 from pipeline.core.errors import Damaged, Outage, UsageError
 from pipeline.core.files import DataFile, by_source
@@ -26,7 +26,7 @@ from pipeline.store import Store
 from pipeline.store.folders import check_labels
 from pipeline.store.inputs import Input, Judge, Rule, Stored, find_input
 from pipeline.store.lineage import differences
-from pipeline.store.manifest import Origin, Snapshot, raise_if_damaged
+from pipeline.store.manifest import Manifest, Origin, Snapshot, raise_if_damaged
 from pipeline.store.runs import Run
 from pipeline.store.work import checkpoint_slot
 from stages.tokenize.config import TokenizeConfig
@@ -178,9 +178,18 @@ def _plan_stage(
     for number in reversed(versions.numbers()):
         with suppress(Damaged):
             if last := store.artifact(versions, number):
-                reason = f"differs from v{number} in " + "; ".join(differences(last.manifest.origin, found.origin))
+                reason = f"differs from v{number} in {_changes(last.manifest, stage, found.origin)}"
                 return PlannedStage(found.stage, reason, notices=notices)
     return PlannedStage(found.stage, "never run", notices=notices)
+
+
+def _changes(last: Manifest, stage: StageSpec, origin: Origin) -> str:
+    used, config = stage.config.in_full(), stage.config
+    # The default depends on the model, so it is known here only if that is the last one's.
+    is_same_model = "model" not in used and last.origin.inputs == origin.inputs and "parameters" in last.details
+    if isinstance(config, TrainingConfig) and is_same_model:
+        used["lr"] = config.learning_rate(last.details["parameters"])
+    return "; ".join(differences(last.origin, origin, last.details.get("settings", {}), used))
 
 
 def _abandoned_progress(stage: StageSpec, recipe: Recipe, store: Store, origin: Origin) -> list[str]:
@@ -190,7 +199,7 @@ def _abandoned_progress(stage: StageSpec, recipe: Recipe, store: Store, origin: 
             work = store.work(run.stage(stage.name).fingerprint or origin.fingerprint())
             step = max(work.checkpoint_steps(), default=0)
             if not work.open() and (checkpoint := work.open(checkpoint_slot(step))):
-                changes = "; ".join(differences(checkpoint.manifest.origin, origin))
+                changes = _changes(checkpoint.manifest, stage, origin)
                 return [f"Gives up the last run's progress to step {step:,}, as this one differs in {changes}."]
     return []
 

@@ -102,7 +102,8 @@ def diff(a: ArtifactArgument, b: ArtifactArgument, store: StoreOption = None, as
     """
     opened = _existing_store(store)
     (name_a, snapshot_a), (name_b, snapshot_b) = _open(a, opened), _open(b, opened)
-    changes = differences(snapshot_a.manifest.origin, snapshot_b.manifest.origin)
+    used = (snapshot.manifest.details.get("settings", {}) for snapshot in (snapshot_a, snapshot_b))
+    changes = differences(snapshot_a.manifest.origin, snapshot_b.manifest.origin, *used)
     if not changes and snapshot_a.manifest.step != snapshot_b.manifest.step:
         changes = [f"step: {snapshot_a.manifest.step} -> {snapshot_b.manifest.step}"]
     metrics_a, metrics_b = (

@@ -54,9 +54,12 @@ def print_plan(plan: Plan) -> None:
         echo("\nEstimates. Memory is per worker, and * marks the ZeRO stage that would run.\n")
         zero_headers = (f"ZeRO {zero}" for zero in ZERO_STAGES)
         out.print(table(("stage", "workers", "FLOPs", "time", *zero_headers, "checkpoint"), costs))
+        echo("")
     for name, stage in stages.items():
-        if epochs := stage["epochs"]:
-            echo(f"\n{name}: epochs of " + ", ".join(f"{source} {count:.3g}" for source, count in epochs.items()))
+        if settings := stage["settings"]:
+            epochs = {f"epochs of {source}": count for source, count in (stage["epochs"] or {}).items()}
+            echo(f"{name}: {format_metrics(settings | epochs, ', ')}")
+    for name, stage in stages.items():
         for notice in stage["notices"]:
             echo(f"\n{name}: {notice}", "yellow")
     stage_warnings = [f"{name}: {warning}" for name, stage in stages.items() for warning in stage["warnings"]]

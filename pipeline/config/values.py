@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +14,7 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
     WithJsonSchema,
@@ -117,6 +118,15 @@ def one_or_more(item: Any) -> BeforeValidator:
     return BeforeValidator(
         lambda raw: raw if isinstance(raw, list) else [raw], json_schema_input_type=item | list[item]
     )
+
+
+def or_word(word: str, annotation: Any) -> Any:
+    """Return a validator for a value of that type, or the word. A union would report a mistake once for each member."""
+
+    def check(raw: Any) -> Any:
+        return raw if raw == word else TypeAdapter(annotation).validate_python(raw)
+
+    return BeforeValidator(check, json_schema_input_type=annotation | Literal[word])
 
 
 def at_most(limit: int) -> AfterValidator:

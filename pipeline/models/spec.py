@@ -61,6 +61,7 @@ class ModelSpec:
     vocabulary: Path | None = None  # A folder whose tokenizer replaces the one in `folder`.
     lora: Lora | None = None
     adapter: Path | None = None  # The folder of a saved LoRA adapter to resume from.
+    initial_stds: tuple[float, float] | None = None  # A new model's, for linear layers and for embeddings.
 
     def restored(self, folder: Path) -> "ModelSpec":
         """Return the spec that loads this model from the checkpoint in `folder`."""
@@ -197,7 +198,8 @@ class ModelSpec:
             layer = model.hf_model.get_submodule(name.rpartition(".")[0])
             is_standard_layer = isinstance(layer, nn.Linear | nn.Embedding | Conv1D)
             if len(shape) > 1 and is_standard_layer and (self.new or name == SCORE_HEAD):
-                return torch.randn(shape, generator=rng) * getattr(self.config, "initializer_range", 0.02)
+                stds = self.initial_stds or (getattr(self.config, "initializer_range", 0.02),) * 2
+                return torch.randn(shape, generator=rng) * stds[isinstance(layer, nn.Embedding)]
             return None
 
         return value

@@ -1,14 +1,16 @@
 """The provenance of a result, and the differences between the origins of two results."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
+from types import MappingProxyType
 from typing import Any
 
 from pipeline.store.manifest import InputRef, Origin, Snapshot
 from pipeline.store.results import stored_metrics
 from pipeline.store.store import Store
 
+_UNKNOWN: Mapping[str, Any] = MappingProxyType({})
 _DETAILS = ("parameters", "account", "sources", "labels", "setup", "environment", "samples")
 
 
@@ -41,11 +43,17 @@ def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:
     }
 
 
-def differences(old: Origin, new: Origin) -> list[str]:
-    """Describe each setting, data file and input that differs between two origins."""
+def differences(
+    old: Origin, new: Origin, old_used: Mapping[str, Any] = _UNKNOWN, new_used: Mapping[str, Any] = _UNKNOWN
+) -> list[str]:
+    """Describe each setting, data file and input that differs. The settings `used` give the defaults."""
     before, after = dict(flatten_dict(_comparable_fields(old))), dict(flatten_dict(_comparable_fields(new)))
+    was, now = (
+        dict(flatten_dict({key: value for key, value in used.items() if value is not None})) | given
+        for used, given in ((old_used, before), (new_used, after))
+    )
     changes = [
-        f"{key}: {before.get(key, 'default')} -> {after.get(key, 'default')}"
+        f"{key}: {was.get(key, 'default')} -> {now.get(key, 'default')}"
         for key in before | after
         if before.get(key) != after.get(key)
     ]

@@ -238,7 +238,7 @@ class Checkpointer:
         return {
             "setup": engine.setup.model_dump(exclude={"estimated_bytes"}, exclude_none=True),
             "memory": {"peak_bytes": peak_bytes(device), "estimated_bytes": engine.setup.estimated_bytes},
-            "settings": self._config.in_full(),
+            "settings": task.learners[0].config.in_full(),
             "environment": environment(torch.cuda.get_device_name(device) if device.type == "cuda" else None),
             "parameters": engine.spec.parameters,
             **fallbacks.details(),

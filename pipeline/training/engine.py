@@ -1,7 +1,6 @@
 """The training engine's interface, and a plain torch engine for machines without DeepSpeed."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,19 +13,9 @@ from pipeline.models.compilation import compile_blocks
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.model import Model
 from pipeline.models.spec import ModelSpec
-from pipeline.training.optimizer import PartitionedOptimizer, parameter_groups
+from pipeline.training.optimizer import OptimizerConfig, PartitionedOptimizer
 from pipeline.training.setup import Setup
 from pipeline.training.sharding import ParamShard, Partition, ShardedTensor, even_spans
-
-
-@dataclass(frozen=True)
-class OptimizerConfig:
-    """The optimizer's algorithm, weight decay and gradient clipping."""
-
-    algorithm: str
-    weight_decay: float
-    max_grad_norm: float
-    embedding_lr_factor: float = 1.0
 
 
 class Engine(ABC):
@@ -45,10 +34,7 @@ class Engine(ABC):
             self.model.hf_model.activation_checkpointing_enable({"use_reentrant": False})
         if setup.compile:
             compile_blocks(self.model.hf_model)
-        groups = parameter_groups(
-            self.model.hf_model, optimizer.algorithm, optimizer.weight_decay, optimizer.embedding_lr_factor
-        )
-        self.optimizer = PartitionedOptimizer(groups, pg, setup.dtype)
+        self.optimizer = PartitionedOptimizer(self.model.hf_model, optimizer, pg, setup.dtype)
         self.optimizer.bind(self._partition())
 
     def _build(self) -> Model:

@@ -18,7 +18,8 @@ from pipeline.store.manifest import Metrics
 from pipeline.training import state
 from pipeline.training.balancing import EXPERT_LOAD, LoadBalancer
 from pipeline.training.context import StageContext
-from pipeline.training.engine import Engine, OptimizerConfig, TorchEngine
+from pipeline.training.engine import Engine, TorchEngine
+from pipeline.training.optimizer import OptimizerConfig
 from pipeline.training.setup import Setup, choose_setup
 
 T = TypeVar("T")
@@ -44,8 +45,9 @@ class LossTerm:
 class Learner:
     """A model in training, with its engine and its learning rate."""
 
-    def __init__(self, name: str, engine: Engine, peak_lr: float) -> None:
+    def __init__(self, name: str, engine: Engine, config: TrainingConfig, peak_lr: float) -> None:
         self.name, self.engine = name, engine
+        self.config = config.model_copy(update={"lr": peak_lr})  # The stage's settings, with the values that are used.
         self.lr = self.peak_lr = peak_lr
         self._unchecked: list[tuple[Tensor, Tensor]] = []  # Each update's loss and gradient norm.
         coefficient = balancing_coefficient(engine.spec.config)
@@ -124,9 +126,9 @@ def build_learner(
     *,
     name: str = MAIN,
     lr: float | None = None,
-    embedding_lr_factor: float = 1.0,
     static_flops: int = 0,
     setup: Setup | None = None,
+    **optimizer_options: Any,
 ) -> Learner:
     """Build a model with its optimizer, from the context's checkpoint if there is one.
 
@@ -141,13 +143,13 @@ def build_learner(
     if setup is None:
         setup = context.pg.broadcast(lambda: choose_setup(context, spec, max_tokens, static_flops))
         torch.set_num_threads(setup.threads)
-    optimizer = OptimizerConfig(config.optimizer, config.weight_decay, config.max_grad_norm, embedding_lr_factor)
+    optimizer = OptimizerConfig(config.optimizer, config.weight_decay, config.max_grad_norm, **optimizer_options)
     engine = _engine_class(setup)(spec, optimizer, setup, context.resources, context.pg)
     state.load_weights(engine, spec)
     if checkpoint:
         state.load_optimizer(engine, saved)
         engine.optimizer.updates = checkpoint.manifest.details["updates"][name]
-    learner = Learner(name, engine, lr or config.learning_rate(spec.parameters))
+    learner = Learner(name, engine, config, lr or config.learning_rate(spec.parameters))
     if learner.balancer and checkpoint and (load := checkpoint.manifest.details.get(EXPERT_LOAD, {}).get(name)):
         learner.balancer.load = torch.tensor(load, device=context.pg.device)
     return learner

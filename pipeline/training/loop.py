@@ -92,7 +92,7 @@ class Trainer:
 
     def _halved_micro_batch(self) -> int:
         """Half of the rows that a micro-batch really had, which may be fewer than the setup allows."""
-        share = math.ceil(self._config.workload(1, None).rows / self._pg.size)
+        share = math.ceil(self.task.learners[0].config.workload(1, None).rows / self._pg.size)
         return min(self.task.learners[0].engine.setup.micro_batch, max(share, 2)) // 2
 
     def _run_steps(self) -> None:

@@ -7,9 +7,11 @@ checkpoint needs in order to be independent of the sharding.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from transformers import PreTrainedModel
@@ -19,29 +21,50 @@ from pipeline.core.timing import timed
 from pipeline.training.sharding import ParamShard, Partition, ShardedTensor, gather, scatter
 
 WEIGHTS = "weights"
-BETAS, EPSILON, MOMENTUM = (0.9, 0.95), 1e-8, 0.95
+BETA1, EPSILON, MOMENTUM = 0.9, 1e-8, 0.95
 _STATE_NAMES = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum",)}
 _BUCKET_NUMEL = 2**26
 
 
-def parameter_groups(
-    model: PreTrainedModel, algorithm: str, weight_decay: float, embedding_lr_factor: float = 1.0
-) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class OptimizerConfig:
+    algorithm: str
+    weight_decay: float
+    max_grad_norm: float
+    embedding_lr_factor: float = 1.0
+    beta2: float = 0.95
+    momentum_warmup: bool = False
+    # Orthogonalise each query and key head apart, and give every neuron an update of the same size.
+    balanced_muon: bool = False
+
+    def momenta(self, update: int) -> tuple[float, float]:
+        """Muon's momentum and Adam's beta1. Early gradients go stale soon, so the warmup begins with a short memory."""
+        if not self.momentum_warmup:
+            return MOMENTUM, BETA1
+        forgetting = 2.5 / update**0.5
+        return min(max(1 - forgetting, 0.75), MOMENTUM), min(max(1 - 2.5 * forgetting, 0.5), BETA1)
+
+
+def parameter_groups(model: PreTrainedModel, config: OptimizerConfig) -> list[dict[str, Any]]:
     """Split the trainable parameters into groups.
 
-    Hidden matrices use `algorithm` and weight decay. Embeddings, heads, norms and biases use AdamW with no decay.
+    Hidden matrices use the algorithm and the weight decay. Embeddings, heads, norms and biases use AdamW with no decay.
     """
     embeddings = [module for module in model.base_model.modules() if isinstance(module, nn.Embedding)]
     hidden = {id(p) for p in model.base_model.parameters() if len(shape_of(p)) == 2} - {
         id(m.weight) for m in embeddings
     }
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    faster = {id(model.get_input_embeddings().weight)} if embedding_lr_factor != 1 else set()
+    faster = {id(model.get_input_embeddings().weight)} if config.embedding_lr_factor != 1 else set()
     adamw = {"algorithm": "adamw", "decay": 0.0}
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in trainable if id(p) in hidden], "algorithm": algorithm, "decay": weight_decay},
+        {
+            "params": [p for p in trainable if id(p) in hidden],
+            "algorithm": config.algorithm,
+            "decay": config.weight_decay,
+        },
         {"params": [p for p in trainable if id(p) not in hidden and id(p) not in faster], **adamw},
-        {"params": [p for p in trainable if id(p) in faster], "lr_factor": embedding_lr_factor, **adamw},
+        {"params": [p for p in trainable if id(p) in faster], "lr_factor": config.embedding_lr_factor, **adamw},
     ]
     return [group for group in groups if group["params"]]
 
@@ -62,11 +85,21 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x.mT if tall else x
 
 
+def equalise_neurons(matrices: Tensor) -> Tensor:
+    """Give the rows of tall matrices, or the columns of wide ones, equal norms, as NorMuon does but with no state.
+
+    Orthogonalising leaves those unequal, so that some neurons would hardly learn. Each matrix keeps its norm.
+    """
+    units = F.normalize(matrices, dim=2 if matrices.shape[1] >= matrices.shape[2] else 1, eps=1e-10)
+    return units.mul_(matrices.norm(dim=(1, 2), keepdim=True) / units.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7))
+
+
 class PartitionedOptimizer(torch.optim.Optimizer):
     """Updates each flat partition with AdamW or Muon, as its parameter group says."""
 
-    def __init__(self, groups: list[dict[str, Any]], pg: ProcessGroup, dtype: torch.dtype) -> None:
-        super().__init__(groups, {"lr": 0.0, "lr_factor": 1.0})
+    def __init__(self, model: PreTrainedModel, config: OptimizerConfig, pg: ProcessGroup, dtype: torch.dtype) -> None:
+        super().__init__(parameter_groups(model, config), {"lr": 0.0, "lr_factor": 1.0})
+        self._config, self._head_dim = config, getattr(model.config.get_text_config(), "head_dim", None) or 0
         self.updates = 0  # Includes the update in progress. DeepSpeed calls `step` once for each partition.
         self._pg = pg
         # Newton-Schulz in bf16 magnifies rounding, so it runs in the model's own precision.
@@ -113,18 +146,20 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         adamw(
             [flat], [flat.grad], [state["exp_avg"]], [state["exp_avg_sq"]], [], [steps_taken],
             fused=True, amsgrad=False, maximize=False,
-            beta1=BETAS[0], beta2=BETAS[1], eps=EPSILON, lr=lr, weight_decay=decay,
+            beta1=self._config.momenta(self.updates)[1], beta2=self._config.beta2, eps=EPSILON,
+            lr=lr, weight_decay=decay,
         )  # fmt: skip
 
     def _muon(self, flat: Tensor, lr: float, decay: float) -> None:
         assert flat.grad is not None
-        momentum = self._slots[flat]["momentum"].lerp_(flat.grad, 1 - MOMENTUM)
-        direction = flat.grad.lerp_(momentum, MOMENTUM)  # Nesterov.
+        beta = self._config.momenta(self.updates)[0]
+        momentum = self._slots[flat]["momentum"].lerp_(flat.grad, 1 - beta)
+        direction = flat.grad.lerp_(momentum, beta)  # Nesterov.
         shards = self._partitions[flat].shards
         for bucket in _buckets([shard for shard in shards if shard.name in self._split], self._pg.size):
             self._orthogonalise_across_ranks(bucket, direction)
         for bucket in _buckets([shard for shard in shards if shard.numel and shard.name not in self._split]):
-            self._orthogonalise([shard.in_partition(direction).view(shard.shape) for shard in bucket])
+            self._orthogonalise(bucket, [shard.in_partition(direction).view(shard.shape) for shard in bucket])
         flat.mul_(1 - lr * decay).sub_(direction, alpha=lr)
 
     def _orthogonalise_across_ranks(self, shards: Sequence[ParamShard], direction: Tensor) -> None:
@@ -132,18 +167,26 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         tensors = [self.sharded(shard, shard.in_partition(direction)) for shard in shards]
         owners = [index % self._pg.size for index in range(len(shards))]
         matrices = gather(tensors, owners, self._pg)
-        self._orthogonalise(matrices)
+        self._orthogonalise(self._pg.shard(shards), matrices)
         scatter(matrices, tensors, owners, self._pg)
 
-    def _orthogonalise(self, matrices: Sequence[Tensor]) -> None:
+    def _orthogonalise(self, shards: Sequence[ParamShard], matrices: Sequence[Tensor]) -> None:
         """Orthogonalise in place, and scale to the RMS of an AdamW update so that one learning rate serves both."""
-        by_shape = defaultdict(list)
-        for matrix in matrices:
-            by_shape[matrix.shape].append(matrix)
-        for shape, same_shape in by_shape.items():
-            results = orthogonalise(torch.stack(same_shape).to(self._pg.device, self._dtype))
-            for matrix, result in zip(same_shape, results, strict=True):
-                matrix.copy_(result).mul_(0.2 * max(shape) ** 0.5)
+        alike = defaultdict(list)
+        for shard, matrix in zip(shards, matrices, strict=True):
+            alike[matrix.shape, self._block_rows(shard)].append(matrix)
+        for ((rows, columns), block_rows), group in alike.items():
+            blocks = torch.stack(group).to(self._pg.device, self._dtype).view(-1, block_rows, columns)
+            results = orthogonalise(blocks).reshape(-1, rows, columns)
+            results = equalise_neurons(results.float()) if self._config.balanced_muon else results
+            for matrix, result in zip(group, results, strict=True):
+                matrix.copy_(result).mul_(0.2 * max(block_rows, columns) ** 0.5)
+
+    def _block_rows(self, shard: ParamShard) -> int:
+        """How many of a matrix's rows are orthogonalised together."""
+        has_heads = shard.name.endswith(("q_proj.weight", "k_proj.weight")) and self._head_dim
+        by_head = self._config.balanced_muon and has_heads and shard.shape[0] % self._head_dim == 0
+        return self._head_dim if by_head else shard.shape[0]
 
 
 def _buckets(shards: Sequence[ParamShard], ranks: int = 1) -> Iterator[list[ParamShard]]:

@@ -4,22 +4,51 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from pipeline.config.corpus import Mixture, first_steps
 from pipeline.config.inputs import InputSpec
 from pipeline.config.schedule import Schedule
 from pipeline.config.shapes import Dimensions, Shape, Workload
-from pipeline.config.stage import ScheduleConfig, TrainingConfig
-from pipeline.config.values import Count, Fraction, ModelReference, NonNegative, NonNegativeInt
+from pipeline.config.stage import Revision, ScheduleConfig, TrainingConfig
+from pipeline.config.values import (
+    BatchSize,
+    Count,
+    Fraction,
+    ModelReference,
+    NonNegative,
+    NonNegativeInt,
+    Positive,
+    or_word,
+)
 from pipeline.core.errors import UsageError
 from pipeline.models.architecture import Architecture
+from stages.pretrain import scaling
+
+OPTIMAL = "optimal"
+# The learning rate for training from scratch would make a published model forget much of what it knows.
+_CONTINUED_PRETRAINING_LR_FACTOR = 0.05
 
 
 class PretrainConfig(ScheduleConfig, TrainingConfig):
-    revision = 1
+    revision = 2
+    revision_history = MappingProxyType(
+        {
+            2: Revision(
+                {
+                    "initialisation": "transformers",
+                    "muon": "plain",
+                    "beta2": 0.95,
+                    "embedding_lr_factor": 1.0,
+                    "weight_decay": 0.1,
+                    "warmup_steps": 20,
+                    "decay": 0.4,
+                }
+            )
+        }
+    )
     product = "base"
     final_metrics = ("held_out_loss",)
     metrics = (*TrainingConfig.metrics, *final_metrics)
@@ -34,15 +63,25 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
     """The corpus's sources' weights by name, or a list of phases with `at` and `weights`."""
     model: Architecture = Architecture()
     """The architecture of a new model. With `from`, that model's architecture is used."""
-    tokens: Count | None = None
-    """How many tokens to train on, such as `10B`, instead of `steps`."""
+    initialisation: Literal["baton", "transformers"] = "baton"
+    """Small blocks and larger embeddings, or transformers' own. A whole `config` always has the latter."""
+    tokens: Annotated[Any, or_word(OPTIMAL, Count)] = None
+    """How many tokens to train on, such as `10B`, or `optimal` for 20 a parameter, instead of `steps`."""
+    batch_size: Annotated[Any, or_word(OPTIMAL, BatchSize)] = 32
+    """The global batch size in sequences, or `optimal` for one that suits the number of tokens."""
     optimizer: Literal["adamw", "muon"] = "muon"
     """`muon` uses Muon for the hidden weight matrices and AdamW for the rest. `adamw` uses AdamW throughout."""
-    weight_decay: NonNegative = 0.1
+    muon: Literal["tuned", "plain"] = "tuned"
+    """`tuned` warms the momenta up, orthogonalises query and key heads apart, and equalises the neurons' updates."""
+    beta2: Annotated[Fraction, Field(lt=1)] | None = None
+    """Adam's beta2. By default from 0.99 for a batch of 4,096 tokens down to 0.95 for one of 20,000."""
+    embedding_lr_factor: Positive = 2.0
+    """The embeddings' learning rate, as a multiple of `lr`."""
+    weight_decay: NonNegative = 0.2
     """Weight decay, applied to the hidden weight matrices."""
-    warmup_steps: NonNegativeInt = 20
+    warmup_steps: NonNegativeInt = 10
     """Learning-rate warmup steps. The count is fixed, so that a longer run starts exactly as a shorter one does."""
-    decay: Fraction = 0.4
+    decay: Fraction = 0.8
     """The final fraction of the steps, over which the learning rate decays to zero."""
 
     @classmethod
@@ -74,6 +113,34 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
         vocab_size, base_config = inputs["corpus"].vocab_size, inputs.get("model.config", Shape()).config
         config = self.model.hf_config(vocab_size, base_config) if vocab_size else {}
         return Shape(vocab_size, context, Dimensions.of(config))
+
+    @model_validator(mode="after")
+    def _check_optimal(self) -> Self:
+        if self.batch_size == OPTIMAL and self.steps:
+            raise ValueError(
+                "`batch_size: optimal` follows from the tokens, so give `tokens` or `epochs`, and not `steps`"
+            )
+        return self
+
+    @property
+    def follows_rules(self) -> bool:
+        return OPTIMAL in (self.tokens, self.batch_size)
+
+    def resolved(self, parameters: int, length: int, corpus_tokens: int, published: bool) -> Self:
+        """Return a copy with a value for each setting that depends on the model, its sequence length or the corpus."""
+        lr = self.lr or self.learning_rate(parameters) * (_CONTINUED_PRETRAINING_LR_FACTOR if published else 1)
+        values: dict[str, Any] = {"lr": lr, "batch_size": self.batch_size}
+        if self.follows_rules:
+            values["tokens"] = scaling.TOKENS_PER_PARAMETER * parameters if self.tokens == OPTIMAL else self.tokens
+            tokens = max(values["tokens"] or (self.epochs or 1) * corpus_tokens, 1)
+            if self.batch_size == OPTIMAL:  # A power of two, so that it splits evenly among workers.
+                values["batch_size"] = 2 ** max(0, round(math.log2(scaling.batch_tokens(tokens) / length)))
+            steps = math.ceil(tokens / length / values["batch_size"])
+            rules = {"weight_decay": scaling.weight_decay(lr, steps, tokens / parameters)}
+            rules["warmup_steps"] = scaling.warmup_steps(steps)
+            values |= {key: value for key, value in rules.items() if key not in self.model_fields_set}
+        values["beta2"] = scaling.beta2(values["batch_size"] * length) if self.beta2 is None else self.beta2
+        return self.model_copy(update=values)
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
         work = super().workload(context, data_tokens)

@@ -20,13 +20,12 @@ from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, build_learner
 from pipeline.training.task import StepMetrics, Task, Trunk
 from pipeline.training.throughput import flops_per_token
+from stages.pretrain import scaling
 from stages.pretrain.config import PretrainConfig
 
 SampleIndex = tuple[int, int]  # (shard, sample within the shard)
 
 _HELD_OUT_TOKENS = 2**17
-# The learning rate for training from scratch would make a published model forget much of what it knows.
-_CONTINUED_PRETRAINING_LR_FACTOR = 0.05
 
 
 class PretrainingSetup:
@@ -49,9 +48,17 @@ class PretrainingSetup:
             )
             hf_config = config.model.hf_config(corpus.snapshot.manifest.details["vocab_size"], base_config)
             self.spec = ModelSpec(corpus.folder(), "base", new=hf_config, seed=context.seed)
+            # A published architecture may depend on its own initialisation, as one that scales its embeddings does.
+            if config.initialisation == "baton" and not (
+                config.model.has_full_config or "initializer_range" in hf_config
+            ):
+                self.spec = replace(self.spec, initial_stds=scaling.initial_stds(hf_config["hidden_size"]))
         self.length = config.row_length(self.spec.context)
         self.train = Shards(corpus.snapshot, TRAIN, self.length)
         self.held_out = Shards(corpus.snapshot, HELD_OUT, self.length)
+        published = bool(config.start) and not made_by_baton(self.spec.folder)
+        corpus_tokens = sum(self.train.sizes) * self.length
+        self.config = config = config.resolved(self.spec.parameters, self.length, corpus_tokens, published)
         steps = config.steps_for(sum(self.train.sizes), self.length)
         self.schedule = config.lr_schedule(steps)
         self.phases = first_steps(context.mixture, steps, self.schedule.last_undecayed)
@@ -61,8 +68,8 @@ class Pretraining(Task):
     """Trains a new model from scratch, or continues pretraining the one named by `from`."""
 
     def __init__(self, context: StageContext[PretrainConfig]) -> None:
-        config = context.config
         self.setup = PretrainingSetup(context)
+        config = self.setup.config
         self.schedule = self.setup.schedule
         self.batch_size = config.batch_size
         self.sampler = self.setup.train.sampler(
@@ -72,9 +79,17 @@ class Pretraining(Task):
         spec, length = self.setup.spec, self.setup.length
         self.flops_per_token = flops_per_token(spec.config, spec.parameters, length)
         flops = self.flops_per_token * length * self.batch_size * self.schedule.steps
-        published = config.start and not config.lr and not made_by_baton(spec.folder)
-        lr = _CONTINUED_PRETRAINING_LR_FACTOR * config.learning_rate(spec.parameters) if published else None
-        self.learner = build_learner(context, spec, length, lr=lr, static_flops=flops)
+        is_tuned_muon = config.optimizer == "muon" and config.muon == "tuned"
+        self.learner = build_learner(
+            replace(context, config=config),
+            spec,
+            length,
+            static_flops=flops,
+            embedding_lr_factor=config.embedding_lr_factor,
+            beta2=config.beta2,
+            momentum_warmup=is_tuned_muon,
+            balanced_muon=is_tuned_muon,
+        )
         self.learners = [self.learner]
         self.batches = Prefetcher(self.read_batch, self.schedule.steps)
         self.sequences: dict[SampleIndex, TokenSequence] = {}  # This rank's, for the current step.
@@ -86,7 +101,9 @@ class Pretraining(Task):
         setup = PretrainingSetup(context)
 
         def settings(step: int) -> dict[str, Any]:
-            return {MIXTURE_SETTING: [list(phase) for phase in setup.phases if phase[0] < step]}
+            mixture = [list(phase) for phase in setup.phases if phase[0] < step]
+            ruled = ("batch_size", "weight_decay", "warmup_steps") if context.config.follows_rules else ()
+            return {MIXTURE_SETTING: mixture, **{f"{key} by rule": getattr(setup.config, key) for key in ruled}}
 
         return Trunk(setup.schedule.last_undecayed, settings)
 

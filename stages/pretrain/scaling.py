@@ -1,0 +1,31 @@
+"""Rules for scale: the settings that follow from a model's size and its tokens. docs/scaling.md has the trials."""
+
+TOKENS_PER_PARAMETER = 20  # Compute-optimal, by Hoffmann et al., 2022.
+
+
+def batch_tokens(tokens: float) -> float:
+    """Two power laws that meet at 1.3B tokens. The first goes through Baton's trials, and the second is nanochat's."""
+    return 2**19 * min((tokens / 1.3e9) ** 0.72, (tokens / 1.3e9) ** 0.383)
+
+
+def weight_decay(lr: float, steps: int, tokens_per_parameter: float) -> float:
+    """The weights forget over `1 / (lr * decay)` steps, which is best a set share of the run (Bergsma et al., 2025)."""
+    timescale = steps * 1.08 * tokens_per_parameter**-0.53
+    return float(f"{min(1 / (lr * timescale), 1):.2g}")
+
+
+def warmup_steps(steps: int) -> int:
+    return max(10, steps // 100)
+
+
+def beta2(batch_tokens: int) -> float:
+    """Adam's second moment averages over about the same number of tokens at any batch size, within the usual range."""
+    return round(min(max(0.99 ** (batch_tokens / 4096), 0.95), 0.99), 4)
+
+
+def initial_stds(width: int) -> tuple[float, float]:
+    """For linear layers and for embeddings. Small blocks let the embeddings dominate the residual stream at first.
+
+    Tied embeddings then give each token a logit of `std * width` for itself, so that product is kept near 10.
+    """
+    return 0.008, min(max(9.6 / width, 0.02), 0.05)
