@@ -2,7 +2,8 @@
 
 from baton import _neighbours  # noqa: F401
 from baton.artifacts import Artifact, open_artifact
-from baton.recipes import Recipe, load_recipe, run
+from baton.models import evaluate, generate
+from baton.recipes import Recipe, forecast, load_recipe, run, sweep
 from pipeline.core.errors import BatonError, GateFailed, Stopped, UsageError
 from stages.own.config import Stage
 
@@ -14,7 +15,11 @@ __all__ = [
     "Stage",
     "Stopped",
     "UsageError",
+    "evaluate",
+    "forecast",
+    "generate",
     "load_recipe",
     "open_artifact",
     "run",
+    "sweep",
 ]

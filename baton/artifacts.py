@@ -1,10 +1,11 @@
 """The Python API for opening artifacts and checkpoints."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.store import Store
-from pipeline.store.manifest import Snapshot, raise_if_damaged
+from pipeline.store.manifest import HISTORY, Snapshot, raise_if_damaged
 from pipeline.store.names import ArtifactRef
 from pipeline.store.results import stored_metrics
 
@@ -26,6 +27,14 @@ class Artifact:
         return self._snapshot.folder_with(
             lambda name: "/" not in name.removeprefix("adapter/") and not name.endswith(".bin")
         )
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        """The metrics of each training step, in a form that `pandas.DataFrame` takes."""
+        if HISTORY not in self._snapshot.manifest.files:
+            return []
+        raise_if_damaged(self.name, self._snapshot.faults([HISTORY]))
+        return list(map(json.loads, self._snapshot.path(HISTORY).read_text().splitlines()))
 
 
 def open_artifact(name: str, *, store: str | Path | None = None) -> Artifact:

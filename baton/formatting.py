@@ -3,6 +3,9 @@
 import math
 from collections.abc import Mapping
 
+from pipeline.config.gates import direction
+from pipeline.store.results import Change
+
 
 def format_number(value: float, digits: int = 3) -> str:
     if abs(value) >= 1e15 or not math.isfinite(value):
@@ -18,6 +21,20 @@ def format_with_intervals(metrics: Mapping[str, float], digits: int = 3) -> dict
             bounds = [format_number(metrics[key]) for key in (f"{name}.low", f"{name}.high") if key in metrics]
             formatted[name] = format_number(value, digits) + (f" ({' to '.join(bounds)})" if bounds else "")
     return formatted
+
+
+def format_change(change: Change) -> str:
+    interval = "" if change.low is None or change.high is None else f" ({change.low:+.3g} to {change.high:+.3g})"
+    return f"{change.change:+.3g}{interval}"
+
+
+def verdict(metric: str, change: Change) -> str:
+    """`better` or `worse` if the whole interval says so, and otherwise that it is unclear. Empty with no interval."""
+    if change.low is None or change.high is None:
+        return ""
+    if change.low <= 0 <= change.high:
+        return "no clear change"
+    return {1: "better", -1: "worse", 0: ""}[direction(metric) * (1 if change.change > 0 else -1)]
 
 
 def format_metrics(metrics: Mapping[str, float], separator: str = "  ") -> str:

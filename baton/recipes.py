@@ -1,19 +1,24 @@
-"""The Python API for loading and running recipes."""
+"""The Python API for loading, running and sweeping recipes."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from baton.cli.progress import progress_display
+from baton.cli.progress import progress_display, sweep_display
 from jobs.plan import make_plan
-from jobs.recipes import find_recipe
+from jobs.recipes import as_plain, loader
 from jobs.supervisor import run_plan
+from jobs.sweep import Sweep, grid
 from pipeline.config.recipe import Recipe as ParsedRecipe
 from pipeline.core.errors import explain_os_errors
 from pipeline.store import Store
 from pipeline.store.names import check_tag
+
+RecipeSource = str | Path | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -25,19 +30,17 @@ class Recipe:
     _parsed: ParsedRecipe = field(repr=False)
 
 
-def load_recipe(recipe: str | Path, overrides: Sequence[str] = (), *, store: str | Path | None = None) -> Recipe:
-    """Load a recipe file or a built-in recipe, with overrides such as `stages.ppo.steps=10`.
+def load_recipe(recipe: RecipeSource, overrides: Overrides = (), *, store: str | Path | None = None) -> Recipe:
+    """Load a recipe from a dict, a file or a built-in name, with overrides such as `stages.ppo.steps=10`.
 
     Loading `demo` writes its data to the store.
     """
-    parsed = find_recipe(
-        str(recipe), [overrides] if isinstance(overrides, str) else overrides, Store.at(store), _ignore
-    )
+    parsed = _loader(recipe, overrides, Store.at(store))([])
     return Recipe(parsed.name, tuple(parsed.stages), parsed)
 
 
 def run(
-    recipe: Recipe | str | Path,
+    recipe: Recipe | RecipeSource,
     *,
     store: str | Path | None = None,
     until: str | None = None,
@@ -60,5 +63,58 @@ def run(
     return outcome.status.model_dump(mode="json")
 
 
-def _ignore(_: object) -> None:
+def sweep(
+    recipe: Recipe | RecipeSource,
+    vary: Mapping[str, Sequence[Any]],
+    by: str,
+    *,
+    overrides: Overrides = (),
+    store: str | Path | None = None,
+    until: str | None = None,
+    address: str | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Run the recipe at each combination of the values in `vary`, and return what `baton sweep --json` prints."""
+    axes = [
+        (key, each if isinstance(each, list) else [each])
+        for key, each in json.loads(json.dumps(vary, default=as_plain)).items()
+    ]
+    with explain_os_errors():
+        opened = Store.at(store)
+        planned = Sweep.plan(_loader(recipe, overrides, opened), grid(axes), by, until, opened)
+        return planned.run(opened, sweep_display() if progress else _ignore, address).as_json()
+
+
+def forecast(
+    recipe: Recipe | RecipeSource,
+    *,
+    ratio: float = 16,
+    budget: float | None = None,
+    overrides: Overrides = (),
+    store: str | Path | None = None,
+    address: str | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Fit a scaling law to pilot runs, and return what `baton forecast --json` prints."""
+    from jobs.forecast import forecast
+
+    with explain_os_errors():
+        opened, watch = Store.at(store), sweep_display() if progress else _ignore
+        return forecast(_loader(recipe, overrides, opened), ratio, budget, opened, watch, address)
+
+
+def _loader(recipe: Recipe | RecipeSource, overrides: Overrides, store: Store) -> Callable[[list[str]], ParsedRecipe]:
+    if isinstance(overrides, Mapping):
+        overrides = [f"{key}={json.dumps(value, default=as_plain)}" for key, value in overrides.items()]
+    source = (
+        recipe._parsed.document
+        if isinstance(recipe, Recipe)
+        else recipe
+        if isinstance(recipe, Mapping)
+        else str(recipe)
+    )
+    return loader(source, [overrides] if isinstance(overrides, str) else overrides, store, _ignore)
+
+
+def _ignore(*_: object) -> None:
     pass

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jobs.driver_process import RunRequest, kill_session
-from pipeline.core import errors
-from pipeline.core.errors import BatonError, explain_os_errors
+from pipeline.core.errors import BatonError, describe_error, explain_os_errors
 
 
 def _exit_with_supervisor(scratch: Path) -> None:
@@ -31,15 +30,15 @@ def main() -> None:
     outcome: list[Any] = [None, None]  # [error class name, message], or [None, result].
     try:
         # Only now, so that what importing Ray prints or raises is handled like the rest.
-        from jobs.driver import run_doctor, run_job
+        from jobs.driver import run_doctor, run_jobs
 
         with explain_os_errors():
             if isinstance(request, RunRequest):
-                run_job(request.job, request.address, scratch)
+                run_jobs(request.jobs, request.address, scratch)
             else:
                 outcome[1] = run_doctor(request, scratch)
     except BatonError as error:
-        outcome = [next(kind.__name__ for kind in type(error).__mro__ if hasattr(errors, kind.__name__)), str(error)]
+        outcome = list(describe_error(error))
     except Exception as error:
         traceback.print_exc()
         summary = str(error).strip().rpartition("\n")[2]

@@ -6,6 +6,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -17,11 +18,11 @@ import ray
 from jobs import cluster
 from jobs.driver_process import DoctorRequest
 from jobs.job import Job
-from jobs.placement import choose_placement
+from jobs.placement import choose_placement, groups_that_fit
 from jobs.preflight import Preflight, healthy_nodes
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
-from pipeline.core.errors import WAIT_OUT_OUTAGES, BatonError, explain_os_errors
+from pipeline.core.errors import WAIT_OUT_OUTAGES, BatonError, Stopped, explain_os_errors
 from pipeline.store.folders import TRUST_VARIABLE
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import raise_if_damaged
@@ -37,29 +38,61 @@ _MAX_PENDING = 256
 _HEARTBEAT_SECONDS = 10
 
 
-def run_job(job: Job, address: str | None, scratch: Path) -> None:
-    """Run the job's unfinished stages in order, each on Ray Train's workers or as Ray tasks."""
-    threading.Thread(target=_send_heartbeats, args=(job.run,), daemon=True).start()
-    stages = job.unfinished()
-    _connect(stages, address, scratch, {TRUST_VARIABLE: str(int(job.recipe.trust_remote_code)), WAIT_OUT_OUTAGES: "1"})
+def run_jobs(jobs: Sequence[Job], address: str | None, scratch: Path) -> None:
+    """Run each job's unfinished stages in order. Several jobs run side by side, as far as the cluster has room."""
+    threading.Thread(target=_send_heartbeats, args=([job.run for job in jobs],), daemon=True).start()
+    stages, trusted = [stage for job in jobs for stage in job.unfinished()], jobs[0].recipe.trust_remote_code
+    _connect(stages, address, scratch, {TRUST_VARIABLE: str(int(trusted)), WAIT_OUT_OUTAGES: "1"})
     if on_workers := [stage for stage in stages if stage.on_workers]:
         # Importing Ray Train takes seconds, so overlap it with tokenizing.
         threading.Thread(target=import_module, args=("jobs.ray_train",), daemon=True).start()
     if address:
-        healthy_nodes(Preflight.of_job(job))
-    for stage in on_workers:
-        if stage.resources.workers not in (None, 1) and not stage.resources.on_deepspeed:
-            job.run.notify(stage.name, "Training on one worker, as the plain torch engine takes no more.")
+        healthy_nodes(Preflight.of_job(jobs[0]))
+    for job in jobs:
+        for stage in job.unfinished():
+            if stage.on_workers and stage.resources.workers not in (None, 1) and not stage.resources.on_deepspeed:
+                job.run.notify(stage.name, "Training on one worker, as the plain torch engine takes no more.")
+    if len(jobs) == 1:
+        while jobs[0].unfinished():
+            _advance(jobs, address)
+        return
 
-    while remaining := job.unfinished():
-        if remaining[0].on_workers:
-            from jobs.ray_train import run_with_restarts
+    # Tokenizing comes first, since it needs the CPUs that workers would hold.
+    _run_in_turn(jobs, address, lambda stage: not stage.on_workers)
+    lanes = min(len(jobs), groups_that_fit([stage.resources for stage in on_workers], cluster.nodes()))
+    with ThreadPoolExecutor(lanes) as threads:
+        list(threads.map(lambda lane: _run_in_turn(jobs[lane::lanes], address, lambda _: True), range(lanes)))
 
-            _check_capacity(remaining, ask_autoscaler=True)
-            run_with_restarts(job, preflight=bool(address))
-        else:
-            cpus = sum(node.cpus for node in cluster.nodes())
-            run_task_stage(job, remaining[0], RayPool(max(1, cpus), Preflight.of_job(job) if address else None))
+
+def _run_in_turn(jobs: Sequence[Job], address: str | None, wanted: Callable[[StageSpec], bool]) -> None:
+    """Advance the jobs for as long as their next stage is `wanted`. One that fails is recorded, and the rest go on."""
+
+    def pending() -> list[Job]:
+        return [job for job in jobs if any(map(wanted, job.unfinished()[:1])) and not job.run.failure()]
+
+    while queue := pending():
+        try:
+            with explain_os_errors():
+                _advance(queue, address)
+        except Stopped:
+            raise
+        except BatonError as error:
+            # The workers may have gone on from the first job to later ones.
+            failed = next((job for job in queue if job.unfinished()), queue[0])
+            failed.run.write_driver_record(error=error)
+
+
+def _advance(jobs: Sequence[Job], address: str | None) -> None:
+    """Run the first job's next stages, on Ray Train's workers or as Ray tasks. Its workers may go on to the others."""
+    job, *later = jobs
+    if (remaining := job.unfinished())[0].on_workers:
+        from jobs.ray_train import run_with_restarts
+
+        _check_capacity(remaining, ask_autoscaler=True)
+        run_with_restarts(job, later, preflight=bool(address))
+    else:
+        cpus = sum(node.cpus for node in cluster.nodes())
+        run_task_stage(job, remaining[0], RayPool(max(1, cpus), Preflight.of_job(job) if address else None))
 
 
 def run_doctor(request: DoctorRequest, scratch: Path) -> dict[str, Any]:
@@ -115,11 +148,12 @@ def run_task_stage(job: Job, stage: StageSpec, pool: TaskPool) -> None:
         job.finish_stage(stage, artifact, stage_run.evaluations, stage_run.progress)
 
 
-def _send_heartbeats(run: Run) -> None:
-    """The run is alive while its driver is, even if the command that started it has been suspended."""
+def _send_heartbeats(runs: Sequence[Run]) -> None:
+    """A run is alive while its driver is, even if the command that started it has been suspended."""
     while True:
-        with suppress(BatonError, OSError):
-            run.write_driver_record()
+        for run in runs:
+            with suppress(BatonError, OSError):
+                run.write_driver_record()
         time.sleep(_HEARTBEAT_SECONDS)
 
 

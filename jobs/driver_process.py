@@ -24,8 +24,7 @@ import psutil
 
 from jobs.job import Job
 from pipeline.config.recipe import StageSpec
-from pipeline.core import errors
-from pipeline.core.errors import BatonError, UsageError
+from pipeline.core.errors import BatonError, UsageError, restore_error
 from pipeline.core.paths import AnyPath
 from pipeline.store.inputs import Input
 
@@ -52,7 +51,7 @@ _KILL_SECONDS = 10
 
 @dataclass(frozen=True)
 class RunRequest:
-    job: Job
+    jobs: Sequence[Job]
     address: str | None  # A Ray head's address, or None to start an embedded Ray.
 
 
@@ -117,7 +116,7 @@ class DriverProcess:
             raise DriverDied("Ray's driver died. Run the same command to resume.")
         failure, result = json.loads(line)
         if failure:
-            raise getattr(errors, failure)(result)
+            raise restore_error(failure, result)
         return result
 
 

@@ -23,7 +23,7 @@ from pipeline.config.stage import ChatDataConfig, TrainingConfig, held_out_fract
 from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, UsageError
 from pipeline.core.files import DataFile, by_source
 from pipeline.core.hardware import GPUS, find_gpu
-from pipeline.data.shards import tokens_by_source
+from pipeline.data.shard_files import tokens_by_source
 from pipeline.data.sources import files_of
 from pipeline.models.memory import MemoryFootprint
 from pipeline.store.folders import read_model_config

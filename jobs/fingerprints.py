@@ -10,7 +10,7 @@ from pipeline.core.files import DataFile
 from pipeline.core.integrity import Watch
 from pipeline.core.paths import AnyPath
 from pipeline.data.preferences import rankings_file
-from pipeline.data.shards import MIXTURE, tokens_by_source
+from pipeline.data.shard_files import MIXTURE, tokens_by_source
 from pipeline.data.sources import files_of
 from pipeline.evaluation.results import PinnedEvaluation, pin_evaluations
 from pipeline.store import Store

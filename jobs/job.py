@@ -10,12 +10,12 @@ from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.stage import TrainingConfig
 from pipeline.core.errors import Damaged, Diverged, GateFailed, MicroBatchTooLarge, Stopped
 from pipeline.evaluation.gates import gate_failure
-from pipeline.evaluation.results import PinnedEvaluation
+from pipeline.evaluation.results import Baseline, PinnedEvaluation
 from pipeline.store import Store
 from pipeline.store.inputs import Input, Stored
 from pipeline.store.manifest import DIVERGENCE, Snapshot
 from pipeline.store.progress import Progress
-from pipeline.store.runs import Run, RunHeader
+from pipeline.store.runs import Run, RunHeader, SweepPoint
 from pipeline.store.work import claim_lease
 from pipeline.training.context import StageRun
 
@@ -109,7 +109,9 @@ class Job:
         earlier = {
             f"{name}.{key}": value for name in self.recipe.stages for key, value in self.run.stage(name).metrics.items()
         }
-        failures = [failure for gate in stage.gates if (failure := gate_failure(gate, earlier | metrics))]
+        baseline = Baseline.of(stage, evaluations, self._sources(stage), self.store)
+        compared = baseline.changes(self.store, artifact.manifest.digest) if baseline else {}
+        failures = [failure for gate in stage.gates if (failure := gate_failure(gate, earlier | metrics, compared))]
         progress.report(
             state="gated" if failures else "cached" if progress.status.step is None else "done",
             phase=None,
@@ -119,6 +121,8 @@ class Job:
             steps=artifact.manifest.step,
             checkpoint_step=max(self.store.work(artifact.fingerprint).checkpoint_steps(), default=None),
             metrics=metrics,
+            baseline=compared,
+            evaluations=[pinned.key for pinned in evaluations],
             fingerprint=artifact.fingerprint,
             **changes,
         )
@@ -139,7 +143,12 @@ class Job:
 
 
 def start_job(
-    plan: Plan, store: Store, until: str | None = None, tag: str | None = None, submission: str | None = None
+    plan: Plan,
+    store: Store,
+    until: str | None = None,
+    tag: str | None = None,
+    submission: str | None = None,
+    sweep: SweepPoint | None = None,
 ) -> Job:
     """Record a new run of the plan in the store."""
     stored = {name: source for name, source in plan.outside.items() if isinstance(source, Stored)}
@@ -152,6 +161,7 @@ def start_job(
         tag=tag,
         job=submission,
         upgrade=plan.upgrade,
+        sweep=sweep,
         notices={planned.stage.name: list(planned.notices) for planned in plan.stages if planned.notices},
         rankings_of=plan.resumes.rankings_folder().parent.name if plan.resumes else None,
     )

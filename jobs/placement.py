@@ -66,3 +66,16 @@ def choose_placement(resources: Resources, nodes: Sequence[Node]) -> Placement:
     max_cpus = _MAX_CPUS_PER_GPU if gpu else max(node.cpus for node in nodes)
     cpus = resources.cpus_per_worker or next(cpus for cpus in range(max_cpus, 0, -1) if capacity(cpus) >= workers)
     return Placement(workers, gpu, cpus, smallest.timeout, max_workers - workers)
+
+
+def groups_that_fit(stages: Sequence[Resources], nodes: Sequence[Node]) -> int:
+    """How many worker groups can run at once, whichever of these stages each is running. It is at least one."""
+    counts = []
+    for resources in stages:
+        try:
+            each = choose_placement(resources, nodes)
+        except InsufficientCapacity:
+            return 1
+        workers = sum(min(node.cpus // each.cpus, node.gpus if each.gpu else node.cpus) for node in nodes)
+        counts.append(workers // each.workers)
+    return max(1, min(counts, default=1))

@@ -21,7 +21,7 @@ from pipeline.data.layouts import read_outcomes
 from pipeline.data.preferences import Unranked
 from pipeline.data.sources import files_of, pin_source
 from pipeline.data.stats import DataStats, Malformed
-from pipeline.evaluation.results import PinnedEvaluation
+from pipeline.evaluation.results import Baseline, PinnedEvaluation
 from pipeline.store import Store
 from pipeline.store.folders import check_labels
 from pipeline.store.inputs import Input, Judge, Rule, Stored, find_input
@@ -170,6 +170,9 @@ def _plan_stage(
         raise_if_damaged(version or f"The stored {stage.name}", artifact.faults(checksums=False))
         digest = artifact.manifest.digest
         missing = [pinned.evaluation.name for pinned in found.evaluations if not pinned.cached_result(store, digest)]
+        if any(gate.uses_baseline for gate in stage.gates):
+            baseline = Baseline.of(stage, found.evaluations, ready, store)
+            missing += ["a baseline"] * bool(baseline and baseline.missing(store))
         reason = f"needs {', '.join(missing)}" if missing else "in the store"
         return PlannedStage(found.stage, reason, artifact, version, found.evaluations, bool(missing), notices)
     if steps := work.checkpoint_steps():

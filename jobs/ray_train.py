@@ -32,14 +32,16 @@ from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, MicroBatchToo
 if TYPE_CHECKING:
     from pipeline.core.distributed import ProcessGroup
 
+Work = list[tuple[Job, StageSpec]]
 
 _DEFAULT_WAIT = "30min"
 _MIN_HEALTH_CHECK_SECONDS = 60
 
 
-def run_with_restarts(job: Job, preflight: bool) -> None:
+def run_with_restarts(job: Job, later: Sequence[Job], preflight: bool) -> None:
     """Run the worker stages that come next. With `preflight`, the nodes are checked before every start.
 
+    Workers that finish the job go on to those of the `later` jobs that need the same, which saves their start-up.
     Ray's own limit on failures never resets, and it retries errors that are sure to come again. So retry here.
     """
     failures, last_saved = 0, None
@@ -55,7 +57,7 @@ def run_with_restarts(job: Job, preflight: bool) -> None:
         try:
             with cluster.scaling_up(job.run, first, placement):
                 name = f"{first.name}-{uuid.uuid4().hex[:8]}"
-                run_on_workers(job, _sharing_workers(remaining, placement), placement, name)
+                run_on_workers(_sharing_workers([job, *later], placement), placement, name)
         except ray.train.TrainingFailedError as error:
             causes = causes_of(error)
             if "StartupTimeout" in type(causes[0]).__name__:  # Other jobs hold the resources, or a node has just gone.
@@ -67,6 +69,8 @@ def run_with_restarts(job: Job, preflight: bool) -> None:
             if explained := next((cause for cause in causes if isinstance(cause, BatonError)), None):
                 raise explained from None
             print(error, flush=True)
+            if later and not job.unfinished():  # A later job failed. It will get restarts of its own.
+                return
             stage = next(iter(job.unfinished()), remaining[-1])
             saved = (stage.name, job.run.stage(stage.name).checkpoint_step)
             failures, last_saved = (failures + 1 if saved == last_saved else 1), saved
@@ -103,17 +107,21 @@ def _checked_nodes(job: Job) -> list[Node]:
         raise BatonError(str(error)) from None
 
 
-def _sharing_workers(stages: Sequence[StageSpec], placement: Placement) -> list[StageSpec]:
-    """The first stage, and the next ones that can use its workers. accelerate's global state keeps TRL's apart."""
-    sharing, nodes = [stages[0]], cluster.nodes()
+def _sharing_workers(jobs: Sequence[Job], placement: Placement) -> Work:
+    """The first job's next stage, and those after it that can use its workers. accelerate's state keeps TRL's apart."""
+    queue, nodes = [(job, stage) for job in jobs for stage in job.unfinished()], cluster.nodes()
+    sharing = queue[:1]
     with suppress(InsufficientCapacity):
-        for before, stage in pairwise(stages):
+        for (_, before), (job, stage) in pairwise(queue):
+            apart = "trl" in (before.config.kind, stage.config.kind) or not stage.on_workers
+            # Only the first job's run is watched for more capacity.
             if (
-                "trl" in (before.config.kind, stage.config.kind)
+                apart
                 or choose_placement(stage.resources, nodes) != placement
+                or (placement.missing and job is not jobs[0])
             ):
                 break
-            sharing.append(stage)
+            sharing.append((job, stage))
     return sharing
 
 
@@ -148,8 +156,8 @@ class _OwnProcessGroup(BackendConfig):
         return _SharedDevices
 
 
-def run_on_workers(job: Job, stages: Sequence[StageSpec], placement: Placement, name: str) -> None:
-    _fit(_stages_worker, {"job": job, "stages": stages}, placement, job.run.logs / "ray-train", name)
+def run_on_workers(work: Work, placement: Placement, name: str) -> None:
+    _fit(_stages_worker, {"work": work}, placement, work[0][0].run.logs / "ray-train", name)
 
 
 def probe_workers(placement: Placement, scratch: Path) -> dict[str, Any]:
@@ -199,7 +207,8 @@ def _stages_worker(config: dict[str, Any]) -> None:
     keep_freed_memory()
     # Every rank stops at the same step. An error would have Ray kill rank 0 before it has reported that.
     with suppress(Stopped):
-        run_stages(config["job"], config["stages"], pg)
+        for job, stage in config["work"]:
+            run_stages(job, [stage], pg)
 
 
 def _probe_worker(config: dict[str, Any]) -> dict[str, Any]:

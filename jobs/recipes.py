@@ -1,8 +1,10 @@
 """Finding and planning a recipe, given as a file, a built-in name, an earlier run or a submitted document."""
 
 import json
+import os
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +62,20 @@ def plan_document(document: dict[str, Any], until: str | None, store: Store, upg
     return make_plan(parse_recipe(document, KINDS, where=document["name"]).until(until), store, upgrade=upgrade)
 
 
-def find_recipe(name: str, overrides: Sequence[str], store: Store, log: Callable[[str], None]) -> Recipe:
-    """Load a recipe file or a built-in recipe. Some of those also have their data generated."""
+def loader(
+    recipe: str | Mapping[str, Any], overrides: Sequence[str], store: Store, log: Callable[[str], None]
+) -> Callable[[list[str]], Recipe]:
+    """Return a function that parses the recipe with further overrides. Its first call alone logs."""
+    logs = chain([log], repeat(lambda _: None))
+    return lambda more: find_recipe(recipe, [*overrides, *more], store, next(logs))
+
+
+def find_recipe(
+    name: str | Mapping[str, Any], overrides: Sequence[str], store: Store, log: Callable[[str], None]
+) -> Recipe:
+    """Load a recipe from a mapping, a file or a built-in name. Some built-in ones have their data generated."""
+    if not isinstance(name, str):
+        return parse_recipe({"name": "recipe", **json.loads(json.dumps(name, default=as_plain))}, KINDS, overrides)
     if Path(name).is_file():
         return load_recipe(Path(name), KINDS, overrides)
     if name not in BUILT_IN:
@@ -73,6 +87,17 @@ def find_recipe(name: str, overrides: Sequence[str], store: Store, log: Callable
         write_generated(files(), folder := local_staging(store.root / "data" / name))
         log(f"`{name}` generates its own data: {description}, in {folder}")
     return load_recipe(BUILT_IN[name], KINDS, overrides, folder)
+
+
+def as_plain(value: Any) -> Any:
+    """A Python value as a recipe file would have it."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # A numpy number or array.
+        return value.tolist()
+    raise UsageError(f"A recipe holds text, numbers, lists and mappings, and not {value!r:.80}.")
 
 
 def write_generated(files: Iterable[tuple[str, list[dict[str, Any]]]], folder: Path) -> None:

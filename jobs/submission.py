@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from pydantic import Field
+
 from jobs.client import JobClient, JobInfo, UnknownJob, Unreachable
 from jobs.plan import Plan
 from pipeline.config.corpus import CorpusSource
@@ -20,6 +22,7 @@ from pipeline.store.folders import model_files
 from pipeline.store.inputs import Folder, Function, Input
 from pipeline.store.names import FUNCTION
 from pipeline.store.records import Record
+from pipeline.store.runs import SweepPoint
 from pipeline.store.uploads import LISTING, upload_data, upload_folder
 
 T = TypeVar("T")
@@ -38,6 +41,7 @@ class Submission(Record):
     tag: str | None = None
     upgrade: bool = False
     train: bool = False  # For `doctor`.
+    sweep: list[tuple[str, SweepPoint, dict[str, Any]]] = Field(default_factory=list)  # Each point's tag and recipe.
 
     @classmethod
     def find(cls, job: str, store: Store) -> Self:

@@ -1,12 +1,14 @@
 """The user's side of a run: starting the driver, monitoring it and handling signals. It imports no torch or Ray."""
 
+import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import starmap
+from typing import Any
 
 from jobs.driver_process import DriverDied, DriverProcess, RunRequest
 from jobs.job import Job, start_job
@@ -24,6 +26,7 @@ _HEARTBEAT_SECONDS = 5
 _DEBOUNCE_SECONDS = 1
 
 _STOP_SECONDS = 30.0
+_JOBS_PER_POLL = 4  # With more, each is polled less often.
 
 
 @dataclass(frozen=True)
@@ -70,29 +73,58 @@ def run_plan(
     submission: str | None = None,
     profile: bool = False,
 ) -> Outcome:
-    """Run the plan to its end, calling `watch` with its status. The driver starts only if a stage has work to do."""
-    signals = _Signals()
-    with signals.caught(), explain_os_errors():
-        job = replace(start_job(plan, store, until, tag, submission), profile=profile)
-        failure: BatonError | None = None
-        try:
-            with explain_os_errors():
-                for planned in takewhile(lambda planned: planned.action == "skip", plan.stages):
-                    job.skip_stage(planned)
-                if remaining := [planned for planned in plan.stages if planned.action != "skip"]:
-                    if remaining[0].obstacle:
-                        raise UsageError(remaining[0].obstacle)
-                    _supervise(job, address, watch, signals)
-        except BatonError as error:
-            failure = error
+    """Run the plan to its end, calling `watch` with its status."""
+
+    def start(plan: Plan) -> Job:
+        return replace(start_job(plan, store, until, tag, submission), profile=profile)
+
+    return run_plans([plan], start, watch, address)[0]
+
+
+def run_plans(
+    plans: Sequence[Plan], start: Callable[[Plan], Job], watch: Watcher, address: str | None
+) -> list[Outcome]:
+    """Run the plans under one driver, which starts only if a stage has work to do. One may fail, and the rest go on."""
+    signals, outcomes = _Signals(), dict[str, Outcome]()
+
+    def end(job: Job, failure: BatonError | None) -> None:
         heartbeat = Heartbeat(state=_state_after(failure), error=str(failure) if failure else None)
         with suppress(OSError, BatonError):  # The disk may be full, and the user must still be told.
             job.run.write_heartbeat(heartbeat.state, heartbeat.error)
             publish(job.run.root / "logs")
-    watch(status := job.run.status(heartbeat))
-    if isinstance(failure, Stopped):
-        return Outcome(status, 128 + (signals.first or signal.SIGTERM), failure)
-    return Outcome(status, failure.exit_status if failure else 0, failure)
+        exit_status = failure.exit_status if failure else 0
+        exit_status = 128 + (signals.first or signal.SIGTERM) if isinstance(failure, Stopped) else exit_status
+        outcomes[job.run.id] = Outcome(job.run.status(heartbeat), exit_status, failure)
+        watch(outcomes[job.run.id].status)
+
+    with signals.caught(), explain_os_errors():
+        jobs = list(map(start, plans))
+        for job, plan in zip(jobs, plans, strict=True):
+            if (failure := _failure_of(_skip_cached_stages, job, plan)) or not job.unfinished():
+                end(job, failure)
+        if running := [job for job in jobs if job.run.id not in outcomes]:
+            failure = _failure_of(_supervise, running, address, watch, signals, end)
+            for job in (job for job in running if job.run.id not in outcomes):
+                end(job, (len(running) > 1 and job.run.failure()) or failure)
+    return [outcomes[job.run.id] for job in jobs]
+
+
+def _failure_of(function: Callable[..., None], *arguments: Any) -> BatonError | None:
+    try:
+        with explain_os_errors():
+            function(*arguments)
+    except BatonError as error:
+        return error
+    return None
+
+
+def _skip_cached_stages(job: Job, plan: Plan) -> None:
+    for planned in plan.stages:
+        if planned.action != "skip":
+            if planned.obstacle:
+                raise UsageError(planned.obstacle)
+            return
+        job.skip_stage(planned)
 
 
 def _state_after(failure: BatonError | None) -> RunState:
@@ -101,29 +133,35 @@ def _state_after(failure: BatonError | None) -> RunState:
     return "stopped" if isinstance(failure, Stopped) else "gated" if isinstance(failure, GateFailed) else "failed"
 
 
-def _supervise(job: Job, address: str | None, watch: Watcher, signals: _Signals) -> None:
-    with DriverProcess.start(RunRequest(job, address), job.run.logs) as driver:
-        status, last_heartbeat, last_advance = job.run.status(Heartbeat()), time.monotonic(), time.monotonic()
-        while driver.running(job.run.poll_seconds):
+def _supervise(
+    jobs: Sequence[Job],
+    address: str | None,
+    watch: Watcher,
+    signals: _Signals,
+    end: Callable[[Job, BatonError | None], None],
+) -> None:
+    """Follow the driver. A job that ends before the others is ended at once, which frees its leases."""
+    with DriverProcess.start(RunRequest(jobs, address), jobs[0].run.logs) as driver:
+        running = [(job, job.run.status(Heartbeat())) for job in jobs]
+        last_heartbeat = last_advance = time.monotonic()
+        while driver.running(jobs[0].run.poll_seconds * math.ceil(len(running) / _JOBS_PER_POLL)):
             if signals.forced:
                 raise Stopped("Stopped at once. The run resumes from its last checkpoint.")
-            before = _position(status)
-            try:
-                if signals.first and not job.run.stop_requested():
-                    job.run.request_stop()
-                if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
-                    job.run.write_heartbeat()
-                    last_heartbeat = time.monotonic()
-                watch(status := job.run.status(Heartbeat()))
-            except StoreUnavailable:
-                watch(_with_notice(status, "The store does not answer. The run goes on, and saves when it is back."))
-            if all(stage.finished for stage in status.stages.values()):
+            before, beat = _positions(running), time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS
+            last_heartbeat = time.monotonic() if beat else last_heartbeat
+            running = [(job, _poll(job, status, watch, beat, bool(signals.first))) for job, status in running]
+            if all(map(_is_finished, (status for _, status in running))):
                 return  # All that is left is for Ray Train to wind down.
-            if not signals.first or _position(status) != before:
+            for job, status in list(running) if len(running) > 1 else ():
+                with suppress(StoreUnavailable):
+                    if (failure := job.run.failure()) or _is_finished(status):
+                        running.remove((job, status))
+                        end(job, failure)
+            if not signals.first or _positions(running) != before:
                 last_advance = time.monotonic()
-            if signals.first and not any(stage.state in ("running", "gated") for stage in status.stages.values()):
+            if signals.first and not any(state in ("running", "gated") for state, _ in _positions(running)):
                 raise Stopped("Stopped.")  # There is nothing to save, and the workers may be waiting for capacity.
-            if time.monotonic() - last_advance > _seconds_to_stop(job, status):
+            if time.monotonic() - last_advance > max(starmap(_seconds_to_stop, running), default=math.inf):
                 raise Stopped(
                     "Stopped without saving, as the step did not end. The run resumes from its last checkpoint."
                 )
@@ -135,8 +173,24 @@ def _supervise(job: Job, address: str | None, watch: Watcher, signals: _Signals)
             raise
 
 
-def _position(status: RunStatus) -> list[tuple[str, int | None]]:
-    return [(stage.state, stage.step) for stage in status.stages.values()]
+def _poll(job: Job, last: RunStatus, watch: Watcher, beat: bool, stop: bool) -> RunStatus:
+    try:
+        if stop and not job.run.stop_requested():
+            job.run.request_stop()
+        if beat:
+            job.run.write_heartbeat()
+        watch(last := job.run.status(Heartbeat()))
+    except StoreUnavailable:
+        watch(_with_notice(last, "The store does not answer. The run goes on, and saves when it is back."))
+    return last
+
+
+def _is_finished(status: RunStatus) -> bool:
+    return all(stage.finished for stage in status.stages.values())
+
+
+def _positions(running: Sequence[tuple[Job, RunStatus]]) -> list[tuple[str, int | None]]:
+    return [(stage.state, stage.step) for _, status in running for stage in status.stages.values()]
 
 
 def _seconds_to_stop(job: Job, status: RunStatus) -> float:

@@ -17,12 +17,14 @@ from pipeline.config.stage import TrainingConfig
 from pipeline.core import fallbacks
 from pipeline.core.devices import is_out_of_memory
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, MicroBatchTooLarge, explain_os_errors
+from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, MicroBatchTooLarge, UsageError, explain_os_errors
 from pipeline.data.stats import DataStats
 from pipeline.data.writer import RowWriter
 from pipeline.evaluation.context import EvalModel
 from pipeline.evaluation.evaluate import evaluate
-from pipeline.evaluation.results import PinnedEvaluation, pin_evaluations
+from pipeline.evaluation.generative import with_policy_format
+from pipeline.evaluation.results import Baseline, PinnedEvaluation, pin_evaluations
+from pipeline.models.frozen import spec_of
 from pipeline.models.spec import ModelSpec
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Metrics, Snapshot, raise_if_damaged
@@ -77,6 +79,7 @@ def _run_stage(job: Job, stage: StageSpec, pg: ProcessGroup) -> None:
             evaluations = pg.broadcast(lambda: pin_evaluations(stage, stage_run.store, stage_run.sources))
             if metrics := _evaluate(stage_run, evaluations, artifact, pg):
                 loggers.log(metrics | {"step": artifact.manifest.step or 0})
+            _evaluate_baseline(stage_run, evaluations, artifact, pg)
 
         def finish() -> None:
             with closing(stage_run.progress):  # Before any other rank can fail on a gate, and have Ray end this one.
@@ -123,6 +126,32 @@ def _evaluate(
             if stats.dropped or stats.truncated or stats.repaired or stats.notices:
                 stage_run.progress.notify(f"evaluate.{pinned.evaluation.name} {stats}")
     return metrics
+
+
+def _evaluate_baseline(
+    stage_run: StageRun, evaluations: list[PinnedEvaluation], artifact: Snapshot, pg: ProcessGroup
+) -> None:
+    """Measure the starting model too. Often the stage before has done that already."""
+    store = stage_run.store
+    baseline = pg.broadcast(lambda: Baseline.of(stage_run.stage, evaluations, stage_run.sources, store))
+    if not (baseline and (missing := pg.broadcast(lambda: baseline.missing(store)))):
+        return
+    _free_memory(pg.device)
+    start = EvalModel(spec_of(baseline.model), pg, stage_run.context(pg).inference_dtype)
+    for pinned in missing:
+        own, model = pinned.for_baseline(), start
+        if own is not pinned:  # It is prompted as it is when it is the opponent.
+            model = start.with_spec(
+                with_policy_format(start.spec, ModelSpec(artifact.folder, artifact.manifest.product))
+            )
+        try:
+            result = evaluate(own, model)
+        except UsageError as error:
+            if pg.is_main:
+                stage_run.progress.notify(f"`{own.evaluation.name}` has no baseline: {error!s:.200}")
+        else:
+            if pg.is_main:
+                own.save(result, store, baseline.digest)
 
 
 def _set_determinism(enabled: bool) -> None:

@@ -1,6 +1,7 @@
 """The manual says what the product does."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -9,20 +10,22 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
+from jupyter_client import KernelManager
 from safetensors.torch import load_file
 from typer.main import get_command
 
 from baton.cli import app
 from jobs.recipes import BUILT_IN
-from tests.support.command import here, here_json
-from tests.support.small import SMALL, recipe_of, run_here, tensors, write_rows
+from tests.support.command import here, here_json, wait_until
+from tests.support.small import SMALL, recipe_of, run_here, small_recipe, tensors, write_rows
 from tests.support.stock import turns
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need Ray, a server, a cluster or the Hub. Their own tests run them, and here only their options are checked.
 SLOW = re.compile(
-    r"baton (run|submit|doctor|jobs|serve|plan rounds|rollouts arithmetic|label \S+$)|openai-community|HuggingFaceTB"
+    r"baton (run|sweep|forecast|submit|doctor|jobs|serve|plan rounds|rollouts arithmetic|label \S+$)"
+    r"|openai-community|HuggingFaceTB"
 )
 
 
@@ -62,7 +65,12 @@ def test_the_quick_commands_and_the_python_example_run(data, store, tmp_path, mo
     for command in quick:
         shutil.rmtree("model", ignore_errors=True)
         here(*(word.replace("@200", "@6") for word in command[1:]), stdin="Hello\n")
-    exec(next(text for text in blocks("python") if "load_recipe" in text), example := {})
+    example = {}
+    for marker in ("load_recipe", "baton.evaluate"):
+        exec(next(text for text in blocks("python") if marker in text), example)
+    assert example["metrics"] == here_json("eval", "mine/sft", "--text", "valid.jsonl", "--limit", 20)
+    assert len(example["replies"]) == 2
+    assert example["history"].loc[6, "loss"] == example["artifact"].metrics["loss"]
     assert example["artifact"].name == "mine/sft:v1"
     assert example["artifact"].metrics["loss"] == here_json("status")["stages"]["sft"]["metrics"]["loss"]
 
@@ -138,3 +146,32 @@ def test_the_trl_pages_script_and_recipes_run_and_train_the_same_tensors(data, s
         tensors(store, "kto", "adapter/adapter_model.safetensors"),
     )
     assert {name: each.shape for name, each in theirs.items()} == {name: each.shape for name, each in ours.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("ray")
+def test_the_sweep_example_runs_in_jupyter_with_progress_and_resumes_after_an_interrupt(data, store, tmp_path):
+    run_here(small_recipe(data, "name=mine").until("pretrain"), store)
+    shutil.copy(data / "sft.jsonl", tmp_path / "chats.jsonl")
+    cell, printed = next(text for text in blocks("python") if "baton.sweep" in text), []
+    kernel = KernelManager(transport="ipc", ip=str(tmp_path / "kernel"))
+    kernel.start_kernel(cwd=tmp_path, env=os.environ | {"BATON_STORE": str(store.root), "IPYTHONDIR": str(tmp_path)})
+    try:
+        client = kernel.client()
+        client.start_channels()
+        client.wait_for_ready(120)
+        client.execute(cell)
+        wait_until(lambda: any(run.stage("sft").step for run in store.runs("notebook")))
+        kernel.interrupt_kernel()
+        assert client.get_shell_msg(timeout=120)["content"]["ename"] == "Stopped"
+        reply = client.execute_interactive(
+            cell, output_hook=lambda each: printed.append(each["content"].get("text", ""))
+        )
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel(now=True)
+    assert reply["content"]["status"] == "ok", reply["content"]
+    assert "[lr-0.001] sft: done" in "".join(printed)
+    assert any(
+        run.stage("sft").resumed_from or run.stage("sft").state == "cached" for run in store.runs("notebook")[:2]
+    )

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from baton.cli import cluster, data, evaluate, generate, run, serve, store, tokens
+from baton.cli import cluster, data, evaluate, generate, run, serve, store, sweep, tokens
 from baton.cli.console import log
 from pipeline.core.errors import BatonError, explain_os_errors
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 for command in (
     *(data.init, data.data, data.schema),
     *(run.run, run.plan, run.status, run.resume),
+    *(sweep.sweep, sweep.forecast),
     *(cluster.submit, cluster.doctor),
     *(store.ls, store.show, store.rollouts, store.diff, store.verify, store.gc, store.export),
     *(evaluate.eval, evaluate.report, serve.label),

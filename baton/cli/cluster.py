@@ -11,6 +11,7 @@ from typer import Argument, Exit, Option, Typer
 from baton.cli.console import echo, log, out, print_json, table, write
 from baton.cli.options import JsonOption, StoreOption
 from baton.cli.run import Overrides, RecipeArgument, Refresh, Tag, Until, Upgrade, errors_as_json, run_planned
+from baton.cli.sweep import finish_sweep, run_sweep
 from baton.cli.tables import print_doctor_report
 from pipeline.core.errors import BatonError, UsageError
 from pipeline.store import Store
@@ -197,8 +198,16 @@ def carry_out(job: JobArgument, store: StoreOption = None) -> None:
     """Run a submitted recipe. This is the entry point of the job that `baton submit` starts."""
     from jobs.recipes import plan_document
     from jobs.submission import Submission
+    from jobs.sweep import Point, Sweep
 
     submission = Submission.find(job, opened := Store.at(store))
+    if submission.sweep:
+        points = [
+            Point(tag, place.settings, plan_document(recipe, submission.until, opened))
+            for tag, place, recipe in submission.sweep
+        ]
+        planned_sweep = Sweep(points, submission.sweep[0][1].by, submission.until)
+        finish_sweep(run_sweep(planned_sweep, opened, "auto", job), as_json=False)
     planned = plan_document(submission.recipe or {}, submission.until, opened, submission.upgrade)
     run_planned(planned, opened, submission.until, submission.tag, "auto", as_json=False, job=job)
 

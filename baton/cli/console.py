@@ -14,7 +14,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _console(stderr: bool) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, force_jupyter=False)
     if not (sys.stderr if stderr else sys.stdout).isatty():
         console.width = 200  # Otherwise Rich wraps piped tables at 80 columns.
     return console

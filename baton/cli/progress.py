@@ -1,7 +1,7 @@
 """Live progress of a run: a progress bar per stage in a terminal, and plain lines in a pipe."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
@@ -18,8 +18,8 @@ _LINE_INTERVAL_SECONDS = 10
 class _ProgressDisplay:
     """Displays each status update of a run, as progress bars or, if `bars` is None, as lines."""
 
-    def __init__(self, bars: Progress | None) -> None:
-        self._bars = bars
+    def __init__(self, bars: Progress | None, prefix: str = "") -> None:
+        self._bars, self._prefix = bars, prefix
         self._tasks: dict[str, TaskID] = {}
         self._printed_notices: set[tuple[str, str]] = set()
         self._first_seen: dict[str, tuple[int, float]] = {}  # The first (step, seconds) seen, for the ETA.
@@ -30,7 +30,7 @@ class _ProgressDisplay:
             for notice in stage.notices:
                 if (name, notice) not in self._printed_notices:
                     self._printed_notices.add((name, notice))
-                    log(f"{name}: {notice}")
+                    log(f"{self._prefix}{name}: {notice}")
             (self._draw if self._bars else self._print)(name, stage)
 
     def _draw(self, name: str, stage: StageStatus) -> None:
@@ -47,7 +47,7 @@ class _ProgressDisplay:
             line != last_text and line != "pending" and time.monotonic() - last_time > _LINE_INTERVAL_SECONDS
         ):
             self._last_line[name] = (stage.state, line, time.monotonic())
-            log(f"{name}: {line}")
+            log(f"{self._prefix}{name}: {line}")
 
     def _describe(self, name: str, stage: StageStatus) -> str:
         if stage.state != "running":
@@ -83,3 +83,9 @@ def progress_display() -> Iterator[Watcher]:
     # Redrawing competes with the workers for CPU, so the refresh rate is low.
     with Progress(*columns, console=err, refresh_per_second=2, redirect_stdout=False) as bars:
         yield _ProgressDisplay(bars)
+
+
+def sweep_display() -> Callable[[str, RunStatus], None]:
+    """Return a watcher that prints each point's progress as lines, under its tag."""
+    displays: dict[str, _ProgressDisplay] = {}
+    return lambda tag, status: displays.setdefault(tag, _ProgressDisplay(None, f"[{tag}] "))(status)

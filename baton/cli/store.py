@@ -12,6 +12,7 @@ from baton.cli.options import ArtifactArgument, JsonOption, StoreOption
 from baton.cli.tables import print_lineage, print_rollouts, summary_metrics
 from baton.formatting import format_bytes, format_metrics, format_number
 from pipeline.core.errors import Damaged, UsageError
+from pipeline.core.files import HUB
 from pipeline.store import Store
 from pipeline.store.gc import find_garbage, remove_garbage
 from pipeline.store.lineage import differences, lineage
@@ -182,8 +183,9 @@ def gc(
 
 def export(
     artifact: ArtifactArgument,
-    folder: Annotated[Path, Argument(help="A new or empty folder.")],
+    folder: Annotated[str, Argument(help="A new or empty folder, or hf://OWNER/NAME to upload to the Hub.")],
     precision: Annotated[Literal["fp32", "bf16", "fp16"], Option(help="The dtype of the exported weights.")] = "fp32",
+    public: Annotated[bool, Option("--public", help="Allow a public repository. By default it is private.")] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -191,15 +193,19 @@ def export(
 
     Example: baton export demo/ppo ./my-model --precision bf16
     """
-    from pipeline.models.export import export_model
+    from pipeline.models.export import export_model, upload_model
 
     opened = _existing_store(store)
     name, snapshot = _open(artifact, opened)
-    export_model(name, snapshot, opened, folder, precision)
-    if as_json:
-        print_json({"artifact": name, "path": str(folder.absolute())})
+    if folder.startswith(HUB):
+        path = upload_model(name, snapshot, opened, folder.removeprefix(HUB), precision, public)
     else:
-        echo(str(folder.absolute()))
+        export_model(name, snapshot, opened, Path(folder), precision)
+        path = str(Path(folder).absolute())
+    if as_json:
+        print_json({"artifact": name, "path": path})
+    else:
+        echo(path)
 
 
 def rollouts(

@@ -10,7 +10,15 @@ from typing import Any
 from rich.tree import Tree
 
 from baton.cli.console import echo, out, sanitise, table
-from baton.formatting import format_bytes, format_count, format_duration, format_metrics
+from baton.formatting import (
+    format_bytes,
+    format_change,
+    format_count,
+    format_duration,
+    format_metrics,
+    format_number,
+    verdict,
+)
 from jobs.estimates import ZERO_STAGES, estimates
 from jobs.plan import Plan, PlannedStage
 from pipeline.config.rewards import REWARD_METRIC
@@ -113,6 +121,21 @@ def print_status(status: RunStatus, store: Store) -> None:
         for name, stage in status.stages.items()
     ]
     out.print(table(("stage", "state", "artifact", "step", "time", "metrics"), rows))
+    changes = [
+        (
+            name,
+            metric,
+            *map(format_number, (change.start, stage.metrics[metric])),
+            format_change(change),
+            verdict(metric, change),
+        )
+        for name, stage in status.stages.items()
+        for metric, change in stage.baseline.items()
+        if metric in summary_metrics(stage.metrics) and (change.low is not None or metric.startswith("benchmarks."))
+    ]
+    if changes:
+        echo("")
+        out.print(table(("stage", "metric", "start", "end", "change (95% interval)", ""), changes))
     for name, stage in status.stages.items():
         artifact = store.work(stage.fingerprint).open() if stage.artifact and stage.fingerprint else None
         if artifact and (samples := artifact.manifest.details.get("samples")):

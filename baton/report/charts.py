@@ -22,6 +22,7 @@ class Trace:
     colour: int
     points: list[Point]  # In pixels.
     joined: bool  # Whether a line connects the points.
+    held_out: bool = False
 
     @property
     def dotted(self) -> bool:
@@ -37,15 +38,26 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def chart(title: str, x_label: str, series: Sequence[Sequence[Point]], joined: bool = True) -> Chart | None:
-    """Lay out one series per run, coloured by its index. Return None if there are no finite points."""
-    series = [_downsample([point for point in points if all(map(math.isfinite, point))]) for points in series]
+def chart(
+    title: str,
+    x_label: str,
+    series: Sequence[Sequence[Point]],
+    joined: bool = True,
+    held_out: Sequence[Sequence[Point]] = (),
+) -> Chart | None:
+    """Lay out one series per run, coloured by its index, and any of `held_out`. None if no point is finite."""
+    runs = len(series)
+    series = [
+        _downsample([point for point in points if all(map(math.isfinite, point))]) for points in (*series, *held_out)
+    ]
     if not (all_points := [point for points in series for point in points]):
         return None
     xs, ys = zip(*all_points, strict=True)
     x, y = _Axis.covering(xs, LEFT, RIGHT), _Axis.covering(ys, BOTTOM, TOP)
     traces = [
-        Trace(n, [(x.pixel(a), y.pixel(b)) for a, b in points], joined) for n, points in enumerate(series) if points
+        Trace(n % runs, [(x.pixel(a), y.pixel(b)) for a, b in points], joined, n >= runs)
+        for n, points in enumerate(series)
+        if points
     ]
     return Chart(title, x_label, traces, x.ticks(), y.ticks())
 

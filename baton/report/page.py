@@ -1,5 +1,6 @@
 """Renders the report. The template escapes all text, and its Content Security Policy blocks scripts and requests."""
 
+import re
 import uuid
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
@@ -10,29 +11,41 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from baton.formatting import format_duration
 from baton.report import charts, sections
 from baton.report.runs import RunView, find_run, view_of
-from baton.report.samples import is_language_model, recipe_prompts, replies_of
+from baton.report.samples import models_of, recipe_prompts, replies_of
 from baton.report.sections import Table
+from jobs.sweep import Ranking
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import Message, Prompt
 from pipeline.store import Store
 
-_MAX_PROMPT_CHARACTERS = 600
 
-
-def write_report(
-    store: Store, names: Sequence[str], output: Path, prompts: Sequence[str], samples: int, log: Callable[[str], None]
-) -> None:
-    """Write the report on the named runs, or else on the latest run. The write is atomic."""
+def check_output(output: Path) -> None:
     if output.is_dir():
         raise UsageError(f"{output} is a folder. Name a file, such as {output / 'report.html'}.")
     if output.exists() and output.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"{output} exists, and is not an HTML file. Choose another name.")
     if file_parent := next((parent for parent in output.parents if parent.is_file()), None):
         raise UsageError(f"{file_parent} is a file, so nothing can be written inside it.")
-    found = {name: find_run(store, name) for name in names or [""]}
+
+
+def write_report(
+    store: Store,
+    names: Sequence[str],
+    output: Path,
+    prompts: Sequence[str],
+    samples: int,
+    log: Callable[[str], None],
+    sweep: Ranking | None = None,
+) -> None:
+    """Write the report on a sweep, on the named runs, or else on the latest run or sweep. The write is atomic."""
+    check_output(output)
+    found = {} if sweep else {name: find_run(store, name) for name in names or [""]}
+    if len(found) == 1 and not re.search("[:/]", "".join(names)):
+        sweep = Ranking.around(next(iter(found.values())), store)
+    found = {point.tag: point.run for point in sweep.points} if sweep else found
     runs = [view_of(store, run, name or run.name) for name, run in found.items()]
     rows = [Prompt([Message(role="user", content=prompt)]) for prompt in prompts] or recipe_prompts(runs[0], samples)
-    page = _render(runs, _replies_table(runs, rows, store, log))
+    page = _render(runs, _replies_table(runs[:1] if sweep else runs, rows, store, log), sweep)
     output.parent.mkdir(parents=True, exist_ok=True)
     temporary = output.with_name(f".{uuid.uuid4().hex}.draft")
     try:
@@ -45,16 +58,13 @@ def write_report(
 def _replies_table(
     runs: Sequence[RunView], prompts: Sequence[Prompt], store: Store, log: Callable[[str], None]
 ) -> Table:
-    models = [(heading, stage) for heading, stage in sections.columns(runs) if prompts and is_language_model(stage)]
-    texts = [row.prompt[-1]["content"] for row in prompts]
-    shortened = [
-        text if len(text) <= _MAX_PROMPT_CHARACTERS else f"… {text[-_MAX_PROMPT_CHARACTERS:]}" for text in texts
-    ]
-    rows = zip(shortened, *(replies_of(stage, prompts, store, log) for _, stage in models), strict=True)
-    return Table(["prompt", *(heading for heading, _ in models)], list(map(list, rows)) if models else [])
+    models = list(models_of(runs, store)) if prompts else []
+    texts = [sections.shortened(row.prompt[-1]["content"]) for row in prompts]
+    rows = zip(texts, *(replies_of(model, digest, prompts, store, log) for _, model, digest in models), strict=True)
+    return Table(["prompt", *(heading for heading, *_ in models)], list(map(list, rows)) if models else [])
 
 
-def _render(runs: Sequence[RunView], replies: Table) -> str:
+def _render(runs: Sequence[RunView], replies: Table, sweep: Ranking | None) -> str:
     templates = Environment(
         loader=PackageLoader("baton.report", ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -63,6 +73,10 @@ def _render(runs: Sequence[RunView], replies: Table) -> str:
         timestamp=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         facts=sections.lineage_facts,
         format_duration=format_duration,
+        sweep=sweep,
+        ranking=sections.sweep_table(sweep) if sweep else None,
+        summary=sections.summary(runs[:1] if sweep else runs),
+        rollouts=sections.rollouts_table(runs[:1] if sweep else runs),
         settings=sections.differing_settings(runs),
         metrics=sections.metrics_table(runs),
         curves=list(sections.curves(runs)),

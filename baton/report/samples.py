@@ -6,7 +6,8 @@ from itertools import islice
 
 from pydantic import ValidationError
 
-from baton.report.runs import RunView, StageView
+from baton.report.runs import RunView
+from baton.report.sections import columns
 from pipeline.config.evaluation import Evaluate
 from pipeline.config.sources import RowOptions
 from pipeline.core.errors import BatonError, UsageError
@@ -15,7 +16,8 @@ from pipeline.data.rows import Prompt
 from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats
 from pipeline.store import Store
-from pipeline.store.inputs import Stored
+from pipeline.store.inputs import Folder, HubModel, Input, Stored
+from pipeline.store.manifest import InputRef
 from pipeline.store.records import digest_of
 from pipeline.store.results import EvalResult, result_path, stored_result
 from stages import KINDS
@@ -49,18 +51,38 @@ def _prompt_sources(run: RunView) -> Iterator[list]:
             yield block["data"]
 
 
-def is_language_model(stage: StageView) -> bool:
-    return stage.artifact is not None and stage.artifact.manifest.product in ("base", "chat")
+def models_of(runs: Sequence[RunView], store: Store) -> Iterator[tuple[str, Input, str]]:
+    """Yield each language model's heading, source and digest, after any model from outside that it started from."""
+    stages = [(heading, stage, stage.artifact) for heading, stage in columns(runs) if stage.artifact]
+    seen = {artifact.manifest.digest for *_, artifact in stages}
+    for heading, stage, artifact in stages:
+        if artifact.manifest.product in ("base", "chat"):
+            if (start := artifact.manifest.origin.inputs.get("from")) and start.digest not in seen:
+                seen.add(start.digest)
+                if source := _starting_model(start, store):
+                    yield f"before {heading}", source, start.digest
+            yield heading, Stored(stage.status.artifact or stage.name, artifact), artifact.manifest.digest
 
 
-def replies_of(stage: StageView, prompts: Sequence[Prompt], store: Store, log: Callable[[str], None]) -> list[str]:
-    """Return the stage's completion of each prompt, loading its model only on a cache miss."""
-    assert stage.artifact
+def _starting_model(start: InputRef, store: Store) -> Input | None:
+    """None if it has gone or changed."""
+    if start.fingerprint:
+        return Stored(start.name, snapshot) if (snapshot := store.open_input(start)) else None
+    if not start.name.startswith("/") and "://" not in start.name:
+        return HubModel(start.name, start.digest)
+    with suppress(BatonError, OSError):
+        return Folder(start.name) if Folder(start.name).input_ref(store).digest == start.digest else None
+    return None
+
+
+def replies_of(
+    source: Input, digest: str, prompts: Sequence[Prompt], store: Store, log: Callable[[str], None]
+) -> list[str]:
+    """Return the model's completion of each prompt, loading it only on a cache miss."""
     asked = [[row.prompt, row.template_args] if row.template_args else row.prompt for row in prompts]
     key = f"replies-{digest_of([asked, _MAX_TOKENS, _TEMPERATURE])[:32]}"
-    cache_path = result_path(store.root, stage.artifact.manifest.digest, key)
+    cache_path = result_path(store.root, digest, key)
     if not (result := stored_result(cache_path)):
-        source = Stored(stage.status.artifact or stage.name, stage.artifact)
         log(f"{source.name}: answering {len(prompts)} prompts")
         try:
             result = EvalResult(metrics={}, replies=_generate(source, prompts))
@@ -71,7 +93,7 @@ def replies_of(stage: StageView, prompts: Sequence[Prompt], store: Store, log: C
     return result.replies
 
 
-def _generate(source: Stored, prompts: Sequence[Prompt]) -> list[str]:
+def _generate(source: Input, prompts: Sequence[Prompt]) -> list[str]:
     """Generate a completion per prompt, with the same seed for every model. A base model continues the last message."""
     from pipeline.generation.generator import GenerationParams, TextGenerator, encode_chat, encode_text
     from pipeline.generation.sampling import SamplingParams

@@ -17,7 +17,8 @@ import yaml
 
 from benchmarks.speed.commands import BATON, baton, digest_of_ids, peer, run
 from pipeline.config.shapes import Dimensions
-from pipeline.data.shards import HELD_OUT, TRAIN, token_dtype
+from pipeline.data.shard_files import HELD_OUT, TRAIN
+from pipeline.data.shards import token_dtype
 from pipeline.models.architecture import Architecture
 from pipeline.store import Store
 from pipeline.store.manifest import Snapshot

@@ -131,6 +131,7 @@ class EvalTask:
     roles: tuple[str, ...] = ()  # The other models, or the corpus, that it can use.
     periodic: bool = True  # Whether `every` repeats it.
     revision: int = 1
+    has_baseline: bool = True  # Whether a stage's starting model is measured too.
 
 
 EVALUATIONS = {
@@ -155,8 +156,8 @@ EVALUATIONS = {
         _SAMPLING_OPTIONS,
         ("judge", "reference", "versus"),
     ),
-    "memorisation": EvalTask("text", LANGUAGE_MODELS, ("rate",), roles=("corpus",)),
-    "overlap": EvalTask("text", LANGUAGE_MODELS, (), options=(), roles=("corpus",), periodic=False),
+    "memorisation": EvalTask("text", LANGUAGE_MODELS, ("rate",), roles=("corpus",), has_baseline=False),
+    "overlap": EvalTask("text", LANGUAGE_MODELS, (), options=(), roles=("corpus",), periodic=False, has_baseline=False),
     "benchmarks": EvalTask(
         "text", LANGUAGE_MODELS, (), options=("benchmarks", "shots", "limit"), periodic=False, revision=2
     ),

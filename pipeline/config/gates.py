@@ -15,10 +15,18 @@ _GATE = re.compile(
     rf"(?:(?P<number>{_NUMBER})|(?:(?P<factor>{_NUMBER})\s*\*\s*)?(?P<other>[\w.@/-]+))\s*"
 )
 _CRITERION = re.compile(r"\s*(?:(?P<direction>min|max)\s+)?(?P<metric>[\w.@/-]+)\s*")
-_DEFAULT_DIRECTIONS = {
-    "min": ("loss", "bits_per_byte", "perplexity", "word_perplexity", "wrong", "calibration_error", "repetition"),
-    "max": ("accuracy", "accuracy_norm", "right", "rank_correlation", "score", "reward", "win_rate", "diversity"),
-}
+_NO_WORSE = re.compile(r"\s*(?P<metric>[\w.@/-]+)\s+(?:is\s+)?no worse than (?:the )?start\s*")
+# The last words of metrics' names.
+_LOWER_IS_BETTER = (
+    *("_loss", "_bits_per_byte", "_perplexity", "_wrong", "_calibration_error", "_repetition"),
+    *("_prefers_empty", "_prefers_repeated", "_prefers_longer"),
+)
+_HIGHER_IS_BETTER = (
+    *("_accuracy", "_accuracy_norm", "_acc", "_acc_norm", "_exact_match", "_f1", "_right", "_rank_correlation"),
+    *("_margin", "_score", "_reward", "_win_rate", "_diversity", "_eos_share", "_per_second"),
+)
+
+START = "start."  # Before an evaluation's metric, it names the value for the stage's starting model.
 
 
 @dataclass(frozen=True)
@@ -30,14 +38,26 @@ class Gate:
     sign: str
     factor: float
     other: str | None  # The threshold is `factor * other`, or just `factor` if this is None.
+    within_noise: bool = False  # Whether it passes unless the whole interval of the change from the start fails.
+
+    @property
+    def uses_baseline(self) -> bool:
+        return any(name.startswith(START) for name in (self.metric, self.other or ""))
 
 
 def parse_gate(text: str, known: Collection[str], any_metric: bool = False) -> Gate:
     """With `any_metric`, a name without a dot need not be known."""
+    if match := _NO_WORSE.fullmatch(text):
+        _check_known(metric := match["metric"], known)
+        if START + metric not in known:
+            raise UsageError(f"`{metric}` is not measured on a model that this stage starts from")
+        if not (sign := direction(metric)):
+            raise UsageError(f"`{metric}` has no better direction. Compare it with `{START}{metric}` instead")
+        return Gate(text.strip(), metric, ">=" if sign > 0 else "<=", 1.0, START + metric, within_noise=True)
     if not (match := _GATE.fullmatch(text)):
         raise UsageError(
-            f"`{text}` is not a gate. Write one like `rankings.accuracy > 0.6` or "
-            "`text.bits_per_byte < 1.05 * sft.text.bits_per_byte`."
+            f"`{text}` is not a gate. Write one like `rankings.accuracy > 0.6`, "
+            "`text.bits_per_byte < 1.05 * sft.text.bits_per_byte` or `choices.accuracy no worse than the start`."
         )
     for metric in filter(None, (match["metric"], match["other"])):
         if "." in metric or not any_metric:
@@ -48,7 +68,7 @@ def parse_gate(text: str, known: Collection[str], any_metric: bool = False) -> G
 
 @dataclass(frozen=True)
 class Criterion:
-    """The metric that selects the best checkpoint."""
+    """The metric that selects the best checkpoint, or the best point of a sweep."""
 
     metric: str
     sign: int  # 1 to maximise, -1 to minimise.
@@ -58,15 +78,19 @@ def parse_criterion(text: str, known: Collection[str]) -> Criterion:
     if not (match := _CRITERION.fullmatch(text)):
         raise UsageError(f"`{text}` is not a metric. Write one like `rankings.accuracy` or `min text.bits_per_byte`.")
     _check_known(metric := match["metric"], known)
-    base_name = metric.removeprefix("held_out_").removesuffix(".low").removesuffix(".high").rpartition(".")[2]
-    base_name = "loss" if metric.startswith("held_out_loss.") else base_name
-    base_name = "reward" if metric.startswith("rewards.") else "right" if base_name.startswith("pass@") else base_name
-    if not (
-        direction := match["direction"]
-        or next((key for key, names in _DEFAULT_DIRECTIONS.items() if base_name in names), None)
-    ):
+    if not (sign := {"max": 1, "min": -1}.get(match["direction"]) or direction(metric)):
         raise UsageError(f"`{metric}` has no default direction. Write `min {metric}` or `max {metric}`.")
-    return Criterion(metric, 1 if direction == "max" else -1)
+    return Criterion(metric, sign)
+
+
+def direction(metric: str) -> int:
+    """1 if higher is better, -1 if lower is, and 0 if that depends. The metric may begin with a stage's name."""
+    *before, name = metric.removesuffix(".low").removesuffix(".high").split(".")
+    if before[-1:] == ["rewards"] or name.startswith("pass@"):
+        return 1
+    if before[-1:] == ["held_out_loss"] or f"_{name}".endswith(_LOWER_IS_BETTER):
+        return -1
+    return int(f"_{name}".endswith(_HIGHER_IS_BETTER))
 
 
 def _check_known(metric: str, known: Collection[str]) -> None:

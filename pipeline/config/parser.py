@@ -18,7 +18,7 @@ from pipeline.config.evaluation import (
     evaluations_for,
     resolve_stride,
 )
-from pipeline.config.gates import parse_criterion, parse_gate
+from pipeline.config.gates import START, parse_criterion, parse_gate
 from pipeline.config.inputs import PRODUCTS, InputSpec
 from pipeline.config.recipe import Kinds, Recipe, RecipeConfig, StageSpec
 from pipeline.config.shapes import Shape
@@ -198,6 +198,11 @@ def _with_gates(stage: StageSpec, earlier: dict[str, StageSpec], problems: Probl
             ]
             stage = replace(stage, best=parse_criterion(config.best, per_step + periodic))
     metrics = stage.metrics() + [f"{other.name}.{metric}" for other in earlier.values() for metric in other.metrics()]
+    start = earlier.get(stage.inputs.get("from", ""))
+    for evaluation in stage.evaluations if "from" in stage.inputs else ():
+        if evaluation.task.has_baseline and (not start or start.config.product in evaluation.task.fits):
+            relative = (".kl", ".win_rate", ".low", ".high")
+            metrics += [START + name for name in evaluation.metrics if not name.endswith(relative)]
     for text in config.require:
         with problems.at(f"{where}.require"):
             stage.gates.append(parse_gate(text, metrics, config.reports_any_metric()))

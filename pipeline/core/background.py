@@ -60,3 +60,11 @@ class Prefetcher(Generic[T]):
         if step < self._last_step:
             self._thread.start(lambda: self._loaded.update({step + 1: self._load(step + 1)}))
         return batch
+
+
+def in_thread(function: Callable[[], T]) -> T:
+    """Call it on a thread of its own. asyncio cannot start an event loop where one runs already, as in Jupyter."""
+    results: list[T] = []
+    (thread := BackgroundThread()).start(lambda: results.append(function()))
+    thread.wait()
+    return results[0]

@@ -80,6 +80,17 @@ class Stopped(BatonError):
     """The run was stopped on request, and its progress is saved."""
 
 
+def describe_error(error: BatonError) -> tuple[str, str]:
+    """The nearest class of this file, and the message, for another process to `restore_error` from."""
+    classes = (kind for kind in type(error).__mro__ if kind.__module__ == __name__ and kind is not MicroBatchTooLarge)
+    return next(classes).__name__, str(error)
+
+
+def restore_error(name: str, message: str) -> BatonError:
+    kind = globals().get(name)
+    return kind(message) if isinstance(kind, type) and issubclass(kind, BatonError) else BatonError(message)
+
+
 @contextmanager
 def explain_os_errors() -> Iterator[None]:
     """Turn disk-full and permission errors into BatonErrors that say what to do."""

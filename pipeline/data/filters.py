@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import decode_source
+from numbers import Integral, Real
 from pathlib import PurePosixPath
 from typing import Any
-
-import numpy as np
 
 from pipeline.config.corpus import RULE_SETS, Condition
 from pipeline.config.sources import normalize_column
@@ -117,7 +116,7 @@ class _UserFilter:
 
     def __init__(self, source: Function) -> None:
         self._name = f"{PurePosixPath(source.file).name}:{source.attribute}"
-        self._function = getattr(
+        self._function: Any = getattr(
             exec_module(source.file, source.attribute, decode_source(source.source)), source.attribute, None
         )
         if not callable(self._function):
@@ -134,7 +133,9 @@ class _UserFilter:
             raise UsageError(
                 f"{self._name} raised {type(error).__name__}: {error}\n{frames}The row: {document.columns!r:.500}"
             ) from None
-        if inspect.isawaitable(verdict) or isinstance(verdict, str | tuple | float | np.floating):
+        if inspect.isawaitable(verdict) or (
+            isinstance(verdict, str | tuple | Real) and not isinstance(verdict, Integral)
+        ):
             raise UsageError(
                 f"{self._name} must return true to keep a document, or false, and returned {verdict!r:.80}"
             )

@@ -2,7 +2,6 @@
 
 import json
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
@@ -10,30 +9,14 @@ import numpy as np
 
 from pipeline.core.errors import BatonError
 from pipeline.data.sampler import PhasedSampler, Sampler
+from pipeline.data.shard_files import MIXTURE, source_of, token_bytes
 from pipeline.store.manifest import Snapshot
 
-# A shard's file is named SOURCE-GROUP-BLOCK, followed by the suffix of its split.
-TRAIN, HELD_OUT = ".train.bin", ".held-out.bin"
-# The sources' weights, in a corpus of revision 1 that has them. Later ones leave the weights to the stage that trains.
-MIXTURE = "mixture.json"
 _BLOCK_TOKENS = 2**16
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
-    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
-
-
-def source_of(shard: str) -> int:
-    return int(shard.partition("-")[0])
-
-
-def tokens_by_source(corpus: Snapshot) -> list[int]:
-    """Each source's training tokens."""
-    width, files = token_dtype(corpus.manifest.details["vocab_size"]).itemsize, corpus.manifest.files
-    tokens = Counter[int]()
-    for name in filter(lambda name: name.endswith(TRAIN), files):
-        tokens[source_of(name)] += files[name].size // width
-    return [tokens[source] for source in range(len(corpus.manifest.details.get("sources", ())) or max(tokens) + 1)]
+    return np.dtype(f"<u{token_bytes(vocab_size)}")
 
 
 class Shards:

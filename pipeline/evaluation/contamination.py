@@ -15,7 +15,8 @@ from pipeline.data.layouts import read_rows
 from pipeline.data.rows import Choices, Document
 from pipeline.data.sampler import ShuffledSampler
 from pipeline.data.sequences import TokenSequence
-from pipeline.data.shards import TRAIN, Shards
+from pipeline.data.shard_files import TRAIN
+from pipeline.data.shards import Shards
 from pipeline.data.stats import DataStats
 from pipeline.evaluation.context import EvalContext
 from pipeline.evaluation.metrics import rate

@@ -1,5 +1,6 @@
 """The model under evaluation, and the context that an evaluation task receives."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from pipeline.config.evaluation import MAX_WINDOW, Evaluation
 from pipeline.config.sources import MAX_BAD_ROWS, RowOptions
@@ -18,11 +20,13 @@ from pipeline.data.examples import read_examples
 from pipeline.data.layouts import read_rows
 from pipeline.data.sequences import TokenSequence
 from pipeline.data.stats import DataStats
+from pipeline.evaluation.metrics import rate
 from pipeline.generation.engine import Completion, Request, generate
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec
 from pipeline.store.inputs import Input
+from pipeline.store.manifest import Metrics
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -117,9 +121,20 @@ class EvalContext:
     sets: Mapping[str, Sequence[DataFile]]  # What `overlap` looks for in the corpus.
     stats: DataStats = field(default_factory=DataStats)
     samples: list[dict[str, Any]] = field(default_factory=list)  # A generative task adds every completion here.
+    by_example: dict[str, tuple[list[float], list[float]]] = field(default_factory=dict)
 
     def __getitem__(self, option: str) -> Any:
         return self.evaluation.options[option]
+
+    def mean(self, name: str, values: ArrayLike, weights: ArrayLike = 1) -> Metrics:
+        """Return `sum(values) / sum(weights)`, and keep each example's part, by which two models can be paired."""
+        values, weights = np.broadcast_arrays(np.asarray(values, np.float64), np.asarray(weights, np.float64))
+        self.by_example[name] = values.tolist(), weights.tolist()
+        return {name: math.fsum(values) / (math.fsum(weights) or 1)}
+
+    def rate(self, name: str, successes: ArrayLike, trials: ArrayLike = 1) -> Metrics:
+        """The same for a success rate, which also gets its confidence interval."""
+        return self.mean(name, successes, trials) | rate(name, successes, trials)
 
     def examples(self, encode: Callable[[Any], tuple[T, bool]]) -> list[T]:
         """Read and encode the evaluation's data. `encode` returns an example and whether it was truncated."""

@@ -38,4 +38,5 @@ def evaluate(pinned: PinnedEvaluation, model: EvalModel) -> EvalResult:
     context = EvalContext(pinned.evaluation, model, pinned.inputs, pinned.files, pinned.sets)
     with activity.phase("evaluating"):
         metrics = {f"{name}.{key}": value for key, value in _TASKS[name](context).items()}
-    return EvalResult(metrics=metrics, account=context.stats.as_json(), samples=context.samples)
+    by_example = {f"{name}.{key}": parts for key, parts in context.by_example.items()}
+    return EvalResult(metrics=metrics, account=context.stats.as_json(), by_example=by_example, samples=context.samples)

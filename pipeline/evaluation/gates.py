@@ -2,21 +2,27 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from pipeline.config.gates import Criterion, Gate
+from pipeline.config.gates import START, Criterion, Gate
 from pipeline.store.manifest import Metrics
+from pipeline.store.results import Change
 
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 
 
-def gate_failure(gate: Gate, metrics: Metrics) -> str | None:
+def gate_failure(gate: Gate, metrics: Metrics, baseline: Mapping[str, Change] | None = None) -> str | None:
     """Return why the gate fails, or None if it passes. A missing or NaN metric always fails."""
+    baseline = baseline or {}
+    metrics = {START + name: each.start for name, each in baseline.items()} | metrics
     value = metrics.get(gate.metric, math.nan)
     bound = gate.factor * (metrics.get(gate.other, math.nan) if gate.other else 1)
-    if _COMPARISONS[gate.sign](value, bound):
+    passes, change = _COMPARISONS[gate.sign], baseline.get(gate.metric) if gate.within_noise else None
+    interval = [end for end in (change.low, change.high) if end is not None] if change else []
+    if passes(value, bound) or any(passes(end, 0) for end in interval):
         return None
-    return f"`{gate.text}` fails: {gate.metric} is {value:.4g}, and must be {gate.sign} {bound:.4g}"
+    noise = f", or within noise of it. The change is {interval[0]:+.3g} to {interval[1]:+.3g}" if interval else ""
+    return f"`{gate.text}` fails: {gate.metric} is {value:.4g}, and must be {gate.sign} {bound:.4g}{noise}"
 
 
 def best_steps(criterion: Criterion, history: Sequence[Metrics]) -> list[int]:

@@ -17,7 +17,7 @@ from pipeline.data.sequences import TokenSequence
 from pipeline.data.stats import Dropped
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.evaluation.context import EvalContext, EvalModel
-from pipeline.evaluation.metrics import diversity, pass_at_k, rate, repetition
+from pipeline.evaluation.metrics import diversity, pass_at_k, repetition
 from pipeline.generation.detokenizer import Detokenizer
 from pipeline.generation.engine import Completion, Request
 from pipeline.generation.generator import EncodedPrompt, encode_chat
@@ -117,9 +117,11 @@ def evaluate_answers(context: EvalContext) -> Metrics:
     verdicts = np.reshape([sample["verdict"] for sample in context.samples], (-1, samples))
     metrics: Metrics = {}
     for name in get_args(Verdict):
-        metrics |= rate(name, (verdicts == name).sum(1), samples)
+        metrics |= context.rate(name, (verdicts == name).sum(1), samples)
     for k in pass_at_ks(samples):
-        metrics |= rate(f"pass@{k}", [pass_at_k(samples, int(right), k) for right in (verdicts == "right").sum(1)])
+        metrics |= context.rate(
+            f"pass@{k}", [pass_at_k(samples, int(right), k) for right in (verdicts == "right").sum(1)]
+        )
     return metrics
 
 
@@ -128,7 +130,7 @@ def evaluate_prompts(context: EvalContext) -> Metrics:
     policy, limit = context.eval_model, context["max_new_tokens"]
     temperature = 1.0 if context["temperature"] is None else context["temperature"]
     others = {
-        role: policy.with_spec(_with_policy_format(spec_of(source), policy.spec))
+        role: policy.with_spec(with_policy_format(spec_of(source), policy.spec))
         for role, source in context.inputs.items()
         if role != "judge"
     }
@@ -139,8 +141,8 @@ def evaluate_prompts(context: EvalContext) -> Metrics:
 
     rows, prompts, *baselines_prompts = zip(*context.examples(encode), strict=True)
     completions, texts = zip(*generate_completions(policy, prompts, temperature, limit), strict=True)
-    metrics = rate("eos_share", [completion.finished or completion.stopped for completion in completions]) | {
-        "length": fmean(len(completion.ids) for completion in completions),
+    metrics = context.rate("eos_share", [completion.finished or completion.stopped for completion in completions]) | {
+        **context.mean("length", [len(completion.ids) for completion in completions]),
         "repetition": repetition(texts),
         "diversity": diversity(texts),
     }
@@ -159,7 +161,7 @@ def evaluate_prompts(context: EvalContext) -> Metrics:
 
         if np.isnan(policy_rewards := rewards(texts)).all():
             raise UsageError(f"{context.inputs['judge'].name} gave no score to any completion.")
-        metrics["reward"] = float(np.nanmean(policy_rewards))
+        metrics |= context.mean("reward", np.nan_to_num(policy_rewards), ~np.isnan(policy_rewards))
         for sample, reward in zip(context.samples, policy_rewards.tolist(), strict=True):
             sample["reward"] = None if np.isnan(reward) else reward
         for baseline, baseline_prompts in zip(baselines, baselines_prompts, strict=True):
@@ -168,11 +170,11 @@ def evaluate_prompts(context: EvalContext) -> Metrics:
                 [text for _, text in generate_completions(baseline, baseline_prompts, temperature, limit, "rival")]
             )
             wins = (np.sign(policy_rewards - baseline_rewards) + 1) / 2
-            metrics |= rate("win_rate", wins[~np.isnan(wins)])
+            metrics |= context.rate("win_rate", np.nan_to_num(wins), ~np.isnan(wins))
     return metrics
 
 
-def _with_policy_format(other: ModelSpec, policy: ModelSpec) -> ModelSpec:
+def with_policy_format(other: ModelSpec, policy: ModelSpec) -> ModelSpec:
     """Match the policy's prompt format: if it continues raw text, so does the base model that it is compared with."""
     return replace(other, product="chat", template=CONTINUATION_TEMPLATE) if policy.chat.continues else other
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain, islice
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from pipeline.data.rows import Choices, Document
 from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.data.stats import Dropped
 from pipeline.evaluation.context import EvalContext, EvalModel
-from pipeline.evaluation.metrics import perplexity, rate
+from pipeline.evaluation.metrics import perplexity
 from pipeline.store.manifest import Metrics
 
 
@@ -62,23 +63,26 @@ def evaluate_text(context: EvalContext) -> Metrics:
         return (document_ids(eval_model, document.text), len(document.text.encode()), len(document.text.split())), False
 
     documents, sizes, words = zip(*context.examples(encode), strict=True)
-    rows = [row for ids in documents for row in windows(ids, eval_model.window, stride)]
-    nats = -total_logprob([scores for [scores] in eval_model.predictions([[row] for row in rows])])
-    return {
-        "bits_per_byte": nats / math.log(2) / sum(sizes),
-        "perplexity": perplexity(nats, sum(len(row.loss_positions) for row in rows)),
-        "word_perplexity": perplexity(nats, sum(words)),
+    nats, tokens = _nats_and_tokens(eval_model, [list(windows(ids, eval_model.window, stride)) for ids in documents])
+    return context.mean("bits_per_byte", np.divide(nats, math.log(2)), sizes) | {
+        "perplexity": perplexity(math.fsum(nats), sum(tokens)),
+        "word_perplexity": perplexity(math.fsum(nats), sum(words)),
     }
+
+
+def _nats_and_tokens(model: EvalModel, examples: Sequence[Sequence[TokenSequence]]) -> tuple[list[float], list[int]]:
+    """Each example's summed cross-entropy, and its number of targets."""
+    predictions = chain.from_iterable(model.predictions([[row] for rows in examples for row in rows]))
+    nats = [-total_logprob(list(islice(predictions, len(rows)))) for rows in examples]
+    return nats, [sum(len(row.loss_positions) for row in rows) for rows in examples]
 
 
 def evaluate_chat(context: EvalContext) -> Metrics:
     """Measure the SFT loss: the mean cross-entropy of the replies' tokens."""
     eval_model = context.eval_model
     conversations = context.examples(partial(encode_conversation, eval_model.spec.chat, eval_model.spec.context))
-    rows = [row for sequences in conversations for row in sequences]
-    nats = -total_logprob([scores for [scores] in eval_model.predictions([[row] for row in rows])])
-    tokens = sum(len(row.loss_positions) for row in rows)
-    return {"loss": nats / tokens, "perplexity": perplexity(nats, tokens)}
+    nats, tokens = _nats_and_tokens(eval_model, conversations)
+    return context.mean("loss", nats, tokens) | {"perplexity": perplexity(math.fsum(nats), sum(tokens))}
 
 
 def evaluate_last_word(context: EvalContext) -> Metrics:
@@ -92,7 +96,7 @@ def evaluate_last_word(context: EvalContext) -> Metrics:
 
     words = [scores for [scores] in context.eval_model.predictions([[row] for row in context.examples(encode)])]
     correct = [bool(word[:, 1].all()) for word in words]
-    return rate("accuracy", correct) | {"perplexity": perplexity(-total_logprob(words), len(words))}
+    return context.rate("accuracy", correct) | {"perplexity": perplexity(-total_logprob(words), len(words))}
 
 
 def evaluate_choices(context: EvalContext) -> Metrics:
@@ -116,4 +120,4 @@ def evaluate_choices(context: EvalContext) -> Metrics:
         logprobs = np.array([total_logprob([scores]) for scores in predictions])
         correct_raw.append(logprobs.argmax() == item.gold)
         correct_normalised.append((logprobs / [len(choice) for choice in item.choices]).argmax() == item.gold)
-    return rate("accuracy", correct_raw) | rate("accuracy_norm", correct_normalised)
+    return context.rate("accuracy", correct_raw) | context.rate("accuracy_norm", correct_normalised)

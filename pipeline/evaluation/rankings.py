@@ -45,7 +45,7 @@ def evaluate_rankings(context: EvalContext) -> Metrics:
     margins = np.concatenate([group.margins for group in groups])
     rewards, lengths = zip(*((group.rewards, list(map(len, group.ranking.responses))) for group in groups), strict=True)
     # Ties count as wrong.
-    metrics = rate(
+    metrics = context.rate(
         "accuracy", [(group.margins > 0).sum() for group in groups], [group.preferred.sum() for group in groups]
     )
     metrics |= {

@@ -1,8 +1,8 @@
 """The cache of evaluation results. This module imports no torch, so that `baton plan` can use it."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -11,11 +11,14 @@ from pipeline.config.recipe import StageSpec
 from pipeline.core.files import DataFile
 from pipeline.core.integrity import Watch
 from pipeline.data.sources import files_of
+from pipeline.evaluation.comparisons import changes
 from pipeline.store import Store
 from pipeline.store.digests import content_digest, data_ref, pin_file
 from pipeline.store.inputs import Input, unverified_paths
 from pipeline.store.records import digest_of
-from pipeline.store.results import EvalResult, result_path, stored_result
+from pipeline.store.results import Change, EvalResult, result_path, stored_result
+
+_COMPARED_ROLES = {"reference", "versus"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,13 @@ class PinnedEvaluation:
         sets = dict(zip(evaluation.sets, files[1:], strict=True))
         return cls(evaluation, files[0], sets, inputs, f"{evaluation.name}-{digest[:32]}", watch)
 
+    def for_baseline(self) -> Self:
+        """The same for the model that a stage began with, which is itself the reference and the opponent."""
+        if not self.inputs.keys() & _COMPARED_ROLES:
+            return self
+        inputs = {role: source for role, source in self.inputs.items() if role not in _COMPARED_ROLES}
+        return replace(self, inputs=inputs, key=f"{self.key}-baseline")
+
     def cached_result(self, store: Store, model_digest: str) -> EvalResult | None:
         return stored_result(result_path(store.root, model_digest, self.key))
 
@@ -59,6 +69,40 @@ class PinnedEvaluation:
 
 def pin_evaluations(stage: StageSpec, store: Store, sources: Mapping[str, Input]) -> list[PinnedEvaluation]:
     return [PinnedEvaluation.of(evaluation, store, sources) for evaluation in stage.evaluations]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The model that a stage starts from, and those of the stage's evaluations that fit it."""
+
+    model: Input
+    digest: str
+    evaluations: Sequence[PinnedEvaluation]
+
+    @classmethod
+    def of(
+        cls, stage: StageSpec, pins: Sequence[PinnedEvaluation], sources: Mapping[str, Input], store: Store
+    ) -> Self | None:
+        if not (pins and (model := sources.get(stage.inputs.get("from", "")))):
+            return None
+        fitting = [
+            pinned
+            for pinned in pins
+            if pinned.evaluation.task.has_baseline and model.product() in pinned.evaluation.task.fits
+        ]
+        return cls(model, model.input_ref(store).digest, fitting) if fitting else None
+
+    def missing(self, store: Store) -> list[PinnedEvaluation]:
+        return [pinned for pinned in self.evaluations if not pinned.for_baseline().cached_result(store, self.digest)]
+
+    def changes(self, store: Store, model_digest: str) -> dict[str, Change]:
+        """Compare a model with the baseline, on the evaluations for which the store has both results."""
+        found: dict[str, Change] = {}
+        for pinned in self.evaluations:
+            before = pinned.for_baseline().cached_result(store, self.digest)
+            if before and (after := pinned.cached_result(store, model_digest)):
+                found |= changes(before, after)
+        return found
 
 
 def _task_files(task: str) -> Iterator[Path]:

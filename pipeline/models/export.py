@@ -1,7 +1,9 @@
 """Exporting an artifact or checkpoint as a standalone Hugging Face folder, with a model card from its lineage."""
 
 import json
+import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -9,9 +11,9 @@ from typing import Any
 
 import yaml
 
-from pipeline.core.errors import UsageError
+from pipeline.core.errors import BatonError, UsageError, one_line
 from pipeline.data.preferences import RANKINGS, human_rankings, to_jsonl
-from pipeline.data.shards import HELD_OUT, MIXTURE, TRAIN
+from pipeline.data.shard_files import HELD_OUT, MIXTURE, TRAIN
 from pipeline.store import Store
 from pipeline.store.lineage import lineage
 from pipeline.store.manifest import HISTORY, Snapshot, raise_if_damaged
@@ -61,6 +63,34 @@ def export_model(name: str, snapshot: Snapshot, store: Store, target: Path, prec
             staging.rename(target)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def upload_model(name: str, snapshot: Snapshot, store: Store, repository: str, precision: str, public: bool) -> str:
+    """Export to a model repository of the Hub, in one commit, and return its URL."""
+    from huggingface_hub import HfApi
+
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
+        raise UsageError(f"`hf://{repository}` does not name a repository. Write hf://OWNER/NAME.")
+    if snapshot.manifest.product not in (*_MODEL_PRODUCTS, "tokens"):
+        raise UsageError(f"{name} is data, and only a model or a tokenizer is uploaded. Export it to a folder.")
+    with tempfile.TemporaryDirectory() as folder:
+        export_model(name, snapshot, store, Path(folder), precision)
+        hub = HfApi()
+        try:
+            url = hub.create_repo(repository, private=not public, exist_ok=True)
+            if not public and not hub.model_info(repository).private:
+                raise UsageError(f"{url} exists, and is public. To publish the model there, add `--public`.")
+            # An earlier model's weights may be in files of other names, which would be loaded instead.
+            stale = ["*.safetensors", "*.safetensors.index.json", _ADAPTER_CONFIG]
+            hub.upload_folder(repo_id=repository, folder_path=folder, delete_patterns=stale, commit_message=name)
+        except UsageError:
+            raise
+        except Exception as error:  # The Hub client raises its own errors, HTTP errors and OSErrors.
+            raise BatonError(
+                f"Cannot upload to {repository} ({one_line(error)}). It needs a token that may write there, "
+                "from `hf auth login` or HF_TOKEN."
+            ) from None
+    return str(url)
 
 
 def _name_base_model(folder: Path, origin: dict[str, Any]) -> str:

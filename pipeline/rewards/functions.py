@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from importlib.util import decode_source
 from numbers import Real
 from types import ModuleType
@@ -16,6 +17,7 @@ import numpy as np
 from pipeline.config.reward_signature import RewardSignature
 from pipeline.config.user_code import exec_module
 from pipeline.core import activity
+from pipeline.core.background import in_thread
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import PromptCompletion
 from pipeline.rewards import builtin
@@ -58,7 +60,7 @@ class PythonReward:
         with redirect_stdout(sys.stderr):
             results = list(map(self._call, batches))
             if any(map(inspect.isawaitable, results)):
-                results = self._event_loop.run(self._await_all(results, batches))
+                results = in_thread(partial(self._event_loop.run, self._await_all(results, batches)))
         if self._signature.is_batched:
             results = results[0].tolist() if hasattr(results[0], "tolist") else results[0]
             if not isinstance(results, list | tuple) or len(results) != len(samples):

@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 
 from pipeline.core import activity
+from pipeline.core.background import in_thread
 from pipeline.core.errors import BatonError, UsageError, one_line
 from pipeline.data.rows import PromptCompletion, message_text
 from pipeline.store.inputs import Judge
@@ -40,7 +41,7 @@ class JudgeReward:
         self._judge, self._key = judge, os.environ.get(judge.key_variable, "").strip()
 
     def __call__(self, samples: Sequence[PromptCompletion]) -> list[float | None]:
-        return asyncio.run(self._score_all(samples))
+        return in_thread(lambda: asyncio.run(self._score_all(samples)))
 
     async def _score_all(self, samples: Sequence[PromptCompletion]) -> list[float | None]:
         slots = asyncio.Semaphore(_MAX_CONCURRENT_REQUESTS)

@@ -17,7 +17,18 @@ class EvalResult(Record):
     metrics: Metrics
     account: dict[str, Any] = Field(default_factory=dict)
     replies: list[str] = Field(default_factory=list)
+    # For each metric that is `sum(values) / sum(weights)` over the examples: their values, and their weights.
+    by_example: dict[str, tuple[list[float], list[float]]] = Field(default_factory=dict)
     samples: list[dict[str, Any]] = Field(default_factory=list, exclude=True)  # For `eval --output`, and not stored.
+
+
+class Change(Record):
+    """How a metric differs from its value at the `start`. `low` and `high` bound the change's 95% interval."""
+
+    start: float
+    change: float
+    low: float | None = None
+    high: float | None = None
 
 
 def result_path(store_root: AnyPath, model_digest: str, evaluation_key: str) -> AnyPath:

@@ -14,10 +14,11 @@ from typing import Any, Literal, Self
 import psutil
 from pydantic import Field
 
-from pipeline.core.errors import Damaged
+from pipeline.core.errors import BatonError, Damaged, describe_error, restore_error
 from pipeline.core.paths import AnyPath, local_staging, remove, replace
 from pipeline.store.manifest import Hex, InputRef, Metrics
 from pipeline.store.records import Record
+from pipeline.store.results import Change
 
 RunState = Literal["running", "succeeded", "failed", "gated", "stopped"]
 StageState = Literal["pending", "running", "done", "cached", "failed", "gated", "stopped"]
@@ -56,6 +57,14 @@ def _exists_cached(path: AnyPath, time_bucket: float) -> bool:
     return path.exists()
 
 
+class SweepPoint(Record):
+    """A run's place in a sweep."""
+
+    sweep: str  # An id that the sweep's runs share.
+    by: str  # `min` or `max`, and the STAGE.METRIC that ranks them.
+    settings: dict[str, Any]
+
+
 class RunHeader(Record):
     """The immutable description of a run, written when it starts."""
 
@@ -69,6 +78,7 @@ class RunHeader(Record):
     upgrade: bool = False
     notices: dict[str, list[str]] = Field(default_factory=dict)  # What the plan had to say, by stage.
     rankings_of: str | None = None  # The id of the run that this one resumes, if it keeps that run's human rankings.
+    sweep: SweepPoint | None = None
     host: str = Field(default_factory=socket.gethostname)
     machine: str = Field(default_factory=_pid_namespace)
     pid: int = Field(default_factory=os.getpid)
@@ -90,6 +100,7 @@ class DriverRecord(Record):
     birth: float | None = Field(default_factory=lambda: _process_start_time(os.getpid()))
     time: float = Field(default_factory=time.time)
     notices: dict[str, list[str]] = Field(default_factory=dict)
+    failure: tuple[str, str] | None = None  # The error's class and message, if the driver has gone on to other runs.
 
 
 class StageStatus(Record):
@@ -103,6 +114,8 @@ class StageStatus(Record):
     resumed_from: int | None = None
     seconds: float | None = None
     metrics: Metrics = Field(default_factory=dict)
+    baseline: dict[str, Change] = Field(default_factory=dict)  # Its evaluations beside its starting model's.
+    evaluations: list[str] = Field(default_factory=list)  # The keys of their results.
     fingerprint: Hex | None = None
     notices: list[str] = Field(default_factory=list)
 
@@ -157,6 +170,9 @@ class Run:
             return header
         raise Damaged(f"{self.root / 'run.json'} is missing.")
 
+    def header_if_intact(self) -> RunHeader | None:
+        return RunHeader.read_if_intact(self.root / "run.json")
+
     def write_heartbeat(self, state: RunState = "running", error: str | None = None) -> None:
         Heartbeat(state=state, error=error).replace(self.root / "pulse.json")
 
@@ -178,13 +194,18 @@ class Run:
         last_heard = max(heartbeat.time, driver.time if driver else 0)
         return heartbeat if time.time() - last_heard < HEARTBEAT_TIMEOUT_SECONDS else dead
 
-    def write_driver_record(self, stage: str = "", notice: str | None = None) -> None:
-        """Renew the driver's heartbeat, and add a notice for the user if one is given. Only the driver calls this."""
+    def write_driver_record(self, stage: str = "", notice: str | None = None, error: BatonError | None = None) -> None:
+        """Renew the driver's heartbeat, with any notice for the user or the run's error. Only it calls this."""
         with _DRIVER_LOCK:
             notices = record.notices if (record := self._driver_record()) else {}
             if notice and notice not in notices.get(stage, ()):
                 notices = notices | {stage: [*notices.get(stage, ()), notice]}
-            DriverRecord(notices=notices).replace(self.root / "driver.json")
+            failure = describe_error(error) if error else record and record.failure
+            DriverRecord(notices=notices, failure=failure or None).replace(self.root / "driver.json")
+
+    def failure(self) -> BatonError | None:
+        record = self._driver_record()
+        return restore_error(*record.failure) if record and record.failure else None
 
     def notify(self, stage: str, notice: str) -> None:
         """Show a notice from the driver. A running stage has its own record, which `Progress` writes."""

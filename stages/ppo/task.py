@@ -15,7 +15,8 @@ from pipeline.core.devices import to_device
 from pipeline.core.errors import UsageError
 from pipeline.core.rng import permutation, seed_of
 from pipeline.data.sequences import TokenSequence
-from pipeline.data.shards import TRAIN, Shards
+from pipeline.data.shard_files import TRAIN
+from pipeline.data.shards import Shards
 from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec, corpus_for
 from pipeline.rl.actor import Actor

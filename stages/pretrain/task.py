@@ -10,7 +10,8 @@ from pipeline.core.background import Prefetcher
 from pipeline.core.timing import timed
 from pipeline.data.sampler import ShuffledSampler
 from pipeline.data.sequences import TokenSequence
-from pipeline.data.shards import HELD_OUT, TRAIN, Shards
+from pipeline.data.shard_files import HELD_OUT, TRAIN
+from pipeline.data.shards import Shards
 from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec, corpus_for
 from pipeline.store.folders import has_chat_template, made_by_baton, read_model_config

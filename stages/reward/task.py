@@ -14,6 +14,7 @@ from pipeline.config.schedule import Schedule
 from pipeline.core.devices import to_device
 from pipeline.core.rng import permutation
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
+from pipeline.data.examples import Examples
 from pipeline.data.sequences import RankedGroup, encode_ranking
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics, Summary
@@ -54,7 +55,7 @@ def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray], regressed: 
 
 def regression_loss(rewards: Tensor, groups: Sequence[RankedGroup], scale: ScoreScale) -> Tensor:
     """Half the squared error against the standardised scores, averaged within each group that has them, and summed."""
-    targets, weights = [], []
+    targets, weights = list[float](), list[float]()
     for group in groups:
         size = len(group.rows)
         targets += [0.0] * size if group.ratings is None else ((group.ratings - scale.mean) / scale.std).tolist()
@@ -63,7 +64,7 @@ def regression_loss(rewards: Tensor, groups: Sequence[RankedGroup], scale: Score
     return (weight * (rewards - target) ** 2).sum() / 2
 
 
-def score_scale(sources: Sequence[Sequence[RankedGroup]], notify: Callable[[str], None]) -> ScoreScale | None:
+def score_scale(sources: Sequence[Examples[RankedGroup]], notify: Callable[[str], None]) -> ScoreScale | None:
     """Measure the data's scores. Return None if it has none, or if its sources do not share a scale.
 
     Scores of only two values, such as 0 and 1, say no more than the order does.
@@ -78,7 +79,7 @@ def score_scale(sources: Sequence[Sequence[RankedGroup]], notify: Callable[[str]
     return ScoreScale(float(pooled.mean()), float(pooled.std()))
 
 
-def _sample(examples: Sequence[RankedGroup]) -> list[RankedGroup]:
+def _sample(examples: Examples[RankedGroup]) -> list[RankedGroup]:
     return [examples[index] for index in permutation(("scale",), len(examples))[:_CALIBRATION_GROUPS]]
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pipeline.core.files import by_source
-from pipeline.data.shards import source_of
+from pipeline.data.shard_files import source_of
 from pipeline.data.stats import DataStats
 from pipeline.store.manifest import Snapshot
 from pipeline.training.context import StageRun, TaskPool

@@ -19,7 +19,8 @@ from pipeline.core.errors import Stopped
 from pipeline.core.files import DataFile
 from pipeline.data.filters import FilterChain
 from pipeline.data.layouts import read_outcomes
-from pipeline.data.shards import HELD_OUT, TRAIN, source_of, token_dtype
+from pipeline.data.shard_files import HELD_OUT, TRAIN, source_of
+from pipeline.data.shards import token_dtype
 from pipeline.data.stats import DataStats, Outcome
 from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import WorkDir, part_slot
@@ -113,7 +114,7 @@ class Sharder:
         """Return a copy with its last `tokens` held out, or its last whole documents if those are `at_most` so many."""
         name, index, width = name_of(shard), index_of(shard), self._dtype.itemsize
         from_end = index["tokens"][::-1].astype(np.int64).cumsum()
-        whole = int(from_end[min(np.searchsorted(from_end, tokens), len(index) - 1)])
+        whole = int(from_end[min(int(np.searchsorted(from_end, tokens)), len(index) - 1)])
         first_held_out = int(from_end[-1]) - (whole if whole <= at_most else tokens)
 
         def documents() -> Iterator[EncodedDocument]:

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from pipeline.core.hardware import environment
-from pipeline.data.shards import HELD_OUT, MIXTURE, TRAIN
+from pipeline.data.shard_files import HELD_OUT, MIXTURE, TRAIN
 from pipeline.data.stats import DataStats
 from pipeline.store.folders import save_tokenizer
 from pipeline.store.manifest import Manifest

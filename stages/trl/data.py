@@ -78,7 +78,7 @@ def _each_record(file: DataFile, to_row: Callable[[Any], Row]) -> Iterator[tuple
 
 def _is_in_form(record: Row, form: Form) -> bool:
     """Whether its texts are all strings, or all lists of messages as TRL writes them."""
-    values = [record.get(name) for name in form if name not in ("label", "input_ids")]
+    values: list[Any] = [record.get(name) for name in form if name not in ("label", "input_ids")]
     if all(isinstance(value, str) and not _is_conversation(parse_embedded(value)) for value in values):
         return form != ("messages",)
     return all(_is_conversation(value) and all("role" in turn for turn in value) for value in values)

@@ -142,7 +142,10 @@ def _build_trainer(
         "reward_weights": list(config.reward_weights().values()) if config.reward else None,
         "chat_template_kwargs": config.chat_template_kwargs,
     }
-    defaults = {"logging_steps": 1, "gradient_checkpointing": context.resources.activation_checkpointing}
+    defaults: dict[str, Any] = {
+        "logging_steps": 1,
+        "gradient_checkpointing": context.resources.activation_checkpointing,
+    }
     defaults |= {key: value for key, value in if_known.items() if value and key in known}
     if setup["zero"]:
         from pipeline.training.zero import init_deepspeed  # DeepSpeed is not installed everywhere.
@@ -163,8 +166,8 @@ def _build_trainer(
     model = _load(context, start, **_loading_options(context, args))
     model.get_input_embeddings().register_forward_pre_hook(_tick)
 
-    defaults = {"chat_template_kwargs": config.chat_template_kwargs} if config.chat_template_kwargs else {}
-    columns = {name: [row.get(name, defaults.get(name)) for row in rows] for name in _column_names(rows, defaults)}
+    extra = {"chat_template_kwargs": config.chat_template_kwargs} if config.chat_template_kwargs else {}
+    columns = {name: [row.get(name, extra.get(name)) for row in rows] for name in _column_names(rows, extra)}
     optional = {
         "reward_funcs": config.has_rewards and _reward_functions(context),
         "teacher_model": config.teacher and str(context.inputs["teacher"].folder()),

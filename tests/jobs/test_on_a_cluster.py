@@ -129,3 +129,12 @@ def test_a_job_whose_whole_cluster_is_lost_finishes_on_a_new_one(running, pause,
     assert "The cluster was lost" in err
     assert json.loads(out)["stages"]["paused"]["resumed_from"] == 2
     assert_every_step_ran_once(bucket)
+
+
+@pytest.mark.exhaustive
+def test_a_sweep_is_submitted_and_its_points_run_side_by_side(running, data, bucket):
+    running.add_node()
+    options = ("--vary", "pretrain.lr=1e-3,1e-2", "--by", "pretrain.held_out_loss", "--until", "pretrain")
+    result = baton_json("sweep", data / "small.yaml", *options, "--address", running.url, store=bucket)
+    running.remove_node()
+    assert (result["best"], {point["state"] for point in result["points"]}) == ("lr-0.01", {"succeeded"})

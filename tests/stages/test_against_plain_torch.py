@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from pipeline.config.schedule import Schedule
 from pipeline.core.rng import permutation
 from pipeline.data.sampler import ShuffledSampler
-from pipeline.data.shards import TRAIN, Shards
+from pipeline.data.shard_files import TRAIN
+from pipeline.data.shards import Shards
 from pipeline.generation.sampling import draw, noise_for
 from pipeline.models.spec import ModelSpec
 from tests.support.ranks import on_ranks

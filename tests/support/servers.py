@@ -1,5 +1,6 @@
 """A web server, a Hub and a Google Cloud Storage, each as much as Baton's clients ask of it, on loopback."""
 
+import base64
 import hashlib
 import json
 import re
@@ -108,6 +109,35 @@ class Hub(Web):
             self.send_json([each for each in entries if each["path"] in asked])
         else:
             self.send_json({"id": "owner/name", "sha": commit, "siblings": [{"rfilename": name} for name in files]})
+
+
+class ModelHub(Web):
+    """One model repository, `owner/name`. `server.private` is None until it is created."""
+
+    def route(self, path, query):
+        server, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.headers.get("Authorization") != "Bearer a-token":
+            self.send_json({"error": "Invalid credentials"}, 401)
+        elif path == "api/repos/create":
+            exists, request = server.private is not None, json.loads(body)
+            server.private = (
+                server.private if exists else request.get("private") or request.get("visibility") == "private"
+            )
+            self.send_json({"url": f"{server.url}/owner/name"}, 409 if exists else 200)
+        elif "/preupload/" in path:
+            modes = {"uploadMode": "regular", "shouldIgnore": False}
+            self.send_json({"files": [{"path": file["path"], **modes} for file in json.loads(body)["files"]]})
+        elif "/commit/" in path:
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    server.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del server.files[line["value"]["path"]]
+            self.send_json({"commitUrl": f"{server.url}/owner/name/commit/{'0' * 40}", "commitOid": "0" * 40})
+        elif "/tree/" in path:
+            self.send_json([{"type": "file", "path": name, "size": 0, "oid": "0"} for name in server.files])
+        else:
+            self.send_json({"id": "owner/name", "sha": "0" * 40, "private": server.private})
 
 
 @contextmanager

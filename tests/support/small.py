@@ -81,8 +81,8 @@ class InlinePool:
             yield index, function(*job)
 
 
-def begin_job(recipe, store, **options):
-    return start_job(make_plan(recipe, store, **options), store)
+def begin_job(recipe, store, tag=None, sweep=None, **options):
+    return start_job(make_plan(recipe, store, **options), store, tag=tag, sweep=sweep)
 
 
 def run_stages(pg, recipe, store, **options):

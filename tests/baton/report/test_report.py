@@ -1,15 +1,21 @@
 """The report, as a real browser shows it."""
 
+import re
 import shutil
+from functools import partial
+from itertools import product
 
 import pytest
 
 from baton.report import charts
 from baton.report import samples as samples_module
+from baton.report.runs import find_run
+from jobs.sweep import Sweep, grid
 from pipeline.core.errors import UsageError
 from pipeline.store.progress import Progress
 from tests.support.command import here, here_json
-from tests.support.small import MARKUP, SMALL, run_here, small_recipe
+from tests.support.small import MARKUP, SMALL, recipe_of, run_here, small_recipe, write_rows
+from tests.support.sweeping import sweep_here
 
 
 @pytest.fixture
@@ -63,6 +69,88 @@ def test_runs_are_compared_and_users_and_models_text_stays_text(data, store, tmp
     assert cells(page, "replies") == [headings, [MARKUP] * 5]
     assert page.locator("body img, body script, body b").count() == 0
     assert page.get_by_role("img", name="score").locator("polyline").count() == 2
+
+
+def test_a_tag_or_a_version_names_its_own_run_and_only_stages_that_both_ran_are_compared(data, store, tmp_path, opened):
+    for tag, clip in (("gentle", 0.1), ("bold", 0.3)):
+        run_here(small_recipe(data, f"stages.ppo.clip={clip}"), store, tag=tag)
+    assert [find_run(store, f"small/reward:{tag}").header().tag for tag in ("gentle", "bold", "v1")] == [
+        "gentle",
+        "bold",
+        None,
+    ]
+    run_here(small_recipe(data, "stages.sft.lr=0.002").until("sft"), store, tag="short")
+    here("report", "small:bold", "small:short", "--samples", 0, "-o", tmp_path / "r.html", store=store)
+    assert cells(opened(tmp_path / "r.html"), "settings")[1:] == [["stages.sft.lr", "0.001", "0.002"]]
+    assert here_json("diff", "small/sft:bold", "small/sft:short", store=store)["differences"] == ["lr: 0.001 -> 0.002"]
+    plan = here_json("plan", data / "small.yaml", "stages.sft.steps=7", store=store)["stages"]["sft"]
+    assert (plan["settings"]["lr"], "lr: 0.002 -> 0.001" in plan["reason"]) == (0.001, True)
+
+
+def assert_readable_at_every_width_in_both_themes(page, section):
+    """Nothing scrolls sideways, every value of the table is in view with its names, and the text has contrast."""
+    luminances = """() => ['color', 'backgroundColor'].map(
+        key => getComputedStyle(document.body)[key].match(/[0-9]+/g).slice(0, 3).reduce((a, b) => +a + +b) / 765)"""
+    for width, theme in product((390, 1280), ("light", "dark")):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.emulate_media(color_scheme=theme)
+        assert page.evaluate(
+            "[...document.querySelectorAll('html, .scrolls')].every(e => e.scrollWidth <= e.clientWidth)"
+        )
+        ink, paper = page.evaluate(luminances)
+        assert (ink - paper if theme == "dark" else paper - ink) > 0.7
+        last = page.locator(f"#{section} td:not(:empty)").last
+        assert 0 < last.bounding_box()["x"] + last.bounding_box()["width"] <= width
+        label = last.evaluate("cell => getComputedStyle(cell, '::before').content")
+        assert (
+            last.get_attribute("data-column") in label
+            if width == 390
+            else page.locator(f"#{section} thead").is_visible()
+        )
+
+
+def test_the_report_opens_with_what_each_stage_changed_and_shows_rollouts_and_held_out_losses(
+    store, data, tmp_path, opened
+):
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": "<b>Hi</b>"}])
+    (tmp_path / "rules.py").write_text("def long(p, c):\n return len(c)\ndef never(p, c):\n return None")
+    sft = {"from": "small/sft", "data": str(data / "sft.jsonl"), "steps": 6, "held_out": 0.3, "lr": 0.01}
+    grpo = {"data": "prompts.jsonl", "reward": ["rules.py:long", "rules.py:never", "small/reward"], "steps": 3}
+    evaluate = f"evaluate={{chat: {data / 'sft.jsonl'}}}"
+    run_here(
+        recipe_of(tmp_path, "name=mine", evaluate, sft=sft, grpo=grpo | {"max_new_tokens": 4, "batch_size": 1}), store
+    )
+    here("report", "-o", tmp_path / "r.html", store=store)
+    page = opened(tmp_path / "r.html")
+    assert page.locator("section").first.get_attribute("id") == "summary"
+    assert re.fullmatch(
+        r"chat.loss: \S+ to \S+, a change of -\S+ \(-\S+ to -\S+\), better",
+        page.locator("#summary li").first.inner_text(),
+    )
+    assert page.locator("#summary .alert", has_text="`never` gave no score").count() == 1
+    assert page.get_by_role("img", name="loss").first.locator(".held-out circle").count() == 6
+    assert page.get_by_role("img", name="rewards.").count() == 2
+    assert {tuple(row[:2]) for row in cells(page, "rollouts")[1:]} == {(f"grpo, step {n}", "<b>Hi</b>") for n in (1, 3)}
+    assert cells(page, "replies")[0] == ["prompt", "before sft", "sft", "grpo"]
+    assert page.locator("body b").count() == 0
+    assert_readable_at_every_width_in_both_themes(page, "metrics")
+
+
+def test_a_sweeps_page_ranks_its_points_and_draws_their_curves(data, store, tmp_path, opened):
+    points = grid([("sft.lr", [1e-4, 1e9, 1e-2]), ("sft.chat_template_kwargs.x", [MARKUP])])
+    load = partial(small_recipe, data, "evaluate={chat: sft.jsonl, limit: 20}")
+    sweep_here(Sweep.plan(lambda more: load(*more), points, "sft.chat.loss", "sft", store), store)
+    here("report", "small", "--samples", 0, "-o", tmp_path / "r.html", store=store)
+    page = opened(tmp_path / "r.html")
+    assert [row[1:4] for row in cells(page, "ranking")[1:]] == [
+        ["0.01", MARKUP, "succeeded"],
+        ["0.0001", MARKUP, "succeeded"],
+        ["1000000000.0", MARKUP, "failed"],
+    ]
+    assert "is the best by sft.chat.loss." in page.locator("#ranking").inner_text()
+    assert page.get_by_role("img", name="loss").last.locator("polyline").count() == 3
+    assert page.locator("body img, body script").count() == 0
+    assert_readable_at_every_width_in_both_themes(page, "ranking")
 
 
 def test_a_run_in_progress_shows_its_steps_so_far(data, fresh, tmp_path, opened, monkeypatch):

@@ -18,7 +18,8 @@ from pipeline.core import remote
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import WAIT_OUT_OUTAGES, Damaged, UsageError
 from pipeline.core.paths import RemotePath, local_folder, sizes
-from pipeline.data.shards import TRAIN, Shards
+from pipeline.data.shard_files import TRAIN
+from pipeline.data.shards import Shards
 from pipeline.store import Store
 from pipeline.store.runs import Run
 from pipeline.store.store import check_store

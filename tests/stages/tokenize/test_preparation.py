@@ -15,7 +15,7 @@ from jobs.submission import portable
 from pipeline.config.parser import parse_recipe
 from pipeline.core import remote
 from pipeline.core.errors import UsageError
-from pipeline.data.shards import HELD_OUT, TRAIN
+from pipeline.data.shard_files import HELD_OUT, TRAIN
 from pipeline.data.sources import files_of
 from pipeline.store import Store
 from stages import KINDS

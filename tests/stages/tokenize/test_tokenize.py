@@ -5,7 +5,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from pipeline.core.errors import Stopped
-from pipeline.data.shards import HELD_OUT, TRAIN, Shards
+from pipeline.data.shard_files import HELD_OUT, TRAIN
+from pipeline.data.shards import Shards
 from pipeline.data.sources import files_of
 from pipeline.store import Store
 from pipeline.store.gc import find_garbage

@@ -1,0 +1,217 @@
+"""A sweep: one run for each point of a grid of settings, and their ranking. The runs share what stages they can."""
+
+import json
+import math
+import re
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, Self
+
+from jobs.job import Job, start_job
+from jobs.plan import Plan, make_plan
+from jobs.supervisor import run_plans
+from pipeline.config.gates import Criterion, parse_criterion
+from pipeline.config.recipe import Recipe, RecipeConfig
+from pipeline.config.yaml_loader import parse_yaml
+from pipeline.core.errors import Stopped, UsageError
+from pipeline.evaluation.comparisons import changes
+from pipeline.store import Store
+from pipeline.store.manifest import Metrics
+from pipeline.store.records import digest_of
+from pipeline.store.results import Change, EvalResult, result_path, stored_result
+from pipeline.store.runs import Run, RunStatus, SweepPoint
+
+MAX_POINTS = 256
+_MAX_TAG_LENGTH = 60
+
+Settings = Mapping[str, Any]  # By full key, such as `stages.sft.lr`.
+Watcher = Callable[[str, RunStatus], None]  # Called with a point's tag, and its status.
+
+
+def parse_axis(option: str) -> tuple[str, list[Any]]:
+    """Parse `KEY=A,B,...`. The values are YAML, so one may be a list or a mapping."""
+    key, _, text = option.partition("=")
+    if not (key and text.strip()):
+        raise UsageError(f"`--vary {option}` should be KEY=A,B,..., as in `--vary stages.sft.lr=1e-4,3e-4`.")
+    return key.strip(), parse_yaml(f"[{text}]", f"`--vary {option}`")
+
+
+def grid(axes: Sequence[tuple[str, Sequence[Any]]]) -> list[Settings]:
+    """Every combination of the axes' values. A key may leave out `stages.` before a stage's name."""
+    keys = [key if key.partition(".")[0] in RecipeConfig.recipe_keys() else f"stages.{key}" for key, _ in axes]
+    if len(set(keys)) < len(keys) or "name" in keys:
+        raise UsageError("A sweep varies each key once, and keeps the recipe's `name`.")
+    if not 0 < (count := math.prod(len(values) for _, values in axes)) <= MAX_POINTS or not axes:
+        raise UsageError(
+            f"A sweep needs something to vary, in up to {MAX_POINTS} points. This has {count * bool(axes):,}."
+        )
+    return [dict(zip(keys, values, strict=True)) for values in product(*(values for _, values in axes))]
+
+
+@dataclass(frozen=True)
+class Point:
+    tag: str
+    settings: Settings
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Its points are all planned before any runs, so that a mistake in one costs nothing."""
+
+    points: list[Point]
+    by: str  # `min` or `max`, and STAGE.METRIC.
+    until: str | None
+
+    @classmethod
+    def plan(
+        cls, load: Callable[[list[str]], Recipe], points: Sequence[Settings], by: str, until: str | None, store: Store
+    ) -> Self:
+        """`load` parses the recipe with some further overrides."""
+        planned: dict[str, Point] = {}
+        for settings in points:
+            recipe = load([f"{key}={json.dumps(value)}" for key, value in settings.items()]).until(until)
+            known = [f"{name}.{metric}" for name, stage in recipe.stages.items() for metric in stage.metrics()]
+            open_ended = tuple(f"{name}." for name, stage in recipe.stages.items() if stage.config.reports_any_metric())
+            criterion = parse_criterion(by, known + [word for word in by.split() if word.startswith(open_ended)])
+            typed = {key: _as_parsed(recipe, key, value) for key, value in settings.items()}
+            planned[_tag_of(typed)] = Point(_tag_of(typed), typed, make_plan(recipe, store))
+        return cls(list(planned.values()), f"{'max' if criterion.sign > 0 else 'min'} {criterion.metric}", until)
+
+    def run(self, store: Store, watch: Watcher, address: str | None = None, submission: str | None = None) -> "Ranking":
+        """Raises Stopped if it is interrupted. Running it again then resumes every point."""
+        sweep, points, jobs = uuid.uuid4().hex[:8], iter(self.points), dict[str, Job]()
+
+        def start(plan: Plan) -> Job:
+            place = SweepPoint(sweep=sweep, by=self.by, settings=dict((point := next(points)).settings))
+            job = start_job(plan, store, self.until, point.tag, submission, place)
+            return jobs.setdefault(job.run.id, job)
+
+        plans = [point.plan for point in self.points]
+        outcomes = run_plans(plans, start, lambda status: watch(jobs[status.run].tag or "", status), address)
+        for outcome in outcomes:
+            if isinstance(outcome.failure, Stopped):
+                outcome.failure.exit_status = outcome.exit_status
+                raise outcome.failure
+        return Ranking.of([job.run for job in jobs.values()], store)
+
+
+def _as_parsed(recipe: Recipe, key: str, value: Any) -> Any:
+    """A number as the recipe understood it, since YAML reads `1e-4` as text, and does not know `10B`."""
+    parsed: Any = recipe.document
+    for name in key.split("."):
+        parsed = parsed.get(name) if isinstance(parsed, dict) else None
+    if isinstance(parsed, str) and re.fullmatch(r"[0-9.]+[eE][-+]?[0-9]+", parsed):
+        return float(parsed)
+    return parsed if isinstance(parsed, int | float) else value
+
+
+def _tag_of(settings: Settings) -> str:
+    """Such as `lr-0.001_batch_size-8`. If that loses anything of the values, a hash of them follows."""
+    texts = (value if isinstance(value, str) else json.dumps(value) for value in settings.values())
+    whole = "_".join(f"{key.rpartition('.')[2]}-{text}" for key, text in zip(settings, texts, strict=True))
+    tag = re.sub(r"[^A-Za-z0-9_.-]+", "-", whole)[:_MAX_TAG_LENGTH].strip("-.")
+    return tag if tag == whole else f"{tag}-{digest_of(settings)[:6]}"
+
+
+@dataclass(frozen=True)
+class RankedPoint:
+    run: Run
+    tag: str
+    settings: Settings
+    status: RunStatus
+    behind: Change | None = None  # How its metric differs from the best point's.
+
+    @property
+    def metrics(self) -> Metrics:
+        stages = self.status.stages.items()
+        return {
+            f"{name}.{key}": value for name, stage in stages if stage.artifact for key, value in stage.metrics.items()
+        }
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A sweep's points, best first. Those that did not succeed come last."""
+
+    points: list[RankedPoint]
+    criterion: Criterion
+
+    @classmethod
+    def of(cls, runs: Sequence[Run], store: Store) -> Self:
+        places = [(run, header.tag or "", header.sweep) for run in runs if (header := run.header())]
+        points = [RankedPoint(run, tag, place.settings, run.status()) for run, tag, place in places if place]
+        direction, metric = next(place.by for *_, place in places if place).split()
+        unranked = cls(points, criterion := Criterion(metric, 1 if direction == "max" else -1))
+        points.sort(key=lambda point: -criterion.sign * point.metrics[metric] if unranked.counts(point) else math.inf)
+        if not unranked.counts(best := points[0]):
+            return unranked
+        compared = [replace(each, behind=_difference(best, each, metric, store)) for each in points[1:]]
+        return cls([best, *compared], criterion)
+
+    @classmethod
+    def around(cls, run: Run, store: Store) -> Self | None:
+        """The sweep that a run is a point of, if any."""
+        if not (place := run.header().sweep):
+            return None
+        runs = (
+            each
+            for each in reversed(store.runs(run.name))
+            if (header := each.header_if_intact()) and header.sweep and header.sweep.sweep == place.sweep
+        )
+        return cls.of(list(runs), store)
+
+    def counts(self, point: RankedPoint) -> bool:
+        return point.status.state == "succeeded" and math.isfinite(point.metrics.get(self.criterion.metric, math.nan))
+
+    @property
+    def best(self) -> RankedPoint | None:
+        return self.points[0] if self.counts(self.points[0]) else None
+
+    @property
+    def rivals(self) -> list[RankedPoint]:
+        """The points that the best is not clearly better than."""
+        others = filter(self.counts, self.points[1:])
+        return [each for each in others if not each.behind or (each.behind.low or 0) * (each.behind.high or 0) <= 0]
+
+    def conclusion(self) -> str:
+        if not self.best:
+            return f"No point succeeded with a value of {self.criterion.metric}."
+        best = f"{self.best.tag} is the best by {self.criterion.metric}"
+        if not self.rivals:
+            return (
+                f"{best}. Training with another seed may vary by more than the intervals, which cover the data alone."
+            )
+        if all(not each.behind or each.behind.low is None for each in self.rivals):
+            return f"{best}, but not clearly so: that metric has no interval. Most of an evaluation's metrics have one."
+        return f"{best}, but not clearly so: it is within noise of {', '.join(each.tag for each in self.rivals)}."
+
+    def as_json(self) -> dict[str, Any]:
+        points = [
+            {"tag": each.tag, "settings": each.settings, "state": each.status.state, "metrics": each.metrics}
+            | ({"error": each.status.error} if each.status.error else {})
+            for each in self.points
+        ]
+        return {"points": points, "best": self.best and self.best.tag}
+
+
+def _difference(best: RankedPoint, other: RankedPoint, metric: str, store: Store) -> Change | None:
+    """It is paired over the examples if an evaluation gave the metric."""
+    if metric not in other.metrics:
+        return None
+    stage = max((name for name in best.status.stages if metric.startswith(f"{name}.")), key=len)
+    own = metric.removeprefix(f"{stage}.")
+
+    def result(point: RankedPoint) -> EvalResult:
+        status = point.status.stages[stage]
+        artifact = store.work(status.fingerprint).open() if status.fingerprint else None
+        results = (
+            stored_result(result_path(store.root, artifact.manifest.digest, key))
+            for key in status.evaluations
+            if artifact
+        )
+        return next((each for each in results if each and own in each.metrics), EvalResult(metrics=status.metrics))
+
+    return changes(result(best), result(other)).get(own)

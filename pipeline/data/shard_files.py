@@ -1,0 +1,27 @@
+"""What the names and sizes of a corpus's files say. It imports no numpy, so that commands start quickly."""
+
+from collections import Counter
+
+from pipeline.store.manifest import Snapshot
+
+# A shard's file is named SOURCE-GROUP-BLOCK, followed by the suffix of its split.
+TRAIN, HELD_OUT = ".train.bin", ".held-out.bin"
+# The sources' weights, in a corpus of revision 1 that has them. Later ones leave the weights to the stage that trains.
+MIXTURE = "mixture.json"
+
+
+def token_bytes(vocab_size: int) -> int:
+    return 2 if vocab_size <= 2**16 else 4
+
+
+def source_of(shard: str) -> int:
+    return int(shard.partition("-")[0])
+
+
+def tokens_by_source(corpus: Snapshot) -> list[int]:
+    """Each source's training tokens."""
+    width, files = token_bytes(corpus.manifest.details["vocab_size"]), corpus.manifest.files
+    tokens = Counter[int]()
+    for name in filter(lambda name: name.endswith(TRAIN), files):
+        tokens[source_of(name)] += files[name].size // width
+    return [tokens[source] for source in range(len(corpus.manifest.details.get("sources", ())) or max(tokens) + 1)]
