@@ -27,8 +27,13 @@ class RewardConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
 
     use_scores: bool = True
     """Learn from the responses' scores, where the data has them, and not only from their order."""
-    embedding_lr_factor: Positive = 10.0
+    embedding_lr_factor: Positive = 25.0
     """The embeddings' learning rate, as a multiple of `lr`."""
+
+    def learning_rate(self, parameters: int) -> float:
+        """Where the embeddings learn faster, the rest does best at a lower rate."""
+        slower = self.embedding_lr_factor > 1 and not (self.lr or self.lora)
+        return super().learning_rate(parameters) * (0.3 if slower else 1)
 
     def needs(self) -> dict[str, InputSpec]:
         return {"from": InputSpec(self.start, ("base", "chat", "reward"), ("sft", "pretrain"))}

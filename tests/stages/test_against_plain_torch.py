@@ -32,7 +32,7 @@ from tests.support.stock import turns
 
 
 class Plain:
-    def __init__(self, model, lr, schedule, decay=0.0, embedding_factor=1):
+    def __init__(self, model, lr, schedule, decay=0.0, embedding_factor=1, beta2=0.95):
         self.model, self.lr, self.schedule = model, lr, schedule
         hidden = [p for name, p in model.named_parameters() if p.ndim == 2 and ".layers." in name]
         rest = [p for name, p in model.named_parameters() if not (p.ndim == 2 and ".layers." in name)]
@@ -42,7 +42,7 @@ class Plain:
             {"params": rest},
             {"params": [embeddings], "factor": embedding_factor},
         ]
-        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0)
+        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, beta2), weight_decay=0)
 
     def learn(self, loss, step):
         for group in self.optimizer.param_groups:
@@ -75,13 +75,13 @@ def test_pretraining_follows_the_textbook(data, fresh):
     run_here(small_recipe(data, "stages.pretrain.optimizer=adamw").until("pretrain"), store)
     corpus = snapshot(store, "tokenize")
     config = small_recipe(data).stages["pretrain"].config.model.hf_config(corpus.manifest.details["vocab_size"])
-    spec = ModelSpec(corpus.folder, "base", new=config)
+    spec = ModelSpec(corpus.folder, "base", new=config, initial_stds=(0.008, 0.05))
     model = AutoModelForCausalLM.from_config(spec.config)
     first = spec.weights(spec.build(torch.float32))
     for name, parameter in model.named_parameters():
         parameter.data = parameter.data if parameter.ndim == 1 else first(name, parameter.shape)
 
-    plain, shards, losses = Plain(model, 6e-3, Schedule(6, 2, 0.4), decay=0.1), Shards(corpus, TRAIN, 64), []
+    plain, shards, losses = Plain(model, 6e-3, Schedule(6, 2, 0.8), 0.2, 2, 0.99), Shards(corpus, TRAIN, 64), []
     for step in range(1, 7):
         ids = torch.tensor(
             np.stack([shards.read(*s) for s in ShuffledSampler(shards.sizes, 0).batch(step, 5, 30)]).astype(int)
@@ -112,7 +112,7 @@ def test_reward_modelling_follows_the_textbook(data, store, use_scores):
     model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
     spec = ModelSpec(folder, "reward", new_head=True)
     model.score.weight.data = spec.weights(spec.build(torch.float32))("score.weight", torch.Size([1, 32]))
-    plain, losses = Plain(model, 1e-3, Schedule(6, decay=0.9), embedding_factor=10), []
+    plain, losses = Plain(model, 3e-4, Schedule(6, decay=0.9), embedding_factor=25), []
     standardised = torch.tensor([1.0, 0.0, -1.0]) / (2 / 3) ** 0.5
     for step, rows in enumerate(batches(data / "rankings.jsonl", 3), 1):
         total = 0
