@@ -36,7 +36,6 @@ def compare(comparison: Comparison, rounds: int, peak_flops: float) -> Iterator[
             comparison.peer_name,
             *(f"{value:,.{0 if value >= 100 else 1}f}" for value in (median(theirs), median(values))),
             f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})",
-            f"{comparison.target:g}",
             utilisation,
         ]
         yield f"| {' | '.join(cells)} |"
@@ -61,8 +60,8 @@ def main() -> None:
         for row in compare(COMPARISONS[name](fixtures), arguments.rounds, machine["flops"])
     ]
     print(f"\n{machine['hardware']}: a matrix product reaches {machine['flops'] / 1e9:,.0f} GFLOP/s.\n")
-    print("| work | peer | peer's | Baton's | times better (range) | target | share of ceiling |")
-    print("|---|---|--:|--:|---|--:|--:|", *rows, sep="\n")
+    print("| work | peer | peer's | Baton's | times better (range) | MFU |")
+    print("|---|---|--:|--:|---|--:|", *rows, sep="\n")
 
 
 main()

@@ -36,7 +36,6 @@ class Comparison:
 
     work: str
     peer_name: str
-    target: float  # How many times better Baton should be.
     ours: dict[str, Callable[[], float]]  # One row of the table each.
     theirs: Callable[..., float]
     candidates: list[Settings] = field(default_factory=lambda: [{}])  # The peer's settings. The best is kept.
@@ -104,9 +103,7 @@ def _pretrainers(
     )
 
 
-def _pretraining(
-    fixtures: Fixtures, model: Settings, vocab_size: int, batch_size: int, steps: int, target: float
-) -> Comparison:
+def _pretraining(fixtures: Fixtures, model: Settings, vocab_size: int, batch_size: int, steps: int) -> Comparison:
     """Compare pretraining throughput. Compiling is forced, since `auto` would not compile so short a run."""
     corpus = fixtures.corpus(f"corpus-{vocab_size}", vocab_size=vocab_size)
     ours, theirs = _pretrainers(fixtures, *corpus, model, batch_size)
@@ -118,7 +115,6 @@ def _pretraining(
     return Comparison(
         f"Pretraining tokens/s, {parameters / 1e6:.1f}M",
         "`Trainer`",
-        target,
         {"AdamW": partial(rate, "adamw"), "Muon": partial(rate, "muon")},
         lambda: theirs(max_steps=steps * 2 // 3, torch_compile=True)["tokens_per_second"],
         flops_per_unit=6 * parameters + 6 * model["layers"] * model["width"] * model["context"],
@@ -126,11 +122,11 @@ def _pretraining(
 
 
 def pretrain_small(fixtures: Fixtures) -> Comparison:
-    return _pretraining(fixtures, SMALL, vocab_size=4096, batch_size=32, steps=60, target=2.2)
+    return _pretraining(fixtures, SMALL, vocab_size=4096, batch_size=32, steps=60)
 
 
 def pretrain_large(fixtures: Fixtures) -> Comparison:
-    return _pretraining(fixtures, LARGE, vocab_size=16384, batch_size=8, steps=9, target=1.8)
+    return _pretraining(fixtures, LARGE, vocab_size=16384, batch_size=8, steps=9)
 
 
 def time_to_loss(fixtures: Fixtures) -> Comparison:
@@ -139,7 +135,7 @@ def time_to_loss(fixtures: Fixtures) -> Comparison:
     ours, theirs = _pretrainers(fixtures, store, corpus, SMALL, 32)
     tuned = {"learning_rate": 4e-3, "adam_beta2": 0.95, "weight_decay": 0.1, "warmup_steps": 20}
     decay = {"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": {"num_decay_steps": 200}}
-    goal, fewest = 0.0, 120
+    goal, fewest = 0.0, 100
 
     def peer_seconds() -> float:
         nonlocal goal
@@ -154,7 +150,7 @@ def time_to_loss(fixtures: Fixtures) -> Comparison:
         return result["seconds"]
 
     return Comparison(
-        "Seconds to the peer's held-out loss", "`Trainer`", 5, {"": baton_seconds}, peer_seconds, less_is_better=True
+        "Seconds to the peer's held-out loss", "`Trainer`", {"": baton_seconds}, peer_seconds, less_is_better=True
     )
 
 
@@ -162,14 +158,14 @@ _COMPILING = [{}, {"torch_compile": True}]
 # Grouping by length spares the peer nearly all its padding.
 _FINE_TUNING = [{"train_sampling_strategy": "group_by_length", **settings} for settings in _COMPILING]
 _FINE_TUNING_STEPS = 60
+_FINE_TUNING_UNITS = {"sft": "SFT examples", "reward": "Reward pairs", "dpo": "DPO pairs"}
 
 
 def _fine_tuning(fixtures: Fixtures, kind: str, start: str, data: Path, batch_size: int, peer_name: str) -> Comparison:
     model, same = fixtures.trained[start]["path"], {"data": str(data), "batch_size": batch_size}
     return Comparison(
-        f"{'SFT examples' if kind == 'sft' else 'Reward pairs'}/s",
+        f"{_FINE_TUNING_UNITS[kind]}/s",
         peer_name,
-        2,
         {"": lambda: fixtures.stage(kind, steps=_FINE_TUNING_STEPS, **same, **{"from": model})["examples_per_second"]},
         lambda **best: peer(kind, model=model, max_steps=_FINE_TUNING_STEPS, **same, **best)["examples_per_second"],
         _FINE_TUNING,
@@ -180,13 +176,21 @@ def sft(fixtures: Fixtures) -> Comparison:
     return _fine_tuning(fixtures, "sft", "pretrain", fixtures.reviews / "sft.jsonl", 32, "`SFTTrainer`")
 
 
-def reward(fixtures: Fixtures) -> Comparison:
+def _pairs(fixtures: Fixtures) -> Path:
     """TRL takes only pairs, so both sides get each group's best and worst."""
     with (pairs := fixtures.folder / "pairs.jsonl").open("w") as file:
         for row in map(json.loads, (fixtures.reviews / "rankings.jsonl").read_text().splitlines()):
             (_, worst), *_, (_, best) = sorted(zip(row["scores"], row["responses"], strict=True))
             print(json.dumps({"prompt": row["prompt"], "chosen": best, "rejected": worst}), file=file)
-    return _fine_tuning(fixtures, "reward", "sft", pairs, 32, "`RewardTrainer`")
+    return pairs
+
+
+def reward(fixtures: Fixtures) -> Comparison:
+    return _fine_tuning(fixtures, "reward", "sft", _pairs(fixtures), 32, "`RewardTrainer`")
+
+
+def dpo(fixtures: Fixtures) -> Comparison:
+    return _fine_tuning(fixtures, "dpo", "sft", _pairs(fixtures), 32, "`DPOTrainer`")
 
 
 def ppo(fixtures: Fixtures) -> Comparison:
@@ -199,24 +203,42 @@ def ppo(fixtures: Fixtures) -> Comparison:
     return Comparison(
         "PPO episodes/s",
         "TRL 1.12 `PPOTrainer`",
-        4,
         {"": lambda: fixtures.stage("ppo", **same, **ours)["episodes_per_second"]},
         lambda **best: peer("ppo", path=old_trl, **same, **theirs, **best)["episodes_per_second"],
         [{"bf16_weights": False}, {"bf16_weights": True}],
     )
 
 
-def sampling(fixtures: Fixtures) -> Comparison:
+def grpo(fixtures: Fixtures) -> Comparison:
+    """Both sides have a reference model, with the same KL coefficient."""
+    model, scorer = fixtures.trained["sft"]["path"], fixtures.trained["reward"]["path"]
+    same = {"data": str(fixtures.reviews / "prompts.jsonl"), "batch_size": 8}
+    ours = {"from": model, "reward": scorer, "group_size": 8, "max_new_tokens": 48, "kl_coef": 0.04, "steps": 12}
+    theirs = {"model": model, "scorer": scorer, "num_generations": 8, "max_completion_length": 48, "beta": 0.04}
+    return Comparison(
+        "GRPO episodes/s",
+        "`GRPOTrainer`",
+        {"": lambda: fixtures.stage("grpo", **same, **ours)["episodes_per_second"]},
+        lambda: peer("grpo", max_steps=6, **same, **theirs)["episodes_per_second"],
+    )
+
+
+def _decoding(fixtures: Fixtures, work: str, batch_size: int, batches: int) -> Comparison:
     def rate(decoder: str) -> float:
-        work = {
-            "model": fixtures.trained["sft"]["path"],
-            "data": str(fixtures.reviews / "prompts.jsonl"),
-            "batches": 10,
-        }
-        return peer("sample", batch_size=64, max_new_tokens=48, decoder=decoder, **work)["tokens_per_second"]
+        inputs = {"model": fixtures.trained["sft"]["path"], "data": str(fixtures.reviews / "prompts.jsonl")}
+        sizes = {"batch_size": batch_size, "batches": batches, "max_new_tokens": 48}
+        return peer("sample", decoder=decoder, **inputs, **sizes)["tokens_per_second"]
 
     caches = [{"decoder": "dynamic"}, {"decoder": "static"}]
-    return Comparison("Sampled tokens/s, batch 64", "`generate`", 2, {"": partial(rate, "baton")}, rate, caches)
+    return Comparison(work, "`generate`", {"": partial(rate, "baton")}, rate, caches)
+
+
+def sampling(fixtures: Fixtures) -> Comparison:
+    return _decoding(fixtures, "Sampled tokens/s, batch 64", batch_size=64, batches=10)
+
+
+def one_stream(fixtures: Fixtures) -> Comparison:
+    return _decoding(fixtures, "Sampled tokens/s, one stream", batch_size=1, batches=30)
 
 
 def tokenizing(fixtures: Fixtures, copies: int = 10) -> Comparison:
@@ -241,7 +263,7 @@ def tokenizing(fixtures: Fixtures, copies: int = 10) -> Comparison:
         return result["megabytes_per_second"]
 
     candidates = [{"processes": None}, {"processes": os.cpu_count()}]
-    return Comparison("Tokenizing MB/s", "`datasets.map`", 3, {"": ours}, theirs, candidates)
+    return Comparison("Tokenizing MB/s", "`datasets.map`", {"": ours}, theirs, candidates)
 
 
 def memory(fixtures: Fixtures, vocab_size: int = 150_000) -> Comparison:
@@ -261,7 +283,6 @@ def memory(fixtures: Fixtures, vocab_size: int = 150_000) -> Comparison:
     return Comparison(
         f"Peak GB, vocabulary of {vocab_size:,}",
         "`Trainer`",
-        2,
         {"": lambda: ours(watch_memory=True, steps=2, decay=1)[key] / 1e9},
         lambda **best: theirs(watch_memory=True, max_steps=2, **best)[key] / 1e9,
         _COMPILING,
@@ -271,5 +292,8 @@ def memory(fixtures: Fixtures, vocab_size: int = 150_000) -> Comparison:
 
 COMPARISONS = {
     build.__name__.replace("_", "-"): build
-    for build in (pretrain_small, pretrain_large, time_to_loss, sft, reward, ppo, sampling, tokenizing, memory)
+    for build in (
+        *(pretrain_small, pretrain_large, time_to_loss, sft, reward, ppo, dpo, grpo),
+        *(sampling, one_stream, tokenizing, memory),
+    )
 }

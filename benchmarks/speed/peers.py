@@ -107,9 +107,7 @@ def sft(model: str, data: str, batch_size: int, **settings: Any) -> Results:
     return {"examples_per_second": rate * batch_size}
 
 
-def reward(model: str, data: str, batch_size: int, **settings: Any) -> Results:
-    from trl import RewardConfig, RewardTrainer
-
+def _pairs(path: str) -> Dataset:
     rows = [
         {
             "prompt": _turn("user", row["prompt"]),
@@ -117,12 +115,36 @@ def reward(model: str, data: str, batch_size: int, **settings: Any) -> Results:
             "rejected": _turn("assistant", row["rejected"]),
             "length": max(len(row["chosen"]), len(row["rejected"])),  # TRL cannot group by length without it.
         }
-        for row in _rows(data)
+        for row in _rows(path)
     ]
+    return Dataset.from_list(rows)
+
+
+def reward(model: str, data: str, batch_size: int, **settings: Any) -> Results:
+    from trl import RewardConfig, RewardTrainer
+
     scorer = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1)
     config = RewardConfig(**_arguments(batch_size, remove_unused_columns=False, **settings))
-    rate, _ = _timed(RewardTrainer(scorer, config, train_dataset=Dataset.from_list(rows)))
+    rate, _ = _timed(RewardTrainer(scorer, config, train_dataset=_pairs(data)))
     return {"examples_per_second": rate * batch_size}
+
+
+def dpo(model: str, data: str, batch_size: int, **settings: Any) -> Results:
+    from trl import DPOConfig, DPOTrainer
+
+    config = DPOConfig(**_arguments(batch_size, remove_unused_columns=False, **settings))
+    rate, _ = _timed(DPOTrainer(model, args=config, train_dataset=_pairs(data)))
+    return {"examples_per_second": rate * batch_size}
+
+
+def grpo(model: str, scorer: str, data: str, batch_size: int, num_generations: int, **settings: Any) -> Results:
+    from trl import GRPOConfig, GRPOTrainer
+
+    episodes = batch_size * num_generations
+    prompts = Dataset.from_list([{"prompt": _turn("user", row["prompt"])} for row in _rows(data)])
+    config = GRPOConfig(**_arguments(episodes, num_generations=num_generations, **settings))
+    rate, _ = _timed(GRPOTrainer(model, scorer, config, train_dataset=prompts))
+    return {"episodes_per_second": rate * episodes}
 
 
 def ppo(
