@@ -16,10 +16,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pipeline.core.errors import UsageError
-from pipeline.core.paths import local_folder, sizes
 
 _DEFAULT_GB = 20
 _PIN_FILE = ".held"
+
+
+def local_folder() -> Path:
+    """Return the root of this machine's cache of remote stores."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("BATON_CACHE") or cache / "baton" / "store").expanduser().absolute()
 
 
 def folder_for(prefix: str) -> Path:
@@ -91,7 +96,7 @@ def evict_to_fit(incoming_bytes: int) -> None:
         for folder in folders:
             with _lock_if_unpinned(folder) as unpinned:
                 if unpinned:
-                    evictable[folder] = sum(sizes(folder).values())
+                    evictable[folder] = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
         excess = sum(evictable.values()) + incoming_bytes - limit_bytes()
         for folder, size in evictable.items():
             if excess > 0 and _evict(folder):

@@ -14,6 +14,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, Self, TypeVar
 
+from pipeline.core.cache import local_folder
 from pipeline.core.errors import BatonError, Outage, StoreUnavailable, UsageError
 
 T = TypeVar("T")
@@ -245,12 +246,6 @@ def sizes(root: AnyPath) -> dict[str, int]:
 
 def modified(path: AnyPath) -> float:
     return path.modified() if isinstance(path, RemotePath) else path.stat().st_mtime
-
-
-def local_folder() -> Path:
-    """Return the root of this machine's cache of remote stores."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("BATON_CACHE") or cache / "baton" / "store").expanduser().absolute()
 
 
 def local_staging(path: AnyPath) -> Path:

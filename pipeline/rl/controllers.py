@@ -7,8 +7,8 @@ from torch import Tensor
 
 _KL_GAIN = 0.1
 _LENGTH_STEPS = 3  # The starting model's length is the mean over this many first steps.
-_LENGTH_TOLERANCE = 0.05
-_PROPORTIONAL_GAIN, _INTEGRAL_GAIN, _MAX_INTEGRAL = 2.0, 0.15, 3.0
+_LENGTH_TOLERANCE = 0.02
+_PROPORTIONAL_GAIN, _INTEGRAL_GAIN, _MAX_INTEGRAL = 3.0, 0.25, 3.0
 
 
 @dataclass

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from pipeline.core.cache import local_folder
 from pipeline.core.errors import Damaged, UsageError, suggest
-from pipeline.core.paths import AnyPath, RemotePath, local_folder, modified, remove, sorted_glob
+from pipeline.core.paths import AnyPath, RemotePath, modified, remove, sorted_glob
 from pipeline.store.manifest import InputRef, Snapshot
 from pipeline.store.names import ArtifactRef, VersionIndex
 from pipeline.store.runs import Run, RunHeader

@@ -15,9 +15,10 @@ from jobs.plan import make_plan
 from jobs.submission import portable
 from pipeline.config.parser import parse_recipe
 from pipeline.core import remote
+from pipeline.core.cache import local_folder
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import WAIT_OUT_OUTAGES, Damaged, UsageError
-from pipeline.core.paths import RemotePath, local_folder, sizes
+from pipeline.core.paths import RemotePath, sizes
 from pipeline.data.shard_files import TRAIN
 from pipeline.data.shards import Shards
 from pipeline.store import Store
