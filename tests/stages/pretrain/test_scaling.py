@@ -1,0 +1,65 @@
+"""The settings that follow from a model's size and its tokens."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import UsageError
+from pipeline.store import Store
+from pipeline.training.optimizer import equalise_neurons
+from stages.pretrain.config import PretrainConfig
+from tests.support.command import here_json
+from tests.support.resuming import assert_same_bits, run_until_step
+from tests.support.small import history, run_here, small_recipe
+
+BY_RULE = ("stages.pretrain.steps=null", "stages.pretrain.batch_size=optimal")
+
+
+def resolved(parameters, **settings):
+    config = PretrainConfig.model_validate({"tokens": "optimal", "batch_size": "optimal", **settings})
+    return config.resolved(parameters, 1024, 0, published=False)
+
+
+def test_a_larger_model_gets_more_tokens_in_larger_batches_at_a_lower_rate():
+    small, gpt2, large = map(resolved, (3 * 10**6, 124 * 10**6, 7 * 10**9))
+    assert (gpt2.tokens, gpt2.batch_size * 1024) == (2_480_000_000, 2**19)
+    assert small.batch_size < gpt2.batch_size < large.batch_size
+    assert small.lr > gpt2.lr > large.lr
+    assert small.warmup_steps < gpt2.warmup_steps < large.warmup_steps
+    assert all(0.01 < each.weight_decay < 0.5 for each in (small, gpt2, large))
+
+
+def test_a_setting_that_is_given_overrides_its_rule():
+    config = resolved(10**8, lr=1e-3, weight_decay=0.2, warmup_steps=10, beta2=0.9, batch_size=7)
+    assert (config.lr, config.weight_decay, config.warmup_steps, config.beta2) == (1e-3, 0.2, 10, 0.9)
+    assert config.batch_size == 7
+
+
+def test_an_optimal_batch_needs_the_tokens(data):
+    with pytest.raises(UsageError, match="give `tokens` or `epochs`"):
+        small_recipe(data, "stages.pretrain.batch_size=optimal")
+
+
+def test_a_run_trains_with_the_values_that_its_plan_prints_and_resumes_exactly(data, tmp_path):
+    recipe = small_recipe(data, *BY_RULE, "stages.pretrain.tokens=2000").until("pretrain")
+    run_here(recipe.until("tokenize"), store := Store(tmp_path / "store"))
+    (path := tmp_path / "recipe.yaml").write_text(json.dumps(recipe.document))
+    planned = here_json("plan", path, store=store)["stages"]["pretrain"]["settings"]
+    run_here(recipe, unbroken := Store(shutil.copytree(store.root, tmp_path / "unbroken")))
+    steps = history(unbroken, "pretrain")
+    assert max(step["lr"] for step in steps) == pytest.approx(planned["lr"])
+    assert len(steps) == -(-2000 // (64 * planned["batch_size"]))
+
+    run_until_step(ProcessGroup(), recipe, store, "pretrain", 5)
+    assert run_here(recipe, store).stages["pretrain"].resumed_from == 5
+    assert_same_bits(store, unbroken, ["pretrain"])
+
+
+@pytest.mark.parametrize(("shape", "neurons"), [((2, 9, 4), 2), ((2, 4, 9), 1)])
+def test_equalising_gives_every_neuron_the_same_update_size_and_keeps_the_matrixs(shape, neurons):
+    matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    norms = equalise_neurons(matrices).norm(dim=neurons)
+    torch.testing.assert_close(norms, (matrices.norm(dim=(1, 2)) / 3)[:, None].expand(2, 9))
