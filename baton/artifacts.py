@@ -19,6 +19,7 @@ class Artifact:
     step: int | None
     metrics: dict[str, float]
     _snapshot: Snapshot = field(repr=False)
+    store: str | None = field(default=None, repr=False)
 
     @property
     def path(self) -> Path:
@@ -42,4 +43,4 @@ def open_artifact(name: str, *, store: str | Path | None = None) -> Artifact:
     resolved, snapshot = (opened := Store.at(store)).open(ArtifactRef.of(name))
     manifest = snapshot.manifest
     metrics = manifest.metrics | stored_metrics(opened.root, manifest.digest)
-    return Artifact(str(resolved), manifest.origin.kind, manifest.step, metrics, snapshot)
+    return Artifact(str(resolved), manifest.origin.kind, manifest.step, metrics, snapshot, str(opened.root))

@@ -33,7 +33,7 @@ def evaluate(
     with explain_os_errors():
         say = log if progress else lambda _: None
         return evaluate_model(
-            _name(model), block, Store.at(store), _checked(precision), say, Path(output) if output else None
+            _name(model), block, _store(model, store), _checked(precision), say, Path(output) if output else None
         )
 
 
@@ -67,7 +67,7 @@ def generate(
         (stop,) if isinstance(stop, str) else tuple(stop),
     )
     params = GenerationParams(sampling, max_tokens, secrets.randbits(32) if seed is None else seed, stops, samples)
-    generator = TextGenerator.load(find_language_model(_name(model), Store.at(store)), _checked(precision))
+    generator = TextGenerator.load(find_language_model(_name(model), _store(model, store)), _checked(precision))
     texts = [prompts] if isinstance(prompts, str) else prompts
     encoded = [encode_text(generator.spec, text, raw, args=chat_template_kwargs or {}) for text in texts]
     return generator.generate(generator.requests(encoded, params))
@@ -75,6 +75,10 @@ def generate(
 
 def _name(model: Model) -> str:
     return model.name if isinstance(model, Artifact) else str(model)
+
+
+def _store(model: Model, store: str | Path | None) -> Store:
+    return Store.at(model.store if isinstance(model, Artifact) and model.store else store)
 
 
 def _checked(precision: str | None) -> str | None:

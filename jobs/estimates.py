@@ -14,7 +14,7 @@ import psutil
 from jobs.fingerprints import with_corpus_sources
 from jobs.lengths import BYTES_PER_TOKEN, RowLengths, measure_rows
 from jobs.plan import Plan
-from pipeline.config.corpus import first_steps
+from pipeline.config.corpus import first_steps, quotas
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
 from pipeline.config.rewards import RolloutConfig
@@ -86,7 +86,7 @@ def estimates(plan: Plan) -> dict[str, Estimate]:
     """Estimate every stage of the plan, by stage name."""
     shapes = {name: _shape_of(source) for name, source in plan.outside.items()}
     by_stage, tokenizers = {}, dict(plan.outside)  # For each name, the input that has its tokenizer, if one exists yet.
-    file_sizes: dict[str, tuple[list[int], int | None]] = {}  # Of each corpus's sources in tokens, and of all it keeps.
+    file_sizes: dict[str, list[float]] = {}  # The tokens that each corpus is expected to keep of each source.
     for planned in plan.stages:
         stage = planned.stage
         files = [] if planned.unreachable_data else files_of(stage.config.sources())
@@ -99,7 +99,8 @@ def estimates(plan: Plan) -> dict[str, Estimate]:
             capped = min(filter(None, (file_tokens, shape.tokens)), default=None)
             shape = _shape_of(Stored("", planned.artifact)) if planned.artifact else replace(shape, tokens=capped)
             by_stage[stage.name] = Estimate(tokens=shape.tokens)
-            file_sizes[stage.name] = [_tokens_in(own) or 0 for own in by_source(files)], shape.tokens
+            sizes = [max(_tokens_in(own) or 0, 1) for own in by_source(files)]
+            file_sizes[stage.name] = quotas(shape.tokens or 0, stage.weights() or sizes, sizes) if sizes else []
         elif dimensions := shape.dimensions:
             data_tokens = file_tokens or inputs.get("corpus", Shape()).tokens
             stage = replace(stage, config=(config := _resolved(stage.config, dimensions, data_tokens, inputs)))
@@ -138,7 +139,7 @@ def _epochs(
     stage: StageSpec,
     workload: Workload,
     made: Mapping[str, Input],
-    file_sizes: Mapping[str, tuple[list[int], int | None]],
+    file_sizes: Mapping[str, list[float]],
 ) -> dict[str, float]:
     """How many times the mixture reads each source. Until the corpus is tokenized, its files' sizes stand in."""
     config, corpus = stage.config, made.get(stage.inputs["corpus"])
@@ -147,8 +148,7 @@ def _epochs(
     if isinstance(corpus, Stored) and corpus.product() == "tokens":
         sizes = tokens_by_source(corpus.snapshot)
     else:
-        sizes, kept = file_sizes.get(stage.inputs["corpus"], ([], None))
-        sizes = [size * (kept or 0) / max(sum(sizes), 1) for size in sizes]
+        sizes = file_sizes.get(stage.inputs["corpus"], [])
     if not (workload.tokens and any(sizes) and (sources := with_corpus_sources(stage, made).corpus_sources)):
         return {}
     steps = math.ceil(workload.tokens / workload.rows / workload.length)

@@ -33,7 +33,12 @@ class Fingerprinted:
 
 
 def fingerprint_stage(
-    stage: StageSpec, seed: int, sources: Mapping[str, Input], store: Store, rankings: AnyPath | None, upgrade: bool
+    stage: StageSpec,
+    recipe: Recipe,
+    sources: Mapping[str, Input],
+    store: Store,
+    rankings: AnyPath | None,
+    upgrade: bool,
 ) -> Fingerprinted:
     """Choose the newest revision that has work in the store, and otherwise, or with `upgrade`, the current one.
 
@@ -72,7 +77,7 @@ def fingerprint_stage(
         origin = Origin(
             kind=kind,
             revision=stage.revision,
-            seed=0 if is_corpus else seed,
+            seed=0 if is_corpus else recipe.seed,
             settings=settings,
             data=data,
             inputs=inputs,
@@ -82,7 +87,11 @@ def fingerprint_stage(
     current, *earlier = map(as_revision, stage.revisions())
     if upgrade or not earlier:
         return current
-    return next((each for each in (current, *earlier) if store.work(each.origin.fingerprint()).slots()), current)
+    begun = [(each, work) for each in (current, *earlier) if (work := store.work(each.origin.fingerprint())).slots()]
+    if len(begun) > 1 and begun[0][1].open():  # Another recipe's upgrade must not make this one retrain.
+        versions = store.version_index(recipe.name, stage.name)
+        begun = [(each, work) for each, work in begun if (made := work.open()) and versions.find(made)] or begun
+    return begun[0][0] if begun else current
 
 
 def with_corpus_sources(stage: StageSpec, sources: Mapping[str, Input]) -> StageSpec:

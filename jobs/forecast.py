@@ -21,7 +21,7 @@ from pipeline.store import Store
 from stages.pretrain.config import PretrainConfig
 
 _SHRINKS = (1, 1 / 2, 1 / 4)  # The pilots' parameters, and their tokens, relative to the largest pilot's.
-_MIN_STEPS, _MIN_PILOTS = 30, 7
+_MIN_STEPS, _MIN_WARMUP, _MIN_PILOTS = 30, 10, 7
 _EXPONENTS = np.arange(0.05, 1.5, 0.025)
 _MIN_NOISE = 0.003  # A loss varies by about this much, relative to its size, between seeds.
 _DRAWS = 4000
@@ -93,13 +93,9 @@ def forecast(
     estimate = estimates(make_plan(recipe.until(stage.name), store))[stage.name]
     if not (estimate.parameters and estimate.tokens and estimate.settings):
         raise UsageError("A forecast needs the model's size and its tokens. Give `tokens` or `steps`.")
-    pilots = _pilots(stage, estimate.parameters, estimate.tokens, int(estimate.settings["batch_size"]), ratio)
+    pilots = _pilots(stage, estimate.parameters, estimate.tokens, estimate.settings, ratio)
     # The pilots have a name of their own, so that they do not become the recipe's latest models.
-    own = [
-        f"name={recipe.name[:90]}-pilots",
-        "evaluate=null",
-        *(f"stages.{stage.name}.{key}=null" for key in ("evaluate", "require", "best")),
-    ]
+    own = [f"name={recipe.name[:90]}-pilots", *(f"stages.{stage.name}.{key}=null" for key in ("require", "best"))]
     metric = f"{stage.name}.held_out_loss"
     ranking = Sweep.plan(lambda more: load(own + more), pilots, metric, stage.name, store).run(store, watch, address)
 
@@ -126,13 +122,14 @@ def _pretraining_stage(recipe: Recipe) -> StageSpec:
     )
 
 
-def _pilots(stage: StageSpec, parameters: int, tokens: int, batch_size: int, ratio: float) -> list[Settings]:
-    """A grid of three sizes and three lengths. All keep the real run's batch and context."""
+def _pilots(stage: StageSpec, parameters: int, tokens: int, settings: Settings, ratio: float) -> list[Settings]:
+    """A grid of three sizes and three lengths. All keep the real run's batch, context and weight decay."""
     config, shrink, dims = stage.config, ratio**-0.5, stage.shape.dimensions
     assert isinstance(config, PretrainConfig)
     if not dims:
         raise UsageError("A forecast needs a `tokenize` stage with its own `vocab_size`.")
-    steps = tokens / batch_size / config.row_length(dims.context) * shrink
+    steps = tokens / settings["batch_size"] / config.row_length(dims.context) * shrink
+    warmup = settings["warmup_steps"]
     if steps * _SHRINKS[-1] < _MIN_STEPS:
         raise UsageError(f"The shortest pilot would have under {_MIN_STEPS} steps. Lower `--ratio`, or `batch_size`.")
     shapes = [_shape_near(dims, config, parameters * shrink * each) for each in _SHRINKS]
@@ -141,7 +138,8 @@ def _pilots(stage: StageSpec, parameters: int, tokens: int, batch_size: int, rat
         {
             **{f"model.{key}": value for key, value in shape.items()},
             **unset,
-            "batch_size": batch_size,
+            **{key: settings[key] for key in ("batch_size", "weight_decay")},
+            "warmup_steps": max(min(warmup, _MIN_WARMUP), round(warmup * shrink * each)),
             "steps": round(steps * each),
         }
         for shape, each in product(shapes, _SHRINKS)
@@ -151,8 +149,8 @@ def _pilots(stage: StageSpec, parameters: int, tokens: int, batch_size: int, rat
 
 def _shape_near(dims: Dimensions, config: PretrainConfig, parameters: float) -> dict[str, int | None]:
     """The narrower and shallower model of about this size. It keeps the real one's head dimension, while that fits."""
-    shapes = []
-    for width in range(16, dims.width + 1, 16 if dims.width <= 512 else 64):
+    shapes, step = [], dims.width // dims.heads if dims.heads >= 12 else 16
+    for width in range(step, dims.width + 1, step):
         heads = max(
             count for count in range(1, max(1, width * dims.heads // dims.width) + 1) if width % (2 * count) == 0
         )

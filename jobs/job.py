@@ -44,9 +44,7 @@ class Job:
         if self.run.stop_requested():
             raise Stopped("Stopped.")
         sources = self._sources(stage)
-        found = fingerprint_stage(
-            stage, self.recipe.seed, sources, self.store, self.run.rankings_folder(), self.upgrade
-        )
+        found = fingerprint_stage(stage, self.recipe, sources, self.store, self.run.rankings_folder(), self.upgrade)
         progress = Progress(self.run, stage.name)
         progress.report(state="running", fingerprint=found.origin.fingerprint())
         for notice in revision_notices(found.stage, self.recipe):

@@ -30,7 +30,7 @@ from pipeline.store.manifest import Manifest, Origin, Snapshot, raise_if_damaged
 from pipeline.store.runs import Run
 from pipeline.store.work import checkpoint_slot
 from stages.tokenize.config import TokenizeConfig
-from stages.trl.arguments import checked_args, split_batch
+from stages.trl.arguments import check_stage
 from stages.trl.config import TRLConfig
 from stages.trl.data import read_dataset
 
@@ -160,7 +160,7 @@ def _plan_stage(
     if waiting := [source for source in stage.sources() if source not in ready]:
         return PlannedStage(stage, f"follows {' and '.join(waiting)}" if versions.numbers() else "never run")
     try:
-        found = fingerprint_stage(stage, recipe.seed, ready, store, rankings, upgrade)
+        found = fingerprint_stage(stage, recipe, ready, store, rankings, upgrade)
     except Unranked as error:
         return PlannedStage(stage, "waits for people's rankings", obstacle=str(error))
     work, notices = store.work(found.origin.fingerprint()), revision_notices(found.stage, recipe)
@@ -218,9 +218,7 @@ def check_evaluation(evaluation: Evaluation) -> None:
 
 def _check_trl(config: TRLConfig, resources: Resources) -> None:
     """This imports TRL, and so torch."""
-    checked_args(config)
-    if resources.workers and resources.worker_range:
-        split_batch(config, resources, resources.worker_range[1])
+    check_stage(config, resources)
     if files := files_of(config.sources()):
         read_dataset(config, files)
 

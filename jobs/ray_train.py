@@ -240,6 +240,8 @@ def _init_process_group(placement: Placement) -> "ProcessGroup":
     if placement.gpu:
         from ray.train.torch import get_device
 
+        # Deterministic cuBLAS needs this. It is read once, so it cannot wait for the stage that asks for that.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.cuda.set_device(device := get_device())
     torch.set_num_threads(placement.cpus)
     # DeepSpeed takes LOCAL_RANK for the index of the GPU.

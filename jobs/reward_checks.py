@@ -7,6 +7,7 @@ from pipeline.config.reward_signature import RewardSignature
 from pipeline.config.rewards import RewardsConfig
 from pipeline.config.sources import Source, normalize_column
 from pipeline.core.errors import UsageError, suggest
+from pipeline.data.answers import expected_number, expected_text
 from pipeline.data.layouts import read_rows
 from pipeline.data.rows import Prompt
 from pipeline.data.sources import files_of
@@ -51,12 +52,17 @@ def _check_function(function: Function, signature: RewardSignature, rows: Iterab
 
 
 def _check_answers(reward: Builtin, rows: Iterable[Prompt]) -> None:
-    names: set[str] = set()
+    read = expected_number if reward.attribute == "number" else expected_text
+    names, answered = set[str](), False
     for row in rows:
-        if any(normalize_column(name) == "answer" and value not in (None, "") for name, value in row.columns.items()):
-            return
+        columns = {normalize_column(name): value for name, value in row.columns.items()}
+        try:
+            answered |= read(columns.get("answer")) not in (None, "")
+        except ValueError as error:
+            raise UsageError(f"{reward.name} cannot check the row {row.columns!r:.200}: {error}") from None
         names |= set(map(str, row.columns))
-    raise UsageError(
-        f"{reward.name} checks against a column called `answer`, which no row has filled in. "
-        f"The columns are {', '.join(sorted(names)):.200}"
-    )
+    if not answered:
+        raise UsageError(
+            f"{reward.name} checks against a column called `answer`, which no row has filled in. "
+            f"The columns are {', '.join(sorted(names)):.200}"
+        )

@@ -16,6 +16,7 @@ from pipeline.config.gates import Criterion, parse_criterion
 from pipeline.config.recipe import Recipe, RecipeConfig
 from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.errors import Stopped, UsageError
+from pipeline.core.urls import redact_url
 from pipeline.evaluation.comparisons import changes
 from pipeline.store import Store
 from pipeline.store.manifest import Metrics
@@ -75,7 +76,9 @@ class Sweep:
             recipe = load([f"{key}={json.dumps(value)}" for key, value in settings.items()]).until(until)
             known = [f"{name}.{metric}" for name, stage in recipe.stages.items() for metric in stage.metrics()]
             open_ended = tuple(f"{name}." for name, stage in recipe.stages.items() if stage.config.reports_any_metric())
-            criterion = parse_criterion(by, known + [word for word in by.split() if word.startswith(open_ended)])
+            criterion = parse_criterion(
+                by, known + [word for word in by.split() if word.startswith(open_ended)], of_stage=True
+            )
             typed = {key: _as_parsed(recipe, key, value) for key, value in settings.items()}
             planned[_tag_of(typed)] = Point(_tag_of(typed), typed, make_plan(recipe, store))
         return cls(list(planned.values()), f"{'max' if criterion.sign > 0 else 'min'} {criterion.metric}", until)
@@ -109,9 +112,9 @@ def _as_parsed(recipe: Recipe, key: str, value: Any) -> Any:
 
 
 def _tag_of(settings: Settings) -> str:
-    """Such as `lr-0.001_batch_size-8`. If that loses anything of the values, a hash of them follows."""
-    texts = (value if isinstance(value, str) else json.dumps(value) for value in settings.values())
-    whole = "_".join(f"{key.rpartition('.')[2]}-{text}" for key, text in zip(settings, texts, strict=True))
+    """Such as `sft.lr-0.001_seed-1`. If that loses anything of the values, a hash of them follows."""
+    texts = (redact_url(value) if isinstance(value, str) else json.dumps(value) for value in settings.values())
+    whole = "_".join(f"{key.removeprefix('stages.')}-{text}" for key, text in zip(settings, texts, strict=True))
     tag = re.sub(r"[^A-Za-z0-9_.-]+", "-", whole)[:_MAX_TAG_LENGTH].strip("-.")
     return tag if tag == whole else f"{tag}-{digest_of(settings)[:6]}"
 
@@ -180,6 +183,11 @@ class Ranking:
         if not self.best:
             return f"No point succeeded with a value of {self.criterion.metric}."
         best = f"{self.best.tag} is the best by {self.criterion.metric}"
+        if key := self._incomparable_by():
+            return (
+                f"{best}, but that says little: with another `{key}` it is a loss on other tokens. "
+                "Rank by `text.bits_per_byte`, on one file."
+            )
         if not self.rivals:
             return (
                 f"{best}. Training with another seed may vary by more than the intervals, which cover the data alone."
@@ -187,6 +195,16 @@ class Ranking:
         if all(not each.behind or each.behind.low is None for each in self.rivals):
             return f"{best}, but not clearly so: that metric has no interval. Most of an evaluation's metrics have one."
         return f"{best}, but not clearly so: it is within noise of {', '.join(each.tag for each in self.rivals)}."
+
+    def _incomparable_by(self) -> str | None:
+        """A varied key that may change the tokenizer, or the data, on which a loss per token is measured."""
+        stage, _, metric = self.criterion.metric.partition(".")
+        if not re.search(r"loss|perplexity", metric):
+            return None
+        on_own_data = "." not in metric or metric.startswith("held_out")
+        corpora = [name for name, each in self.points[0].status.stages.items() if "bytes_per_token" in each.metrics]
+        prefixes = (*(f"stages.{name}." for name in corpora), *[f"stages.{stage}.data"] * on_own_data)
+        return next((key for key in self.points[0].settings if key.startswith(prefixes)), None)
 
     def as_json(self) -> dict[str, Any]:
         points = [

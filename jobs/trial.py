@@ -68,7 +68,8 @@ def trial_recipe(collective: dict[str, Any]) -> dict[str, Any]:
             _UNBROKEN: sft,
             "reward": short | {"from": _UNBROKEN, "data": "rankings.jsonl"},
             "ppo": rollouts | {"steps": 4, "resources": {"zero": 3}},
-            "grpo": rollouts | {"steps": 4, "batch_size": 2 * workers},
+            # At this temperature completions run on for long enough that CUDA graphs are captured.
+            "grpo": rollouts | {"steps": 4, "batch_size": 2 * workers, "temperature": 4},
             "sample": {"from": _UNBROKEN, "data": "prompts.jsonl", "limit": 32, "max_new_tokens": 16},
             "rank": {"reward": "reward"},
             "dpo": short | {"from": _UNBROKEN, "data": "rank"},

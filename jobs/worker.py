@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import os
 import sys
 import time
 from collections.abc import Sequence
@@ -140,7 +139,7 @@ def _evaluate_baseline(
     start = EvalModel(spec_of(baseline.model), pg, stage_run.context(pg).inference_dtype)
     for pinned in missing:
         own, model = pinned.for_baseline(), start
-        if own is not pinned:  # It is prompted as it is when it is the opponent.
+        if pinned.prompts_like_the_policy:
             model = start.with_spec(
                 with_policy_format(start.spec, ModelSpec(artifact.folder, artifact.manifest.product))
             )
@@ -157,8 +156,6 @@ def _evaluate_baseline(
 def _set_determinism(enabled: bool) -> None:
     if enabled != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(enabled)
-    if enabled:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 def keep_freed_memory() -> None:

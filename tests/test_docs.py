@@ -171,7 +171,7 @@ def test_the_sweep_example_runs_in_jupyter_with_progress_and_resumes_after_an_in
         client.stop_channels()
         kernel.shutdown_kernel(now=True)
     assert reply["content"]["status"] == "ok", reply["content"]
-    assert "[lr-0.001] sft: done" in "".join(printed)
+    assert "[sft.lr-0.001] sft: done" in "".join(printed)
     assert any(
         run.stage("sft").resumed_from or run.stage("sft").state == "cached" for run in store.runs("notebook")[:2]
     )

@@ -19,7 +19,7 @@ from pipeline.store.rollouts import KeptRollout
 _TRAINING_CURVES = ("loss", "accuracy", "score", "kl", "length", "diversity", "tokens_per_second")
 _STAGE_METRICS = ("loss", "held_out_loss", "accuracy", "score", "kl", BEST_STEP, "tokens_per_second")
 # Evaluation metrics that are plotted if the evaluation was repeated during a stage.
-_EVALUATION_CURVES = ("bits_per_byte", "accuracy", "right", "reward", "win_rate", "diversity", "rate")
+_EVALUATION_CURVES = ("loss", "bits_per_byte", "accuracy", "right", "reward", "win_rate", "diversity", "rate")
 _MAX_FILES_SHOWN = 4
 _MAX_CHARACTERS = 600
 

@@ -36,8 +36,12 @@ class Condition:
                 f"or one of {', '.join(RULE_SETS)}"
             )
         operator, value = match["operator"].strip(), match["value"].strip()
-        if re.search(r"\s(and|or)\s.*[<>=]", value):
-            raise ValueError(f"`{text:.80}` has several conditions. List them, and a document must meet them all")
+        unquoted = re.sub(r"'[^']*'|\"[^\"]*\"", "", value)
+        if re.search(r"\s(and|or)\s|&&|\|\||[<>=]", unquoted) or ("," in unquoted and not operator.endswith("in")):
+            raise ValueError(
+                f"`{text:.80}` seems to have several conditions. List them, and a document must meet them all. "
+                "For several values write `in [a, b]`, or put one value in quotes"
+            )
         items = value.strip("[]()").split(",") if operator.endswith("in") else [value]
         values = [item.strip().strip("'\"") for item in items]
         if operator[0] in "<>" and not re.fullmatch(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", values[0]):
@@ -129,6 +133,15 @@ class CorpusSources:
             raise UsageError("each phase of `mixture` needs a source with a weight above 0")
         phases: Phases = [(phase.at, [phase.weights.get(name, 0.0) for name in self.names]) for phase in mixture]
         return [(0, self.weights), *phases] if self.weights and not (phases and phases[0][0] == 0) else phases
+
+
+def quotas(total: float, weights: Sequence[float], available: Sequence[float]) -> list[float]:
+    """Split `total` in proportion to `weights`. A source's shortfall is redistributed to the others."""
+    amounts, weight_left = [0.0] * len(weights), sum(weights)
+    for source in sorted(range(len(weights)), key=lambda source: available[source] / weights[source]):
+        amounts[source] = min(available[source], total * weights[source] / weight_left)
+        total, weight_left = total - amounts[source], weight_left - weights[source]
+    return amounts
 
 
 def first_steps(phases: Phases, steps: int, last_undecayed: int) -> list[tuple[int, list[float]]]:

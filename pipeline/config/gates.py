@@ -74,17 +74,21 @@ class Criterion:
     sign: int  # 1 to maximise, -1 to minimise.
 
 
-def parse_criterion(text: str, known: Collection[str]) -> Criterion:
+def parse_criterion(text: str, known: Collection[str], of_stage: bool = False) -> Criterion:
+    """With `of_stage`, the metric begins with a stage's name."""
     if not (match := _CRITERION.fullmatch(text)):
         raise UsageError(f"`{text}` is not a metric. Write one like `rankings.accuracy` or `min text.bits_per_byte`.")
     _check_known(metric := match["metric"], known)
-    if not (sign := {"max": 1, "min": -1}.get(match["direction"]) or direction(metric)):
+    if not (
+        sign := {"max": 1, "min": -1}.get(match["direction"])
+        or direction(metric.partition(".")[2] if of_stage else metric)
+    ):
         raise UsageError(f"`{metric}` has no default direction. Write `min {metric}` or `max {metric}`.")
     return Criterion(metric, sign)
 
 
 def direction(metric: str) -> int:
-    """1 if higher is better, -1 if lower is, and 0 if that depends. The metric may begin with a stage's name."""
+    """1 if higher is better, -1 if lower is, and 0 if that depends."""
     *before, name = metric.removesuffix(".low").removesuffix(".high").split(".")
     if before[-1:] == ["rewards"] or name.startswith("pass@"):
         return 1

@@ -5,15 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import decode_source
 from inspect import Parameter
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pipeline.config.sources import normalize_column
 from pipeline.store.inputs import Function
 
+T = TypeVar("T")
+_COMPLETION, _PROMPT = ("completion", "completions"), ("prompt", "prompts")
+
 
 @dataclass(frozen=True)
 class RewardSignature:
-    """`f(prompt, completion, ...)` scores one completion, and `f([prompts,] completions, ...)` a batch.
+    """`f([prompt,] completion, ...)` scores one completion, and `f([prompts,] completions, ...)` a batch.
 
     Any later parameter takes the data's column of that name. `row` and `**columns` take them all.
     """
@@ -43,7 +46,12 @@ class RewardSignature:
     def leading(self) -> list[str]:
         """The names of the parameters that take the prompt and the completion."""
         names = [parameter.name for parameter in self.parameters[:2]]
-        return names[:1] if names[:1] == ["completions"] and names[1:] != ["prompts"] else names
+        return names[:1] if len(names) == 2 and names[0] in _COMPLETION and names[1] not in _PROMPT else names
+
+    def positional(self, prompt: T, completion: T) -> Sequence[T]:
+        if self.leading and self.leading[0] in _COMPLETION:
+            return (completion, prompt)[: len(self.leading)]
+        return prompt, completion
 
     @property
     def is_batched(self) -> bool:
@@ -62,6 +70,14 @@ class RewardSignature:
             elif parameter.name == "row":
                 arguments["row"] = columns
         return arguments
+
+    def batched_columns(self, records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+        """The same for a batch. A parameter that defaults to None gets a list even if no row has its column."""
+        rows = [self.columns(record) for record in records]
+        defaults = {each.name: each.default for each in self.parameters if each.default is not each.empty}
+        optional = [name for name, default in defaults.items() if default is None and name not in self.leading]
+        names = dict.fromkeys([*optional, *(name for row in rows for name in row)])
+        return {name: [row.get(name, defaults.get(name)) for row in rows] for name in names}
 
     def missing(self, record: Mapping[str, Any]) -> list[str]:
         """The required parameters for which this row has no column."""

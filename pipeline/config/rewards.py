@@ -113,7 +113,7 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     clip_high: Positive | None = None
     """A different upper clip range, as in DAPO."""
     importance_cap: NonNegative = 3.0
-    """The largest importance weight that corrects for the sampler's rounding. With 0, there is no correction."""
+    """The largest importance weight that corrects for the sampler's rounding. With 0, the sampler is trusted."""
 
     @model_validator(mode="after")
     def _one_kl_setting(self) -> Self:

@@ -1,5 +1,6 @@
 """Choosing a device and a dtype, and copying to the device."""
 
+import re
 import resource
 import sys
 
@@ -34,9 +35,11 @@ def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation has failed. torch's CPU allocator raises a plain RuntimeError."""
-    on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    """Whether an allocation has failed. torch's CPU allocator, cuBLAS, NCCL and Triton raise a plain RuntimeError."""
+    by_message = isinstance(error, RuntimeError) and re.search(
+        "can't allocate memory|out of memory|ALLOC_FAILED", str(error)
+    )
+    return bool(by_message) or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def peak_bytes(device: torch.device) -> int:

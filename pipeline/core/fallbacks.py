@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from pipeline.core.distributed import ProcessGroup
+
 _faults: dict[str, str | None] = {}
 _notify: Callable[[str], None] = partial(print, file=sys.stderr)
 
@@ -16,6 +18,13 @@ def record(fast_path: str, fault: str | None) -> None:
         _faults[fast_path] = fault
         if fault:
             _notify(f"Running without {fast_path}: {fault}.")
+
+
+def share(pg: ProcessGroup) -> None:
+    """Add the other ranks' verdicts, since a fault may be on one GPU alone."""
+    for faults in pg.all_gather(dict(_faults)):
+        for fast_path, fault in faults.items():
+            record(fast_path, fault)
 
 
 def details() -> dict[str, Any]:

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
+from ctypes import c_float
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
@@ -18,7 +19,7 @@ from pipeline.config.corpus import RULE_SETS, Condition
 from pipeline.config.sources import normalize_column
 from pipeline.config.user_code import exec_module
 from pipeline.core.errors import UsageError, suggest
-from pipeline.data.layouts.fields import Fields, as_number
+from pipeline.data.layouts.fields import Fields, as_flag, as_number, brief
 from pipeline.data.rows import Document
 from pipeline.data.stats import Dropped, Malformed, Outcome
 from pipeline.store.inputs import Function
@@ -27,6 +28,7 @@ from pipeline.store.inputs import Function
 Filter = Callable[[Document], Document]
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_TEXT_ALIASES = ("doc", "document", "content", "body", "page", "s", "t", "x")
 _DATATROVE_CLASSES = {
     "gopher": ("GopherRepetitionFilter", "GopherQualityFilter"),
     "c4": ("C4QualityFilter",),
@@ -95,8 +97,11 @@ def _apply_condition(text: str, condition: Condition, document: Document) -> Doc
         raise Malformed(f"the filter `{text}` needs the column `{condition.column}`. {hint}") from None
     if value is None or value != value or value == "":
         raise Dropped(f"no value for `{text}`")
+    if isinstance(value, list | dict):
+        raise Malformed(f"the filter `{text}` needs one value, and found {brief(value)}. Use a function")
     if compare := _ORDERINGS.get(condition.operator):
-        passes = compare(as_number(value, f"`{condition.column}`"), float(condition.values[0]))
+        number, limit = as_number(value, f"`{condition.column}`"), float(condition.values[0])
+        passes = compare(limit if _same_number(number, limit) else number, limit)
     else:
         passes = any(_equal(value, each) for each in condition.values) == (condition.operator in ("==", "in"))
     if not passes:
@@ -107,8 +112,15 @@ def _apply_condition(text: str, condition: Condition, document: Document) -> Doc
 def _equal(value: Any, constant: str) -> bool:
     """Compare so that a CSV file, in which every value is text, gives what a typed file gives."""
     with suppress(Malformed):
-        return as_number(value, "") == as_number(constant, "")
+        return _same_number(as_number(value, ""), as_number(constant, ""))
+    if as_flag(value) is not None and as_flag(constant) is not None:
+        return as_flag(value) == as_flag(constant)
     return str(value).strip().lower() == constant.lower()
+
+
+def _same_number(value: float, constant: float) -> bool:
+    """Parquet often holds a score in float32, in which 0.65 is a little less."""
+    return value == constant or (not constant.is_integer() and value == c_float(constant).value)
 
 
 class _UserFilter:
@@ -144,11 +156,12 @@ class _UserFilter:
         return document
 
     def _arguments(self, document: Document) -> dict[str, Any]:
-        """`text` is the document, whatever its column is called. With no such parameter, the first is."""
+        """`text` is the document, whatever its column is called. So is a first parameter such as `doc`."""
         columns = {normalize_column(name): value for name, value in document.columns.items()}
         named = [each for each in self._parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         names = [each.name for each in named]
-        takes_text = "text" if "text" in names or not names or normalize_column(names[0]) in columns else names[0]
+        is_alias = "text" not in names and names and names[0] in _TEXT_ALIASES and names[0] not in columns
+        takes_text = names[0] if is_alias else "text"
         columns[normalize_column(takes_text)] = document.text
         arguments = dict(columns) if any(each.kind == each.VAR_KEYWORD for each in self._parameters) else {}
         for each in named:

@@ -39,23 +39,23 @@ class ShuffledSampler(Sampler):
         self._sizes = np.asarray(sizes, dtype=np.int64)
         self._seed = seed
         self.epoch = int(self._sizes.sum())  # Samples per epoch.
-        self._shard_order = lru_cache(maxsize=2)(self._make_shard_order)
-        self._window_order = lru_cache(maxsize=2)(self._make_window_order)
+        self.shard_order = lru_cache(maxsize=2)(self._make_shard_order)
+        self.window_order = lru_cache(maxsize=2)(self._make_window_order)
 
     def __getitem__(self, position: int) -> tuple[int, int]:
         epoch, position = divmod(position, self.epoch)
-        shards, starts = self._shard_order(epoch)
-        window = (int(np.searchsorted(starts, position, side="right")) - 1) // WINDOW
+        shards, starts = self.shard_order(epoch)
+        window = _window_of(position, starts)
         window_start = int(starts[window * WINDOW])
-        shuffled = window_start + int(self._window_order(epoch, window)[position - window_start])
+        shuffled = window_start + int(self.window_order(epoch, window)[position - window_start])
         slot = int(np.searchsorted(starts, shuffled, side="right")) - 1
         return int(shards[slot]), shuffled - int(starts[slot])
 
     def upcoming_shards(self, position: int) -> list[int]:
         epoch, position = divmod(position, self.epoch)
-        shards, starts = self._shard_order(epoch)
-        first = (int(np.searchsorted(starts, position, side="right")) - 1) // WINDOW * WINDOW
-        next_epoch = self._shard_order(epoch + 1)[0][:WINDOW].tolist() if first + WINDOW >= len(shards) else []
+        shards, starts = self.shard_order(epoch)
+        first = _window_of(position, starts) * WINDOW
+        next_epoch = self.shard_order(epoch + 1)[0][:WINDOW].tolist() if first + WINDOW >= len(shards) else []
         return shards[first : first + 2 * WINDOW].tolist() + next_epoch
 
     def _make_shard_order(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
@@ -64,14 +64,57 @@ class ShuffledSampler(Sampler):
         return shards, np.concatenate([[0], np.cumsum(self._sizes[shards])])
 
     def _make_window_order(self, epoch: int, window: int) -> np.ndarray:
-        shards = self._shard_order(epoch)[0][window * WINDOW : (window + 1) * WINDOW]
+        shards = self.shard_order(epoch)[0][window * WINDOW : (window + 1) * WINDOW]
         return permutation((self._seed, "samples", epoch, window), int(self._sizes[shards].sum()))
+
+
+class _PooledSource(Sampler):
+    """One source's samples, in the order in which the pooled sources visit them."""
+
+    def __init__(self, sizes: Sequence[int], shards: Sequence[int], seed: int) -> None:
+        self._pooled, self._own_shards = ShuffledSampler(sizes, seed), {shard: n for n, shard in enumerate(shards)}
+        self._own_sizes = np.array([size * (shard in self._own_shards) for shard, size in enumerate(sizes)])
+        self.epoch = int(self._own_sizes.sum())
+        self._in_window = lru_cache(maxsize=2)(self._pooled_positions)
+        self._own_starts = lru_cache(maxsize=2)(
+            lambda epoch: np.append(0, self._own_sizes[self._pooled.shard_order(epoch)[0]].cumsum())
+        )
+
+    def __getitem__(self, position: int) -> tuple[int, int]:
+        epoch, position = divmod(position, self.epoch)
+        window = _window_of(position, starts := self._own_starts(epoch))
+        pooled_position = int(self._in_window(epoch, window)[position - starts[window * WINDOW]])
+        shard, sample = self._pooled[epoch * self._pooled.epoch + pooled_position]
+        return self._own_shards[shard], sample
+
+    def upcoming_shards(self, position: int) -> list[int]:
+        epoch, position = divmod(position, self.epoch)
+        later = self._pooled.shard_order(epoch)[0][_window_of(position, self._own_starts(epoch)) * WINDOW :]
+        return [self._own_shards[shard] for shard in later[self._own_sizes[later] > 0][:WINDOW].tolist()]
+
+    def drawn(self, pooled_position: int) -> int:
+        """How many of its samples come before this position of the pooled order."""
+        epoch, position = divmod(pooled_position, self._pooled.epoch)
+        window = _window_of(position, self._pooled.shard_order(epoch)[1])
+        in_window = np.searchsorted(self._in_window(epoch, window), position)
+        return int(epoch * self.epoch + self._own_starts(epoch)[window * WINDOW] + in_window)
+
+    def _pooled_positions(self, epoch: int, window: int) -> np.ndarray:
+        shards, starts = self._pooled.shard_order(epoch)
+        first = starts[window * WINDOW]
+        slots = np.searchsorted(starts, first + self._pooled.window_order(epoch, window), side="right") - 1
+        return first + np.flatnonzero(self._own_sizes[shards[slots]])
+
+
+def _window_of(position: int, shard_starts: np.ndarray) -> int:
+    return (int(np.searchsorted(shard_starts, position, side="right")) - 1) // WINDOW
 
 
 class MixtureSampler(Sampler):
     """A data mixture: interleaves sources evenly, in proportion to their weights. Each source has its own epochs.
 
-    `drawn` is how many samples of each source an earlier phase has used.
+    `drawn` is how many samples of each source earlier weighted phases have used. Before those, `pooled` samples may
+    have been drawn from all sources together. Either way, each source goes on where it was left.
     """
 
     def __init__(
@@ -81,18 +124,23 @@ class MixtureSampler(Sampler):
         weights: Sequence[float],
         seed: int,
         drawn: Sequence[int] = (),
+        pooled: int = 0,
     ) -> None:
         self._shards = [
             [shard for shard, owner in enumerate(sources) if owner == source] for source in range(len(weights))
         ]
         self._samplers = [
-            ShuffledSampler([sizes[shard] for shard in shards], seed_of((seed, source)))
+            _PooledSource(sizes, shards, seed)
+            if pooled
+            else ShuffledSampler([sizes[shard] for shard in shards], seed_of((seed, source)))
             for source, shards in enumerate(self._shards)
         ]
         if empty := [n + 1 for n, sampler in enumerate(self._samplers) if weights[n] and not sampler.epoch]:
             raise UsageError(f"Source number {empty[0]} has a weight, but no data left to train on.")
         self._counts = [max(1, round(_CYCLE_LENGTH * weight / sum(weights))) if weight else 0 for weight in weights]
-        self._before = list(drawn) or [0] * len(weights)
+        self._before = list(drawn) or [
+            each.drawn(pooled) if isinstance(each, _PooledSource) else 0 for each in self._samplers
+        ]
         # A source's draws are spaced evenly over [0, 1), so sorting all draws interleaves the sources.
         draws = (
             ((draw + 0.5) / count, source, draw) for source, count in enumerate(self._counts) for draw in range(count)
@@ -132,8 +180,13 @@ class PhasedSampler(Sampler):
     ) -> None:
         self._starts, self._samplers = [start for start, _ in phases], list[Sampler]()
         drawn: Sequence[int] = ()
+        pooled = 0 if phases[0][1] or len(phases) == 1 else self._starts[1]
         for (start, weights), end in zip(phases, [*self._starts[1:], self._starts[-1]], strict=True):
-            sampler = MixtureSampler(sizes, sources, weights, seed, drawn) if weights else ShuffledSampler(sizes, seed)
+            sampler = (
+                MixtureSampler(sizes, sources, weights, seed, drawn, pooled)
+                if weights
+                else ShuffledSampler(sizes, seed)
+            )
             drawn = sampler.drawn(end - start) if isinstance(sampler, MixtureSampler) else ()
             self._samplers.append(sampler)
 

@@ -24,7 +24,7 @@ class InferenceTask(ABC):
 
     phase: activity.Phase
     file: str  # The name of the output file.
-    count: int  # How many rows there will be.
+    count: int  # How many rows there will be, at most.
     notice: str  # Shown to the user before the stage starts.
 
     @abstractmethod

@@ -11,6 +11,7 @@ import numpy as np
 
 from pipeline.config.evaluation import pass_at_ks
 from pipeline.core.errors import UsageError
+from pipeline.data.answers import NUMBER, numbers_in
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Prompt, Question
 from pipeline.data.sequences import TokenSequence
@@ -27,7 +28,6 @@ from pipeline.models.frozen import spec_of
 from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards import approximate_tokens, load_reward
-from pipeline.rewards.builtin import NUMBER, numbers_in
 from pipeline.store.manifest import Metrics
 
 Verdict = Literal["right", "wrong", "declined"]

@@ -16,7 +16,7 @@ from pipeline.store import Store
 from pipeline.store.digests import content_digest, data_ref, pin_file
 from pipeline.store.inputs import Input, unverified_paths
 from pipeline.store.records import digest_of
-from pipeline.store.results import Change, EvalResult, result_path, stored_result
+from pipeline.store.results import BASELINE_SUFFIX, Change, EvalResult, result_path, stored_result
 
 _COMPARED_ROLES = {"reference", "versus"}
 
@@ -31,6 +31,7 @@ class PinnedEvaluation:
     inputs: dict[str, Input]  # Keyed by role.
     key: str  # A digest of all that determines the result, except the model.
     watch: Watch
+    for_interval: bool = False  # Then a result of an early release, which kept no values by example, does not serve.
 
     @classmethod
     def of(cls, evaluation: Evaluation, store: Store, sources: Mapping[str, Input]) -> Self:
@@ -54,13 +55,17 @@ class PinnedEvaluation:
 
     def for_baseline(self) -> Self:
         """The same for the model that a stage began with, which is itself the reference and the opponent."""
-        if not self.inputs.keys() & _COMPARED_ROLES:
-            return self
         inputs = {role: source for role, source in self.inputs.items() if role not in _COMPARED_ROLES}
-        return replace(self, inputs=inputs, key=f"{self.key}-baseline")
+        return replace(self, inputs=inputs, key=self.key + BASELINE_SUFFIX)
+
+    @property
+    def prompts_like_the_policy(self) -> bool:
+        """Whether a base model must be given the prompts in the format of the model that it is compared with."""
+        return bool(self.inputs.keys() & _COMPARED_ROLES) or self.evaluation.name == "answers"
 
     def cached_result(self, store: Store, model_digest: str) -> EvalResult | None:
-        return stored_result(result_path(store.root, model_digest, self.key))
+        result = stored_result(result_path(store.root, model_digest, self.key))
+        return None if result and self.for_interval and "by_example" not in result.model_fields_set else result
 
     def save(self, result: EvalResult, store: Store, model_digest: str) -> None:
         self.watch.check()
@@ -68,7 +73,8 @@ class PinnedEvaluation:
 
 
 def pin_evaluations(stage: StageSpec, store: Store, sources: Mapping[str, Input]) -> list[PinnedEvaluation]:
-    return [PinnedEvaluation.of(evaluation, store, sources) for evaluation in stage.evaluations]
+    compared = any(gate.uses_baseline for gate in stage.gates)
+    return [replace(PinnedEvaluation.of(each, store, sources), for_interval=compared) for each in stage.evaluations]
 
 
 @dataclass(frozen=True)
@@ -93,13 +99,21 @@ class Baseline:
         return cls(model, model.input_ref(store).digest, fitting) if fitting else None
 
     def missing(self, store: Store) -> list[PinnedEvaluation]:
-        return [pinned for pinned in self.evaluations if not pinned.for_baseline().cached_result(store, self.digest)]
+        return [pinned for pinned in self.evaluations if not self._result(pinned, store)]
+
+    def _result(self, pinned: PinnedEvaluation, store: Store) -> EvalResult | None:
+        """The model's own result serves if it was measured alike."""
+        is_alike = not pinned.inputs.keys() & _COMPARED_ROLES and (
+            self.model.product() == "chat" or not pinned.prompts_like_the_policy
+        )
+        own = pinned.cached_result(store, self.digest) if is_alike else None
+        return own or pinned.for_baseline().cached_result(store, self.digest)
 
     def changes(self, store: Store, model_digest: str) -> dict[str, Change]:
         """Compare a model with the baseline, on the evaluations for which the store has both results."""
         found: dict[str, Change] = {}
         for pinned in self.evaluations:
-            before = pinned.for_baseline().cached_result(store, self.digest)
+            before = self._result(pinned, store)
             if before and (after := pinned.cached_result(store, model_digest)):
                 found |= changes(before, after)
         return found

@@ -56,7 +56,9 @@ class ReplyFormat:
     def text(self, prompt_ids: Sequence[int], completion_ids: Sequence[int], tools: list[Tool]) -> str:
         """Decode a completion for a reward or a rater. Parts that special tokens mark are rewritten with tags."""
         text, raw = (self._chat.decode(completion_ids, skip_special_tokens=skip) for skip in (True, False))
-        if text == raw or not self._source:
+        is_plain, prompt = text == raw, self._chat.decode(prompt_ids[-_PREFIX_TOKENS:], skip_special_tokens=True)
+        text = "<think>\n" * opens_reasoning(prompt) + text
+        if is_plain or not self._source:
             return text
         reply = self.parser(prompt_ids, tools if tools and self._parses_calls else []).feed(raw, "stop")
         if not (reply.reasoning or reply.tool_calls):

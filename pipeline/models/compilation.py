@@ -18,11 +18,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pipeline.core import fallbacks
 from pipeline.core.devices import is_out_of_memory
+from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import one_line
 
 COMPILED_BLOCKS = "torch.compile"
 # The median token's relative error. A fused kernel keeps its intermediate values in fp32, so in bf16 it rounds less.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+_MAX_GRAPHS = 64  # Beyond this many, Dynamo would run a new shape eagerly.
 
 Forward = Callable[..., Any]
 
@@ -39,25 +41,30 @@ def can_compile(device: str) -> bool:
     return False
 
 
-def compile_blocks(model: PreTrainedModel) -> None:
+def compile_blocks(model: PreTrainedModel, pg: ProcessGroup) -> None:
     """Compile each transformer block. The blocks share one graph, so compile time does not grow with depth."""
-    dispatcher = _Dispatcher()
+    dispatcher, torch._dynamo.config.recompile_limit = _Dispatcher(pg), _MAX_GRAPHS
     for block in model.modules():
         if isinstance(block, GradientCheckpointingLayer):
             block.forward = partial(dispatcher, block.forward, torch.compile(block.forward, dynamic=False))
 
 
 class _Dispatcher:
-    """Runs the compiled blocks in training, if the first agrees with the eager one on the first micro-batch."""
+    """Runs the compiled blocks in training, if the first agrees with the eager one on the first micro-batch.
 
-    def __init__(self) -> None:
+    All ranks must take the same path, even for an empty micro-batch. Compiling changes the order in which gradients
+    become ready, and ZeRO 2 lays out its reduce buckets in that order.
+    """
+
+    def __init__(self, pg: ProcessGroup) -> None:
+        self._pg = pg
         self._passed: bool | None = None
 
     def __call__(self, eager: Forward, compiled: Forward, hidden: Tensor, *arguments: Any, **options: Any) -> Any:
-        # Each new shape triggers a recompile, which is not worth it for evaluation or for an empty micro-batch.
-        is_training_step = torch.is_grad_enabled() and hidden.shape[1] > 1
+        is_training_step = torch.is_grad_enabled()  # Each new shape compiles again, which evaluation does not repay.
         if is_training_step and self._passed is None:
-            fault = _fault(eager, compiled, hidden, arguments, options)
+            faults = self._pg.all_gather(_fault(eager, compiled, hidden, arguments, options))
+            fault = next(filter(None, faults), None)
             self._passed = fault is None
             fallbacks.record(COMPILED_BLOCKS, fault)
         return (compiled if is_training_step and self._passed else eager)(hidden, *arguments, **options)

@@ -61,12 +61,11 @@ def load_model(
             folder,
             use_safetensors=True,
             trust_remote_code=trust_remote_code(),
-            # By default transformers swaps in kernels from the Hub, so a resumed model would differ from a new one.
-            use_kernels=False,
             output_loading_info=True,
             # With a device map, each tensor goes straight to the device, and the host never holds the whole model.
             device_map=None if device == CPU else {"": device},
-            **options,
+            # By default transformers swaps in kernels from the Hub, so a resumed model would differ from a new one.
+            **{"use_kernels": False} | options,
         )
     except (OSError, ValueError, SafetensorError) as error:
         raise load_error("a model", folder, error) from None

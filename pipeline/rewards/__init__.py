@@ -6,6 +6,7 @@ weighted sum of these. Each takes text, so it need not share the policy's tokeni
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Self
 
 import torch
@@ -74,16 +75,34 @@ class Rewards:
     def by_name(
         self, samples: Sequence[PromptCompletion], pg: ProcessGroup, micro_batch: int
     ) -> list[dict[str, float | None]]:
-        """Score the samples, sharded over the ranks. A function or a judge gets a rank's whole shard at once."""
-        columns = [
-            pg.map(function, samples, len(samples) if isinstance(function, PythonReward | JudgeReward) else micro_batch)
-            for function in self.functions
-        ]
+        """Score the samples, sharded over the ranks."""
+        columns = [_sharded_scores(function, samples, pg, micro_batch) for function in self.functions]
         return [dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def total(self, parts: Mapping[str, float | None]) -> float:
         """The weighted sum of the rewards that apply."""
         return sum(weight * (parts[name] or 0.0) for name, weight in zip(self.names, self.weights, strict=True))
+
+    def is_scored(self, parts: Mapping[str, float | None]) -> bool:
+        """Whether the total means anything. A judge's None is an unknown score, and not one that does not apply."""
+        judged = [name for name, each in zip(self.names, self.functions, strict=True) if isinstance(each, JudgeReward)]
+        return any(part is not None for part in parts.values()) and all(parts[name] is not None for name in judged)
+
+
+def _sharded_scores(
+    function: RewardFunction, samples: Sequence[PromptCompletion], pg: ProcessGroup, micro_batch: int
+) -> list[float | None]:
+    """A function or a judge gets a rank's whole shard at once. A batched function gets whole groups, to compare."""
+    if not (isinstance(function, PythonReward) and function.is_batched):
+        is_model = not isinstance(function, PythonReward | JudgeReward)
+        return pg.map(function, samples, micro_batch if is_model else len(samples))
+
+    def score(groups: Sequence[list[PromptCompletion]]) -> list[list[float | None]]:
+        scores = iter(function([sample for group in groups for sample in group]))
+        return [[next(scores) for _ in group] for group in groups]
+
+    groups = [list(group) for _, group in groupby(samples, key=lambda sample: sample[0].prompt)]
+    return [each for scores in pg.map(score, groups, len(groups)) for each in scores]
 
 
 def approximate_tokens(sample: PromptCompletion) -> int:

@@ -28,10 +28,11 @@ _MAX_REWARD = float(np.finfo(np.float32).max)
 _MAX_CONCURRENT_CALLS = 32
 
 
-def load_function(source: Rule) -> Callable[..., Any]:
-    module: ModuleType = builtin
-    if not isinstance(source, Builtin):
-        module = exec_module(source.file, source.attribute, decode_source(source.source))
+def load_function(source: Rule, modules: dict[str, ModuleType]) -> Callable[..., Any]:
+    """`modules` holds the files that have been run, so that the functions of one file share its globals."""
+    if not isinstance(source, Builtin) and source.file not in modules:
+        modules[source.file] = exec_module(source.file, source.attribute, decode_source(source.source))
+    module = builtin if isinstance(source, Builtin) else modules[source.file]
     try:
         inspect.signature(function := getattr(module, source.attribute))
     except Exception as error:
@@ -42,16 +43,21 @@ def load_function(source: Rule) -> Callable[..., Any]:
 class PythonReward:
     """Calls `function(prompt, completion, **columns)`, where `prompt` is the text of the prompt's last message."""
 
-    def __init__(self, source: Rule) -> None:
+    def __init__(self, source: Rule, modules: dict[str, ModuleType] | None = None) -> None:
         self._name = source.name
-        self.function = load_function(source)
+        self.function = load_function(source, {} if modules is None else modules)
         self._signature = RewardSignature(list(inspect.signature(self.function).parameters.values()))
         self._event_loop = asyncio.Runner()  # The same one for every call, since a user's client may be bound to it.
 
     @property
+    def is_batched(self) -> bool:
+        return self._signature.is_batched
+
+    @property
     def takes_any_batch(self) -> bool:
-        """Whether it is batched and takes `**kwargs`, as TRL's reward functions do."""
-        return self._signature.is_batched and any(each.kind == each.VAR_KEYWORD for each in self._signature.parameters)
+        """Whether it takes lists and `**kwargs`, as TRL's reward functions do."""
+        takes_lists = self.is_batched or not {"prompts", "completion_ids"}.isdisjoint(self._signature.leading)
+        return takes_lists and any(each.kind == each.VAR_KEYWORD for each in self._signature.parameters)
 
     def __call__(self, samples: Sequence[PromptCompletion]) -> list[float | None]:
         if not samples:
@@ -72,14 +78,12 @@ class PythonReward:
 
     def _call(self, samples: Sequence[PromptCompletion]) -> Any:
         prompts, completions = [row.prompt[-1]["content"] for row, _ in samples], [text for _, text in samples]
-        columns = [self._signature.columns(row.columns) for row, _ in samples]
+        signature, records = self._signature, [row.columns for row, _ in samples]
         activity.tick()
         try:
-            if not self._signature.is_batched:
-                return self.function(prompts[0], completions[0], **columns[0])
-            leading = (completions if name == "completions" else prompts for name in self._signature.leading)
-            names = dict.fromkeys(name for row in columns for name in row)
-            return self.function(*leading, **{name: [row.get(name) for row in columns] for name in names})
+            if signature.is_batched:
+                return self.function(*signature.positional(prompts, completions), **signature.batched_columns(records))
+            return self.function(*signature.positional(prompts[0], completions[0]), **signature.columns(records[0]))
         except Exception as error:
             raise self._failure(error, samples) from None
 

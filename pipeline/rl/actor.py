@@ -68,7 +68,8 @@ class Actor:
         samples = [(prompt.row, text) for prompt, text in zip(prompts, texts, strict=True)]
         engine = self.policy.engine
         parts = self.rewards.by_name(samples, engine.pg, engine.setup.micro_batch)
-        return list(map(Episode, prompts, completions, texts, parts, map(self.rewards.total, parts)))
+        totals, are_scored = map(self.rewards.total, parts), map(self.rewards.is_scored, parts)
+        return list(map(Episode, prompts, completions, texts, parts, totals, are_scored))
 
     def policy_logprobs(self, sequences: Sequence[TokenSequence]) -> list[np.ndarray]:
         return self.policy.map(lambda batch: split_by_sequence(self.policy(batch, self.temperature), batch), sequences)

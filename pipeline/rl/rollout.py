@@ -29,15 +29,12 @@ class Episode:
     text: str
     rewards: dict[str, float | None]  # By short name. None if that reward does not apply.
     score: float  # Their weighted sum.
+    is_scored: bool
 
     @cached_property
     def sequence(self) -> TokenSequence:
         """The prompt and the completion, with a loss position for each completion token."""
         return TokenSequence.for_lm([*self.prompt.ids, *self.completion.ids], len(self.prompt.ids))
-
-    @property
-    def is_scored(self) -> bool:
-        return any(reward is not None for reward in self.rewards.values())
 
 
 # Episodes whose scores are compared with each other: in GRPO those of one prompt, and in PPO the whole batch.

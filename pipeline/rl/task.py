@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -52,8 +53,11 @@ class RLTask(Task):
         sequences = [episode.sequence for episode in episodes]
         group_ids = torch.tensor([index for index, group in enumerate(groups) for _ in group])
         finished = torch.tensor([episode.completion.finished or not self._can_finish for episode in episodes])
-        trained = torch.tensor([episode.is_scored for episode in episodes])
-        trained &= finished | (self._config.unfinished != "mask")
+        scored = torch.tensor([episode.is_scored for episode in episodes])
+        trained = scored & (finished | (self._config.unfinished != "mask"))
+        scores = self._shaped_scores(episodes, group_ids, finished, trained)
+        if self._config.unfinished == "last":  # A truncated completion must not escape by having no answer to score.
+            trained = trained | (~finished & torch.isin(group_ids, group_ids[finished & scored]))
         sampler_logprobs = padded([episode.completion.logprobs for episode in episodes])
         # In fp32 the generation engine and the training engine agree to about 1e-6, which is not worth a forward pass.
         recompute = self._config.importance_cap and self.policy.engine.setup.precision != "fp32"
@@ -61,7 +65,7 @@ class RLTask(Task):
             episodes=episodes,
             groups=group_ids,
             trained=trained,
-            scores=self._shaped_scores(episodes, group_ids, finished, trained),
+            scores=scores,
             mask=padded([[True] * len(episode.completion.ids) for episode in episodes]),
             sampler_logprobs=sampler_logprobs,
             logprobs=padded(actor.policy_logprobs(sequences)) if recompute else sampler_logprobs,
@@ -79,7 +83,7 @@ class RLTask(Task):
             for group in groups.unique():
                 if (rivals := (groups == group) & finished & trained).any():
                     truncated = (groups == group) & ~finished
-                    scores[truncated] = scores[truncated].clamp(max=scores[rivals].min())
+                    scores[truncated] = scores.where(trained, torch.inf)[truncated].clamp(max=scores[rivals].min())
         return scores - self._config.unfinished_penalty * std * ~finished
 
     def policy_term(
@@ -125,9 +129,12 @@ class RLTask(Task):
 
     def end_step(self, step: int, sampled: Sequence[Group], rollout: Rollout, advantages: Tensor) -> Metrics:
         """Adapt the KL coefficient, keep the episodes with their [B] advantages, and return the rollout's metrics."""
-        self.rollouts = [
+        pairs = zip(rollout.episodes, advantages.tolist(), strict=True)
+        by_prompt = [list(group) for _, group in groupby(pairs, key=lambda pair: pair[0].prompt.ids)]
+        self.rollouts = [  # Shuffled, since they are sorted by length and only the first may be kept.
             KeptRollout.of(step, each.prompt.row.prompt[-1]["content"], each.text, each.score, each.rewards, advantage)
-            for each, advantage in zip(rollout.episodes, advantages.tolist(), strict=True)
+            for index in permutation((self.seed, "kept", step), len(by_prompt))
+            for each, advantage in by_prompt[index]
         ]
         metrics = monitors.rollout_metrics(sampled) | {"kl_coef": self.kl.coef}
         if self.actor.reference:

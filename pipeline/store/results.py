@@ -10,6 +10,8 @@ from pipeline.core.paths import AnyPath, modified, sorted_glob
 from pipeline.store.manifest import Metrics
 from pipeline.store.records import Record
 
+BASELINE_SUFFIX = "-baseline"  # Ends the key of a result that was measured only for a later stage to be compared with.
+
 
 class EvalResult(Record):
     """One evaluation's metrics, with its data stats (`account`) and its completions (`replies`)."""
@@ -45,4 +47,5 @@ def stored_result(path: AnyPath) -> EvalResult | None:
 def stored_metrics(store_root: AnyPath, model_digest: str) -> Metrics:
     """Return all of a model's cached metrics. Where one was measured on several datasets, the latest wins."""
     paths = sorted(sorted_glob(result_path(store_root, model_digest, "any").parent, "*.json"), key=modified)
+    paths = [path for path in paths if not path.stem.endswith(BASELINE_SUFFIX)]
     return {key: value for path in paths if (result := stored_result(path)) for key, value in result.metrics.items()}

@@ -235,6 +235,7 @@ class Checkpointer:
 
     def _provenance(self, task: Task) -> dict[str, Any]:
         engine, device = task.learners[0].engine, self._pg.device
+        fallbacks.share(self._pg)
         return {
             "setup": engine.setup.model_dump(exclude={"estimated_bytes"}, exclude_none=True),
             "memory": {"peak_bytes": peak_bytes(device), "estimated_bytes": engine.setup.estimated_bytes},

@@ -33,7 +33,7 @@ class Engine(ABC):
         if resources.activation_checkpointing:
             self.model.hf_model.activation_checkpointing_enable({"use_reentrant": False})
         if setup.compile:
-            compile_blocks(self.model.hf_model)
+            compile_blocks(self.model.hf_model, pg)
         self.optimizer = PartitionedOptimizer(self.model.hf_model, optimizer, pg, setup.dtype)
         self.optimizer.bind(self._partition())
 

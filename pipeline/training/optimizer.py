@@ -49,6 +49,7 @@ def parameter_groups(model: PreTrainedModel, config: OptimizerConfig) -> list[di
     """Split the trainable parameters into groups.
 
     Hidden matrices use the algorithm and the weight decay. Embeddings, heads, norms and biases use AdamW with no decay.
+    A layer's experts, which transformers stacks in one tensor, use AdamW with the decay.
     """
     embeddings = [module for module in model.base_model.modules() if isinstance(module, nn.Embedding)]
     hidden = {id(p) for p in model.base_model.parameters() if len(shape_of(p)) == 2} - {
@@ -56,6 +57,7 @@ def parameter_groups(model: PreTrainedModel, config: OptimizerConfig) -> list[di
     }
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     faster = {id(model.get_input_embeddings().weight)} if config.embedding_lr_factor != 1 else set()
+    experts = {id(p) for name, p in model.named_parameters() if "experts" in name and len(shape_of(p)) == 3}
     adamw = {"algorithm": "adamw", "decay": 0.0}
     groups: list[dict[str, Any]] = [
         {
@@ -63,7 +65,8 @@ def parameter_groups(model: PreTrainedModel, config: OptimizerConfig) -> list[di
             "algorithm": config.algorithm,
             "decay": config.weight_decay,
         },
-        {"params": [p for p in trainable if id(p) not in hidden and id(p) not in faster], **adamw},
+        {"params": [p for p in trainable if id(p) not in hidden | faster | experts], **adamw},
+        {"params": [p for p in trainable if id(p) in experts], **adamw, "decay": config.weight_decay},
         {"params": [p for p in trainable if id(p) in faster], "lr_factor": config.embedding_lr_factor, **adamw},
     ]
     return [group for group in groups if group["params"]]

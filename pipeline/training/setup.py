@@ -10,6 +10,7 @@ from pipeline.core.devices import has_bf16
 from pipeline.core.errors import UsageError
 from pipeline.models.compilation import can_compile
 from pipeline.models.memory import MemoryFootprint
+from pipeline.models.routing import balancing_coefficient
 from pipeline.models.spec import ModelSpec
 from pipeline.store.records import Record
 from pipeline.training.context import StageContext
@@ -86,6 +87,8 @@ def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, max_tok
         micro_batch=footprint.micro_batch(footprint.zero),
         threads=torch.get_num_threads(),
     )
+    if balancing_coefficient(spec.config) is not None:  # Its experts' shapes depend on the data.
+        static_flops = 0
     setup = setup.model_copy(update={"compile": worth_compiling(static_flops, setup, resources)})
     if context.checkpoint:
         setup = setup.resuming(Setup(**context.checkpoint.manifest.details["setup"]), resources)

@@ -121,6 +121,7 @@ class ZeroEngine(Engine):
             self._engine.step()
         # DeepSpeed reports a non-finite norm as an overflow, or in bf16 as -1.
         norm = torch.as_tensor(math.nan if self._zero.overflow else self._engine.get_global_grad_norm())
+        norm = norm.to(self.pg.device, non_blocking=True)
         return norm.where(norm >= 0, math.nan)
 
     def assign(self, name: str, value: Tensor) -> None:
@@ -142,6 +143,7 @@ class ZeroEngine(Engine):
         """
         if self.setup.zero < 3:
             return super().unsharded()
+        self._zero.empty_partition_cache()  # A pass without gradients may leave prefetched parameters in flight.
         for parameter, copy in zip(self.model.parameters(), self._replica.parameters(), strict=True):
             with deepspeed.zero.GatheredParameters(parameter):
                 copy.copy_(parameter.data)

@@ -11,7 +11,7 @@ from pipeline.config.values import ModelReference
 class RankConfig(RewardsConfig):
     revision = 1
     product = "rankings"
-    metrics = ("groups", "score", "tied_share")
+    metrics = ("groups", "score", "tied_share", "unscored_share")
     unfingerprinted = StageConfig.unfingerprinted | {"reward"}
 
     start: ModelReference | None = Field(None, alias="from")

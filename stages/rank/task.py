@@ -17,7 +17,7 @@ _COMPLETIONS_PER_BATCH = 16
 
 
 class Rank(InferenceTask):
-    """Turns a sample stage's completions into rankings, skipping prompts with fewer than two distinct ones."""
+    """Turns a sample stage's completions into rankings, skipping prompts with fewer than two distinct scored ones."""
 
     phase = "evaluating"
     file = RANKINGS
@@ -36,16 +36,21 @@ class Rank(InferenceTask):
     def rows(self, indices: range) -> list[dict[str, Any]]:
         items = self._items[indices.start : indices.stop]
         samples = [(item.row(), item.samples[index]) for item in items for index in item.distinct()]
-        scores = map(self._rewards.total, self._rewards.by_name(samples, self._pg, _COMPLETIONS_PER_BATCH))
-        return [
-            item.group(item.distinct()) | {"scores": [next(scores) for _ in item.distinct()], "labels": self._labels}
-            for item in items
-        ]
+        parts, rows = iter(self._rewards.by_name(samples, self._pg, _COMPLETIONS_PER_BATCH)), []
+        for item in items:
+            by_index = {index: next(parts) for index in item.distinct()}
+            scores = {i: self._rewards.total(each) for i, each in by_index.items() if self._rewards.is_scored(each)}
+            if len(scores) > 1:
+                rows.append(item.group(list(scores)) | {"scores": list(scores.values()), "labels": self._labels})
+        return rows
 
     def summary(self, rows: Sequence[dict[str, Any]]) -> Summary:
+        if not rows:
+            raise UsageError("The reward gave no prompt two scored completions, so there is nothing to rank.")
         metrics = {
             "groups": len(rows),
             "score": fmean(score for row in rows for score in row["scores"]),
             "tied_share": fmean(len(set(row["scores"])) == 1 for row in rows),
+            "unscored_share": 1 - sum(len(row["scores"]) for row in rows) / sum(len(i.distinct()) for i in self._items),
         }
         return Summary(metrics, {"labels": self._labels})

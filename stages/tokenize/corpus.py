@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from pipeline.config.corpus import quotas
 from pipeline.core.files import by_source
 from pipeline.data.shard_files import source_of
 from pipeline.data.stats import DataStats
@@ -40,15 +41,6 @@ class SourceState:
 
     def total(self, metric: str) -> int:
         return int(sum(shard.manifest.metrics[metric] for shard in self.shards))
-
-
-def quotas(total: float, weights: Sequence[float], available: Sequence[float]) -> list[float]:
-    """Split `total` in proportion to `weights`. A source's shortfall is redistributed to the others."""
-    amounts, weight_left = [0.0] * len(weights), sum(weights)
-    for source in sorted(range(len(weights)), key=lambda source: available[source] / weights[source]):
-        amounts[source] = min(available[source], total * weights[source] / weight_left)
-        total, weight_left = total - amounts[source], weight_left - weights[source]
-    return amounts
 
 
 class Corpus:
@@ -152,7 +144,7 @@ class Corpus:
                 source.stats.drop_kept(reason, int((dropped & kept).sum()))
                 kept &= ~dropped
             remaining[id(source)] -= int(tokens.sum())
-            if kept.all():
+            if kept.all() and not self._sharder.with_bands:  # The copy has no bands, which are no longer needed.
                 final.append(shard)
             elif kept.any():
                 to_filter.append((shard, np.packbits(kept)))
@@ -163,15 +155,19 @@ class Corpus:
             source.shards = sorted((shard for shard in final if source_of(name_of(shard)) == number), key=name_of)
 
     def _hold_out_an_end(self, source: SourceState) -> None:
-        """If no document of a source fell into the held-out split, as with a few books, hold out its end."""
+        """If no document of a source fell into the held-out split, as with a few books, hold out its end.
+
+        One of several sources also needs enough for a held-out loss of its own.
+        """
         tokens = source.total("tokens")
         wanted = min(max(self._sharder.held_out * tokens, _MIN_HELD_OUT_TOKENS), _MAX_HELD_OUT_SHARE * tokens)
-        if self._sharder.held_out and wanted >= 2 and not source.total("held_out_tokens"):
+        enough = min(wanted, _MIN_HELD_OUT_TOKENS) / 2 if len(self._sources) > 1 else 1
+        if self._sharder.held_out and wanted >= 2 and source.total("held_out_tokens") < enough:
             number = max(range(len(source.shards)), key=lambda each: source.shards[each].manifest.metrics["tokens"])
             source.shards[number] = self._sharder.hold_out_end(
                 source.shards[number], int(wanted), int(_MAX_HELD_OUT_SHARE * tokens)
             )
             self._run.progress.notify(
-                f"`{source.name}` has too few documents to split by hash, so {source.total('held_out_tokens'):,} "
-                "consecutive tokens of it are held out."
+                f"`{source.name}` has too few documents to split by hash, so its end is held out: "
+                f"{source.total('held_out_tokens'):,} tokens."
             )

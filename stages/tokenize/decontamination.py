@@ -10,7 +10,7 @@ from pipeline.core.files import DataFile
 from pipeline.data.layouts.fields import parse_embedded
 from pipeline.data.readers import read_records
 from pipeline.data.stats import Dropped, Outcome
-from stages.tokenize.ngrams import ngrams, ngrams_up_to, word_hashes
+from stages.tokenize.ngrams import hashes_per_word, ngrams, ngrams_up_to, word_hashes
 
 # An evaluation text of fewer than `_LONGEST` words must occur whole. One of fewer than `_SHORTEST` proves nothing.
 _SHORTEST, _LONGEST = 8, 13
@@ -27,10 +27,15 @@ class Decontaminator:
         self._bloom = np.zeros(2 ** (64 - int(_FILTER_SHIFT)), bool)
         found = defaultdict(list)
         for task, files in tasks.items():
-            for words in (word_hashes(text) for file in files for _, row in read_records(file) for text in _texts(row)):
-                if len(words) >= _SHORTEST:
-                    found[task].append(ngrams(words, _LONGEST))
-                    self._lengths.add(min(len(words), _LONGEST))
+            # A text file of prompts has one on each line.
+            readings = (
+                (file, by_line) for file in files for by_line in {False, file.container == "text" and task != "text"}
+            )
+            for text in (text for reading in readings for _, row in read_records(*reading) for text in _texts(row)):
+                scale = hashes_per_word(text, len(words := word_hashes(text)))
+                if len(words) >= _SHORTEST * scale:
+                    found[task].append(ngrams(words, length := min(len(words), round(_LONGEST * scale))))
+                    self._lengths.add(length)
         for task, hashes in found.items():
             self._hashes[task] = np.unique(np.concatenate(hashes))
             self._bloom[self._hashes[task] >> _FILTER_SHIFT] = True
@@ -41,7 +46,7 @@ class Decontaminator:
         return outcome
 
     def _tasks_hit(self, text: str) -> list[str]:
-        by_length = enumerate(ngrams_up_to(word_hashes(text), _LONGEST), 1)
+        by_length = enumerate(ngrams_up_to(word_hashes(text), max(self._lengths, default=0)), 1)
         suspects = [hashes[self._bloom[hashes >> _FILTER_SHIFT]] for n, hashes in by_length if n in self._lengths]
         if not any(map(len, suspects)):
             return []

@@ -10,6 +10,9 @@ import numpy as np
 _UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 # `\w` leaves out combining marks, such as the vowel signs of Indic scripts.
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff])+")
+_VOWEL_MARKS = re.compile(r"[\u0591-\u05bd\u05bf-\u05c7\u064b-\u065f\u0670]")  # Optional in Hebrew and Arabic.
+# About how many characters make a word of Thai, of kana and of Han.
+_CHARACTERS_PER_WORD = {r"[\u0e00-\u0e7f]": 4, r"[\u3040-\u30ff]": 2.5, r"[\u3400-\u9fff]": 1.5}
 _ASCII_WORDS = bytes(ord(each.lower() if re.match(r"\w", each, re.ASCII) else " ") for each in map(chr, range(128))) * 2
 _MULTIPLIER, _SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(29)
 
@@ -18,8 +21,14 @@ def word_hashes(text: str) -> np.ndarray:
     if text.isascii():  # The same words, several times sooner.
         words = text.encode().translate(_ASCII_WORDS).split()
     else:
-        words = " ".join(_WORD.findall(text.lower())).encode().split()
+        words = " ".join(_WORD.findall(_VOWEL_MARKS.sub("", text.lower()))).encode().split()
     return np.fromiter(map(zlib.crc32, words), np.uint64, len(words))
+
+
+def hashes_per_word(text: str, hashes: int) -> float:
+    """How many of a text's `word_hashes` make up a real word. It is 1 in scripts with spaces."""
+    extra = sum(len(re.findall(script, text)) * (1 - 1 / length) for script, length in _CHARACTERS_PER_WORD.items())
+    return hashes / (hashes - extra) if extra else 1
 
 
 def mixed(hashes: np.ndarray, values: np.ndarray) -> np.ndarray:

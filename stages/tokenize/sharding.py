@@ -113,13 +113,16 @@ class Sharder:
     def hold_out_end(self, shard: Snapshot, tokens: int, at_most: int) -> Snapshot:
         """Return a copy with its last `tokens` held out, or its last whole documents if those are `at_most` so many."""
         name, index, width = name_of(shard), index_of(shard), self._dtype.itemsize
-        from_end = index["tokens"][::-1].astype(np.int64).cumsum()
-        whole = int(from_end[min(int(np.searchsorted(from_end, tokens)), len(index) - 1)])
+        from_end = index["tokens"][~index["held_out"]][::-1].astype(np.int64).cumsum()
+        whole = int(from_end[min(int(np.searchsorted(from_end, tokens)), len(from_end) - 1)])
         first_held_out = int(from_end[-1]) - (whole if whole <= at_most else tokens)
 
         def documents() -> Iterator[EncodedDocument]:
-            with shard.open(name + TRAIN) as train:
-                for fingerprint, length, size, _ in index.tolist():
+            with shard.open(name + TRAIN) as train, shard.open(name + HELD_OUT) as held_out:
+                for fingerprint, length, size, was_held_out in index.tolist():
+                    if was_held_out:
+                        yield (fingerprint, length, size, True), held_out.read(length * width)
+                        continue
                     trained = min(max(first_held_out - train.tell() // width, 0), length)
                     for part, is_held_out in ((trained, False), (length - trained, True)):
                         if part:

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import os
 import warnings
+from enum import EnumType
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -72,10 +73,24 @@ def checked_args(config: TRLConfig) -> dict[str, Any]:
     return args
 
 
+def check_stage(config: TRLConfig, resources: Resources) -> None:
+    """Find now the mistakes that the trainer would find only once the earlier stages had trained."""
+    if resources.workers and resources.worker_range:
+        split_batch(config, resources, resources.worker_range[1])
+    config_class, args = find_trainer(config)[1], checked_args(config)
+    if hasattr(config_class, "generation_batch_size"):
+        rollout = args.get("generation_batch_size") or config.global_batch(resources)
+        if rollout % (group := args.get("num_generations", getattr(config_class, "num_generations", 1)) or 1):
+            raise UsageError(f"A rollout of {rollout} does not split into groups of {group} (`args.num_generations`)")
+
+
 def _as_type(key: str, value: Any, annotation: Any) -> Any:
     """YAML reads `1e-6` as text, and a dataclass would keep it so."""
     if "list[str]" in str(annotation) and isinstance(value, str):  # Several configs take one item in place of a list.
         return value
+    # A field such as `lr_scheduler_type` is annotated `SchedulerType | str`, but takes only that enum's values.
+    if isinstance(value, str):
+        annotation = next((each for each in get_args(annotation) if isinstance(each, EnumType)), annotation)
     try:
         converted = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)
     except ValidationError as error:

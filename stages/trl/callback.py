@@ -48,7 +48,8 @@ class StoreCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, progress = state.global_step, self._run.progress
         due, self._stopping = self._pg.broadcast(lambda: (self._timer.due(step), progress.stop_requested()))
-        control.should_save = due or self._stopping or step >= state.max_steps
+        # A trainer that resumed from its last step would take one more.
+        control.should_save = (due or self._stopping) and step < state.max_steps
         control.should_log |= step >= state.max_steps
         self._step_ended = time.monotonic()
         if self._pg.is_main:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from importlib.metadata import version
-from types import MappingProxyType
 from typing import Annotated, Any, Self
 
 from pydantic import Field, JsonValue, ValidationInfo, WithJsonSchema, field_validator, model_validator
@@ -38,6 +37,7 @@ _OWNED = {
     **dict.fromkeys(("bf16", "fp16"), "Set `resources.precision`"),
     **dict.fromkeys(("use_cpu", "ddp_backend", "local_rank"), "Set `resources.device` and `resources.workers`"),
     "auto_find_batch_size": "It would change the global batch. Set `resources.micro_batch`",
+    "steps_per_generation": "It counts micro-batches, which vary with the hardware. Set `args.generation_batch_size`",
     "seed": "Set the recipe's `seed`",
     "trust_remote_code": "Set the recipe's `trust_remote_code`",
     **dict.fromkeys(("report_to", "logging_dir", "run_name"), "Set the recipe's `logging`"),
@@ -46,13 +46,13 @@ _OWNED = {
     "teacher_model_name_or_path": "Set the stage's `teacher`",
     "reward_weights": "Give the stage's `reward` as a mapping from reward to weight",
 }
+_OWNED_IN_LOADING = {"device_map", "trust_remote_code"}
 
 
 class TRLConfig(ChatDataConfig, RewardsConfig):
     revision = 1
     metrics = ("loss", "grad_norm", "lr")
     unfingerprinted = StageConfig.unfingerprinted | {"reward", "teacher", "tools", "batch_size"}
-    stand_ins = MappingProxyType({"judge": "reward", "reference": "from"})
 
     trainer: Annotated[str, Field(pattern=r"^(trl(\.\w+)*[.:])?\w+$")]
     """The trainer's class, such as `KTOTrainer` or `trl.experimental.orpo.ORPOTrainer`."""
@@ -85,6 +85,9 @@ class TRLConfig(ChatDataConfig, RewardsConfig):
     def _check_args(cls, args: dict[str, Any]) -> dict[str, Any]:
         for key in sorted(args.keys() & _OWNED.keys()):
             raise ValueError(f"Baton sets `{key}` itself. {_OWNED[key]}")
+        loading = args.get("model_init_kwargs")
+        for key in sorted(_OWNED_IN_LOADING & loading.keys()) if isinstance(loading, dict) else ():
+            raise ValueError(f"Baton sets `model_init_kwargs.{key}` itself, from the recipe and its `resources`")
         for key in args.keys() & {MICRO_BATCH, ACCUMULATION}:
             if type(args[key]) is not int or args[key] < 1:
                 raise ValueError(f"expected `{key}` to be a positive integer, and found {args[key]!r:.80}")
@@ -114,6 +117,11 @@ class TRLConfig(ChatDataConfig, RewardsConfig):
     def rows(self) -> Layout:
         """The layout into which data is parsed if it is not in one of TRL's forms."""
         return _LAYOUTS.get(self.trainer_name, "prompts")
+
+    @property
+    def stand_ins(self) -> Mapping[str, str]:  # type: ignore[override]
+        """A function is not the default judge, since it may expect TRL's arguments."""
+        return {"reference": "from"} | ({} if any(map(FUNCTION.fullmatch, self.reward or ())) else {"judge": "reward"})
 
     @property
     def has_rewards(self) -> bool:

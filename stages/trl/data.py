@@ -38,12 +38,16 @@ def read_dataset(config: TRLConfig, files: Sequence[DataFile]) -> tuple[list[Row
             stats.count(outcome)
             rows += converted
     stats.check(config.max_bad_rows)
-    is_text = {isinstance(row.get("prompt", row.get("chosen", row.get("text"))), str) for row in rows}
+    is_text = set(map(is_plain_text, rows))
     if len(is_text) > 1:
         raise UsageError("Some rows are plain text and some are conversations, and TRL needs them all to be alike.")
     if is_text == {True} and "text" not in rows[0]:
         stats.notices.append(_PLAIN_TEXT)
     return rows, stats
+
+
+def is_plain_text(row: Row) -> bool:
+    return isinstance(row.get("prompt", row.get("chosen", row.get("text"))), str)
 
 
 def _read_file(config: TRLConfig, file: DataFile) -> Iterator[tuple[Outcome, list[Row]]]:
@@ -57,7 +61,7 @@ def _read_file(config: TRLConfig, file: DataFile) -> Iterator[tuple[Outcome, lis
         return _each_record(file, lambda record: _in_form(record, form))
     if takes_labels and _is_labelled(first, file):
         return _each_record(file, lambda record: _unpaired(Fields(record, file.columns)))
-    return map(_converted, read_outcomes(file, config.rows, config.row_options()))
+    return (_converted(config, outcome) for outcome in read_outcomes(file, config.rows, config.row_options()))
 
 
 def _each_record(file: DataFile, to_row: Callable[[Any], Row]) -> Iterator[tuple[Outcome, list[Row]]]:
@@ -117,9 +121,13 @@ def _unpaired(fields: Fields) -> Row:
     return {"prompt": prompt, "completion": [completion], "label": label}
 
 
-def _converted(outcome: Outcome) -> tuple[Outcome, list[Row]]:
+def _converted(config: TRLConfig, outcome: Outcome) -> tuple[Outcome, list[Row]]:
     row, rows = outcome.result, list[Row]()
-    if isinstance(row, Conversation):
+    if isinstance(row, Conversation) and config.trainer_name == "SFTTrainer":
+        turns = list(map(_plain, row.messages))  # Given `messages`, it would train on the prompts too.
+        replies = (n for n, turn in enumerate(row.messages) if turn["role"] == "assistant" and turn.get("train", True))
+        rows = [{"prompt": turns[:n], "completion": [turns[n]]} for n in replies if n]
+    elif isinstance(row, Conversation):
         if any("train" in turn for turn in row.messages):
             return outcome._replace(result=Dropped("TRL cannot leave a marked reply out of the loss")), []
         rows = [{"messages": row.messages}]
@@ -131,6 +139,9 @@ def _converted(outcome: Outcome) -> tuple[Outcome, list[Row]]:
             for (high, chosen), (low, rejected) in permutations(zip(row.scores, row.replies, strict=True), 2)
             if high > low
         ]
+        if config.trainer_name == "KTOTrainer":  # It unpairs them, so a middle reply would be both good and bad.
+            best, worst = (row.replies[row.scores.index(pick(row.scores))] for pick in (max, min))
+            rows = [each for each in rows if (each["chosen"], each["rejected"]) == ([best], [worst])][:1]
     return outcome, [each | _template_columns(row) for each in rows]
 
 

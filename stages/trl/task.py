@@ -1,6 +1,7 @@
 """Building a TRL trainer from a stage, running it, and making an ordinary artifact of its result."""
 
 import dataclasses
+import json
 import os
 import shutil
 import socket
@@ -8,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ import transformers
 from accelerate.state import AcceleratorState, GradientState
 from datasets import Dataset
 from peft import LoraConfig, PeftModel
+from torch import Tensor
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from pipeline.core import activity
@@ -39,7 +42,7 @@ from pipeline.training.loggers import MetricLoggers
 from stages.trl.arguments import checked_args, deepspeed_config, find_trainer, split_batch
 from stages.trl.callback import StoreCallback
 from stages.trl.config import ACCUMULATION, MICRO_BATCH, TRLConfig
-from stages.trl.data import read_dataset
+from stages.trl.data import is_plain_text, read_dataset
 
 Context = StageContext[TRLConfig]
 
@@ -74,8 +77,11 @@ def train(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
             trainer.train(str(checkpoint.folder_with(lambda _: True)) if checkpoint else None)
         with activity.phase("saving"):
             trainer.save_model(str(trained := scratch.folder / "trained"))
+            masters = _master_weights(trainer.model, pg) if setup["zero"] and not config.lora else {}
             unset_hf_deepspeed_config()  # Or the model would be loaded sharded.
-            pg.broadcast(lambda: _as_ordinary_model(context, trained, scratch.folder / ARTIFACT))
+            pg.broadcast(
+                lambda: _as_ordinary_model(context, trained, masters, is_plain_text(rows[0]), scratch.folder / ARTIFACT)
+            )
             artifact = callback.commit(ARTIFACT, scratch.folder / ARTIFACT, trainer.state.global_step)
     remove(scratch.folder)
     return artifact
@@ -147,11 +153,18 @@ def _build_trainer(
         "gradient_checkpointing": context.resources.activation_checkpointing,
     }
     defaults |= {key: value for key, value in if_known.items() if value and key in known}
+    modules: dict[str, ModuleType] = {}
+    optional = {
+        "reward_funcs": config.has_rewards and _reward_functions(context, modules),
+        "teacher_model": config.teacher and str(context.inputs["teacher"].folder()),
+        "tools": [_tool(context, role, modules) for role in config.tool_roles()],
+        "peft_config": config.lora and _peft_config(config),
+    }
     if setup["zero"]:
         from pipeline.training.zero import init_deepspeed  # DeepSpeed is not installed everywhere.
 
         init_deepspeed(pg.device)
-    # Made before any model, since under ZeRO 3 it is what has transformers load models sharded.
+    # Under ZeRO 3, transformers shards every model that it loads after this. The reward models must stay whole.
     args = config_class(
         **defaults | checked_args(config) | {key: setup[key] for key in (MICRO_BATCH, ACCUMULATION)},
         output_dir=str(output),
@@ -166,19 +179,11 @@ def _build_trainer(
     model = _load(context, start, **_loading_options(context, args))
     model.get_input_embeddings().register_forward_pre_hook(_tick)
 
-    extra = {"chat_template_kwargs": config.chat_template_kwargs} if config.chat_template_kwargs else {}
-    columns = {name: [row.get(name, extra.get(name)) for row in rows] for name in _column_names(rows, extra)}
-    optional = {
-        "reward_funcs": config.has_rewards and _reward_functions(context),
-        "teacher_model": config.teacher and str(context.inputs["teacher"].folder()),
-        "tools": [_tool(context, role) for role in config.tool_roles()],
-        "peft_config": config.lora and _peft_config(config),
-    }
     trainer = trainer_class(
         model=model,
         args=args,
-        train_dataset=Dataset.from_dict(columns, on_mixed_types="use_json"),
-        processing_class=_tokenizer(start, bool(config.tools)),
+        train_dataset=_dataset(context, rows, output / "dataset"),
+        processing_class=_tokenizer(start, config),
         callbacks=[callback],
         **{key: value for key, value in optional.items() if value},
     )
@@ -187,10 +192,10 @@ def _build_trainer(
     return trainer
 
 
-def _tokenizer(folder: Path, parses_calls: bool) -> Any:
+def _tokenizer(folder: Path, config: TRLConfig) -> Any:
     """TRL knows how to parse the tool calls of published chat templates, and must be told for Baton's own."""
-    tokenizer = load_chat(folder).tokenizer
-    if DEFAULT_CHAT_TEMPLATE in str(tokenizer.chat_template) and parses_calls:
+    tokenizer = load_chat(folder, None if config.rows == "chat" else CONTINUATION_TEMPLATE).tokenizer
+    if DEFAULT_CHAT_TEMPLATE in str(tokenizer.chat_template) and config.tools:
         tokenizer.response_template = DEFAULT_RESPONSE_TEMPLATE
     return tokenizer
 
@@ -199,8 +204,20 @@ def _tick(*_: object) -> None:
     activity.tick()
 
 
-def _column_names(rows: Sequence[dict[str, Any]], extra: dict[str, Any]) -> list[str]:
-    return list(dict.fromkeys(name for row in (*rows, extra) for name in row))
+def _dataset(context: Context, rows: Sequence[dict[str, Any]], folder: Path) -> Dataset:
+    config = context.config
+    extra = {"chat_template_kwargs": config.chat_template_kwargs} if config.chat_template_kwargs else {}
+    columns = {}
+    for name in dict.fromkeys(name for row in (*rows, extra) for name in row):
+        values = [row.get(name, extra.get(name)) for row in rows]
+        # In a column of mixed types, `datasets` would parse a string such as "1.10" as JSON.
+        is_mixed = len({isinstance(value, str) for value in values if value is not None}) > 1
+        columns[name] = [json.dumps(value) if is_mixed and isinstance(value, str) else value for value in values]
+    dataset = Dataset.from_dict(columns, on_mixed_types="use_json")
+    if config.args.get("precompute_ref_log_probs"):  # Rank 0 hands them to the others in a file beside the dataset's.
+        context.pg.broadcast(lambda: dataset.save_to_disk(folder))
+        return Dataset.load_from_disk(folder)
+    return dataset
 
 
 def _load(context: Context, folder: Path, **options: Any) -> Any:
@@ -230,19 +247,21 @@ def _peft_config(config: TRLConfig) -> LoraConfig:
     )
 
 
-def _tool(context: Context, role: str) -> Callable[..., Any]:
+def _tool(context: Context, role: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
     source = context.inputs[role]
     assert isinstance(source, Function)
-    return load_function(source)
+    return load_function(source, modules)
 
 
-def _reward_functions(context: Context) -> list[Callable[..., Any]]:
+def _reward_functions(context: Context, modules: dict[str, ModuleType]) -> list[Callable[..., Any]]:
     """A batched function already has TRL's signature, and gets TRL's arguments. Any other reward gets text."""
     config, functions = context.config, []
     for role, name in zip(config.reward_weights(), config.reward_names(), strict=True):
-        reward = load_reward(context.inputs[role], context.inference_dtype, context.pg.device)
-        takes_trls = isinstance(reward, PythonReward) and reward.takes_any_batch
-        functions.append(reward.function if isinstance(reward, PythonReward) and takes_trls else _on_text(reward, name))
+        if isinstance(source := context.inputs[role], Function):
+            reward = PythonReward(source, modules)
+            functions.append(reward.function if reward.takes_any_batch else _on_text(reward, name))
+        else:
+            functions.append(_on_text(load_reward(source, context.inference_dtype, context.pg.device), name))
     return functions
 
 
@@ -273,11 +292,24 @@ def _as_text(completion: str | list[Any]) -> str:
     return message_text({**last, "content": last.get("content") or "", "tool_calls": last.get("tool_calls") or []})  # type: ignore[typeddict-item]
 
 
-def _as_ordinary_model(context: Context, trained: Path, folder: Path) -> None:
+def _master_weights(model: Any, pg: ProcessGroup) -> dict[str, Tensor]:
+    """Gather the fp32 weights to rank 0. The trainer saves their bf16 copy, in which small updates are rounded away."""
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    gathered = ((name, safe_get_full_fp32_param(each)) for name, each in model.named_parameters() if each.requires_grad)
+    return {name: weight.cpu() for name, weight in gathered if pg.is_main and weight is not None}
+
+
+def _as_ordinary_model(
+    context: Context, trained: Path, masters: dict[str, Tensor], plain_text: bool, folder: Path
+) -> None:
     """Save what the trainer saved as other stages do: in fp32, with any adapter merged in, and with no pickles."""
     config, start = context.config, context.inputs["from"].folder()
     chat = load_chat(trained, CONTINUATION_TEMPLATE if config.product == "chat" else None)
     model = _load(context, start if config.lora else trained, dtype=torch.float32)
+    model.load_state_dict(masters, strict=False)
+    if config.product == "reward" and plain_text:  # It must score text in the form that it was trained on.
+        chat.tokenizer.chat_template = "{{ bos_token }}" * chat.adds_bos + CONTINUATION_TEMPLATE
     if config.lora:
         if len(chat.tokenizer) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(len(chat.tokenizer), mean_resizing=False)

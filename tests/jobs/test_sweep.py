@@ -30,7 +30,7 @@ def test_axes_make_a_grid_of_typed_settings_and_distinct_tags(data, trained):
     ).points
     assert points[0].settings == {"stages.sft.lr": 1e-4, "stages.sft.lora": None}
     assert points[4].settings == {"stages.sft.lr": 0.5, "stages.sft.lora": {"rank": 2, "alpha": 4}}
-    assert points[0].tag == "lr-0.0001_lora-null"
+    assert points[0].tag == "sft.lr-0.0001_sft.lora-null"
     assert len({point.tag for point in points}) == 6
     assert [
         planned(data, trained, "seed=1", by=by).by for by in ("sft.tokens_per_second", "pretrain.held_out_loss")
@@ -64,12 +64,17 @@ def test_a_mistake_is_refused_before_anything_runs(data, trained, axes, by, mess
 
 def test_the_ranking_says_whether_the_best_is_clearly_so(data, store):
     ranking = sweep_here(planned(data, store, "sft.lr=1e-4,1e-2"), store)
-    assert (ranking.best.tag, ranking.rivals) == ("lr-0.01", [])
+    assert (ranking.best.tag, ranking.rivals) == ("sft.lr-0.01", [])
     assert 0 < ranking.points[1].behind.low < ranking.points[1].behind.high
     assert (
-        "is within noise of max_length-" in sweep_here(planned(data, store, "sft.max_length=60,64"), store).conclusion()
+        "is within noise of sft.max_length-"
+        in sweep_here(planned(data, store, "sft.max_length=60,64"), store).conclusion()
     )
     assert "has no interval" in sweep_here(planned(data, store, "sft.lr=1e-4,1e-2", by="sft.loss"), store).conclusion()
+
+
+def test_losses_on_different_tokens_are_not_taken_for_a_ranking(data, store):
+    assert "says little" in sweep_here(planned(data, store, "tokenize.vocab_size=300,400"), store).conclusion()
 
 
 def test_points_run_side_by_side_where_there_is_room():
@@ -94,15 +99,15 @@ def test_a_sweep_survives_a_kill_and_a_failing_point_and_gives_the_weights_of_pl
 
     result = baton_json(*command, store=store)
     assert [(point["tag"], point["state"]) for point in result["points"]] == [
-        ("lr-0.01", "succeeded"),
-        ("lr-0.001", "succeeded"),
-        ("lr-1000000000.0", "failed"),
+        ("sft.lr-0.01", "succeeded"),
+        ("sft.lr-0.001", "succeeded"),
+        ("sft.lr-1000000000.0", "failed"),
     ]
     assert "diverged" in result["points"][2]["error"]
-    assert (result["best"], result["points"][0]["settings"]) == ("lr-0.01", {"stages.sft.lr": 0.01})
+    assert (result["best"], result["points"][0]["settings"]) == ("sft.lr-0.01", {"stages.sft.lr": 0.01})
     assert store.version_index("small", "pretrain").numbers() == [1]
     run_here(small_recipe(data, "stages.sft.steps=30", "stages.sft.lr=0.01").until("sft"), alone := fresh())
-    assert distance(tensors(store, "sft:lr-0.01"), tensors(alone, "sft")) < 1e-5
+    assert distance(tensors(store, "sft:sft.lr-0.01"), tensors(alone, "sft")) < 1e-5
     options = {"overrides": [EVALUATE, "stages.sft.steps=30"], "store": store.root, "until": "sft"}
     again = baton.sweep(data / "small.yaml", {"sft.lr": np.array([1e-3, 1e-2])}, "sft.chat.loss", **options)
     assert again["points"] == result["points"][:2]

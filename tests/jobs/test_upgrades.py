@@ -82,6 +82,12 @@ def test_a_setting_that_is_written_out_is_kept_to(data, store, raise_revision, w
     assert make_plan(small_recipe(data, f"stages.sft.weight_decay={weight_decay}"), store).stages[2].action == action
 
 
+def test_another_recipes_upgrade_leaves_this_one_cached(data, store, raise_revision):
+    raise_revision("sft", weight_decay=1.0)
+    run_here(small_recipe(data, "name=other").until("sft"), store, upgrade=True)
+    assert {stage.action for stage in make_plan(small_recipe(data), store).stages} == {"skip"}
+
+
 def test_an_artifact_is_found_across_several_revisions(data, store, raise_revision):
     raise_revision("sft", weight_decay=1.0)
     raise_revision("sft", weight_decay=2.0, max_grad_norm=3.0)

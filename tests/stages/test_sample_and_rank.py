@@ -28,6 +28,14 @@ def test_a_rule_sees_the_other_columns_and_its_rankings_are_marked_and_read_by_n
     assert [each.action for each in make_plan(recipe_of(tmp_path, **stages), store).stages] == ["skip", "run", "run"]
 
 
+def test_a_completion_that_has_no_score_is_left_out_of_its_ranking(data, store, tmp_path):
+    (tmp_path / "rule.py").write_text("def score(completions):\n    return [None, *map(len, completions[1:])]\n")
+    metrics = run_here(recipe_of(data, sample=SAMPLE, rank={"reward": f"{tmp_path}/rule.py:score"}), store)
+    scores = [score for row in rows_of(store, "rank", "rankings.jsonl") for score in row["scores"]]
+    assert min(scores) > 0
+    assert metrics.stages["rank"].metrics["unscored_share"] == pytest.approx(1 / (len(scores) + 1))
+
+
 def test_a_weighted_sum_with_a_model_in_it_is_model_labelled(data, store, tmp_path):
     (tmp_path / "rule.py").write_text("def score(prompt, reply):\n    return len(reply)\n")
     summed = {"kind": "rank", "reward": {"small/reward": 2, f"{tmp_path}/rule.py:score": -0.5}}

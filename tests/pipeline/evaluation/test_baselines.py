@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import baton
 from jobs.plan import make_plan
 from pipeline.core.errors import GateFailed, UsageError
 from pipeline.core.paths import remove
@@ -58,6 +59,11 @@ def test_a_stage_is_compared_with_its_start_and_a_gate_can_ask_for_no_worse(data
         )
 
 
+def test_a_baseline_is_not_among_the_starting_models_own_metrics(data, store):
+    assert run_here(small_recipe(data, "stages.sft.evaluate.chat=sft.jsonl").until("sft"), store).stages["sft"].baseline
+    assert "chat.loss" not in baton.open_artifact("small/pretrain", store=store.root).metrics
+
+
 def test_a_missing_baseline_makes_a_cached_stage_run_only_for_a_gate(data, store):
     evaluate, gate = "evaluate.chat=sft.jsonl", "stages.sft.require=chat.loss no worse than the start"
     run_here(small_recipe(data, evaluate).until("sft"), store)
@@ -81,7 +87,7 @@ def test_a_gate_on_a_baseline_that_cannot_exist_is_refused(data, override, messa
 
 def test_a_published_base_model_is_the_baseline_in_the_format_that_the_policy_has(store, tmp_path):
     stock_model(tmp_path / "base", tokenizer=stock_tokenizer(template=None))
-    write_rows(tmp_path / "prompts.jsonl", [{"prompt": "the fox " * n} for n in range(1, 9)])
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": "the fox " * n, "answer": "x"} for n in range(1, 9)])
     (tmp_path / "rule.py").write_text("def score(prompt, reply):\n    return len(reply)\n")
     stage = {
         "from": "base",
@@ -91,7 +97,9 @@ def test_a_published_base_model_is_the_baseline_in_the_format_that_the_policy_ha
         "lr": 1e-12,
         "max_new_tokens": 4,
     }
-    stage["evaluate"] = {"prompts": "prompts.jsonl", "max_new_tokens": 4}
+    stage["evaluate"] = {"prompts": "prompts.jsonl", "answers": "prompts.jsonl", "max_new_tokens": 4}
     baseline = run_here(recipe_of(tmp_path, grpo=stage), store).stages["grpo"].baseline
     assert (baseline["prompts.reward"].change, baseline["prompts.reward"].high) == (0, 0)
     assert "prompts.kl" not in baseline
+    replies = [EvalResult.read(path).replies for path in store.root.glob("results/*/answers-*")]
+    assert replies[0] == replies[1]

@@ -49,6 +49,8 @@ def test_reasoning_that_the_prompt_opens_is_parsed_without_a_known_response_temp
         "Hm.",
         [],
     )
+    prompt, reply = spec.chat.prompt(PLAIN[:1]), spec.chat.tokenizer.encode("Maybe 4", add_special_tokens=False)
+    assert ReplyFormat(spec).text(prompt, reply, []) == "<think>\nMaybe 4"
     with pytest.raises(UsageError, match="tool calls cannot be parsed"):
         ReplyFormat(spec).parser((), TOOLS)
 

@@ -5,9 +5,10 @@ import pytest
 from jobs.plan import make_plan
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import Prompt
-from pipeline.rewards import builtin
+from pipeline.rewards import Rewards, builtin
 from pipeline.rewards.functions import PythonReward
 from pipeline.store.inputs import find_input
+from tests.support.ranks import on_ranks
 from tests.support.small import small_recipe, write_rows
 from tests.support.stock import turns
 
@@ -29,6 +30,9 @@ def function(tmp_path, trained):
         "def score(prompt, completion, wanted):\n return len(completion) == wanted or None",
         "async def score(prompt, completion, wanted):\n return len(completion) == wanted or None",
         "def score(completions, wanted, **_):\n return [len(c) == w or None for c, w in zip(completions, wanted)]",
+        "def score(completion, wanted):\n return len(completion) == wanted or None",
+        "def score(completion, prompt):\n return (prompt, completion) == ('Two?', 'ab') or None",
+        "def score(completions, rare=None):\n return [1, *rare[1:]]",
         "async def score(prompts, completions, **_):\n return [p == 'Two?' or None for p in prompts]",
     ],
 )
@@ -72,6 +76,23 @@ def test_a_plan_refuses_a_reward_whose_column_is_missing(data, trained, tmp_path
         make_plan(small_recipe(data, f"stages.ppo.reward={reward}", f"stages.ppo.data={path}"), trained)
 
 
+def test_a_plan_refuses_an_answer_that_is_no_number_in_any_row(data, trained, tmp_path):
+    path = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "How many?", "answer": each} for each in (0, "5 or 6")])
+    with pytest.raises(UsageError, match="'5 or 6' is not a number"):
+        make_plan(small_recipe(data, "stages.ppo.reward=builtin:number", f"stages.ppo.data={path}"), trained)
+
+
+def sizes_of_groups(pg, source):
+    samples = [sample for sample in SAMPLES for _ in range(3)]
+    return [each["size"] for each in Rewards(["size"], [1], [PythonReward(source)]).by_name(samples, pg, 1)]
+
+
+@pytest.mark.slow
+def test_a_batched_function_sees_whole_groups_on_any_number_of_ranks(tmp_path, trained):
+    (tmp_path / "rules.py").write_text("def size(prompts, completions):\n return list(map(prompts.count, prompts))")
+    assert on_ranks(2, sizes_of_groups, find_input(f"{tmp_path}/rules.py:size", trained)) == [[3] * 6] * 2
+
+
 @pytest.mark.parametrize(
     ("name", "completion", "answer", "expected"),
     [
@@ -82,6 +103,13 @@ def test_a_plan_refuses_a_reward_whose_column_is_missing(data, trained, tmp_path
         ("number", "\N{MINUS SIGN}.5", "-1/2", True),
         ("number", "<think>12</think> I give up", "12", False),
         ("number", "<think>So it is 12", "12", False),
+        ("number", r"\boxed{\frac{1}{2}}", "1/2", True),
+        ("number", r"\boxed{\frac{1}{2}}", 2, False),
+        ("number", r"\boxed{1{,}000}", 1000, True),
+        ("number", "10^3", 3, False),
+        ("number", "10^{3}", 10, False),
+        ("number", "答案是42", 42, True),
+        ("number", "So...42", 42, True),
         ("number", "12", None, None),
         ("number", "12", float("nan"), None),
         ("exact", "<think>Hm.</think> Paris\n", "Paris", True),
@@ -89,6 +117,12 @@ def test_a_plan_refuses_a_reward_whose_column_is_missing(data, trained, tmp_path
         ("math", r"So $\boxed{\frac{\sqrt{2}}{2}}$.", r"\frac{1}{\sqrt{2}}", True),
         ("math", r"So $\boxed{x^2 + 2x}$.", "(x + 1)^2", False),
         ("math", "The answer is 0.5", "1/2", True),
+        ("math", "The answer is 2x+1.", "2x+1", True),
+        ("math", r"It is 2\sqrt{3}", "2", False),
+        ("math", r"It is 2\sqrt{3}", r"\sqrt{12}", True),
+        ("math", "(1, 2)", "(1, 2)", True),
+        ("math", "She pays 18.9 dollars.", r"\$18.90", True),
+        ("math", "So it is 7 (as expected).", "7", True),
     ],
 )
 def test_built_in_rewards_check_against_the_answer(name, completion, answer, expected):

@@ -25,6 +25,9 @@ def long(prompt, completion):
 def rarely(prompt, completion):
     return len(completion) if "What" in prompt else 0
 
+def odd(prompt, completion):
+    return -len(completion) if len(completion) % 2 else None
+
 def never(prompt, completion):
     return None
 """
@@ -71,6 +74,17 @@ def test_a_completion_never_gains_by_failing_to_finish(kind, unfinished, recipe,
         assert batch.scores[~finished].max() < batch.scores[finished].min()
     else:
         assert batch.trained.tolist() == finished.tolist()
+
+
+def test_a_truncated_completion_that_has_no_score_is_still_ranked_last(recipe, store, batches):
+    keys = {"batch_size": 1, "group_size": 64, "max_new_tokens": 30, "steps": 1}
+    run_here(recipe("grpo", reward="rules.py:odd", **keys), store)
+    [batch] = batches
+    scored = batch.trained.new_tensor([episode.is_scored for episode in batch.episodes])
+    truncated = ~batch.trained.new_tensor([episode.completion.finished for episode in batch.episodes])
+    assert (truncated & ~scored).any()
+    assert batch.trained[truncated].all()
+    assert batch.scores[truncated].max() < batch.scores[scored & ~truncated].min()
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from pipeline.data.sequences import TokenSequence
 from pipeline.models.spec import ModelSpec
 from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner
+from pipeline.training.optimizer import OptimizerConfig, parameter_groups
 from stages.sft.config import SFTConfig
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
@@ -109,3 +110,10 @@ def test_sharded_it_trains_as_on_one_worker_and_resumes_exactly(data, fresh, tmp
     assert not any(
         AutoModelForCausalLM.from_pretrained(snapshot(resumed, "sft").folder, output_loading_info=True)[1].values()
     )
+
+
+def test_the_experts_have_weight_decay(tmp_path):
+    model = stock_model(tmp_path, "qwen3_moe", **EXPERTS)
+    groups = parameter_groups(model, OptimizerConfig("muon", 0.1, 1))
+    decays = {id(parameter): group["decay"] for group in groups for parameter in group["params"]}
+    assert {decays[id(each)] for name, each in model.named_parameters() if "experts" in name} == {0.1}

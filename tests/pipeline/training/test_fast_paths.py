@@ -1,6 +1,7 @@
 """The fast paths choose themselves, and change rounding alone."""
 
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -62,6 +63,23 @@ def test_compiled_blocks_follow_the_plain_ones_and_a_resume_compiles_too(data, f
     on_ranks(2, run_stages, recipe(), resumed)
     assert "torch.compile" in snapshot(resumed, "pretrain").manifest.details["fast_paths"]
     assert_same_bits(resumed, unbroken, ["pretrain"])
+
+
+def run_traced(pg, recipe, store):
+    torch.compile = partial(torch.compile, backend="aot_eager")
+    run_stages(pg, recipe, store)
+
+
+@pytest.mark.slow
+@needs_a_compiler
+def test_under_zero_2_compiling_changes_no_gradient_when_a_rank_has_an_empty_micro_batch(data, fresh):
+    overrides = (*on_deepspeed(2), "stages.pretrain.batch_size=3", "resources.micro_batch=1")
+    on_ranks(2, run_stages, small_recipe(data, *overrides).until("pretrain"), plain := fresh())
+    on_ranks(
+        2, run_traced, small_recipe(data, *overrides, "resources.compile=true").until("pretrain"), traced := fresh()
+    )
+    assert "torch.compile" in snapshot(traced, "pretrain").manifest.details["fast_paths"]
+    assert distance(tensors(traced, "pretrain"), tensors(plain, "pretrain")) < 1e-5
 
 
 def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(data, trained, fresh, monkeypatch):

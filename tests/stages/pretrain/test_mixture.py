@@ -94,6 +94,18 @@ def test_each_source_goes_on_where_the_last_phase_left_it():
     assert len({sampler[position] for position in range(100)}) == 100
 
 
+def test_a_phase_after_a_pooled_start_repeats_nothing_of_a_source_before_it_has_read_it_all():
+    sizes, owners = [5, 0, 9, 7] * 6, [0, 0, 0, 1] * 6
+    pooled = PhasedSampler(sizes, owners, [(0, None)], seed=0)
+    sampler = PhasedSampler(sizes, owners, [(0, None), (150, [0, 1]), (160, [1, 1])], seed=0)
+    drawn = [sampler[position] for position in range(600)]
+    assert drawn[:150] == [pooled[position] for position in range(150)]
+    for source, epoch in enumerate((84, 42)):
+        own = [sample for sample in drawn if owners[sample[0]] == source]
+        assert [len(set(own[start : start + epoch])) for start in (0, epoch, 2 * epoch)] == [epoch] * 3
+    assert all(drawn[position][0] in sampler.upcoming_shards(position) for position in range(150, 160))
+
+
 def test_a_plan_gives_each_sources_epochs_and_warns_of_many(recipe, store, tmp_path):
     (path := tmp_path / "recipe.yaml").write_text(json.dumps(recipe(f"mixture={ANNEALED}", "steps=100").document))
     run_here(recipe().until("tokenize"), store)

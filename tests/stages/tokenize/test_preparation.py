@@ -5,6 +5,7 @@ import json
 import random
 from pydoc_data.topics import topics
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -15,8 +16,11 @@ from jobs.submission import portable
 from pipeline.config.parser import parse_recipe
 from pipeline.core import remote
 from pipeline.core.errors import UsageError
+from pipeline.data.filters import FilterChain
+from pipeline.data.rows import Document
 from pipeline.data.shard_files import HELD_OUT, TRAIN
 from pipeline.data.sources import files_of
+from pipeline.data.stats import Outcome
 from pipeline.store import Store
 from stages import KINDS
 from stages.tokenize import duplicates
@@ -88,6 +92,10 @@ def test_a_filter_keeps_the_same_documents_of_a_typed_file_and_of_a_table(
         ("language > 3", "should be a number"),
         ("score > high", "compares with a number"),
         ("score > 1 and score < 3", "several conditions"),
+        ("language != de or fr", "several conditions"),
+        ("language != de, score > 3", "several conditions"),
+        ("meta != 1", "needs one value"),
+        ("rules.py:misnames", "needs the column `lang`"),
         ("gofer", "is not a filter"),
         ("rules.py:raises", r"ZeroDivisionError(.|\n)*line 2(.|\n)*A good page"),
         ("rules.py:wants", "needs the column `lang`"),
@@ -96,12 +104,22 @@ def test_a_filter_keeps_the_same_documents_of_a_typed_file_and_of_a_table(
 )
 def test_a_plan_refuses_a_filter_that_cannot_be_applied(data, store, tmp_path, filters, message):
     rules = "def raises(text):\n return 1 / 0\ndef wants(text, lang):\n return 1\ndef scores(text):\n return 0.2"
+    rules += "\ndef misnames(lang):\n return lang != 'de'"
     (tmp_path / "rules.py").write_text(rules)
     block = settings(
         data=str(write_rows(tmp_path / "pages.jsonl", PAGES)), filter=filters.replace("rules", f"{tmp_path}/rules")
     )
     with pytest.raises(UsageError, match=message):
         make_plan(small_recipe(data, block), store)
+
+
+@pytest.mark.parametrize(
+    ("condition", "value", "kept"),
+    [("x != true", 1, False), ("x != 1", "True", False), ("x >= 0.65", float(np.float32(0.65)), True)],
+)
+def test_a_condition_does_not_depend_on_how_a_file_stores_the_value(condition, value, kept):
+    outcome = Outcome(Document("A page.", {"x": value}), 1, [], ())
+    assert FilterChain([condition], {})(outcome).kept == kept
 
 
 def test_each_source_has_its_own_filters_and_account_and_a_function_counts_by_its_source(data, store, tmp_path):
@@ -187,6 +205,25 @@ def test_documents_that_overlap_the_evaluation_data_are_dropped_by_task(data, pr
     assert account(store)["dropped"] == {"overlaps `arc`": 1}
     with pytest.raises(UsageError, match="no evaluation data"):
         small_recipe(data, block)
+
+
+def test_decontamination_needs_as_long_an_overlap_without_spaces_and_reads_prompts_by_line(data, store, tmp_path):
+    prompts = [
+        "Which gas do green plants take in from the air?",
+        "今年の春から、子どもたちは駅の近くの図書館で本を借りることができるようになりました",
+    ]
+    (path := tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    clean = ["電車に乗ることができるようになりました"]
+    [corpus] = sources(tmp_path, corpus=[*(f"Quiz: {each}" for each in prompts), *clean])
+    tokenize(data, store, settings(data=corpus, decontaminate=str(path)))
+    assert documents(store, TRAIN) == clean
+
+
+def test_a_small_source_beside_a_large_one_has_enough_held_out_for_its_own_loss(data, store, tmp_path):
+    texts = {name: [f"{name} page {n}. " * 5 for n in range(count)] for name, count in (("web", 2000), ("best", 300))}
+    tokenize(data, store, settings(data=sources(tmp_path, **texts), held_out=0.01, vocab_size=263, shard_bytes=10**6))
+    assert snapshot(store, "tokenize").manifest.details["sources"][1]["held_out_tokens"] > 2000
+    assert sorted(documents(store, TRAIN) + documents(store, HELD_OUT)) == sorted(texts["web"] + texts["best"])
 
 
 def test_the_tokenizers_sample_is_as_large_from_many_files_as_from_one(data, tmp_path):

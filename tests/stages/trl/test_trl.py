@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from jobs.plan import make_plan
 from pipeline.core.distributed import ProcessGroup
@@ -38,6 +38,9 @@ def trl(trainer="KTOTrainer", data="rankings.jsonl", args=None, **keys):
         ({"args": {"beta": "high"}}, "args.beta.*number"),
         ({"args": {"output_dir": "x"}}, "Baton sets `output_dir` itself.*store"),
         ({"args": {"bf16": True}}, "resources.precision"),
+        ({"args": {"lr_scheduler_type": "cosin"}}, "args.lr_scheduler_type.*'cosine'"),
+        ({"args": {"model_init_kwargs": {"device_map": "auto"}}}, "Baton sets `model_init_kwargs.device_map`"),
+        ({"trainer": "GRPOTrainer", "reward": "small/reward"}, "rollout of 4 does not split into groups of 8"),
         ({"trainer": "KTOTraner"}, "KTOTrainer"),
         ({"trainer": "ORPOTrainer"}, r"trl\.experimental\.orpo\.ORPOTrainer"),
         ({"trainer": "os.system"}, "pattern"),
@@ -87,6 +90,10 @@ def test_a_file_in_trls_form_passes_as_it_is_and_any_other_is_converted(tmp_path
     (tmp_path / "sheet.csv").write_text("question,reply,score\nHi,a,3\nHi,b,1\nHi,c,1\n")
     pairs, _ = read(tmp_path / "sheet.csv", "DPOTrainer")
     assert [(row["chosen"][0]["content"], row["rejected"][0]["content"]) for row in pairs] == [("a", "b"), ("a", "c")]
+    assert len(read(tmp_path / "sheet.csv", "KTOTrainer")[0]) == 1
+
+    path = write_rows(tmp_path / "chats.jsonl", [{"conversations": (chat := turns("Hi", "Yes?", "Bye", "Bye."))}])
+    assert read(path, "SFTTrainer")[0] == [{"prompt": chat[:n], "completion": [chat[n]]} for n in (1, 3)]
 
     path = write_rows(tmp_path / "sums.jsonl", [{"question": "1 + 1?", "answer": 2}])
     assert read(path, "trl.experimental.sdft.SDFTTrainer")[0] == [
@@ -122,7 +129,7 @@ def test_the_result_is_an_ordinary_artifact(data, store, tmp_path):
 def test_a_stopped_stage_resumes_from_trls_checkpoint(data, store):
     run_here(recipe_of(data, "name=whole", dpo=trl("DPOTrainer", checkpoint_every=1, keep_checkpoints=2)), store)
     whole, work = tensors(store, "whole/dpo"), store.work(snapshot(store, "whole/dpo").fingerprint)
-    assert work.checkpoint_steps() == [3, 4]
+    assert work.checkpoint_steps() == [2, 3]
     for slot in work.slots():
         work.remove(slot)
     run_until_step(ProcessGroup(), recipe := recipe_of(data, dpo=trl("DPOTrainer")), store, "dpo", 2)
@@ -160,6 +167,25 @@ def test_trls_reward_model_and_every_kind_of_function_reward_trls_rloo(data, sto
     assert metrics["reward"] == 13
     assert metrics["rewards/judge/mean"] != 0
     assert recipe_of(data, judge=stages["judge"], rl=trl("GRPOTrainer")).stages["rl"].inputs["reward"] == "judge"
+
+
+def test_functions_of_one_file_share_its_globals_and_get_mixed_columns_as_they_are(store, tmp_path):
+    (tmp_path / "rules.py").write_text(
+        "seen = []\n"
+        "def note(completion_ids, answer, **_):\n    seen.extend(answer)\n    return [0] * len(answer)\n"
+        "def check(prompt, completion):\n    return set(seen) == {'1.10', 7}\n"
+    )
+    path = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Hi", "answer": each} for each in ("1.10", 7)])
+    args = {"max_steps": 1, "num_generations": 2, "max_completion_length": 4}
+    rloo = trl("RLOOTrainer", path, args, reward=["rules.py:note", "rules.py:check"])
+    assert run_here(recipe_of(tmp_path, rloo=rloo), store).stages["rloo"].metrics["reward"] == 1
+
+
+def test_a_reward_model_that_is_trained_on_plain_text_scores_plain_text(store, tmp_path):
+    path = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "It is", "chosen": " good", "rejected": " bad"}] * 4)
+    run_here(recipe_of(tmp_path, judge=trl("RewardTrainer", path, {"max_steps": 1})), store)
+    tokenizer = AutoTokenizer.from_pretrained(snapshot(store, "judge").folder)
+    assert tokenizer.apply_chat_template(turns("It is", " good"), tokenize=False) == "It is good" + tokenizer.eos_token
 
 
 def test_an_experimental_trainer_is_named_by_its_path(data, store):

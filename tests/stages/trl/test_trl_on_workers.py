@@ -94,7 +94,10 @@ def test_a_trainer_is_killed_resumes_hands_its_model_on_and_is_then_cached(name,
     done = baton_json("run", path, store=store)["stages"]
     assert 2 <= done[name]["resumed_from"] < done[name]["step"]
     assert [step["step"] for step in history(store, f"mine/{name}")] == list(range(1, done[name]["step"] + 1))
-    assert any("zero_pp_rank_1" in file for file in snapshot(store, f"mine/{name}@{done[name]['step']}").manifest.files)
+    assert any(
+        "zero_pp_rank_1" in file
+        for file in snapshot(store, f"mine/{name}@{(done[name]['step'] - 1) // 2 * 2}").manifest.files
+    )
     assert done["later"]["state"] == "done"
     assert {stage["state"] for stage in baton_json("run", path, store=store)["stages"].values()} == {"cached"}
 
@@ -147,7 +150,7 @@ def test_two_workers_end_with_the_weights_of_plain_accelerate_launch(stages, sto
         (3, "fp32", {}),
         pytest.param(3, "fp32", {"lora": {"rank": 2}}, marks=pytest.mark.exhaustive),
         pytest.param(1, "fp32", {}, marks=pytest.mark.exhaustive),
-        pytest.param(2, "bf16", {}, marks=pytest.mark.exhaustive),
+        (2, "bf16", {}),
     ],
 )
 def test_resources_change_only_the_rounding(zero, precision, keys, data, store):
@@ -158,8 +161,19 @@ def test_resources_change_only_the_rounding(zero, precision, keys, data, store):
     for slot in work.slots():
         work.remove(slot)
     on_ranks(2, run_stages, recipe_of(data, *on_deepspeed(zero, precision), dpo=stage), store)
+    assert any((each != each.bfloat16()).any() for each in tensors(store, "dpo").values())
     tolerance = 1.5 if keys else 0.5 if precision == "bf16" else 0.01  # Under ZeRO 3, LoRA's random factor differs.
     assert distance(tensors(store, "dpo"), alone) < tolerance * distance(alone, tensors(store, "sft"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "zero"), [("rloo", 3), ("kto", 2)])
+def test_a_reward_model_under_zero_3_and_precomputed_reference_log_probabilities(name, zero, stages, store, tmp_path):
+    stages["rloo"]["reward"], stages["kto"]["args"]["precompute_ref_log_probs"] = "small/reward", True
+    stages[name]["args"]["max_steps"] = 2
+    recipe = recipe_of(tmp_path, *on_deepspeed(zero), "resources.workers=2", **{name: stages[name]})
+    on_ranks(2, run_stages, recipe, store)
+    assert distance(tensors(store, name), tensors(store, "sft")) > 0
 
 
 def test_grpo_calls_a_tool_under_batons_own_chat_template(stages, store, tmp_path):
