@@ -105,9 +105,11 @@ def make_plan(
         if any(source.source in unreachable for source in stage.data()):
             stages.append(PlannedStage(stage, "its data is out of reach", unreachable_data=True))
             continue
-        with problems.at(f"stages.{stage.name}.mixture"):
+        try:
             mixture_of(with_corpus_sources(stage, ready), ready)
-        problems.raise_any()
+        except UsageError as error:
+            problems.add(f"stages.{stage.name}.mixture", str(error))
+            continue
         planned = _plan_stage(stage, recipe, store, ready, rankings, upgrade)
         stages.append(planned)
         if planned.artifact:

@@ -1,4 +1,4 @@
-"""`baton doctor --train`: a short run of every kind of stage on the demo's data, which is killed and resumed."""
+"""`baton doctor --train`: a short run of each built-in algorithm on the demo's data, which is killed and resumed."""
 
 import uuid
 from collections.abc import Callable

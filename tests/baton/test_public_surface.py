@@ -28,6 +28,7 @@ from pydantic import BaseModel
 from typer.testing import CliRunner
 
 import baton
+from stages import KINDS
 from tests.support.command import app, here, here_json
 from tests.support.small import recipe_of, run_here
 
@@ -157,13 +158,19 @@ def recipe_keys(schema):
                 inner_name = block_name(name, key, inner)
                 if inner_name not in blocks:
                     queue.append(inner_name)
-                if blocks.setdefault(inner_name, inner) == inner:
+                # A block may extend another, as a corpus's source does.
+                if blocks.setdefault(inner_name, inner)["properties"].items() <= inner["properties"].items():
                     found[name].add(f"{key} takes block {inner_name}")
     return found
 
 
 def test_recipes_keep_their_keys_and_defaults():
-    hold(recipes=recipe_keys(json.loads(here("schema").stdout)))
+    """A default may change only with a new revision, which records the old one so that stored results stay cached."""
+    found = recipe_keys(json.loads(here("schema").stdout))
+    for name, kind in KINDS.items():
+        for revision in kind.config.revision_history.values():
+            found[f"stages.{name}"].update(f"{key} = {spelt(old)}" for key, old in revision.previous_defaults.items())
+    hold(recipes=found)
 
 
 # The package

@@ -14,9 +14,9 @@ def test_it_warns_of_the_stages_that_the_interconnect_would_limit(gigabytes_per_
     assert [warning.split()[0] for warning in warnings] == warned
 
 
-def test_the_trial_for_gpus_is_a_valid_recipe_with_every_kind_of_stage(data):
+def test_the_trial_for_gpus_is_a_valid_recipe_with_each_of_batons_own_stages(data):
     recipe = parse_recipe(trial_recipe({"backend": "nccl", "workers": 64, "can_compile": True}), KINDS, folder=data)
-    assert {stage.config.kind for stage in recipe.stages.values()} == set(KINDS)
+    assert {stage.config.kind for stage in recipe.stages.values()} == set(KINDS) - {"trl"}
 
 
 @pytest.mark.slow

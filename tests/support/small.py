@@ -31,6 +31,7 @@ SMALL = {
             "steps": 6,
             "batch_size": 5,
             "warmup_steps": 2,
+            "decay": 0.4,
             "checkpoint_every": 2,
         },
         "sft": {"data": "sft.jsonl", "steps": 6, "batch_size": 5, "checkpoint_every": 2},

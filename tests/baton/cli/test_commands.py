@@ -80,7 +80,7 @@ def test_show_draws_the_lineage_and_diff_says_what_differs(data, store):
     for part in ("small/reward:v2", "small/tokenize:v1", "clip 0.1", "corpus.jsonl", "torch 2.", "precision fp32"):
         assert part in " ".join(shown.replace("│", "").split())
     differences = baton_json("diff", "small/ppo:v1", "small/ppo:v2", store=store)["differences"]
-    assert differences == ["clip: default -> 0.1", "reward: small/reward:v1 -> small/reward:v2"]
+    assert differences == ["clip: 0.2 -> 0.1", "reward: small/reward:v1 -> small/reward:v2"]
     assert [each["artifact"] for each in baton_json("ls", "small/ppo", store=store)] == ["small/ppo:v1", "small/ppo:v2"]
 
 

@@ -48,7 +48,7 @@ def test_a_finished_run_shows_its_lineage_metrics_curves_replies_and_data(data, 
     assert " to " in table["rankings.accuracy"][2]
     assert page.get_by_role("img", name="reward against KL").locator("circle").count() == 6
     assert page.get_by_role("img", name="tokens_per_second").count() == 4
-    assert page.get_by_role("img", name="loss").first.locator("polyline").bounding_box()["width"] > 150
+    assert page.get_by_role("img", name="loss").first.locator("polyline").first.bounding_box()["width"] > 150
     assert [cells(page, "replies")[0], len(cells(page, "replies"))] == [["prompt", "pretrain", "sft", "ppo"], 3]
     assert ["sft", "sft.jsonl", "40", "40", "0", "0", "0"] in cells(page, "data")
     page.set_viewport_size({"width": 380, "height": 700})
@@ -138,7 +138,7 @@ def test_the_report_opens_with_what_each_stage_changed_and_shows_rollouts_and_he
 
 def test_a_sweeps_page_ranks_its_points_and_draws_their_curves(data, store, tmp_path, opened):
     points = grid([("sft.lr", [1e-4, 1e9, 1e-2]), ("sft.chat_template_kwargs.x", [MARKUP])])
-    load = partial(small_recipe, data, "evaluate={chat: sft.jsonl, limit: 20}")
+    load = partial(small_recipe, data, "evaluate={chat: sft.jsonl, limit: 20}", "stages.sft.steps=14")
     sweep_here(Sweep.plan(lambda more: load(*more), points, "sft.chat.loss", "sft", store), store)
     here("report", "small", "--samples", 0, "-o", tmp_path / "r.html", store=store)
     page = opened(tmp_path / "r.html")
@@ -148,7 +148,7 @@ def test_a_sweeps_page_ranks_its_points_and_draws_their_curves(data, store, tmp_
         ["1000000000.0", MARKUP, "failed"],
     ]
     assert "is the best by sft.chat.loss." in page.locator("#ranking").inner_text()
-    assert page.get_by_role("img", name="loss").last.locator("polyline").count() == 3
+    assert page.get_by_role("img", name="loss").first.locator("polyline").count() == 3
     assert page.locator("body img, body script").count() == 0
     assert_readable_at_every_width_in_both_themes(page, "ranking")
 

@@ -31,7 +31,8 @@ def recipe_file(store):
 
 
 def results(root):
-    return {path.relative_to(root): path.read_bytes() for path in root.glob("results/*/*.json")}
+    paths = (path for path in root.glob("results/*/*.json") if not path.stem.endswith("-baseline"))
+    return {path.relative_to(root): path.read_bytes() for path in paths}
 
 
 def test_it_is_whole_and_its_last_run_is_read(old):
