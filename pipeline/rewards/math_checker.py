@@ -10,7 +10,7 @@ import re
 import sys
 
 _DELIMITER = re.compile(r"(?<!\\)\$|\\boxed|\\[(\[]")
-_PROSE = re.compile(r"(?<![\\\w{])(?<!\{ )[^\W\d]{2,}\b[:,]?(?:\s|$)|\n")
+_PROSE = re.compile(r"(?<![\\\w{])(?<!\{ )[^\W\d]{2,}\b[:,)!?]?(?:\s|$)|\n")
 
 
 def delimited(completion: str) -> str:

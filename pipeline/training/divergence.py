@@ -5,6 +5,7 @@ from dataclasses import dataclass
 # Counted in steps whose loss is high. A spike is over once `_RECOVERY_STEPS` in a row are normal.
 _WARNING_STEPS, _LASTING_STEPS, _RECOVERY_STEPS = 8, 100, 3
 _DECAY = 0.98
+_ROUNDING = 1e-5
 
 
 @dataclass
@@ -24,21 +25,27 @@ class DivergenceMonitor:
 
         start + max(start / 2, 1)
         mean + max(mean, 1, 4 * std)
+
+    It is also high if the model has collapsed to a uniform output: the loss has moved from its first value to that of
+    guessing, and is the same on every batch.
     """
 
     def __init__(self, chance_loss: float) -> None:
         self._chance_loss, self._step = chance_loss, 0
-        self._ceiling = self._mean = self._variance = 0.0
+        self._first = self._previous = self._ceiling = self._mean = self._variance = 0.0
         self._spike: Spike | None = None
         self.last_divergence: Spike | None = None  # The latest spike that was long enough to warn of.
 
     def update(self, loss: float) -> None:
         self._step += 1
         if self._step == 1:
-            self._mean = max(loss, self._chance_loss)
+            self._first, self._mean = loss, max(loss, self._chance_loss)
             self._ceiling = self._mean + max(self._mean / 2, 1)
-        if loss > min(self._ceiling, self._mean + max(self._mean, 1, 4 * self._variance**0.5)):
-            spike = self._spike = self._spike or Spike(self._step, self._mean, loss, self._step)
+        collapsed, self._previous = self._has_collapsed(loss), loss
+        if collapsed or loss > min(self._ceiling, self._mean + max(self._mean, 1, 4 * self._variance**0.5)):
+            spike = self._spike = self._spike or Spike(
+                self._step, self._first if collapsed else self._mean, loss, self._step
+            )
             spike.peak_loss, spike.last_step = max(spike.peak_loss, loss), self._step
             spike.high_steps += 1
             if spike.high_steps >= _WARNING_STEPS:
@@ -48,6 +55,10 @@ class DivergenceMonitor:
             self._spike = None
         self._variance = _DECAY * (self._variance + (1 - _DECAY) * (loss - self._mean) ** 2)
         self._mean += (1 - _DECAY) * (loss - self._mean)
+
+    def _has_collapsed(self, loss: float) -> bool:
+        stuck = abs(loss - self._previous) < _ROUNDING
+        return stuck and loss > self._chance_loss - _ROUNDING and abs(loss - self._first) > 100 * _ROUNDING
 
     @property
     def ongoing(self) -> Spike | None:

@@ -72,7 +72,8 @@ def one_step(kind, policy, scorer, resources, rows):
     )
 
     def learner(spec):
-        return Learner("", TorchEngine(spec, OptimizerConfig("adamw", 0, 1), setup, resources, ProcessGroup()), 1e-5)
+        engine = TorchEngine(spec, OptimizerConfig("adamw", 0, 1), setup, resources, ProcessGroup())
+        return Learner("", engine, CONFIGS[kind].model_construct(), 1e-5)
 
     def update(model, batch, forward):
         model.update(batch, lambda part: {"loss": forward(part).sum()}, 1)

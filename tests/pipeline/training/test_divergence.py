@@ -25,8 +25,9 @@ def monitored(losses, chance_loss=7.0):
         [loss * (8 if step % 20 == 19 else 1) for step, loss in enumerate(HEALTHY)],
         [*HEALTHY, *[3.0] * 200],
         [random.Random(step).expovariate(1) for step in range(5000)],
+        [*[7.0] * 20, *HEALTHY],
     ],
-    ids=["a spike", "a spike every 20 steps", "harder data", "batches of one row"],
+    ids=["a spike", "a spike every 20 steps", "harder data", "batches of one row", "a slow warm-up"],
 )
 def test_a_healthy_runs_spikes_and_noise_raise_no_alarm(losses):
     assert monitored(losses).last_divergence is None
@@ -34,8 +35,13 @@ def test_a_healthy_runs_spikes_and_noise_raise_no_alarm(losses):
 
 @pytest.mark.parametrize(
     ("losses", "first_step"),
-    [([6.9, *[87] * 100], 2), ([*HEALTHY, *[6.5] * 100], 301), ([*HEALTHY, *[40, 40, 2] * 50], 301)],
-    ids=["from the start", "back to guessing", "on and off"],
+    [
+        ([6.9, *[87] * 100], 2),
+        ([6.5, *[7.0] * 101], 3),
+        ([*HEALTHY, *[6.5] * 100], 301),
+        ([*HEALTHY, *[40, 40, 2] * 50], 301),
+    ],
+    ids=["from the start", "a uniform output", "back to guessing", "on and off"],
 )
 def test_a_loss_that_stays_high_has_diverged(losses, first_step):
     monitor = monitored(losses)
