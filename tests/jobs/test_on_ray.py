@@ -204,6 +204,7 @@ def test_dead_and_hung_workers_are_replaced_while_a_second_run_waits(launch, pau
 
 def test_a_suspended_commands_run_is_alive_and_sigterm_ends_a_stuck_one(launch, paused_workers, store):
     paused_workers(process := launch(*ONE_WORKER), 1, 2)
+    wait_until(lambda: here_json("status", store=store)["stages"]["paused"]["phase"] == "training", process)
     process.send_signal(signal.SIGSTOP)
     Heartbeat(time=time.time() - 2 * HEARTBEAT_TIMEOUT_SECONDS).replace(store.latest_run().root / "pulse.json")
     with store.work(store.latest_run().stage("paused").fingerprint).staging() as being_written:

@@ -148,7 +148,7 @@ def test_a_sweeps_page_ranks_its_points_and_draws_their_curves(data, store, tmp_
         ["1000000000.0", MARKUP, "failed"],
     ]
     assert "is the best by sft.chat.loss." in page.locator("#ranking").inner_text()
-    assert page.get_by_role("img", name="loss").first.locator("polyline").count() == 3
+    assert page.get_by_role("img", name="loss").first.locator("g:not(.held-out) > polyline").count() == 3
     assert page.locator("body img, body script").count() == 0
     assert_readable_at_every_width_in_both_themes(page, "ranking")
 
