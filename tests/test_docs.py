@@ -163,7 +163,9 @@ def test_the_sweep_example_runs_in_jupyter_with_progress_and_resumes_after_an_in
         client.execute(cell)
         wait_until(lambda: any(run.stage("sft").step for run in store.runs("notebook")))
         kernel.interrupt_kernel()
-        assert client.get_shell_msg(timeout=120)["content"]["ename"] == "Stopped"
+        while (reply := client.get_shell_msg(timeout=120))["msg_type"] != "execute_reply":
+            pass  # A kernel that was slow to start answers each of the client's earlier pings.
+        assert reply["content"]["ename"] == "Stopped"
         reply = client.execute_interactive(
             cell, output_hook=lambda each: printed.append(each["content"].get("text", ""))
         )

@@ -174,7 +174,9 @@ def _wire_stage(
         problems.add("resources", "DeepSpeed is not installed. Install it, or set `engine: torch`")
 
     corpus = inputs.get("corpus") or (earlier[start].corpus if (start := inputs.get("from", "")) in earlier else None)
-    defaults = {role: inputs.get(stage_role) for role, stage_role in config.stand_ins.items()} | {"corpus": corpus}
+    defaults = {role: inputs.get(stage_role) for role, stage_role in config.usable_stand_ins().items()} | {
+        "corpus": corpus
+    }
     evaluations, products = [], {other.name: other.config.product for other in earlier.values()}
     with problems.at(f"{where}.evaluate"):
         given = {role: source for role, source in defaults.items() if source}

@@ -110,6 +110,10 @@ class StageConfig(BaseConfig):
         """Return `metrics`, plus any metrics that the settings enable."""
         return self.metrics
 
+    def usable_stand_ins(self) -> Mapping[str, str]:
+        """Return `stand_ins`, less any that the settings rule out."""
+        return self.stand_ins
+
     def reports_any_metric(self) -> bool:
         """Whether the stage may report metrics besides `reported()`, whose names are not known beforehand."""
         return False

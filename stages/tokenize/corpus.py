@@ -162,10 +162,10 @@ class Corpus:
         tokens = source.total("tokens")
         wanted = min(max(self._sharder.held_out * tokens, _MIN_HELD_OUT_TOKENS), _MAX_HELD_OUT_SHARE * tokens)
         enough = min(wanted, _MIN_HELD_OUT_TOKENS) / 2 if len(self._sources) > 1 else 1
-        if self._sharder.held_out and wanted >= 2 and source.total("held_out_tokens") < enough:
+        if self._sharder.held_out and wanted >= 2 and (already := source.total("held_out_tokens")) < enough:
             number = max(range(len(source.shards)), key=lambda each: source.shards[each].manifest.metrics["tokens"])
             source.shards[number] = self._sharder.hold_out_end(
-                source.shards[number], int(wanted), int(_MAX_HELD_OUT_SHARE * tokens)
+                source.shards[number], int(wanted - already), int(_MAX_HELD_OUT_SHARE * tokens)
             )
             self._run.progress.notify(
                 f"`{source.name}` has too few documents to split by hash, so its end is held out: "

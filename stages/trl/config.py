@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from importlib.metadata import version
+from types import MappingProxyType
 from typing import Annotated, Any, Self
 
 from pydantic import Field, JsonValue, ValidationInfo, WithJsonSchema, field_validator, model_validator
@@ -52,6 +53,7 @@ _OWNED_IN_LOADING = {"device_map", "trust_remote_code"}
 class TRLConfig(ChatDataConfig, RewardsConfig):
     revision = 1
     metrics = ("loss", "grad_norm", "lr")
+    stand_ins = MappingProxyType({"judge": "reward", "reference": "from"})
     unfingerprinted = StageConfig.unfingerprinted | {"reward", "teacher", "tools", "batch_size"}
 
     trainer: Annotated[str, Field(pattern=r"^(trl(\.\w+)*[.:])?\w+$")]
@@ -118,10 +120,9 @@ class TRLConfig(ChatDataConfig, RewardsConfig):
         """The layout into which data is parsed if it is not in one of TRL's forms."""
         return _LAYOUTS.get(self.trainer_name, "prompts")
 
-    @property
-    def stand_ins(self) -> Mapping[str, str]:  # type: ignore[override]
+    def usable_stand_ins(self) -> Mapping[str, str]:
         """A function is not the default judge, since it may expect TRL's arguments."""
-        return {"reference": "from"} | ({} if any(map(FUNCTION.fullmatch, self.reward or ())) else {"judge": "reward"})
+        return {"reference": "from"} if any(map(FUNCTION.fullmatch, self.reward or ())) else self.stand_ins
 
     @property
     def has_rewards(self) -> bool:

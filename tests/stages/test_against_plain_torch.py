@@ -81,7 +81,7 @@ def test_pretraining_follows_the_textbook(data, fresh):
     for name, parameter in model.named_parameters():
         parameter.data = parameter.data if parameter.ndim == 1 else first(name, parameter.shape)
 
-    plain, shards, losses = Plain(model, 6e-3, Schedule(6, 2, 0.8), 0.2, 2, 0.99), Shards(corpus, TRAIN, 64), []
+    plain, shards, losses = Plain(model, 6e-3, Schedule(6, 2, 0.4), 0.2, 2, 0.99), Shards(corpus, TRAIN, 64), []
     for step in range(1, 7):
         ids = torch.tensor(
             np.stack([shards.read(*s) for s in ShuffledSampler(shards.sizes, 0).batch(step, 5, 30)]).astype(int)

@@ -61,7 +61,7 @@ def test_a_split_with_an_empty_side_is_refused(store, tmp_path):
 
 
 def test_overfitting_is_reported_and_best_keeps_the_lowest_held_out_loss(store, tmp_path):
-    settings = {"held_out": 0.5, "epochs": 20, "lr": 0.02}
+    settings = {"held_out": 0.5, "epochs": 50, "lr": 0.02}
     assert "has overfitted" in " ".join(run_here(sft(tmp_path, **settings), store).stages["sft"].notices)
     lowest = min(step.get("held_out_loss", math.inf) for step in history(store, "sft"))
     best = run_here(sft(tmp_path, **settings, best="held_out_loss"), store).stages["sft"]
@@ -102,7 +102,8 @@ def test_schedules(store, tmp_path, settings, expected):
 
 
 def test_pretraining_takes_a_schedule_too(data, fresh):
-    recipe = small_recipe(data, "stages.pretrain.schedule=cosine", "stages.pretrain.steps=5", "stages.pretrain.lr=1e-3")
+    settings = ("schedule=cosine", "decay=1", "steps=5", "lr=1e-3")
+    recipe = small_recipe(data, *(f"stages.pretrain.{each}" for each in settings))
     run_here(recipe.until("pretrain"), store := fresh())
     assert [step["lr"] * 1e3 for step in history(store, "pretrain")] == pytest.approx(
         [0.5, 1, 0.853553, 0.5, 0.146447], abs=1e-5

@@ -15,7 +15,7 @@ from stages.pretrain.task import Pretraining
 from tests.support.command import here, here_json
 from tests.support.corpus import settings, sources
 from tests.support.resuming import assert_same_bits, run_until_step
-from tests.support.small import run_here, small_recipe
+from tests.support.small import run_here, small_recipe, snapshot
 
 ANNEALED = "[{web: 3, books: 1}, {at: decay, weights: {books: 1}}]"
 
@@ -110,7 +110,8 @@ def test_a_plan_gives_each_sources_epochs_and_warns_of_many(recipe, store, tmp_p
     (path := tmp_path / "recipe.yaml").write_text(json.dumps(recipe(f"mixture={ANNEALED}", "steps=100").document))
     run_here(recipe().until("tokenize"), store)
     stage = here_json("plan", path, store=store)["stages"]["pretrain"]
-    assert stage["epochs"] == pytest.approx({"web": 900 / 855, "books": 1100 / 95}, rel=0.05)
+    web, books = (each["tokens"] / 64 for each in snapshot(store, "tokenize").manifest.details["sources"])
+    assert stage["epochs"] == pytest.approx({"web": 900 / web, "books": 1100 / books}, rel=0.02)
     assert ["`books`" in warning for warning in stage["warnings"]] == [True]
     assert "epochs of web" in here("plan", path, "--store", tmp_path / "empty").stdout
 

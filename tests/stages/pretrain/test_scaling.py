@@ -19,7 +19,9 @@ BY_RULE = ("stages.pretrain.steps=null", "stages.pretrain.batch_size=optimal")
 
 
 def resolved(parameters, **settings):
-    config = PretrainConfig.model_validate({"tokens": "optimal", "batch_size": "optimal", **settings})
+    config = PretrainConfig.model_validate(
+        {"kind": "pretrain", "tokens": "optimal", "batch_size": "optimal"} | settings
+    )
     return config.resolved(parameters, 1024, 0, published=False)
 
 
