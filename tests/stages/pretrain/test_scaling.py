@@ -31,7 +31,7 @@ def test_a_larger_model_gets_more_tokens_in_larger_batches_at_a_lower_rate():
     assert small.batch_size < gpt2.batch_size < large.batch_size
     assert small.lr > gpt2.lr > large.lr
     assert small.warmup_steps < gpt2.warmup_steps < large.warmup_steps
-    assert all(0.01 < each.weight_decay < 0.5 for each in (small, gpt2, large))
+    assert 1 > small.weight_decay > gpt2.weight_decay > large.weight_decay > 0.1
 
 
 def test_a_setting_that_is_given_overrides_its_rule():

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+from collections import Counter
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -223,7 +224,9 @@ def test_a_small_source_beside_a_large_one_has_enough_held_out_for_its_own_loss(
     texts = {name: [f"{name} page {n}. " * 5 for n in range(count)] for name, count in (("web", 2000), ("best", 300))}
     tokenize(data, store, settings(data=sources(tmp_path, **texts), held_out=0.01, vocab_size=263, shard_bytes=10**6))
     assert snapshot(store, "tokenize").manifest.details["sources"][1]["held_out_tokens"] > 2000
-    assert sorted(documents(store, TRAIN) + documents(store, HELD_OUT)) == sorted(texts["web"] + texts["best"])
+    kept = Counter(documents(store, TRAIN) + documents(store, HELD_OUT))
+    assert (Counter(texts["web"] + texts["best"]) - kept).total() <= 1  # The piece may begin within a document.
+    assert kept.total() in (2299, 2300)
 
 
 def test_the_tokenizers_sample_is_as_large_from_many_files_as_from_one(data, tmp_path):
