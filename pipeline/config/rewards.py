@@ -15,8 +15,7 @@ from pipeline.core.errors import UsageError
 from pipeline.store.names import RULE_OR_JUDGE
 
 REWARD_METRIC = "rewards."  # The prefix of each reward's own metric.
-# KL is counted per completion, so a policy that may not save on it by getting shorter is allowed more.
-_KL_TARGET, _KL_TARGET_AT_HELD_LENGTH = 5.0, 8.0
+_KL_TARGET = 5.0
 
 
 def _as_weights(raw: Any) -> Any:
@@ -89,6 +88,7 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
         *("eos_share", "clip_fraction", "ratio_gap", "diversity"),
     )
     initial_kl_coef: ClassVar[float]
+    kl_target_at_held_length: ClassVar[float] = _KL_TARGET
 
     decay: Fraction = 0.2
     """The final fraction of the steps, over which the learning rate decays to zero."""
@@ -97,7 +97,7 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     temperature: Positive = 1.0
     """The rollouts' sampling temperature, which also applies to the policy's and the reference's log-probabilities."""
     kl_target: Positive | None = None
-    """The adaptive KL controller's target, in nats per completion. Defaults to 8 if the length is held, or else 5."""
+    """The adaptive KL controller's target, in nats per completion. Defaults to 5, or 8 for PPO at a held length."""
     kl_coef: NonNegative | None = None
     """A fixed KL coefficient, instead of `kl_target`. With 0, no reference model is loaded."""
     kl_budget: Positive | None = None
@@ -133,7 +133,7 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
         """Return the first KL coefficient, and the target if it adapts."""
         if self.kl_coef is not None and not self.kl_target:
             return self.kl_coef, None
-        return self.initial_kl_coef, self.kl_target or (_KL_TARGET_AT_HELD_LENGTH if holds_length else _KL_TARGET)
+        return self.initial_kl_coef, self.kl_target or (self.kl_target_at_held_length if holds_length else _KL_TARGET)
 
     def reported(self) -> tuple[str, ...]:
         own = [name for name in self.metrics if name != "kl" or self.needs_reference]
