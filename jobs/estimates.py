@@ -247,9 +247,9 @@ def _estimate_training(stage: StageSpec, dims: Dimensions, workload: Workload) -
 
 
 def _peak_memory(footprint: MemoryFootprint, zero: int, checkpoint_bytes: int) -> float:
-    """One worker's peak. On CPU, the checkpoint that is being written counts against the same memory."""
-    saving = 0 if footprint.gpu_bytes else footprint.state(zero) + 2 * checkpoint_bytes / footprint.workers
-    return footprint.overhead + max(footprint.peak(zero), saving)
+    """One worker's peak. On CPU, a checkpoint's copy is in the same memory, and is written during the next steps."""
+    saving = 0 if footprint.gpu_bytes else 2 * checkpoint_bytes / footprint.workers
+    return footprint.overhead + footprint.peak(zero) + saving
 
 
 def _tokens_in(files: list[DataFile]) -> int | None:
