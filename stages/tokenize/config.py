@@ -18,6 +18,13 @@ from pipeline.store.inputs import Function, Input
 from pipeline.store.names import FUNCTION
 
 
+def _flag_or_near(raw: Any) -> Any:
+    try:
+        return raw if raw == "near" else TypeAdapter(bool).validate_python(raw)
+    except ValueError:
+        raise ValueError(f"expected true, false or near, and found {raw!r:.80}") from None
+
+
 def _flag_or_sources(raw: Any, info: ValidationInfo) -> Any:
     """Validate against one member of the union, since pydantic would report a mistake once for each member."""
     return raw if isinstance(raw, bool) else TypeAdapter(Data).validate_python(raw, context=info.context)
@@ -41,7 +48,7 @@ class TokenizeConfig(FilterBlock, DataConfig, StageConfig):
     """How much text the tokenizer is trained on."""
     held_out: Annotated[Fraction, Field(le=0.5)] | None = None
     """The fraction of documents held out from training. By default 1%, or about 10 MB if that is less."""
-    deduplicate: bool | Literal["near"] = False
+    deduplicate: Annotated[bool | Literal["near"], BeforeValidator(_flag_or_near)] = False
     """Remove exact duplicates or, with `near`, near-duplicates too. The first copy of each document is kept."""
     decontaminate: Annotated[bool | list[Source], BeforeValidator(_flag_or_sources)] = False
     """Drop the documents that share a 13-gram of words with the recipe's evaluation data, or with these files."""

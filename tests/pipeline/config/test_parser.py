@@ -32,6 +32,7 @@ from tests.support.small import SHARED, small_recipe
         ("stages.ppo.kl_coef=0.1", "only one of kl_target and kl_coef"),
         ("stages.pretrain.model.heads=3", "does not split"),
         ("resources.zero=0", "1, 2 or 3"),
+        ("stages.tokenize.deduplicate=fuzzy", "deduplicate: expected true, false or near"),
         ("name=../outside", "cannot be a name"),
         ("steps", "not an override"),
         ("name.first=1", "Override that whole value"),
