@@ -19,6 +19,7 @@ from pipeline.store.names import FUNCTION
 
 
 def _flag_or_near(raw: Any) -> Any:
+    """Like `or_word`, but its error names the word too."""
     try:
         return raw if raw == "near" else TypeAdapter(bool).validate_python(raw)
     except ValueError:

@@ -321,7 +321,7 @@ def _as_ordinary_model(
         if not parameter.isfinite().all():
             raise BatonError(f"`{name}` is not finite: training has diverged. Lower `args.learning_rate`.")
     model.config.only_pretrained, model.config.pad_token_id = False, chat.tokenizer.pad_token_id
-    if hasattr(model.config, "score_offset"):  # Those of the starting reward model no longer hold.
+    if hasattr(model.config, "score_offset"):  # Training has invalidated the starting reward model's normalisation.
         model.config.score_offset, model.config.score_scale = 0.0, 1.0
     model.save_pretrained(folder)
     save_tokenizer(chat.tokenizer, folder)
