@@ -17,7 +17,7 @@ with TemporaryDirectory() as store:
         pretrain = {"model": model, "steps": 2, "decay": 1, "batch_size": batch_size, "optimizer": "adamw"}
         recipe = {"resources": {"workers": 2, "zero": zero}, "stages": {"tokenize": tokenize, "pretrain": pretrain}}
         trained = baton(recipe, Path(store), watch_memory=True)["pretrain"]
-        plan = json.loads(run([BATON, "plan", Path(store, "recipe.yaml"), "--store", store, "--json"])[0])
+        plan = json.loads(run([*BATON, "plan", Path(store, "recipe.yaml"), "--store", store, "--json"])[0])
         planned, measured = plan["stages"]["pretrain"], trained.get("gpu_bytes") or trained["largest_process_bytes"]
         expected = planned["memory_bytes"][str(zero)]
         print(

@@ -1,31 +1,55 @@
-"""Pretraining's default learning rate beside half and twice it, at three sizes: `python -m benchmarks.ladder TEXT`."""
+"""Pretraining's default learning rate beside multiples of it, at several sizes: `python -m benchmarks.ladder TEXT`.
 
+The last column is the default rate with the plain settings: transformers' initialisation, and Muon with no tuning.
+"""
+
+import argparse
 import json
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from benchmarks.speed.commands import BATON, run
+from stages.pretrain.config import PretrainConfig
 
-LADDER = [
-    {"layers": 2, "width": 96, "heads": 2},
-    {"layers": 4, "width": 192, "heads": 3},
-    {"layers": 5, "width": 320, "heads": 5},
-]
 METRIC = "pretrain.held_out_loss"
+PLAIN = [f"stages.pretrain.{key}={value}" for key, value in PretrainConfig.revision_history[2].previous_defaults.items()]
 
-with TemporaryDirectory() as store:
-    for model in LADDER:
-        tokenize = {"data": str(Path(sys.argv[1]).resolve()), "vocab_size": 4096}
-        pretrain = {"model": model | {"context": 128}, "steps": 200, "batch_size": 16}
-        recipe = {"name": "ladder", "resources": {"workers": 1}, "stages": {"tokenize": tokenize, "pretrain": pretrain}}
-        (path := Path(store, "recipe.yaml")).write_text(json.dumps(recipe))
-        common = [path, "--store", store, "--json"]
-        planned = json.loads(run([BATON, "plan", *common])[0])["stages"]["pretrain"]
-        rates = ",".join(f"{planned['settings']['lr'] * factor:.3g}" for factor in (0.5, 1, 2))
-        sweep = json.loads(run([BATON, "sweep", *common, "--vary", f"stages.pretrain.lr={rates}", "--by", METRIC])[0])
-        losses = sorted(
-            (point["settings"]["stages.pretrain.lr"], point["metrics"][METRIC]) for point in sweep["points"]
-        )
-        cells = ", ".join(f"{loss:.3f} at {lr:.2g}" for lr, loss in losses)
-        print(f"{planned['parameters'] / 1e6:.1f}M parameters: {cells}", flush=True)
+
+def baton(*arguments: Any) -> dict[str, Any]:
+    return json.loads(run([*BATON, *arguments, "--json"])[0])
+
+
+def rung(recipe: Path, store: str, layers: int, factors: list[float]) -> str:
+    """One row of the table: the size, the default rate, and the held-out losses."""
+    common = [recipe, f"stages.pretrain.model.layers={layers}", "--store", store]
+    planned = baton("plan", *common)["stages"]["pretrain"]
+    rates = ",".join(f"{planned['settings']['lr'] * factor:.3g}" for factor in sorted(factors))
+    points = baton("sweep", *common, "--vary", f"stages.pretrain.lr={rates}", "--by", METRIC)["points"]
+    points.sort(key=lambda point: point["settings"]["stages.pretrain.lr"])
+    losses = [f"{point['metrics'][METRIC]:.3f}" if METRIC in point["metrics"] else point["state"] for point in points]
+    plain = baton("run", *common, *PLAIN)["stages"]["pretrain"]["metrics"]["held_out_loss"]
+    cells = [f"{planned['parameters'] / 1e6:.1f}M", f"{planned['settings']['lr']:.2g}", *losses, f"{plain:.3f}"]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.ladder", description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--layers", nargs="+", type=int, default=[3, 6, 12], help="the width is 64 times this")
+    parser.add_argument("--factors", nargs="+", type=float, default=[0.5, 1, 2])
+    parser.add_argument("--batch-size", type=int, default=16, help="in sequences of 256 tokens")
+    arguments = parser.parse_args()
+    stages = {
+        "tokenize": {"data": str(arguments.text.resolve()), "vocab_size": 4096, "held_out": 0.05},
+        "pretrain": {"model": {"context": 256}, "epochs": 1, "batch_size": arguments.batch_size},
+    }
+    print("| parameters | default `lr` |", *(f"{factor:g}x |" for factor in sorted(arguments.factors)), "plain |")
+    with TemporaryDirectory() as store:
+        recipe = Path(store, "recipe.yaml")
+        recipe.write_text(json.dumps({"name": "ladder", "resources": {"workers": 1}, "stages": stages}))
+        for layers in arguments.layers:
+            print(rung(recipe, store, layers, arguments.factors), flush=True)
+
+
+main()

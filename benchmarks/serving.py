@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=3, help="sequential requests per client")
     parser.add_argument("--precision", default="fp32")
     arguments = parser.parse_args()
-    command = [BATON, "serve", arguments.model, "--port", "0", "--precision", arguments.precision, "--json"]
+    command = [*BATON, "serve", arguments.model, "--port", "0", "--precision", arguments.precision, "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             url = json.loads(server.stdout.readline())["url"]

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-BATON = str(Path(sys.executable).with_name("baton"))
+BATON = (sys.executable, "-m", "baton")
 _ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
@@ -52,7 +52,7 @@ def baton(recipe: dict[str, Any], store: Path, watch_memory: bool = False) -> di
     """Run a recipe, and return each stage's status merged with its metrics and the command's cost."""
     store.mkdir(parents=True, exist_ok=True)
     (path := store / "recipe.yaml").write_text(json.dumps({"name": "bench", **recipe}))
-    output, cost = run([BATON, "run", path, "--store", store, "--json"], watch_memory)
+    output, cost = run([*BATON, "run", path, "--store", store, "--json"], watch_memory)
     return {name: stage | stage["metrics"] | cost for name, stage in json.loads(output)["stages"].items()}
 
 

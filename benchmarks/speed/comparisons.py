@@ -63,7 +63,7 @@ class Fixtures:
     def trained(self) -> dict[str, Any]:
         """The stages of the `reviews` recipe, up to its reward model."""
         recipe = self.shared / "recipes/reviews.yaml"
-        command = [BATON, "run", recipe, f"resources.workers={self.resources['workers']}", "--until", "reward"]
+        command = [*BATON, "run", recipe, f"resources.workers={self.resources['workers']}", "--until", "reward"]
         stages = json.loads(run([*command, "--store", self.folder / "store", "--json"])[0])["stages"]
         blocks = yaml.safe_load(recipe.read_text())["stages"]
         return {name: blocks[name] | stages.get(name, {}) for name in blocks}
@@ -243,7 +243,7 @@ def one_stream(fixtures: Fixtures) -> Comparison:
 
 def tokenizing(fixtures: Fixtures, copies: int = 10) -> Comparison:
     books, digests = fixtures.shared / "data/books", set()
-    (documents := fixtures.folder / "books.jsonl").write_text(run([BATON, "data", books, "--as", "text", "--dump"])[0])
+    (documents := fixtures.folder / "books.jsonl").write_text(run([*BATON, "data", books, "--as", "text", "--dump"])[0])
 
     def check_ids(digest: str) -> None:
         digests.add(digest)
