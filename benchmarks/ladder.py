@@ -13,7 +13,9 @@ from benchmarks.speed.commands import BATON, run
 from stages.pretrain.config import PretrainConfig
 
 METRIC = "pretrain.held_out_loss"
-PLAIN = [f"stages.pretrain.{key}={value}" for key, value in PretrainConfig.revision_history[2].previous_defaults.items()]
+PLAIN = [
+    f"stages.pretrain.{key}={value}" for key, value in PretrainConfig.revision_history[2].previous_defaults.items()
+]
 
 
 def baton(*arguments: Any) -> dict[str, Any]:

@@ -114,11 +114,11 @@ class StageSpec:
     def revisions(self) -> Iterator[Self]:
         """Yield the stage, and then the stage as each earlier revision would have run it, newest first."""
         yield self
-        revision, defaults = self.config.revision, dict[str, Any]()
+        revision, changes = self.config.revision, []
         while change := self.config.revision_history.get(revision):
-            revision, defaults = revision - 1, defaults | dict(change.previous_defaults)
-            unset = {key: value for key, value in defaults.items() if key not in self.config.model_fields_set}
-            yield replace(self, config=self.config.model_copy(update=unset), earlier_revision=revision)
+            revision -= 1
+            changes.append(change)
+            yield replace(self, config=self.config.without_revisions(changes), earlier_revision=revision)
 
     def later_revisions(self) -> dict[int, Revision]:
         """Return what has changed since its revision, oldest first."""

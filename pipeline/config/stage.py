@@ -1,7 +1,7 @@
 """The base classes of every stage's config."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -56,6 +56,7 @@ class Revision:
     # The defaults before it, of the keys whose default changed. A new key has the value that gives the old behaviour.
     previous_defaults: Mapping[str, Any] = field(default_factory=dict)
     corrects: str | None = None  # What was wrong with the results before it, if anything.
+    previous_lr_rule: tuple[float, float] | None = None  # `tuned_lr` and `lr_falloff` before it, if they changed.
 
 
 # What was wrong in revision 1 of each stage that renders prompts with a chat template.
@@ -129,6 +130,11 @@ class StageConfig(BaseConfig):
     def implied_settings(self, resources: Resources) -> dict[str, Any]:
         """Return anything else that decides the result, for the fingerprint."""
         return {}
+
+    def without_revisions(self, changes: Sequence[Revision]) -> Self:
+        """Return a copy with the defaults from before these changes, which are listed newest first."""
+        defaults = {key: value for change in changes for key, value in change.previous_defaults.items()}
+        return self.model_copy(update={key: defaults[key] for key in defaults.keys() - self.model_fields_set})
 
     def decisive(self) -> dict[str, Any]:
         """Return the fingerprinted settings: those that affect the result and differ from their defaults."""
@@ -223,6 +229,7 @@ class TrainingConfig(StageConfig):
     tuned_lr: ClassVar[float]
     lr_falloff: ClassVar[float]  # The default lr is tuned_lr * min(1, _TUNED_PARAMETERS / parameters) ** lr_falloff.
     lengths: ClassVar[tuple[str, ...]] = ("steps", "epochs")  # Mutually exclusive ways to set the training length.
+    _previous_lr_rule: tuple[float, float] | None = None
 
     start: ModelReference | None = Field(None, alias="from")
     """The model to start from: a stage, an artifact, a checkpoint, a folder or a Hub model."""
@@ -270,8 +277,15 @@ class TrainingConfig(StageConfig):
 
     def learning_rate(self, parameters: int) -> float:
         """Return `lr` if it is set, or else the default for a model of this size."""
-        scale = min(1.0, _TUNED_PARAMETERS / parameters) ** self.lr_falloff
-        return self.lr or self.tuned_lr * (min(_LORA_LR_FACTOR * scale, _LORA_LR_LIMIT) if self.adapter else scale)
+        tuned_lr, falloff = self._previous_lr_rule or (self.tuned_lr, self.lr_falloff)
+        scale = min(1.0, _TUNED_PARAMETERS / parameters) ** falloff
+        return self.lr or tuned_lr * (min(_LORA_LR_FACTOR * scale, _LORA_LR_LIMIT) if self.adapter else scale)
+
+    def without_revisions(self, changes: Sequence[Revision]) -> Self:
+        config = super().without_revisions(changes)
+        for change in changes:
+            config._previous_lr_rule = change.previous_lr_rule or config._previous_lr_rule
+        return config
 
     @property
     def adapter(self) -> Lora | None:

@@ -14,9 +14,9 @@ _CORRECTED = f"Reasoning was thrown away, and replies marked as bad or as contex
 
 
 class SFTConfig(SupervisedDataConfig, ScheduleConfig, FineTuningConfig):
-    revision = 2
-    revision_history = MappingProxyType({2: Revision(corrects=_CORRECTED)})
+    revision = 3
+    revision_history = MappingProxyType({2: Revision(corrects=_CORRECTED), 3: Revision(previous_lr_rule=(1e-3, 0.65))})
     product = "chat"
     layout = "chat"
     metrics = (*FineTuningConfig.metrics, "examples_per_second")
-    tuned_lr, lr_falloff = 1e-3, 0.65
+    tuned_lr, lr_falloff = 5e-4, 0.5
