@@ -1,5 +1,6 @@
 """What happens to an old store when a stage's revision rises."""
 
+import pickle
 import shutil
 from pathlib import Path
 
@@ -51,6 +52,13 @@ def test_a_released_store_is_all_cached_and_its_ppo_resumes_with_its_own_default
     assert stages["ppo"].resumed_from == 1
     assert checksums(after, "full/ppo") == checksums(before, "full/ppo")
     assert all("--upgrade" in stage.notices[0] for name, stage in stages.items() if name != "own")
+
+
+@pytest.mark.parametrize(("overrides", "expected"), [((), [5e-4, 1e-3, 1e-3]), (("stages.sft.lr=3e-4",), [3e-4] * 3)])
+def test_earlier_revisions_keep_their_default_learning_rate(data, overrides, expected):
+    revisions = list(small_recipe(data, *overrides).stages["sft"].revisions())
+    sent_to_a_worker = pickle.loads(pickle.dumps(revisions))
+    assert [stage.config.learning_rate(10**6) for stage in sent_to_a_worker] == expected
 
 
 def test_plan_and_run_say_what_is_reused_and_what_was_wrong_with_it(data, store, raise_revision):
