@@ -15,6 +15,7 @@ from pipeline.core.errors import UsageError
 from pipeline.store.names import RULE_OR_JUDGE
 
 REWARD_METRIC = "rewards."  # The prefix of each reward's own metric.
+_EMBEDDING_LR_FACTOR = 5.0
 _KL_TARGET = 5.0
 
 
@@ -114,6 +115,8 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     """A different upper clip range, as in DAPO."""
     importance_cap: NonNegative = 3.0
     """The largest importance weight that corrects for the sampler's rounding. With 0, the sampler is trusted."""
+    embedding_lr_factor: Positive | None = None
+    """The embeddings' learning rate, as a multiple of `lr`. Defaults to 5 with a reward model, and otherwise to 1."""
 
     @model_validator(mode="after")
     def _one_kl_setting(self) -> Self:
@@ -135,14 +138,26 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
             return self.kl_coef, None
         return self.initial_kl_coef, self.kl_target or (self.kl_target_at_held_length if holds_length else _KL_TARGET)
 
+    @property
+    def has_reward_model(self) -> bool:
+        return any(not RULE_OR_JUDGE.fullmatch(reference) for reference in self.reward or [""])
+
+    @property
+    def embedding_factor(self) -> float:
+        return self.embedding_lr_factor or (_EMBEDDING_LR_FACTOR if self.has_reward_model else 1.0)
+
+    def learning_rate(self, parameters: int) -> float:
+        """Where the embeddings learn faster, the rest can learn more slowly, and so forgets less of what SFT taught."""
+        slower = self.embedding_factor > 1 and not (self.lr or self.lora)
+        return super().learning_rate(parameters) * (0.5 if slower else 1)
+
     def reported(self) -> tuple[str, ...]:
         own = [name for name in self.metrics if name != "kl" or self.needs_reference]
         return (*own, *(REWARD_METRIC + name for name in self.reward_names()))
 
     def frozen_models(self) -> int:
         """The reference model, unless it is the policy without its adapter, and any reward model."""
-        models = [reference for reference in self.reward or [""] if not RULE_OR_JUDGE.fullmatch(reference)]
-        return (self.needs_reference and not self.lora) + bool(models)
+        return (self.needs_reference and not self.lora) + self.has_reward_model
 
     def needs(self) -> dict[str, InputSpec]:
         return FineTuningConfig.needs(self) | RewardsConfig.needs(self)

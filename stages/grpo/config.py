@@ -27,6 +27,7 @@ class GRPOConfig(RolloutConfig):
                     "unfinished": "penalty",
                     "unfinished_penalty": 0.0,
                     "importance_cap": 0.0,
+                    "embedding_lr_factor": 1.0,
                 }
             ),
         }

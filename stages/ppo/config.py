@@ -24,6 +24,7 @@ class PPOConfig(RolloutConfig):
                     "hold_length": False,
                     "unfinished": "penalty",
                     "importance_cap": 0.0,
+                    "embedding_lr_factor": 1.0,
                     "critic_warmup": 0,
                     "gae_lambda": 0.95,
                 }

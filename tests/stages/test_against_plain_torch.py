@@ -130,7 +130,7 @@ def test_reward_modelling_follows_the_textbook(data, store, use_scores):
 
 
 def test_ppo_follows_the_textbook(data, store):
-    textbook = ("hold_length=false", "unfinished=penalty", "gae_lambda=0.95")
+    textbook = ("hold_length=false", "unfinished=penalty", "gae_lambda=0.95", "embedding_lr_factor=1")
     run_here(small_recipe(data, *(f"stages.ppo.{each}" for each in textbook)), store)
     sft, reward = snapshot(store, "sft").folder, snapshot(store, "reward").folder
     tokenizer = AutoTokenizer.from_pretrained(sft)
