@@ -13,7 +13,7 @@ from pipeline.store import Store, rollouts
 from pipeline.training.engine import Engine
 from tests.support.command import here, here_json
 from tests.support.resuming import assert_same_bits, run_until_step
-from tests.support.small import history, recipe_of, run_here, snapshot
+from tests.support.small import history, recipe_of, run_here, snapshot, tensors
 
 RULES = """
 def zero(prompt, completion):
@@ -94,6 +94,24 @@ def test_a_truncated_completion_that_has_no_score_is_still_ranked_last(recipe, s
 def test_the_length_is_held_only_with_a_learned_reward(keys, held, recipe, store):
     run_here(recipe("grpo", steps=1, **keys), store)
     assert ("length" in snapshot(store, "rl@1").manifest.details["task"]) == held
+
+
+@pytest.mark.parametrize(
+    ("keys", "embeddings", "rest"),
+    [
+        ({}, 5e-4, 1e-4),
+        ({"lr": 3e-4}, 15e-4, 3e-4),
+        ({"embedding_lr_factor": 1}, 2e-4, 2e-4),
+        ({"reward": "rules.py:long"}, 2e-4, 2e-4),
+    ],
+)
+def test_the_embeddings_learn_faster_only_against_a_reward_model(keys, embeddings, rest, recipe, store):
+    run_here(recipe("grpo", steps=1, warmup_steps=0, decay=0, **keys), store)
+    before, after = tensors(store, "sft"), tensors(store, "rl")
+    # Adam's first update moves every weight that has a gradient by the learning rate.
+    moved = {name: float((after[name] - before[name]).abs().max()) for name in before}
+    assert moved.pop("model.embed_tokens.weight") == pytest.approx(embeddings, rel=0.01)
+    assert max(moved.values()) == pytest.approx(rest, rel=0.01)
 
 
 def test_in_bf16_a_new_adapter_starts_at_no_kl_and_the_samplers_mismatch_is_logged_apart(recipe, store):
