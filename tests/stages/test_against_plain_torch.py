@@ -93,7 +93,7 @@ def test_pretraining_follows_the_textbook(data, fresh):
 def test_sft_follows_the_textbook(data, trained):
     folder = snapshot(trained, "pretrain").folder
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
-    plain, losses = Plain(model, 1e-3, Schedule(6, decay=0.9)), []
+    plain, losses = Plain(model, 5e-4, Schedule(6, decay=0.9)), []
     for step, rows in enumerate(batches(data / "sft.jsonl", 5), 1):
         ids = [chat_ids(tokenizer, row["prompt"], row["completion"]) for row in rows]
         batch = tokenizer.pad({"input_ids": ids}, return_tensors="pt")

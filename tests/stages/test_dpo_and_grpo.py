@@ -41,7 +41,7 @@ def alone(data, trained, tmp_path_factory):
 def test_dpos_loss_is_the_papers_over_every_pair_that_is_not_tied(store, tmp_path):
     replies = ["The fox eats figs.", "Maybe.", "I don't know."]
     write_rows(tmp_path / "one.jsonl", [{"prompt": "What?", "responses": replies, "scores": [2, 1, 1]}])
-    run_here(recipe_of(tmp_path, dpo=EACH | {"data": "one.jsonl", "batch_size": 1, "beta": 0.3}), store)
+    run_here(recipe_of(tmp_path, dpo=EACH | {"data": "one.jsonl", "batch_size": 1, "beta": 0.3, "lr": 2e-4}), store)
 
     def likelihoods(name):
         folder = snapshot(store, name).folder

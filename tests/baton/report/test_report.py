@@ -82,7 +82,7 @@ def test_a_tag_or_a_version_names_its_own_run_and_only_stages_that_both_ran_are_
     run_here(small_recipe(data, "stages.sft.lr=0.002").until("sft"), store, tag="short")
     here("report", "small:bold", "small:short", "--samples", 0, "-o", tmp_path / "r.html", store=store)
     assert cells(opened(tmp_path / "r.html"), "settings")[1:] == [["stages.sft.lr", "0.0005", "0.002"]]
-    assert here_json("diff", "small/sft:bold", "small/sft:short", store=store)["differences"] == ["lr: 0.001 -> 0.002"]
+    assert here_json("diff", "small/sft:bold", "small/sft:short", store=store)["differences"] == ["lr: 0.0005 -> 0.002"]
     plan = here_json("plan", data / "small.yaml", "stages.sft.steps=7", store=store)["stages"]["sft"]
     assert (plan["settings"]["lr"], "lr: 0.002 -> 0.001" in plan["reason"]) == (0.001, True)
 

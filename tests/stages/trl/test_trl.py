@@ -198,7 +198,7 @@ def test_distillation_brings_the_student_closer_to_its_teacher(data, store, tmp_
     (tmp_path / "held-out.jsonl").write_text("".join(each for each in prompts if "bear" in each))
     (tmp_path / "train.jsonl").write_text("".join(each for each in prompts if "bear" not in each))
     teacher = {"kind": "sft", "from": "small/sft", "data": str(data / "sft.jsonl"), "steps": 20, "lr": 0.01}
-    args = {"max_steps": 12, "learning_rate": 0.01, "max_completion_length": 8}
+    args = {"max_steps": 60, "learning_rate": 0.003, "max_completion_length": 8}
     student = trl("DistillationTrainer", args=args, teacher="teacher")
     student["data"] = {"source": "train.jsonl", "columns": {"prompt": "prompt"}}
     run_here(recipe_of(tmp_path, teacher=teacher, student=student), store)
