@@ -84,7 +84,7 @@ def test_a_tag_or_a_version_names_its_own_run_and_only_stages_that_both_ran_are_
     assert cells(opened(tmp_path / "r.html"), "settings")[1:] == [["stages.sft.lr", "0.0005", "0.002"]]
     assert here_json("diff", "small/sft:bold", "small/sft:short", store=store)["differences"] == ["lr: 0.0005 -> 0.002"]
     plan = here_json("plan", data / "small.yaml", "stages.sft.steps=7", store=store)["stages"]["sft"]
-    assert (plan["settings"]["lr"], "lr: 0.002 -> 0.001" in plan["reason"]) == (0.001, True)
+    assert (plan["settings"]["lr"], "lr: 0.002 -> 0.0005" in plan["reason"]) == (0.0005, True)
 
 
 def assert_readable_at_every_width_in_both_themes(page, section):
