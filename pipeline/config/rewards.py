@@ -146,10 +146,9 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     def embedding_factor(self) -> float:
         return self.embedding_lr_factor or (_EMBEDDING_LR_FACTOR if self.has_reward_model else 1.0)
 
-    def learning_rate(self, parameters: int) -> float:
+    def _default_lr_multiplier(self) -> float:
         """Where the embeddings learn faster, the rest can learn more slowly, and so forgets less of what SFT taught."""
-        slower = self.embedding_factor > 1 and not (self.lr or self.lora)
-        return super().learning_rate(parameters) * (0.5 if slower else 1)
+        return 0.5 if self.embedding_factor > 1 else 1.0
 
     def reported(self) -> tuple[str, ...]:
         own = [name for name in self.metrics if name != "kl" or self.needs_reference]

@@ -279,7 +279,13 @@ class TrainingConfig(StageConfig):
         """Return `lr` if it is set, or else the default for a model of this size."""
         tuned_lr, falloff = self._previous_lr_rule or (self.tuned_lr, self.lr_falloff)
         scale = min(1.0, _TUNED_PARAMETERS / parameters) ** falloff
-        return self.lr or tuned_lr * (min(_LORA_LR_FACTOR * scale, _LORA_LR_LIMIT) if self.adapter else scale)
+        if self.adapter:
+            return self.lr or tuned_lr * min(_LORA_LR_FACTOR * scale, _LORA_LR_LIMIT)
+        return self.lr or tuned_lr * scale * self._default_lr_multiplier()
+
+    def _default_lr_multiplier(self) -> float:
+        """How the stage's other settings change the default rate, when all weights are trained."""
+        return 1.0
 
     def without_revisions(self, changes: Sequence[Revision]) -> Self:
         config = super().without_revisions(changes)

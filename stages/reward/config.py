@@ -30,10 +30,9 @@ class RewardConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
     embedding_lr_factor: Positive = 25.0
     """The embeddings' learning rate, as a multiple of `lr`."""
 
-    def learning_rate(self, parameters: int) -> float:
+    def _default_lr_multiplier(self) -> float:
         """Where the embeddings learn faster, the rest does best at a lower rate."""
-        slower = self.embedding_lr_factor > 1 and not (self.lr or self.lora)
-        return super().learning_rate(parameters) * (0.3 if slower else 1)
+        return 0.3 if self.embedding_lr_factor > 1 else 1.0
 
     def needs(self) -> dict[str, InputSpec]:
         return {"from": InputSpec(self.start, ("base", "chat", "reward"), ("sft", "pretrain"))}
