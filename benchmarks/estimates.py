@@ -1,11 +1,10 @@
 """The memory that `baton plan` expects of a worker, beside its measured peak: `python -m benchmarks.estimates TEXT`."""
 
-import json
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.speed.commands import BATON, baton, run
+from benchmarks.speed.commands import baton, baton_json
 from benchmarks.speed.comparisons import LARGE
 
 # (architecture, batch size, ZeRO stage)
@@ -17,7 +16,7 @@ with TemporaryDirectory() as store:
         pretrain = {"model": model, "steps": 2, "decay": 1, "batch_size": batch_size, "optimizer": "adamw"}
         recipe = {"resources": {"workers": 2, "zero": zero}, "stages": {"tokenize": tokenize, "pretrain": pretrain}}
         trained = baton(recipe, Path(store), watch_memory=True)["pretrain"]
-        plan = json.loads(run([*BATON, "plan", Path(store, "recipe.yaml"), "--store", store, "--json"])[0])
+        plan = baton_json("plan", Path(store, "recipe.yaml"), "--store", store)
         planned, measured = plan["stages"]["pretrain"], trained.get("gpu_bytes") or trained["largest_process_bytes"]
         expected = planned["memory_bytes"][str(zero)]
         print(

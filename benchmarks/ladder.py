@@ -7,9 +7,8 @@ import argparse
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from benchmarks.speed.commands import BATON, run
+from benchmarks.speed.commands import baton_json
 from stages.pretrain.config import PretrainConfig
 
 METRIC = "pretrain.held_out_loss"
@@ -18,19 +17,15 @@ PLAIN = [
 ]
 
 
-def baton(*arguments: Any) -> dict[str, Any]:
-    return json.loads(run([*BATON, *arguments, "--json"])[0])
-
-
 def rung(recipe: Path, store: str, layers: int, factors: list[float]) -> str:
     """One row of the table: the size, the default rate, and the held-out losses."""
     common = [recipe, f"stages.pretrain.model.layers={layers}", "--store", store]
-    planned = baton("plan", *common)["stages"]["pretrain"]
+    planned = baton_json("plan", *common)["stages"]["pretrain"]
     rates = ",".join(f"{planned['settings']['lr'] * factor:.3g}" for factor in sorted(factors))
-    points = baton("sweep", *common, "--vary", f"stages.pretrain.lr={rates}", "--by", METRIC)["points"]
+    points = baton_json("sweep", *common, "--vary", f"stages.pretrain.lr={rates}", "--by", METRIC)["points"]
     points.sort(key=lambda point: point["settings"]["stages.pretrain.lr"])
     losses = [f"{point['metrics'][METRIC]:.3f}" if METRIC in point["metrics"] else point["state"] for point in points]
-    plain = baton("run", *common, *PLAIN)["stages"]["pretrain"]["metrics"]["held_out_loss"]
+    plain = baton_json("run", *common, *PLAIN)["stages"]["pretrain"]["metrics"]["held_out_loss"]
     cells = [f"{planned['parameters'] / 1e6:.1f}M", f"{planned['settings']['lr']:.2g}", *losses, f"{plain:.3f}"]
     return f"| {' | '.join(cells)} |"
 

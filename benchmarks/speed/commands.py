@@ -48,6 +48,11 @@ def run(command: Sequence[Any], watch_memory: bool = False, **environment: str) 
         return output.read(), {"wall_seconds": seconds, "host_bytes": peak, "largest_process_bytes": largest}
 
 
+def baton_json(*arguments: Any) -> dict[str, Any]:
+    """Run one of Baton's commands, and return what it prints with `--json`."""
+    return json.loads(run([*BATON, *arguments, "--json"])[0])
+
+
 def baton(recipe: dict[str, Any], store: Path, watch_memory: bool = False) -> dict[str, Any]:
     """Run a recipe, and return each stage's status merged with its metrics and the command's cost."""
     store.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from benchmarks.speed.commands import BATON, baton, digest_of_ids, peer, run
+from benchmarks.speed.commands import BATON, baton, baton_json, digest_of_ids, peer, run
 from pipeline.config.shapes import Dimensions
 from pipeline.data.shard_files import HELD_OUT, TRAIN
 from pipeline.data.shards import token_dtype
@@ -63,8 +63,8 @@ class Fixtures:
     def trained(self) -> dict[str, Any]:
         """The stages of the `reviews` recipe, up to its reward model."""
         recipe = self.shared / "recipes/reviews.yaml"
-        command = [*BATON, "run", recipe, f"resources.workers={self.resources['workers']}", "--until", "reward"]
-        stages = json.loads(run([*command, "--store", self.folder / "store", "--json"])[0])["stages"]
+        command = ["run", recipe, f"resources.workers={self.resources['workers']}", "--until", "reward"]
+        stages = baton_json(*command, "--store", self.folder / "store")["stages"]
         blocks = yaml.safe_load(recipe.read_text())["stages"]
         return {name: blocks[name] | stages.get(name, {}) for name in blocks}
 
