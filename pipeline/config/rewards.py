@@ -9,13 +9,13 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from pipeline.config.inputs import InputSpec
 from pipeline.config.shapes import Shape
-from pipeline.config.stage import ChatDataConfig, FineTuningConfig, ScheduleConfig, StageConfig
+from pipeline.config.stage import ChatDataConfig, FineTuningConfig, ScheduleConfig, StageConfig, size_scale
 from pipeline.config.values import Count, Fraction, ModelReference, NonNegative, Number, Positive
 from pipeline.core.errors import UsageError
 from pipeline.store.names import RULE_OR_JUDGE
 
 REWARD_METRIC = "rewards."  # The prefix of each reward's own metric.
-_EMBEDDING_LR_FACTOR = 5.0
+_EMBEDDING_LR_FACTOR = 30.0
 _KL_TARGET = 5.0
 
 
@@ -89,7 +89,7 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
         *("eos_share", "clip_fraction", "ratio_gap", "diversity"),
     )
     initial_kl_coef: ClassVar[float]
-    kl_target_at_held_length: ClassVar[float] = _KL_TARGET
+    kl_target_at_held_length: ClassVar[float]
 
     decay: Fraction = 0.2
     """The final fraction of the steps, over which the learning rate decays to zero."""
@@ -98,7 +98,7 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     temperature: Positive = 1.0
     """The rollouts' sampling temperature, which also applies to the policy's and the reference's log-probabilities."""
     kl_target: Positive | None = None
-    """The adaptive KL controller's target, in nats per completion. Defaults to 5, or 8 for PPO at a held length."""
+    """The adaptive KL target, in nats per completion. By default 5 or, at a held length, 6 in PPO and 4 in GRPO."""
     kl_coef: NonNegative | None = None
     """A fixed KL coefficient, instead of `kl_target`. With 0, no reference model is loaded."""
     kl_budget: Positive | None = None
@@ -116,7 +116,7 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     importance_cap: NonNegative = 3.0
     """The largest importance weight that corrects for the sampler's rounding. With 0, the sampler is trusted."""
     embedding_lr_factor: Positive | None = None
-    """The embeddings' learning rate, as a multiple of `lr`. Defaults to 5 with a reward model, and otherwise to 1."""
+    """The embeddings' learning rate, as a multiple of `lr`. By default 1 or, with a reward model, up to 30."""
 
     @model_validator(mode="after")
     def _one_kl_setting(self) -> Self:
@@ -142,13 +142,14 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     def has_reward_model(self) -> bool:
         return any(not RULE_OR_JUDGE.fullmatch(reference) for reference in self.reward or [""])
 
-    @property
-    def embedding_factor(self) -> float:
-        return self.embedding_lr_factor or (_EMBEDDING_LR_FACTOR if self.has_reward_model else 1.0)
+    def embedding_factor(self, parameters: int) -> float:
+        """A small model learns what a reward model likes mostly as a choice of words, and so in its embeddings."""
+        default = _EMBEDDING_LR_FACTOR * size_scale(parameters, 0.5) if self.has_reward_model else 1.0
+        return self.embedding_lr_factor or max(default, 1.0)
 
-    def _default_lr_multiplier(self) -> float:
+    def _default_lr_multiplier(self, parameters: int) -> float:
         """Where the embeddings learn faster, the rest can learn more slowly, and so forgets less of what SFT taught."""
-        return 0.5 if self.embedding_factor > 1 else 1.0
+        return max(self.embedding_factor(parameters), 1.0) ** -0.5
 
     def reported(self) -> tuple[str, ...]:
         own = [name for name in self.metrics if name != "kl" or self.needs_reference]

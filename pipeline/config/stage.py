@@ -40,6 +40,11 @@ _TUNED_PARAMETERS = 2.6e6
 _LORA_LR_FACTOR, _LORA_LR_LIMIT = 10, 3
 
 
+def size_scale(parameters: int, falloff: float) -> float:
+    """The factor by which a default falls for a model that is larger than the one it was tuned on."""
+    return min(1.0, _TUNED_PARAMETERS / parameters) ** falloff
+
+
 class Lora(BaseConfig):
     rank: LoraRank = 8
     """The rank of each weight matrix's low-rank update."""
@@ -227,7 +232,7 @@ class TrainingConfig(StageConfig):
     metrics: ClassVar[tuple[str, ...]] = ("loss", "grad_norm", "lr", "tokens_per_second")
     final_metrics: ClassVar[tuple[str, ...]] = ()  # The subset of `metrics` that is reported only at the end.
     tuned_lr: ClassVar[float]
-    lr_falloff: ClassVar[float]  # The default lr is tuned_lr * min(1, _TUNED_PARAMETERS / parameters) ** lr_falloff.
+    lr_falloff: ClassVar[float]  # The default lr is tuned_lr * size_scale(parameters, lr_falloff).
     lengths: ClassVar[tuple[str, ...]] = ("steps", "epochs")  # Mutually exclusive ways to set the training length.
     _previous_lr_rule: tuple[float, float] | None = None
 
@@ -278,12 +283,12 @@ class TrainingConfig(StageConfig):
     def learning_rate(self, parameters: int) -> float:
         """Return `lr` if it is set, or else the default for a model of this size."""
         tuned_lr, falloff = self._previous_lr_rule or (self.tuned_lr, self.lr_falloff)
-        scale = min(1.0, _TUNED_PARAMETERS / parameters) ** falloff
+        scale = size_scale(parameters, falloff)
         if self.adapter:
             return self.lr or tuned_lr * min(_LORA_LR_FACTOR * scale, _LORA_LR_LIMIT)
-        return self.lr or tuned_lr * scale * self._default_lr_multiplier()
+        return self.lr or tuned_lr * scale * self._default_lr_multiplier(parameters)
 
-    def _default_lr_multiplier(self) -> float:
+    def _default_lr_multiplier(self, parameters: int) -> float:
         """How the stage's other settings change the default rate, when all weights are trained."""
         return 1.0
 

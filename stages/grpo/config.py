@@ -34,6 +34,7 @@ class GRPOConfig(RolloutConfig):
     )
     tuned_lr, lr_falloff = 2e-4, 0.6
     initial_kl_coef = 0.15
+    kl_target_at_held_length = 4.0
 
     batch_size: BatchSize = 8
     """Prompts per rollout, across all workers."""

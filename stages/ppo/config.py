@@ -35,7 +35,7 @@ class PPOConfig(RolloutConfig):
     unfingerprinted = RolloutConfig.unfingerprinted | {"corpus"}
     tuned_lr, lr_falloff = 1e-4, 0.6
     initial_kl_coef = 0.2
-    kl_target_at_held_length = 8.0  # KL is summed over a completion, and the policy may not save on it by ending early.
+    kl_target_at_held_length = 6.0  # KL is summed over a completion, and the policy may not save on it by ending early.
 
     batch_size: BatchSize = 64
     """Episodes per rollout, across all workers."""

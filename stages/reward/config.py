@@ -30,7 +30,7 @@ class RewardConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
     embedding_lr_factor: Positive = 25.0
     """The embeddings' learning rate, as a multiple of `lr`."""
 
-    def _default_lr_multiplier(self) -> float:
+    def _default_lr_multiplier(self, parameters: int) -> float:
         """Where the embeddings learn faster, the rest does best at a lower rate."""
         return 0.3 if self.embedding_lr_factor > 1 else 1.0
 
