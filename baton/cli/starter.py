@@ -157,7 +157,7 @@ def starting_recipe(
         ]
         lines += [
             f"    max_new_tokens: {context // 4}",
-            "    kl_target: 8  # In nats per completion. Lower stays closer to the reference model.",
+            "    kl_target: 6  # In nats per completion. Lower stays closer to the reference model.",
         ]
     return "\n".join(lines) + "\n"
 

@@ -99,8 +99,8 @@ def test_the_length_is_held_only_with_a_learned_reward(keys, held, recipe, store
 @pytest.mark.parametrize(
     ("keys", "embeddings", "rest"),
     [
-        ({}, 5e-4, 1e-4),
-        ({"lr": 3e-4}, 15e-4, 3e-4),
+        ({}, 2e-4 * 30**0.5, 2e-4 / 30**0.5),
+        ({"lr": 3e-4}, 90e-4, 3e-4),
         ({"embedding_lr_factor": 1}, 2e-4, 2e-4),
         ({"reward": "rules.py:long"}, 2e-4, 2e-4),
     ],
