@@ -210,7 +210,7 @@ def generate(model: LanguageModel, requests: Sequence[Request], stop_ids: Collec
     """Generate one completion per request, in a single batch."""
     if not requests:
         return []
-    batch = DecodeBatch(model, requests, stop_ids, _READ_EVERY)
+    batch = DecodeBatch(model, requests, stop_ids, 1 if model.device.type == "cpu" else _READ_EVERY)
     while batch.active:
         batch.step()
     return batch.completions

@@ -1,6 +1,6 @@
 """Choosing a model's fast paths. Each must first agree with the plain model, on the device and in the dtype in use.
 
-No list says which families can use which path. A model that cannot and a kernel that is faulty are found the same way.
+A model that cannot use a path and a kernel that is faulty are found the same way.
 """
 
 import copy
@@ -18,8 +18,9 @@ from pipeline.core.errors import one_line
 from pipeline.data.sequences import TokenSequence
 from pipeline.models.attention import supports_packing, use_packing
 from pipeline.models.chunked_loss import LogitTransform
-from pipeline.models.kernels import disable_dropout, use_fused_norms, use_prepacked_linears
+from pipeline.models.kernels import disable_dropout, prepacking_is_faster, use_fused_norms, use_prepacked_linears
 from pipeline.models.kv_cache import PADDING, StaticKVCache
+from pipeline.models.llama_decoding import LLAMA_FAMILY, LlamaLM
 from pipeline.models.miniature import VOCAB_SIZE, build_miniature
 from pipeline.models.model import LanguageModel, LinearHeadLM, Model, ScoreModel
 
@@ -27,6 +28,7 @@ PACKING = "sequence packing and the static KV cache"
 CHUNKED_LOSS = "the chunked loss"
 FUSED_NORMS = "fused RMSNorm"
 PREPACKED_LINEARS = "prepacked linear layers"
+DIRECT_DECODING = "direct decoding"
 
 # The relative error that is put down to rounding: a floor, plus a multiple of the plain model's own error in bf16.
 _TOLERANCE, _ROUNDING_FACTOR = {torch.float32: 1e-4, torch.bfloat16: 1e-2}, 4
@@ -64,7 +66,9 @@ class FastPaths:
             use_prepacked_linears(model)
         if scores:
             return ScoreModel(model)
-        return LinearHeadLM(model, self.transform) if CHUNKED_LOSS in self.enabled else LanguageModel(model)
+        if CHUNKED_LOSS not in self.enabled:
+            return LanguageModel(model)
+        return (LlamaLM if DIRECT_DECODING in self.enabled else LinearHeadLM)(model, self.transform)
 
 
 def choose_fast_paths(
@@ -72,7 +76,14 @@ def choose_fast_paths(
 ) -> FastPaths:
     """Check the fast paths on a miniature of the model, once in each process."""
     if (key := (config.to_json_string(), scores, dtype, device)) not in _checked:
-        paths = [PACKING, FUSED_NORMS] + [CHUNKED_LOSS] * (not scores) + [PREPACKED_LINEARS] * (device.type == "cpu")
+        applies = {
+            PACKING: True,
+            FUSED_NORMS: True,
+            CHUNKED_LOSS: not scores,
+            PREPACKED_LINEARS: prepacking_is_faster(dtype, device),
+            DIRECT_DECODING: not scores and config.model_type in LLAMA_FAMILY,
+        }
+        paths = [path for path in applies if applies[path]]
         with torch.inference_mode(False), torch.enable_grad():
             try:
                 check = _Check(build_miniature(auto_class, config), scores, dtype, device)
@@ -102,7 +113,8 @@ class _Check:
             return FastPaths(frozenset(paths), self._transform)
         faults = ((path, self._fault(paths[:end])) for end, path in enumerate(paths, 1))
         culprit, fault = next(((path, reason) for path, reason in faults if reason), (paths[-1], fault))
-        others = self.choose([path for path in paths if path != culprit])
+        lost = {culprit, DIRECT_DECODING} if culprit in (PACKING, CHUNKED_LOSS) else {culprit}  # It needs those two.
+        others = self.choose([path for path in paths if path not in lost])
         return replace(others, fallbacks={culprit: fault} | others.fallbacks)
 
     def _fault(self, paths: Collection[str]) -> str | None:

@@ -24,7 +24,7 @@ _TYPICAL_BATCH_SIZE = 32
 def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
     """Compute 1 / sqrt(mean(x^2) + epsilon) in fp32."""
     norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    return norm.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_().to(x.dtype)
+    return torch.full_like(norm, epsilon).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_().to(x.dtype)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -60,11 +60,7 @@ class FusedRMSNorm(nn.Module):
 
 
 class _Prepacked(nn.Module):
-    """A mixin for CPU inference that packs the weight into oneDNN's layout once.
-
-    In bf16, torch repacks the weight for every matmul, which at small batch sizes takes longer than the matmul. In fp32
-    it calls MKL, which has half of oneDNN's throughput on AMD processors.
-    """
+    """A mixin for CPU inference that packs the weight into oneDNN's layout once."""
 
     weight: Tensor
     bias: Any
@@ -103,6 +99,14 @@ def use_fused_norms(model: nn.Module) -> None:
     for name, module in list(model.named_modules()):
         if type(module).__name__.lower() in _STANDARD_RMS_NORMS:
             model.set_submodule(name, FusedRMSNorm(module))
+
+
+def prepacking_is_faster(dtype: torch.dtype, device: torch.device) -> bool:
+    """In bf16, torch repacks the weight for every matmul, which at small batch sizes takes longer than the matmul.
+
+    In fp32 it calls MKL, which has half of oneDNN's throughput on AMD processors with AVX-512, and is faster on others.
+    """
+    return device.type == "cpu" and (dtype == torch.bfloat16 or torch.backends.cpu.get_cpu_capability() == "AVX512")
 
 
 def use_prepacked_linears(model: PreTrainedModel) -> None:

@@ -130,7 +130,8 @@ class StaticKVCache(KVCache):
         self._graph = None  # It refers to the old buffers.
         self._token_mask = F.pad(self._token_mask[indices, used], (0, spare))
         for layer, cached in self._layers.items():
-            self._layers[layer] = [F.pad(each[indices, :, used], (0, 0, 0, spare)).contiguous() for each in cached]
+            kept = (each[:, :, used].index_select(0, indices) for each in cached)
+            self._layers[layer] = [F.pad(each, (0, 0, 0, spare)).contiguous() for each in kept]
         self._filled, self._new_columns = longest, self._indices([longest])
         if self._model.device.type == "cuda" and steps >= _MIN_STEPS_TO_CAPTURE:
             self._graph = CudaGraph(self._model)

@@ -27,6 +27,7 @@ _ALTERNATING = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_
 PACKABLE = {
     "qwen3": {},
     "llama": {},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
     "gpt2": {},
     "mistral": {"sliding_window": 3},
     "gemma2": _ALTERNATING

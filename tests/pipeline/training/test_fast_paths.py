@@ -9,7 +9,7 @@ import torch
 from pipeline.config.resources import Resources
 from pipeline.core import fallbacks
 from pipeline.core.errors import UsageError
-from pipeline.models import attention, chunked_loss, fast_paths, kernels, kv_cache
+from pipeline.models import attention, chunked_loss, fast_paths, kernels, kv_cache, llama_decoding
 from pipeline.models.compilation import can_compile
 from pipeline.models.spec import ModelSpec
 from pipeline.training import state
@@ -126,6 +126,7 @@ def _crashing(_):
         (chunked_loss, "_logit_gradient", _wrong_gradient, fast_paths.CHUNKED_LOSS),
         (kernels, "_inverse_rms", _wrong, fast_paths.FUSED_NORMS),
         (torch.ops.mkldnn, "_linear_pointwise", _wrong, fast_paths.PREPACKED_LINEARS),
+        (llama_decoding, "_attention", _wrong, fast_paths.DIRECT_DECODING),
     ],
 )
 def test_a_fault_in_a_fast_path_is_caught_and_the_run_falls_back(
@@ -133,10 +134,12 @@ def test_a_fault_in_a_fast_path_is_caught_and_the_run_falls_back(
 ):
     monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
     monkeypatch.setattr(fast_paths, "_checked", {})
+    monkeypatch.setattr(fast_paths, "prepacking_is_faster", lambda *_: True)
     status = run_here(small_recipe(data).until("sft"), store := fresh())
     assert sum(path in notice for notice in status.stages["sft"].notices) == 1
     details = snapshot(store, "sft").manifest.details
-    assert (list(details["fallbacks"]), len(details["fast_paths"])) == ([path], 3)
+    assert list(details["fallbacks"]) == [path]
+    assert len(details["fast_paths"]) == (3 if path in (fast_paths.PACKING, fast_paths.CHUNKED_LOSS) else 4)
     assert distance(tensors(store, "sft"), tensors(trained, "sft")) < 1e-5
 
 

@@ -1,0 +1,43 @@
+"""Decoding in the Llama family, by calling a stock model's layers directly.
+
+A decode step is hundreds of small operations, so on CPU much of its time goes on transformers' Python between them.
+
+Shapes: B rows, N tokens in each, H heads, D the head dimension.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.models.attention import AttentionBackend
+from pipeline.models.attention_kernels import AttentionOptions
+from pipeline.models.model import LinearHeadLM
+
+LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
+
+
+class LlamaLM(LinearHeadLM):
+    """Trains as any `LinearHeadLM` does, and has a shorter path for prefill and decode."""
+
+    def last_hidden(self, ids: Tensor, **options: Any) -> Tensor:
+        decoder, backend = self.hf_model.base_model, options["backend"]
+        hidden = decoder.embed_tokens(ids)
+        cos, sin = (each[:, :, None] for each in decoder.rotary_emb(hidden, options["position_ids"]))
+        sin[..., : sin.shape[-1] // 2].neg_()  # RoPE is then x * cos + (x with its halves swapped) * sin.
+        for block in decoder.layers:
+            hidden += _attention(block.self_attn, block.input_layernorm(hidden), cos, sin, backend)
+            hidden += block.mlp(block.post_attention_layernorm(hidden))
+        return decoder.norm(hidden[:, -1])
+
+
+def _attention(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, backend: AttentionBackend) -> Tensor:
+    heads = (*x.shape[:2], -1, layer.head_dim)
+    query, key, value = layer.q_proj(x).view(heads), layer.k_proj(x).view(heads), layer.v_proj(x).view(heads)
+    if hasattr(layer, "q_norm"):
+        query, key = layer.q_norm(query), layer.k_norm(key)
+    query, key = (torch.addcmul(each * cos, each.roll(layer.head_dim // 2, -1), sin) for each in (query, key))
+    window = layer.sliding_window if hasattr(layer, "sliding_window") else getattr(layer.config, "sliding_window", None)
+    options = AttentionOptions(layer.scaling, window)
+    output = backend.attend(layer, query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options)
+    return layer.o_proj(output.flatten(2))
