@@ -177,8 +177,6 @@ def _fit(
     worker: Callable[[dict[str, Any]], Any], config: dict[str, Any], placement: Placement, storage: Path, name: str
 ) -> Any:
     """Run `worker` on every rank, and return rank 0's result."""
-    # For a worker whose watchdog cannot run either, as it is suspended or stuck in C code that holds the GIL.
-    os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(max(placement.timeout, _MIN_HEALTH_CHECK_SECONDS))
     trainer = DataParallelTrainer(
         worker,
         train_loop_config=config | {"placement": placement},
@@ -191,8 +189,9 @@ def _fit(
             name=name, storage_path=str(storage), failure_config=ray.train.FailureConfig(controller_failure_limit=0)
         ),
     )
-    ray_internals.skip_unused_callbacks(trainer)
-    return trainer.fit().return_value
+    # For a worker whose watchdog cannot run either, as it is suspended or stuck in C code that holds the GIL.
+    timeout = max(placement.timeout, _MIN_HEALTH_CHECK_SECONDS)
+    return ray_internals.fit(trainer, {"RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": str(timeout)})
 
 
 def _stages_worker(config: dict[str, Any]) -> None:
