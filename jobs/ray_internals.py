@@ -45,6 +45,7 @@ def fit(trainer: Any, environment: Mapping[str, str]) -> Any:
     Ray Train would start actors for Ray Data, for clean-up and for autoscaling, none of which Baton needs. A runtime
     environment also slows an actor's start, so the controller gets its `environment` variables afterwards.
     """
+    from ray.train.v2._internal.constants import get_env_vars_to_propagate
     from ray.train.v2._internal.execution.controller import TrainController
     from ray.train.v2._internal.execution.failure_handling import create_failure_policy
     from ray.train.v2._internal.execution.scaling_policy import create_scaling_policy
@@ -61,9 +62,13 @@ def fit(trainer: Any, environment: Mapping[str, str]) -> Any:
         train_run_context=trainer.train_run_context,
         callbacks=[each for each in trainer._create_default_callbacks() if type(each).__name__ not in unused],
     )
-    ray.get(controller.__ray_call__.remote(lambda _: os.environ.update(environment)))
-    ray.get(controller.run.remote())
-    result = ray.get(controller.get_result.remote())
+    variables = get_env_vars_to_propagate() | dict(environment)
+    try:
+        ray.get(controller.__ray_call__.remote(lambda _: os.environ.update(variables)))
+        ray.get(controller.run.remote())
+        result = ray.get(controller.get_result.remote())
+    finally:
+        ray.kill(controller)  # An error's traceback would keep its handle, and so its process, alive.
     if result.error:
         raise result.error
     return result.return_value

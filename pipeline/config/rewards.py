@@ -98,7 +98,7 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     temperature: Positive = 1.0
     """The rollouts' sampling temperature, which also applies to the policy's and the reference's log-probabilities."""
     kl_target: Positive | None = None
-    """The adaptive KL target, in nats per completion. By default 5 or, at a held length, 6 in PPO and 4 in GRPO."""
+    """The adaptive KL target, in nats per completion. The default depends on the stage and the reward."""
     kl_coef: NonNegative | None = None
     """A fixed KL coefficient, instead of `kl_target`. With 0, no reference model is loaded."""
     kl_budget: Positive | None = None

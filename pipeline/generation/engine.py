@@ -210,7 +210,8 @@ def generate(model: LanguageModel, requests: Sequence[Request], stop_ids: Collec
     """Generate one completion per request, in a single batch."""
     if not requests:
         return []
-    batch = DecodeBatch(model, requests, stop_ids, 1 if model.device.type == "cpu" else _READ_EVERY)
+    read_every = 1 if model.device.type == "cpu" else _READ_EVERY  # On CPU there is no device to wait for.
+    batch = DecodeBatch(model, requests, stop_ids, read_every)
     while batch.active:
         batch.step()
     return batch.completions

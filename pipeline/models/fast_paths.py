@@ -113,7 +113,8 @@ class _Check:
             return FastPaths(frozenset(paths), self._transform)
         faults = ((path, self._fault(paths[:end])) for end, path in enumerate(paths, 1))
         culprit, fault = next(((path, reason) for path, reason in faults if reason), (paths[-1], fault))
-        lost = {culprit, DIRECT_DECODING} if culprit in (PACKING, CHUNKED_LOSS) else {culprit}  # It needs those two.
+        # Direct decoding needs both the static KV cache and a linear LM head.
+        lost = {culprit, DIRECT_DECODING} if culprit in (PACKING, CHUNKED_LOSS) else {culprit}
         others = self.choose([path for path in paths if path not in lost])
         return replace(others, fallbacks={culprit: fault} | others.fallbacks)
 

@@ -104,7 +104,7 @@ def use_fused_norms(model: nn.Module) -> None:
 def prepacking_is_faster(dtype: torch.dtype, device: torch.device) -> bool:
     """In bf16, torch repacks the weight for every matmul, which at small batch sizes takes longer than the matmul.
 
-    In fp32 it calls MKL, which has half of oneDNN's throughput on AMD processors with AVX-512, and is faster on others.
+    In fp32 it calls MKL, which on AMD processors beats oneDNN with AVX2, but has half of its throughput with AVX-512.
     """
     return device.type == "cpu" and (dtype == torch.bfloat16 or torch.backends.cpu.get_cpu_capability() == "AVX512")
 

@@ -1,8 +1,6 @@
 """Decoding in the Llama family, by calling a stock model's layers directly.
 
 A decode step is hundreds of small operations, so on CPU much of its time goes on transformers' Python between them.
-
-Shapes: B rows, N tokens in each, H heads, D the head dimension.
 """
 
 from typing import Any
@@ -37,7 +35,13 @@ def _attention(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, backend: Attenti
     if hasattr(layer, "q_norm"):
         query, key = layer.q_norm(query), layer.k_norm(key)
     query, key = (torch.addcmul(each * cos, each.roll(layer.head_dim // 2, -1), sin) for each in (query, key))
-    window = layer.sliding_window if hasattr(layer, "sliding_window") else getattr(layer.config, "sliding_window", None)
-    options = AttentionOptions(layer.scaling, window)
+    options = AttentionOptions(layer.scaling, _sliding_window(layer))
     output = backend.attend(layer, query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options)
     return layer.o_proj(output.flatten(2))
+
+
+def _sliding_window(layer: Any) -> int | None:
+    """Qwen sets it for each layer, and Mistral for the whole model."""
+    if hasattr(layer, "sliding_window"):
+        return layer.sliding_window
+    return layer.config.sliding_window if layer.config.model_type == "mistral" else None

@@ -26,7 +26,7 @@ _ALTERNATING = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_
 # Families that Baton's attention must serve, with what makes each unlike the others.
 PACKABLE = {
     "qwen3": {},
-    "llama": {},
+    "llama": {"sliding_window": 3},  # Some published configs have this key, which Llama ignores.
     "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
     "gpt2": {},
     "mistral": {"sliding_window": 3},

@@ -6,6 +6,7 @@ from pipeline.generation.engine import DecodeBatch, Request, generate
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models import kv_cache
 from pipeline.models.frozen import FrozenModel
+from pipeline.models.llama_decoding import LLAMA_FAMILY, LlamaLM
 from pipeline.models.spec import ModelSpec
 from tests.support.stock import PACKABLE, stock_model
 
@@ -25,6 +26,7 @@ def test_cached_decoding_equals_a_full_pass_and_does_not_depend_on_the_batch(tmp
     stock = stock_model(tmp_path, model_type, **PACKABLE.get(model_type, {}))
     model = FrozenModel(ModelSpec(tmp_path, "chat")).model
     assert type(kv_cache.kv_cache_for(model)) is kind
+    assert isinstance(model, LlamaLM) == (model_type in LLAMA_FAMILY)
     requests = [Request(prompt, (row,), SamplingParams(0.7), 20) for row, prompt in enumerate(PROMPTS * 3)]
     replies = generate(model, requests, STOPS)
     assert len({len(reply.ids) for reply in replies}) > 3
