@@ -11,8 +11,11 @@ from pipeline.config.stage import (
     PreferenceDataConfig,
     Revision,
     ScheduleConfig,
+    size_scale,
 )
 from pipeline.config.values import Positive
+
+_EMBEDDING_LR_FACTOR = 25.0
 
 
 class RewardConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
@@ -27,12 +30,16 @@ class RewardConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
 
     use_scores: bool = True
     """Learn from the responses' scores, where the data has them, and not only from their order."""
-    embedding_lr_factor: Positive = 25.0
-    """The embeddings' learning rate, as a multiple of `lr`."""
+    embedding_lr_factor: Positive | None = None
+    """The embeddings' learning rate, as a multiple of `lr`. By default 25 for a small model, and 1 for a large one."""
+
+    def embedding_factor(self, parameters: int) -> float:
+        """A small model has yet to learn which words are good, and a large one loses by unlearning what it knows."""
+        return self.embedding_lr_factor or max(_EMBEDDING_LR_FACTOR * size_scale(parameters, 1), 1.0)
 
     def _default_lr_multiplier(self, parameters: int) -> float:
         """Where the embeddings learn faster, the rest does best at a lower rate."""
-        return 0.3 if self.embedding_lr_factor > 1 else 1.0
+        return min(max(1 / self.embedding_factor(parameters), 0.3), 1.0)
 
     def needs(self) -> dict[str, InputSpec]:
         return {"from": InputSpec(self.start, ("base", "chat", "reward"), ("sft", "pretrain"))}

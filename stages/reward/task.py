@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.config.schedule import Schedule
+from pipeline.config.stage import size_scale
 from pipeline.core.devices import to_device
 from pipeline.core.rng import permutation
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
@@ -53,15 +54,24 @@ def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray], regressed: 
     return {"loss": -(loss_weight * F.logsigmoid(margins)).sum(), "accuracy": (weight * (margins > 0)).sum()}
 
 
-def regression_loss(rewards: Tensor, groups: Sequence[RankedGroup], scale: ScoreScale) -> Tensor:
-    """Half the squared error against the standardised scores, averaged within each group that has them, and summed."""
-    targets, weights = list[float](), list[float]()
-    for group in groups:
-        size = len(group.rows)
-        targets += [0.0] * size if group.ratings is None else ((group.ratings - scale.mean) / scale.std).tolist()
-        weights += [0.0 if group.ratings is None else 1 / size] * size
-    target, weight = to_device(np.array([targets, weights], np.float32), rewards.device)
-    return (weight * (rewards - target) ** 2).sum() / 2
+def regression_loss(rewards: Tensor, groups: Sequence[RankedGroup], scale: ScoreScale, offset_weight: float) -> Tensor:
+    """Half the squared error against the standardised scores, averaged within each group that has them, and summed.
+
+    A group's mean squared error is the variance of its errors plus their squared mean, its offset. A small model learns
+    from the offsets which words are good. In a large pretrained one, their gradient drowns that of the variance.
+    """
+    sizes = np.array([len(group.rows) for group in groups], np.int64)
+    has_scores = np.array([group.ratings is not None for group in groups])
+    averaging = np.diag(has_scores / sizes).repeat(sizes, 1)  # [groups, responses]
+    scores = [
+        score for group in groups for score in ([0] * len(group.rows) if group.ratings is None else group.ratings)
+    ]
+    average, targets = (
+        to_device(each.astype(np.float32), rewards.device)
+        for each in (averaging, (np.array(scores) - scale.mean) / scale.std)
+    )
+    errors = rewards - targets
+    return (average @ errors**2 - (1 - offset_weight) * (average @ errors) ** 2).sum() / 2
 
 
 def score_scale(sources: Sequence[Examples[RankedGroup]], notify: Callable[[str], None]) -> ScoreScale | None:
@@ -93,9 +103,9 @@ class RewardModelling(Task):
         encode = partial(encode_ranking, spec.chat, context.config.row_length(spec.context))
         self.batches = Batches(context, encode, length=lambda group: group.tokens)
         self.schedule = Schedule.of(context.config, self.batches.steps)
-        self.learner = build_learner(
-            context, spec, self.batches.longest, embedding_lr_factor=context.config.embedding_lr_factor
-        )
+        embedding_factor = context.config.embedding_factor(spec.parameters)
+        self.learner = build_learner(context, spec, self.batches.longest, embedding_lr_factor=embedding_factor)
+        self.offset_weight = size_scale(spec.parameters, 1)
         self.learner.engine.model.hf_model.config.score_scale = 1.0  # Reset any scale from an earlier reward model.
         self.learners, self.data_stats = [self.learner], self.batches.stats
         self.chance_loss = math.log(2)
@@ -116,7 +126,7 @@ class RewardModelling(Task):
         if not self.scale:
             return ranking_loss(rewards, preferences)
         sums = ranking_loss(rewards, preferences, [group.ratings is not None for group in groups])
-        return {**sums, "loss": sums["loss"] + regression_loss(rewards, groups, self.scale)}
+        return {**sums, "loss": sums["loss"] + regression_loss(rewards, groups, self.scale, self.offset_weight)}
 
     def rewards(self, groups: Sequence[RankedGroup]) -> Tensor:
         return self.learner([row for group in groups for row in group.rows])

@@ -16,7 +16,7 @@ from pipeline.data.stats import Dropped
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.spec import ModelSpec
-from stages.reward.task import ranking_loss, score_scale
+from stages.reward.task import ScoreScale, ranking_loss, regression_loss, score_scale
 from tests.support.small import small_recipe, snapshot
 from tests.support.stock import BARE, stock_model, stock_tokenizer, turns
 
@@ -98,3 +98,22 @@ def test_a_folder_with_no_reward_head_is_an_error_and_never_gets_a_random_one(da
     )
     with pytest.raises(UsageError, match="no reward head"):
         FrozenModel(ModelSpec(tmp_path, "reward"))
+
+
+@pytest.mark.parametrize(("offset_weight", "expected"), [(1, 5), (0.25, 1.625), (0, 0.5)])
+def test_a_groups_mean_error_counts_by_its_weight_and_a_group_without_scores_not_at_all(offset_weight, expected):
+    """The errors are 2 and 4, so their variance is 1 and their mean 3."""
+    groups = [RankedGroup([None] * 3, None), RankedGroup([None] * 2, None, np.array([3.0, -1.0]))]
+    loss = regression_loss(torch.tensor([7.0, 8, 9, 3, 3]), groups, ScoreScale(1, 2), offset_weight)
+    assert float(loss) == pytest.approx(expected)
+    assert regression_loss(torch.zeros(0, requires_grad=True), [], ScoreScale(1, 2), offset_weight).requires_grad
+
+
+@pytest.mark.parametrize(
+    ("parameters", "factor", "multiplier"), [(10**6, 25, 0.3), (32_500_000, 2, 0.5), (10**8, 1, 1)]
+)
+def test_only_a_small_models_embeddings_learn_faster(data, parameters, factor, multiplier):
+    config = small_recipe(data).stages["reward"].config
+    plain = config.model_copy(update={"embedding_lr_factor": 1})
+    assert config.embedding_factor(parameters) == pytest.approx(factor)
+    assert config.learning_rate(parameters) == pytest.approx(multiplier * plain.learning_rate(parameters))
