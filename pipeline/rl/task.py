@@ -38,11 +38,9 @@ class RLTask(Task):
         self.schedule = Schedule.of(config, actor.prompts.steps, max_default_warmup=20)
         # A lone reward model's scores are standardised already. Any other reward may have any scale.
         self.scale = None if actor.rewards.reward_model else RunningScale()
-        # A base model that just continues its prompt has no end-of-turn token, and so no length of its own.
+        # A base model that just continues its prompt has no end-of-turn token, so it cannot fail to finish.
         self._can_finish = not actor.start.chat.continues
-        hold_length = (
-            actor.rewards.is_learned and self._can_finish if config.hold_length is None else config.hold_length
-        )
+        hold_length = actor.rewards.is_learned if config.hold_length is None else config.hold_length
         self._length = LengthController() if hold_length else None
         self.kl = KLController(*config.kl_control(actor.rewards.is_learned, hold_length))
         self._before = [] if context.checkpoint else self._showcase_completions()

@@ -14,6 +14,7 @@ from pipeline.training.engine import Engine
 from tests.support.command import here, here_json
 from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import history, recipe_of, run_here, snapshot, tensors
+from tests.support.stock import stock_model, stock_tokenizer
 
 RULES = """
 def zero(prompt, completion):
@@ -94,6 +95,12 @@ def test_a_truncated_completion_that_has_no_score_is_still_ranked_last(recipe, s
 def test_the_length_is_held_only_with_a_learned_reward(keys, held, recipe, store):
     run_here(recipe("grpo", steps=1, **keys), store)
     assert ("length" in snapshot(store, "rl@1").manifest.details["task"]) == held
+
+
+def test_a_model_with_no_chat_template_can_end_early_too_so_its_length_is_held(recipe, store, tmp_path):
+    stock_model(tmp_path / "base", tokenizer=stock_tokenizer(None))
+    run_here(recipe("ppo", steps=1, **{"from": str(tmp_path / "base")}), store)
+    assert "length" in snapshot(store, "rl@1").manifest.details["task"]
 
 
 @pytest.mark.parametrize(
