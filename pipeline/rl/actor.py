@@ -41,8 +41,8 @@ class Actor:
 
         self.prompts = Batches(context, encode, length=lambda prompt: len(prompt.ids))
         self.longest = self.prompts.longest + self.max_new_tokens
-        self.embedding_lr_factor = config.embedding_factor(start.parameters)
-        self.policy = build_learner(context, start, self.longest, embedding_lr_factor=self.embedding_lr_factor)
+        embedding_factor = config.embedding_factor(start.parameters)
+        self.policy = build_learner(context, start, self.longest, embedding_lr_factor=embedding_factor)
         self.reference = load_reference(start, self.policy) if config.needs_reference else None
         engine = self.policy.engine
         self.rewards = Rewards.load(config, context.inputs, engine.setup.dtype, context.pg.device, engine.load_frozen)

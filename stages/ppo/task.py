@@ -44,7 +44,7 @@ class PPO(RLTask):
             name="critic",
             lr=config.critic_lr or self.policy.peak_lr,
             setup=self.policy.engine.setup,
-            embedding_lr_factor=self.actor.embedding_lr_factor,
+            embedding_lr_factor=config.embedding_factor(self.actor.start.parameters),
         )
         self.learners.append(self.critic)
         self.critic_warmup = config.critic_warmup_steps(self.schedule.steps)

@@ -34,7 +34,7 @@ class RewardConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
     """The embeddings' learning rate, as a multiple of `lr`. By default 25 for a small model, and 1 for a large one."""
 
     def embedding_factor(self, parameters: int) -> float:
-        """A small model has yet to learn which words are good, and a large one loses by unlearning what it knows."""
+        """Faster embeddings help a small model, which has yet to learn its words, but not a large pretrained one."""
         return self.embedding_lr_factor or max(_EMBEDDING_LR_FACTOR * size_scale(parameters, 1), 1.0)
 
     def _default_lr_multiplier(self, parameters: int) -> float:

@@ -55,10 +55,10 @@ def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray], regressed: 
 
 
 def regression_loss(rewards: Tensor, groups: Sequence[RankedGroup], scale: ScoreScale, offset_weight: float) -> Tensor:
-    """Half the squared error against the standardised scores, averaged within each group that has them, and summed.
+    """(var(errors) + offset_weight * mean(errors) ** 2) / 2 for each group that has scores, summed over the groups.
 
-    A group's mean squared error is the variance of its errors plus their squared mean, its offset. A small model learns
-    from the offsets which words are good. In a large pretrained one, their gradient drowns that of the variance.
+    The errors are against the standardised scores, so with a weight of 1 this is half the mean squared error. A small
+    model needs the second term to compare responses across prompts. A large pretrained one learns more slowly with it.
     """
     sizes = np.array([len(group.rows) for group in groups], np.int64)
     has_scores = np.array([group.ratings is not None for group in groups])
