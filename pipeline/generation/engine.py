@@ -102,11 +102,10 @@ class DecodeBatch:
         self._unread_rows: list[_Row] = []
         self._unread: list[Tensor] = []  # For each of those rows: a token, its log-probability, and the entropy.
         self._age = 0  # The tokens that the newest rows have sampled.
-        # Prefill, with prefix sharing: identical prompts are run once, and their KV cache rows are then copied.
+        # Identical prompts are prefilled once, and their KV cache rows are then copied.
         prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
-        width = max(map(len, prompts))
         activity.tick()
-        logits = self._cache.prefill(self._tensor([[PADDING] * (width - len(each)) + list(each) for each in prompts]))
+        logits = self._cache.prefill(list(prompts))
         self._cache_rows = [prompts[request.prompt] for request in requests]  # The copies are made by `_reshape`.
         self._reshape_at = 1  # The age at which the batch next changes its shape.
         self._last_tokens = self._sample(logits[self._tensor(self._cache_rows)])

@@ -175,7 +175,7 @@ class TextGenerator:
     def next_logits(self, prompt: EncodedPrompt) -> Tensor:
         """The logits of the token that follows the prompt."""
         max_new_tokens_for(prompt, self.spec.context, 1)
-        return kv_cache_for(self.model).prefill(torch.tensor([prompt.ids], device=self.model.device))
+        return kv_cache_for(self.model).prefill([prompt.ids])
 
     def _detokenizer(self, request: TextRequest, completion: Completion) -> Detokenizer:
         decode = partial(self.spec.chat.decode, skip_special_tokens=request.skip_special_tokens)

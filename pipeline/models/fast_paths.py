@@ -19,7 +19,7 @@ from pipeline.data.sequences import TokenSequence
 from pipeline.models.attention import supports_packing, use_packing
 from pipeline.models.chunked_loss import LogitTransform
 from pipeline.models.kernels import disable_dropout, prepacking_is_faster, use_fused_norms, use_prepacked_linears
-from pipeline.models.kv_cache import PADDING, StaticKVCache
+from pipeline.models.kv_cache import StaticKVCache
 from pipeline.models.llama_decoding import LLAMA_FAMILY, LlamaLM
 from pipeline.models.miniature import VOCAB_SIZE, build_miniature
 from pipeline.models.model import LanguageModel, LinearHeadLM, Model, ScoreModel
@@ -36,7 +36,7 @@ _TOLERANCE, _ROUNDING_FACTOR = {torch.float32: 1e-4, torch.bfloat16: 1e-2}, 4
 _IDS = np.random.default_rng(0).integers(1, VOCAB_SIZE, (2, 12))
 _EQUAL_LENGTHS = [TokenSequence.for_lm(ids) for ids in _IDS]
 _RAGGED = [TokenSequence.for_lm(ids) for ids in (_IDS[0], _IDS[1, :7], np.append(_IDS[0, :3], _IDS[1, :6]))]
-_PROMPT_LENGTH, _LEFT_PADDING = 6, 2
+_PROMPT_LENGTHS, _DECODE_STEPS = (6, 4), 6
 
 _checked: dict[tuple[Any, ...], "FastPaths"] = {}
 
@@ -152,15 +152,14 @@ class _Check:
 
 def _decoded_logits(model: LanguageModel) -> Tensor:
     """The logits after two prompts and after each later token, by the static KV cache or else by a full pass."""
+    positions = np.add.outer(_PROMPT_LENGTHS, np.arange(-1, _DECODE_STEPS))
     if not supports_packing(model.hf_model):
         logits = model.logits(model.backbone(to_device(_IDS, model.device), use_cache=False)[0])
-        first, end = _PROMPT_LENGTH - 1, _IDS.shape[1]
-        return torch.stack([logits[0, first:], logits[1, first - _LEFT_PADDING : end - _LEFT_PADDING]])
-    left_padded = np.stack([_IDS[0], np.append([PADDING] * _LEFT_PADDING, _IDS[1, :-_LEFT_PADDING])])
-    prompts, tokens = to_device(left_padded, model.device).tensor_split([_PROMPT_LENGTH], 1)
+        return logits.take_along_dim(to_device(positions, model.device)[..., None], 1)
     cache = StaticKVCache(model)
-    after_prompts = cache.prefill(prompts)
-    cache.reshape([0, 1], _PROMPT_LENGTH, tokens.shape[1])
+    after_prompts = cache.prefill([ids[:length] for ids, length in zip(_IDS, _PROMPT_LENGTHS, strict=True)])
+    cache.reshape([0, 1], max(_PROMPT_LENGTHS), _DECODE_STEPS)
+    tokens = to_device(np.take_along_axis(_IDS, positions[:, 1:], 1), model.device)
     return torch.stack([after_prompts, *map(cache.decode, tokens.T)], 1)
 
 

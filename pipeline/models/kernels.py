@@ -21,15 +21,15 @@ _MAX_PREPACKED_PARAMETERS = 10**9  # The packed copy doubles the weights' memory
 _TYPICAL_BATCH_SIZE = 32
 
 
-def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
+def _inverse_rms(x: Tensor, epsilon: Tensor) -> Tensor:
     """Compute 1 / sqrt(mean(x^2) + epsilon) in fp32."""
     norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    return torch.full_like(norm, epsilon).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_().to(x.dtype)
+    return torch.addcmul(epsilon, norm, norm, value=1 / x.shape[-1]).rsqrt_().to(x.dtype)
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: Tensor) -> Tensor:
         scale = _inverse_rms(x, epsilon)
         normed = x * scale
         ctx.save_for_backward(normed, weight, scale)
@@ -50,13 +50,14 @@ class FusedRMSNorm(nn.Module):
     def __init__(self, stock: Any) -> None:
         super().__init__()
         self.weight, self.variance_epsilon = stock.weight, stock.variance_epsilon
+        self._epsilon = torch.tensor(self.variance_epsilon, dtype=torch.float32, device="cpu")
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_cpu or torch.compiler.is_compiling():  # In these cases torch's rms_norm is a single kernel.
             return F.rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon)
         if not torch.is_grad_enabled():
-            return (x * _inverse_rms(x, self.variance_epsilon)).mul_(self.weight)
-        return _RMSNorm.apply(x, self.weight, self.variance_epsilon)
+            return (x * _inverse_rms(x, self._epsilon)).mul_(self.weight)
+        return _RMSNorm.apply(x, self.weight, self._epsilon)
 
 
 class _Prepacked(nn.Module):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from pipeline.core.devices import to_device
-from pipeline.models.attention import supports_packing
+from pipeline.models.attention import PackedSequences, supports_packing
 from pipeline.models.attention_kernels import AttentionOptions, masked_attention
 from pipeline.models.cuda_graph import CudaGraph
 from pipeline.models.model import LanguageModel
@@ -33,8 +33,8 @@ class KVCache(ABC):
         self._token_mask = torch.zeros(0, dtype=torch.bool, device=model.device)  # [B, S], false on padding.
 
     @abstractmethod
-    def prefill(self, ids: Tensor) -> Tensor:
-        """Run the model on [B, N] left-padded prompts, and return the next tokens' logits, [B, V]."""
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        """Run the model on the prompts, and return the next tokens' logits, [B, V]."""
 
     @abstractmethod
     def decode(self, ids: Tensor) -> Tensor:
@@ -54,6 +54,12 @@ class KVCache(ABC):
     def _indices(self, rows: Sequence[int]) -> Tensor:
         return to_device(np.array(rows, np.int64), self._model.device)
 
+    def _left_padded(self, rows: Sequence[Sequence[int] | np.ndarray]) -> Tensor:
+        padded = np.full((len(rows), max(map(len, rows))), PADDING)
+        for target, row in zip(padded, rows, strict=True):
+            target[-len(row) :] = row
+        return to_device(padded, self._model.device)
+
 
 def kv_cache_for(model: LanguageModel) -> KVCache:
     """Create the fastest kind of KV cache that the model supports."""
@@ -65,7 +71,7 @@ def kv_cache_for(model: LanguageModel) -> KVCache:
 
 
 class StaticKVCache(KVCache):
-    """A KV cache that is written in place. It is also the model's attention backend.
+    """A KV cache that is written in place. It is also the model's attention backend for decode.
 
     Between two calls of `reshape`, every decode step has the same shapes and buffers, and reads nothing on the host.
     So it compiles without a graph break, and can be replayed as a CUDA graph.
@@ -75,53 +81,49 @@ class StaticKVCache(KVCache):
         super().__init__(model)
         self._layers: dict[nn.Module, list[Tensor]] = {}  # Keys and values, each [B, H, S, D].
         self._filled = 0  # The number of columns in use.
-        self._new_columns = torch.zeros(0, dtype=torch.long, device=model.device)  # Those that the next pass writes.
-        self._masks: dict[int | None, Tensor] = {}  # The current pass's attention masks, by sliding window.
+        self._new_column = torch.zeros(1, dtype=torch.long, device=model.device)  # The one that the next step writes.
+        self._masks: dict[int | None, Tensor] = {}  # The current step's attention masks, by sliding window.
         self._graph: CudaGraph | None = None
 
-    def prefill(self, ids: Tensor) -> Tensor:
-        self._filled, self._token_mask = ids.shape[1], ids != PADDING
-        self._new_columns = torch.arange(ids.shape[1], device=ids.device)
-        return self._forward(ids)
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        packed = PackedSequences([np.array(prompt) for prompt in prompts], self._model.device)
+        rows = zip(packed.token_indices, prompts, strict=True)
+        token_indices = self._left_padded([indices[: len(prompt)] for indices, prompt in rows])
+        backend = _PackedPrefill(packed, token_indices)
+        options = {"position_ids": packed.positions, "use_cache": False, "backend": backend}
+        hidden = self._model.last_hidden(packed.ids, token_indices[:, -1], **options)
+        self._layers, self._filled, self._token_mask = backend.layers, token_indices.shape[1], token_indices != PADDING
+        return self._model.logits(hidden)
 
     def decode(self, ids: Tensor) -> Tensor:
         logits = self._graph.run(self.decode_step, ids) if self._graph else self.decode_step(ids)
         self._filled += 1
-        self._new_columns += 1
+        self._new_column += 1
         return logits
 
     def decode_step(self, ids: Tensor) -> Tensor:
         """The device's part of `decode`. Running it twice has the same effect as running it once."""
-        self._token_mask.index_copy_(1, self._new_columns, ids[:, None] != PADDING)
-        return self._forward(ids[:, None])
-
-    def _forward(self, ids: Tensor) -> Tensor:
-        self._masks = {}
-        positions = (self._token_mask.cumsum(1)[:, self._new_columns] - 1).clamp_(min=0)
+        ids, self._masks = ids[:, None], {}
+        self._token_mask.index_copy_(1, self._new_column, ids != PADDING)
+        positions = self._token_mask.sum(1, keepdim=True) - 1
         hidden = self._model.last_hidden(ids.clamp(min=0), position_ids=positions, use_cache=False, backend=self)
         return self._model.logits(hidden)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        # With one query per row, as in decode, the CPU's bf16 kernel takes three times as long as its fp32 one.
-        dtype = torch.float32 if key.is_cpu else key.dtype
-        if layer not in self._layers:
-            self._layers[layer] = [key.to(dtype), value.to(dtype)]
-            queries = query.to(dtype)
-        else:
-            for cached, new in zip(self._layers[layer], (key, value), strict=True):
-                cached.index_copy_(2, self._new_columns, new.to(dtype))
-            # Treat the query heads of each group as if they were tokens, so that the keys need not be repeated.
-            queries = query.to(dtype).reshape(*key.shape[:2], -1, query.shape[3])
         keys, values = self._layers[layer]
+        keys.index_copy_(2, self._new_column, key.to(keys.dtype))
+        values.index_copy_(2, self._new_column, value.to(keys.dtype))
+        # Treat the query heads of each group as if they were tokens, so that the keys need not be repeated.
+        queries = query.to(keys.dtype).reshape(*key.shape[:2], -1, query.shape[3])
         output = masked_attention(queries, keys, values, self._mask(options), options)
         return output.reshape(*query.shape[:3], -1).to(query.dtype).transpose(1, 2)
 
     def _mask(self, options: AttentionOptions) -> Tensor:
         if options.window not in self._masks:
             columns = torch.arange(self._token_mask.shape[1], device=self._token_mask.device)
-            visible = self._token_mask[:, None, None] & options.visible(self._new_columns, columns)
+            visible = self._token_mask[:, None, None] & options.visible(self._new_column, columns)
             # Padding attends to itself, because the softmax of a fully masked row is NaN.
-            self._masks[options.window] = visible | (columns == self._new_columns[:, None])
+            self._masks[options.window] = visible | (columns == self._new_column)
         return self._masks[options.window]
 
     def reshape(self, rows: Sequence[int], longest: int, steps: int) -> None:
@@ -132,7 +134,7 @@ class StaticKVCache(KVCache):
         for layer, cached in self._layers.items():
             kept = (each[:, :, used].index_select(0, indices) for each in cached)
             self._layers[layer] = [F.pad(each, (0, 0, 0, spare)).contiguous() for each in kept]
-        self._filled, self._new_columns = longest, self._indices([longest])
+        self._filled, self._new_column = longest, self._indices([longest])
         if self._model.device.type == "cuda" and steps >= _MIN_STEPS_TO_CAPTURE:
             self._graph = CudaGraph(self._model)
 
@@ -155,16 +157,34 @@ class StaticKVCache(KVCache):
         return True
 
 
+class _PackedPrefill:
+    """The attention backend for prefill. Prompts are packed with prefix sharing, and each gets its own cache row."""
+
+    def __init__(self, packed: PackedSequences, token_indices: Tensor) -> None:
+        self._packed = packed
+        self._token_indices = token_indices  # [B, N], into the packed row. Whatever PADDING picks is masked in decode.
+        self.layers: dict[nn.Module, list[Tensor]] = {}
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        # With one query per row, as in decode, the CPU's bf16 kernel takes three times as long as its fp32 one.
+        dtype = torch.float32 if key.is_cpu else key.dtype
+        self.layers[layer] = [each[0].to(dtype)[:, self._token_indices].transpose(0, 1) for each in (key, value)]
+        return self._packed.attend(layer, query, key, value, options)
+
+
 class _GrowingKVCache(KVCache):
     """The base of the caches for models that keep their own attention. Every step has a new shape."""
 
-    def prefill(self, ids: Tensor) -> Tensor:
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        return self._extend(self._left_padded(prompts))
+
+    def decode(self, ids: Tensor) -> Tensor:
+        return self._extend(ids[:, None])
+
+    def _extend(self, ids: Tensor) -> Tensor:
         self._token_mask = torch.cat([self._token_mask, ids != PADDING], 1)
         positions = (self._token_mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp_(min=0)
         return self._model.logits(self._last_hidden(ids.clamp(min=0), positions))
-
-    def decode(self, ids: Tensor) -> Tensor:
-        return self.prefill(ids[:, None])
 
     @abstractmethod
     def _last_hidden(self, ids: Tensor, positions: Tensor) -> Tensor: ...

@@ -18,7 +18,7 @@ LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 class LlamaLM(LinearHeadLM):
     """Trains as any `LinearHeadLM` does, and has a shorter path for prefill and decode."""
 
-    def last_hidden(self, ids: Tensor, **options: Any) -> Tensor:
+    def last_hidden(self, ids: Tensor, ends: Tensor | None = None, **options: Any) -> Tensor:
         decoder, backend = self.hf_model.base_model, options["backend"]
         hidden = decoder.embed_tokens(ids)
         cos, sin = (each[:, :, None] for each in decoder.rotary_emb(hidden, options["position_ids"]))
@@ -26,7 +26,7 @@ class LlamaLM(LinearHeadLM):
         for block in decoder.layers:
             hidden += _attention(block.self_attn, block.input_layernorm(hidden), cos, sin, backend)
             hidden += block.mlp(block.post_attention_layernorm(hidden))
-        return decoder.norm(hidden[:, -1])
+        return decoder.norm(hidden[:, -1] if ends is None else hidden[0, ends])
 
 
 def _attention(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, backend: AttentionBackend) -> Tensor:

@@ -80,9 +80,11 @@ class LanguageModel(Model):
         output = self.hf_model(ids, **options)
         return output.logits, output.get("router_logits")
 
-    def last_hidden(self, ids: Tensor, **options: Any) -> Tensor:
-        """The backbone's output at the last position of each sequence."""
-        return self.backbone(ids, logits_to_keep=1, **options)[0][:, -1]
+    def last_hidden(self, ids: Tensor, ends: Tensor | None = None, **options: Any) -> Tensor:
+        """The backbone's output at each sequence's last token. If they are packed in one row, `ends` locates those."""
+        if ends is None:
+            return self.backbone(ids, logits_to_keep=1, **options)[0][:, -1]
+        return self.backbone(ids, logits_to_keep=ends, **options)[0][0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden.float()
@@ -120,8 +122,9 @@ class LinearHeadLM(LanguageModel):
         super().__init__(model)
         self._transform = transform
 
-    def last_hidden(self, ids: Tensor, **options: Any) -> Tensor:
-        return self.backbone(ids, **options)[0][:, -1]
+    def last_hidden(self, ids: Tensor, ends: Tensor | None = None, **options: Any) -> Tensor:
+        hidden = self.backbone(ids, **options)[0]
+        return hidden[:, -1] if ends is None else hidden[0, ends]
 
     def logits(self, hidden: Tensor) -> Tensor:
         layer = self.hf_model.get_output_embeddings()

@@ -10,7 +10,7 @@ from pipeline.models.llama_decoding import LLAMA_FAMILY, LlamaLM
 from pipeline.models.spec import ModelSpec
 from tests.support.stock import PACKABLE, stock_model
 
-PROMPTS = [(5, 6, 7, 8, 9), (40,), (5, 6, 7, 8, 9), (90, 91, 92)]
+PROMPTS = [(5, 6, 7, 8, 9), (40,), (5, 6, 7, 8, 9), (90, 91, 92), (5, 6, 7), (5, 6, 41, 42)]  # Some share a prefix.
 STOPS = list(range(3, 40))  # So many that rows end at all sorts of lengths.
 
 
@@ -27,7 +27,7 @@ def test_cached_decoding_equals_a_full_pass_and_does_not_depend_on_the_batch(tmp
     model = FrozenModel(ModelSpec(tmp_path, "chat")).model
     assert type(kv_cache.kv_cache_for(model)) is kind
     assert isinstance(model, LlamaLM) == (model_type in LLAMA_FAMILY)
-    requests = [Request(prompt, (row,), SamplingParams(0.7), 20) for row, prompt in enumerate(PROMPTS * 3)]
+    requests = [Request(prompt, (row,), SamplingParams(0.7), 20) for row, prompt in enumerate(PROMPTS * 2)]
     replies = generate(model, requests, STOPS)
     assert len({len(reply.ids) for reply in replies}) > 3
     for request, reply in zip(requests, replies, strict=True):
@@ -67,6 +67,15 @@ def test_replies_that_join_a_running_batch_with_rules_of_their_own_are_as_they_w
     ]
 
 
+def test_prefill_runs_a_shared_prefix_once_and_no_padding(tmp_path):
+    stock_model(tmp_path)
+    model, tokens = FrozenModel(ModelSpec(tmp_path, "chat")).model, []
+    model.hf_model.get_input_embeddings().register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel()))
+    prompts = [(*range(3, 51), *[60 + row] * length) for row, length in enumerate((1, 2, 13))]
+    DecodeBatch(model, [Request(prompt, (), SamplingParams(), 4) for prompt in prompts], [])
+    assert tokens == [48 + 1 + 2 + 13]
+
+
 def test_a_long_prompt_does_not_join_a_batch_of_short_ones(tmp_path):
     stock_model(tmp_path, max_position_embeddings=512)
     model = FrozenModel(ModelSpec(tmp_path, "chat")).model
@@ -85,7 +94,7 @@ def test_a_decode_step_compiles_with_no_graph_break_and_once_for_all_steps(tmp_p
     )
     with torch.inference_mode():
         for cache in (eager, compiled):
-            cache.prefill(torch.tensor([[5, 6, 7], [kv_cache.PADDING, 8, 9]]))
+            cache.prefill([[5, 6, 7], [8, 9]])
             cache.reshape([0, 1], 3, 4)
         for ids in torch.arange(20, 28).view(4, 2):
             torch.testing.assert_close(compiled.decode(ids), eager.decode(ids), atol=1e-4, rtol=1e-4)
@@ -98,6 +107,6 @@ def test_512_tokens_take_at_most_8_shapes_though_rows_end_all_the_while(tmp_path
     monkeypatch.setattr(
         kv_cache, "masked_attention", lambda q, k, *rest: shapes.add((q.shape, k.shape)) or attend(q, k, *rest)
     )
-    requests = [Request(PROMPTS[row % 4], (row,), SamplingParams(), 512 - 16 * row) for row in range(32)]
+    requests = [Request(PROMPTS[row % len(PROMPTS)], (row,), SamplingParams(), 512 - 16 * row) for row in range(32)]
     assert [len(each.ids) for each in generate(model, requests, [])] == [each.max_tokens for each in requests]
     assert 1 < len(shapes) <= 8

@@ -88,7 +88,7 @@ def one_step(kind, policy, scorer, resources, rows):
         reference, reward = (actor.engine.load_frozen(spec).model for spec in (policy, scorer))
         with torch.no_grad():
             cache = kv_cache_for(actor.engine.unsharded())
-            cache.prefill(torch.ones(rows, LENGTH // 2, dtype=torch.long))
+            cache.prefill([[row] * (LENGTH // 2) for row in range(rows)])
             cache.reshape(range(rows), LENGTH // 2, LENGTH // 2)
             cache.decode(torch.ones(rows, dtype=torch.long))
             del cache
