@@ -64,7 +64,7 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
     model: Architecture = Architecture()
     """The architecture of a new model. With `from`, that model's architecture is used."""
     initialisation: Literal["baton", "transformers"] = "baton"
-    """Small blocks and larger embeddings, or transformers' own. A whole `config` always has the latter."""
+    """Small blocks and larger embeddings, or transformers' default, which a `config` with a `model_type` always has."""
     tokens: Annotated[Any, or_word(OPTIMAL, Count)] = None
     """How many tokens to train on, such as `10B`, or `optimal` for 20 a parameter, instead of `steps`."""
     batch_size: Annotated[Any, or_word(OPTIMAL, BatchSize)] = 32
@@ -72,7 +72,7 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
     optimizer: Literal["adamw", "muon"] = "muon"
     """`muon` uses Muon for the hidden weight matrices and AdamW for the rest. `adamw` uses AdamW throughout."""
     muon: Literal["tuned", "plain"] = "tuned"
-    """`tuned` warms the momenta up, orthogonalises query and key heads apart, and equalises the neurons' updates."""
+    """`tuned` adds momentum warmup, per-head orthogonalisation of queries and keys, and per-neuron normalisation."""
     beta2: Annotated[Fraction, Field(lt=1)] | None = None
     """Adam's beta2. By default from 0.99 for a batch of 4,096 tokens down to 0.95 for one of 20,000."""
     embedding_lr_factor: Positive = 2.0
@@ -121,6 +121,10 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
                 "`batch_size: optimal` follows from the tokens, so give `tokens` or `epochs`, and not `steps`"
             )
         return self
+
+    def _default_lr_multiplier(self, parameters: int) -> float:
+        is_tuned = self.optimizer == "muon" and self.muon == "tuned" and not self.start
+        return scaling.small_model_lr_factor(parameters) if is_tuned else 1.0
 
     @property
     def follows_rules(self) -> bool:

@@ -3,6 +3,11 @@
 TOKENS_PER_PARAMETER = 20  # Compute-optimal, by Hoffmann et al., 2022.
 
 
+def small_model_lr_factor(parameters: int) -> float:
+    """Below 2.6M parameters the best rate of the tuned Muon keeps rising, and faster than it falls above."""
+    return min(max(2.6e6 / parameters, 1) ** 0.6, 4)
+
+
 def batch_tokens(tokens: float) -> float:
     """Two power laws that meet at 1.3B tokens. The first goes through Baton's trials, and the second is nanochat's."""
     return 2**19 * min((tokens / 1.3e9) ** 0.72, (tokens / 1.3e9) ** 0.383)

@@ -34,6 +34,12 @@ def test_a_larger_model_gets_more_tokens_in_larger_batches_at_a_lower_rate():
     assert 1 > small.weight_decay > gpt2.weight_decay > large.weight_decay > 0.1
 
 
+def test_only_a_new_model_under_the_tuned_muon_gets_a_higher_rate_for_being_tiny():
+    assert resolved(10**4).lr == resolved(10**5).lr > resolved(10**6).lr > resolved(26 * 10**5).lr == 6e-3
+    for settings in ({"optimizer": "adamw"}, {"muon": "plain"}, {"from": "mine/pretrain"}):
+        assert resolved(10**6, **settings).lr == 6e-3
+
+
 def test_a_setting_that_is_given_overrides_its_rule():
     config = resolved(10**8, lr=1e-3, weight_decay=0.2, warmup_steps=10, beta2=0.9, batch_size=7)
     assert (config.lr, config.weight_decay, config.warmup_steps, config.beta2) == (1e-3, 0.2, 10, 0.9)
