@@ -1,8 +1,8 @@
 # All five stages in a few minutes, on a small made-up world whose facts can be checked by rule.
 #
 # The corpus states what each animal eats, where it lives, and so on. The SFT replies are careless: most shrug or
-# guess. The rankings put the right answer first. Watch `answers.right`, on questions that no stage was trained on,
-# rise from SFT to PPO.
+# guess. The rankings put the right answer first. Watch `answers.right`, on facts that only pretraining saw, rise from
+# SFT to PPO.
 name: demo
 seed: 0
 resources: {workers: 2, zero: 2}

@@ -20,14 +20,14 @@ class Spike:
 class DivergenceMonitor:
     """A pure function of the losses so far, so every rank and every resume comes to the same verdict.
 
-    With `start` the greater of the first loss and the loss of guessing, and with `mean` and `std` moving over the
+    With `start` the greater of the first loss and the chance-level loss, and with `mean` and `std` moving over the
     normal steps, a loss is high if it exceeds either of
 
         start + max(start / 2, 1)
         mean + max(mean, 1, 4 * std)
 
-    It is also high if the model has collapsed to a uniform output: the loss has moved from its first value to that of
-    guessing, and is the same on every batch.
+    It is also high if the model has collapsed to a uniform output: the loss has moved from its first value to the
+    chance level, and is the same on every batch.
     """
 
     def __init__(self, chance_loss: float) -> None:

@@ -46,7 +46,7 @@ class Task(ABC):
     learners: list[Learner]  # A checkpoint holds them all. The first becomes the artifact.
     schedule: Schedule
     data_stats: DataStats | None = None
-    chance_loss: float | None = None  # The loss of guessing. Where it is set, the loss is watched for divergence.
+    chance_loss: float | None = None  # The chance-level loss. Where it is set, the loss is watched for divergence.
     rollouts: Sequence[KeptRollout] = ()  # The last step's, for `baton rollouts`.
     flops_per_token = 0  # Where it is set, MFU is logged.
 
