@@ -168,7 +168,7 @@ def _fine_tuning(fixtures: Fixtures, kind: str, start: str, data: Path, batch_si
         peer_name,
         {"": lambda: fixtures.stage(kind, steps=_FINE_TUNING_STEPS, **same, **{"from": model})["examples_per_second"]},
         lambda **best: peer(kind, model=model, max_steps=_FINE_TUNING_STEPS, **same, **best)["examples_per_second"],
-        _FINE_TUNING,
+        _FINE_TUNING[:1] if kind == "dpo" else _FINE_TUNING,  # Compiled, DPOTrainer recompiles for minutes on end.
     )
 
 
