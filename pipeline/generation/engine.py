@@ -11,6 +11,7 @@ from torch import Tensor
 from pipeline.core import activity
 from pipeline.core.devices import to_device
 from pipeline.core.rng import Key
+from pipeline.generation.long_rope import LongRopeKVCache, uses_long_rope
 from pipeline.generation.sampling import SamplingParams, draw, noise_for
 from pipeline.models.kv_cache import PADDING, kv_cache_for
 from pipeline.models.model import LanguageModel
@@ -95,7 +96,8 @@ class DecodeBatch:
     def __init__(
         self, model: LanguageModel, requests: Sequence[Request], stop_ids: Collection[int], read_every: int = 1
     ) -> None:
-        self._model, self._stop_ids, self._cache = model, stop_ids, kv_cache_for(model)
+        self._model, self._stop_ids = model, stop_ids
+        self._cache = LongRopeKVCache(model) if uses_long_rope(model) else kv_cache_for(model)
         self._read_every = 1 if any(request.needs_every_token for request in requests) else read_every
         self._rows = list(map(_Row, requests))
         self.completions = [row.completion for row in self._rows]  # Not changed by later merges or evictions.

@@ -67,6 +67,30 @@ def test_replies_that_join_a_running_batch_with_rules_of_their_own_are_as_they_w
     ]
 
 
+def test_long_rope_follows_each_sequence_s_own_length(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    stock = stock_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=24)
+    model = FrozenModel(ModelSpec(tmp_path, "chat")).model
+    requests = [
+        Request(tuple(range(5, 5 + length)), (row,), SamplingParams(1.0), tokens)
+        for row, (length, tokens) in enumerate([(2, 9), (17, 20), (17, 20), (3, 30), (24, 5), (25, 20), (40, 3)])
+    ]
+    batch = DecodeBatch(model, requests[:3], [])
+    batch.step()
+    assert batch.merge(joining := DecodeBatch(model, requests[3:4], []))
+    assert not batch.merge(DecodeBatch(model, requests[-1:], []))
+    while batch.active:
+        batch.step()
+    replies = generate(model, requests, [])
+    assert [reply.ids for reply in batch.completions + joining.completions] == [reply.ids for reply in replies[:4]]
+    for request, reply in zip(requests, replies, strict=True):
+        expected = [
+            stock(torch.tensor([[*request.prompt, *reply.ids[:index]]])).logits[0, -1].log_softmax(-1)[token].item()
+            for index, token in enumerate(reply.ids)
+        ]
+        np.testing.assert_allclose(reply.logprobs, expected, atol=1e-4)
+
+
 def test_prefill_runs_a_shared_prefix_once_and_no_padding(tmp_path):
     stock_model(tmp_path)
     model, tokens = FrozenModel(ModelSpec(tmp_path, "chat")).model, []
