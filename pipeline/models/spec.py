@@ -92,6 +92,10 @@ class ModelSpec:
         return config
 
     @property
+    def adds_turn_tokens(self) -> bool:
+        return self.template == DEFAULT_CHAT_TEMPLATE and not has_chat_template(self.folder)
+
+    @property
     def needs_new_embeddings(self) -> bool:
         """Whether the tokenizer has gained tokens for which the model has no embeddings yet."""
         tokens_added = self.vocabulary or self.template == DEFAULT_CHAT_TEMPLATE
@@ -148,8 +152,7 @@ class ModelSpec:
             model = (self._new_model if self.new else self._load_pretrained)(dtype, CPU if sharding else device)
             if self.lora:
                 # Added turn tokens need trainable embeddings even if they fit in spare rows, which are untrained too.
-                new_tokens = self.template == DEFAULT_CHAT_TEMPLATE and not has_chat_template(self.folder)
-                lora.adapt(model, self.lora, embeddings=new_tokens)
+                lora.adapt(model, self.lora, embeddings=self.adds_turn_tokens)
         if self.product == "reward" and not hasattr(model, "score"):
             raise UsageError(f"{self.folder} is not a decoder with a score head, as a reward model must be.")
         return paths.apply(model, scores=self.product == "reward")

@@ -32,6 +32,7 @@ class OptimizerConfig:
     weight_decay: float
     max_grad_norm: float
     embedding_lr_factor: float = 1.0
+    faster_head: bool = False  # Whether that factor also applies to an LM head that is not tied.
     beta2: float = 0.95
     momentum_warmup: bool = False
     # Orthogonalise each query and key head apart, and give every neuron an update of the same size.
@@ -56,7 +57,8 @@ def parameter_groups(model: PreTrainedModel, config: OptimizerConfig) -> list[di
         id(m.weight) for m in embeddings
     }
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    faster = {id(model.get_input_embeddings().weight)} if config.embedding_lr_factor != 1 else set()
+    layers = [model.get_input_embeddings(), *([model.get_output_embeddings()] if config.faster_head else [])]
+    faster = {id(layer.weight) for layer in layers} if config.embedding_lr_factor != 1 else set()
     experts = {id(p) for name, p in model.named_parameters() if "experts" in name and len(shape_of(p)) == 3}
     adamw = {"algorithm": "adamw", "decay": 0.0}
     groups: list[dict[str, Any]] = [

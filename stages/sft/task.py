@@ -24,7 +24,8 @@ class SFT(Task):
         encode = partial(encode_conversation, spec.chat, context.config.row_length(spec.context))
         self.batches = Batches(context, encode, length=lambda sequences: max(len(each.ids) for each in sequences))
         self.schedule = Schedule.of(context.config, self.batches.steps)
-        self.learner = build_learner(context, spec, self.batches.longest)
+        factor = context.config.embedding_factor(spec.parameters, spec.adds_turn_tokens)
+        self.learner = build_learner(context, spec, self.batches.longest, embedding_lr_factor=factor, faster_head=True)
         self.learners, self.data_stats = [self.learner], self.batches.stats
         self.chance_loss = math.log(len(spec.chat.tokenizer))
 

@@ -9,7 +9,7 @@ from pipeline.data.sequences import encode_conversation
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.spec import ModelSpec
-from tests.support.small import history, run_here, small_recipe, snapshot, write_rows
+from tests.support.small import history, run_here, small_recipe, snapshot, tensors, write_rows
 from tests.support.stock import BARE, stock_model, stock_tokenizer, turns
 
 
@@ -62,3 +62,20 @@ def test_weights_set_each_sources_share_of_a_batch(data, store, tmp_path):
     weighted = f"stages.sft.data=[{{source: {short}, weight: 4}}, {long}]"
     run_here(small_recipe(data, weighted).until("sft"), store)
     assert [step["tokens"] for step in history(store, "sft")] == [4 * 6 + 7] * 6
+
+
+@pytest.mark.parametrize(
+    ("template", "lr", "head_lr"), [(None, 1e-4, 5e-4), (None, 1e-5, 1e-4), (None, 1e-3, 1e-3), (BARE, 1e-4, 1e-4)]
+)
+def test_the_lm_head_learns_faster_only_if_turn_tokens_are_added(template, lr, head_lr, data, store, tmp_path):
+    before = stock_model(tmp_path / "base", tokenizer=stock_tokenizer(template), tie_word_embeddings=False).state_dict()
+    settings = {"from": tmp_path / "base", "steps": 1, "warmup_steps": 0, "decay": 0, "lr": lr}
+    rows = [{"prompt": "Hi", "completion": "Hello."}]
+    sft_on(rows, data, store, tmp_path, *(f"stages.sft.{key}={value}" for key, value in settings.items()))
+    after = tensors(store, "sft")
+    # Adam's first update moves every weight that has a gradient by the learning rate.
+    moved = {name: float((after[name][: len(old)] - old).abs().max()) for name, old in before.items()}
+    assert [moved.pop("lm_head.weight"), moved.pop("model.embed_tokens.weight")] == pytest.approx(
+        [head_lr] * 2, rel=0.02
+    )
+    assert max(moved.values()) == pytest.approx(lr, rel=0.02)
