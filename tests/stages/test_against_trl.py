@@ -69,6 +69,7 @@ def updates(monkeypatch):
 def loss_with_equal_gradients(trainer, batch, update):
     """TRL's loss at the weights of one of Baton's updates, having checked that the gradients agree."""
     trainer.model.eval().zero_grad()
+    trainer.model.get_input_embeddings().padding_idx = None  # Baton trains the pad token too, if it is sampled.
     for name, parameter in trainer.model.named_parameters():
         parameter.data = update[name][0]
     (loss := trainer.compute_loss(trainer.model, batch)).backward()

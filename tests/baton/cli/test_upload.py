@@ -22,7 +22,7 @@ def test_a_model_and_its_card_go_to_a_private_repository_and_replace_earlier_wei
     assert here_json("export", "small/sft", "hf://owner/name", store=trained)["path"] == f"{hub.url}/owner/name"
     assert hub.private
     assert hub.files["model.safetensors"] == snapshot(trained, "sft").path("model.safetensors").read_bytes()
-    assert b"lr: 0.001" in hub.files["README.md"]
+    assert b" lr: 0.0005\n" in hub.files["README.md"]
     assert {"notes.txt", "model-00001-of-00002.safetensors"} & hub.files.keys() == {"notes.txt"}
 
 

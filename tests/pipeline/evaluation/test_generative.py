@@ -101,9 +101,12 @@ def test_what_a_function_prints_stays_out_of_the_json(measured, tmp_path):
 def test_a_reply_is_measured_up_to_its_stop_string(store):
     eval_model = EvalModel(ModelSpec(snapshot(store, "pretrain").folder, "base"), ProcessGroup())
     [(whole, text)] = generate_completions(eval_model, [EncodedPrompt((9, 10))], 1.0, 20)
-    stop = eval_model.spec.chat.decode(whole.ids[:6])[-3:]
+    prefixes = [eval_model.spec.chat.decode(whole.content_ids[:length]) for length in range(7)]
+    stop = prefixes[-1][-3:]
+    end = next(length for length, prefix in enumerate(prefixes) if stop in prefix)
+    assert 0 < end < len(whole.ids)
     [(cut, before)] = generate_completions(eval_model, [EncodedPrompt((9, 10), stops=(stop,))], 1.0, 20)
-    assert (cut.ids, cut.logprobs, cut.stopped) == (whole.ids[:6], whole.logprobs[:6], True)
+    assert (cut.ids, cut.logprobs, cut.stopped) == (whole.ids[:end], whole.logprobs[:end], True)
     assert before == text.partition(stop)[0]
 
 
