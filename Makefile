@@ -39,9 +39,6 @@ wheel: $(INSTALLED)
 soak: $(INSTALLED)
 	$(BIN)/python benchmarks/soak.py
 
-# BENCH takes options, such as BENCH='--only ppo --rounds 1'. TRL has had no PPO since 1.12.
-bench: $(INSTALLED) .bench/trl-1.12
+# BENCH takes options, such as BENCH='--only sft dpo'.
+bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(BENCH)
-
-.bench/trl-1.12: | $(INSTALLED)
-	$(BIN)/pip install --no-deps --target $@ trl==1.12.0

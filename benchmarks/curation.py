@@ -11,8 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from benchmarks.commands import baton
 from benchmarks.deduplication import documents
-from benchmarks.speed.commands import baton
 
 DOCUMENTS = 1_500
 PRETRAIN = {"model": {"layers": 2, "width": 128, "heads": 2, "context": 128}, "steps": 300, "batch_size": 16}

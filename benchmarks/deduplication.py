@@ -13,8 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.speed.commands import baton
-from benchmarks.speed.comparisons import GPT2
+from benchmarks.commands import GPT2, baton
 
 HEADER = "Posted by {} in Stories. Share this page, or sign up for our weekly letter."
 

@@ -4,8 +4,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.speed.commands import baton, baton_json
-from benchmarks.speed.comparisons import LARGE
+from benchmarks.commands import LARGE, baton, baton_json
 
 # (architecture, batch size, ZeRO stage)
 MODELS = [(LARGE, 4, 2), ({"layers": 12, "context": 512}, 2, 3)]

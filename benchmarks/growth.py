@@ -4,8 +4,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.speed.commands import baton
-from benchmarks.speed.comparisons import GPT2, SMALL
+from benchmarks.commands import GPT2, SMALL, baton
 
 for copies in (1, 10):
     with TemporaryDirectory() as store:

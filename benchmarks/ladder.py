@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.speed.commands import baton_json
+from benchmarks.commands import baton_json
 from stages.pretrain.config import PretrainConfig
 
 METRIC = "pretrain.held_out_loss"

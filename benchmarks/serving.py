@@ -12,7 +12,7 @@ from statistics import median
 
 from openai import AsyncOpenAI, OpenAIError
 
-from benchmarks.speed.commands import BATON
+from benchmarks.commands import BATON
 
 TOPICS = ("rivers", "bread", "chess", "the moon", "old maps", "bees", "trains", "winter")
 

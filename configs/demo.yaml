@@ -5,7 +5,7 @@
 # SFT to PPO.
 name: demo
 seed: 0
-resources: {workers: 2, zero: 2}
+resources: {zero: 2} # One worker for each GPU, or two on CPUs.
 
 evaluate:
   text: valid-text.jsonl

@@ -18,11 +18,11 @@ from pipeline.config.corpus import first_steps, quotas
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
 from pipeline.config.rewards import RolloutConfig
-from pipeline.config.shapes import Dimensions, Shape, Workload, forward_flops
+from pipeline.config.shapes import Dimensions, Shape, Workload
 from pipeline.config.stage import ChatDataConfig, TrainingConfig, held_out_fraction
 from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, UsageError
 from pipeline.core.files import DataFile, by_source
-from pipeline.core.hardware import GPUS, find_gpu
+from pipeline.core.hardware import find_gpu, local_gpus
 from pipeline.data.shard_files import tokens_by_source
 from pipeline.data.sources import files_of
 from pipeline.models.memory import MemoryFootprint
@@ -45,22 +45,25 @@ class Hardware:
     name: str
     gpu: bool
     workers: int
-    flops: float  # Peak FLOP/s of all workers together.
+    flops: float | None  # Peak FLOP/s of all workers together, if Baton knows the GPU.
     memory: float  # Bytes per worker.
     precision: str
 
     @classmethod
     def of(cls, resources: Resources) -> "Hardware":
         """Use this machine's hardware, unless the recipe asks for GPUs that it lacks. The default GPU is an H100."""
-        local_gpus = [] if resources.on_gpus is False else _local_gpus()
-        if not local_gpus and not resources.on_gpus:
+        gpus = [] if resources.on_gpus is False else local_gpus()
+        if not gpus and not resources.on_gpus:
             workers, cores = (resources.worker_range or (2, 2))[1], os.cpu_count() or 1
             memory, precision = psutil.virtual_memory().total / workers, resources.precision or _cpu_precision()
             return cls("CPU", False, workers, cores * _CORE_FLOPS, memory, precision)
-        name = next(gpu_name for gpu_name in (resources.gpu, *local_gpus, "H100") if gpu_name and find_gpu(gpu_name))
-        gpu, workers = find_gpu(name) or GPUS["H100"], (resources.worker_range or (1, len(local_gpus) or 1))[1]
-        flops = workers * gpu.teraflops * 1e12 / (16 if resources.precision == "fp32" else 1)
-        return cls(name, True, workers, flops, gpu.gigabytes * 1e9, resources.precision or "bf16")
+        workers = (resources.worker_range or (1, len(gpus) or 1))[1]
+        precision = resources.precision or "bf16"
+        name = resources.gpu or (gpus[0].name if gpus else "H100")
+        known = find_gpu(name)
+        flops = workers * known.teraflops * 1e12 / (16 if precision == "fp32" else 1) if known else None
+        memory = known.gigabytes * 1e9 if known and (resources.gpu or not gpus) else gpus[0].memory_bytes
+        return cls(name, True, workers, flops, memory, precision)
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ def estimates(plan: Plan) -> dict[str, Estimate]:
         elif dimensions := shape.dimensions:
             data_tokens = file_tokens or inputs.get("corpus", Shape()).tokens
             stage = replace(stage, config=(config := _resolved(stage.config, dimensions, data_tokens, inputs)))
-            workload = config.workload(dimensions.context, data_tokens)
+            workload = replace(config.workload(dimensions.context, data_tokens), evaluated=stage.evaluates_in_training)
             if lengths := _measure(config, files, tokenizer):
                 workload = _with_lengths(workload, config, lengths, file_tokens or 0, dimensions.context)
             by_stage[stage.name] = replace(_estimate_training(stage, dimensions, workload), settings=_shown(config))
@@ -126,7 +129,7 @@ def _resolved(
         return config.model_copy(update={"lr": config.learning_rate(dims.parameters)})
     start = inputs.get("from", Shape()).config
     published = start is not None and "only_pretrained" not in start
-    return config.resolved(dims.parameters, config.max_length or dims.context, data_tokens or 0, published)
+    return config.resolved(dims, config.max_length or dims.context, data_tokens or 0, published)
 
 
 def _shown(config: TrainingConfig) -> dict[str, float]:
@@ -215,9 +218,7 @@ def _estimate_training(stage: StageSpec, dims: Dimensions, workload: Workload) -
     elif config.optimizer == "muon":  # The embeddings use AdamW, which has a second moment.
         checkpoint_bytes += 4 * dims.vocab_size * dims.width * workload.trained
     memory = {zero: int(_peak_memory(footprint, zero, checkpoint_bytes)) for zero in ZERO_STAGES}
-    flops = workload.tokens and workload.tokens * workload.passes * forward_flops(
-        dims.parameters, dims.layers, dims.width, workload.length
-    )
+    flops = workload.tokens and workload.tokens * workload.passes * dims.forward_flops(workload.length)
     warnings = []
     if (needed := memory[footprint.zero]) > hardware.memory:
         fitting = [zero for zero in ZERO_STAGES if memory[zero] <= hardware.memory]
@@ -230,7 +231,7 @@ def _estimate_training(stage: StageSpec, dims: Dimensions, workload: Workload) -
             f"It won't fit: each worker needs about {needed / 1e9:.3g} GB under ZeRO {footprint.zero}, "
             f"and has {hardware.memory / 1e9:.3g} GB ({hardware.name}). {advice}"
         )
-    seconds = flops and flops / (hardware.flops * workload.utilisation)
+    seconds = flops / (hardware.flops * workload.utilisation) if flops and hardware.flops else None
     return Estimate(
         workload.tokens,
         dims.parameters,
@@ -267,11 +268,6 @@ def _shape_of(source: Input) -> Shape:
         config = read_model_config(source.folder(weights=False))
         return Shape(config.get("vocab_size"), dimensions=Dimensions.of(config), config=config)
     return Shape()
-
-
-def _local_gpus() -> list[str]:
-    cards = Path("/proc/driver/nvidia/gpus").glob("*/information")
-    return [card.read_text().partition("\n")[0].removeprefix("Model:").strip() for card in cards]
 
 
 def _cpu_precision() -> str:

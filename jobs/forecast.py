@@ -17,6 +17,7 @@ from jobs.sweep import Ranking, Settings, Sweep, Watcher
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.shapes import Dimensions
 from pipeline.core.errors import UsageError
+from pipeline.models.architecture import WIDE
 from pipeline.store import Store
 from stages.pretrain.config import PretrainConfig
 
@@ -149,7 +150,8 @@ def _pilots(stage: StageSpec, parameters: int, tokens: int, settings: Settings, 
 
 def _shape_near(dims: Dimensions, config: PretrainConfig, parameters: float) -> dict[str, int | None]:
     """The narrower and shallower model of about this size. It keeps the real one's head dimension, while that fits."""
-    shapes, step = [], dims.width // dims.heads if dims.heads >= 12 else 16
+    shapes = []
+    step = dims.width // dims.heads if dims.heads >= 12 or dims.width >= WIDE else 16
     for width in range(step, dims.width + 1, step):
         heads = max(
             count for count in range(1, max(1, width * dims.heads // dims.width) + 1) if width % (2 * count) == 0

@@ -199,11 +199,10 @@ def _stages_worker(config: dict[str, Any]) -> None:
     gc.disable()
     _set_inductor_cache()
     pg = _init_process_group(config["placement"])
-    from jobs.worker import keep_freed_memory, run_stages
+    from jobs.worker import run_stages
 
     gc.freeze()
     gc.enable()
-    keep_freed_memory()
     # Every rank stops at the same step. An error would have Ray kill rank 0 before it has reported that.
     with suppress(Stopped):
         for job, stage in config["work"]:

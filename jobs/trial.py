@@ -50,7 +50,7 @@ def trial_recipe(collective: dict[str, Any]) -> dict[str, Any]:
     short = {"steps": 8, "batch_size": 8 * workers, "stop_on_divergence": False}
     rollouts = short | {"from": _UNBROKEN, "data": "prompts.jsonl", "reward": "reward", "max_new_tokens": 40}
     sft = short | {"kind": "sft", "from": "pretrain", "data": "sft.jsonl", "steps": 60, "checkpoint_every": 10}
-    sft["resources"] = {"zero": 2, "deterministic": True}
+    sft["resources"] = {"zero": 2}
     return {
         "name": "doctor",
         "resources": {"workers": workers, "device": "gpu" if on_gpus else "cpu", "max_restarts": 0},

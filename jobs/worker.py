@@ -1,11 +1,9 @@
 """What each worker does for each stage: skip or run it, evaluate the artifact, and check its gates."""
 
-import ctypes
 import gc
-import sys
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 
 import torch
 
@@ -34,8 +32,6 @@ from pipeline.training.loop import Trainer
 from stages import load_algorithm
 from stages.trl.config import TRLConfig
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
 
 def run_stages(job: Job, stages: Sequence[StageSpec], pg: ProcessGroup) -> None:
     threads, remaining = torch.get_num_threads(), list(stages)
@@ -52,6 +48,11 @@ def run_stages(job: Job, stages: Sequence[StageSpec], pg: ProcessGroup) -> None:
         except (MemoryError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise BatonError(f"{remaining[0].name} ran out of memory. {OUT_OF_MEMORY_ADVICE}") from None
+            if "use_deterministic_algorithms" in str(error):
+                raise BatonError(
+                    f"{remaining[0].name} needs an operation that torch cannot make deterministic: "
+                    f"{str(error).split()[0]}. Set `resources.deterministic: false`."
+                ) from None
             raise
         finally:
             torch.set_num_threads(threads)  # A resumed stage takes its checkpoint's number.
@@ -71,7 +72,7 @@ def _run_stage(job: Job, stage: StageSpec, pg: ProcessGroup) -> None:
     with closing(stage_run.progress), fallbacks.reported_to(notify):
         while pg.broadcast(lambda: job.must_wait(stage_run)):
             time.sleep(job.run.poll_seconds)
-        _set_determinism(stage.resources.deterministic)
+        set_determinism(stage.resources.deterministic)
         with watching(stage_run, pg.rank), closing(MetricLoggers(stage_run, stage.logging)) as loggers:
             artifact = pg.broadcast(stage_run.work.open) or _make_artifact(stage_run, pg, loggers)
             # Pinned again, since their data may have changed during training.
@@ -153,15 +154,7 @@ def _evaluate_baseline(
                 own.save(result, store, baseline.digest)
 
 
-def _set_determinism(enabled: bool) -> None:
-    if enabled != torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(enabled)
-
-
-def keep_freed_memory() -> None:
-    """Make glibc's malloc reuse large blocks. By default it unmaps each one, and page-faults the next one in."""
-    if sys.platform == "linux":
-        with suppress(AttributeError, OSError):
-            libc = ctypes.CDLL(None)
-            libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
-            libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+def set_determinism(enabled: bool) -> None:
+    torch.use_deterministic_algorithms(enabled)
+    # That would also fill every new tensor with NaN, which costs a pass over memory and changes no result.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

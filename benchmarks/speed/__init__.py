@@ -1,1 +1,1 @@
-"""Baton's speed compared with its peers', such as transformers and TRL. See docs/performance.md."""
+"""Baton's training speed on one GPU, beside transformers' and TRL's trainers. See docs/performance.md."""

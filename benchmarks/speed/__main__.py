@@ -1,67 +1,75 @@
-"""Run Baton and each peer in turn, and print the median of the rounds' ratios. Nothing else should be running."""
+"""Time Baton and then each peer, and print a table and the busiest kernels. Nothing else should be running."""
 
 import argparse
-from collections.abc import Iterator
+import gc
+import json
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
-from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from benchmarks.speed.commands import peer
-from benchmarks.speed.comparisons import COMPARISONS, Comparison, Fixtures
+import torch
 
-
-def compare(comparison: Comparison, rounds: int, peak_flops: float) -> Iterator[str]:
-    """Yield a comparison's table rows. The first round tries each of the peer's settings, and the rest use the best."""
-    theirs: list[float] = []
-    ours: dict[str, list[float]] = {variant: [] for variant in comparison.ours}
-    candidates, best = comparison.candidates, min if comparison.less_is_better else max
-    for _ in range(rounds):
-        tried = [(comparison.theirs(**settings), settings) for settings in candidates]
-        value, settings = best(tried, key=lambda trial: trial[0])
-        candidates = [settings]
-        theirs.append(value)
-        for variant, measure in comparison.ours.items():
-            ours[variant].append(measure())
-        print(f"  {comparison.work}: peer {tried}, Baton {[values[-1] for values in ours.values()]}", flush=True)
-
-    for variant, values in ours.items():
-        ratios = [
-            (mine / other) ** (-1 if comparison.less_is_better else 1)
-            for mine, other in zip(values, theirs, strict=True)
-        ]
-        utilisation = (
-            f"{median(values) * comparison.flops_per_unit / peak_flops:.0%}" if comparison.flops_per_unit else ""
-        )
-        cells = [
-            f"{comparison.work}, {variant}" if variant else comparison.work,
-            comparison.peer_name,
-            *(f"{value:,.{0 if value >= 100 else 1}f}" for value in (median(theirs), median(values))),
-            f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})",
-            utilisation,
-        ]
-        yield f"| {' | '.join(cells)} |"
+from benchmarks.speed import baton_side, peers
+from benchmarks.speed.workloads import ON_GPU, WORKLOADS, write_inputs
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("make bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--shared", type=Path, default=Path("../shared"), help="has recipes/reviews.yaml and data/")
-    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="keeps the corpora and starting models")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides Baton's recipe")
     arguments = parser.parse_args()
-    if not (arguments.shared / "recipes/reviews.yaml").exists():
-        parser.error(f"{arguments.shared} has no recipes/reviews.yaml. Name the folder with --shared.")
 
-    machine = peer("ceiling")
-    arguments.folder.mkdir(exist_ok=True)
-    fixtures = Fixtures(arguments.shared.resolve(), arguments.folder.resolve(), machine["gpu"])
-    rows = [
-        row
-        for name in arguments.only
-        for row in compare(COMPARISONS[name](fixtures), arguments.rounds, machine["flops"])
-    ]
-    print(f"\n{machine['hardware']}: a matrix product reaches {machine['flops'] / 1e9:,.0f} GFLOP/s.\n")
-    print("| work | peer | peer's | Baton's | times better (range) | MFU |")
-    print("|---|---|--:|--:|---|--:|", *rows, sep="\n")
+    results = {}
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        write_inputs(folder, [WORKLOADS[name] for name in arguments.only])
+        for name in arguments.only:
+            _free_memory()
+            results[name] = baton_side.measure(WORKLOADS[name], folder, arguments.set)
+            _print_details(name, results[name])
+        _free_memory()
+        if not arguments.no_peers:
+            # In a process that has none of Baton's global settings, such as deterministic kernels.
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                for name in arguments.only:
+                    results[name]["peer"] = pool.submit(peers.best_rate, WORKLOADS[name], folder).result()
+    _print_table(results)
 
 
-main()
+def _free_memory() -> None:
+    gc.collect()
+    if ON_GPU:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def _print_details(name: str, result: dict[str, Any]) -> None:
+    print(f"\n{WORKLOADS[name].title}: {json.dumps({key: result[key] for key in result if key != 'kernels'})}")
+    for kernel, launches, milliseconds in result["kernels"]:
+        print(f"  {milliseconds:8.1f} ms {launches:6} x  {kernel:.100}", flush=True)
+
+
+def _print_table(results: dict[str, dict[str, Any]]) -> None:
+    print(f"\n{torch.cuda.get_device_name() if ON_GPU else 'CPU'}, torch {torch.__version__}, tokens a second:\n")
+    print("| work | peer | peer's | Baton's | ratio | MFU | padding |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for name, result in results.items():
+        workload = WORKLOADS[name]
+        rate, peer_rate = result["tokens_per_second"], result.get("peer")
+        cells = [
+            workload.title,
+            f"`{peers.PEERS[workload.kind]}`",
+            f"{peer_rate:,.0f}" if peer_rate else "",
+            f"{rate:,.0f}",
+            f"{rate / peer_rate:.2f}" if peer_rate else "",
+            f"{result['mfu']:.1%}" if "mfu" in result else "",
+            f"{result['padding_share']:.1%}",
+        ]
+        print(f"| {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -136,6 +136,11 @@ class StageSpec:
         return settings | self.config.implied_settings(self.resources)
 
     @property
+    def evaluates_in_training(self) -> bool:
+        is_scheduled = self.every is not None or self.best is not None
+        return is_scheduled and any(evaluation.task.periodic for evaluation in self.evaluations)
+
+    @property
     def on_workers(self) -> bool:
         """Whether the stage runs on the training workers. Tokenizing runs as Ray tasks instead."""
         return self.config.product != "tokens"

@@ -45,17 +45,17 @@ class Resources(BaseConfig):
     precision: Literal["bf16", "fp32"] | None = None
     """The compute precision. Defaults to bf16, if the hardware supports it."""
     micro_batch: Count | None = None
-    """Rows per micro-batch on each worker, for gradient accumulation. The default depends on model size and memory."""
+    """The most rows in a micro-batch on each worker. By default it has as many tokens as fit in memory."""
     compile: bool | None = None
-    """Use `torch.compile` on the blocks, in pretraining under ZeRO 1 or 2. By default, in long runs with a compiler."""
+    """Use `torch.compile` on the blocks of a dense model, under ZeRO 1 or 2. By default, in long runs on GPUs."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     offload_optimizer: bool = False
     """Offload the optimizer state to host memory."""
     deepspeed: Annotated[dict[str, Any], AfterValidator(check_deepspeed)] = Field(default_factory=dict)
     """Further settings for DeepSpeed's config, such as `{zero_optimization: {reduce_bucket_size: 5e8}}`."""
-    deterministic: bool = False
-    """Use only deterministic GPU kernels, so that runs are bitwise reproducible."""
+    deterministic: bool = True
+    """Use only deterministic kernels, so that runs give the same bits. If false, pretraining is a little faster."""
     max_restarts: NonNegativeInt = 3
     """How many times failed workers are restarted without a new checkpoint in between."""
     timeout: Duration = "10min"

@@ -28,10 +28,15 @@ class Dimensions:
     query_width: int
     mlp_width: int  # Of all the MLPs that one token passes through in a layer.
     experts_per_token: int  # Zero in a dense model.
+    idle_parameters: int  # Those of the experts that a token is not routed to.
 
     @property
     def has_gated_mlp(self) -> bool:
         return self.family not in _UNGATED_MLP_FAMILIES
+
+    def forward_flops(self, length: int) -> int:
+        """The forward FLOPs per token, as the PaLM paper counts them. The backward pass costs twice as much."""
+        return 2 * (self.parameters - self.idle_parameters) + 4 * self.layers * self.query_width * length
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self | None:
@@ -45,16 +50,22 @@ class Dimensions:
         kv_width = (config.get("num_key_value_heads") or heads) * head_dim
         experts = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts") or 0
         active = (config.get("num_experts_per_tok") or 1) if experts else 0
-        mlp_width = (experts and config.get("moe_intermediate_size")) or config.get("intermediate_size") or 4 * width
+        dense_width = config.get("intermediate_size") or 4 * width
+        dense_width = max(dense_width) if isinstance(dense_width, list) else dense_width
+        mlp_width = (experts and config.get("moe_intermediate_size")) or dense_width
         mlp_width = max(mlp_width) if isinstance(mlp_width, list) else mlp_width
-        shared_width = config.get("shared_expert_intermediate_size") or 0
+        shared_width = (
+            config.get("shared_expert_intermediate_size") or (config.get("n_shared_experts") or 0) * mlp_width
+        )
         matrices = 2 if family in _UNGATED_MLP_FAMILIES else 3
-        feed_forward = matrices * width * ((experts or 1) * mlp_width + shared_width)
-        block = 2 * width * (heads * head_dim + kv_width) + feed_forward + 2 * width
+        expert_layers = _expert_layers(config, layers) if experts else 0
+        mlp_widths = expert_layers * (experts * mlp_width + shared_width) + (layers - expert_layers) * dense_width
+        block = 2 * width * (heads * head_dim + kv_width) + 2 * width
         block += 11 * width if family == "gpt2" else 2 * head_dim if family == "qwen3" else 0  # Biases and norms.
         outside_blocks = vocab_size * width * (1 if config.get("tie_word_embeddings", True) else 2) + width
         outside_blocks += (context + 1) * width if family == "gpt2" else 0
-        parameters, active_width = outside_blocks + layers * block, (active or 1) * mlp_width + shared_width
+        parameters = outside_blocks + layers * block + matrices * width * mlp_widths
+        active_width = (active or 1) * mlp_width + shared_width
         return cls(
             layers,
             width,
@@ -67,12 +78,19 @@ class Dimensions:
             heads * head_dim,
             active_width,
             active,
+            idle_parameters=expert_layers * (experts - active) * matrices * width * mlp_width,
         )
 
 
-def forward_flops(parameters: int, layers: int, width: int, length: int) -> int:
-    """Return the forward FLOPs per token, as the PaLM paper counts them. The backward pass costs twice as much."""
-    return 2 * parameters + 4 * layers * width * length
+def _expert_layers(config: dict[str, Any], layers: int) -> int:
+    """How many layers of a mixture have experts. The families each have their own way to make some layers dense."""
+    if kinds := config.get("mlp_layer_types"):
+        return sum(kind != "dense" for kind in kinds)
+    first = config.get("first_k_dense_replace") or config.get("num_dense_layers") or 0
+    step = config.get("decoder_sparse_step") or config.get("interleave_moe_layer_step") or 1
+    step = config.get("expert_layer_period") or step
+    dense = config.get("mlp_only_layers") or ()
+    return sum((layer + 1) % step == 0 and layer not in dense for layer in range(first, layers))
 
 
 @dataclass(frozen=True)
@@ -99,6 +117,7 @@ class Workload:
     trained: int = 1  # The number of trained models.
     frozen: int = 0  # The number of frozen models.
     sampled: int = 0  # The number of sequences generated at once.
+    evaluated: bool = False  # Whether the model is evaluated while it trains.
     has_lm_head: bool = True  # A reward model has no logits over the vocabulary.
 
     def in_pairs(self, counted_by_steps: bool) -> Self:

@@ -229,7 +229,7 @@ PREFERENCES_REVISION = Revision(
 class TrainingConfig(StageConfig):
     """The base config of a stage that runs in the training loop."""
 
-    metrics: ClassVar[tuple[str, ...]] = ("loss", "grad_norm", "lr", "tokens_per_second")
+    metrics: ClassVar[tuple[str, ...]] = ("loss", "grad_norm", "lr", "tokens_per_second", "padding_share")
     final_metrics: ClassVar[tuple[str, ...]] = ()  # The subset of `metrics` that is reported only at the end.
     tuned_lr: ClassVar[float]
     lr_falloff: ClassVar[float]  # The default lr is tuned_lr * size_scale(parameters, lr_falloff).

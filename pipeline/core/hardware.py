@@ -1,11 +1,14 @@
 """GPUs' published specifications, and the hardware and library versions that a manifest records."""
 
 import platform
+import subprocess
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import psutil
 
 _LIBRARIES = ("baton-lm", "torch", "deepspeed", "ray", "transformers", "tokenizers", "datasets")
 
@@ -35,6 +38,27 @@ def find_gpu(name: str) -> Gpu | None:
     """Look up a GPU's specifications by its device name, or return None if it is unknown."""
     words = set(name.lower().replace("-", " ").replace(" gb", "gb").split())
     return next((gpu for key, gpu in GPUS.items() if words.issuperset(key.lower().split())), None)
+
+
+class LocalGpu(NamedTuple):
+    name: str
+    memory_bytes: float
+
+
+@cache
+def local_gpus() -> list[LocalGpu]:
+    """Ask the driver for this machine's GPUs, which takes far less time than importing torch."""
+    command = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    gpus = []
+    for line in listing.splitlines():
+        name, _, mebibytes = line.rpartition(", ")
+        # A GPU that shares the host's memory has none of its own to report.
+        gpus.append(LocalGpu(name, int(mebibytes) * 2**20 if mebibytes.isdigit() else psutil.virtual_memory().total))
+    return gpus
 
 
 def _processor() -> str:

@@ -16,6 +16,7 @@ from pipeline.config.sources import MAX_BAD_ROWS, RowOptions
 from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.files import DataFile
+from pipeline.core.shrinking import ShrinkingBatch
 from pipeline.data.examples import read_examples
 from pipeline.data.layouts import read_rows
 from pipeline.data.sequences import TokenSequence
@@ -69,7 +70,8 @@ class EvalModel:
         local: dict[int, R] = {}
         for indices in self.pg.shard(micro_batches):
             activity.tick()
-            local |= dict(zip(indices, function([items[index] for index in indices]), strict=True))
+            outputs = ShrinkingBatch(len(indices), "Inference").map(function, [items[index] for index in indices])
+            local |= dict(zip(indices, outputs, strict=True))
         results = {index: result for shard in self.pg.all_gather(local) for index, result in shard.items()}
         return [results[index] for index in range(len(items))]
 

@@ -197,7 +197,7 @@ def _kl(
     if max(len(sequence.ids) for sequence in sequences) > reference_spec.context + 1:
         raise UsageError(f"The reference's context is only {reference_spec.context}. Lower `max_new_tokens`.")
     logprobs = reference.map(
-        lambda batch: split_by_sequence(reference.model(batch, temperature), batch),
+        lambda batch: split_by_sequence(reference.model(reference.model.pack(batch), temperature), batch),
         sequences,
         lambda sequence: len(sequence.ids),
     )

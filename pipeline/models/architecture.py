@@ -15,6 +15,8 @@ Family = Literal["qwen3", "llama", "gpt2"]
 FAMILIES = get_args(Family)
 
 _DEFAULT_LAYERS, _DEFAULT_CONTEXT, _HEAD_DIM = 6, 1024, 64
+# From this width on, heads are twice as wide. Attention is then about a fifth faster on a GPU.
+WIDE, _WIDE_HEAD_DIM = 768, 128
 _HF_KEYS = {
     "layers": "num_hidden_layers",
     "width": "hidden_size",
@@ -44,7 +46,7 @@ class Architecture(BaseConfig):
     width: Width | None = None
     """The hidden size. The default is `64 * layers`."""
     heads: Heads | None = None
-    """The number of attention heads. The default is `width // 64`."""
+    """The number of attention heads. By default each is 64 wide or, from a width of 768 on, 128 where that divides."""
     kv_heads: Heads | None = None
     """The number of KV heads: fewer for grouped-query attention, or 1 for multi-query. Not for GPT-2."""
     context: Context | None = None
@@ -130,7 +132,19 @@ class Architecture(BaseConfig):
 
     @property
     def _heads(self) -> int:
-        return self.heads or max(1, self._width // _HEAD_DIM)
+        return self.heads or max(1, self._width // (_WIDE_HEAD_DIM if self._has_wide_heads else _HEAD_DIM))
+
+    @property
+    def _has_wide_heads(self) -> bool:
+        heads, remainder = divmod(self._width, _WIDE_HEAD_DIM)
+        config_sets_heads = any("head" in key for key in self.config or ())
+        return self._width >= WIDE and not remainder and heads % (self.kv_heads or 1) == 0 and not config_sets_heads
+
+    def with_narrow_heads(self) -> Self:
+        """The same, with heads of 64 by default at any width."""
+        if self.heads or self.has_full_config:
+            return self
+        return self.model_copy(update={"heads": max(1, self._width // _HEAD_DIM)})
 
     @property
     def _kv_heads(self) -> int:

@@ -1,9 +1,12 @@
-"""Chunked cross-entropy and log-probabilities, fused with the LM head so that the full logits are never materialised.
+"""Cross-entropy and log-probabilities, fused with the LM head so that the full logits are never materialised.
+
+For each chunk of tokens, one matmul makes the logits, a kernel turns them into their own gradient in place, and two
+matmuls pass that on to the hidden states and the head. The kernel is `plain_logprobs` or, on a GPU, loss_kernel.py.
 
 Shapes: hidden [N, width], weight [V, width], bias [V], targets [N].
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +15,8 @@ from torch import Tensor
 
 from pipeline.models.memory import loss_chunk_tokens
 
-_MIN_PROBABILITY = torch.finfo(torch.float32).tiny
+# A GPU's matmuls are several times slower if the logits' rows are not aligned, as with GPT-2's 50,257 tokens.
+_VOCAB_MULTIPLE = 16
 
 
 class LogitTransform(NamedTuple):
@@ -21,6 +25,9 @@ class LogitTransform(NamedTuple):
     scale: float = 1.0
     softcap: float | None = None
 
+    def at_temperature(self, temperature: float) -> "LogitTransform":
+        return LogitTransform(self.scale / temperature, self.softcap and self.softcap / temperature)
+
     def apply_(self, logits: Tensor) -> Tensor:
         if self.softcap:
             return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
@@ -28,61 +35,47 @@ class LogitTransform(NamedTuple):
 
     def slope(self, transformed: Tensor) -> Tensor | float:
         """The derivative, given the transform's output."""
-        return (transformed / self.softcap).square_().sub_(1).mul_(-self.scale) if self.softcap else self.scale
+        return self.scale * (1 - (transformed / self.softcap) ** 2) if self.softcap else self.scale
+
+
+def plain_logprobs(
+    logits: Tensor, vocab_size: int, targets: Tensor, transform: LogitTransform, upstream: Tensor | None
+) -> Tensor:
+    """Return each target's log-probability in fp32. Any columns of `logits` past `vocab_size` are padding, and zero.
+
+    Given `upstream`, the gradient with respect to those, it also overwrites the logits with their own gradient.
+    """
+    transformed = transform.apply_(logits[:, :vocab_size].to(torch.float32, copy=True))
+    logprobs = transformed.log_softmax(-1)
+    target_logprobs = logprobs.gather(1, targets[:, None])[:, 0]
+    if upstream is not None:
+        one_hot_minus_softmax = logprobs.exp_().neg_().scatter_(1, targets[:, None], -target_logprobs.expm1()[:, None])
+        logits[:, :vocab_size] = one_hot_minus_softmax.mul_(upstream[:, None] * transform.slope(transformed))
+    return target_logprobs
+
+
+LogprobsKernel = Callable[[Tensor, int, Tensor, LogitTransform, Tensor | None], Tensor]
 
 
 class Head(NamedTuple):
-    """A linear LM head."""
+    """A linear LM head, and the kernel that takes its logits."""
 
     weight: Tensor
     bias: Tensor | None = None
     transform: LogitTransform = LogitTransform()
+    kernel: LogprobsKernel = plain_logprobs
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
-    size = loss_chunk_tokens(len(weight), on_gpu=not hidden.is_cpu)
-    return (slice(start, start + size) for start in range(0, len(hidden), size))
+def cross_entropy(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
+    """The cross-entropy loss, summed over the tokens."""
+    if not torch.is_grad_enabled():
+        return -token_logprobs(hidden, head, targets, 1).sum()
+    return _CrossEntropy.apply(hidden, *head, targets)
 
 
-def _log_softmax(hidden: Tensor, head: Head, temperature: float) -> Tensor:
-    """Log-probabilities over the vocabulary, in fp32."""
-    logits = head.transform.apply_(F.linear(hidden, head.weight, head.bias).float())
-    return (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
-
-
-def _logit_gradient(hidden: Tensor, head: Head, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Return the gradient of -log p(target) with respect to the head's output, and p(target).
-
-    It is softmax - one_hot(target), times the transform's slope. This stays in the model's precision, where p - 1 would
-    round to zero as p nears 1. So the target's entry is computed as minus the sum of the other probabilities.
-    """
-    logits = head.transform.apply_(F.linear(hidden, head.weight, head.bias))
-    slope = head.transform.slope(logits)
-    grad_logits = (logits if temperature == 1 else logits.div_(temperature)).softmax(-1)
-    # Indexing avoids `scatter_`, which on CPU casts the whole bf16 tensor to fp32 and back.
-    at_targets = torch.arange(len(targets), device=targets.device), targets
-    target_probs = grad_logits[at_targets]
-    grad_logits[at_targets] = torch.zeros_like(target_probs)
-    grad_logits[at_targets] = -grad_logits.sum(1)
-    return grad_logits if head.transform == LogitTransform() else grad_logits.mul_(slope), target_probs
-
-
-def _head_gradients(ctx: Any, head: Head) -> list[Tensor | None]:
-    """Allocate the gradients of the weight and the bias, in fp32 for accuracy over many chunks. None if frozen."""
-    return [
-        torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
-        for tensor, needed in zip((head.weight, head.bias), ctx.needs_input_grad[1:3], strict=True)
-    ]
-
-
-def _accumulate(total: Tensor | None, grad_logits: Tensor, inputs: Tensor) -> None:
-    """total += grad_logits.T @ inputs. For a bias, the inputs are a vector."""
-    if total is None:
-        return
-    if total.dtype == inputs.dtype and inputs.dim() == 2:
-        total.addmm_(grad_logits.T, inputs)
-    else:
-        total += grad_logits.T @ inputs
+def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, temperature: float) -> Tensor:
+    """Each target's log-probability at this temperature, as [N] in fp32."""
+    return _Logprobs.apply(hidden, *head._replace(transform=head.transform.at_temperature(temperature)), targets)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -90,25 +83,27 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform, targets: Tensor
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        transform: LogitTransform,
+        kernel: LogprobsKernel,
+        targets: Tensor,
     ) -> Tensor:
-        head, loss = Head(weight, bias, transform), hidden.new_zeros((), dtype=torch.float32)
-        grad_hidden, (grad_weight, grad_bias) = torch.empty_like(hidden), _head_gradients(ctx, head)
-        for chunk in _chunks(hidden, weight):
-            grad_logits, target_probs = _logit_gradient(hidden[chunk], head, targets[chunk], 1)
-            loss -= target_probs.float().clamp_(min=_MIN_PROBABILITY).log_().sum()
-            torch.mm(grad_logits, weight, out=grad_hidden[chunk])
-            _accumulate(grad_weight, grad_logits, hidden[chunk])
-            _accumulate(grad_bias, grad_logits, torch.ones_like(target_probs))
-            del grad_logits  # Before the next chunk's are computed.
-        ctx.gradients = grad_hidden, grad_weight, grad_bias
-        return loss
+        upstream = hidden.new_full(targets.shape, -1, dtype=torch.float32)
+        head = Head(weight, bias, transform, kernel)
+        logprobs, ctx.gradients = _logprobs_and_gradients(hidden, head, targets, upstream, ctx.needs_input_grad)
+        return -logprobs.sum()
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, dtype = ctx.gradients, ctx.gradients[0].dtype
+        gradients = ctx.gradients
         del ctx.gradients
-        return *(None if each is None else each.mul_(grad_output).to(dtype) for each in gradients), None, None
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(grad_output)
+        return *gradients, None, None, None
 
 
 class _Logprobs(torch.autograd.Function):
@@ -121,39 +116,70 @@ class _Logprobs(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         transform: LogitTransform,
+        kernel: LogprobsKernel,
         targets: Tensor,
-        temperature: float,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.transform, ctx.temperature = transform, temperature
-        head, logprobs = Head(weight, bias, transform), hidden.new_empty(len(hidden), dtype=torch.float32)
+        ctx.transform = transform
+        ctx.kernel = kernel
+        aligned_weight, aligned_bias = _aligned(weight, bias)
+        logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
         for chunk in _chunks(hidden, weight):
-            logprobs[chunk] = _log_softmax(hidden[chunk], head, temperature).gather(1, targets[chunk, None])[:, 0]
+            logits = F.linear(hidden[chunk], aligned_weight, aligned_bias)
+            logprobs[chunk] = kernel(logits, len(weight), targets[chunk], transform, None)
+            del logits  # Before the next chunk's are computed.
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        head = Head(weight, bias, ctx.transform)
-        grad_hidden, (grad_weight, grad_bias) = torch.empty_like(hidden), _head_gradients(ctx, head)
-        for chunk in _chunks(hidden, weight):
-            grad_logits, _ = _logit_gradient(hidden[chunk], head, targets[chunk], ctx.temperature)
-            scale = (grad_output[chunk, None] / -ctx.temperature).to(hidden.dtype)
-            torch.mm(grad_logits, weight, out=grad_hidden[chunk]).mul_(scale)
-            _accumulate(grad_weight, grad_logits, hidden[chunk] * scale)
-            _accumulate(grad_bias, grad_logits, scale[:, 0])
-            del grad_logits
-        grad_head = (None if each is None else each.to(weight.dtype) for each in (grad_weight, grad_bias))
-        return grad_hidden, *grad_head, None, None, None
+        head = Head(weight, bias, ctx.transform, ctx.kernel)
+        _, gradients = _logprobs_and_gradients(hidden, head, targets, grad_output, ctx.needs_input_grad)
+        return *gradients, None, None, None
 
 
-def cross_entropy(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
-    """The cross-entropy loss, summed over the tokens."""
-    if not torch.is_grad_enabled():
-        return -token_logprobs(hidden, head, targets, 1).sum()
-    return _CrossEntropy.apply(hidden, *head, targets)
+def _logprobs_and_gradients(
+    hidden: Tensor, head: Head, targets: Tensor, upstream: Tensor, needs_gradient: tuple[bool, ...]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Return the log-probabilities, and the gradients of the hidden states, the weight and the bias.
+
+    The head's are summed over the chunks in fp32, and autograd rounds them once. A frozen head's are None.
+    """
+    vocab_size = len(head.weight)
+    weight, bias = _aligned(head.weight, head.bias)
+    logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
+    grad_hidden = torch.empty_like(hidden)
+    grad_weight = torch.zeros_like(weight, dtype=torch.float32) if needs_gradient[1] else None
+    grad_bias = weight.new_zeros(len(weight), dtype=torch.float32) if needs_gradient[2] else None
+    for chunk in _chunks(hidden, weight):
+        logits = F.linear(hidden[chunk], weight, bias)
+        logprobs[chunk] = head.kernel(logits, vocab_size, targets[chunk], head.transform, upstream[chunk])
+        grad_logits = logits
+        torch.mm(grad_logits, weight, out=grad_hidden[chunk])
+        if grad_weight is not None:
+            _add_product(grad_weight, grad_logits.T, hidden[chunk])
+        if grad_bias is not None:
+            grad_bias += grad_logits.sum(0, dtype=torch.float32)
+        del logits, grad_logits
+    grad_head = [None if gradient is None else gradient[:vocab_size] for gradient in (grad_weight, grad_bias)]
+    return logprobs, [grad_hidden, *grad_head]
 
 
-def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, temperature: float) -> Tensor:
-    """Each target's log-probability at this temperature, as [N] in fp32."""
-    return _Logprobs.apply(hidden, *head, targets, temperature)
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, where the total is in fp32. Only CUDA's matmul can add to a wider dtype than it reads."""
+    if total.is_cuda and left.dtype != total.dtype:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
+
+
+def _aligned(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    padding = -len(weight) % _VOCAB_MULTIPLE
+    if not padding:
+        return weight, bias
+    return F.pad(weight, (0, 0, 0, padding)), None if bias is None else F.pad(bias, (0, padding))
+
+
+def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
+    size = loss_chunk_tokens(len(weight), on_gpu=not hidden.is_cpu)
+    return (slice(start, start + size) for start in range(0, len(hidden), size))

@@ -1,19 +1,17 @@
-"""Compiling a model's transformer blocks for training, with `torch.compile`."""
+"""Compiling with `torch.compile`. A compiled function is used only once it has agreed with the eager one."""
 
 import os
 import shutil
 import subprocess
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
-from transformers import PreTrainedModel
+from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pipeline.core import fallbacks
@@ -22,9 +20,9 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import one_line
 
 COMPILED_BLOCKS = "torch.compile"
-# The median token's relative error. A fused kernel keeps its intermediate values in fp32, so in bf16 it rounds less.
+# The median row's relative error. A fused kernel keeps its intermediate values in fp32, so in bf16 it rounds less.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
-_MAX_GRAPHS = 64  # Beyond this many, Dynamo would run a new shape eagerly.
+_MAX_GRAPHS = 1024  # A worker may go through all the stages of all the points of a sweep.
 
 Forward = Callable[..., Any]
 
@@ -41,52 +39,85 @@ def can_compile(device: str) -> bool:
     return False
 
 
-def compile_blocks(model: PreTrainedModel, pg: ProcessGroup) -> None:
-    """Compile each transformer block. The blocks share one graph, so compile time does not grow with depth."""
-    dispatcher, torch._dynamo.config.recompile_limit = _Dispatcher(pg), _MAX_GRAPHS
+def allow_many_graphs() -> None:
+    """By default Dynamo makes eight graphs of a function, and then runs it eagerly."""
+    torch._dynamo.config.recompile_limit = _MAX_GRAPHS
+    torch._dynamo.config.accumulated_recompile_limit = _MAX_GRAPHS
+
+
+def compilation_fault(
+    results: Callable[[Forward], Sequence[Tensor]], eager: Forward, compiled: Forward, dtype: torch.dtype
+) -> str | None:
+    """Compare the `results` of the two functions, and describe what is wrong with the compiled one, if anything."""
+    try:
+        pairs = list(zip(results(compiled), results(eager), strict=True))
+    except Exception as error:  # Such as a compiler's.
+        if is_out_of_memory(error):
+            raise
+        return f"it failed ({one_line(error)})"
+    errors = []
+    for result, expected in pairs:
+        difference = (result.float() - expected.float()).norm(dim=-1)
+        errors.append((difference / expected.float().norm(dim=-1).clamp(min=1e-30)).quantile(0.5))
+    worst = float(torch.stack(errors).max())
+    return None if worst <= _TOLERANCE[dtype] else f"its results differ from the eager ones by {worst:.2%}"
+
+
+def compile_blocks(model: nn.Module, pg: ProcessGroup) -> None:
+    """Compile each of a `Model`'s transformer blocks. They share their graphs, so depth adds no compile time."""
+    allow_many_graphs()
+    # Some of transformers' layers set a context variable and restore it. Under activation checkpointing, Dynamo would
+    # break the graph there.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    dispatcher = _Dispatcher(pg)
+    model.register_forward_pre_hook(dispatcher.begin_pass)
+    model.register_forward_hook(dispatcher.end_pass, always_call=True)
     for block in model.modules():
         if isinstance(block, GradientCheckpointingLayer):
             block.forward = partial(dispatcher, block.forward, torch.compile(block.forward, dynamic=False))
 
 
 class _Dispatcher:
-    """Runs the compiled blocks in training, if the first agrees with the eager one on the first micro-batch.
+    """Runs the compiled blocks for batches of a fixed size, if the first block agrees with the eager one.
 
-    All ranks must take the same path, even for an empty micro-batch. Compiling changes the order in which gradients
-    become ready, and ZeRO 2 lays out its reduce buckets in that order.
+    Shapes are static, because with dynamic ones the kernels would depend on which shape came first, and so differ after
+    a resume. All ranks must take the same path, even for an empty micro-batch: compiling changes the order in which
+    gradients become ready, and ZeRO 2 lays out its reduce buckets in that order.
     """
 
     def __init__(self, pg: ProcessGroup) -> None:
         self._pg = pg
-        self._passed: bool | None = None
+        self._fixed_size = False
+        self._passed: dict[bool, bool] = {}  # With and without gradients.
+
+    def begin_pass(self, model: nn.Module, arguments: tuple[Any, ...]) -> None:
+        self._fixed_size = arguments[0].fixed_size
+
+    def end_pass(self, *_: object) -> None:
+        self._fixed_size = False
 
     def __call__(self, eager: Forward, compiled: Forward, hidden: Tensor, *arguments: Any, **options: Any) -> Any:
-        is_training_step = torch.is_grad_enabled()  # Each new shape compiles again, which evaluation does not repay.
-        if is_training_step and self._passed is None:
-            faults = self._pg.all_gather(_fault(eager, compiled, hidden, arguments, options))
+        if not self._fixed_size:
+            return eager(hidden, *arguments, **options)
+        training = torch.is_grad_enabled()
+        if training not in self._passed:
+            results = partial(_block_results, hidden, arguments, options)
+            faults = self._pg.all_gather(compilation_fault(results, eager, compiled, hidden.dtype))
             fault = next(filter(None, faults), None)
-            self._passed = fault is None
             fallbacks.record(COMPILED_BLOCKS, fault)
-        return (compiled if is_training_step and self._passed else eager)(hidden, *arguments, **options)
+            self._passed[training] = fault is None
+        forward = compiled if self._passed[training] else eager
+        return forward(hidden, *arguments, **options)
 
 
-def _fault(
-    eager: Forward, compiled: Forward, hidden: Tensor, arguments: tuple[Any, ...], options: dict[str, Any]
-) -> str | None:
-    def output_and_gradient(forward: Forward) -> list[Tensor]:
-        leaf = hidden.detach().requires_grad_()
-        # Hides these passes from activation checkpointing, whose recomputation must save the same tensors.
-        with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-            output = forward(leaf, *arguments, **options)
-        output = output[0] if isinstance(output, tuple) else output
-        return [output.detach().float(), torch.autograd.grad(output, leaf, output.detach())[0].float()]
-
-    try:
-        pairs = zip(output_and_gradient(compiled), output_and_gradient(eager), strict=True)
-    except Exception as error:  # Such as a compiler's.
-        if is_out_of_memory(error):
-            raise
-        return f"it failed ({one_line(error)})"
-    errors = [((ours - plain).norm(dim=-1) / plain.norm(dim=-1)).quantile(0.5) for ours, plain in pairs]
-    worst = float(torch.stack(errors).max())
-    return None if worst <= _TOLERANCE[hidden.dtype] else f"a block's results differ from the eager ones by {worst:.2%}"
+def _block_results(
+    hidden: Tensor, arguments: tuple[Any, ...], options: dict[str, Any], forward: Forward
+) -> list[Tensor]:
+    """A block's output and, in training, its input's gradient."""
+    training = torch.is_grad_enabled()
+    leaf = hidden.detach().requires_grad_(training)
+    output = forward(leaf, *arguments, **options)
+    output = output[0] if isinstance(output, tuple) else output
+    if not training:
+        return [output]
+    return [output.detach(), *torch.autograd.grad(output, leaf, output.detach())]

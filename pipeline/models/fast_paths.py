@@ -16,10 +16,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from pipeline.core.devices import is_out_of_memory, to_device
 from pipeline.core.errors import one_line
 from pipeline.data.sequences import TokenSequence
-from pipeline.models.attention import supports_packing, use_packing
+from pipeline.models.attention import AttentionOptions, supports_packing, use_packing
 from pipeline.models.chunked_loss import LogitTransform
-from pipeline.models.kernels import disable_dropout, prepacking_is_faster, use_fused_norms, use_prepacked_linears
+from pipeline.models.kernels import AttentionCall, Kernels
 from pipeline.models.kv_cache import StaticKVCache
+from pipeline.models.layers import disable_dropout, use_fused_norms
 from pipeline.models.llama_decoding import LLAMA_FAMILY, LlamaLM
 from pipeline.models.miniature import VOCAB_SIZE, build_miniature
 from pipeline.models.model import LanguageModel, LinearHeadLM, Model, ScoreModel
@@ -27,7 +28,6 @@ from pipeline.models.model import LanguageModel, LinearHeadLM, Model, ScoreModel
 PACKING = "sequence packing and the static KV cache"
 CHUNKED_LOSS = "the chunked loss"
 FUSED_NORMS = "fused RMSNorm"
-PREPACKED_LINEARS = "prepacked linear layers"
 DIRECT_DECODING = "direct decoding"
 
 # The relative error that is put down to rounding: a floor, plus a multiple of the plain model's own error in bf16.
@@ -48,22 +48,24 @@ class FastPaths:
     enabled: frozenset[str] = frozenset()
     transform: LogitTransform = field(default_factory=LogitTransform)
     fallbacks: dict[str, str] = field(default_factory=dict)
-
-    def without(self, *paths: str) -> "FastPaths":
-        fallbacks = {path: reason for path, reason in self.fallbacks.items() if path not in paths}
-        return replace(self, enabled=self.enabled - set(paths), fallbacks=fallbacks)
+    kernels: Kernels = field(default_factory=Kernels)
 
     def apply(self, model: PreTrainedModel, scores: bool) -> Model:
         """Enable the paths in a stock model, in place, and wrap it as a score model or a language model."""
         disable_dropout(model)
         # Otherwise, if EOS is also the pad token, its input embedding would get no gradient.
         model.get_input_embeddings().padding_idx = None
+        # GPT-2 and others look for pad tokens in `input_ids`, which makes the host wait for the device.
+        model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         if PACKING in self.enabled:
             use_packing(model)
         if FUSED_NORMS in self.enabled:
             use_fused_norms(model)
-        if PREPACKED_LINEARS in self.enabled:
-            use_prepacked_linears(model)
+        wrapped = self._wrap(model, scores)
+        wrapped.kernels = self.kernels
+        return wrapped
+
+    def _wrap(self, model: PreTrainedModel, scores: bool) -> Model:
         if scores:
             return ScoreModel(model)
         if CHUNKED_LOSS not in self.enabled:
@@ -80,7 +82,6 @@ def choose_fast_paths(
             PACKING: True,
             FUSED_NORMS: True,
             CHUNKED_LOSS: not scores,
-            PREPACKED_LINEARS: prepacking_is_faster(dtype, device),
             DIRECT_DECODING: not scores and config.model_type in LLAMA_FAMILY,
         }
         paths = [path for path in applies if applies[path]]
@@ -90,7 +91,11 @@ def choose_fast_paths(
             except Exception as error:  # A model's config and layers raise errors of all kinds.
                 reason = f"no miniature of this model could be run to check it ({_describe(error)})"
                 return _checked.setdefault(key, FastPaths(fallbacks=dict.fromkeys(paths, reason)))
-            _checked[key] = check.choose(paths)
+            chosen = check.choose(paths)
+            if device.type == "cuda":
+                calls = check.attention_calls(config) if PACKING in chosen.enabled else ()
+                chosen = replace(chosen, kernels=Kernels(on_gpu=True, attention_calls=calls))
+            _checked[key] = chosen
     return _checked[key]
 
 
@@ -118,6 +123,24 @@ class _Check:
         others = self.choose([path for path in paths if path not in lost])
         return replace(others, fallbacks={culprit: fault} | others.fallbacks)
 
+    def attention_calls(self, config: PreTrainedConfig) -> tuple[AttentionCall, ...]:
+        """Record what the layers ask of attention. The miniature's window is short, so `config` gives its size."""
+        calls: dict[AttentionCall, None] = {}
+
+        class Recorder:
+            def attend(
+                self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+            ) -> Tensor:
+                calls[AttentionCall(query.shape[1], key.shape[1], key.shape[3], value.shape[3], options)] = None
+                return value.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3])
+
+        model = FastPaths(frozenset([PACKING])).apply(copy.deepcopy(self._miniature), self._scores)
+        model(replace(model.pack(_RAGGED), attention=Recorder()))
+        window = getattr(config.get_text_config(), "sliding_window", None)
+        if not window and any(call.options.window for call in calls):
+            return ()  # FlexAttention's masks are made before any layer runs, so it must know the window.
+        return tuple(call.with_window(window) for call in calls)
+
     def _fault(self, paths: Collection[str]) -> str | None:
         try:
             for dtype, tolerance in self._tolerances.items():
@@ -141,11 +164,11 @@ class _Check:
         probed = [each for each in model.parameters() if each.dim() == 1 or len(each) == VOCAB_SIZE]
         temperature = () if self._scores else (0.7,)
         results = []
-        for output in (model(_RAGGED, *temperature), model(_EQUAL_LENGTHS)):
+        for output in (model(model.pack(_RAGGED), *temperature), model(model.stack(_EQUAL_LENGTHS))):
             gradients = torch.autograd.grad(output.square().sum(), probed, materialize_grads=True)
             results += [output, _concatenate(gradients)]
         with torch.inference_mode():
-            results.append(model(_RAGGED, *temperature))
+            results.append(model(model.pack(_RAGGED), *temperature))
             results += [_decoded_logits(model)] if isinstance(model, LanguageModel) else []
         return [result.detach().float().cpu() for result in results]
 

@@ -1,16 +1,14 @@
 """Frozen models, which are run but not trained: reference models, reward models and models being served."""
 
-from collections.abc import Sequence
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pipeline.core.devices import CPU, default_device, inference_dtype
-from pipeline.data.sequences import TokenSequence
 from pipeline.models import lora
-from pipeline.models.model import Model, split_by_sequence
+from pipeline.models.batch import PackedBatch
+from pipeline.models.model import Model
 from pipeline.models.spec import ModelSpec
 from pipeline.store.inputs import Input, Stored
 from pipeline.store.manifest import raise_if_damaged
@@ -24,8 +22,9 @@ class FrozenModel:
         self.model: Any = spec.build(dtype, device).requires_grad_(False).eval()
 
     @torch.no_grad()
-    def logprobs(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[np.ndarray]:
-        return split_by_sequence(self.model(sequences, temperature), sequences)
+    def __call__(self, batch: PackedBatch, temperature: float) -> Tensor:
+        """A language model's log-probabilities. If it is sharded, this is a collective."""
+        return self.model(batch, temperature)
 
 
 class Policy(Protocol):
@@ -43,10 +42,10 @@ class LoraBaseModel:
         self._policy = policy
 
     @torch.no_grad()
-    def logprobs(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[np.ndarray]:
+    def __call__(self, batch: PackedBatch, temperature: float) -> Tensor:
         """Under ZeRO 3 this is a collective, so every rank must call it."""
         with lora.adapter_disabled(self._policy.model):
-            return split_by_sequence(self._policy(sequences, temperature), sequences)
+            return self._policy(batch, temperature)
 
 
 ReferenceModel = FrozenModel | LoraBaseModel

@@ -1,136 +1,187 @@
-"""Changes to a stock model's layers: fused RMSNorm, prepacked linear layers, and no dropout.
+"""Choosing between a GPU's kernels and the plain ones. A kernel is used only once it has agreed with the plain one.
 
-The replacement layers reuse the stock layers' parameters, so saved models stay stock.
+Each is checked when it is first needed, on random inputs with the model's own head shapes or vocabulary.
 """
 
-import re
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
-from pipeline.models.memory import FUSED_NORM_FAMILIES
+from pipeline.core import activity, fallbacks
+from pipeline.core.devices import is_out_of_memory, to_device
+from pipeline.core.errors import one_line
+from pipeline.data.packing import ROOM_FOR_REPEATS, Packing, round_up
+from pipeline.models.attention import AttentionBackend, AttentionOptions
+from pipeline.models.chunked_loss import Head, LogitTransform, LogprobsKernel, plain_logprobs, token_logprobs
+from pipeline.models.gpu_attention import BLOCK, CudnnAttention, FlexAttention
+from pipeline.models.plain_attention import PlainAttention
 
-# The norms that compute weight * x / rms(x). Some other RMSNorm classes use 1 + weight.
-_STANDARD_RMS_NORMS = {f"{family.replace('_', '')}rmsnorm" for family in FUSED_NORM_FAMILIES}
+FLEX_ATTENTION = "FlexAttention"
+CUDNN_ATTENTION = "cuDNN's attention"
+FUSED_LOSS = "the fused loss"
 
-_MAX_PREPACKED_PARAMETERS = 10**9  # The packed copy doubles the weights' memory.
-_TYPICAL_BATCH_SIZE = 32
-
-
-def _inverse_rms(x: Tensor, epsilon: Tensor) -> Tensor:
-    """Compute 1 / sqrt(mean(x^2) + epsilon) in fp32."""
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    return torch.addcmul(epsilon, norm, norm, value=1 / x.shape[-1]).rsqrt_().to(x.dtype)
-
-
-class _RMSNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: Tensor) -> Tensor:
-        scale = _inverse_rms(x, epsilon)
-        normed = x * scale
-        ctx.save_for_backward(normed, weight, scale)
-        return normed * weight
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, None]:
-        normed, weight, scale = ctx.saved_tensors
-        product = grad_output * normed
-        grad_weight = product.flatten(0, -2).sum(0)
-        projection = product.mul_(weight).sum(-1, keepdim=True).div_(-len(weight))
-        return (grad_output * weight).addcmul_(normed, projection).mul_(scale), grad_weight, None
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 1e-2}  # Relative to the plain kernel's results in fp32.
+# Up to this many tokens, inference uses plain attention. A short prompt then waits for no compiler.
+_MAX_PLAIN_INFERENCE_TOKENS = 4096
+_PLAIN_TOKEN_MULTIPLE = 16
+_CHECKED_WINDOW = 300
 
 
-class FusedRMSNorm(nn.Module):
-    """A faster RMSNorm. The stock one casts to fp32 and back, and its backward makes a dozen more memory passes."""
+class AttentionCall(NamedTuple):
+    """One kind of call that a model's layers make to attention."""
 
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.weight, self.variance_epsilon = stock.weight, stock.variance_epsilon
-        self._epsilon = torch.tensor(self.variance_epsilon, dtype=torch.float32, device="cpu")
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    options: AttentionOptions
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or torch.compiler.is_compiling():  # In these cases torch's rms_norm is a single kernel.
-            return F.rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon)
-        if not torch.is_grad_enabled():
-            return (x * _inverse_rms(x, self._epsilon)).mul_(self.weight)
-        return _RMSNorm.apply(x, self.weight, self._epsilon)
+    def with_window(self, size: int | None) -> "AttentionCall":
+        """Resize the call's window, if it has one."""
+        return self._replace(options=self.options._replace(window=self.options.window and size))
 
 
-class _Prepacked(nn.Module):
-    """A mixin for CPU inference that packs the weight into oneDNN's layout once."""
+@dataclass(frozen=True)
+class Kernels:
+    """A model's kernels for attention and for the loss. By default they are the plain ones."""
 
-    weight: Tensor
-    bias: Any
-    _packed: Tensor | None = None
+    on_gpu: bool = False
+    attention_calls: tuple[AttentionCall, ...] = ()
 
-    def train(self, mode: bool = True) -> Self:
-        """Invalidate the packed copy. Call this, or `eval`, after changing the weight."""
-        self._packed = None
-        return super().train(mode)
+    @property
+    def token_multiple(self) -> int:
+        """A packed row is padded to a multiple of this."""
+        return BLOCK if self.on_gpu else _PLAIN_TOKEN_MULTIPLE
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.training or torch.is_grad_enabled() or not x.is_cpu or not x.numel() or torch.compiler.is_compiling():
-            return super().forward(x)
-        if self._packed is None:
-            matrix = self.weight.T.contiguous() if isinstance(self, Conv1D) else self.weight
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(matrix, _TYPICAL_BATCH_SIZE)
-        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, "none", [], "")
+    def padded_size(self, tokens: int) -> int:
+        """At least two blocks, since the compiler would make a separate kernel for a single one."""
+        tokens += int(tokens * ROOM_FOR_REPEATS)
+        return max(round_up(tokens, self.token_multiple), 2 * self.token_multiple)
 
+    def attention(
+        self, packing: Packing, dtype: torch.dtype, device: torch.device, fixed_size: bool = False
+    ) -> AttentionBackend:
+        training = torch.is_grad_enabled()
+        is_short_inference = not training and not fixed_size and packing.ids.size <= _MAX_PLAIN_INFERENCE_TOKENS
+        if self.on_gpu and self.attention_calls and not is_short_inference:
+            use_cudnn = training and packing.is_dense and self._may_use_cudnn(dtype)
+            name = CUDNN_ATTENTION if use_cudnn else FLEX_ATTENTION
+            fault = attention_fault(name, self.attention_calls, packing.is_dense, training, dtype, device)
+            fallbacks.record(name, fault)
+            if not fault:
+                return _gpu_attention(name, packing, self.attention_calls, device)
+        return PlainAttention(packing, device, fixed_size)
 
-class PrepackedLinear(_Prepacked, nn.Linear):
-    def __init__(self, stock: nn.Linear) -> None:
-        with torch.device("meta"):
-            nn.Linear.__init__(self, stock.in_features, stock.out_features)
-        self.weight, self.bias = stock.weight, stock.bias
+    def logprobs(self, weight: Tensor, transform: LogitTransform) -> LogprobsKernel:
+        if self.on_gpu:
+            fault = loss_fault(len(weight), transform, weight.dtype, weight.device)
+            fallbacks.record(FUSED_LOSS, fault)
+            if not fault:
+                return _fused_logprobs()
+        return plain_logprobs
 
-
-class PrepackedConv1D(_Prepacked, Conv1D):
-    def __init__(self, stock: Conv1D) -> None:
-        with torch.device("meta"):
-            Conv1D.__init__(self, stock.nf, stock.nx)
-        self.weight, self.bias = stock.weight, stock.bias
-
-
-def use_fused_norms(model: nn.Module) -> None:
-    """Replace the model's standard RMSNorm layers with `FusedRMSNorm`, in place."""
-    for name, module in list(model.named_modules()):
-        if type(module).__name__.lower() in _STANDARD_RMS_NORMS:
-            model.set_submodule(name, FusedRMSNorm(module))
-
-
-def prepacking_is_faster(dtype: torch.dtype, device: torch.device) -> bool:
-    """In bf16, torch repacks the weight for every matmul, which at small batch sizes takes longer than the matmul.
-
-    In fp32 it calls MKL, which on AMD processors beats oneDNN with AVX2, but has half of its throughput with AVX-512.
-    """
-    return device.type == "cpu" and (dtype == torch.bfloat16 or torch.backends.cpu.get_cpu_capability() == "AVX512")
+    def _may_use_cudnn(self, dtype: torch.dtype) -> bool:
+        is_simply_causal = not any(call.options.window or call.options.softcap for call in self.attention_calls)
+        has_equal_dims = all(call.key_dim == call.value_dim <= 256 for call in self.attention_calls)
+        suits = is_simply_causal and has_equal_dims and dtype == torch.bfloat16
+        return suits and not torch.are_deterministic_algorithms_enabled()
 
 
-def use_prepacked_linears(model: PreTrainedModel) -> None:
-    """Replace the linear layers with prepacked ones, in place, if oneDNN supports it and the model is small."""
-    onednn = torch.ops.mkldnn
-    if not torch.backends.mkldnn.is_available() or not hasattr(onednn, "_reorder_linear_weight"):
-        return
-    if model.dtype == torch.bfloat16 and not onednn._is_mkldnn_bf16_supported():
-        return
-    if sum(parameter.numel() for parameter in model.parameters()) > _MAX_PREPACKED_PARAMETERS:
-        return
-    for name, module in list(model.named_modules()):
-        if type(module) is nn.Linear:
-            model.set_submodule(name, PrepackedLinear(module))
-        elif type(module) is Conv1D:
-            model.set_submodule(name, PrepackedConv1D(module))
+def _gpu_attention(
+    name: str, packing: Packing, calls: Sequence[AttentionCall], device: torch.device
+) -> AttentionBackend:
+    if name == CUDNN_ATTENTION:
+        return CudnnAttention()
+    return FlexAttention(packing, device, dict.fromkeys(call.options.window for call in calls))
 
 
-def disable_dropout(model: nn.Module) -> None:
-    """Set all dropout rates to zero, both in `nn.Dropout` modules and in attributes that are passed to `F.dropout`."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        for name, value in vars(module).items():
-            if isinstance(value, float) and re.search("dropout|pdrop|layerdrop", name):
-                setattr(module, name, 0.0)
+def _fused_logprobs() -> LogprobsKernel:
+    from pipeline.models.loss_kernel import fused_logprobs  # Triton comes only with torch's GPU builds.
+
+    return fused_logprobs
+
+
+@cache
+def attention_fault(
+    name: str, calls: Sequence[AttentionCall], dense: bool, training: bool, dtype: torch.dtype, device: torch.device
+) -> str | None:
+    """Compare a kernel with plain attention, on sequences that give blocks of every kind: skipped, masked and whole."""
+    rng = np.random.default_rng(0)
+    if dense:
+        packing = Packing.dense([np.zeros(5 * BLOCK)] * 3)
+    else:  # Three completions of one prompt, another sequence, and padding.
+        sequences = [np.repeat([0, token], [160, length]) for token, length in ((1, 400), (2, 3), (3, 90))]
+        packing = Packing.packed([*sequences, np.full(150, 4)], lambda _: 7 * BLOCK)
+    rows, length = packing.ids.shape
+
+    def error(call: AttentionCall) -> float:
+        call = call.with_window(_CHECKED_WINDOW)
+        shapes = [(call.heads, call.key_dim), (call.kv_heads, call.key_dim), (call.kv_heads, call.value_dim)]
+        inputs = [_random(rng, (rows, heads, length, dim), dtype, device) for heads, dim in shapes]
+
+        def results(backend: AttentionBackend, dtype: torch.dtype) -> list[Tensor]:
+            query, key, value = (heads.detach().to(dtype).requires_grad_(training) for heads in inputs)
+            output = backend.attend(nn.Identity(), query, key, value, call.options)
+            return _with_gradients(output, [query, key, value]) if training else [output]
+
+        expected = results(PlainAttention(packing, device), torch.float32)
+        return _worst_error(results(_gpu_attention(name, packing, [call], device), dtype), expected)
+
+    return _fault(lambda: max(map(error, calls)), dtype)
+
+
+@cache
+def loss_fault(vocab_size: int, transform: LogitTransform, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Compare the fused loss with the plain one: its log-probabilities, and their gradients."""
+    rng = np.random.default_rng(0)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def error() -> float:
+        hidden, weight, bias = (
+            _random(rng, shape, dtype, device).requires_grad_() for shape in ((8, 16), (vocab_size, 16), (vocab_size,))
+        )
+        targets = to_device(np.linspace(0, vocab_size - 1, 8).astype(np.int64), device)
+
+        def results(kernel: LogprobsKernel) -> list[Tensor]:
+            logprobs = token_logprobs(hidden, Head(weight, bias, transform, kernel), targets, temperature=0.7)
+            return _with_gradients(logprobs, [hidden, weight, bias])
+
+        return _worst_error(results(_fused_logprobs()), results(plain_logprobs))
+
+    return _fault(error, dtype)
+
+
+def _fault(measure_error: Callable[[], float], dtype: torch.dtype) -> str | None:
+    try:
+        with activity.phase("compiling"):
+            error = measure_error()
+    except Exception as failure:  # Such as a compiler's.
+        if is_out_of_memory(failure):
+            raise
+        return f"it failed on a small input ({one_line(failure)})"
+    if error <= _TOLERANCE[dtype]:
+        return None
+    return f"on a small input, its results differ from the plain kernel's by {error:.2%}"
+
+
+def _random(rng: np.random.Generator, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return to_device(rng.standard_normal(shape, np.float32), device).to(dtype)
+
+
+def _with_gradients(output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+    upstream = _random(np.random.default_rng(1), output.shape, output.dtype, output.device)
+    return [output, *torch.autograd.grad(output, inputs, upstream)]
+
+
+def _worst_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    errors = [
+        (result.detach().float() - truth.detach().float()).norm() / truth.detach().float().norm()
+        for result, truth in zip(results, expected, strict=True)
+    ]
+    return float(torch.stack(errors).nan_to_num(torch.inf).max())

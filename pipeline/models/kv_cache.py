@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from pipeline.core.devices import to_device
-from pipeline.models.attention import PackedSequences, supports_packing
-from pipeline.models.attention_kernels import AttentionOptions, masked_attention
+from pipeline.data.packing import Packing
+from pipeline.models.attention import AttentionBackend, AttentionOptions, supports_packing
 from pipeline.models.cuda_graph import CudaGraph
 from pipeline.models.model import LanguageModel
+from pipeline.models.plain_attention import masked_attention
 
 PADDING = -1
 _COLUMN_MULTIPLE = 16  # CUDA's memory-efficient attention would otherwise pad the mask at every step.
@@ -86,12 +87,13 @@ class StaticKVCache(KVCache):
         self._graph: CudaGraph | None = None
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        packed = PackedSequences([np.array(prompt) for prompt in prompts], self._model.device)
-        rows = zip(packed.token_indices, prompts, strict=True)
-        token_indices = self._left_padded([indices[: len(prompt)] for indices, prompt in rows])
-        backend = _PackedPrefill(packed, token_indices)
-        options = {"position_ids": packed.positions, "use_cache": False, "backend": backend}
-        hidden = self._model.last_hidden(packed.ids, token_indices[:, -1], **options)
+        model = self._model
+        packing = Packing.packed([np.array(prompt) for prompt in prompts], model.kernels.padded_size)
+        token_indices = self._left_padded(packing.token_indices)
+        backend = _PackedPrefill(model.attention(packing), token_indices)
+        ids = to_device(packing.ids, model.device)
+        positions = to_device(packing.positions[None], model.device)
+        hidden = model.last_hidden(ids, token_indices[:, -1], position_ids=positions, use_cache=False, backend=backend)
         self._layers, self._filled, self._token_mask = backend.layers, token_indices.shape[1], token_indices != PADDING
         return self._model.logits(hidden)
 
@@ -121,7 +123,10 @@ class StaticKVCache(KVCache):
     def _mask(self, options: AttentionOptions) -> Tensor:
         if options.window not in self._masks:
             columns = torch.arange(self._token_mask.shape[1], device=self._token_mask.device)
-            visible = self._token_mask[:, None, None] & options.visible(self._new_column, columns)
+            distance = self._new_column - columns
+            visible = self._token_mask[:, None, None] & (distance >= 0)
+            if options.window:
+                visible &= distance < options.window
             # Padding attends to itself, because the softmax of a fully masked row is NaN.
             self._masks[options.window] = visible | (columns == self._new_column)
         return self._masks[options.window]
@@ -160,8 +165,8 @@ class StaticKVCache(KVCache):
 class _PackedPrefill:
     """The attention backend for prefill. Prompts are packed with prefix sharing, and each gets its own cache row."""
 
-    def __init__(self, packed: PackedSequences, token_indices: Tensor) -> None:
-        self._packed = packed
+    def __init__(self, attention: AttentionBackend, token_indices: Tensor) -> None:
+        self._attention = attention
         self._token_indices = token_indices  # [B, N], into the packed row. Whatever PADDING picks is masked in decode.
         self.layers: dict[nn.Module, list[Tensor]] = {}
 
@@ -169,7 +174,7 @@ class _PackedPrefill:
         # With one query per row, as in decode, the CPU's bf16 kernel takes three times as long as its fp32 one.
         dtype = torch.float32 if key.is_cpu else key.dtype
         self.layers[layer] = [each[0].to(dtype)[:, self._token_indices].transpose(0, 1) for each in (key, value)]
-        return self._packed.attend(layer, query, key, value, options)
+        return self._attention.attend(layer, query, key, value, options)
 
 
 class _GrowingKVCache(KVCache):

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.models.attention import AttentionBackend
-from pipeline.models.attention_kernels import AttentionOptions
+from pipeline.models.attention import AttentionBackend, AttentionOptions
 from pipeline.models.model import LinearHeadLM
 
 LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pipeline.config.resources import Resources
 from pipeline.config.shapes import Dimensions, Workload
 
-MAX_MATMUL_ATTENTION_LENGTH = 2048
 MAX_BUCKET_NUMEL = 10**8  # Of DeepSpeed's buffers for gradient reduction.
 GENERATION_BATCH_FACTOR = 8  # Generation's batch, in training micro-batches.
 FUSED_NORM_FAMILIES = ("qwen3", "qwen3_moe", "qwen2", "qwen2_moe", "llama", "mistral", "smollm3", "phi3")
@@ -21,12 +20,12 @@ _GPU_BUDGET = 0.75  # The rest of a GPU's memory is left for fragmentation, and 
 _ADAPTER_FRACTION = 0.02  # A generous estimate of a LoRA adapter's size, relative to the model's.
 _QK_NORM_FAMILIES = ("qwen3", "qwen3_moe", "gemma3_text", "olmo2", "olmo3", "olmoe")
 _FOUR_NORM_FAMILIES = ("gemma2", "gemma3_text")
-_SOFTCAP_FAMILIES = ("gemma2",)
 
 
 def loss_chunk_tokens(vocab_size: int, on_gpu: bool) -> int:
-    """The tokens in a chunk of the loss. Their logits stay in a CPU's cache, or are enough to saturate a GPU."""
-    return max(256, (2**27 if on_gpu else 2**21) // vocab_size)
+    """The tokens in a chunk of the loss. A GPU needs thousands, since each chunk adds to the whole head's gradient."""
+    logits = 2**30 if on_gpu else 2**22
+    return max(logits // vocab_size // 256, 1) * 256
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,11 @@ class MemoryFootprint:
     @property
     def zero(self) -> int:
         """The configured ZeRO stage, or else the lowest at which the model state fits in a third of GPU memory."""
-        fitting = (zero for zero in (1, 2) if not self.gpu_bytes or self.state(zero) < self.gpu_bytes / 3)
-        return self.resources.zero or next(fitting, 3)
+        if self.resources.zero:
+            return self.resources.zero
+        if not self.gpu_bytes or self.workers == 1:  # With one worker, there is nothing to shard.
+            return 1
+        return next((zero for zero in (1, 2) if self.state(zero) < self.gpu_bytes / 3), 3)
 
     def micro_batch(self, zero: int) -> int:
         """The configured micro-batch size, or else the number of rows that fit in the activation budget."""
@@ -58,12 +60,13 @@ class MemoryFootprint:
     def peak(self, zero: int) -> float:
         """The peak of the tensors: what is always there, plus the most that one phase of a step adds to it."""
         micro_batch, share = self.micro_batch(zero), math.ceil(self.workload.rows / self.workers)
-        rows, gradients = min(micro_batch, share), self._gradients(zero)
+        rows = min(micro_batch, share)
         backward = rows * self._training_row + self._loss(rows * self.workload.row_tokens)
-        backward += gradients if share > rows else 0  # With gradient accumulation, they are there already.
-        optimizer_step = gradients + (0 if self.resources.offload_optimizer else 4 * self.trained / self.workers)
+        # DeepSpeed reduces the gradients in the model's precision, all at once under ZeRO 1.
+        reduced = self.trained * self._value_bytes if self.resources.on_deepspeed else 0
+        optimizer_step = reduced if zero == 1 else reduced / self.workers
         sampled = min(GENERATION_BATCH_FACTOR * micro_batch, math.ceil(self.workload.sampled / self.workers))
-        return self._resident(zero) + max(backward, optimizer_step, sampled * self._generation_row)
+        return self.state(zero) + max(backward, optimizer_step, sampled * self._generation_row)
 
     @property
     def rows_per_reduction(self) -> int:
@@ -77,8 +80,14 @@ class MemoryFootprint:
         return _CUDA_BYTES if self.gpu_bytes else _PROCESS_BYTES
 
     def state(self, zero: int) -> float:
-        """Weights, gradients, optimizer state and communication buffers."""
-        return self._resident(zero) + self._gradients(zero)
+        """Every model's weights, and each learner's buffers, and fp32 gradients, master weights and two moments."""
+        copies: float = self.workload.trained + self.workload.frozen
+        if self._is_sharded(zero):  # Generation and evaluation run on an unsharded replica.
+            copies = copies / self.workers + bool(self.workload.sampled or self.workload.evaluated)
+        weights = copies * self.dims.parameters * self._value_bytes
+        gradients = 4 * self.trained / (self.workers if zero >= 2 else 1)
+        optimizer = 0 if self.resources.offload_optimizer else 12 * self.trained / self.workers
+        return weights + self.workload.trained * (gradients + optimizer + self._buffers(zero))
 
     @property
     def trained(self) -> float:
@@ -92,24 +101,11 @@ class MemoryFootprint:
     def _is_sharded(self, zero: int) -> bool:
         return zero == 3 and self.resources.on_deepspeed
 
-    def _resident(self, zero: int) -> float:
-        """Every model's weights, and each learner's buffers, fp32 master weights and two moments."""
-        copies: float = self.workload.trained + self.workload.frozen
-        if self._is_sharded(zero):  # Generation runs on an unsharded replica.
-            copies = copies / self.workers + bool(self.workload.sampled)
-        optimizer = 0 if self.resources.offload_optimizer else 12 * self.trained / self.workers
-        weights = copies * self.dims.parameters * self._value_bytes
-        return weights + self.workload.trained * (optimizer + self._buffers(zero))
-
     def _buffers(self, zero: int) -> float:
         """DeepSpeed's buckets and, under ZeRO 3, the largest parameter and its gradient, which are gathered whole."""
         numel = min(self.dims.parameters, MAX_BUCKET_NUMEL) * (2 if self.gpu_bytes else 1)
         numel += 2 * self.dims.vocab_size * self.dims.width if zero == 3 else 0
         return numel * self._value_bytes if self.resources.on_deepspeed else 0
-
-    def _gradients(self, zero: int) -> float:
-        """Those of one learner, since learners take turns."""
-        return self.trained * self._value_bytes / (self.workers if zero >= 2 else 1)
 
     @property
     def _training_row(self) -> float:
@@ -122,26 +118,25 @@ class MemoryFootprint:
     @property
     def _layer_activations(self) -> float:
         """The bytes that one layer saves for each token."""
-        dims, length = self.dims, self.workload.length
+        dims = self.dims
         normed = dims.width * (4 if dims.family in _FOUR_NORM_FAMILIES else 2)
         normed += dims.query_width + dims.kv_width if dims.family in _QK_NORM_FAMILIES else 0
         # A stock RMSNorm saves its input and its normalised value, in fp32. LayerNorm is fused too.
-        norms = normed * (self._value_bytes if dims.family in FUSED_NORM_FAMILIES or not dims.has_gated_mlp else 8)
-        by_matmuls = (not self.gpu_bytes and self.precision == "bf16") or dims.family in _SOFTCAP_FAMILIES
-        attention = 3 * dims.query_width + 2 * dims.kv_width
-        if by_matmuls and length <= MAX_MATMUL_ATTENTION_LENGTH:  # They save the causal half of the attention weights.
-            attention = 4 * dims.query_width + dims.heads * length // (1 if dims.family in _SOFTCAP_FAMILIES else 2)
+        is_fused = (bool(self.gpu_bytes) and dims.family in FUSED_NORM_FAMILIES) or not dims.has_gated_mlp
+        norms = normed * (self._value_bytes if is_fused else 8)
+        attention = 2 * dims.query_width + 2 * (dims.kv_width if self.gpu_bytes else 2 * dims.query_width)
         mlp = dims.mlp_width * (4 if dims.has_gated_mlp else 5) + 2 * dims.experts_per_token * dims.width
         return norms + (2 * dims.width + attention + mlp) * self._value_bytes
 
     def _loss(self, tokens: float) -> float:
-        """One chunk of logits with its softmax, and the LM head's gradient, which is accumulated in fp32."""
+        """One chunk of logits, and the LM head's gradient, which is accumulated in fp32."""
         if not self.workload.has_lm_head:
             return 0
         vocab_size = self.dims.vocab_size
         logits = min(tokens, loss_chunk_tokens(vocab_size, bool(self.gpu_bytes))) * vocab_size * self._value_bytes
         head = 0 if self.adapted else vocab_size * self.dims.width
-        return 4 * head + logits + max(logits, head * self._value_bytes)
+        plain_softmax = 0 if self.gpu_bytes else 8 * logits / self._value_bytes
+        return 4 * head + max(logits + plain_softmax, head * self._value_bytes)
 
     @property
     def _generation_row(self) -> float:

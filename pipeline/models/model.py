@@ -1,4 +1,4 @@
-"""Wrappers around a stock Hugging Face model, which map token sequences to one output per loss position."""
+"""Wrappers around a stock Hugging Face model, which map a packed batch to one output per loss position."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,18 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from pipeline.core.devices import to_device
+from pipeline.data.packing import Packing
 from pipeline.data.sequences import TokenSequence
-from pipeline.models.attention import DenseBatch, PackedSequences, supports_packing
+from pipeline.models.attention import AttentionBackend, supports_packing
+from pipeline.models.batch import PackedBatch
 from pipeline.models.chunked_loss import Head, LogitTransform, cross_entropy, token_logprobs
+from pipeline.models.kernels import Kernels
 from pipeline.models.routing import Routing
 
 RouterLogits = Sequence[Tensor] | None  # One for each layer that has experts, if they were asked for.
 
 _CHUNK_TOKENS = 256  # Tokens whose logits are materialised at once when no gradient is needed.
-
-# Under ZeRO every rank must run every micro-batch. A rank with no data runs this, which has no loss positions.
-_DUMMY_SEQUENCE = TokenSequence(np.zeros(1, dtype=np.int64), np.zeros(0, dtype=np.int64))
 
 
 def split_by_sequence(outputs: Tensor, sequences: Sequence[TokenSequence]) -> list[np.ndarray]:
@@ -30,11 +29,12 @@ def split_by_sequence(outputs: Tensor, sequences: Sequence[TokenSequence]) -> li
 
 
 class Model(nn.Module):
-    """The base wrapper. It batches sequences, packed or padded, and runs the backbone on them."""
+    """The base wrapper. It packs sequences into a batch, and runs the backbone on that."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.hf_model = model
+        self.kernels = Kernels()
         # While this is a list, each forward pass with gradients adds what a mixture of experts' routers did.
         self.routings: list[Routing] | None = None
 
@@ -42,35 +42,41 @@ class Model(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def pack(self, sequences: Sequence[TokenSequence], size: int | None = None) -> PackedBatch:
+        """Pack the sequences in one row, of a fixed `size` if one is given. A model that cannot be packed is padded."""
+        if not supports_packing(self.hf_model):
+            return self.stack(sequences)
+        inputs = [sequence.inputs for sequence in sequences]
+        packing = Packing.packed(inputs, lambda tokens: size or self.kernels.padded_size(tokens))
+        fixed_size = size is not None
+        return PackedBatch(sequences, packing, self.attention(packing, fixed_size), self.device, fixed_size)
+
+    def stack(self, sequences: Sequence[TokenSequence], shape: tuple[int, int] | None = None) -> PackedBatch:
+        """Give each sequence its own row, in a batch of a fixed `shape` if one is given."""
+        packing = Packing.dense([sequence.inputs for sequence in sequences], shape)
+        fixed_size = shape is not None
+        attention = self.attention(packing, fixed_size) if supports_packing(self.hf_model) else None
+        return PackedBatch(sequences, packing, attention, self.device, fixed_size)
+
+    def attention(self, packing: Packing, fixed_size: bool = False) -> AttentionBackend:
+        return self.kernels.attention(packing, self.hf_model.dtype, self.device, fixed_size)
+
     def backbone(self, ids: Tensor, **options: Any) -> tuple[Tensor, RouterLogits]:
         output = self.hf_model.base_model(ids, **options)
         return output.last_hidden_state, output.get("router_logits")
 
-    def _hidden(self, sequences: Sequence[TokenSequence]) -> Tensor:
-        """The backbone's output at the loss positions, as [N, width]. No sequence attends to another."""
-        inputs, can_pack = [sequence.inputs for sequence in sequences], supports_packing(self.hf_model)
-        longest = max(map(len, inputs))
-        token_indices: np.ndarray
+    def _hidden(self, batch: PackedBatch) -> Tensor:
+        """The backbone's output at the loss positions, as [N, width]."""
         options: dict[str, Any] = {"use_cache": False}
-        if can_pack and any(len(tokens) < longest for tokens in inputs):
-            backend = PackedSequences(inputs, self.device)
-            ids, token_indices = backend.ids, backend.token_indices
-            options |= {"position_ids": backend.positions, "backend": backend}
-        else:
-            padded = np.stack([np.pad(tokens.astype(np.int64), (0, longest - len(tokens))) for tokens in inputs])
-            ids, token_indices = to_device(padded, self.device), np.arange(padded.size).reshape(padded.shape)
-            options |= {"backend": DenseBatch()} if can_pack else {}
+        if batch.attention:
+            options |= {"position_ids": batch.positions, "backend": batch.attention}
         routings = self.routings if torch.is_grad_enabled() else None
-        options |= {} if routings is None else {"output_router_logits": True}
-        output, router_logits = self.backbone(ids, **options)
-        rows = list(zip(token_indices, sequences, strict=True))
+        if routings is not None:
+            options["output_router_logits"] = True
+        output, router_logits = self.backbone(batch.ids, **options)
         if routings is not None and router_logits:
-            tokens = np.concatenate([indices[: len(sequence.inputs)] for indices, sequence in rows])
-            counts = np.bincount(tokens, minlength=ids.numel()) * (sequences[0] is not _DUMMY_SEQUENCE)
-            token_counts = to_device(counts.astype(np.float32), self.device)
-            routings.append(Routing.of(router_logits, token_counts, self.hf_model.config.get_text_config()))
-        loss_indices = np.concatenate([indices[sequence.loss_positions] for indices, sequence in rows])
-        return output.flatten(0, 1).index_select(0, to_device(loss_indices, self.device))
+            routings.append(Routing.of(router_logits, batch.token_counts, self.hf_model.config.get_text_config()))
+        return batch.at_loss_positions(output)
 
 
 class LanguageModel(Model):
@@ -89,9 +95,9 @@ class LanguageModel(Model):
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden.float()
 
-    def forward(self, sequences: Sequence[TokenSequence], temperature: float | None = None) -> Tensor:
+    def forward(self, batch: PackedBatch, temperature: float | None = None) -> Tensor:
         """Return each target's log-probability at `temperature` or, if that is None, the summed cross-entropy."""
-        return self._likelihoods(*self._hidden_and_targets(sequences), temperature)
+        return self._likelihoods(self._hidden(batch), batch.targets, temperature)
 
     def _likelihoods(self, hidden: Tensor, targets: Tensor, temperature: float | None) -> Tensor:
         losses = F.cross_entropy(self.logits(hidden) / (temperature or 1), targets, reduction="none")
@@ -100,17 +106,13 @@ class LanguageModel(Model):
     @torch.no_grad()
     def predictions(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """Return [N, 2]: each target's log-probability, and whether it is the greedy (argmax) token."""
+        batch = self.pack(sequences)
         parts = []
-        chunks = (tensor.split(_CHUNK_TOKENS) for tensor in self._hidden_and_targets(sequences))
+        chunks = (tensor.split(_CHUNK_TOKENS) for tensor in (self._hidden(batch), batch.targets))
         for hidden, targets in zip(*chunks, strict=True):
             logprobs = self.logits(hidden).log_softmax(-1)
             parts.append(torch.stack([logprobs.gather(1, targets[:, None])[:, 0], logprobs.argmax(-1) == targets], 1))
         return torch.cat(parts)
-
-    def _hidden_and_targets(self, sequences: Sequence[TokenSequence]) -> tuple[Tensor, Tensor]:
-        sequences = sequences or [_DUMMY_SEQUENCE]
-        targets = np.concatenate([sequence.ids[sequence.loss_positions + 1] for sequence in sequences]).astype(np.int64)
-        return self._hidden(sequences), to_device(targets, self.device)
 
 
 class LinearHeadLM(LanguageModel):
@@ -132,7 +134,8 @@ class LinearHeadLM(LanguageModel):
 
     def _likelihoods(self, hidden: Tensor, targets: Tensor, temperature: float | None) -> Tensor:
         layer = self.hf_model.get_output_embeddings()
-        head, hidden = Head(layer.weight, layer.bias, self._transform), hidden.to(layer.weight.dtype)
+        head = Head(layer.weight, layer.bias, self._transform, self.kernels.logprobs(layer.weight, self._transform))
+        hidden = hidden.to(layer.weight.dtype)
         if temperature is None:
             return cross_entropy(hidden, head, targets)
         return token_logprobs(hidden, head, targets, temperature)
@@ -141,9 +144,12 @@ class LinearHeadLM(LanguageModel):
 class ScoreModel(Model):
     """A reward model or a critic (value model). Stock score heads have no bias, so the config holds the offset."""
 
-    def forward(self, sequences: Sequence[TokenSequence]) -> Tensor:
-        return self.logits(sequences) - getattr(self.hf_model.config, "score_offset", 0.0)
+    def forward(self, batch: PackedBatch) -> Tensor:
+        return self._raw_scores(batch) - getattr(self.hf_model.config, "score_offset", 0.0)
 
     def logits(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """The raw scores without the offset, as transformers returns them."""
-        return self.hf_model.score(self._hidden(sequences or [_DUMMY_SEQUENCE]))[:, 0].float()
+        return self._raw_scores(self.pack(sequences))
+
+    def _raw_scores(self, batch: PackedBatch) -> Tensor:
+        return self.hf_model.score(self._hidden(batch))[:, 0].float()

@@ -34,7 +34,7 @@ from pipeline.core.rng import seed_of
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models import lora
-from pipeline.models.fast_paths import PREPACKED_LINEARS, FastPaths, choose_fast_paths
+from pipeline.models.fast_paths import FastPaths, choose_fast_paths
 from pipeline.models.loading import SCORE_HEAD, generation_settings, load_chat, load_config, load_model, tensors_in
 from pipeline.models.model import Model
 from pipeline.store.folders import custom_code_files, has_chat_template, save_tokenizer, trust_remote_code
@@ -144,8 +144,6 @@ class ModelSpec:
         `weights` is loaded.
         """
         paths = self.fast_paths(dtype, device)
-        if sharding:
-            paths = paths.without(PREPACKED_LINEARS)  # They would keep an unsharded copy.
         for path in (*paths.enabled, *paths.fallbacks):
             fallbacks.record(path, paths.fallbacks.get(path))
         with sharding or nullcontext():

@@ -32,7 +32,8 @@ class RewardModel:
     def __call__(self, samples: Sequence[PromptCompletion]) -> list[float]:
         """Return centred scores. A conversation longer than this model's context is truncated on the left."""
         encoded = (self._encode(row, completion) for row, completion in samples)
-        return self._model([self._sequence(ids[-self.spec.context :]) for ids in encoded]).tolist()
+        sequences = [self._sequence(ids[-self.spec.context :]) for ids in encoded]
+        return self._model(self._model.pack(sequences)).tolist()
 
     @torch.inference_mode()
     def logits(self, conversations: Sequence[list[int]]) -> list[float]:

@@ -71,8 +71,8 @@ class Rollout:
     def loss_mask(self) -> Tensor:
         return self.mask & self.trained[:, None]
 
-    def sequences(self, indices: Sequence[int]) -> list[TokenSequence]:
-        return [self.episodes[index].sequence for index in indices]
+    def sequences_of(self, index: int) -> list[TokenSequence]:
+        return [self.episodes[index].sequence]
 
     def flat(self, values: Tensor, indices: Sequence[int]) -> Tensor:
         """Select these episodes' tokens from [B, T] or [B, 1], end to end as in a model's output."""

@@ -13,6 +13,7 @@ from pipeline.config.rewards import RolloutConfig
 from pipeline.config.schedule import Schedule
 from pipeline.core.devices import to_device
 from pipeline.core.rng import permutation
+from pipeline.models.batch import PackedBatch
 from pipeline.rl import monitors
 from pipeline.rl.actor import Actor
 from pipeline.rl.controllers import KLController, LengthController, RunningScale
@@ -86,27 +87,33 @@ class RLTask(Task):
 
     def policy_term(
         self, rollout: Rollout, advantages: Tensor, indices: Sequence[int], loss: str = "dapo", kl_coef: float = 0.0
-    ) -> LossTerm:
+    ) -> LossTerm[int]:
         """The policy's loss on these episodes. `advantages` is [B, T] or [B, 1], and `kl_coef` adds a KL term."""
         trained = [index for index in indices if rollout.trained[index]]
         lengths, weights = rollout.mask.sum(1).float(), torch.zeros(len(rollout.episodes))
         if trained:
             weights[trained] = POLICY_LOSSES[loss].weights(lengths[trained], self.actor.max_new_tokens)
         sums = partial(self._policy_loss, rollout, advantages, weights[:, None], loss, kl_coef)
-        return LossTerm(indices, sums, count=max(1, int(lengths[trained].sum())))
+        return LossTerm(indices, rollout.sequences_of, sums, count=max(1, int(lengths[trained].sum())))
 
     def _policy_loss(
-        self, rollout: Rollout, advantages: Tensor, weights: Tensor, loss: str, kl_coef: float, indices: Sequence[int]
+        self,
+        rollout: Rollout,
+        advantages: Tensor,
+        weights: Tensor,
+        loss: str,
+        kl_coef: float,
+        indices: Sequence[int],
+        batch: PackedBatch,
     ) -> LossSums:
-        config, device = self._config, self.policy.engine.pg.device
-        logprobs = self.policy(rollout.sequences(indices), config.temperature)
+        config, device = self._config, batch.device
+        logprobs = self.policy(batch, config.temperature)
         old, sampler, advantages, weights = (
             to_device(rollout.flat(values, indices), device)
             for values in (rollout.logprobs, rollout.sampler_logprobs, advantages, weights)
         )
-        lengths = rollout.mask[list(indices)].sum(1)
-        episodes = torch.arange(len(lengths)).repeat_interleave(lengths)
-        ratio = POLICY_LOSSES[loss].ratio(logprobs - old, to_device(episodes, device), to_device(lengths, device))
+        lengths = to_device(rollout.mask[list(indices)].sum(1), device)
+        ratio = POLICY_LOSSES[loss].ratio(logprobs - old, batch.sequence_indices, lengths)
         low, high = config.clip, config.clip_high or config.clip
         losses = clipped_policy_loss(ratio, advantages, low, high)
         if config.importance_cap:
@@ -141,7 +148,10 @@ class RLTask(Task):
         return metrics
 
     def warnings(self, history: Sequence[Metrics]) -> dict[str, str]:
-        return monitors.warnings(history, self.actor.rewards.names, self._can_finish)
+        warnings = monitors.warnings(history, self.actor.rewards.names, self._can_finish)
+        if (batch := self.actor.generation_batch).has_shrunk:
+            warnings["generation batch"] = f"Generation ran out of memory, and went on in batches of {batch.size}."
+        return warnings
 
     def early_stop(self, metrics: Metrics) -> str | None:
         if (budget := self._config.kl_budget) and metrics["kl"] >= budget:
@@ -150,12 +160,17 @@ class RLTask(Task):
 
     def state_dict(self) -> dict[str, Any]:
         controllers = {name: asdict(each) for name, each in (("scale", self.scale), ("length", self._length)) if each}
-        return {"kl_coef": self.kl.coef, "before": self._before, **controllers}
+        state = {"kl_coef": self.kl.coef, "before": self._before, **controllers}
+        if self.actor.generation_batch.has_shrunk:
+            state["generation_batch"] = self.actor.generation_batch.size
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.kl.coef, self._before = state.get("kl_coef", self.kl.coef), state.get("before", [])
         self.scale = self.scale and RunningScale(**state.get("scale", {}))
         self._length = self._length and LengthController(**state["length"])
+        if size := state.get("generation_batch"):
+            self.actor.generation_batch.limit(size)
 
     def finish(self) -> Summary:
         """Show a few prompts' completions before and after training, with the same sampling noise."""

@@ -27,12 +27,12 @@ class LoadBalancer:
         self.load: Tensor | None = None
         self._totals: Tensor | None = None
 
-    def begin(self, forward: Callable[[Any], object], micro_batches: Iterable[Any], count: int) -> None:
+    def begin(self, forward: Callable[..., object], micro_batches: Iterable[tuple[Any, ...]], count: int) -> None:
         """Begin an update. If there was none before it, measure the load with forward passes alone."""
         if self.load is None:
             for micro_batch in micro_batches:
                 self._model.routings = []
-                forward(micro_batch)
+                forward(*micro_batch)
                 self._collect()
             self.finish(count)
         self._model.routings = []

@@ -44,6 +44,7 @@ class StageContext(Generic[C]):
     fingerprint: str = field(default_factory=lambda: uuid.uuid4().hex)  # Identifies the settings, data and inputs.
     watch: Watch = field(default_factory=Watch)  # The input files that must not change while the stage runs.
     max_micro_batch: int | None = None  # Set once the stage has run out of memory.
+    evaluates: bool = False  # Whether the model is evaluated while it trains.
     source_names: Sequence[str] = ()  # Of the `corpus` input's sources.
     mixture: Phases = field(default_factory=list)  # How they are drawn from.
 
@@ -87,6 +88,7 @@ class StageRun:
             fingerprint=self.origin.fingerprint(),
             watch=self.work.watch,
             max_micro_batch=self.max_micro_batch,
+            evaluates=self.stage.evaluates_in_training,
             source_names=self.stage.corpus_sources.names if self.stage.corpus_sources else (),
             mixture=self.origin.settings.get(MIXTURE_SETTING, []) if self.stage.corpus_sources else [],
         )

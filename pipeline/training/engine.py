@@ -1,6 +1,7 @@
 """The training engine's interface, and a plain torch engine for machines without DeepSpeed."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,9 +33,8 @@ class Engine(ABC):
         self.model = self._build().train()
         if resources.activation_checkpointing:
             self.model.hf_model.activation_checkpointing_enable({"use_reentrant": False})
-        if setup.compile:
-            compile_blocks(self.model.hf_model, pg)
-        self.optimizer = PartitionedOptimizer(self.model.hf_model, optimizer, pg, setup.dtype)
+        self._compile(self.model, spec)
+        self.optimizer = PartitionedOptimizer(self.model.hf_model, optimizer, pg, setup.dtype, setup.compile)
         self.optimizer.bind(self._partition())
 
     def _build(self) -> Model:
@@ -45,6 +45,10 @@ class Engine(ABC):
             if parameter.is_cpu and parameter.data_ptr() % 64:
                 parameter.data = parameter.data.clone()
         return model
+
+    def _compile(self, model: Model, spec: ModelSpec) -> None:
+        if self.setup.compile and not spec.dimensions.experts_per_token:  # A dense policy's critic may be a mixture.
+            compile_blocks(model, self.pg)
 
     @abstractmethod
     def _partition(self) -> list[Partition]:
@@ -61,7 +65,7 @@ class Engine(ABC):
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
-        """Accumulate gradients. They are summed, not averaged, over micro-batches and ranks."""
+        """Accumulate gradients in fp32. They are summed, not averaged, over micro-batches and ranks."""
 
     @abstractmethod
     def step(self) -> Tensor:
@@ -83,7 +87,9 @@ class Engine(ABC):
 
     def load_frozen(self, spec: ModelSpec) -> FrozenModel:
         """Load a reference or reward model to run beside this one. Every rank must call it equally often."""
-        return FrozenModel(spec, self.setup.dtype, self.pg.device)
+        frozen = FrozenModel(spec, self.setup.dtype, self.pg.device)
+        self._compile(frozen.model, spec)
+        return frozen
 
     def close(self) -> None:  # noqa: B027
         """Release whatever garbage collection of the engine would not free."""
@@ -94,18 +100,25 @@ class TorchEngine(Engine):
 
     def _partition(self) -> list[Partition]:
         names = {parameter: name for name, parameter in self.model.hf_model.named_parameters()}
-        self._groups = [group["params"] for group in self.optimizer.param_groups]
-        partitions = []
-        for index, parameters in enumerate(self._groups):
-            flat = torch.cat([parameter.detach().flatten().float() for parameter in parameters])
-            shards, offset = [], 0
-            for parameter in parameters:
-                shards.append(ParamShard(names[parameter], parameter.shape, 0, offset, parameter.numel()))
-                offset += parameter.numel()
-            self.optimizer.param_groups[index]["params"] = [flat]
-            partitions.append(Partition(flat, shards, index))
-        self._partitions = partitions
-        return partitions
+        self._partitions = []
+        self._parameters: list[Tensor] = []
+        self._master_weights: list[Tensor] = []  # A view of a partition for each of those.
+        for index, group in enumerate(self.optimizer.param_groups):
+            flat = torch.cat([parameter.detach().flatten().float() for parameter in group["params"]])
+            flat.grad = torch.zeros_like(flat)
+            shards = []
+            offset = 0
+            for parameter in group["params"]:
+                shard = ParamShard(names[parameter], parameter.shape, 0, offset, parameter.numel())
+                shards.append(shard)
+                offset += shard.numel
+                self._parameters.append(parameter)
+                self._master_weights.append(shard.in_partition(flat).view(shard.shape))
+                total = shard.in_partition(flat.grad).view(shard.shape)
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, total))
+            group["params"] = [flat]
+            self._partitions.append(Partition(flat, shards, index))
+        return self._partitions
 
     def _forward(self, *arguments: Any) -> Tensor:
         return self.model(*arguments)
@@ -113,20 +126,18 @@ class TorchEngine(Engine):
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
+    @torch.no_grad()
     @timed("optimizer")
     def step(self) -> Tensor:
-        for partition, parameters in zip(self._partitions, self._groups, strict=True):
-            partition.flat.grad = torch.zeros_like(partition.flat)
-            for shard, parameter in zip(partition.shards, parameters, strict=True):
-                if parameter.grad is not None:
-                    shard.in_partition(partition.flat.grad).copy_(parameter.grad.flatten())
-        self.model.zero_grad()
-        norm = torch.nn.utils.clip_grad_norm_(
-            [partition.flat for partition in self._partitions], self._optimizer_config.max_grad_norm
-        )
+        flats = [partition.flat for partition in self._partitions]
+        norm = torch.nn.utils.clip_grad_norm_(flats, self._optimizer_config.max_grad_norm)
         self.optimizer.step()
-        self.optimizer.zero_grad()
-        for partition, parameters in zip(self._partitions, self._groups, strict=True):
-            for shard, parameter in zip(partition.shards, parameters, strict=True):
-                parameter.detach().copy_(shard.in_partition(partition.flat).view(shard.shape))
+        self.optimizer.zero_grad(set_to_none=False)
+        torch._foreach_copy_(self._parameters, self._master_weights)
         return norm
+
+
+def _move_gradient(total: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    total.add_(parameter.grad)
+    parameter.grad = None

@@ -3,40 +3,51 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pipeline.config.stage import TrainingConfig
-from pipeline.core import activity
 from pipeline.core.timing import timed
+from pipeline.data.sequences import TokenSequence
+from pipeline.models.batch import PackedBatch
 from pipeline.models.frozen import LoraBaseModel, ReferenceModel
+from pipeline.models.model import split_by_sequence
 from pipeline.models.routing import balancing_coefficient
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
 from pipeline.training import state
 from pipeline.training.balancing import EXPERT_LOAD, LoadBalancer
+from pipeline.training.batching import MicroBatcher, SequencesOf
 from pipeline.training.context import StageContext
 from pipeline.training.engine import Engine, TorchEngine
 from pipeline.training.optimizer import OptimizerConfig
-from pipeline.training.setup import Setup, choose_setup
+from pipeline.training.setup import DataProfile, Setup, choose_setup
 
 T = TypeVar("T")
 
 # The learner that becomes the artifact. Its files are at the top of a checkpoint, and any other's in a subfolder.
 MAIN = "model"
+# Counts of tokens, which are reduced with the metrics. No metric has a space in its name.
+_PADDING, _SIZE = "padding tokens", "all tokens"
 
 # Sums over a micro-batch. `loss` is minimised, and the others are logged.
 LossSums = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
-class LossTerm:
-    """One of the losses that an update adds up: `weight * sum(loss(batch)) / count`."""
+class LossTerm(Generic[T]):
+    """One of the losses that an update adds up: `weight * (the sum of loss over the micro-batches) / count`.
 
-    batch: Sequence[Any]
-    loss: Callable[[Sequence[Any]], LossSums]
+    `count` is the number of tokens or examples in the whole global batch, so the gradient does not depend on how the
+    batch is split among ranks and micro-batches.
+    """
+
+    rows: Sequence[T]  # The global batch.
+    sequences_of: SequencesOf[T]
+    loss: Callable[[Sequence[T], PackedBatch], LossSums]  # Takes a micro-batch's rows, and their sequences packed.
     count: int
     weight: float = 1.0
     prefix: str = ""  # Prepended to its metrics' names.
@@ -45,10 +56,11 @@ class LossTerm:
 class Learner:
     """A model in training, with its engine and its learning rate."""
 
-    def __init__(self, name: str, engine: Engine, config: TrainingConfig, peak_lr: float) -> None:
+    def __init__(self, name: str, engine: Engine, config: TrainingConfig, peak_lr: float, data: DataProfile) -> None:
         self.name, self.engine = name, engine
         self.config = config.model_copy(update={"lr": peak_lr})  # The stage's settings, with the values that are used.
         self.lr = self.peak_lr = peak_lr
+        self.micro_batches = MicroBatcher(engine.model, engine.setup, data, engine.pg)
         self._unchecked: list[tuple[Tensor, Tensor]] = []  # Each update's loss and gradient norm.
         coefficient = balancing_coefficient(engine.spec.config)
         self.balancer = None if coefficient is None else LoadBalancer(engine.model, coefficient, engine.pg)
@@ -56,26 +68,23 @@ class Learner:
     def __call__(self, *arguments: Any) -> Tensor:
         return self.engine(*arguments)
 
-    def update(
-        self, batch: Sequence[T], loss: Callable[[Sequence[T]], LossSums], count: int, *others: LossTerm
-    ) -> dict[str, Tensor]:
-        """One optimizer step on a global batch, and on any other terms. Returns the means of the loss's sums.
-
-        `count` is the number of tokens or examples in the whole global batch, so the gradient does not depend on how
-        the batch is split among ranks and micro-batches. The means stay on the device, so the host need not wait.
-        """
+    def update(self, term: LossTerm[Any], *others: LossTerm[Any]) -> dict[str, Tensor]:
+        """One optimizer step on the sum of the terms. Returns the means of their sums, still on the device."""
         engine, balancer = self.engine, self.balancer
         if balancer:
-            balancer.begin(loss, engine.pg.micro_batches(batch, engine.setup.micro_batch), count)
-        local = self._accumulate_gradients(LossTerm(batch, loss, count), balancer)
-        routing_metrics = balancer.finish(count) if balancer else {}
-        for term in others:
-            local |= self._accumulate_gradients(term)
+            balancer.begin(term.loss, self.micro_batches(term.rows, term.sequences_of), term.count)
+        local = self._accumulate_gradients(term, balancer)
+        routing_metrics = balancer.finish(term.count) if balancer else {}
+        for other in others:
+            local |= self._accumulate_gradients(other)
         engine.optimizer.updates += 1
         for group in engine.optimizer.param_groups:
             group["lr"] = self.lr
         grad_norm = engine.step()
+
         means = dict(zip(local, engine.pg.all_reduce(torch.stack(list(local.values()))), strict=True))
+        for prefix in (added.prefix for added in (term, *others)):
+            means[f"{prefix}padding_share"] = means.pop(prefix + _PADDING) / means.pop(prefix + _SIZE)
         self._unchecked.append((means["loss"], grad_norm))
         return means | routing_metrics | {"grad_norm": grad_norm}
 
@@ -88,52 +97,66 @@ class Learner:
                     raise state.NotFinite(f"the {what} is not finite")
 
     @timed("forward_backward")
-    def _accumulate_gradients(self, term: LossTerm, balancer: LoadBalancer | None = None) -> dict[str, Tensor]:
+    def _accumulate_gradients(self, term: LossTerm[Any], balancer: LoadBalancer | None = None) -> dict[str, Tensor]:
         """Gradient accumulation over this rank's micro-batches. Returns this rank's part of each mean."""
         engine = self.engine
         totals = torch.zeros((), device=engine.pg.device)
-        for micro_batch in engine.pg.micro_batches(term.batch, engine.setup.micro_batch):
-            sums = term.loss(micro_batch)
+        size = tokens = 0
+        for rows, batch in self.micro_batches(term.rows, term.sequences_of):
+            sums = term.loss(rows, batch)
             loss = sums["loss"] + balancer.loss() if balancer else sums["loss"]
             engine.backward(loss * term.weight / term.count)
             totals = totals + torch.stack([value.detach().float() for value in sums.values()])
-        return {term.prefix + key: total for key, total in zip(sums, totals / term.count, strict=True)}
+            size += batch.packing.ids.size
+            tokens += batch.packing.tokens
+        parts = dict(zip(sums, totals / term.count, strict=True))
+        parts[_PADDING] = totals.new_full((), size - tokens)
+        parts[_SIZE] = totals.new_full((), size)
+        return {term.prefix + key: part for key, part in parts.items()}
 
     @torch.no_grad()
-    def validate(self, terms: Iterable[LossTerm]) -> Metrics:
+    def validate(self, terms: Iterable[LossTerm[Any]]) -> Metrics:
         """Return the means of a loss's sums over several batches, without updating the model."""
         pg, count = self.engine.pg, 0
         totals = torch.zeros((), device=pg.device)
         for term in terms:
-            activity.tick()
             count += term.count
-            for micro_batch in pg.micro_batches(term.batch, self.engine.setup.micro_batch):
-                sums = term.loss(micro_batch)
+            for rows, batch in self.micro_batches(term.rows, term.sequences_of, compiled=False):
+                sums = term.loss(rows, batch)
                 totals = totals + torch.stack([value.float() for value in sums.values()])
         return dict(zip(sums, (pg.all_reduce(totals) / count).tolist(), strict=True))
 
     @torch.no_grad()
     @timed("scoring")
-    def map(self, function: Callable[[Sequence[T]], Sequence[Any]], items: Sequence[T]) -> list[Any]:
-        """Run inference sharded over the ranks, in micro-batches of the size that training uses."""
-        return self.engine.pg.map(function, items, self.engine.setup.micro_batch)
+    def score(
+        self, forward: Callable[[PackedBatch], Tensor], sequences: Sequence[TokenSequence], compiled: bool = True
+    ) -> list[np.ndarray]:
+        """Run a model without gradients, in micro-batches as in training. Every rank gets every sequence's outputs."""
+        own_indices = []
+        outputs = []
+        for indices, batch in self.micro_batches(range(len(sequences)), lambda index: [sequences[index]], compiled):
+            own_indices += indices
+            outputs.append(forward(batch))
+        own_outputs = split_by_sequence(torch.cat(outputs), [sequences[index] for index in own_indices])
+        by_index: dict[int, np.ndarray] = {}
+        for shard in self.engine.pg.all_gather(dict(zip(own_indices, own_outputs, strict=True))):
+            by_index |= shard
+        return [by_index[index] for index in range(len(sequences))]
 
 
 def build_learner(
     context: StageContext[TrainingConfig],
     spec: ModelSpec,
-    max_tokens: int,
+    data: DataProfile,
     *,
     name: str = MAIN,
     lr: float | None = None,
-    static_flops: int = 0,
     setup: Setup | None = None,
     **optimizer_options: Any,
 ) -> Learner:
     """Build a model with its optimizer, from the context's checkpoint if there is one.
 
-    `max_tokens` is the most tokens that one row of a batch holds. If every batch has the same shape, `static_flops`
-    is the stage's total FLOPs, which decides whether to compile. A stage's later learners pass its first one's `setup`.
+    A stage's later learners pass its first one's `setup`.
     """
     config, checkpoint = context.config, context.checkpoint
     if config.adapter:
@@ -141,7 +164,7 @@ def build_learner(
     if checkpoint:
         spec = spec.restored(saved := checkpoint.folder_with(lambda _: True) / subfolder(name))
     if setup is None:
-        setup = context.pg.broadcast(lambda: choose_setup(context, spec, max_tokens, static_flops))
+        setup = context.pg.broadcast(lambda: choose_setup(context, spec, data))
         torch.set_num_threads(setup.threads)
     optimizer = OptimizerConfig(config.optimizer, config.weight_decay, config.max_grad_norm, **optimizer_options)
     engine = _engine_class(setup)(spec, optimizer, setup, context.resources, context.pg)
@@ -149,7 +172,7 @@ def build_learner(
     if checkpoint:
         state.load_optimizer(engine, saved)
         engine.optimizer.updates = checkpoint.manifest.details["updates"][name]
-    learner = Learner(name, engine, config, lr or config.learning_rate(spec.parameters))
+    learner = Learner(name, engine, config, lr or config.learning_rate(spec.parameters), data)
     if learner.balancer and checkpoint and (load := checkpoint.manifest.details.get(EXPERT_LOAD, {}).get(name)):
         learner.balancer.load = torch.tensor(load, device=context.pg.device)
     return learner

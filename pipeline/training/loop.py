@@ -82,18 +82,13 @@ class Trainer:
         except Exception as error:
             with suppress(Exception):
                 self._checkpointer.background.wait(_GRACE_SECONDS)
-            if is_out_of_memory(error) and (rows := self._halved_micro_batch()):
+            if is_out_of_memory(error) and (rows := self.task.learners[0].micro_batches.halved()):
                 raise MicroBatchTooLarge(self._stage.name, rows) from None
             raise
         finally:
             self._profiler.close()
             for learner in self.task.learners:
                 learner.engine.close()
-
-    def _halved_micro_batch(self) -> int:
-        """Half of the rows that a micro-batch really had, which may be fewer than the setup allows."""
-        share = math.ceil(self.task.learners[0].config.workload(1, None).rows / self._pg.size)
-        return min(self.task.learners[0].engine.setup.micro_batch, max(share, 2)) // 2
 
     def _run_steps(self) -> None:
         timer, throughput = CheckpointTimer(self._config.checkpoint_every), Throughput()
@@ -252,13 +247,28 @@ class Evaluator:
 
     def evaluate(self, engine: Engine, history: Sequence[Metrics]) -> Metrics:
         """Evaluate the current weights, and return the last step's metrics with the results and the best step."""
-        model = EvalModel(engine.spec, engine.pg, engine.setup.dtype, live=engine.unsharded())
         metrics = dict(history[-1])
-        for pinned in self.evaluations:
-            if pinned.evaluation.task.periodic:
-                metrics |= evaluate(pinned, model).metrics
+        periodic = [pinned for pinned in self.evaluations if pinned.evaluation.task.periodic]
+        if periodic:  # Under ZeRO 3, they need a whole copy of the model.
+            metrics |= self._measure(engine, periodic)
         if self.stage.best:
             metrics[BEST_STEP] = best_steps(self.stage.best, [*_evaluated(history[:-1]), metrics])[0]
+        return metrics
+
+    def _measure(self, engine: Engine, evaluations: Sequence[PinnedEvaluation]) -> Metrics:
+        """An evaluation shrinks its own batches. If it still runs out of memory, training's are not the cause."""
+        metrics: Metrics = {}
+        try:
+            model = EvalModel(engine.spec, engine.pg, engine.setup.dtype, live=engine.unsharded())
+            for pinned in evaluations:
+                metrics |= evaluate(pinned, model).metrics
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise BatonError(
+                f"{self.stage.name} has no memory left for the models that its evaluations load. Unset "
+                "`evaluate.every` and `best`, or make room with `resources.offload_optimizer: true` or more workers."
+            ) from None
         return metrics
 
     def best_steps(self, history: Sequence[Metrics]) -> list[int]:

@@ -6,18 +6,18 @@ checkpoint needs in order to be independent of the sharding.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from transformers import PreTrainedModel
 
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.timing import timed
+from pipeline.training.muon import Orthogonaliser, Rates, compiled_muon_step, descend_, muon_step_, nesterov_
 from pipeline.training.sharding import ParamShard, Partition, ShardedTensor, gather, scatter
 
 WEIGHTS = "weights"
@@ -61,12 +61,12 @@ def parameter_groups(model: PreTrainedModel, config: OptimizerConfig) -> list[di
     faster = {id(layer.weight) for layer in layers} if config.embedding_lr_factor != 1 else set()
     experts = {id(p) for name, p in model.named_parameters() if "experts" in name and len(shape_of(p)) == 3}
     adamw = {"algorithm": "adamw", "decay": 0.0}
+    matrices = [p for p in trainable if id(p) in hidden]
+    if config.algorithm == "muon":  # Alike matrices then lie side by side in a partition, and are a stack as they lie.
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        matrices.sort(key=lambda p: (shape_of(p), _has_heads(names[id(p)])))
     groups: list[dict[str, Any]] = [
-        {
-            "params": [p for p in trainable if id(p) in hidden],
-            "algorithm": config.algorithm,
-            "decay": config.weight_decay,
-        },
+        {"params": matrices, "algorithm": config.algorithm, "decay": config.weight_decay},
         {"params": [p for p in trainable if id(p) not in hidden | faster | experts], **adamw},
         {"params": [p for p in trainable if id(p) in experts], **adamw, "decay": config.weight_decay},
         {"params": [p for p in trainable if id(p) in faster], "lr_factor": config.embedding_lr_factor, **adamw},
@@ -79,36 +79,23 @@ def shape_of(parameter: Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Five Newton-Schulz steps on [count, rows, columns], which take every singular value to about one."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
-    return x.mT if tall else x
-
-
-def equalise_neurons(matrices: Tensor) -> Tensor:
-    """Give the rows of tall matrices, or the columns of wide ones, equal norms, as NorMuon does but with no state.
-
-    Orthogonalising leaves those unequal, so that some neurons would hardly learn. Each matrix keeps its norm.
-    """
-    units = F.normalize(matrices, dim=2 if matrices.shape[1] >= matrices.shape[2] else 1, eps=1e-10)
-    return units.mul_(matrices.norm(dim=(1, 2), keepdim=True) / units.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7))
+def _has_heads(name: str) -> bool:
+    return name.endswith(("q_proj.weight", "k_proj.weight"))
 
 
 class PartitionedOptimizer(torch.optim.Optimizer):
     """Updates each flat partition with AdamW or Muon, as its parameter group says."""
 
-    def __init__(self, model: PreTrainedModel, config: OptimizerConfig, pg: ProcessGroup, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: PreTrainedModel, config: OptimizerConfig, pg: ProcessGroup, dtype: torch.dtype, compiled: bool
+    ) -> None:
         super().__init__(parameter_groups(model, config), {"lr": 0.0, "lr_factor": 1.0})
         self._config, self._head_dim = config, getattr(model.config.get_text_config(), "head_dim", None) or 0
         self.updates = 0  # Includes the update in progress. DeepSpeed calls `step` once for each partition.
         self._pg = pg
-        # Newton-Schulz in bf16 magnifies rounding, so it runs in the model's own precision.
         self._dtype = dtype
+        self._compiled = compiled
+        self._muon_step: Callable[..., None] | None = None  # Chosen, and checked, at the first step.
         self._partitions: dict[Tensor, Partition] = {}
         self._slots: dict[Tensor, dict[str, Tensor]] = {}
         self._spans: dict[str, list[slice]] = {}  # For each parameter, what every rank holds of it.
@@ -156,42 +143,78 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         )  # fmt: skip
 
     def _muon(self, flat: Tensor, lr: float, decay: float) -> None:
-        assert flat.grad is not None
         beta = self._config.momenta(self.updates)[0]
-        momentum = self._slots[flat]["momentum"].lerp_(flat.grad, 1 - beta)
-        direction = flat.grad.lerp_(momentum, beta)  # Nesterov.
+        rates = Rates(*(torch.full((), value, device=flat.device) for value in (lr, 1 - lr * decay, beta)))
         shards = self._partitions[flat].shards
         for bucket in _buckets([shard for shard in shards if shard.name in self._split], self._pg.size):
-            self._orthogonalise_across_ranks(bucket, direction)
-        for bucket in _buckets([shard for shard in shards if shard.numel and shard.name not in self._split]):
-            self._orthogonalise(bucket, [shard.in_partition(direction).view(shard.shape) for shard in bucket])
-        flat.mul_(1 - lr * decay).sub_(direction, alpha=lr)
+            self._muon_across_ranks(flat, bucket, rates)
+        whole = [shard for shard in shards if shard.numel and shard.name not in self._split]
+        for alike in self._alike(whole):
+            for bucket in _buckets(alike):
+                for adjacent in _adjacent(bucket):
+                    self._muon_on_stack(flat, adjacent, rates)
 
-    def _orthogonalise_across_ranks(self, shards: Sequence[ParamShard], direction: Tensor) -> None:
-        """Orthogonalise matrices that span ranks. Each is gathered to one rank, which scatters the result."""
-        tensors = [self.sharded(shard, shard.in_partition(direction)) for shard in shards]
+    def _muon_on_stack(self, flat: Tensor, shards: Sequence[ParamShard], rates: Rates) -> None:
+        """Update alike matrices that lie side by side on this rank, through views of the partition."""
+        weights, gradient, momentum = (view.view(-1, *shards[0].shape) for view in self._muon_views(flat, shards))
+        orthogonaliser = self._orthogonaliser(shards[0])
+        if flat.device.type != self._pg.device.type:  # The state is offloaded, but the matmuls belong on the device.
+            direction = nesterov_(gradient, momentum, rates).to(self._pg.device)
+            descend_(weights, orthogonaliser.updates(direction).to(flat.device), rates)
+            return
+        if not self._muon_step:
+            compiled = self._compiled and compiled_muon_step(weights.shape, orthogonaliser, flat.device)
+            self._muon_step = compiled or muon_step_
+        self._muon_step(weights, gradient, momentum, rates, orthogonaliser)
+
+    def _muon_across_ranks(self, flat: Tensor, shards: Sequence[ParamShard], rates: Rates) -> None:
+        """Update matrices that span ranks. Each direction is gathered to one rank, which scatters the update."""
+        assert flat.grad is not None
+        views = [self._muon_views(flat, adjacent) for adjacent in _adjacent([s for s in shards if s.numel])]
+        for _, gradient, momentum in views:
+            gradient.copy_(nesterov_(gradient, momentum, rates))
+
+        directions = [self.sharded(shard, shard.in_partition(flat.grad)) for shard in shards]
         owners = [index % self._pg.size for index in range(len(shards))]
-        matrices = gather(tensors, owners, self._pg)
-        self._orthogonalise(self._pg.shard(shards), matrices)
-        scatter(matrices, tensors, owners, self._pg)
+        owned = self._pg.shard(shards)
+        matrices = dict(zip(owned, gather(directions, owners, self._pg), strict=True))
+        for alike in self._alike(owned):
+            updates = self._orthogonaliser(alike[0]).updates(torch.stack([matrices[shard] for shard in alike]))
+            matrices.update(zip(alike, updates.contiguous(), strict=True))
+        scatter(list(matrices.values()), directions, owners, self._pg)
 
-    def _orthogonalise(self, shards: Sequence[ParamShard], matrices: Sequence[Tensor]) -> None:
-        """Orthogonalise in place, and scale to the RMS of an AdamW update so that one learning rate serves both."""
-        alike = defaultdict(list)
-        for shard, matrix in zip(shards, matrices, strict=True):
-            alike[matrix.shape, self._block_rows(shard)].append(matrix)
-        for ((rows, columns), block_rows), group in alike.items():
-            blocks = torch.stack(group).to(self._pg.device, self._dtype).view(-1, block_rows, columns)
-            results = orthogonalise(blocks).reshape(-1, rows, columns)
-            results = equalise_neurons(results.float()) if self._config.balanced_muon else results
-            for matrix, result in zip(group, results, strict=True):
-                matrix.copy_(result).mul_(0.2 * max(block_rows, columns) ** 0.5)
+        for weights, update, _ in views:
+            descend_(weights, update, rates)
 
-    def _block_rows(self, shard: ParamShard) -> int:
-        """How many of a matrix's rows are orthogonalised together."""
-        has_heads = shard.name.endswith(("q_proj.weight", "k_proj.weight")) and self._head_dim
-        by_head = self._config.balanced_muon and has_heads and shard.shape[0] % self._head_dim == 0
-        return self._head_dim if by_head else shard.shape[0]
+    def _muon_views(self, flat: Tensor, adjacent: Sequence[ParamShard]) -> list[Tensor]:
+        """The weights, gradient and momentum of shards that lie side by side."""
+        assert flat.grad is not None
+        span = slice(adjacent[0].offset, adjacent[-1].offset + adjacent[-1].numel)
+        return [tensor[span].detach() for tensor in (flat, flat.grad, self._slots[flat]["momentum"])]
+
+    def _alike(self, shards: Sequence[ParamShard]) -> list[list[ParamShard]]:
+        """Group the matrices that can be orthogonalised as one stack."""
+        groups = defaultdict(list)
+        for shard in shards:
+            groups[shard.shape, self._orthogonaliser(shard)].append(shard)
+        return list(groups.values())
+
+    def _orthogonaliser(self, shard: ParamShard) -> Orthogonaliser:
+        rows = shard.shape[0]
+        balanced = self._config.balanced_muon
+        by_head = balanced and _has_heads(shard.name) and self._head_dim and rows % self._head_dim == 0
+        return Orthogonaliser(self._head_dim if by_head else rows, balanced, self._dtype)
+
+
+def _adjacent(shards: Sequence[ParamShard]) -> list[list[ParamShard]]:
+    """Split the shards into runs that have no gap in the partition."""
+    runs: list[list[ParamShard]] = []
+    for shard in shards:
+        if runs and runs[-1][-1].offset + runs[-1][-1].numel == shard.offset:
+            runs[-1].append(shard)
+        else:
+            runs.append([shard])
+    return runs
 
 
 def _buckets(shards: Sequence[ParamShard], ranks: int = 1) -> Iterator[list[ParamShard]]:

@@ -1,23 +1,36 @@
 """Resolving the `auto` resource settings. A checkpoint records the result, since bit-exact resume depends on it."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
 
 import torch
+from pydantic import Field
 
 from pipeline.config.resources import Resources
 from pipeline.config.stage import TrainingConfig
 from pipeline.core.devices import has_bf16
 from pipeline.core.errors import UsageError
+from pipeline.data.micro_batches import fixed_sizes
 from pipeline.models.compilation import can_compile
+from pipeline.models.fast_paths import PACKING
 from pipeline.models.memory import MemoryFootprint
-from pipeline.models.routing import balancing_coefficient
 from pipeline.models.spec import ModelSpec
 from pipeline.store.records import Record
 from pipeline.training.context import StageContext
 
-# Compiling takes up to a minute and saves about a quarter of the time, so it breaks even after about three minutes.
-# These are the FLOPs that one CPU thread or one GPU does in that time.
-_CPU_BREAK_EVEN_FLOPS, _GPU_BREAK_EVEN_FLOPS = 1.5e13, 5e16
+# Compiling takes about a minute and saves a third to a half of the time, so it breaks even after about two minutes.
+# These are the FLOPs that one GPU does in that time.
+_BREAK_EVEN_FLOPS = 3e16
+
+
+@dataclass(frozen=True)
+class DataProfile:
+    """The sizes of a stage's data, in tokens, from which its micro-batches are sized."""
+
+    longest_row: int
+    update_tokens: int  # In a typical update's global batch, once it is packed.
+    updates: int
+    equal_lengths: bool = False  # Whether every row is one sequence, of `longest_row` tokens.
 
 
 class Setup(Record):
@@ -28,9 +41,11 @@ class Setup(Record):
     device: str
     zero: int
     precision: str
-    micro_batch: int
+    micro_batch: int  # A micro-batch has at most the tokens of this many of the longest row.
+    max_rows: int | None = None  # The most rows that it has, however short, if the recipe sets `micro_batch`.
     threads: int
     compile: bool = False
+    sizes: list[int] = Field(default_factory=list)  # The numbers of tokens that the blocks are compiled for.
     out_of_memory_at: int | None = None  # The micro-batch size that was first tried, if it had to be lowered.
     estimated_bytes: int | None = None  # The expected peak of the GPU's tensors or, on CPU, of the process.
 
@@ -55,6 +70,8 @@ class Setup(Record):
         else:
             repeated = ["precision"] if earlier.precision == "fp32" else []
         changes = {key: getattr(earlier, key) for key in repeated if getattr(resources, key) is None}
+        if "micro_batch" in changes:
+            changes["max_rows"] = earlier.max_rows
         if same_layout and resources.compile is None and changes.get("zero", self.zero) == earlier.zero:
             changes["compile"] = earlier.compile and can_compile(self.device)
         if same_layout and earlier.out_of_memory_at and resources.micro_batch in (None, earlier.out_of_memory_at):
@@ -64,53 +81,82 @@ class Setup(Record):
         return self.model_copy(update=changes)
 
 
-def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, max_tokens: int, static_flops: int) -> Setup:
+def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, data: DataProfile) -> Setup:
     """Choose a setup from the device's total memory, not its free memory, so that a machine always chooses the same."""
     resources, pg = context.resources, context.pg
     precision = resources.precision or ("bf16" if has_bf16(pg.device) else "fp32")
-    workload = context.config.workload(min(max_tokens, spec.context), None)
+    workload = context.config.workload(min(data.longest_row, spec.context), None)
+    length = min(workload.length, data.longest_row)
     footprint = MemoryFootprint(
         dims=spec.dimensions,
-        workload=replace(workload, length=min(workload.length, max_tokens), row_tokens=max_tokens),
+        workload=replace(workload, length=length, row_tokens=data.longest_row, evaluated=context.evaluates),
         workers=pg.size,
         precision=precision,
         resources=resources,
         gpu_bytes=torch.cuda.get_device_properties(pg.device).total_memory if pg.device.type == "cuda" else None,
         adapted=spec.lora is not None,
     )
+    micro_batch = footprint.micro_batch(footprint.zero)
+    if data.equal_lengths and not resources.micro_batch:
+        micro_batch = _evened_out(micro_batch, math.ceil(workload.rows / pg.size))
     setup = Setup(
         engine="deepspeed" if resources.on_deepspeed else "torch",
         workers=pg.size,
         device=pg.device.type,
         zero=footprint.zero,
         precision=precision,
-        micro_batch=footprint.micro_batch(footprint.zero),
+        micro_batch=micro_batch,
+        max_rows=resources.micro_batch,
         threads=torch.get_num_threads(),
     )
-    if balancing_coefficient(spec.config) is not None:  # Its experts' shapes depend on the data.
-        static_flops = 0
-    setup = setup.model_copy(update={"compile": worth_compiling(static_flops, setup, resources)})
+    flops = 3 * spec.dimensions.forward_flops(length) * data.update_tokens * data.updates
+    if worth_compiling(flops, setup, resources) and _has_fixed_shapes(spec, data, setup, pg.device):
+        setup = setup.model_copy(update={"compile": True})
     if context.checkpoint:
         setup = setup.resuming(Setup(**context.checkpoint.manifest.details["setup"]), resources)
     if context.max_micro_batch:
         setup = setup.with_micro_batch(context.max_micro_batch)
+    if setup.compile:
+        multiple = spec.fast_paths(setup.dtype, pg.device).kernels.token_multiple
+        setup = setup.model_copy(update={"sizes": _sizes(setup, data, workload.rows, multiple)})
+
     chosen = resources.model_copy(update={"micro_batch": setup.micro_batch})
     peak = replace(footprint, resources=chosen, precision=setup.precision).peak(setup.zero)
     return setup.model_copy(update={"estimated_bytes": int(peak + (0 if footprint.gpu_bytes else footprint.overhead))})
 
 
-def worth_compiling(static_flops: int, setup: Setup, resources: Resources) -> bool:
-    """Decide whether to use `torch.compile`.
+def worth_compiling(flops: int, setup: Setup, resources: Resources) -> bool:
+    """Decide whether to use `torch.compile`. By default that is on a GPU, in a stage that is long enough to repay it.
 
-    Only static shapes are compiled. With dynamic ones the kernels would depend on which shape came first, and so
-    differ after a resume. ZeRO 3 is never compiled: it gathers weights in hooks, which cause graph breaks in every
-    block.
+    ZeRO 3 is never compiled: it gathers weights in hooks, which cause graph breaks in every block.
     """
-    if not static_flops or (setup.engine, setup.zero) == ("deepspeed", 3):
+    if (setup.engine, setup.zero) == ("deepspeed", 3):
         return False
     if resources.compile is not None:
         if resources.compile and not can_compile(setup.device):
             raise UsageError("`resources.compile` needs a C++ compiler, and on GPUs Triton. Install one, or unset it.")
         return resources.compile
-    break_even = setup.threads * _CPU_BREAK_EVEN_FLOPS if setup.device == "cpu" else _GPU_BREAK_EVEN_FLOPS
-    return static_flops / setup.workers >= break_even and can_compile(setup.device)
+    return setup.device == "cuda" and flops / setup.workers >= _BREAK_EVEN_FLOPS and can_compile(setup.device)
+
+
+def _has_fixed_shapes(spec: ModelSpec, data: DataProfile, setup: Setup, device: torch.device) -> bool:
+    """The shapes of a mixture's experts depend on the data, and so do those of padded rows."""
+    if spec.dimensions.experts_per_token:
+        return False
+    return data.equal_lengths or PACKING in spec.fast_paths(setup.dtype, device).enabled
+
+
+def _evened_out(micro_batch: int, share: int) -> int:
+    """The fewest rows that take no more micro-batches to get through a rank's share."""
+    return math.ceil(share / math.ceil(share / micro_batch))
+
+
+def _sizes(setup: Setup, data: DataProfile, update_rows: int, multiple: int) -> list[int]:
+    if data.equal_lengths:
+        share = math.ceil(update_rows / setup.workers)
+        rows = {min(share, setup.micro_batch), share % setup.micro_batch} - {0}
+        return sorted(count * data.longest_row for count in rows)
+    typical_tokens = data.update_tokens // setup.workers
+    if setup.max_rows:
+        typical_tokens = min(typical_tokens, data.update_tokens * setup.max_rows // update_rows)
+    return fixed_sizes(typical_tokens, data.longest_row, setup.micro_batch * data.longest_row, multiple)

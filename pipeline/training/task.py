@@ -18,14 +18,19 @@ from pipeline.core.files import by_source
 from pipeline.core.timing import timed
 from pipeline.data.examples import DatasetBuilder, Encoder, Examples
 from pipeline.data.layouts import read_rows
+from pipeline.data.packing import packed_tokens
 from pipeline.data.sampler import MixtureSampler, ShuffledSampler
 from pipeline.data.stats import DataStats
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.store.rollouts import KeptRollout
+from pipeline.training.batching import SequencesOf
 from pipeline.training.context import StageContext
 from pipeline.training.learner import Learner
+from pipeline.training.setup import DataProfile
 
 T = TypeVar("T")
+
+_PROFILED_BATCHES = 8
 
 # Values may still be on the device. The loop reads them all at once, which is its one wait for the device in a step.
 StepMetrics = Mapping[str, float | Tensor]
@@ -121,7 +126,7 @@ class Batches(Generic[T]):
 
     @timed("data")
     def at(self, step: int) -> list[T]:
-        """This step's global batch, longest first, so that ranks get equal work and micro-batches similar lengths."""
+        """This step's global batch, longest first."""
         return self._prefetcher.at(step)
 
     def load(self, step: int) -> list[T]:
@@ -130,8 +135,15 @@ class Batches(Generic[T]):
         batch = (self._shards[shard][index] for shard, index in self._sampler.batch(step, self._size, total))
         return sorted(batch, key=self._length, reverse=True)
 
+    def profile(self, sequences_of: SequencesOf[T]) -> DataProfile:
+        """Measure the first few batches, for a stage that makes one update of each."""
+        sizes = []
+        for step in range(1, _PROFILED_BATCHES + 1):
+            inputs = [sequence.inputs for row in self.load(step) for sequence in sequences_of(row)]
+            sizes.append(packed_tokens(inputs))
+        return DataProfile(self.longest, sum(sizes) // len(sizes), self.steps)
+
     def held_out(self) -> Iterator[list[T]]:
         """Yield the held-out examples, in batches like those of training."""
         for start in range(0, len(self._held_out), self._size):
-            batch = (self._held_out[index] for index in range(start, min(start + self._size, len(self._held_out))))
-            yield sorted(batch, key=self._length, reverse=True)
+            yield [self._held_out[index] for index in range(start, min(start + self._size, len(self._held_out)))]

@@ -4,9 +4,7 @@ import time
 from collections.abc import Callable
 
 import torch
-from transformers import PreTrainedConfig
 
-from pipeline.config.shapes import forward_flops
 from pipeline.core.devices import peak_bytes
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.hardware import find_gpu
@@ -34,12 +32,6 @@ class Throughput:
         if self._steps <= WARMUP_STEPS:
             self._since, self._totals = self._clock(), {}
         return rates
-
-
-def flops_per_token(config: PreTrainedConfig, parameters: int, length: int) -> int:
-    """Training FLOPs per token: a forward pass, and a backward pass that costs twice as much."""
-    config = config.get_text_config()
-    return 3 * forward_flops(parameters, config.num_hidden_layers, config.hidden_size, length)
 
 
 def mfu(flops_per_second: float, gpu: str, count: int) -> Metrics:

@@ -9,6 +9,7 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from pydantic import ValidationError
 from torch import Tensor
@@ -26,6 +27,8 @@ from pipeline.training.sharding import ParamShard, Partition, ShardedTensor, eve
 
 # On CPU, DeepSpeed would compile a shared-memory collective at first use, which takes minutes and needs a compiler.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+_NORM_CHUNK_NUMEL = 2**25  # On CPU, the norm of a longer fp32 tensor loses precision.
 
 
 def init_deepspeed(device: torch.device) -> None:
@@ -62,7 +65,13 @@ class ZeroEngine(Engine):
             "managed_gradient_accumulation": False,
             "gradient_clipping": self._optimizer_config.max_grad_norm,
             # The gradient norm reveals an overflow anyway, so skip this check's extra scan and collective.
-            "bf16": {"enabled": self.setup.precision == "bf16", "check_grad_overflow": False},
+            "bf16": {
+                "enabled": self.setup.precision == "bf16",
+                "check_grad_overflow": False,
+                "immediate_grad_update": True,  # Frees each bf16 gradient as soon as it is added to the fp32 sum.
+            },
+            "data_types": {"grad_accum_dtype": "fp32"},
+            "timers": {"throughput": {"synchronized": False}},
             "zero_optimization": zero,
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
@@ -79,6 +88,9 @@ class ZeroEngine(Engine):
         self._engine, self._zero, _, _ = deepspeed.initialize(
             model=self.model, optimizer=self.optimizer, config=self._config
         )
+        if isinstance(self._zero, BF16_Optimizer):
+            _streamline(self._zero, self._optimizer_config.max_grad_norm)
+            self._engine.enable_backward_allreduce = self.pg.size > 1
         if self.pg.size > 1:  # A backward pass ends with this, which waits for what it has not overlapped.
             self._engine.allreduce_gradients = timed("communication")(self._engine.allreduce_gradients)
         names = {id(parameter): name for name, parameter in self.model.hf_model.named_parameters()}
@@ -86,9 +98,13 @@ class ZeroEngine(Engine):
 
     def _zero12_partitions(self, names: dict[int, str]) -> Iterator[Partition]:
         """ZeRO 1 and 2 flatten and concatenate a group's parameters, and give each rank one contiguous range."""
-        for group, flat in enumerate(self._zero.single_partition_of_fp32_groups):
+        if isinstance(self._zero, BF16_Optimizer):  # DeepSpeed's ZeRO 1 for bf16 weights with fp32 gradients.
+            flats, groups = self._zero.fp32_groups_flat_partition, self._zero.bf16_groups
+        else:
+            flats, groups = self._zero.single_partition_of_fp32_groups, self._zero.bit16_groups
+        for group, flat in enumerate(flats):
             shards = []
-            for parameter in self._zero.bit16_groups[group]:
+            for parameter in groups[group]:
                 start = offset = numel = 0
                 if mapping := parameter._hp_mapping:
                     start, numel = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
@@ -176,6 +192,35 @@ class ShardedFrozenModel(FrozenModel):
         self.spec = spec
         self.model = deepspeed.initialize(model=_build_sharded(spec, dtype, device, config), config=config)[0]
         self.model.requires_grad_(False).eval()
+
+
+def _streamline(zero: BF16_Optimizer, max_grad_norm: float) -> None:
+    """Replace how ZeRO 1 adds up bf16 gradients, and its step, with versions that work on its flat buffers.
+
+    DeepSpeed's own step waits for the device, and clips parameter by parameter. It leaves out any that got no gradient
+    on this rank, though it has the other ranks' by then.
+    """
+    chunks = [chunk for flat in zero.fp32_groups_gradients_flat for chunk in flat.split(_NORM_CHUNK_NUMEL)]
+    for weights, gradient in zip(
+        zero.fp32_groups_flat_partition, zero.fp32_groups_gradient_flat_partition, strict=True
+    ):
+        weights.grad = gradient
+
+    def accumulate(parameter: Tensor, group: int, index: int, clear_lp_grads: bool) -> None:
+        if parameter.grad is not None:
+            zero.fp32_groups_gradients[group][index].view_as(parameter).add_(parameter.grad)
+
+    @torch.no_grad()
+    def step() -> None:
+        """Every rank has the whole reduced gradient, and updates its own partition."""
+        zero._global_grad_norm = torch.nn.utils.get_total_norm(chunks)
+        torch.nn.utils.clip_grads_with_norm_(zero.fp32_groups_flat_partition, max_grad_norm, zero._global_grad_norm)
+        zero.optimizer.step()
+        zero.update_lp_params()
+
+    zero.overflow = False
+    zero._update_hp_grad = accumulate
+    zero.step = step
 
 
 def _build_sharded(spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: dict[str, Any]) -> Model:

@@ -6,8 +6,8 @@ log_ratio(y) = log policy(y | prompt) - log reference(y | prompt)
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
 import numpy as np
 import torch.nn.functional as F
@@ -20,6 +20,7 @@ from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Ranking
 from pipeline.data.sequences import TokenSequence, encode_completions
 from pipeline.data.tokenizer import ChatTokenizer
+from pipeline.models.batch import PackedBatch
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
@@ -27,7 +28,17 @@ from pipeline.training.learner import LossSums, LossTerm, build_learner, load_re
 from pipeline.training.task import Batches, StepMetrics, Task
 from stages.dpo.config import DPOConfig
 
-Pair = tuple[TokenSequence, TokenSequence]  # (chosen, rejected)
+
+@dataclass(frozen=True)
+class PairedGroup:
+    """The completions of one prompt. Each is run once, however many pairs it is in."""
+
+    sequences: list[TokenSequence]
+    pairs: np.ndarray  # [pairs, 2]: the indices of the chosen and the rejected sequence.
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(sequence.ids) for sequence in self.sequences)
 
 
 def sigmoid_loss(log_ratios: Tensor, lengths: Tensor, beta: float) -> Tensor:
@@ -53,17 +64,14 @@ LOSSES: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
 }
 
 
-def encode_pairs(chat: ChatTokenizer, max_length: int, extremes: bool, ranking: Ranking) -> tuple[list[Pair], bool]:
-    """Encode a ranking as (chosen, rejected) pairs, and return whether it was truncated."""
+def encode_pairs(chat: ChatTokenizer, max_length: int, extremes: bool, ranking: Ranking) -> tuple[PairedGroup, bool]:
+    """Encode a ranking with its pairs, and return whether it was truncated."""
     group, truncated = encode_completions(chat, max_length, ranking)
-    index_pairs = list(zip(*group.preferred.nonzero(), strict=True))
+    pairs = np.argwhere(group.preferred).tolist()
     if extremes:
-        index_pairs = [max(index_pairs, key=lambda pair: ranking.scores[pair[0]] - ranking.scores[pair[1]])]
-    return [(group.rows[chosen], group.rows[rejected]) for chosen, rejected in index_pairs], truncated
-
-
-def count_tokens(pair: Pair) -> int:
-    return sum(len(row.ids) for row in pair)
+        pairs = [max(pairs, key=lambda pair: ranking.scores[pair[0]] - ranking.scores[pair[1]])]
+    paired, indices = np.unique(pairs, return_inverse=True)
+    return PairedGroup([group.rows[index] for index in paired], indices.reshape(-1, 2)), truncated
 
 
 class DPO(Task):
@@ -73,33 +81,42 @@ class DPO(Task):
         self.config = config = context.config
         spec = ModelSpec(context.inputs["from"].folder(), "chat", template=CONTINUATION_TEMPLATE)
         encode = partial(encode_pairs, spec.chat, config.row_length(spec.context), config.pairs == "extremes")
-        self.batches = Batches(context, encode, length=lambda pairs: max(map(count_tokens, pairs)))
+        self.batches = Batches(context, encode, length=lambda group: group.tokens)
         self.schedule = Schedule.of(config, self.batches.steps)
-        self.policy = build_learner(context, spec, self.batches.longest)
+        self.policy = build_learner(context, spec, self.batches.profile(lambda group: group.sequences))
         self.reference = load_reference(spec, self.policy)
         self.learners, self.data_stats = [self.policy], self.batches.stats
         self.chance_loss = math.log(2)
 
     def step(self, step: int) -> StepMetrics:
-        term = self.term(groups := self.batches.at(step))
-        metrics = self.policy.update(term.batch, term.loss, term.count)
-        return metrics | {"tokens": sum(map(count_tokens, chain(*groups))), "examples": len(groups)}
+        groups = self.batches.at(step)
+        metrics = self.policy.update(self.term(groups))
+        return metrics | {"tokens": sum(group.tokens for group in groups), "examples": len(groups)}
 
     def validate(self) -> Metrics:
         return self.policy.validate(map(self.term, self.batches.held_out()))
 
-    def term(self, groups: list[list[Pair]]) -> LossTerm:
-        return LossTerm(pairs := list(chain(*groups)), self.loss, count=len(pairs))
+    def term(self, groups: list[PairedGroup]) -> LossTerm[PairedGroup]:
+        pairs = sum(len(group.pairs) for group in groups)
+        return LossTerm(groups, lambda group: group.sequences, self.loss, count=pairs)
 
-    def loss(self, pairs: Sequence[Pair]) -> LossSums:
-        """Sum over a micro-batch. With prefix sharing, a response that is in several pairs runs only once."""
-        sequences = list(chain(*pairs))
+    def loss(self, groups: Sequence[PairedGroup], batch: PackedBatch) -> LossSums:
         with timed("scoring"):
-            reference = np.array([logprobs.sum() for logprobs in self.reference.logprobs(sequences)], np.float32)
-        logprobs, lengths = self.policy(sequences, 1.0), np.array([len(each.loss_positions) for each in sequences], int)
-        owners = to_device(np.arange(len(sequences)).repeat(lengths), logprobs.device)
-        sums = logprobs.new_zeros(len(sequences)).index_add(0, owners, logprobs)
-        log_ratios = (sums - to_device(reference, logprobs.device)).view(-1, 2)
-        losses = LOSSES[self.config.loss](log_ratios, to_device(lengths, logprobs.device).view(-1, 2), self.config.beta)
+            reference = self.reference(batch, 1.0)
+        by_sequence = batch.sum_by_sequence(self.policy(batch, 1.0) - reference)
+        pairs = pairs_in_batch(groups)
+        log_ratios = by_sequence[to_device(pairs, batch.device)]
+        lengths = to_device(np.array(batch.lengths, np.int64)[pairs], batch.device)
+        losses = LOSSES[self.config.loss](log_ratios, lengths, self.config.beta)
         margins = self.config.beta * (log_ratios[:, 0] - log_ratios[:, 1])
         return {"loss": losses.sum(), "accuracy": (margins > 0).sum(), "margin": margins.sum()}
+
+
+def pairs_in_batch(groups: Sequence[PairedGroup]) -> np.ndarray:
+    """All the groups' pairs, as indices into all their sequences."""
+    pairs = [np.zeros((0, 2), np.int64)]
+    start = 0
+    for group in groups:
+        pairs.append(group.pairs + start)
+        start += len(group.sequences)
+    return np.concatenate(pairs)

@@ -33,7 +33,7 @@ class GRPO(RLTask):
         estimator = GROUP_ESTIMATORS[config.advantage]
         advantages = group_advantages(estimator, rollout.scores, rollout.groups, rollout.trained)
         term = self.policy_term(rollout, advantages[:, None], range(len(advantages)), config.loss, self.kl.coef)
-        updates = [self.policy.update(term.batch, term.loss, term.count) for _ in range(config.iterations)]
+        updates = [self.policy.update(term) for _ in range(config.iterations)]
         return {
             **mean_over(updates),
             "ratio_gap": updates[0]["ratio_gap"],

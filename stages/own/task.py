@@ -15,9 +15,10 @@ from pipeline.core.errors import UsageError
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE
 from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.data.stats import Dropped
+from pipeline.models.batch import PackedBatch
 from pipeline.models.spec import ModelSpec
 from pipeline.training.context import StageContext
-from pipeline.training.learner import LossSums, build_learner, load_reference
+from pipeline.training.learner import LossSums, LossTerm, build_learner, load_reference
 from pipeline.training.task import Batches, StepMetrics, Task
 from stages.own.config import Stage
 
@@ -62,21 +63,19 @@ class UserTask(Task):
         self.batches = Batches(context, encode, length=lambda example: example.tokens)
         # A user's class may define `decay` or `schedule` for its own loss, so it always has the default schedule.
         self.schedule = Schedule.of(ScheduleConfig(), self.batches.steps)
-        self.learner = build_learner(context, spec, self.batches.longest)
+        self.learner = build_learner(context, spec, self.batches.profile(lambda example: example.sequences))
         self.reference = load_reference(spec, self.learner) if stage.uses_reference else None
         self.learners, self.data_stats = [self.learner], self.batches.stats
 
     def step(self, step: int) -> StepMetrics:
         batch = self.batches.at(step)
-        metrics = self.learner.update(batch, self.loss, count=len(batch))
+        metrics = self.learner.update(LossTerm(batch, lambda example: example.sequences, self.loss, count=len(batch)))
         return metrics | {"tokens": sum(example.tokens for example in batch), "examples": len(batch)}
 
-    def loss(self, examples: Sequence[Example]) -> LossSums:
-        sequences = [sequence for example in examples for sequence in example.sequences]
-        reference_arrays = self.reference.logprobs(sequences) if self.reference else []
-        outputs = self.learner(sequences, 1.0)
-        logprobs = iter(outputs.split([len(sequence.loss_positions) for sequence in sequences]) if sequences else ())
-        reference_logprobs = map(outputs.new_tensor, reference_arrays)
+    def loss(self, examples: Sequence[Example], batch: PackedBatch) -> LossSums:
+        reference_logprobs = iter(self.reference(batch, 1.0).split(batch.lengths) if self.reference else ())
+        outputs = self.learner(batch, 1.0)
+        logprobs = iter(outputs.split(batch.lengths))
         sums = dict.fromkeys(("loss", *self.stage.reports), outputs.sum() * 0)
         for example in examples:
             policy = example.by_conversation(logprobs)

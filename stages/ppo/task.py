@@ -5,6 +5,7 @@ The rollout and the policy's loss are shared with GRPO, in `pipeline.rl`. This f
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,7 @@ from pipeline.core.rng import permutation, seed_of
 from pipeline.data.sequences import TokenSequence
 from pipeline.data.shard_files import TRAIN
 from pipeline.data.shards import Shards
-from pipeline.models.model import split_by_sequence
+from pipeline.models.batch import PackedBatch
 from pipeline.models.spec import ModelSpec, corpus_for
 from pipeline.rl.actor import Actor
 from pipeline.rl.advantages import gae, token_rewards, whiten
@@ -40,7 +41,7 @@ class PPO(RLTask):
         self.critic = build_learner(
             context,
             _critic_spec(self.actor, context.seed),
-            self.actor.longest,
+            self.actor.data,
             name="critic",
             lr=config.critic_lr or self.policy.peak_lr,
             setup=self.policy.engine.setup,
@@ -53,9 +54,9 @@ class PPO(RLTask):
     def step(self, step: int) -> StepMetrics:
         config = self.config
         episodes = self.actor.episodes(self.actor.prompts.at(step), (self.seed, "rollout", step))
-        episodes.sort(key=lambda episode: -len(episode.sequence.ids))  # So that the ranks get equal work.
+        episodes.sort(key=lambda episode: -len(episode.sequence.ids))
         rollout = self.rollout([episodes])
-        values = padded(self.critic.map(self.values, [episode.sequence for episode in episodes]))
+        values = padded(self.critic.score(self.critic, [episode.sequence for episode in episodes]))
 
         scores = (rollout.scores - self.scale.mean) / self.scale.std if self.scale else rollout.scores
         rewards = token_rewards(scores, rollout.kl, rollout.mask, self.kl.coef)
@@ -68,8 +69,8 @@ class PPO(RLTask):
         policy_updates, critic_updates = [], []
         for indices in self.mini_batches(step, len(episodes)):
             term = self.policy_term(rollout, advantages, indices)
-            policy_updates.append(self.policy.update(indices, term.loss, term.count, *self.pretraining_loss.terms()))
-            critic_updates.append(self.critic.update(indices, value_loss, term.count))
+            policy_updates.append(self.policy.update(term, *self.pretraining_loss.terms()))
+            critic_updates.append(self.critic.update(replace(term, loss=value_loss)))
         return {
             **mean_over(policy_updates),
             "value_loss": mean_over(critic_updates)["loss"],
@@ -84,12 +85,11 @@ class PPO(RLTask):
             for part in np.array_split(shuffled, min(self.config.mini_batches, episodes)):
                 yield sorted(part.tolist())
 
-    def values(self, sequences: Sequence[TokenSequence]) -> list[np.ndarray]:
-        return split_by_sequence(self.critic(sequences), sequences)
-
-    def value_loss(self, rollout: Rollout, old_values: Tensor, returns: Tensor, indices: Sequence[int]) -> LossSums:
+    def value_loss(
+        self, rollout: Rollout, old_values: Tensor, returns: Tensor, indices: Sequence[int], batch: PackedBatch
+    ) -> LossSums:
         """The critic's clipped value loss, summed over these episodes' completion tokens."""
-        values = self.critic(rollout.sequences(indices))
+        values = self.critic(batch)
         old_values, returns, mask = (
             to_device(rollout.flat(each, indices), values.device) for each in (old_values, returns, rollout.loss_mask)
         )
@@ -111,7 +111,7 @@ class PretrainingLoss:
                 seed_of((context.seed, "rehearsal")), first_steps(context.mixture, 1, 1)
             )
 
-    def terms(self) -> list[LossTerm]:
+    def terms(self) -> list[LossTerm[TokenSequence]]:
         """Return the extra loss term for the policy's next update, or none if `pretrain_coef` is 0.
 
         The optimizer's update count gives the position in the corpus, because every checkpoint already stores it.
@@ -120,11 +120,12 @@ class PretrainingLoss:
             return []
         update = self._policy.engine.optimizer.updates + 1
         self._shards.prefetch(self._sampler, (update - 1) * self._batch_size)
-        batch = self._sampler.batch(update, self._batch_size, update * self._batch_size)
-        return [LossTerm(batch, self._loss, self._batch_size * self._length, self._weight, "pretrain_")]
+        samples = self._sampler.batch(update, self._batch_size, update * self._batch_size)
+        rows = [TokenSequence.for_lm(self._shards.read(*sample)) for sample in samples]
+        return [LossTerm(rows, lambda row: [row], self._loss, len(rows) * self._length, self._weight, "pretrain_")]
 
-    def _loss(self, samples: Sequence[tuple[int, int]]) -> LossSums:
-        return {"loss": self._policy([TokenSequence.for_lm(self._shards.read(*sample)) for sample in samples])}
+    def _loss(self, rows: Sequence[TokenSequence], batch: PackedBatch) -> LossSums:
+        return {"loss": self._policy(batch)}
 
 
 def _critic_spec(actor: Actor, seed: int) -> ModelSpec:

@@ -1,7 +1,7 @@
 """The recipe keys of a `pretrain` stage."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self
@@ -24,7 +24,7 @@ from pipeline.config.values import (
     or_word,
 )
 from pipeline.core.errors import UsageError
-from pipeline.models.architecture import Architecture
+from pipeline.models.architecture import WIDE, Architecture
 from stages.pretrain import scaling
 
 OPTIMAL = "optimal"
@@ -33,7 +33,7 @@ _CONTINUED_PRETRAINING_LR_FACTOR = 0.05
 
 
 class PretrainConfig(ScheduleConfig, TrainingConfig):
-    revision = 2
+    revision = 3
     revision_history = MappingProxyType(
         {
             2: Revision(
@@ -46,7 +46,8 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
                     "warmup_steps": 20,
                     "decay": 0.4,
                 }
-            )
+            ),
+            3: Revision({"warmup_steps": 10}),
         }
     )
     product = "base"
@@ -56,6 +57,7 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
     lengths = ("steps", "epochs", "tokens")
     shorthands = MappingProxyType({"data": {"description": "With `from`: text, for which a tokenize stage is added."}})
     tuned_lr, lr_falloff = 6e-3, 0.3
+    _has_rules_for_wide_models: bool = True  # From revision 3 on: heads of 128, and a longer warmup.
 
     corpus: ModelReference | None = None
     """The tokenize stage or artifact to train on. By default the nearest earlier one."""
@@ -79,8 +81,8 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
     """The embeddings' learning rate, as a multiple of `lr`."""
     weight_decay: NonNegative = 0.2
     """Weight decay, applied to the hidden weight matrices."""
-    warmup_steps: NonNegativeInt = 10
-    """Learning-rate warmup steps. The count is fixed, so that a longer run starts exactly as a shorter one does."""
+    warmup_steps: NonNegativeInt | None = None
+    """Learning-rate warmup steps. By default 10 or, for a new model of width 768 or more, up to 40."""
     decay: Fraction = 0.8
     """The final fraction of the steps, over which the learning rate decays to zero."""
 
@@ -111,8 +113,18 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
         if context := self.model.known_context:
             self.row_length(context)
         vocab_size, base_config = inputs["corpus"].vocab_size, inputs.get("model.config", Shape()).config
-        config = self.model.hf_config(vocab_size, base_config) if vocab_size else {}
+        config = self.hf_config(vocab_size, base_config) if vocab_size else {}
         return Shape(vocab_size, context, Dimensions.of(config))
+
+    def hf_config(self, vocab_size: int, base_config: dict[str, Any] | None) -> dict[str, Any]:
+        model = self.model if self._has_rules_for_wide_models else self.model.with_narrow_heads()
+        return model.hf_config(vocab_size, base_config)
+
+    def without_revisions(self, changes: Sequence[Revision]) -> Self:
+        config = super().without_revisions(changes)
+        config._has_rules_for_wide_models = False
+        config.model_fields_set.intersection_update(self.model_fields_set)  # A rule overrides an earlier default too.
+        return config
 
     @model_validator(mode="after")
     def _check_optimal(self) -> Self:
@@ -130,21 +142,30 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
     def follows_rules(self) -> bool:
         return OPTIMAL in (self.tokens, self.batch_size)
 
-    def resolved(self, parameters: int, length: int, corpus_tokens: int, published: bool) -> Self:
+    def resolved(self, dims: Dimensions, length: int, corpus_tokens: int, published: bool) -> Self:
         """Return a copy with a value for each setting that depends on the model, its sequence length or the corpus."""
+        parameters = dims.parameters
         lr = self.lr or self.learning_rate(parameters) * (_CONTINUED_PRETRAINING_LR_FACTOR if published else 1)
         values: dict[str, Any] = {"lr": lr, "batch_size": self.batch_size}
-        if self.follows_rules:
-            values["tokens"] = scaling.TOKENS_PER_PARAMETER * parameters if self.tokens == OPTIMAL else self.tokens
-            tokens = max(values["tokens"] or (self.epochs or 1) * corpus_tokens, 1)
-            if self.batch_size == OPTIMAL:  # A power of two, so that it splits evenly among workers.
-                values["batch_size"] = 2 ** max(0, round(math.log2(scaling.batch_tokens(tokens) / length)))
-            steps = math.ceil(tokens / length / values["batch_size"])
-            rules = {"weight_decay": scaling.weight_decay(lr, steps, tokens / parameters)}
-            rules["warmup_steps"] = scaling.warmup_steps(steps)
-            values |= {key: value for key, value in rules.items() if key not in self.model_fields_set}
+        if self.tokens == OPTIMAL:
+            values["tokens"] = scaling.TOKENS_PER_PARAMETER * parameters
+        tokens = max(values.get("tokens") or self.tokens or (self.epochs or 1) * corpus_tokens, 1)
+        if self.batch_size == OPTIMAL:  # A power of two, so that it splits evenly among workers.
+            values["batch_size"] = 2 ** max(0, round(math.log2(scaling.batch_tokens(tokens) / length)))
+        steps = self.steps or math.ceil(tokens / length / values["batch_size"])
+        if self.follows_rules and "weight_decay" not in self.model_fields_set:
+            values["weight_decay"] = scaling.weight_decay(lr, steps, tokens / parameters)
+        values["warmup_steps"] = self._warmup_steps(steps, dims.width)
         values["beta2"] = scaling.beta2(values["batch_size"] * length) if self.beta2 is None else self.beta2
         return self.model_copy(update=values)
+
+    def _warmup_steps(self, steps: int, width: int) -> int:
+        if self.warmup_steps is not None and not (self.follows_rules and "warmup_steps" not in self.model_fields_set):
+            return self.warmup_steps
+        warmup = scaling.warmup_steps(steps) if self.follows_rules else scaling.MIN_WARMUP_STEPS
+        if self._has_rules_for_wide_models and not self.start and width >= WIDE:
+            return max(warmup, scaling.wide_model_warmup_steps(steps))
+        return warmup
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
         work = super().workload(context, data_tokens)
@@ -159,4 +180,7 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
 
     def lr_schedule(self, steps: int) -> Schedule:
         """Without `schedule`, the decay may overlap the warmup, as stored pretraining runs have it."""
-        return Schedule.of(self, steps) if self.schedule else Schedule(steps, self.warmup_steps, self.decay)
+        warmup = scaling.MIN_WARMUP_STEPS if self.warmup_steps is None else self.warmup_steps
+        if self.schedule:
+            return Schedule.of(self.model_copy(update={"warmup_steps": warmup}), steps)
+        return Schedule(steps, warmup, self.decay)

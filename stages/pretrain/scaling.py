@@ -1,6 +1,7 @@
 """Rules for scale: the settings that follow from a model's size and its tokens. docs/scaling.md has the trials."""
 
 TOKENS_PER_PARAMETER = 20  # Compute-optimal, by Hoffmann et al., 2022.
+MIN_WARMUP_STEPS = 10
 
 
 def small_model_lr_factor(parameters: int) -> float:
@@ -20,7 +21,12 @@ def weight_decay(lr: float, steps: int, tokens_per_parameter: float) -> float:
 
 
 def warmup_steps(steps: int) -> int:
-    return max(10, steps // 100)
+    return max(MIN_WARMUP_STEPS, steps // 100)
+
+
+def wide_model_warmup_steps(steps: int) -> int:
+    """With fewer than about 40, a wide model's loss rises again as the rate peaks. A short run cannot spare so many."""
+    return min(40, steps // 4)
 
 
 def beta2(batch_tokens: int) -> float:

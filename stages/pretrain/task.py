@@ -12,15 +12,15 @@ from pipeline.data.sampler import ShuffledSampler
 from pipeline.data.sequences import TokenSequence
 from pipeline.data.shard_files import HELD_OUT, TRAIN
 from pipeline.data.shards import Shards
-from pipeline.models.model import split_by_sequence
+from pipeline.models.batch import PackedBatch
 from pipeline.models.spec import ModelSpec, corpus_for
 from pipeline.store.folders import has_chat_template, made_by_baton, read_model_config
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Summary
 from pipeline.training.context import StageContext
-from pipeline.training.learner import LossSums, build_learner
+from pipeline.training.learner import LossSums, LossTerm, build_learner
+from pipeline.training.setup import DataProfile
 from pipeline.training.task import StepMetrics, Task, Trunk
-from pipeline.training.throughput import flops_per_token
 from stages.pretrain import scaling
 from stages.pretrain.config import PretrainConfig
 
@@ -47,7 +47,7 @@ class PretrainingSetup:
                 if (source := context.inputs.get("model.config"))
                 else None
             )
-            hf_config = config.model.hf_config(corpus.snapshot.manifest.details["vocab_size"], base_config)
+            hf_config = config.hf_config(corpus.snapshot.manifest.details["vocab_size"], base_config)
             self.spec = ModelSpec(corpus.folder(), "base", new=hf_config, seed=context.seed)
             # A published architecture may depend on its own initialisation, as one that scales its embeddings does.
             if config.initialisation == "baton" and not (
@@ -59,7 +59,7 @@ class PretrainingSetup:
         self.held_out = Shards(corpus.snapshot, HELD_OUT, self.length)
         published = bool(config.start) and not made_by_baton(self.spec.folder)
         corpus_tokens = sum(self.train.sizes) * self.length
-        self.config = config = config.resolved(self.spec.parameters, self.length, corpus_tokens, published)
+        self.config = config = config.resolved(self.spec.dimensions, self.length, corpus_tokens, published)
         steps = config.steps_for(sum(self.train.sizes), self.length)
         self.schedule = config.lr_schedule(steps)
         self.phases = first_steps(context.mixture, steps, self.schedule.last_undecayed)
@@ -78,14 +78,12 @@ class Pretraining(Task):
         )
         self.source_names = context.source_names
         spec, length = self.setup.spec, self.setup.length
-        self.flops_per_token = flops_per_token(spec.config, spec.parameters, length)
-        flops = self.flops_per_token * length * self.batch_size * self.schedule.steps
+        self.flops_per_token = 3 * spec.dimensions.forward_flops(length)
         is_tuned_muon = config.optimizer == "muon" and config.muon == "tuned"
         self.learner = build_learner(
             replace(context, config=config),
             spec,
-            length,
-            static_flops=flops,
+            DataProfile(length, length * self.batch_size, self.schedule.steps, equal_lengths=True),
             embedding_lr_factor=config.embedding_lr_factor,
             beta2=config.beta2,
             momentum_warmup=is_tuned_muon,
@@ -93,7 +91,6 @@ class Pretraining(Task):
         )
         self.learners = [self.learner]
         self.batches = Prefetcher(self.read_batch, self.schedule.steps)
-        self.sequences: dict[SampleIndex, TokenSequence] = {}  # This rank's, for the current step.
         self.chance_loss = math.log(len(spec.chat.tokenizer))
 
     @classmethod
@@ -103,16 +100,19 @@ class Pretraining(Task):
 
         def settings(step: int) -> dict[str, Any]:
             mixture = [list(phase) for phase in setup.phases if phase[0] < step]
-            ruled = ("batch_size", "weight_decay", "warmup_steps") if context.config.follows_rules else ()
+            ruled = ["batch_size", "weight_decay", "warmup_steps"] if context.config.follows_rules else []
+            if context.config.warmup_steps is None:
+                ruled.append("warmup_steps")
             return {MIXTURE_SETTING: mixture, **{f"{key} by rule": getattr(setup.config, key) for key in ruled}}
 
         return Trunk(setup.schedule.last_undecayed, settings)
 
     def step(self, step: int) -> StepMetrics:
         with timed("data"):
-            batch, self.sequences = self.batches.at(step)
-        tokens = len(batch) * self.setup.length
-        return self.learner.update(batch, self.loss, tokens) | {"tokens": tokens}
+            samples, own_sequences = self.batches.at(step)
+        tokens = len(samples) * self.setup.length
+        term = LossTerm(samples, lambda sample: [own_sequences[sample]], self.loss, count=tokens)
+        return self.learner.update(term) | {"tokens": tokens}
 
     def read_batch(self, step: int) -> tuple[Sequence[SampleIndex], dict[SampleIndex, TokenSequence]]:
         """Return a step's global batch, and the tokens of this rank's shard of it."""
@@ -121,8 +121,8 @@ class Pretraining(Task):
         own = self.learner.engine.pg.shard(batch)
         return batch, {sample: TokenSequence.for_lm(self.setup.train.read(*sample)) for sample in own}
 
-    def loss(self, samples: Sequence[SampleIndex]) -> LossSums:
-        return {"loss": self.learner([self.sequences[sample] for sample in samples])}
+    def loss(self, samples: Sequence[SampleIndex], batch: PackedBatch) -> LossSums:
+        return {"loss": self.learner(batch)}
 
     def finish(self) -> Summary:
         """Compute the loss on a fixed sample of the held-out split, and on one of each source's part of it."""
@@ -138,5 +138,5 @@ class Pretraining(Task):
         sampler = ShuffledSampler(shard_sizes, 0)
         samples = sampler.batch(1, max(1, _HELD_OUT_TOKENS // self.setup.length), sampler.epoch)
         rows = [TokenSequence.for_lm(self.setup.held_out.read(*sample)) for sample in samples]
-        logprobs = self.learner.map(lambda batch: split_by_sequence(self.learner(batch, 1.0), batch), rows)
+        logprobs = self.learner.score(lambda batch: self.learner(batch, 1.0), rows, compiled=False)
         return -sum(float(values.mean()) for values in logprobs) / len(rows)

@@ -17,6 +17,7 @@ from pipeline.core.rng import permutation
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.examples import Examples
 from pipeline.data.sequences import RankedGroup, encode_ranking
+from pipeline.models.batch import PackedBatch
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
@@ -104,7 +105,8 @@ class RewardModelling(Task):
         self.batches = Batches(context, encode, length=lambda group: group.tokens)
         self.schedule = Schedule.of(context.config, self.batches.steps)
         embedding_factor = context.config.embedding_factor(spec.parameters)
-        self.learner = build_learner(context, spec, self.batches.longest, embedding_lr_factor=embedding_factor)
+        data = self.batches.profile(lambda group: group.rows)
+        self.learner = build_learner(context, spec, data, embedding_lr_factor=embedding_factor)
         self.offset_weight = size_scale(spec.parameters, 1)
         self.learner.engine.model.hf_model.config.score_scale = 1.0  # Reset any scale from an earlier reward model.
         self.learners, self.data_stats = [self.learner], self.batches.stats
@@ -115,32 +117,29 @@ class RewardModelling(Task):
 
     def step(self, step: int) -> StepMetrics:
         batch = self.batches.at(step)
-        metrics = self.learner.update(batch, self.loss, count=len(batch))
+        metrics = self.learner.update(self.term(batch))
         return metrics | {"tokens": sum(group.tokens for group in batch), "examples": len(batch)}
 
     def validate(self) -> Metrics:
-        return self.learner.validate(LossTerm(batch, self.loss, len(batch)) for batch in self.batches.held_out())
+        return self.learner.validate(map(self.term, self.batches.held_out()))
 
-    def loss(self, groups: Sequence[RankedGroup]) -> LossSums:
-        rewards, preferences = self.rewards(groups), [group.preferred for group in groups]
+    def term(self, groups: list[RankedGroup]) -> LossTerm[RankedGroup]:
+        return LossTerm(groups, lambda group: group.rows, self.loss, count=len(groups))
+
+    def loss(self, groups: Sequence[RankedGroup], batch: PackedBatch) -> LossSums:
+        rewards = self.learner(batch)
+        preferences = [group.preferred for group in groups]
         if not self.scale:
             return ranking_loss(rewards, preferences)
         sums = ranking_loss(rewards, preferences, [group.ratings is not None for group in groups])
         return {**sums, "loss": sums["loss"] + regression_loss(rewards, groups, self.scale, self.offset_weight)}
 
-    def rewards(self, groups: Sequence[RankedGroup]) -> Tensor:
-        return self.learner([row for group in groups for row in group.rows])
-
     def finish(self) -> Summary:
         """Normalise rewards to mean 0 and standard deviation 1 on training responses, since the loss fixes neither."""
-
-        def by_group(groups: Sequence[RankedGroup]) -> Sequence[Tensor]:
-            return self.rewards(groups).cpu().split([len(group.rows) for group in groups])[: len(groups)]
-
         config = self.learner.engine.model.hf_model.config
-        logits = torch.cat(self.learner.map(by_group, _sample(self.batches.examples))) + getattr(
-            config, "score_offset", 0.0
-        )
+        responses = [row for group in _sample(self.batches.examples) for row in group.rows]
+        rewards = np.concatenate(self.learner.score(self.learner, responses, compiled=False))
+        logits = torch.from_numpy(rewards) + getattr(config, "score_offset", 0.0)
         std = max(float(logits.std()), 1e-6)
         config.score_offset, config.score_scale = float(logits.mean()) / std, std
         for shard, views in self.learner.engine.optimizer.shards():

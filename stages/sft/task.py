@@ -8,6 +8,7 @@ from itertools import chain
 from pipeline.config.schedule import Schedule
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.sequences import TokenSequence, encode_conversation
+from pipeline.models.batch import PackedBatch
 from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
@@ -25,22 +26,24 @@ class SFT(Task):
         self.batches = Batches(context, encode, length=lambda sequences: max(len(each.ids) for each in sequences))
         self.schedule = Schedule.of(context.config, self.batches.steps)
         factor = context.config.embedding_factor(spec.parameters, spec.adds_turn_tokens)
-        self.learner = build_learner(context, spec, self.batches.longest, embedding_lr_factor=factor, faster_head=True)
+        data = self.batches.profile(lambda sequences: sequences)
+        self.learner = build_learner(context, spec, data, embedding_lr_factor=factor, faster_head=True)
         self.learners, self.data_stats = [self.learner], self.batches.stats
         self.chance_loss = math.log(len(spec.chat.tokenizer))
 
     def step(self, step: int) -> StepMetrics:
         term = self.term(conversations := self.batches.at(step))
-        metrics = self.learner.update(term.batch, term.loss, term.count)
-        return metrics | {"tokens": sum(len(sequence.ids) for sequence in term.batch), "examples": len(conversations)}
+        metrics = self.learner.update(term)
+        return metrics | {"tokens": sum(len(sequence.ids) for sequence in term.rows), "examples": len(conversations)}
 
     def validate(self) -> Metrics:
         return self.learner.validate(map(self.term, self.batches.held_out()))
 
-    def term(self, conversations: list[list[TokenSequence]]) -> LossTerm:
+    def term(self, conversations: list[list[TokenSequence]]) -> LossTerm[TokenSequence]:
         """A conversation is several sequences if its chat template rewrites earlier turns."""
-        sequences = sorted(chain(*conversations), key=lambda sequence: len(sequence.ids), reverse=True)
-        return LossTerm(sequences, self.loss, count=sum(len(sequence.loss_positions) for sequence in sequences))
+        sequences = list(chain(*conversations))
+        targets = sum(len(sequence.loss_positions) for sequence in sequences)
+        return LossTerm(sequences, lambda sequence: [sequence], self.loss, count=targets)
 
-    def loss(self, sequences: Sequence[TokenSequence]) -> LossSums:
-        return {"loss": self.learner(sequences)}
+    def loss(self, sequences: Sequence[TokenSequence], batch: PackedBatch) -> LossSums:
+        return {"loss": self.learner(batch)}

@@ -129,10 +129,7 @@ def test_reward_modelling_follows_the_textbook(data, store, use_scores):
     plain.check(store, "reward", losses)
 
 
-def test_ppo_follows_the_textbook(data, store, monkeypatch):
-    # On any CPU, so that a prepacked copy of the weights that outlived an update would show.
-    monkeypatch.setattr("pipeline.models.fast_paths.prepacking_is_faster", lambda *_: True)
-    monkeypatch.setattr("pipeline.models.fast_paths._checked", {})
+def test_ppo_follows_the_textbook(data, store):
     textbook = ("hold_length=false", "unfinished=penalty", "gae_lambda=0.95", "embedding_lr_factor=1")
     run_here(small_recipe(data, *(f"stages.ppo.{each}" for each in textbook)), store)
     sft, reward = snapshot(store, "sft").folder, snapshot(store, "reward").folder

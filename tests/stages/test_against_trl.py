@@ -16,7 +16,7 @@ from pipeline.rl.task import RLTask
 from pipeline.training.engine import TorchEngine
 from stages.reward.task import ranking_loss
 from tests.support.small import history, recipe_of, run_here, snapshot, write_rows
-from tests.support.stock import turns
+from tests.support.stock import outputs, turns
 
 PAIRS = [("Where does the fox live?", "In the forest, by the old oak.", "No."), ("Hi", "Hello.", "The owl eats figs.")]
 ON_CPU = {"use_cpu": True, "bf16": False, "report_to": [], "gradient_checkpointing": False}
@@ -34,7 +34,7 @@ def test_the_sft_loss_is_trls(trained, tmp_path):
 
     spec = ModelSpec(folder, "chat")
     ours = [encode_conversation(spec.chat, 64, Conversation(turns(prompt, reply)))[0][0] for prompt, reply, _ in PAIRS]
-    loss = FrozenModel(spec).model(ours) / sum(len(row.loss_positions) for row in ours)
+    loss = outputs(FrozenModel(spec).model, ours) / sum(len(row.loss_positions) for row in ours)
     assert loss.item() == pytest.approx(loss_of(trainer), abs=1e-5)
 
 
@@ -47,7 +47,7 @@ def test_the_pairwise_reward_loss_is_trls(trained, tmp_path):
     encoded = partial(encode_ranking, spec.chat, 64)
     groups = [encoded(Ranking(turns(prompt), [good, bad], [1, 0]))[0] for prompt, good, bad in PAIRS]
     with torch.no_grad():
-        rewards = FrozenModel(spec).model([row for group in groups for row in group.rows])
+        rewards = outputs(FrozenModel(spec).model, [row for group in groups for row in group.rows])
     loss = ranking_loss(rewards, [group.preferred for group in groups])["loss"] / len(groups)
     assert loss.item() == pytest.approx(loss_of(trainer), abs=1e-5)
 
@@ -58,8 +58,11 @@ def updates(monkeypatch):
     seen, step = [], TorchEngine.step
 
     def recording(engine):
-        named = dict(engine.model.hf_model.named_parameters())
-        seen.append({name: (each.detach().clone(), each.grad.clone()) for name, each in named.items()})
+        seen.append({})
+        for partition in engine._partitions:
+            for shard in partition.shards:
+                flats = partition.flat, partition.flat.grad
+                seen[-1][shard.name] = [shard.in_partition(flat).view(shard.shape).clone() for flat in flats]
         return step(engine)
 
     monkeypatch.setattr(TorchEngine, "step", recording)

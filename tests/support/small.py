@@ -15,6 +15,7 @@ from pipeline.config.parser import parse_recipe
 from pipeline.core.distributed import ProcessGroup
 from pipeline.store.manifest import HISTORY
 from pipeline.store.names import ArtifactRef
+from pipeline.training.learner import LossTerm
 from stages import KINDS
 
 TRAINING = ("pretrain", "sft", "reward", "ppo")
@@ -115,12 +116,11 @@ def tensors(store, name, file="model.safetensors"):
     return load_file(snapshot(store, name).folder / file)
 
 
-def history(store, name):
-    """Without the timings."""
+def history(store, name, padding=False):
+    """Without the timings or, unless it is asked for, the padding, which depends on the micro-batches."""
     lines = snapshot(store, name).path(HISTORY).read_text().splitlines()
-    return [
-        {k: v for k, v in json.loads(line).items() if not k.endswith(("_per_second", "_seconds"))} for line in lines
-    ]
+    left_out = ("_per_second", "_seconds", "mfu", "gpu_bytes", *(() if padding else ["padding_share"]))
+    return [{k: v for k, v in json.loads(line).items() if not k.endswith(left_out)} for line in lines]
 
 
 def rows_of(store, name, file):
@@ -135,6 +135,11 @@ def distance(ours, theirs):
     """The root mean square of the difference of two sets of tensors."""
     assert ours.keys() == theirs.keys()
     return float(torch.cat([(ours[name] - theirs[name]).flatten() for name in ours]).square().mean().sqrt())
+
+
+def cross_entropy_of(learner, sequences):
+    targets = sum(len(sequence.loss_positions) for sequence in sequences)
+    return LossTerm(sequences, lambda sequence: [sequence], lambda _, batch: {"loss": learner(batch)}, targets)
 
 
 def flip_a_byte(path):

@@ -75,6 +75,11 @@ def stock_model(folder, model_type="llama", tokenizer=None, reward=False, **chan
     return model
 
 
+def outputs(model, sequences, *temperature):
+    """Run one of Baton's models on these sequences, packed."""
+    return model(model.pack(sequences), *temperature)
+
+
 def turns(*contents):
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
 

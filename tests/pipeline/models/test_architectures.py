@@ -15,7 +15,7 @@ from pipeline.models.frozen import FrozenModel
 from pipeline.models.spec import ModelSpec
 from tests.support.ranks import on_ranks
 from tests.support.small import distance, history, on_deepspeed, run_here, run_stages, small_recipe, snapshot, tensors
-from tests.support.stock import stock_model, stock_tokenizer
+from tests.support.stock import outputs, stock_model, stock_tokenizer
 
 GEMMA = {"model_type": "gemma2", "intermediate_size": 48, "head_dim": 8, "num_key_value_heads": 1, "sliding_window": 8}
 ARCHITECTURES = {
@@ -47,7 +47,7 @@ def test_each_goes_through_all_five_stages_sees_no_future_and_decodes_as_a_full_
     model, ids = FrozenModel(ModelSpec(folder, "chat")).model, np.arange(20, 40)
     changed = np.where(np.arange(20) < 12, ids, 99)
     for others in ([], [TokenSequence.for_lm(ids[3:9])]):  # Rows of one length and of several take different paths.
-        one, other = (model([TokenSequence.for_lm(each), *others], 1.0)[:19] for each in (ids, changed))
+        one, other = (outputs(model, [TokenSequence.for_lm(each), *others], 1.0)[:19] for each in (ids, changed))
         torch.testing.assert_close(one[:11], other[:11])
         assert not torch.isclose(one[12:], other[12:]).any()
 
@@ -81,7 +81,7 @@ def test_no_dropout_is_left_in_training_whatever_the_config_says(tmp_path, model
     shape = Architecture(config={"model_type": model_type, "attention_dropout": 0.5}, layers=1, width=16, heads=2)
     model = ModelSpec(tmp_path, "base", shape.hf_config(290)).build(torch.float32).train()
     rows = [TokenSequence.for_lm(np.arange(20, 40))]
-    assert torch.equal(model(rows, 1.0), model(rows, 1.0))
+    assert torch.equal(outputs(model, rows, 1.0), outputs(model, rows, 1.0))
 
 
 def test_windows_alternate_and_the_rope_base_is_set():

@@ -1,61 +1,120 @@
-from itertools import pairwise
+"""Plain attention against its definition, and FlexAttention against plain attention."""
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from pipeline.data.sequences import TokenSequence
-from pipeline.models import attention, attention_kernels
-from pipeline.models.attention_kernels import AttentionOptions
-from pipeline.models.spec import ModelSpec
-from tests.support.stock import PACKABLE, stock_model
+from pipeline.core import fallbacks
+from pipeline.core.devices import CPU
+from pipeline.data.packing import Packing, round_up
+from pipeline.models import gpu_attention, kernels, plain_attention
+from pipeline.models.attention import AttentionOptions
+from pipeline.models.compilation import can_compile
+from pipeline.models.gpu_attention import BLOCK, FlexAttention, visible_blocks
+from pipeline.models.kernels import FLEX_ATTENTION, AttentionCall, Kernels
+from pipeline.models.plain_attention import PlainAttention
+
+needs_a_compiler = pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
 
 
-def by_definition(query, key, value, scale, left, softcap=None):
-    """Attention on [..., H, L, D], in which a token sees itself and at most `left` tokens before it."""
-    key, value = (each.repeat_interleave(query.shape[-3] // key.shape[-3], -3) for each in (key, value))
-    scores = query @ key.mT * scale
-    scores = softcap * (scores / softcap).tanh() if softcap else scores
-    visible = torch.ones(scores.shape[-2:], dtype=torch.bool).tril().triu(-left)
-    return (scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value).transpose(-3, -2)
+def by_definition(query, key, value, options):
+    """Attention on one sequence, as [H, L, D]."""
+    key, value = (heads.repeat_interleave(len(query) // len(key), 0) for heads in (key, value))
+    scores = query @ key.mT * options.scale
+    if options.softcap:
+        scores = options.softcap * (scores / options.softcap).tanh()
+    visible = torch.ones(scores.shape[1:], dtype=torch.bool).tril().triu(1 - (options.window or 10**6))
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value
 
 
-@pytest.mark.parametrize("kernel", ["causal_attention", "_matmul_attention"])
-@pytest.mark.parametrize(("window", "softcap", "longest"), [(None, None, 99), (3, None, 99), (6, 0.5, 99), (6, 0.5, 8)])
-@pytest.mark.parametrize("kv_heads", [1, 4])
-def test_every_kernel_has_the_definitions_value_and_gradients(monkeypatch, kernel, window, softcap, longest, kv_heads):
-    monkeypatch.setattr(attention_kernels, "_QUERY_BLOCK", 4)
-    monkeypatch.setattr(attention_kernels, "MAX_MATMUL_ATTENTION_LENGTH", longest)
+def branching(seed, longest):
+    """Sequences that share prefixes at several depths."""
+    rng = np.random.default_rng(seed)
+    sequences = [rng.integers(999, size=rng.integers(1, longest)) for _ in range(2)]
+    for _ in range(4):
+        parent = sequences[rng.integers(len(sequences))]
+        sequences.append(np.append(parent[: rng.integers(len(parent) + 1)], rng.integers(999, size=longest // 3)))
+    return sequences
+
+
+def packed_in_blocks(sequences):
+    return Packing.packed(sequences, lambda tokens: round_up(tokens, BLOCK))
+
+
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (3, None), (6, 0.5)])
+@pytest.mark.parametrize(("kv_heads", "fixed_size"), [(1, False), (4, True)])
+def test_plain_attention_has_the_definitions_value_and_gradients(monkeypatch, window, softcap, kv_heads, fixed_size):
+    monkeypatch.setattr(plain_attention, "_QUERY_BLOCK", 4)
+    packing = Packing.packed(branching(0, 12), lambda tokens: tokens + 2)
+    options = AttentionOptions(0.3, window, softcap)
     torch.manual_seed(0)
-    inputs = [torch.randn(2, heads, 11, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
-    ours = getattr(attention_kernels, kernel)(*inputs, AttentionOptions(0.3, window, softcap))
-    theirs, upstream = by_definition(*inputs, 0.3, (window or 99) - 1, softcap), torch.randn_like(ours)
+    inputs = [torch.randn(1, heads, len(packing.ends), 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
+    output = PlainAttention(packing, CPU, fixed_size).attend(None, *inputs, options)[0].transpose(0, 1)
+    ours = torch.cat([output[:, indices] for indices in packing.token_indices], 1)
+    alone = [by_definition(*(heads[0][:, indices] for heads in inputs), options) for indices in packing.token_indices]
+    theirs, upstream = torch.cat(alone, 1), torch.randn_like(ours)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(each, inputs, upstream) for each in (ours, theirs)))
 
 
-@pytest.mark.parametrize("lengths", [(9, 3, 6), (7, 7)])
-def test_flash_attention_is_given_each_sequence_with_its_window_and_no_padding(tmp_path, monkeypatch, lengths):
-    """The kernel exists only for CUDA, so this stands in for it with what its documentation says that it computes."""
-    stock, seen = stock_model(tmp_path, "gemma3_text", **PACKABLE["gemma3_text"]), []
-    model = ModelSpec(tmp_path, "chat").build(torch.float32)
-
-    def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa):
-        assert (cu_seq_q.dtype, cu_seq_q.diff().max(), window_size[1], enable_gqa) == (torch.int32, max_q, 0, True)
-        seen.append(len(query))
-        left = max_k if window_size[0] == -1 else window_size[0]
-        sequences = ([each[a:b].transpose(0, 1) for each in (query, key, value)] for a, b in pairwise(cu_seq_k))
-        return torch.cat([by_definition(*sequence, scale, left) for sequence in sequences])
-
-    monkeypatch.setattr(attention_kernels, "varlen_attn", varlen_attn)
-    monkeypatch.setattr(attention, "has_varlen_attention", lambda *_: True)
-    rows = [np.append([5, 6], np.random.default_rng(row).integers(3, 250, n - 2)) for row, n in enumerate(lengths)]
-    expected = [
-        stock(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None]) for ids in map(torch.tensor, rows)
-    ]
-    torch.testing.assert_close(model([TokenSequence.for_lm(ids) for ids in rows], 1.0), torch.cat(expected)[:, 0])
-    assert set(seen) == {sum(lengths) - len(lengths)}
+@given(st.integers(0, 10**6), st.sampled_from([None, 5, 130, 400]), st.booleans())
+def test_no_block_is_skipped_that_has_a_visible_key_or_left_unmasked_that_has_a_hidden_one(seed, window, dense):
+    sequences = branching(seed, 700)
+    packing = Packing.dense(sequences) if dense else packed_in_blocks(sequences)
+    places = np.arange(len(packing.ends))
+    visible = (places <= places[:, None]) & (places[:, None] < packing.ends)
+    visible &= packing.positions[:, None] - packing.positions < (window or 10**6)
+    masked, whole = visible_blocks(packing, window)
+    for (row, column), is_masked in np.ndenumerate(masked):
+        block = visible[row * BLOCK : (row + 1) * BLOCK, column * BLOCK : (column + 1) * BLOCK]
+        assert block.all() if whole[row, column] else is_masked or not block.any()
+        if not window and not dense:  # With no window, no work is wasted either.
+            assert is_masked == (block.any() and not block.all())
 
 
-def test_sdpa_never_chooses_cudnn():
+@pytest.mark.slow
+@needs_a_compiler
+@pytest.mark.parametrize(
+    ("packing", "window", "softcap"),
+    [
+        pytest.param(packed_in_blocks(branching(1, 600)), None, None, id="shared prefixes"),
+        pytest.param(packed_in_blocks(branching(2, 600)), 300, None, id="a window"),
+        pytest.param(packed_in_blocks(branching(3, 600)), None, 2.0, id="a soft cap"),
+        pytest.param(Packing.dense([np.arange(300)] * 2), None, None, id="dense"),
+    ],
+)
+def test_flex_attentions_kernel_gives_what_plain_attention_does(packing, window, softcap):
+    options = AttentionOptions(0.3, window, softcap)
+    torch.manual_seed(0)
+    inputs = [torch.randn(len(packing.ids), heads, len(packing.ends), 16) for heads in (4, 2, 2)]
+    attend = torch.compile(FlexAttention(packing, CPU, [window]).attend, dynamic=False, fullgraph=True)
+    with torch.no_grad():
+        ours = attend(None, *inputs, options)
+    torch.testing.assert_close(ours, PlainAttention(packing, CPU).attend(None, *inputs, options), atol=1e-4, rtol=1e-4)
+
+
+def skipping_a_block(packing, window):
+    masked, whole = visible_blocks(packing, window)
+    return masked, whole & (np.arange(len(whole)) > 0)
+
+
+@pytest.mark.slow
+@needs_a_compiler
+@pytest.mark.parametrize("faulty", [False, True])
+def test_a_fault_in_flex_attention_is_caught_and_plain_attention_is_used(monkeypatch, faulty):
+    static = torch.compile(gpu_attention._flex_attention, dynamic=False)  # The CPU's kernel takes no dynamic shapes.
+    monkeypatch.setattr(gpu_attention, "_compiled_for_any_length", lambda: static)
+    monkeypatch.setattr(kernels, "attention_fault", kernels.attention_fault.__wrapped__)
+    if faulty:
+        monkeypatch.setattr(gpu_attention, "visible_blocks", skipping_a_block)
+    chooser = Kernels(on_gpu=True, attention_calls=(AttentionCall(4, 2, 16, 16, AttentionOptions(0.25)),))
+    with fallbacks.reported_to((notices := []).append), torch.no_grad():
+        backend = chooser.attention(packed_in_blocks(branching(0, 600)), torch.float32, CPU, fixed_size=True)
+    assert type(backend) is (PlainAttention if faulty else FlexAttention)
+    assert [FLEX_ATTENTION in notice and "differ" in notice for notice in notices] == ([True] if faulty else [])
+
+
+def test_sdpa_never_chooses_cudnn_by_itself():
     assert not torch.backends.cuda.cudnn_sdp_enabled()

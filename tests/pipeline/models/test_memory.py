@@ -10,22 +10,25 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from jobs import estimates
 from pipeline.config.resources import Resources
+from pipeline.config.shapes import Dimensions
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.hardware import find_gpu
+from pipeline.core.hardware import find_gpu, local_gpus
 from pipeline.data.sequences import TokenSequence
-from pipeline.models import attention, chunked_loss
+from pipeline.models import chunked_loss
 from pipeline.models.fast_paths import CHUNKED_LOSS, FUSED_NORMS, PACKING, FastPaths
+from pipeline.models.kernels import Kernels
 from pipeline.models.kv_cache import kv_cache_for
 from pipeline.models.memory import MemoryFootprint, loss_chunk_tokens
 from pipeline.models.spec import ModelSpec
 from pipeline.training.engine import OptimizerConfig, TorchEngine
-from pipeline.training.learner import Learner
-from pipeline.training.setup import Setup
+from pipeline.training.learner import Learner, LossTerm
+from pipeline.training.setup import DataProfile, Setup
 from stages.ppo.config import PPOConfig
 from stages.reward.config import RewardConfig
 from stages.sft.config import SFTConfig
-from tests.support.stock import stock_tokenizer
+from tests.support.stock import outputs, stock_tokenizer
 
 KEYS = "model_type num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
 SHAPES = {
@@ -59,6 +62,36 @@ class PeakMemory(TorchDispatchMode):
         self.current -= size
 
 
+class FusedNorm(torch.autograd.Function):
+    """Saves what CUDA's RMSNorm does."""
+
+    @staticmethod
+    def forward(ctx, x, shape, weight, epsilon):
+        ctx.save_for_backward(x, weight)
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return torch.empty_like(x), None, torch.empty_like(weight), None
+
+
+class LikeGpuKernels(Kernels):
+    """They allocate what the GPU's do. torch's CPU build has no fake CUDA tensors."""
+
+    def attention(self, *_):
+        return self
+
+    def attend(self, layer, query, key, value, options):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True).transpose(1, 2)
+
+    def logprobs(self, *_):
+        return lambda logits, *_: logits.new_empty(len(logits), dtype=torch.float32)
+
+
+KERNELS = {"gpu": LikeGpuKernels(), "cpu": Kernels()}
+
+
 def sequences(count, last_only=False):
     """Of nearly the full length, and not all the same, so that they are packed."""
     rows = (np.random.default_rng(row).integers(3, 250, LENGTH - row) for row in range(count))
@@ -73,16 +106,16 @@ def one_step(kind, policy, scorer, resources, rows):
 
     def learner(spec):
         engine = TorchEngine(spec, OptimizerConfig("adamw", 0, 1), setup, resources, ProcessGroup())
-        return Learner("", engine, CONFIGS[kind].model_construct(), 1e-5)
+        data = DataProfile(2 * LENGTH if kind == "reward" else LENGTH, 1, 1)
+        return Learner("", engine, CONFIGS[kind].model_construct(), 1e-5, data)
 
-    def update(model, batch, forward):
-        model.update(batch, lambda part: {"loss": forward(part).sum()}, 1)
+    def update(model, rows, *temperature):
+        model.update(LossTerm(rows, list, lambda _, batch: {"loss": model(batch, *temperature).sum()}, 1))
 
     if kind == "sft":
-        update(model := learner(policy), sequences(rows), model)
+        update(learner(policy), [[sequence] for sequence in sequences(rows)])
     elif kind == "reward":
-        pairs = list(zip(*[iter(sequences(2 * rows, last_only=True))] * 2, strict=True))
-        update(model := learner(scorer), pairs, lambda part: model([row for pair in part for row in pair]))
+        update(learner(scorer), list(zip(*[iter(sequences(2 * rows, last_only=True))] * 2, strict=True)))
     else:
         actor, critic, batch = learner(policy), learner(scorer), sequences(rows)
         reference, reward = (actor.engine.load_frozen(spec).model for spec in (policy, scorer))
@@ -92,9 +125,10 @@ def one_step(kind, policy, scorer, resources, rows):
             cache.reshape(range(rows), LENGTH // 2, LENGTH // 2)
             cache.decode(torch.ones(rows, dtype=torch.long))
             del cache
-            reference(batch[: setup.micro_batch], 1.0), reward(batch[: setup.micro_batch])
-        update(actor, batch, lambda part: actor(part, 1.0))
-        update(critic, batch, critic)
+            outputs(reference, batch[: setup.micro_batch], 1.0)
+            outputs(reward, batch[: setup.micro_batch])
+        update(actor, [[sequence] for sequence in batch], 1.0)
+        update(critic, [[sequence] for sequence in batch])
 
 
 def cases():
@@ -113,11 +147,11 @@ def test_the_estimate_is_within_15_percent_of_the_counted_peak(
     stock_tokenizer().save_pretrained(tmp_path)
     config = dict(zip(KEYS.split(), SHAPES[shape][0], strict=True)) | SHAPES[shape][1]
     policy, scorer = ModelSpec(tmp_path, "chat", config), ModelSpec(tmp_path, "reward", config, new_head=True)
-    # The self-checks need real values, and prepacking is not for GPUs or for large models.
-    monkeypatch.setattr(ModelSpec, "fast_paths", lambda *_: FastPaths(frozenset([PACKING, CHUNKED_LOSS, FUSED_NORMS])))
-    if kernels == "gpu":  # torch's CPU build has no fake CUDA tensors, but flash attention takes fake CPU tensors.
-        monkeypatch.setattr(attention, "has_varlen_attention", lambda *_: True)
-        monkeypatch.setattr(attention, "causal_attention", flash_attention)
+    # The self-checks need real values.
+    paths = FastPaths(frozenset([PACKING, CHUNKED_LOSS, FUSED_NORMS]), kernels=KERNELS[kernels])
+    monkeypatch.setattr(ModelSpec, "fast_paths", lambda *_: paths)
+    if kernels == "gpu":
+        monkeypatch.setattr(F, "rms_norm", FusedNorm.apply)
         monkeypatch.setattr(chunked_loss, "loss_chunk_tokens", lambda size, on_gpu: loss_chunk_tokens(size, True))
 
     rows = 2 * micro_batch
@@ -130,9 +164,21 @@ def test_the_estimate_is_within_15_percent_of_the_counted_peak(
     assert footprint.peak(1) == pytest.approx(counted.peak, rel=0.15)
 
 
-def flash_attention(query, key, value, options):
-    """What SDPA runs on a GPU for a batch of equal lengths."""
-    return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True).transpose(1, 2)
+def test_a_mixtures_flops_count_only_the_experts_that_a_token_is_routed_to():
+    shape = {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4}
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "head_dim": 128}
+    rest = {"vocab_size": 151_936, "max_position_embeddings": 4096, "tie_word_embeddings": False}
+    dims = Dimensions.of({"model_type": "qwen3_moe"} | shape | experts | rest)  # Qwen3-30B-A3B.
+    assert (dims.parameters, dims.forward_flops(0) / 2) == pytest.approx((30.5e9, 3.3e9), rel=0.02)
+
+
+def test_a_gpu_that_baton_does_not_know_is_planned_with_its_own_memory_and_no_time(tmp_path, monkeypatch):
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA RTX A4000, 16376'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(estimates, "local_gpus", local_gpus.__wrapped__)
+    hardware = estimates.Hardware.of(Resources())
+    assert (hardware.name, hardware.memory, hardware.flops) == ("NVIDIA RTX A4000", 16376 * 2**20, None)
 
 
 @pytest.mark.parametrize(

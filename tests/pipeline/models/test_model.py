@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from pipeline.core.errors import UsageError
 from pipeline.data.sequences import TokenSequence
 from pipeline.models import chunked_loss
-from pipeline.models.attention import PackedSequences, supports_packing
+from pipeline.models.attention import supports_packing
 from pipeline.models.chunked_loss import Head, LogitTransform
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.model import LinearHeadLM
 from pipeline.models.spec import ModelSpec
-from tests.support.stock import PACKABLE, stock_model
+from tests.support.stock import PACKABLE, outputs, stock_model
 
 
 @pytest.mark.parametrize(("scale", "softcap", "biased"), [(1, None, False), (0.4, None, True), (0.7, 2.0, True)])
@@ -34,13 +34,17 @@ def test_the_chunked_head_has_the_plain_ones_value_and_gradients(monkeypatch, te
     torch.testing.assert_close(torch.autograd.grad(ours, inputs), torch.autograd.grad(theirs, inputs))
 
 
-def test_the_full_logits_never_exist(monkeypatch):
-    sizes, real = [], chunked_loss._logit_gradient
-    monkeypatch.setattr(
-        chunked_loss, "_logit_gradient", lambda hidden, *rest: sizes.append(len(hidden)) or real(hidden, *rest)
-    )
+def test_the_full_logits_never_exist():
+    sizes = []
+
+    def kernel(logits, *rest):
+        sizes.append(len(logits))
+        return chunked_loss.plain_logprobs(logits, *rest)
+
     hidden = torch.randn(1000, 4, requires_grad=True)
-    chunked_loss.cross_entropy(hidden, Head(torch.randn(20_000, 4)), torch.zeros(1000, dtype=torch.long)).backward()
+    chunked_loss.cross_entropy(
+        hidden, Head(torch.randn(20_000, 4), kernel=kernel), torch.zeros(1000, dtype=torch.long)
+    ).backward()
     assert sum(sizes) == 1000
     assert max(sizes) <= 256
 
@@ -53,7 +57,7 @@ def test_rows_in_one_pass_give_what_the_stock_model_gives_each_alone(tmp_path, m
     assert supports_packing(model.hf_model) == (model_type in PACKABLE)
     rows = [np.random.default_rng(length + row).integers(3, 250, length) for row, length in enumerate(lengths)]
     rows += [rows[0][:4], np.append(rows[0][:3], rows[1]), rows[1]] if len(set(lengths)) > 1 else []  # Shared starts.
-    ours = model([TokenSequence.for_lm(ids, prompt_length=2) for ids in rows])
+    ours = outputs(model, [TokenSequence.for_lm(ids, prompt_length=2) for ids in rows])
     theirs = sum(
         F.cross_entropy(stock(i[None]).logits[0, 1:-1], i[2:], reduction="sum") for i in map(torch.tensor, rows)
     )
@@ -63,11 +67,6 @@ def test_rows_in_one_pass_give_what_the_stock_model_gives_each_alone(tmp_path, m
         torch.autograd.grad(theirs, list(stock.parameters())),
     )
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
-
-
-def test_a_beginning_that_rows_share_is_computed_once():
-    rows = [np.array([*range(100), last]) for last in (7, 8)] + [np.arange(50)]
-    assert PackedSequences(rows, torch.device("cpu")).ids.shape == (1, 128)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "llama"])
@@ -82,7 +81,7 @@ def test_in_bf16_the_fast_paths_are_as_near_the_true_gradient_as_the_stock_model
         for dtype in (torch.float32, torch.bfloat16)
     )
     model = ModelSpec(tmp_path, "chat").build(torch.bfloat16).train()
-    ours = gradient(model, model([TokenSequence.for_lm(row) for row in ids]) / ids[:, 1:].size)
+    ours = gradient(model, outputs(model, [TokenSequence.for_lm(row) for row in ids]) / ids[:, 1:].size)
     assert (ours - true).norm() < 1.5 * (rounded - true).norm()
 
 
@@ -103,20 +102,8 @@ def test_whatever_its_head_does_a_model_gives_the_stock_log_probabilities(tmp_pa
     model, ids = FrozenModel(ModelSpec(tmp_path, "chat")).model, np.arange(20, 30)
     assert isinstance(model, LinearHeadLM)
     expected = stock(torch.tensor(ids)[None]).logits[0, :-1].detach().log_softmax(-1)[range(9), ids[1:]]
-    torch.testing.assert_close(model([TokenSequence.for_lm(ids)], 1.0), expected)
+    torch.testing.assert_close(outputs(model, [TokenSequence.for_lm(ids)], 1.0), expected)
     torch.testing.assert_close(model.predictions([TokenSequence.for_lm(ids)])[:, 0], expected)
-
-
-@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
-def test_weights_that_were_laid_out_for_inference_are_not_used_once_they_have_changed(tmp_path, model_type):
-    stock_model(tmp_path, model_type)
-    model, rows = FrozenModel(ModelSpec(tmp_path, "chat")).model, [TokenSequence.for_lm(np.arange(20, 30))]
-    before = model.predictions(rows)
-    for parameter in model.parameters():
-        parameter.data *= 1.5
-    after = model.eval().predictions(rows)
-    torch.testing.assert_close(after, model.train().predictions(rows))
-    assert not torch.allclose(before, after)
 
 
 def test_pickled_weights_are_never_loaded(tmp_path):

@@ -15,6 +15,7 @@ from pipeline.store.verify import verify_store
 from stages import KINDS
 from tests.support.command import baton, baton_json
 from tests.support.small import history, run_here, snapshot
+from tests.support.stock import outputs
 
 
 @pytest.fixture
@@ -40,8 +41,9 @@ def test_it_is_whole_and_the_commands_read_it(old, tmp_path):
 def test_its_models_compute_what_they_did(old, name, output):
     artifact = snapshot(old, f"old/{name}:v1")
     with torch.no_grad():
-        computed = FrozenModel(ModelSpec(artifact.folder, artifact.manifest.product)).model(
-            [TokenSequence.for_lm([40, 50, 60])]
+        computed = outputs(
+            FrozenModel(ModelSpec(artifact.folder, artifact.manifest.product)).model,
+            [TokenSequence.for_lm([40, 50, 60])],
         )
     assert float(computed.sum()) == pytest.approx(output, abs=1e-3)
 

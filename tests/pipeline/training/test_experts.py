@@ -12,10 +12,12 @@ from pipeline.models.spec import ModelSpec
 from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner
 from pipeline.training.optimizer import OptimizerConfig, parameter_groups
+from pipeline.training.setup import DataProfile
 from stages.sft.config import SFTConfig
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import (
+    cross_entropy_of,
     distance,
     history,
     on_deepspeed,
@@ -46,9 +48,10 @@ def test_the_loss_and_its_gradient_are_transformers_on_the_whole_batch(tmp_path,
     rows = [np.append([5, 6, 7], np.random.default_rng(n).integers(3, 250, n)) for n in (9, 2, 5)]
     config = SFTConfig.model_construct(lr=0.01, max_grad_norm=1e9)
     resources = Resources(engine="torch", precision="fp32", micro_batch=micro_batch, activation_checkpointing=True)
-    learner = build_learner(StageContext(config, 0, {}, [], resources, ProcessGroup()), ModelSpec(tmp_path, "chat"), 20)
-    count = sum(len(ids) - 1 for ids in rows)
-    metrics = learner.update([TokenSequence.for_lm(ids) for ids in rows], lambda part: {"loss": learner(part)}, count)
+    learner = build_learner(
+        StageContext(config, 0, {}, [], resources, ProcessGroup()), ModelSpec(tmp_path, "chat"), DataProfile(20, 30, 1)
+    )
+    metrics = learner.update(cross_entropy_of(learner, [TokenSequence.for_lm(ids) for ids in rows]))
 
     def padded(parts, value):
         return torch.nn.utils.rnn.pad_sequence([torch.tensor(part) for part in parts], True, value)

@@ -9,10 +9,11 @@ import torch
 from pipeline.config.resources import Resources
 from pipeline.core import fallbacks
 from pipeline.core.errors import UsageError
-from pipeline.models import attention, chunked_loss, fast_paths, kernels, kv_cache, llama_decoding
+from pipeline.models import chunked_loss, fast_paths, kv_cache, layers, llama_decoding, plain_attention
 from pipeline.models.compilation import can_compile
 from pipeline.models.spec import ModelSpec
 from pipeline.training import state
+from pipeline.training.muon import muon_step_
 from pipeline.training.setup import Setup, worth_compiling
 from pipeline.training.throughput import mfu
 from stages.pretrain.task import Pretraining
@@ -21,25 +22,26 @@ from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import distance, on_deepspeed, run_here, run_stages, small_recipe, snapshot, tensors
 from tests.support.stock import stock_model
 
-SETUP = Setup(engine="deepspeed", workers=2, device="cpu", zero=2, precision="fp32", micro_batch=8, threads=1)
+SETUP = Setup(engine="deepspeed", workers=2, device="cuda", zero=2, precision="fp32", micro_batch=8, threads=1)
 needs_a_compiler = pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
 
 
-@needs_a_compiler
-def test_only_long_work_of_a_steady_shape_is_compiled():
-    assert worth_compiling(10**15, SETUP, Resources())
-    assert not worth_compiling(10**12, SETUP, Resources())
-    assert not worth_compiling(0, SETUP, Resources(compile=True))
-    assert not worth_compiling(10**15, SETUP, Resources(compile=False))
-    assert not worth_compiling(10**15, SETUP.model_copy(update={"zero": 3}), Resources())
+def test_only_long_work_on_a_gpu_is_compiled_by_default(monkeypatch):
+    monkeypatch.setattr("pipeline.training.setup.can_compile", lambda _: True)
+    assert worth_compiling(10**18, SETUP, Resources())
+    assert not worth_compiling(10**15, SETUP, Resources())
+    assert worth_compiling(1, SETUP, Resources(compile=True))
+    assert not worth_compiling(10**18, SETUP, Resources(compile=False))
+    assert not worth_compiling(10**18, SETUP.model_copy(update={"zero": 3}), Resources())
+    assert not worth_compiling(10**18, SETUP.model_copy(update={"device": "cpu"}), Resources())
 
 
 def test_with_no_compiler_a_long_run_does_without_and_asking_for_one_is_an_error(monkeypatch):
     monkeypatch.setenv("CXX", "/bin/false")
     monkeypatch.setattr("pipeline.training.setup.can_compile", can_compile.__wrapped__)
-    assert not worth_compiling(10**15, SETUP, Resources())
+    assert not worth_compiling(10**18, SETUP, Resources())
     with pytest.raises(UsageError, match="needs a C"):
-        worth_compiling(10**15, SETUP, Resources(compile=True))
+        worth_compiling(10**18, SETUP, Resources(compile=True))
 
 
 def run_counting_graphs(pg, recipe, store):
@@ -57,11 +59,11 @@ def test_compiled_blocks_follow_the_plain_ones_and_a_resume_compiles_too(data, f
 
     plain, unbroken, resumed = fresh(), fresh(), fresh()
     assert on_ranks(2, run_counting_graphs, recipe(), plain) == [0, 0]
-    assert on_ranks(2, run_counting_graphs, recipe("resources.compile=true"), unbroken) == [1, 1]
+    assert min(on_ranks(2, run_counting_graphs, recipe("resources.compile=true"), unbroken)) > 0
     assert distance(tensors(unbroken, "pretrain"), tensors(plain, "pretrain")) < 1e-5
     on_ranks(2, run_until_step, recipe("resources.compile=true"), resumed, "pretrain", 2)
     on_ranks(2, run_stages, recipe(), resumed)
-    assert "torch.compile" in snapshot(resumed, "pretrain").manifest.details["fast_paths"]
+    assert {"torch.compile", "compiled Muon"} <= set(snapshot(resumed, "pretrain").manifest.details["fast_paths"])
     assert_same_bits(resumed, unbroken, ["pretrain"])
 
 
@@ -110,7 +112,7 @@ def _wrong(function):
 
 
 def _wrong_gradient(function):
-    return lambda *arguments: (lambda result: (result[0] * 1.02, result[1]))(function(*arguments))
+    return lambda total, left, right: function(total, left * 1.02, right)
 
 
 def _crashing(_):
@@ -120,12 +122,11 @@ def _crashing(_):
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "path"),
     [
-        (attention, "causal_attention", _wrong, fast_paths.PACKING),
+        (plain_attention, "masked_attention", _wrong, fast_paths.PACKING),
         (kv_cache, "masked_attention", _wrong, fast_paths.PACKING),
-        (attention.PackedSequences, "attend", _crashing, fast_paths.PACKING),
-        (chunked_loss, "_logit_gradient", _wrong_gradient, fast_paths.CHUNKED_LOSS),
-        (kernels, "_inverse_rms", _wrong, fast_paths.FUSED_NORMS),
-        (torch.ops.mkldnn, "_linear_pointwise", _wrong, fast_paths.PREPACKED_LINEARS),
+        (plain_attention.PlainAttention, "attend", _crashing, fast_paths.PACKING),
+        (chunked_loss, "_add_product", _wrong_gradient, fast_paths.CHUNKED_LOSS),
+        (layers.FusedRMSNorm, "forward", _wrong, fast_paths.FUSED_NORMS),
         (llama_decoding, "_attention", _wrong, fast_paths.DIRECT_DECODING),
     ],
 )
@@ -134,22 +135,28 @@ def test_a_fault_in_a_fast_path_is_caught_and_the_run_falls_back(
 ):
     monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
     monkeypatch.setattr(fast_paths, "_checked", {})
-    monkeypatch.setattr(fast_paths, "prepacking_is_faster", lambda *_: True)
     status = run_here(small_recipe(data).until("sft"), store := fresh())
     assert sum(path in notice for notice in status.stages["sft"].notices) == 1
     details = snapshot(store, "sft").manifest.details
     assert list(details["fallbacks"]) == [path]
-    assert len(details["fast_paths"]) == (3 if path in (fast_paths.PACKING, fast_paths.CHUNKED_LOSS) else 4)
+    assert len(details["fast_paths"]) == (2 if path in (fast_paths.PACKING, fast_paths.CHUNKED_LOSS) else 3)
     assert distance(tensors(store, "sft"), tensors(trained, "sft")) < 1e-5
 
 
-@pytest.mark.parametrize("fault", [_wrong, _crashing])
-def test_so_is_one_in_the_compiler(data, trained, fresh, monkeypatch, fault):
-    monkeypatch.setattr(torch, "compile", lambda function, **_: fault(function))
+def _wrong_step(function):
+    return lambda weights, *rest: function(weights.mul_(1.5), *rest)
+
+
+@pytest.mark.parametrize(("block_fault", "muon_fault"), [(_wrong, _wrong_step), (_crashing, _crashing)])
+def test_so_is_one_in_the_compiler(data, trained, fresh, monkeypatch, block_fault, muon_fault):
+    def compile_wrongly(function, **_):
+        return (muon_fault if function is muon_step_ else block_fault)(function)
+
+    monkeypatch.setattr(torch, "compile", compile_wrongly)
     monkeypatch.setattr("pipeline.training.setup.can_compile", lambda _: True)
     recipe = small_recipe(data, "resources.compile=true", "resources.activation_checkpointing=true").until("pretrain")
     run_here(recipe, store := fresh())
-    assert list(snapshot(store, "pretrain").manifest.details["fallbacks"]) == ["torch.compile"]
+    assert set(snapshot(store, "pretrain").manifest.details["fallbacks"]) == {"torch.compile", "compiled Muon"}
     assert distance(tensors(store, "pretrain"), tensors(trained, "pretrain")) < 1e-6
 
 

@@ -19,8 +19,8 @@ def poisoned(pg, recipe, store, what):
     """On the last rank alone, in step 4."""
     loss, calls = Pretraining.loss, count(1)
 
-    def poison(self, samples):
-        value = loss(self, samples)["loss"]
+    def poison(self, *micro_batch):
+        value = loss(self, *micro_batch)["loss"]
         if next(calls) == 4 and pg.rank == pg.size - 1:
             value.register_hook(lambda gradient: gradient * (math.inf if what == "gradient" else 1))
             return {"loss": value + (math.nan if what == "loss" else 0)}

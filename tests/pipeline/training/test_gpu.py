@@ -1,20 +1,34 @@
 """These skip where there is no GPU."""
 
+import numpy as np
 import pytest
 import torch
 
 from pipeline.core import fallbacks
+from pipeline.core.distributed import ProcessGroup
+from pipeline.data.sequences import TokenSequence
 from pipeline.generation.engine import Request, generate
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models.cuda_graph import CUDA_GRAPHS
 from pipeline.models.frozen import FrozenModel
+from pipeline.models.kernels import FLEX_ATTENTION, FUSED_LOSS, attention_fault
 from pipeline.models.spec import ModelSpec
 from tests.support.ranks import on_ranks
-from tests.support.small import TRAINING, history, on_deepspeed, recipe_of, run_stages, small_recipe
-from tests.support.stock import PACKABLE, stock_model
+from tests.support.resuming import assert_same_bits, run_until_step
+from tests.support.small import (
+    TRAINING,
+    checksums,
+    history,
+    on_deepspeed,
+    recipe_of,
+    run_stages,
+    small_recipe,
+    snapshot,
+)
+from tests.support.stock import EXPERTS, PACKABLE, outputs, stock_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-SAVING = ("resources.offload_optimizer=true", "resources.activation_checkpointing=true", "resources.deterministic=true")
+SAVING = ("resources.offload_optimizer=true", "resources.activation_checkpointing=true")
 
 
 @pytest.mark.parametrize("more", [(), SAVING])
@@ -57,3 +71,62 @@ def test_every_fast_path_passes_its_check_and_cuda_graphs_give_the_eager_tokens(
         ours = generate(FrozenModel(spec, device=device).model, requests, [])
         assert "moe" in model_type or CUDA_GRAPHS in fallbacks.details()["fast_paths"]
     assert [each.ids for each in ours] == [each.ids for each in generate(FrozenModel(spec).model, requests, [])]
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma2"])
+def test_the_gpus_kernels_give_the_cpus_log_probabilities_and_gradients(tmp_path, model_type):
+    changes = PACKABLE[model_type] | {"head_dim": 16, "max_position_embeddings": 1024}
+    stock_model(tmp_path, model_type, **changes | ({"sliding_window": 200} if model_type == "gemma2" else {}))
+    rng = np.random.default_rng(0)
+    prompt = rng.integers(3, 250, 150)
+    results = []
+    with fallbacks.reported_to(print):
+        for device in ("cuda", "cpu"):
+            model = ModelSpec(tmp_path, "chat").build(torch.float32, torch.device(device))
+            rng = np.random.default_rng(1)
+            for lengths in ((500, 3, 90), (20,), (700, 800)):
+                rows = [TokenSequence.for_lm(np.append(prompt, rng.integers(3, 250, length))) for length in lengths]
+                logprobs = outputs(model, rows, 0.8)
+                results.append([logprobs, *torch.autograd.grad(logprobs.mean(), list(model.parameters()))])
+        assert {FLEX_ATTENTION, FUSED_LOSS} <= set(fallbacks.details()["fast_paths"])
+    torch.testing.assert_close(results[:3], results[3:], check_device=False, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_by_default_a_run_that_is_resumed_in_each_stage_has_an_unbroken_ones_bits(data, fresh, compiled):
+    recipe = small_recipe(data, *on_deepspeed(1, "bf16"), f"resources.compile={compiled}")
+    unbroken, resumed = fresh(), fresh()
+    on_ranks(1, run_stages, recipe, unbroken, device="cuda")
+    on_ranks(1, run_resuming_each_stage, recipe, resumed, device="cuda")
+    assert_same_bits(resumed, unbroken)
+    for name in TRAINING:
+        details = snapshot(resumed, name).manifest.details
+        assert "fallbacks" not in details
+        assert FLEX_ATTENTION in details["fast_paths"]
+        assert ("torch.compile" in details["fast_paths"]) == compiled
+
+
+def run_resuming_each_stage(pg, recipe, store):
+    for stage in TRAINING:
+        run_until_step(pg, recipe, store, stage, 3)
+        torch.compiler.reset()  # As in a new process, the next shape is the first that the compiler sees.
+        attention_fault.cache_clear()
+    run_stages(pg, recipe, store)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("qwen3_moe", EXPERTS | {"head_dim": 16}),
+        ("gpt_oss", {"num_local_experts": 4}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}),
+    ],
+)
+def test_mixtures_and_hybrids_train_with_deterministic_kernels(data, fresh, tmp_path, model_type, changes):
+    stock_model(tmp_path, model_type, **changes)
+    recipe = recipe_of(data, "resources.precision=bf16", sft={"from": str(tmp_path), "data": "sft.jsonl", "steps": 2})
+    stores = [fresh(), fresh()]
+    for store in stores:
+        run_stages(ProcessGroup(device=torch.device("cuda")), recipe, store)
+    assert checksums(stores[0], "sft") == checksums(stores[1], "sft")

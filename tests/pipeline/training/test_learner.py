@@ -9,11 +9,12 @@ from pipeline.data.sequences import TokenSequence
 from pipeline.models.spec import ModelSpec
 from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner
-from pipeline.training.optimizer import orthogonalise
+from pipeline.training.muon import orthogonalise
+from pipeline.training.setup import DataProfile
 from pipeline.training.sharding import gather
 from stages.sft.config import SFTConfig
 from tests.support.ranks import on_ranks
-from tests.support.small import distance
+from tests.support.small import cross_entropy_of, distance
 from tests.support.stock import stock_model
 
 ROWS = [TokenSequence.for_lm(np.random.default_rng(n).integers(3, 250, n + 1)) for n in (2, 200, 7, 31)]
@@ -23,11 +24,10 @@ def after_updates(pg, folder, optimizer, resources, rows, updates=2):
     """Every parameter's weights and state, and the last update's metrics."""
     config = SFTConfig.model_construct(optimizer=optimizer, lr=0.01, weight_decay=0.1)
     context = StageContext(config, 0, {}, [], Resources(precision="fp32", **resources), pg)
-    learner = build_learner(context, ModelSpec(folder, "chat"), 200)
+    learner = build_learner(context, ModelSpec(folder, "chat"), DataProfile(200, 240, updates))
     for _ in range(updates):
-        metrics = learner.update(
-            rows, lambda part: {"loss": learner(part)}, sum(len(row.loss_positions) for row in rows)
-        )
+        metrics = learner.update(cross_entropy_of(learner, rows))
+    del metrics["padding_share"]
     optimizer = learner.engine.optimizer
     held = {f"{slot} {p.name}": optimizer.sharded(p, v) for p, views in optimizer.shards() for slot, v in views.items()}
     wholes = gather(list(held.values()), [0] * len(held), pg)
@@ -59,6 +59,26 @@ def test_muon_makes_one_update_whatever_the_layout(folder, zero, ranks, micro_ba
     expected, _ = after_updates(ProcessGroup(), folder, "muon", {"engine": "torch"}, ROWS)
     ours, _ = on_ranks(ranks, after_updates, folder, "muon", {"zero": zero, "micro_batch": micro_batch}, ROWS)[0]
     assert distance(ours, expected) < 2e-6
+
+
+def gradient_in_bf16(pg, folder, resources, copies):
+    """The gradient of `copies` micro-batches that are all the same, by Adam's first moment."""
+    config = SFTConfig.model_construct(lr=0.01, max_grad_norm=1e9)
+    context = StageContext(config, 0, {}, [], Resources(precision="bf16", micro_batch=1, **resources), pg)
+    learner = build_learner(context, ModelSpec(folder, "chat"), DataProfile(8, 8, 1))
+    learner.update(cross_entropy_of(learner, ROWS[2:3] * copies))
+    return torch.cat([views["exp_avg"] for _, views in learner.engine.optimizer.shards()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "resources",
+    [{"engine": "torch"}, *({"zero": zero, "offload_optimizer": on} for zero in (1, 2, 3) for on in (False, True))],
+)
+def test_gradients_accumulate_in_fp32(folder, resources):
+    """In bf16, this sum is off by several percent."""
+    [once], [many] = (on_ranks(1, gradient_in_bf16, folder, resources, copies) for copies in (1, 128))
+    assert (many - once).norm() < 1e-5 * once.norm()
 
 
 def test_muon_follows_torchs_and_is_given_clipped_gradients(tmp_path):

@@ -9,18 +9,25 @@ import torch
 import torch.distributed as dist
 
 from jobs import worker
+from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, Stopped
+from pipeline.evaluation import context as evaluation_context
+from pipeline.generation.engine import generate
+from pipeline.rl import actor
 from pipeline.store.progress import Progress
 from pipeline.training import checkpoints, state
 from pipeline.training.optimizer import PartitionedOptimizer
+from pipeline.training.zero import ZeroEngine
 from stages.ppo.task import PPO
 from stages.sft.task import SFT
 from tests.support.ranks import on_ranks
+from tests.support.resuming import run_until_step
 from tests.support.small import (
     checksums,
     distance,
     history,
     on_deepspeed,
+    recipe_of,
     run_here,
     run_stages,
     small_recipe,
@@ -30,16 +37,29 @@ from tests.support.small import (
 
 
 def limit_sft(patch, rows, from_step=1):
-    """From that step on, an SFT micro-batch of more than `rows` runs out of memory."""
+    """From that step on, an SFT micro-batch with more tokens than this many of the longest row runs out of memory."""
     step, loss, current = SFT.step, SFT.loss, []
 
-    def limited(task, sequences):
-        if len(sequences) > rows and current[-1] >= from_step:
-            torch.empty(2**60, dtype=torch.uint8)
-        return loss(task, sequences)
+    def limited(task, sequences, batch):
+        if batch.packing.tokens > rows * task.batches.longest and current[-1] >= from_step:
+            run_out_of_memory()
+        return loss(task, sequences, batch)
 
     patch.setattr(SFT, "step", lambda task, number: current.append(number) or step(task, number))
     patch.setattr(SFT, "loss", limited)
+
+
+def run_out_of_memory(*_):
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def limit_generation(patch, module, rows):
+    def limited(model, requests, stop_ids):
+        if len(requests) > rows:
+            run_out_of_memory()
+        return generate(model, requests, stop_ids)
+
+    patch.setattr(module, "generate", limited)
 
 
 @pytest.mark.parametrize("asked", [(), ("resources.micro_batch=4",)])
@@ -63,6 +83,47 @@ def test_if_one_row_does_not_fit_it_says_what_to_do(data, fresh, monkeypatch):
     limit_sft(monkeypatch, rows=0)
     with pytest.raises(BatonError, match=r"sft ran out of memory.*activation_checkpointing"):
         run_here(small_recipe(data).until("sft"), fresh())
+
+
+def test_out_of_memory_in_a_rollout_shrinks_generations_batch_alone(data, trained, fresh, monkeypatch):
+    limit_generation(monkeypatch, actor, rows=2)
+    run_until_step(ProcessGroup(), small_recipe(data), store := fresh(), "ppo", 2)
+    monkeypatch.undo()  # The checkpoint remembers.
+    status = run_here(small_recipe(data), store)
+    assert "Generation ran out of memory, and went on in batches of 2." in status.stages["ppo"].notices
+    assert "out_of_memory_at" not in snapshot(store, "ppo").manifest.details["setup"]
+    assert distance(tensors(store, "ppo"), tensors(trained, "ppo")) < 1e-5
+
+
+def test_out_of_memory_in_a_periodic_evaluation_shrinks_its_batch_alone(data, fresh, monkeypatch):
+    periodic = "stages.sft.evaluate={answers: valid-answers.jsonl, every: 3, limit: 8, max_new_tokens: 4}"
+    run_here(recipe := small_recipe(data, periodic).until("sft"), roomy := fresh())
+    limit_generation(monkeypatch, evaluation_context, rows=3)
+    run_here(recipe, store := fresh())
+    assert "out_of_memory_at" not in snapshot(store, "sft").manifest.details["setup"]
+    assert history(store, "sft") == history(roomy, "sft")
+    limit_generation(monkeypatch, evaluation_context, rows=0)
+    with pytest.raises(BatonError, match="Inference ran out of memory, even for one row"):
+        run_here(recipe, fresh())
+
+
+def run_counting_replicas(pg, recipe, store):
+    unsharded, calls = ZeroEngine.unsharded, []
+    ZeroEngine.unsharded = lambda engine: calls.append(engine) or unsharded(engine)
+    run_stages(pg, recipe, store)
+    return len(calls)
+
+
+@pytest.mark.slow
+def test_under_zero_3_a_whole_copy_is_made_only_for_an_evaluation_and_is_then_in_the_estimate(data, store):
+    estimates = []
+    for settings, replicas in (({"best": "held_out_loss"}, 0), ({"evaluate": {"chat": "sft.jsonl", "every": 2}}, 1)):
+        sft = {"from": "small/pretrain", "data": "sft.jsonl", "steps": 2, "held_out": 0.2} | settings
+        recipe = recipe_of(data, *on_deepspeed(3), sft=sft)
+        assert on_ranks(2, run_counting_replicas, recipe, store) == [replicas] * 2
+        details = snapshot(store, "sft").manifest.details
+        estimates.append(details["memory"]["estimated_bytes"])
+    assert estimates[1] - estimates[0] == pytest.approx(4 * details["parameters"], abs=1)
 
 
 def bytes_sent_by(pg, owner, method, recipe, store):

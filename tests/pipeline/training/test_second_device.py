@@ -1,6 +1,7 @@
 """Every stage, evaluation and generation on a device other than the host, which refuses mixed devices as CUDA does."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ EVALUATIONS = (
     *("evaluate.text=valid-text.jsonl", "evaluate.rankings=valid-rankings.jsonl"),
     *("evaluate.answers=valid-answers.jsonl", "evaluate.max_new_tokens=4", "evaluate.limit=8"),
 )
+OWN_STAGE = Path(__file__).parents[1] / "store/format-1-full/hinge.py"
 
 
 def _with_second_device(pg, function, *arguments):
@@ -76,16 +78,18 @@ def test_the_five_stages_and_their_evaluations_follow_the_cpu_and_no_update_wait
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
-def test_the_other_stages_run(data, store, lora):
+def test_the_other_stages_run_and_no_update_waits_for_the_device(data, store, lora):
     short = {"from": "small/sft", "steps": 2, "batch_size": 2, "lora": lora}
     rollouts = {"data": "prompts.jsonl", "reward": "small/reward", "max_new_tokens": 6}
     stages = {
+        "own": short | {"kind": f"{OWN_STAGE}:Hinge", "data": "rankings.jsonl"},
         "sample": {"from": "small/sft", "data": "prompts.jsonl", "max_new_tokens": 6},
         "rank": {"reward": "small/reward"},
         "dpo": short | {"data": "rank"},
         "grpo": short | rollouts,
     }
-    on_second_device(run_stages, recipe_of(data, **stages), store)
+    _, waits = on_second_device(run_counting_waits_in_updates, recipe_of(data, **stages), store)
+    assert not waits
     assert history(store, "dpo")[0]["loss"] == pytest.approx(0.693, abs=1e-3)
     assert history(store, "grpo")[0]["kl"] == pytest.approx(0, abs=1e-3)
 
@@ -107,7 +111,7 @@ def generate_counting_waits(pg, folder, requests):
     return generate(model, requests, [3, 4]), len(host_waits)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "gemma2"])
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma2", "gpt2"])
 def test_generation_gives_the_cpus_tokens_and_waits_for_the_device_once_in_8(tmp_path, model_type):
     stock_model(tmp_path, model_type, **PACKABLE[model_type])
     requests = [Request((5 + row,) * (1 + row), (row,), SamplingParams(0.9, 50, 0.95), 64) for row in range(6)]

@@ -13,6 +13,7 @@ from pipeline.rewards.models import RewardModel
 from pipeline.rl.advantages import token_rewards
 from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner
+from pipeline.training.setup import DataProfile
 from stages.ppo import task
 from tests.support.ranks import on_ranks
 from tests.support.small import distance, history, run_here, small_recipe, snapshot, tensors
@@ -81,7 +82,7 @@ def test_during_the_critics_warmup_the_policy_stays_as_it_was(data, store):
 
 def decode_under_zero_3(pg, config, folder):
     context = StageContext(config, 0, {}, [], Resources(engine="deepspeed", zero=3, precision="fp32"), pg)
-    model = build_learner(context, ModelSpec(folder, "chat"), 16).engine.unsharded()
+    model = build_learner(context, ModelSpec(folder, "chat"), DataProfile(16, 16, 1)).engine.unsharded()
     request = [Request((5, 6, 7), ("key",), SamplingParams(), 8)]
     endless = generate(model, request, [])[0].ids
     return generate(model, request, [endless[(2, 5)[pg.rank] - 1]])[0].ids

@@ -1,28 +1,35 @@
 """The settings that follow from a model's size and its tokens."""
 
 import json
+import pickle
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
+from pipeline.config.parser import parse_recipe
+from pipeline.config.shapes import Dimensions
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
+from pipeline.models.architecture import Architecture
 from pipeline.store import Store
-from pipeline.training.optimizer import equalise_neurons
+from pipeline.training.muon import equalise_neurons
+from stages import KINDS
 from stages.pretrain.config import PretrainConfig
 from tests.support.command import here_json
 from tests.support.resuming import assert_same_bits, run_until_step
-from tests.support.small import history, run_here, small_recipe
+from tests.support.small import SMALL, history, run_here, small_recipe
 
 BY_RULE = ("stages.pretrain.steps=null", "stages.pretrain.batch_size=optimal")
 
 
-def resolved(parameters, **settings):
+def resolved(parameters, width=64, **settings):
     config = PretrainConfig.model_validate(
         {"kind": "pretrain", "tokens": "optimal", "batch_size": "optimal"} | settings
     )
-    return config.resolved(parameters, 1024, 0, published=False)
+    dims = Dimensions.of(Architecture(width=width).hf_config(100))
+    return config.resolved(replace(dims, parameters=parameters), 1024, 0, published=False)
 
 
 def test_a_larger_model_gets_more_tokens_in_larger_batches_at_a_lower_rate():
@@ -44,6 +51,47 @@ def test_a_setting_that_is_given_overrides_its_rule():
     config = resolved(10**8, lr=1e-3, weight_decay=0.2, warmup_steps=10, beta2=0.9, batch_size=7)
     assert (config.lr, config.weight_decay, config.warmup_steps, config.beta2) == (1e-3, 0.2, 10, 0.9)
     assert config.batch_size == 7
+
+
+@pytest.mark.parametrize(
+    ("width", "settings", "warmup"),
+    [
+        (768, {"steps": 1000}, 40),
+        (768, {"steps": 60}, 15),
+        (768, {"steps": 8}, 10),
+        (768, {"steps": 1000, "warmup_steps": 10}, 10),
+        (768, {"steps": 1000, "from": "mine/pretrain"}, 10),
+        (704, {"steps": 1000}, 10),
+    ],
+)
+def test_a_new_wide_model_warms_up_for_40_steps_in_a_run_that_is_long_enough(width, settings, warmup):
+    assert resolved(10**8, width, tokens=None, batch_size=32, **settings).warmup_steps == warmup
+
+
+@pytest.mark.parametrize(
+    ("model", "head_dim"),
+    [
+        ({"layers": 12}, 128),
+        ({"width": 2048, "kv_heads": 4}, 128),
+        ({"width": 640}, 64),
+        ({"width": 832}, 64),
+        ({"width": 768, "heads": 12}, 64),
+        ({"width": 768, "kv_heads": 4}, 64),
+    ],
+)
+def test_a_new_wide_model_has_heads_of_128_where_they_divide(model, head_dim):
+    assert Architecture(**model).hf_config(100)["head_dim"] == head_dim
+
+
+@pytest.mark.parametrize(("length", "warmup"), [(("stages.pretrain.steps=1000",), 10), (BY_RULE, 47)])
+def test_a_wide_run_of_revision_2_keeps_its_heads_its_warmup_and_its_fingerprint(data, length, warmup):
+    overrides = ("stages.pretrain.model={layers: 12}", *(() if len(length) == 1 else ["stages.pretrain.tokens=2.48B"]))
+    document = SMALL | {"stages": SMALL["stages"] | {"pretrain": {}}}
+    current, earlier, _ = parse_recipe(document, KINDS, (*overrides, *length), data).stages["pretrain"].revisions()
+    config = pickle.loads(pickle.dumps(earlier.config))
+    dims = Dimensions.of(config.hf_config(100, None))
+    assert (dims.heads, config.resolved(dims, 1024, 0, published=False).warmup_steps) == (12, warmup)
+    assert earlier.fingerprinted_settings() == current.fingerprinted_settings()
 
 
 def test_an_optimal_batch_needs_the_tokens(data):

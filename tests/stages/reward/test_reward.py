@@ -18,7 +18,7 @@ from pipeline.models.frozen import FrozenModel
 from pipeline.models.spec import ModelSpec
 from stages.reward.task import ScoreScale, ranking_loss, regression_loss, score_scale
 from tests.support.small import small_recipe, snapshot
-from tests.support.stock import BARE, stock_model, stock_tokenizer, turns
+from tests.support.stock import BARE, outputs, stock_model, stock_tokenizer, turns
 
 
 def preferences(*scores):
@@ -60,9 +60,9 @@ def test_a_row_has_one_score_alone_and_padded_either_way_and_it_depends_on_the_l
     conversations = [turns("hi", "hello", "where?", last) for last in ("the forest", "the fox lives in the forest too")]
     ids = [spec.chat.conversation(each) for each in conversations]
     rows = [TokenSequence.for_reward(each, tokenizer.pad_token_id) for each in ids]
-    together = FrozenModel(spec).model(rows)
+    together = outputs(FrozenModel(spec).model, rows)
     assert abs(together[0] - together[1]) > 1e-3
-    torch.testing.assert_close(FrozenModel(spec).model(rows[:1]), together[:1])
+    torch.testing.assert_close(outputs(FrozenModel(spec).model, rows[:1]), together[:1])
     for side in ("left", "right"):
         padded = tokenizer.pad({"input_ids": ids}, padding_side=side, return_tensors="pt")
         torch.testing.assert_close(stock(**padded).logits[:, 0], together)
@@ -72,8 +72,9 @@ def test_plain_transformers_in_a_new_process_gives_the_same_scores_centred_and_s
     spec = ModelSpec(snapshot(trained, "reward").folder, "reward")
     rankings = map(json.loads, (data / "rankings.jsonl").open())
     conversations = [turns(row["prompt"], response) for row in rankings for response in row["responses"]]
-    ours = FrozenModel(spec).model(
-        [TokenSequence.for_reward(spec.chat.conversation(each), None) for each in conversations]
+    ours = outputs(
+        FrozenModel(spec).model,
+        [TokenSequence.for_reward(spec.chat.conversation(each), None) for each in conversations],
     )
     assert (ours.mean().item(), ours.std().item()) == pytest.approx((0, 1), abs=1e-3)
 

@@ -10,7 +10,7 @@ from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.spec import ModelSpec
 from tests.support.small import history, run_here, small_recipe, snapshot, tensors, write_rows
-from tests.support.stock import BARE, stock_model, stock_tokenizer, turns
+from tests.support.stock import BARE, outputs, stock_model, stock_tokenizer, turns
 
 
 def test_where_the_pad_token_is_eos_every_real_eos_is_a_label_and_no_padding_is(tmp_path):
@@ -30,7 +30,7 @@ def test_where_the_pad_token_is_eos_every_real_eos_is_a_label_and_no_padding_is(
         alone += torch.nn.functional.cross_entropy(
             model(ids[None]).logits[0, row.loss_positions], ids[row.loss_positions + 1], reduction="sum"
         )
-    torch.testing.assert_close(FrozenModel(ModelSpec(tmp_path, "chat")).model(rows), alone)
+    torch.testing.assert_close(outputs(FrozenModel(ModelSpec(tmp_path, "chat")).model, rows), alone)
 
 
 def sft_on(rows, data, store, tmp_path, *overrides):

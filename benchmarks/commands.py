@@ -1,25 +1,26 @@
-"""Running Baton's command and the peers, one at a time, and watching their memory."""
+"""Running Baton's command, and watching its memory."""
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 
 BATON = (sys.executable, "-m", "baton")
+GPT2 = "openai-community/gpt2"
+SMALL = {"layers": 4, "width": 192, "heads": 3, "context": 128}
+LARGE = {"layers": 8, "width": 512, "heads": 8, "context": 512}
 _ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-    # Both sides get the same one GPU, if there is any.
+    # It gets one GPU, if there is any.
     "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
 }
 
@@ -59,17 +60,3 @@ def baton(recipe: dict[str, Any], store: Path, watch_memory: bool = False) -> di
     (path := store / "recipe.yaml").write_text(json.dumps({"name": "bench", **recipe}))
     output, cost = run([*BATON, "run", path, "--store", store, "--json"], watch_memory)
     return {name: stage | stage["metrics"] | cost for name, stage in json.loads(output)["stages"].items()}
-
-
-def peer(name: str, watch_memory: bool = False, path: str = "", **arguments: Any) -> dict[str, Any]:
-    """Run one function of `peers.py` in its own process, and return its results merged with the cost."""
-    command = [sys.executable, "-m", "benchmarks.speed.peers", name, json.dumps(arguments)]
-    output, cost = run(command, watch_memory, **({"PYTHONPATH": path} if path else {}))
-    return json.loads(output.splitlines()[-1]) | cost
-
-
-def digest_of_ids(parts: Iterable[np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for ids in parts:
-        digest.update(ids.astype("<u4").tobytes())
-    return digest.hexdigest()

@@ -1,0 +1,42 @@
+"""Inference in batches that shrink when memory runs out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pipeline.core.devices import is_out_of_memory
+from pipeline.core.errors import BatonError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass
+class ShrinkingBatch:
+    """A batch size, which is halved whenever a batch does not fit. The work must involve no other rank."""
+
+    size: int
+    work: str  # What is being done, for the message if even one item does not fit.
+    has_shrunk: bool = False
+
+    def limit(self, size: int) -> None:
+        if size < self.size:
+            self.size = size
+            self.has_shrunk = True
+
+    def map(self, function: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T]) -> list[R]:
+        results: list[R] = []
+        while len(results) < len(items):
+            batch = items[len(results) : len(results) + self.size]
+            try:
+                results += function(batch)
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if len(batch) == 1:
+                    raise BatonError(
+                        f"{self.work} ran out of memory, even for one row. Shorten the rows, or make room with "
+                        "`resources.offload_optimizer: true` or more workers."
+                    ) from None
+                self.limit(len(batch) // 2)
+        return results

@@ -1,0 +1,86 @@
+"""From a global batch to this rank's packed micro-batches."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from pipeline.core import activity
+from pipeline.core.distributed import ProcessGroup
+from pipeline.data.micro_batches import MicroBatchLimits, cut_by_tokens
+from pipeline.data.sequences import TokenSequence
+from pipeline.models.attention import supports_packing
+from pipeline.models.batch import PackedBatch
+from pipeline.models.model import Model
+from pipeline.training.setup import DataProfile, Setup
+
+T = TypeVar("T")
+
+# Gives the sequences of one row, which stay together in a micro-batch.
+SequencesOf = Callable[[T], Sequence[TokenSequence]]
+
+
+class MicroBatcher:
+    """Cuts by tokens wherever rows can be packed, and otherwise by rows. Every rank gets equally many micro-batches."""
+
+    def __init__(self, model: Model, setup: Setup, data: DataProfile, pg: ProcessGroup) -> None:
+        self._model = model
+        self._setup = setup
+        self._data = data
+        self._pg = pg
+        self._sizes_seen: set[int] = set()
+
+    def __call__(
+        self, rows: Sequence[T], sequences_of: SequencesOf[T], compiled: bool = True
+    ) -> Iterator[tuple[list[T], PackedBatch]]:
+        """Yield each micro-batch's rows, and their sequences packed in that order.
+
+        A pass that is too rare to repay a compilation sets `compiled` to false, and is not padded to the fixed sizes.
+        """
+        sizes = self._setup.sizes if compiled and self._setup.compile else []
+        if self._data.equal_lengths:
+            micro_batches = self._stacked(rows, sequences_of, sizes)
+        elif supports_packing(self._model.hf_model):
+            micro_batches = self._packed(rows, sequences_of, sizes)
+        else:
+            micro_batches = self._padded(rows, sequences_of)
+        for own_rows, batch in micro_batches:
+            is_new_size = batch.fixed_size and batch.packing.ids.size not in self._sizes_seen
+            if is_new_size:
+                self._sizes_seen.add(batch.packing.ids.size)
+            with activity.phase("compiling" if is_new_size else activity.current_phase):
+                yield own_rows, batch
+
+    def halved(self) -> int:
+        """The `micro_batch` that would halve a typical one, which may be smaller than the setup allows."""
+        filled = math.ceil(self._data.update_tokens / self._pg.size / self._data.longest_row)
+        return min(self._setup.micro_batch, max(filled, 2)) // 2
+
+    def _packed(
+        self, rows: Sequence[T], sequences_of: SequencesOf[T], sizes: Sequence[int]
+    ) -> Iterator[tuple[list[T], PackedBatch]]:
+        sequences = list(map(sequences_of, rows))
+        limits = MicroBatchLimits(self._setup.micro_batch * self._data.longest_row, self._setup.max_rows, sizes)
+        inputs = [[sequence.inputs for sequence in row] for row in sequences]
+        for cut in cut_by_tokens(inputs, self._pg.size, limits):
+            indices = cut.rows_by_rank[self._pg.rank]
+            own_sequences = [sequence for index in indices for sequence in sequences[index]]
+            yield [rows[index] for index in indices], self._model.pack(own_sequences, cut.size)
+
+    def _stacked(
+        self, rows: Sequence[T], sequences_of: SequencesOf[T], sizes: Sequence[int]
+    ) -> Iterator[tuple[list[T], PackedBatch]]:
+        """Rows of one length need no packing, so a rank reads only those of `pg.shard(rows)`."""
+        length = self._data.longest_row
+        global_rows = self._setup.micro_batch * self._pg.size
+        for start in range(0, len(rows), global_rows):
+            chunk = rows[start : start + global_rows]
+            most_tokens = math.ceil(len(chunk) / self._pg.size) * length
+            shape = next(((size // length, length) for size in sizes if size >= most_tokens), None)
+            own_rows = list(self._pg.shard(chunk))
+            yield own_rows, self._model.stack([sequence for row in own_rows for sequence in sequences_of(row)], shape)
+
+    def _padded(self, rows: Sequence[T], sequences_of: SequencesOf[T]) -> Iterator[tuple[list[T], PackedBatch]]:
+        """Longest first, so that ranks get equal work, and a micro-batch's rows have similar lengths."""
+        by_length = sorted(rows, key=lambda row: -sum(len(sequence.ids) for sequence in sequences_of(row)))
+        for own_rows in self._pg.micro_batches(by_length, self._setup.micro_batch):
+            yield list(own_rows), self._model.stack([sequence for row in own_rows for sequence in sequences_of(row)])
