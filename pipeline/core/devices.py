@@ -3,6 +3,8 @@
 import re
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -32,6 +34,17 @@ def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Copy to the device asynchronously, through pinned memory. A copy from pageable memory would synchronise."""
     tensor = torch.as_tensor(values)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+@contextmanager
+def any_kernels() -> Iterator[None]:
+    """Let torch use its usual kernels, for work that gives the same bits with them too."""
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(False)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_deterministic)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

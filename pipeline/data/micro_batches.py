@@ -41,7 +41,6 @@ class Cut:
 
 def fixed_sizes(typical_tokens: int, longest_row: int, max_tokens: int, multiple: int) -> list[int]:
     """Choose the sizes for a rank that has about `typical_tokens` in an update. Most updates fit the largest."""
-    max_tokens = max(max_tokens - max_tokens % _coarse_unit(max_tokens), longest_row)
     usual = typical_tokens * 17 // 16
     usual = min(round_up(usual, _coarse_unit(usual)), max_tokens)
     largest = min(max(usual, round_up(longest_row, _coarse_unit(longest_row))), max_tokens)
@@ -64,10 +63,9 @@ def cut_by_tokens(rows: Sequence[Sequence[np.ndarray]], ranks: int, limits: Micr
     while any(mask.any() for mask in left):
         capacity = limits.tokens
         if limits.sizes:
-            tokens = max(share.total(mask) for share, mask in zip(shares, left, strict=True))
+            tokens = max(share.total(mask, limits.rows) for share, mask in zip(shares, left, strict=True))
             longest = max(share.tokens[mask].max(initial=0) for share, mask in zip(shares, left, strict=True))
             capacity = _next_size(limits.sizes, tokens, longest, tolerated)
-        capacity -= int(capacity * ROOM_FOR_REPEATS)
         bins = [_fill(share, mask, capacity, limits.rows) for share, mask in zip(shares, left, strict=True)]
         fullest = max(filled.tokens for filled in bins)
         size = next((size for size in limits.sizes if size >= fullest), None)
@@ -107,9 +105,12 @@ class _Costs:
             shared[1:] = np.minimum.reduceat(self.shared[: rows[-1] + 1], rows[:-1] + 1)
         return _Costs(self.indices[rows], self.tokens[rows], shared)
 
-    def total(self, mask: np.ndarray) -> int:
+    def total(self, mask: np.ndarray, max_rows: int | None = None) -> int:
+        """The tokens of the marked rows together or, if there are more than `max_rows`, of that many average ones."""
         selected = self.select(np.flatnonzero(mask))
-        return int(selected.tokens.sum() - selected.shared.sum())
+        tokens = int(selected.tokens.sum() - selected.shared.sum())
+        rows = len(selected.indices)
+        return tokens * max_rows // rows if max_rows and rows > max_rows else tokens
 
 
 class _Bin:
@@ -119,10 +120,13 @@ class _Bin:
         self.costs = costs
         self.members: list[int] = []
         self.tokens = 0
+        self._saved = 0  # By sharing prefixes.
         self._held = np.zeros_like(costs.tokens)  # How many of each row's tokens are here already.
 
     def fits(self, capacity: int) -> np.ndarray:
-        return self.costs.tokens - self._held <= capacity - self.tokens
+        """Some of what sharing has saved is kept free, so that a common prefix can be packed again."""
+        kept_free = min(self._saved, int(capacity * ROOM_FOR_REPEATS))
+        return self.costs.tokens - self._held <= capacity - self.tokens - kept_free
 
     def take_best(self, candidates: np.ndarray) -> int:
         """Add the candidate that shares most or, among those that share equally, the largest. Returns its place."""
@@ -130,6 +134,7 @@ class _Bin:
         row = int(np.where(candidates, preference, -1).argmax())
         self.members.append(row)
         self.tokens += int(self.costs.tokens[row] - self._held[row])
+        self._saved += int(self._held[row])
         self._held = np.maximum(self._held, self.costs.shared_with(row))
         return row
 
@@ -149,9 +154,15 @@ def _fill(share: _Costs, left: np.ndarray, capacity: int, max_rows: int | None) 
     """Fill one micro-batch with rows that are `left`, and clear their marks. It takes at least one, if there is any."""
     filled = _Bin(share)
     candidates = left
-    while candidates.any() and len(filled.members) != max_rows:
+    while candidates.any():
         left[filled.take_best(candidates)] = False
+        places = max_rows - len(filled.members) if max_rows else None
+        if places == 0:
+            break
         candidates = left & filled.fits(capacity)
+        if places and left.sum() > places:  # Use every place, so that short rows are not all left for the end.
+            even_share = left & filled.fits(filled.tokens + (capacity - filled.tokens) // places)
+            candidates = even_share if even_share.any() else candidates
     return filled
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.core import activity, fallbacks
@@ -29,7 +30,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 1e-2}  # Relative to the plai
 # Up to this many tokens, inference uses plain attention. A short prompt then waits for no compiler.
 _MAX_PLAIN_INFERENCE_TOKENS = 4096
 _PLAIN_TOKEN_MULTIPLE = 16
-_CHECKED_WINDOW = 300
+_CHECKED_WINDOW, _CHECKED_SCALE, _CHECKED_SOFTCAP = 300, 0.8, 2.0  # Each has a large effect on the small inputs.
 
 
 class AttentionCall(NamedTuple):
@@ -66,16 +67,22 @@ class Kernels:
     def attention(
         self, packing: Packing, dtype: torch.dtype, device: torch.device, fixed_size: bool = False
     ) -> AttentionBackend:
-        training = torch.is_grad_enabled()
-        is_short_inference = not training and not fixed_size and packing.ids.size <= _MAX_PLAIN_INFERENCE_TOKENS
-        if self.on_gpu and self.attention_calls and not is_short_inference:
-            use_cudnn = training and packing.is_dense and self._may_use_cudnn(dtype)
-            name = CUDNN_ATTENTION if use_cudnn else FLEX_ATTENTION
-            fault = attention_fault(name, self.attention_calls, packing.is_dense, training, dtype, device)
-            fallbacks.record(name, fault)
-            if not fault:
+        is_short = not fixed_size and packing.ids.size <= _MAX_PLAIN_INFERENCE_TOKENS
+        if self.on_gpu and (torch.is_grad_enabled() or not is_short):
+            name = self.gpu_attention(packing.is_dense, dtype, device)
+            if name:
                 return _gpu_attention(name, packing, self.attention_calls, device)
         return PlainAttention(packing, device, fixed_size)
+
+    def gpu_attention(self, dense: bool, dtype: torch.dtype, device: torch.device) -> str | None:
+        """Name the GPU's attention kernel for such a batch, unless it fails its check."""
+        training = torch.is_grad_enabled()
+        name = CUDNN_ATTENTION if training and dense and self._may_use_cudnn(dtype) else FLEX_ATTENTION
+        fault: str | None = "the size of this model's sliding window is not in its config"
+        if self.attention_calls:
+            fault = attention_fault(name, self.attention_calls, dense, training, dtype, device)
+        fallbacks.record(name, fault)
+        return None if fault else name
 
     def logprobs(self, weight: Tensor, transform: LogitTransform) -> LogprobsKernel:
         if self.on_gpu:
@@ -137,22 +144,24 @@ def attention_fault(
 
 @cache
 def loss_fault(vocab_size: int, transform: LogitTransform, dtype: torch.dtype, device: torch.device) -> str | None:
-    """Compare the fused loss with the plain one: its log-probabilities, and their gradients."""
+    """Compare the fused loss with autograd's log-softmax in fp32: the log-probabilities, and their gradients."""
     rng = np.random.default_rng(0)
+    transform = LogitTransform(_CHECKED_SCALE, transform.softcap and _CHECKED_SOFTCAP)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def error() -> float:
-        hidden, weight, bias = (
-            _random(rng, shape, dtype, device).requires_grad_() for shape in ((8, 16), (vocab_size, 16), (vocab_size,))
-        )
-        targets = to_device(np.linspace(0, vocab_size - 1, 8).astype(np.int64), device)
-
-        def results(kernel: LogprobsKernel) -> list[Tensor]:
-            logprobs = token_logprobs(hidden, Head(weight, bias, transform, kernel), targets, temperature=0.7)
-            return _with_gradients(logprobs, [hidden, weight, bias])
-
-        return _worst_error(results(_fused_logprobs()), results(plain_logprobs))
+        # Small logits, so that rounding them to bf16 is within the tolerance.
+        shapes = (8, 16), (vocab_size, 16), (vocab_size,)
+        inputs = [(_random(rng, shape, dtype, device) / 2).requires_grad_() for shape in shapes]
+        hidden, weight, bias = inputs
+        targets = to_device(np.linspace(0, vocab_size - 1, len(hidden)).astype(np.int64), device)
+        fused = token_logprobs(hidden, Head(weight, bias, transform, _fused_logprobs()), targets, temperature=1)
+        logits = transform.scale * F.linear(hidden.float(), weight.float(), bias.float())
+        if transform.softcap:
+            logits = transform.softcap * torch.tanh(logits / transform.softcap)
+        plain = -F.cross_entropy(logits, targets, reduction="none")
+        return _worst_error(_with_gradients(fused, inputs), _with_gradients(plain, inputs))
 
     return _fault(error, dtype)
 

@@ -6,6 +6,7 @@ Shapes: B rows, S cached columns, N prompt columns, H heads, D the head dimensio
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from pipeline.core.devices import to_device
+from pipeline.core.devices import any_kernels, to_device
 from pipeline.data.packing import Packing
 from pipeline.models.attention import AttentionBackend, AttentionOptions, supports_packing
 from pipeline.models.cuda_graph import CudaGraph
@@ -85,6 +86,7 @@ class StaticKVCache(KVCache):
         self._new_column = torch.zeros(1, dtype=torch.long, device=model.device)  # The one that the next step writes.
         self._masks: dict[int | None, Tensor] = {}  # The current step's attention masks, by sliding window.
         self._graph: CudaGraph | None = None
+        self._is_dense = not any("expert" in name for name, _ in model.named_parameters())
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         model = self._model
@@ -98,7 +100,9 @@ class StaticKVCache(KVCache):
         return self._model.logits(hidden)
 
     def decode(self, ids: Tensor) -> Tensor:
-        logits = self._graph.run(self.decode_step, ids) if self._graph else self.decode_step(ids)
+        # Deterministic `index_copy_` would sort its one index. A dense model's forward pass has no atomic sums anyway.
+        with any_kernels() if ids.is_cuda and self._is_dense else nullcontext():
+            logits = self._graph.run(self.decode_step, ids) if self._graph else self.decode_step(ids)
         self._filled += 1
         self._new_column += 1
         return logits

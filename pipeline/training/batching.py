@@ -27,7 +27,9 @@ class MicroBatcher:
         self._setup = setup
         self._data = data
         self._pg = pg
+        self.max_tokens = setup.max_tokens(data)
         self._sizes_seen: set[int] = set()
+        self._most_rows = 0  # That a rank has had in one global batch.
 
     def __call__(
         self, rows: Sequence[T], sequences_of: SequencesOf[T], compiled: bool = True
@@ -37,6 +39,7 @@ class MicroBatcher:
         A pass that is too rare to repay a compilation sets `compiled` to false, and is not padded to the fixed sizes.
         """
         sizes = self._setup.sizes if compiled and self._setup.compile else []
+        self._most_rows = max(self._most_rows, math.ceil(len(rows) / self._pg.size))
         if self._data.equal_lengths:
             micro_batches = self._stacked(rows, sequences_of, sizes)
         elif supports_packing(self._model.hf_model):
@@ -52,14 +55,17 @@ class MicroBatcher:
 
     def halved(self) -> int:
         """The `micro_batch` that would halve a typical one, which may be smaller than the setup allows."""
-        filled = math.ceil(self._data.update_tokens / self._pg.size / self._data.longest_row)
+        filled = self._most_rows
+        if supports_packing(self._model.hf_model):
+            tokens = min(self._data.update_tokens / self._pg.size, self.max_tokens)
+            filled = math.ceil(tokens / self._data.longest_row)
         return min(self._setup.micro_batch, max(filled, 2)) // 2
 
     def _packed(
         self, rows: Sequence[T], sequences_of: SequencesOf[T], sizes: Sequence[int]
     ) -> Iterator[tuple[list[T], PackedBatch]]:
         sequences = list(map(sequences_of, rows))
-        limits = MicroBatchLimits(self._setup.micro_batch * self._data.longest_row, self._setup.max_rows, sizes)
+        limits = MicroBatchLimits(self.max_tokens, self._setup.max_rows, sizes)
         inputs = [[sequence.inputs for sequence in row] for row in sequences]
         for cut in cut_by_tokens(inputs, self._pg.size, limits):
             indices = cut.rows_by_rank[self._pg.rank]

@@ -204,8 +204,10 @@ class Trainer:
             step=len(self.history), steps=self.task.schedule.steps, resumed_from=resumed, checkpoint_step=resumed
         )
         self._loggers.begin(self.history)
-        if (setup := self.task.learners[0].engine.setup).out_of_memory_at:
-            self._progress.notify(f"Ran out of memory, and went on with `resources.micro_batch: {setup.micro_batch}`.")
+        learner = self.task.learners[0]
+        if learner.engine.setup.out_of_memory_at:
+            tokens = learner.micro_batches.max_tokens
+            self._progress.notify(f"Ran out of memory, and went on with micro-batches of up to {tokens:,} tokens.")
         if self.task.data_stats:
             self._progress.notify(str(self.task.data_stats))
         if self._config.adapter and has_fused_experts(self.task.learners[0].engine.model.hf_model):

@@ -8,10 +8,11 @@ from pydantic import Field
 
 from pipeline.config.resources import Resources
 from pipeline.config.stage import TrainingConfig
+from pipeline.core import fallbacks
 from pipeline.core.devices import has_bf16
 from pipeline.core.errors import UsageError
 from pipeline.data.micro_batches import fixed_sizes
-from pipeline.models.compilation import can_compile
+from pipeline.models.compilation import COMPILED_BLOCKS, can_compile
 from pipeline.models.fast_paths import PACKING
 from pipeline.models.memory import MemoryFootprint
 from pipeline.models.spec import ModelSpec
@@ -21,6 +22,8 @@ from pipeline.training.context import StageContext
 # Compiling takes about a minute and saves a third to a half of the time, so it breaks even after about two minutes.
 # These are the FLOPs that one GPU does in that time.
 _BREAK_EVEN_FLOPS = 3e16
+# More would keep a GPU no busier, and the host's work on the block mask grows with the square.
+_MAX_PACKED_TOKENS = 2**16
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,10 @@ class Setup(Record):
     @property
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    def max_tokens(self, data: DataProfile) -> int:
+        """The most tokens in a packed micro-batch."""
+        return max(min(self.micro_batch * data.longest_row, _MAX_PACKED_TOKENS), data.longest_row)
 
     def with_micro_batch(self, rows: int) -> "Setup":
         """The setup to go on with after running out of memory."""
@@ -110,8 +117,13 @@ def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, data: D
         threads=torch.get_num_threads(),
     )
     flops = 3 * spec.dimensions.forward_flops(length) * data.update_tokens * data.updates
-    if worth_compiling(flops, setup, resources) and _has_fixed_shapes(spec, data, setup, pg.device):
-        setup = setup.model_copy(update={"compile": True})
+    if setup.max_rows == 1 and not data.equal_lengths:  # A lone row would be padded by as much as compiling saves.
+        flops = 0
+    if worth_compiling(flops, setup, resources):
+        reason = _why_not_compiled(spec, data, setup, pg.device)
+        setup = setup.model_copy(update={"compile": reason is None})
+        if reason and resources.compile:
+            fallbacks.record(COMPILED_BLOCKS, reason)
     if context.checkpoint:
         setup = setup.resuming(Setup(**context.checkpoint.manifest.details["setup"]), resources)
     if context.max_micro_batch:
@@ -126,12 +138,7 @@ def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, data: D
 
 
 def worth_compiling(flops: int, setup: Setup, resources: Resources) -> bool:
-    """Decide whether to use `torch.compile`. By default that is on a GPU, in a stage that is long enough to repay it.
-
-    ZeRO 3 is never compiled: it gathers weights in hooks, which cause graph breaks in every block.
-    """
-    if (setup.engine, setup.zero) == ("deepspeed", 3):
-        return False
+    """Whether `torch.compile` is wanted. By default that is on a GPU, in a stage that is long enough to repay it."""
     if resources.compile is not None:
         if resources.compile and not can_compile(setup.device):
             raise UsageError("`resources.compile` needs a C++ compiler, and on GPUs Triton. Install one, or unset it.")
@@ -139,11 +146,17 @@ def worth_compiling(flops: int, setup: Setup, resources: Resources) -> bool:
     return setup.device == "cuda" and flops / setup.workers >= _BREAK_EVEN_FLOPS and can_compile(setup.device)
 
 
-def _has_fixed_shapes(spec: ModelSpec, data: DataProfile, setup: Setup, device: torch.device) -> bool:
-    """The shapes of a mixture's experts depend on the data, and so do those of padded rows."""
+def _why_not_compiled(spec: ModelSpec, data: DataProfile, setup: Setup, device: torch.device) -> str | None:
+    if (setup.engine, setup.zero) == ("deepspeed", 3):
+        return "ZeRO 3 gathers weights in hooks, which would break every block's graph"
     if spec.dimensions.experts_per_token:
-        return False
-    return data.equal_lengths or PACKING in spec.fast_paths(setup.dtype, device).enabled
+        return "the shapes of a mixture's experts depend on the data"
+    paths = spec.fast_paths(setup.dtype, device)
+    if PACKING not in paths.enabled:
+        return None if data.equal_lengths else "this model's rows are padded, so their shapes depend on the data"
+    if paths.kernels.on_gpu and not paths.kernels.gpu_attention(data.equal_lengths, setup.dtype, device):
+        return "plain attention on a whole micro-batch would take too much memory"
+    return None
 
 
 def _evened_out(micro_batch: int, share: int) -> int:
@@ -159,4 +172,4 @@ def _sizes(setup: Setup, data: DataProfile, update_rows: int, multiple: int) -> 
     typical_tokens = data.update_tokens // setup.workers
     if setup.max_rows:
         typical_tokens = min(typical_tokens, data.update_tokens * setup.max_rows // update_rows)
-    return fixed_sizes(typical_tokens, data.longest_row, setup.micro_batch * data.longest_row, multiple)
+    return fixed_sizes(typical_tokens, data.longest_row, setup.max_tokens(data), multiple)

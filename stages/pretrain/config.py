@@ -122,8 +122,9 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
 
     def without_revisions(self, changes: Sequence[Revision]) -> Self:
         config = super().without_revisions(changes)
-        config._has_rules_for_wide_models = False
-        config.model_fields_set.intersection_update(self.model_fields_set)  # A rule overrides an earlier default too.
+        config._has_rules_for_wide_models = self.revision_history[3] not in changes
+        # An earlier default is not the user's choice, so a rule for scale still overrides it.
+        config.model_fields_set.intersection_update(self.model_fields_set)
         return config
 
     @model_validator(mode="after")
@@ -160,7 +161,8 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
         return self.model_copy(update=values)
 
     def _warmup_steps(self, steps: int, width: int) -> int:
-        if self.warmup_steps is not None and not (self.follows_rules and "warmup_steps" not in self.model_fields_set):
+        is_chosen = "warmup_steps" in self.model_fields_set
+        if self.warmup_steps is not None and (is_chosen or not self.follows_rules):
             return self.warmup_steps
         warmup = scaling.warmup_steps(steps) if self.follows_rules else scaling.MIN_WARMUP_STEPS
         if self._has_rules_for_wide_models and not self.start and width >= WIDE:

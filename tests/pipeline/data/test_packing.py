@@ -79,6 +79,15 @@ def test_skewed_rows_get_four_sizes_under_a_tenth_of_padding_and_ranks_within_5_
     assert 1 - tokens / padded < 0.1
 
 
+@pytest.mark.parametrize("micro_batch", [1, 2, 3, 32])
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_a_micro_batch_holds_as_many_of_the_longest_rows_as_it_is_sized_for(micro_batch, is_fixed):
+    rows = [[np.append([1, 2, 3], np.full(1997, 5 + row))] for row in range(96)]
+    sizes = fixed_sizes(96 * 2000, 2000, micro_batch * 2000, multiple=128) if is_fixed else ()
+    cuts = cut_by_tokens(rows, 1, MicroBatchLimits(micro_batch * 2000, sizes=sizes))
+    assert {len(cut.rows_by_rank[0]) for cut in cuts} == {micro_batch}
+
+
 def test_completions_of_one_prompt_find_each_other_in_a_shuffled_batch():
     rng = np.random.default_rng(0)
     prompts = rng.integers(5, 999, (16, 500))

@@ -19,8 +19,8 @@ from pipeline.training.throughput import mfu
 from stages.pretrain.task import Pretraining
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
-from tests.support.small import distance, on_deepspeed, run_here, run_stages, small_recipe, snapshot, tensors
-from tests.support.stock import stock_model
+from tests.support.small import distance, on_deepspeed, recipe_of, run_here, run_stages, small_recipe, snapshot, tensors
+from tests.support.stock import PACKABLE, stock_model
 
 SETUP = Setup(engine="deepspeed", workers=2, device="cuda", zero=2, precision="fp32", micro_batch=8, threads=1)
 needs_a_compiler = pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
@@ -32,7 +32,6 @@ def test_only_long_work_on_a_gpu_is_compiled_by_default(monkeypatch):
     assert not worth_compiling(10**15, SETUP, Resources())
     assert worth_compiling(1, SETUP, Resources(compile=True))
     assert not worth_compiling(10**18, SETUP, Resources(compile=False))
-    assert not worth_compiling(10**18, SETUP.model_copy(update={"zero": 3}), Resources())
     assert not worth_compiling(10**18, SETUP.model_copy(update={"device": "cpu"}), Resources())
 
 
@@ -42,6 +41,17 @@ def test_with_no_compiler_a_long_run_does_without_and_asking_for_one_is_an_error
     assert not worth_compiling(10**18, SETUP, Resources())
     with pytest.raises(UsageError, match="needs a C"):
         worth_compiling(10**18, SETUP, Resources(compile=True))
+
+
+@needs_a_compiler
+@pytest.mark.parametrize(("model_type", "reason"), [("qwen3_moe", "mixture's experts"), ("bloom", "rows are padded")])
+def test_a_model_that_cannot_be_compiled_says_so_if_it_is_asked_to_be(data, fresh, tmp_path, model_type, reason):
+    stock_model(tmp_path, model_type, **PACKABLE.get(model_type, {}))
+    sft = {"from": str(tmp_path), "data": "sft.jsonl", "steps": 1}
+    run_here(recipe_of(data, "resources.compile=true", sft=sft), store := fresh())
+    details = snapshot(store, "sft").manifest.details
+    assert not details["setup"]["compile"]
+    assert reason in details["fallbacks"]["torch.compile"]
 
 
 def run_counting_graphs(pg, recipe, store):

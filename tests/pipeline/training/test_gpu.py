@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from jobs.worker import set_determinism
 from pipeline.core import fallbacks
 from pipeline.core.distributed import ProcessGroup
 from pipeline.data.sequences import TokenSequence
@@ -63,6 +64,7 @@ def test_the_other_stages_run_on_gpus(data, store, zero, lora):
 
 @pytest.mark.parametrize("model_type", PACKABLE)
 def test_every_fast_path_passes_its_check_and_cuda_graphs_give_the_eager_tokens(tmp_path, model_type):
+    set_determinism(True)
     stock_model(tmp_path, model_type, **PACKABLE[model_type])
     spec, device = ModelSpec(tmp_path, "chat"), torch.device("cuda")
     assert not spec.fast_paths(torch.bfloat16, device).fallbacks
