@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.store import Store
-from pipeline.store.manifest import HISTORY, Snapshot, raise_if_damaged
+from pipeline.store.manifest import HISTORY, Snapshot, is_part_of_model, raise_if_damaged
 from pipeline.store.names import ArtifactRef
 from pipeline.store.results import stored_metrics
 
@@ -26,7 +26,7 @@ class Artifact:
         """A local folder that transformers can load. Files in a remote store are downloaded first."""
         raise_if_damaged(self.name, self._snapshot.faults(checksums=False))
         return self._snapshot.folder_with(
-            lambda name: "/" not in name.removeprefix("adapter/") and not name.endswith(".bin")
+            lambda name: is_part_of_model(name.removeprefix("adapter/")) and not name.endswith(".bin")
         )
 
     @property

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from jobs.fingerprints import fingerprint_stage, mixture_of, revision_notices, with_corpus_sources
+from jobs.model_checks import check_starting_model
 from jobs.reward_checks import check_reward_columns
 from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import Recipe, StageSpec
@@ -131,6 +132,10 @@ def make_plan(
     for stage in pending:
         with problems.at(f"stages.{stage.name}.reward"):
             check_reward_columns(stage, recipe, outside)
+    for planned in stages:
+        if planned.action == "run":
+            with problems.at(f"stages.{planned.stage.name}.from"):
+                check_starting_model(planned.stage, recipe, outside)
     problems.raise_any()
     warnings = [f"A run would be refused: {reason:.200}." for reason in unreachable.values()]
     return Plan(recipe, outside, stages, warnings, upgrade, resumes)

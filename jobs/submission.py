@@ -102,9 +102,10 @@ def portable(plan: Plan, store: Store, log: Callable[[str], None]) -> dict[str, 
 def _upload_input(model: Input, store: Store) -> str | None:
     """Upload a local model folder or Python file and return its new name, or None if it is not local."""
     if isinstance(model, Folder) and not is_remote(model.name):
-        return str(upload_folder(model_files(model.folder()), store.root))
+        return str(upload_folder(model.folder(), model_files(model.folder()), store.root))
     if isinstance(model, Function) and not is_remote(model.file):
-        return f"{upload_folder([path := Path(model.file)], store.root) / path.name}:{model.attribute}"
+        path = Path(model.file)
+        return f"{upload_folder(path.parent, [path], store.root) / path.name}:{model.attribute}"
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from pipeline.config.chat_template import ChatTemplateSource, is_template
 from pipeline.config.corpus import CorpusSources
 from pipeline.config.evaluation import Evaluate
 from pipeline.config.inputs import InputSpec
@@ -324,6 +325,8 @@ class FineTuningConfig(TrainingConfig):
 
     lora: Lora | None = None
     """Train a LoRA adapter, such as `{rank: 8}`, and keep the base weights frozen."""
+    chat_template: ChatTemplateSource | None = None
+    """A `.jinja` file or another model, whose chat template replaces the starting model's own."""
 
     @property
     def adapter(self) -> Lora | None:
@@ -331,3 +334,16 @@ class FineTuningConfig(TrainingConfig):
 
     def needs(self) -> dict[str, InputSpec]:
         return {"from": InputSpec(self.start, ("base", "chat"), ("sft", "pretrain"))}
+
+    def all_needs(self) -> dict[str, InputSpec]:
+        needs = super().all_needs()
+        if self.chat_template and not is_template(self.chat_template):
+            needs["chat_template"] = InputSpec(self.chat_template, ())
+        return needs
+
+    def decisive(self) -> dict[str, Any]:
+        """Another model enters the fingerprint by its content, as every input does, and not by its name."""
+        settings = super().decisive()
+        if "chat_template" in self.all_needs():
+            del settings["chat_template"]
+        return settings

@@ -80,6 +80,11 @@ class ProcessGroup:
             raise result[0]
         return result[0]
 
+    def broadcast_tensor(self, tensor: Tensor) -> None:
+        """Overwrite the tensor with rank 0's."""
+        with self._timed():
+            dist.broadcast(tensor, src=0, group=self.handle)
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum the tensor across ranks, in place."""
         if self.size > 1:

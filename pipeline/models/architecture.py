@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
+from pipeline.config.shapes import Dimensions
 from pipeline.config.values import BaseConfig, Context, Count, Heads, Layers, Positive, Width, base_folder
 from pipeline.core import limits
 from pipeline.core.errors import UsageError
@@ -166,6 +167,41 @@ class Architecture(BaseConfig):
             if key not in _NON_ARCHITECTURE_KEYS and not key.endswith("_token_id")
         }
         return kept | {"vocab_size": vocab_size}
+
+    def changes_to(self, source: dict[str, Any]) -> dict[str, Any]:
+        """What these keys change in a trained model's config. Only its context and its RoPE base can change."""
+        text = source | (source.get("text_config") or {})
+        dims = Dimensions.of(source)
+        found = {key: getattr(dims, key, None) for key in ("layers", "width", "heads", "context")}
+        found |= {
+            "type": source["model_type"],
+            "kv_heads": text.get("num_key_value_heads") or found["heads"],
+            "tied": text.get("tie_word_embeddings", True),
+            "sliding_window": text.get("sliding_window"),
+        }
+        given = {key: (getattr(self, key), value) for key, value in found.items() if key != "context"}
+        if isinstance(self.config, dict):
+            overridden = {_HF_KEYS[key] for key in _HF_KEYS if getattr(self, key) is not None}
+            own = {key: value for key, value in self.hf_config(0).items() if key in self.config.keys() - overridden}
+            given |= {
+                f"config.{key}": (value, text.get(key, value)) for key, value in own.items() if key != "vocab_size"
+            }
+        elif self.config:
+            raise UsageError("`model.config` is for a new model. With `from`, remove it.")
+        for key, (wanted, actual) in given.items():
+            if wanted is not None and wanted != actual:
+                raise UsageError(
+                    f"`model.{key}` is {wanted}, and the model of `from` has {actual}. "
+                    "With `from`, only `model.context` and `model.rope_base` can differ from its own."
+                )
+
+        changes: dict[str, Any] = {}
+        if self.context and self.context != found["context"]:
+            changes["max_position_embeddings"] = self.context
+        rope = text.get("rope_parameters") or {}
+        if self.rope_base and self.rope_base != rope.get("rope_theta", text.get("rope_theta")):
+            changes["rope_theta"] = self.rope_base
+        return changes
 
     def _with_overrides(self, config: dict[str, Any]) -> dict[str, Any]:
         overrides = {

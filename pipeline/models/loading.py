@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,8 +21,29 @@ from pipeline.store.folders import load_error, trust_remote_code
 SCORE_HEAD = "score.weight"
 
 
-def load_chat(folder: Path, template: str | None = None, stop_ids: Sequence[int] = ()) -> ChatTokenizer:
-    """Load the folder's tokenizer. `template` is the chat template to use if it has none."""
+@dataclass(frozen=True)
+class ChosenTemplate:
+    """A chat template that replaces a model's own, with the special tokens that it needs."""
+
+    text: str
+    tokens: tuple[str, ...] = ()
+    stop_tokens: tuple[str, ...] = ()
+
+    @classmethod
+    def of_model(cls, folder: Path) -> Self:
+        chat = load_chat(folder, stop_ids=declared_stop_ids(folder))
+        if not chat.tokenizer.chat_template:
+            raise UsageError(f"`chat_template` names {folder}, which has no chat template.")
+        text = chat.tokenizer.get_chat_template()
+        added = chat.tokenizer.added_tokens_decoder
+        tokens = {index: token.content for index, token in added.items() if token.special and token.content in text}
+        return cls(text, tuple(tokens.values()), tuple(tokens[stop] for stop in chat.stop_ids if stop in tokens))
+
+
+def load_chat(
+    folder: Path, template: str | None = None, stop_ids: Sequence[int] = (), chosen: ChosenTemplate | None = None
+) -> ChatTokenizer:
+    """Load the folder's tokenizer. `template` is the chat template to use if it has none, and none is `chosen`."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code())
     except (OSError, ValueError) as error:
@@ -30,6 +52,11 @@ def load_chat(folder: Path, template: str | None = None, stop_ids: Sequence[int]
         tokenizer.pad_token = tokenizer.eos_token
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UsageError(f"{folder} has a tokenizer that the `tokenizers` library cannot run. Baton needs one.")
+    if chosen:
+        tokenizer.add_tokens(list(chosen.tokens), special_tokens=True)
+        tokenizer.chat_template = chosen.text
+        tokenizer.response_template = None  # It parses the replies of the template that has been replaced.
+        stop_ids = [*stop_ids, *tokenizer.convert_tokens_to_ids(list(chosen.stop_tokens))]
     if template and not tokenizer.chat_template:
         tokenizer.add_tokens(TURN_TOKENS if template == DEFAULT_CHAT_TEMPLATE else [], special_tokens=True)
         bos = "{{ bos_token }}" if ChatTokenizer(tokenizer).adds_bos else ""
@@ -43,6 +70,11 @@ def generation_settings(folder: Path) -> dict[str, Any]:
     """Read the folder's generation config, if it has one."""
     path = folder / GENERATION_CONFIG_NAME
     return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def declared_stop_ids(folder: Path) -> list[int]:
+    eos_ids = generation_settings(folder).get("eos_token_id")
+    return [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
 
 
 def load_config(folder: Path) -> PreTrainedConfig:
@@ -77,18 +109,12 @@ def load_model(
     return model
 
 
-def tensor_files(folder: Path) -> dict[str, Path]:
-    """Map the name of each tensor in the folder's safetensors files to its file."""
+def tensors_in(folder: Path) -> Callable[[str], Tensor | None]:
+    """Return a function that reads one tensor by name from the folder's safetensors files, or None if it is absent."""
     files: dict[str, Path] = {}
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             files |= dict.fromkeys(file.keys(), path)
-    return files
-
-
-def tensors_in(folder: Path) -> Callable[[str], Tensor | None]:
-    """Return a function that reads one tensor by name from the folder's safetensors files, or None if it is absent."""
-    files = tensor_files(folder)
 
     def read(name: str) -> Tensor | None:
         if name not in files:

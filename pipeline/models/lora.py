@@ -1,41 +1,77 @@
 """LoRA (Hu et al., 2021), by injecting PEFT's layers into the stock model. PEFT is imported lazily."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from pipeline.config.stage import Lora
-from pipeline.core.errors import UsageError, suggest
+from pipeline.core.devices import to_device
+from pipeline.core.errors import UsageError, one_line, suggest
+from pipeline.models.classes import text_decoder
 
 FOLDER = "adapter"
 
 _LORA_A, _LORA_B, _BASE_LAYER = ".lora_A.default.weight", ".lora_B.default.weight", ".base_layer"
 
 
-def adapt(model: PreTrainedModel, settings: Lora, embeddings: bool) -> None:
-    """Inject LoRA layers, and freeze everything but them, any score head and, if `embeddings`, the embeddings."""
+def adapt(model: PreTrainedModel, settings: Lora) -> None:
+    """Inject LoRA layers into the text's transformer blocks, and freeze everything but them and any score head."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    modules = model.base_model.named_modules()
-    linear = {name.rpartition(".")[2]: layer for name, layer in modules if isinstance(layer, nn.Linear | Conv1D)}
-    for name in sorted(set(settings.targets) - linear.keys()):
-        raise UsageError(f"`lora.targets` names `{name}`, and the model has no such layer. {suggest(name, linear)}")
+    decoder = text_decoder(model)
+    heads = [model.get_output_embeddings(), getattr(model, "score", None)]
+    layers = {name: layer for name, layer in decoder.named_modules() if _is_linear(layer) and layer not in heads}
+    kinds = {name.rpartition(".")[2] for name in layers}
+    unknown = sorted(set(settings.targets) - kinds)
+    if unknown:
+        raise UsageError(
+            f"`lora.targets` names `{unknown[0]}`, and the model has no such layer. {suggest(unknown[0], kinds)}"
+        )
+    chosen = set(settings.targets or kinds)
+    adapted = {layer for name, layer in layers.items() if name.rpartition(".")[2] in chosen}
+    # PEFT matches the end of a name, so short names serve unless other modules have them too, as a vision tower may.
+    matched = {layer for name, layer in model.named_modules() if name.rpartition(".")[2] in chosen}
+    targets = chosen if matched == adapted else {name for name, layer in model.named_modules() if layer in adapted}
     config = LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha or 2 * settings.rank,
-        target_modules=sorted(settings.targets or linear),
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
+        target_modules=sorted(targets),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in adapted),
     )
-    inject_adapter_in_model(config, model)
-    embedding_layers = [model.get_input_embeddings(), model.get_output_embeddings()] if embeddings else []
-    for module in filter(None, [*embedding_layers, getattr(model, "score", None)]):
-        module.requires_grad_(True)
+    try:
+        inject_adapter_in_model(config, model)
+    except ValueError as error:
+        raise UsageError(f"PEFT cannot adapt this model: {one_line(error)} Name other `lora.targets`.") from None
+    if hasattr(model, "score"):
+        model.score.requires_grad_(True)
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    """Some routers are subclasses of `nn.Linear` that return more than a product."""
+    return isinstance(layer, nn.Linear | Conv1D) and not re.search("Router|Gate", type(layer).__name__)
+
+
+def train_embeddings(model: PreTrainedModel, tokens: Sequence[int] | None) -> None:
+    """Train the input and output embeddings too: only the rows of `tokens`, if there are any."""
+
+    def only_those_rows(gradient: Tensor) -> Tensor:
+        assert tokens
+        rows = to_device(np.array(tokens), gradient.device)
+        return torch.zeros_like(gradient).index_copy_(0, rows, gradient[rows])
+
+    layers = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
+    for parameter in dict.fromkeys(parameter for layer in layers for parameter in layer.parameters()):
+        parameter.requires_grad_(True)
+        if tokens:
+            parameter.register_hook(only_those_rows)
 
 
 @contextmanager

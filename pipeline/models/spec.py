@@ -1,28 +1,24 @@
-"""Model specs: building a model, initialising its weights, and saving its config and tokenizer."""
+"""Model specs: all that is known of a model before it is built, and building it."""
 
 import copy
 import json
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
 from transformers import (
-    MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
-    AutoModelForSequenceClassification,
+    FineGrainedFP8Config,
     GenerationConfig,
+    Mxfp4Config,
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.pytorch_utils import Conv1D
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from pipeline.config.shapes import Dimensions
@@ -33,47 +29,58 @@ from pipeline.core.errors import UsageError
 from pipeline.core.rng import seed_of
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.tokenizer import ChatTokenizer
-from pipeline.models import lora
+from pipeline.models import lora, saving, turn_tokens
+from pipeline.models.adapters import merged_folder
+from pipeline.models.classes import auto_class_for, freeze_other_modalities
+from pipeline.models.conversion import Publisher, StoredWeights
 from pipeline.models.fast_paths import FastPaths, choose_fast_paths
-from pipeline.models.loading import SCORE_HEAD, generation_settings, load_chat, load_config, load_model, tensors_in
+from pipeline.models.loading import (
+    ChosenTemplate,
+    declared_stop_ids,
+    generation_settings,
+    load_chat,
+    load_config,
+    load_model,
+)
 from pipeline.models.model import Model
-from pipeline.store.folders import custom_code_files, has_chat_template, save_tokenizer, trust_remote_code
+from pipeline.store.folders import ADAPTER_CONFIG, has_chat_template, trust_remote_code
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Product, Snapshot
 
-# Maps a parameter's name and shape to its fp32 value, or to None to leave it as built.
-Weights = Callable[[str, torch.Size], Tensor | None]
-
 _CONTEXT_IF_UNBOUNDED = 4096
-_NEW_TOKEN_NOISE_SCALE = 0.1
+# The formats that transformers can dequantise as it loads them, on any device.
+DEQUANTISED = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
+
+
+class SavedWeights(NamedTuple):
+    """The folder of a checkpoint's weights, which replace the source's."""
+
+    folder: Path
+    is_converted: bool = True  # Whether they have the published names. If not, they have those in memory.
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     """Everything needed to build a model, without its weights in memory."""
 
-    folder: Path  # Holds the tokenizer and, unless `new` is set, the config and weights.
+    folder: Path  # The source. It holds the tokenizer and, unless `new` is set, the config and weights.
     product: Product
     new: dict[str, Any] | None = None  # The config of a model that starts from random weights.
     new_head: bool = False  # Whether a score head may be missing from the folder.
     seed: int = 0
     template: str | None = None  # The chat template to use if the model has none.
+    chosen_template: ChosenTemplate | None = None
     vocabulary: Path | None = None  # A folder whose tokenizer replaces the one in `folder`.
+    config_changes: Mapping[str, Any] = field(default_factory=dict)  # To the source's context and RoPE base.
     lora: Lora | None = None
-    adapter: Path | None = None  # The folder of a saved LoRA adapter to resume from.
+    trained_tokens: tuple[int, ...] = ()  # With LoRA, those whose embeddings are trained too.
+    checkpoint: SavedWeights | None = None
     initial_stds: tuple[float, float] | None = None  # A new model's, for linear layers and for embeddings.
-
-    def restored(self, folder: Path) -> "ModelSpec":
-        """Return the spec that loads this model from the checkpoint in `folder`."""
-        if self.lora:  # The base weights cannot be recovered from the merged ones.
-            return replace(self, adapter=folder / lora.FOLDER)
-        return replace(self, folder=folder, new=None, new_head=False, vocabulary=None)
 
     @cached_property
     def chat(self) -> ChatTokenizer:
-        eos_ids = generation_settings(self.folder).get("eos_token_id")
-        stop_ids = [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
-        return load_chat(self.vocabulary or self.folder, self.template, stop_ids)
+        stop_ids = declared_stop_ids(self.folder)
+        return load_chat(self.vocabulary or self.folder, self.template, stop_ids, self.chosen_template)
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -84,7 +91,8 @@ class ModelSpec:
                 config = AutoConfig.for_model(**self.new, **tokens)
         else:
             config = load_config(self.folder)
-        config.pad_token_id = tokenizer.pad_token_id
+        _change_positions(config.get_text_config(), self.config_changes)
+        _set_pad_token(config, tokenizer.pad_token_id)
         if self.new_head:
             config.num_labels = 1
         if self.product == "reward" and config.num_labels != 1:
@@ -92,7 +100,15 @@ class ModelSpec:
         return config
 
     @property
+    def quantisation(self) -> str | None:
+        settings = getattr(self.config, "quantization_config", None)
+        settings = settings or getattr(self.config.get_text_config(), "quantization_config", None)
+        return settings.get("quant_method", "bitsandbytes") if settings else None
+
+    @cached_property
     def adds_turn_tokens(self) -> bool:
+        if self.chosen_template:
+            return len(self.chat.tokenizer) > len(load_chat(self.folder).tokenizer)
         return self.template == DEFAULT_CHAT_TEMPLATE and not has_chat_template(self.folder)
 
     @property
@@ -101,18 +117,38 @@ class ModelSpec:
         tokens_added = self.vocabulary or self.template == DEFAULT_CHAT_TEMPLATE
         return bool(tokens_added) and len(self.chat.tokenizer) > self.config.get_text_config().vocab_size
 
+    def untrained_turn_tokens(self) -> tuple[int, ...]:
+        """The chat template's tokens whose input or output embedding the source has never trained."""
+        if not self.stored:
+            return ()
+        names = {parameter: name for name, parameter in self.skeleton.named_parameters()}
+        layers = [self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()]
+        candidates = turn_tokens.turn_tokens(self.chat)
+        found: set[int] = set()
+        for name in {names[layer.weight] for layer in layers if layer}:
+            embeddings = self.stored.read(name)
+            if embeddings is not None:
+                found.update(turn_tokens.untrained(candidates, embeddings))
+        return tuple(sorted(found))
+
     @property
     def context(self) -> int:
         """The context length, in tokens."""
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or _CONTEXT_IF_UNBOUNDED
+        context = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
+        return context if context > 0 else _CONTEXT_IF_UNBOUNDED
+
+    @cached_property
+    def skeleton(self) -> PreTrainedModel:
+        """The model on the meta device, as it will be saved."""
+        config = self.config_to_build()
+        if self.needs_new_embeddings:
+            config.get_text_config().vocab_size = len(self.chat.tokenizer)
+        with torch.device("meta"), _config_errors():
+            return self.auto_class.from_config(config, trust_remote_code=trust_remote_code())
 
     @cached_property
     def parameters(self) -> int:
-        """The parameter count, from a model built on the meta device."""
-        with torch.device("meta"), _config_errors():
-            return self._auto_class.from_config(
-                copy.deepcopy(self.config), trust_remote_code=trust_remote_code()
-            ).num_parameters()
+        return self.skeleton.num_parameters()
 
     @property
     def dimensions(self) -> Dimensions:
@@ -120,116 +156,143 @@ class ModelSpec:
         # A state-space model has no heads, and some models have no maximum length.
         common = {key: getattr(config, key, 1) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")}
         dimensions = Dimensions.of(config.to_dict() | common | {"max_position_embeddings": self.context})
-        assert dimensions
+        if not dimensions:
+            raise UsageError(f"The config of {self.config.model_type} does not give its layers, width and vocabulary.")
         return replace(dimensions, parameters=self.parameters)
 
     @property
-    def _auto_class(self) -> Any:
-        if self.config.is_encoder_decoder:
-            raise UsageError(
-                f"{self.config.model_type} is an encoder-decoder model, which only `baton generate` supports."
-            )
-        if type(self.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(self.config, "is_decoder", False):
-            raise UsageError(
-                f"{self.config.model_type} attends to both sides (a masked LM). Baton needs a causal language model."
-            )
-        return AutoModelForSequenceClassification if self.product == "reward" else AutoModelForCausalLM
+    def auto_class(self) -> Any:
+        return auto_class_for(self.config, scores=self.product == "reward")
+
+    @cached_property
+    def weights_folder(self) -> Path:
+        """The source's weights, with any adapter that it has merged in."""
+        if not (self.folder / ADAPTER_CONFIG).exists():
+            return self.folder
+        return merged_folder(self.folder, auto_class_for(self.config, self.product == "reward" and not self.new_head))
+
+    @cached_property
+    def stored(self) -> StoredWeights | None:
+        """The source's tensors in full precision. None if there are none, or if only transformers can read them."""
+        if self.new or self.quantisation:
+            return None
+        return StoredWeights.in_folder(self.skeleton, self.weights_folder)
+
+    @cached_property
+    def publisher(self) -> Publisher:
+        return Publisher(self.skeleton, self.stored)
+
+    def config_to_build(self) -> PreTrainedConfig:
+        """A copy of the config, for a model that is not quantised."""
+        config = copy.deepcopy(self.config)
+        for each in (config, config.get_text_config()):
+            vars(each).pop("quantization_config", None)
+        return config
 
     def build(
-        self, dtype: torch.dtype, device: torch.device = CPU, sharding: AbstractContextManager[None] | None = None
+        self,
+        dtype: torch.dtype,
+        device: torch.device = CPU,
+        sharding: AbstractContextManager[None] | None = None,
+        inspect: Callable[[PreTrainedModel], None] | None = None,
     ) -> Model:
         """Build the model on the device, with dropout disabled and with the fast paths that pass their check.
 
-        Within `sharding`, transformers builds only this rank's shards. New parameters have arbitrary values until
-        `weights` is loaded.
+        Within `sharding`, transformers builds only this rank's shards. `inspect` sees the stock model as it was loaded.
+        New parameters have arbitrary values until their `InitialWeights` are loaded.
         """
         paths = self.fast_paths(dtype, device)
         for path in (*paths.enabled, *paths.fallbacks):
             fallbacks.record(path, paths.fallbacks.get(path))
+        folder = None if self.new else self.weights_folder
         with sharding or nullcontext():
-            model = (self._new_model if self.new else self._load_pretrained)(dtype, CPU if sharding else device)
-            if self.lora:
-                # Added turn tokens need trainable embeddings even if they fit in spare rows, which are untrained too.
-                lora.adapt(model, self.lora, embeddings=self.adds_turn_tokens)
-        if self.product == "reward" and not hasattr(model, "score"):
-            raise UsageError(f"{self.folder} is not a decoder with a score head, as a reward model must be.")
+            first_device = CPU if sharding else device
+            model = self._load(folder, dtype, first_device) if folder else self._new_model(dtype, first_device)
+            for buffer in model.buffers():
+                buffer.data = buffer.data.to(device)
+            if inspect:
+                inspect(model)
+            self.choose_trained_parameters(model)
         return paths.apply(model, scores=self.product == "reward")
 
+    def choose_trained_parameters(self, model: PreTrainedModel) -> None:
+        if self.product == "reward" and not hasattr(model, "score"):
+            raise UsageError(f"{self.folder} is not a decoder with a score head, as a reward model must be.")
+        freeze_other_modalities(model)
+        if self.lora:
+            lora.adapt(model, self.lora)
+            # Added turn tokens need trainable embeddings even if they fit in spare rows, which are untrained too.
+            if self.adds_turn_tokens or self.trained_tokens:
+                lora.train_embeddings(model, None if self.adds_turn_tokens else self.trained_tokens)
+
     def fast_paths(self, dtype: torch.dtype, device: torch.device) -> FastPaths:
-        return choose_fast_paths(self._auto_class, self.config, self.product == "reward", dtype, device)
+        return choose_fast_paths(self.auto_class, self.config_to_build(), self.product == "reward", dtype, device)
 
     def _new_model(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         torch.manual_seed(seed_of((self.seed, "weights")))
         with device:
-            return self._auto_class.from_config(
-                copy.deepcopy(self.config), trust_remote_code=trust_remote_code(), dtype=dtype
+            return self.auto_class.from_config(
+                self.config_to_build(), trust_remote_code=trust_remote_code(), dtype=dtype
             )
 
-    def _load_pretrained(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-        config = copy.deepcopy(self.config)
+    def _load(self, folder: Path, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+        config = copy.deepcopy(self.config) if folder == self.folder else self.config_to_build()
         if self.needs_new_embeddings:
-            config.pad_token_id = None  # It may be a new token, out of range until the embeddings are resized.
-        model = load_model(self._auto_class, self.folder, self.new_head, device, config=config, dtype=dtype)
+            _set_pad_token(config, None)  # It may be a new token, out of range until the embeddings are resized.
+        options = {}
+        if self.quantisation in DEQUANTISED and folder == self.folder:
+            options["quantization_config"] = DEQUANTISED[self.quantisation](dequantize=True)
+        model = load_model(self.auto_class, folder, self.new_head, device, config=config, dtype=dtype, **options)
         if self.needs_new_embeddings:
             model.resize_token_embeddings(len(self.chat.tokenizer), mean_resizing=False)
-            model.config.pad_token_id = self.config.pad_token_id
+            _set_pad_token(model.config, self.config.pad_token_id)
         return model
-
-    def weights(self, model: Model) -> Weights:
-        """Return a function that gives each parameter's initial value in fp32.
-
-        New parameters are seeded by name, so they do not depend on how the model is sharded. Only the matrices of
-        linear and embedding layers are drawn here. Others may need a special initialisation, so they stay as built.
-        """
-        read_stored = tensors_in(self.folder)
-        read_adapter = tensors_in(self.adapter) if self.adapter else lambda _: None
-        prefix = f"{model.hf_model.base_model_prefix}."
-
-        def value(name: str, shape: torch.Size) -> Tensor | None:
-            rng = torch.Generator().manual_seed(seed_of((self.seed, "weights", name)))
-            for read, key in (
-                (read_adapter, lora.peft_name(name)),
-                (read_stored, name),
-                (read_stored, name.removeprefix(prefix)),
-            ):
-                if (found := read(key)) is not None:
-                    return _with_new_rows(found.float(), shape[0], rng) if self.needs_new_embeddings else found.float()
-            if lora.is_factor(name):
-                return lora.initial_value(name, shape, rng)
-            layer = model.hf_model.get_submodule(name.rpartition(".")[0])
-            is_standard_layer = isinstance(layer, nn.Linear | nn.Embedding | Conv1D)
-            if len(shape) > 1 and is_standard_layer and (self.new or name == SCORE_HEAD):
-                stds = self.initial_stds or (getattr(self.config, "initializer_range", 0.02),) * 2
-                return torch.randn(shape, generator=rng) * stds[isinstance(layer, nn.Embedding)]
-            return None
-
-        return value
 
     def transformers_model(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         """Load the unmodified transformers model, for inference."""
-        auto_class = AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else self._auto_class
+        auto_class = AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else self.auto_class
         return load_model(auto_class, self.folder, device=device, dtype=dtype).eval()
 
-    def save_config_and_tokenizer(self, model: Model, folder: Path) -> None:
-        """Save the config, the tokenizer and the starting model's generation settings, beside fp32 weights."""
-        config = copy.deepcopy(model.hf_model.config)
-        config.architectures = [type(model.hf_model).__name__]
+    def save_all_but_weights(self, model: PreTrainedModel, folder: Path) -> None:
+        """Save the config, the tokenizer, the generation settings and the source's other files, beside fp32 weights."""
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__]
         config.dtype = torch.float32
         config.only_pretrained = self.product == "base"
-        config.save_pretrained(folder)
-        save_tokenizer(self.chat.tokenizer, folder)
-        for path in custom_code_files(self.folder):
-            shutil.copyfile(path, folder / path.name)
-        if self.product != "reward":
-            # Not by `save_pretrained`, which refuses settings that many published models have.
-            tokens = GenerationConfig(eos_token_id=self.stop_ids, pad_token_id=config.pad_token_id).to_diff_dict()
-            settings = json.dumps(generation_settings(self.folder) | tokens, indent=2, sort_keys=True)
-            (folder / GENERATION_CONFIG_NAME).write_text(settings + "\n")
+        source = None if self.new else self.folder
+        saving.save_config(config, source, source and load_config(source), folder)
+        saving.save_tokenizer_like(self.vocabulary or self.folder, self.chat.tokenizer, folder)
+        # Not by `save_pretrained`, which refuses settings that many published models have.
+        tokens = GenerationConfig(eos_token_id=self.stop_ids, pad_token_id=self.config.pad_token_id).to_diff_dict()
+        settings = json.dumps(generation_settings(self.folder) | tokens, indent=2, sort_keys=True)
+        (folder / GENERATION_CONFIG_NAME).write_text(settings + "\n")
+        if source:
+            saving.carry_over_files(source, folder)
+        if self.product == "reward":
+            (folder / GENERATION_CONFIG_NAME).unlink()
 
     @property
     def stop_ids(self) -> list[int]:
         """The ids of all the tokens that end a completion."""
         return self.chat.stop_ids
+
+
+def _change_positions(config: PreTrainedConfig, changes: Mapping[str, Any]) -> None:
+    if not changes:
+        return
+    rope = getattr(config, "rope_parameters", None)
+    if not rope:
+        raise UsageError(f"{config.model_type} has no rotary position embeddings, so its context cannot be changed.")
+    config.max_position_embeddings = changes.get("max_position_embeddings", config.max_position_embeddings)
+    if "rope_theta" in changes:
+        # Where each kind of layer has its own base, it is those that see the whole context that need a longer one.
+        rope.get("full_attention", rope)["rope_theta"] = changes["rope_theta"]
+
+
+def _set_pad_token(config: PreTrainedConfig, token: int | None) -> None:
+    """A classifier finds each row's last token by this. Some read it from the config of their text model."""
+    config.pad_token_id = token
+    config.get_text_config().pad_token_id = token
 
 
 def corpus_for(model: ModelSpec, corpus: Stored) -> Snapshot:
@@ -251,18 +314,10 @@ def corpus_for(model: ModelSpec, corpus: Stored) -> Snapshot:
     return corpus.snapshot
 
 
-def _with_new_rows(embeddings: Tensor, rows: int, rng: torch.Generator) -> Tensor:
-    """Extend an embedding matrix. New rows start near the mean, so new tokens take little probability from the rest."""
-    if rows == len(embeddings):
-        return embeddings
-    offsets = torch.randn((rows - len(embeddings), *embeddings.shape[1:]), generator=rng) * embeddings.std(0)
-    return torch.cat([embeddings, embeddings.mean(0) + _NEW_TOKEN_NOISE_SCALE * offsets])
-
-
 @contextmanager
 def _config_errors() -> Iterator[None]:
     """Report any failure to build from a config as a `UsageError`."""
     try:
         yield
     except Exception as error:  # A config's validators and a model's layers raise errors of all kinds.
-        raise UsageError(f"transformers cannot build a causal model from `model`: {error!s:.300}") from None
+        raise UsageError(f"transformers cannot build a causal model from its config: {error!s:.300}") from None

@@ -18,12 +18,12 @@ from pipeline.generation.engine import Completion, Request, generate
 from pipeline.generation.replies import ReplyFormat
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models.memory import GENERATION_BATCH_FACTOR
-from pipeline.models.spec import ModelSpec
 from pipeline.rewards import Rewards
 from pipeline.rl.rollout import Episode, RolloutPrompt
 from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner, load_reference
 from pipeline.training.setup import DataProfile
+from pipeline.training.source import starting_model
 from pipeline.training.task import Batches
 
 
@@ -33,7 +33,7 @@ class Actor:
     def __init__(self, context: StageContext[RolloutConfig]) -> None:
         config = context.config
         self.temperature = config.temperature
-        self.start = start = ModelSpec(context.inputs["from"].folder(), "chat", template=CONTINUATION_TEMPLATE)
+        self.start = start = starting_model(context, "chat", CONTINUATION_TEMPLATE)
         self._reply_format = ReplyFormat(start)
         self.max_new_tokens = config.completion_length(start.context)
         max_prompt_length = config.row_length(start.context) - self.max_new_tokens

@@ -7,21 +7,32 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core.errors import UsageError
-from pipeline.store.manifest import Product
+from pipeline.store.manifest import TEMPLATES_FOLDER, Product
 
 # The files that a model or tokenizer is loaded from. Pickled weights are deliberately excluded.
-FILE_PATTERNS = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
+FILE_PATTERNS = (
+    *("*.safetensors", "*.json", "*.jinja", f"{TEMPLATES_FOLDER}/*.jinja"),
+    *("*.model", "*.model.v[0-9]", "*.tiktoken", "*.spm", "*.bpe", "bpe.codes", "prophetnet.tokenizer"),
+    *("merges.txt", "vocab.txt", "dict.txt"),
+)
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors")
 
 TRUST_VARIABLE = "BATON_TRUST_REMOTE_CODE"
+_CONFIGS_WITH_CODE = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
 
 def model_files(folder: Path) -> list[Path]:
     return sorted({path for pattern in FILE_PATTERNS for path in folder.glob(pattern)}) + custom_code_files(folder)
 
 
+def is_weight_file(name: str) -> bool:
+    return name.endswith((".safetensors", ".index.json")) or name in ADAPTER_FILES
+
+
 def custom_code_files(folder: Path) -> list[Path]:
     """Return the folder's Python files, if its config declares custom classes with `auto_map`."""
-    has_custom_code = any("auto_map" in _read_json(folder / name) for name in ("config.json", "tokenizer_config.json"))
+    has_custom_code = any("auto_map" in read_json(folder / name) for name in _CONFIGS_WITH_CODE)
     return sorted(folder.glob("*.py")) if has_custom_code else []
 
 
@@ -29,7 +40,7 @@ def made_by_baton(folder: Path) -> bool:
     return "only_pretrained" in read_model_config(folder)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes()) if path.exists() else {}
     except ValueError as error:
@@ -41,14 +52,14 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def read_model_config(path: Path) -> dict[str, Any]:
     """Read a model's config, given its folder or the JSON file itself."""
-    if "model_type" not in (config := _read_json(path if path.is_file() else path / "config.json")):
+    if "model_type" not in (config := read_json(path if path.is_file() else path / "config.json")):
         raise UsageError(f"{path} is not a model: it has no config.json with a `model_type`.")
     return config
 
 
 def has_chat_template(folder: Path) -> bool:
     return (folder / "chat_template.jinja").exists() or bool(
-        _read_json(folder / "tokenizer_config.json").get("chat_template")
+        read_json(folder / "tokenizer_config.json").get("chat_template")
     )
 
 

@@ -4,15 +4,17 @@ import hashlib
 import re
 import symtable
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
 
+from pipeline.core import cache
 from pipeline.core.errors import UsageError, suggest
 from pipeline.core.urls import is_remote
 from pipeline.store.digests import content_digest, pinned_revision
-from pipeline.store.folders import FILE_PATTERNS, infer_product, model_files
-from pipeline.store.manifest import InputRef, Product, Snapshot
+from pipeline.store.folders import ADAPTER_CONFIG, FILE_PATTERNS, infer_product, model_files, read_json
+from pipeline.store.manifest import TEMPLATES_FOLDER, InputRef, Product, Snapshot, is_part_of_model
 from pipeline.store.names import BUILTIN, FUNCTION, JUDGE, ArtifactRef
 from pipeline.store.records import digest_of
 from pipeline.store.store import Store
@@ -23,6 +25,8 @@ from pipeline.store.work import ARTIFACT
 BUILTIN_REWARDS = {"exact": 1, "math": 1, "number": 1, "think_format": 1}
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# The Hub's patterns cross folders, and have no negation. These match each path that leaves the templates' folder name.
+_OTHER_FOLDERS = [f"{TEMPLATES_FOLDER[:index]}[!{letter}]*/*" for index, letter in enumerate(TEMPLATES_FOLDER)]
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Stored:
         return self.snapshot.manifest.product
 
     def folder(self, weights: bool = True) -> Path:
-        return self.snapshot.folder_with(lambda name: "/" not in name and (weights or "safetensors" not in name))
+        return self.snapshot.folder_with(lambda name: is_part_of_model(name) and (weights or "safetensors" not in name))
 
 
 @dataclass(frozen=True)
@@ -51,14 +55,15 @@ class Folder:
     name: str
 
     def input_ref(self, store: Store) -> InputRef:
-        files = {path.name: content_digest(path, store.root) for path in model_files(self.folder())}
+        folder = self.folder()
+        files = {str(path.relative_to(folder)): content_digest(path, store.root) for path in model_files(folder)}
         return InputRef(name=self.name, digest=digest_of(files))
 
     def product(self) -> Product:
-        return infer_product(self.folder())
+        return infer_product(self.folder(weights=False))
 
     def folder(self, weights: bool = True) -> Path:
-        return local_copy(self.name)
+        return _with_base(local_copy(self.name), weights)
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class HubModel:
 
     def folder(self, weights: bool = True) -> Path:
         """Download the model to the calling node, and return its folder."""
-        return _download(self.name, self.revision, weights)
+        return _with_base(_download(self.name, self.revision, weights), weights)
 
 
 @dataclass(frozen=True)
@@ -206,12 +211,40 @@ def _find_function(file: str, name: str) -> Function:
     return Function(file, name, source)
 
 
+def _with_base(folder: Path, weights: bool) -> Path:
+    """Given a PEFT adapter alone, return a folder of links that has it beside its base model's files."""
+    # Without its weights, a Hub model that has both cannot be told from an adapter that has its base's config.
+    has_base = any(folder.glob("model*.safetensors")) if weights else (folder / "config.json").exists()
+    if has_base or not (folder / ADAPTER_CONFIG).exists():
+        return folder
+    adapter = read_json(folder / ADAPTER_CONFIG)
+    name = adapter.get("base_model_name_or_path") or ""
+    local = [path for path in (folder / name, Path(name).expanduser()) if name and path.is_dir()]
+    if local:
+        base = local[0]
+    elif _HUB_NAME.fullmatch(name):
+        base = _download(name, adapter.get("revision"), weights)
+    else:
+        raise UsageError(
+            f"{folder} is an adapter, and its base model `{name}` is neither a folder nor a Hub name. "
+            f"Correct `base_model_name_or_path` in its {ADAPTER_CONFIG}."
+        )
+    files = {path.relative_to(root): path.resolve() for root in (base, folder) for path in model_files(root)}
+    linked = cache.folder_for(digest_of({str(name): str(path) for name, path in files.items()})[:32])
+    cache.pin_until_exit(linked)
+    for name, path in files.items():
+        (linked / name).parent.mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            (linked / name).symlink_to(path)
+    return linked
+
+
 def _download(name: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     patterns = [pattern for pattern in (*FILE_PATTERNS, "*.py") if weights or "safetensors" not in pattern]
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FOLDERS))
     except Exception as error:  # The Hub client raises its own errors, HTTP errors and OSErrors.
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(

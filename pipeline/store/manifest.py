@@ -14,6 +14,8 @@ from pipeline.core.paths import AnyPath, RemotePath, sizes
 from pipeline.store.cache import CachedFile
 from pipeline.store.records import Record, digest_of, digest_of_file
 
+TEMPLATES_FOLDER = "additional_chat_templates"
+
 # What a stage produces: token shards; a base, chat or reward model; or sampled or ranked completions.
 Product = Literal["tokens", "base", "chat", "reward", "samples", "rankings"]
 Metrics = dict[str, float]
@@ -23,6 +25,13 @@ HISTORY = "metrics.jsonl"
 BEST_STEP = "best_step"  # A key in the metrics and details of a stage that outputs its best checkpoint.
 LAST_GOOD_STEP = "last_good_step"  # In a checkpoint of a diverging loss: the last checkpoint before it rose.
 DIVERGENCE = "divergence"  # In the details of an artifact whose loss diverged, for a while or for good.
+# In the details of a model that was loaded and saved by transformers' conversion, with its whole state dict.
+WHOLE_MODEL = "whole_model"
+
+
+def is_part_of_model(name: str) -> bool:
+    """Whether loading may read this file of an artifact. Other subfolders hold an adapter, or state to resume from."""
+    return "/" not in name.removeprefix(f"{TEMPLATES_FOLDER}/")
 
 
 def _reject_path_traversal(name: str) -> str:
@@ -120,8 +129,8 @@ class Snapshot:
 
     @property
     def folder(self) -> Path:
-        """A local folder with the model or tokenizer. Subfolders are not fetched, as they only hold resume state."""
-        return self.folder_with(lambda name: "/" not in name)
+        """A local folder with the model or tokenizer."""
+        return self.folder_with(is_part_of_model)
 
     def folder_with(self, include: Callable[[str], bool]) -> Path:
         """Return a local folder that has at least those of the snapshot's own files that `include` accepts."""

@@ -16,7 +16,7 @@ from pipeline.core.paths import AnyPath, RemotePath, any_path, remove, sizes, sy
 from pipeline.core.urls import is_remote
 from pipeline.store.cache import CachedFile
 from pipeline.store.digests import content_digest
-from pipeline.store.manifest import Hex
+from pipeline.store.manifest import TEMPLATES_FOLDER, Hex
 from pipeline.store.records import Record, digest_of
 
 LISTING = ".upload.json"
@@ -26,7 +26,7 @@ _UPLOADED_FOLDER = re.compile(r"(.*/uploads)/([0-9a-f]{64})(?:/([^/]+))?")
 
 class UploadedFile(Record):
     folder: Hex
-    name: Annotated[str, Field(pattern=r"^[^/]*[^/.][^/]*$")]
+    name: Annotated[str, Field(pattern=rf"^({TEMPLATES_FOLDER}/)?[^/]*[^/.][^/]*$")]
     size: int
     sha256: Hex
     container: Container | None = None
@@ -63,12 +63,13 @@ def uploaded_data(source: str) -> list[DataFile]:
     ]
 
 
-def upload_folder(paths: Sequence[Path], store_root: AnyPath) -> AnyPath:
-    """Upload files that must share one folder, such as a model's, and return that folder."""
+def upload_folder(root: Path, paths: Sequence[Path], store_root: AnyPath) -> AnyPath:
+    """Upload some of a folder's files, such as a model's, and return the folder that they get."""
     digests = {path: content_digest(path, store_root) for path in paths}
-    folder = digest_of({path.name: digest for path, digest in digests.items()})
+    names = {path: str(path.relative_to(root)) for path in paths}
+    folder = digest_of({names[path]: digest for path, digest in digests.items()})
     entries = [
-        UploadedFile(folder=folder, name=path.name, size=path.stat().st_size, sha256=digests[path]) for path in paths
+        UploadedFile(folder=folder, name=names[path], size=path.stat().st_size, sha256=digests[path]) for path in paths
     ]
     for path, entry in zip(paths, entries, strict=True):
         _upload_file(path, entry, store_root)

@@ -7,7 +7,7 @@ gathers and writes the files, and commits their manifest to the store. For a che
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -23,12 +23,21 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Damaged
 from pipeline.core.hardware import environment
 from pipeline.core.paths import remove
-from pipeline.store.manifest import BEST_STEP, HISTORY, LAST_GOOD_STEP, Manifest, Metrics, Snapshot, Summary
+from pipeline.store.manifest import (
+    BEST_STEP,
+    HISTORY,
+    LAST_GOOD_STEP,
+    WHOLE_MODEL,
+    Manifest,
+    Metrics,
+    Snapshot,
+    Summary,
+)
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot, new_prefix
 from pipeline.training import state
 from pipeline.training.balancing import EXPERT_LOAD
 from pipeline.training.context import StageRun
-from pipeline.training.learner import MAIN, Learner, subfolder
+from pipeline.training.learner import MAIN, Learner, saved_weights, subfolder
 from pipeline.training.task import Task, Trunk
 
 DEFAULT_SECONDS = 300
@@ -155,7 +164,9 @@ class Checkpointer:
             checkpoint, faults = self._open_verified(self._work, step)
             if checkpoint and not faults:
                 folder = checkpoint.folder_with(lambda name: state.OPTIMIZER not in name)
-                state.load_weights(learner.engine, learner.engine.spec.restored(folder))
+                state.load_weights(
+                    learner.engine, replace(learner.engine.spec, checkpoint=saved_weights(checkpoint, folder))
+                )
                 chosen = step
                 break
         if self._pg.is_main:
@@ -242,6 +253,7 @@ class Checkpointer:
             "settings": task.learners[0].config.in_full(),
             "environment": environment(torch.cuda.get_device_name(device) if device.type == "cuda" else None),
             "parameters": engine.spec.parameters,
+            WHOLE_MODEL: True,
             **fallbacks.details(),
             **({"account": task.data_stats.as_json()} if task.data_stats else {}),
         }

@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from pipeline.config.resources import Resources
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.timing import timed
 from pipeline.models.compilation import compile_blocks
+from pipeline.models.conversion import persistent_buffers
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.model import Model
 from pipeline.models.spec import ModelSpec
+from pipeline.training import guard
 from pipeline.training.optimizer import OptimizerConfig, PartitionedOptimizer
 from pipeline.training.setup import Setup
 from pipeline.training.sharding import ParamShard, Partition, ShardedTensor, even_spans
@@ -30,6 +33,7 @@ class Engine(ABC):
     ) -> None:
         self.spec, self.pg = spec, pg
         self._optimizer_config, self.setup, self._resources = optimizer, setup, resources
+        self._plain: tuple[Tensor, float] | None = None  # What the stock model gave on the guard's probe.
         self.model = self._build().train()
         if resources.activation_checkpointing:
             self.model.hf_model.activation_checkpointing_enable({"use_reentrant": False})
@@ -38,13 +42,32 @@ class Engine(ABC):
         self.optimizer.bind(self._partition())
 
     def _build(self) -> Model:
-        model = self.spec.build(self.setup.dtype, self.pg.device)
+        model = self.spec.build(self.setup.dtype, self.pg.device, inspect=self._probe)
         # On CPU, transformers leaves weights where the file maps them. MKL rounds by their alignment, which then
         # differs between the starting model and a checkpoint, so that a resume would not be exact.
         for parameter in model.parameters():
             if parameter.is_cpu and parameter.data_ptr() % 64:
                 parameter.data = parameter.data.clone()
         return model
+
+    def _probe(self, stock: PreTrainedModel) -> None:
+        if not self.spec.new and not self.spec.checkpoint:
+            self._plain = guard.plain_outputs(self.spec, stock, self.pg.device)
+
+    @torch.no_grad()
+    def logits_fault(self) -> str | None:
+        """Compare the model as it is now with the stock one as it was loaded. Every rank must call this."""
+        if self._plain is None:
+            return None
+        batch = self.model.eval().pack(guard.probe_sequences(self.spec))
+        outputs = self._forward(batch) if self.spec.product == "reward" else self._forward(batch, 1.0)
+        return guard.logits_fault(outputs, *self._plain)
+
+    def share_buffers(self) -> None:
+        """Give every rank the first one's buffers, which training may have changed. A checkpoint holds only those."""
+        if self.pg.size > 1:
+            for buffer in persistent_buffers(self.model.hf_model).values():
+                self.pg.broadcast_tensor(buffer)
 
     def _compile(self, model: Model, spec: ModelSpec) -> None:
         if self.setup.compile and not spec.dimensions.experts_per_token:  # A dense policy's critic may be a mixture.

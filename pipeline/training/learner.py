@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -10,14 +11,15 @@ import torch
 from torch import Tensor
 
 from pipeline.config.stage import TrainingConfig
+from pipeline.core.errors import BatonError
 from pipeline.core.timing import timed
 from pipeline.data.sequences import TokenSequence
 from pipeline.models.batch import PackedBatch
 from pipeline.models.frozen import LoraBaseModel, ReferenceModel
 from pipeline.models.model import split_by_sequence
 from pipeline.models.routing import balancing_coefficient
-from pipeline.models.spec import ModelSpec
-from pipeline.store.manifest import Metrics
+from pipeline.models.spec import ModelSpec, SavedWeights
+from pipeline.store.manifest import WHOLE_MODEL, Metrics, Snapshot
 from pipeline.training import state
 from pipeline.training.balancing import EXPERT_LOAD, LoadBalancer
 from pipeline.training.batching import MicroBatcher, SequencesOf
@@ -81,6 +83,7 @@ class Learner:
         for group in engine.optimizer.param_groups:
             group["lr"] = self.lr
         grad_norm = engine.step()
+        engine.share_buffers()
 
         means = dict(zip(local, engine.pg.all_reduce(torch.stack(list(local.values()))), strict=True))
         for prefix in (added.prefix for added in (term, *others)):
@@ -162,13 +165,14 @@ def build_learner(
     if config.adapter:
         spec = replace(spec, lora=config.adapter, seed=context.seed)
     if checkpoint:
-        spec = spec.restored(saved := checkpoint.folder_with(lambda _: True) / subfolder(name))
+        saved = checkpoint.folder_with(lambda _: True) / subfolder(name)
+        spec = replace(spec, checkpoint=saved_weights(checkpoint, saved))
     if setup is None:
         setup = context.pg.broadcast(lambda: choose_setup(context, spec, data))
         torch.set_num_threads(setup.threads)
     optimizer = OptimizerConfig(config.optimizer, config.weight_decay, config.max_grad_norm, **optimizer_options)
     engine = _engine_class(setup)(spec, optimizer, setup, context.resources, context.pg)
-    state.load_weights(engine, spec)
+    _load_and_guard(engine)
     if checkpoint:
         state.load_optimizer(engine, saved)
         engine.optimizer.updates = checkpoint.manifest.details["updates"][name]
@@ -176,6 +180,24 @@ def build_learner(
     if learner.balancer and checkpoint and (load := checkpoint.manifest.details.get(EXPERT_LOAD, {}).get(name)):
         learner.balancer.load = torch.tensor(load, device=context.pg.device)
     return learner
+
+
+def saved_weights(checkpoint: Snapshot, folder: Path) -> SavedWeights:
+    return SavedWeights(folder, is_converted=WHOLE_MODEL in checkpoint.manifest.details)
+
+
+def _load_and_guard(engine: Engine) -> None:
+    """Load the first weights. Fail unless the model is its source's, and can be saved so that it loads back."""
+    logits_fault = engine.logits_fault()
+    changed = state.load_weights(engine, engine.spec)
+    faults = [f"transformers has loaded `{name}` with other values than its files have" for name in changed]
+    faults += [logits_fault] if logits_fault else []
+    faults += [f"once it is saved, {fault}" for fault in state.saving_faults(engine)]
+    faults = [fault for own in engine.pg.all_gather(faults) for fault in own]
+    if faults:
+        engine.close()
+        family = engine.spec.config.model_type
+        raise BatonError(f"Baton cannot train this {family} model faithfully: {faults[0]}. Nothing has been trained.")
 
 
 def mean_over(updates: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

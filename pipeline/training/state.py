@@ -1,7 +1,7 @@
 """Saving and loading an engine's weights and optimizer state, in files that do not depend on the world size.
 
-Tensors are stored unsharded, in fp32, under their parameters' names. Files go to the ranks round-robin. Each shard is
-sent once, to the rank that writes its file.
+Tensors are stored unsharded and in fp32: the model's as its source publishes them, and the optimizer's under their
+parameters' names. Files go to the ranks round-robin. Each shard is sent once, to the rank that writes its file.
 """
 
 import json
@@ -19,8 +19,10 @@ from pipeline.core.devices import CPU
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, Damaged
 from pipeline.models import lora
-from pipeline.models.loading import tensor_files, tensors_in
+from pipeline.models.conversion import load_back_faults, persistent_buffers
+from pipeline.models.loading import tensors_in
 from pipeline.models.spec import ModelSpec
+from pipeline.models.weights import InitialWeights
 from pipeline.training.engine import Engine
 from pipeline.training.optimizer import WEIGHTS, shape_of
 from pipeline.training.sharding import ShardedTensor, gather
@@ -51,6 +53,7 @@ class StateFile:
 
     path: Path
     entries: dict[str, Entry]
+    convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict  # To the names and shapes that the file has.
 
     @property
     def size(self) -> int:
@@ -58,7 +61,7 @@ class StateFile:
 
     def on_host(self) -> "StateFile":
         """Copy this rank's shards to host memory, where further training cannot change them."""
-        return StateFile(self.path, {name: entry.on_host() for name, entry in self.entries.items()})
+        return replace(self, entries={name: entry.on_host() for name, entry in self.entries.items()})
 
 
 def weight_files(engine: Engine, folder: Path, loadable: bool) -> list[StateFile]:
@@ -66,20 +69,23 @@ def weight_files(engine: Engine, folder: Path, loadable: bool) -> list[StateFile
 
     With LoRA that is the adapter, and also the merged model if the folder must be `loadable` as a plain model.
     """
-    trained = _entries(engine, WEIGHTS)
     if not engine.spec.lora:
-        return _model_files(engine, trained, folder)
+        return _model_files(engine, folder)
     if engine.pg.is_main:
         lora.save_config(engine.model.hf_model, folder / lora.FOLDER)
-    saved = {lora.peft_name(name): entry for name, entry in trained.items()}
+    saved = {lora.peft_name(name): entry for name, entry in _entries(engine, WEIGHTS).items()}
     adapter = StateFile(folder / lora.FOLDER / "adapter_model.safetensors", saved)
-    return [adapter, *(_model_files(engine, _merged(engine, trained), folder) if loadable else ())]
+    return [adapter, *(_model_files(engine, folder) if loadable else ())]
 
 
 def optimizer_files(engine: Engine, folder: Path) -> list[StateFile]:
     """List the optimizer state's files, with a folder for each slot, such as `exp_avg` or `momentum`."""
     slots = sorted({slot for _, views in engine.optimizer.shards() for slot in views} - {WEIGHTS})
-    return [file for slot in slots for file in _files(_entries(engine, slot), folder / OPTIMIZER / slot, "state")]
+    files = []
+    for slot in slots:
+        entries = _entries(engine, slot)
+        files += _files(entries, [[name] for name in sorted(entries)], folder / OPTIMIZER / slot, "state")
+    return files
 
 
 def check_finite(files: Sequence[StateFile], pg: ProcessGroup) -> None:
@@ -100,7 +106,7 @@ def write_files(files: Sequence[StateFile], pg: ProcessGroup) -> list[Path]:
         wholes = iter(gather([part for part, _ in parts], [writer for _, writer in parts], pg))
         for file in pg.shard(group):
             tensors = {name: entry.combine(*islice(wholes, len(entry.parts))) for name, entry in file.entries.items()}
-            written.append(write(file.path, tensors))
+            written.append(write(file.path, file.convert(tensors)))
     return written
 
 
@@ -111,13 +117,37 @@ def write(path: Path, tensors: dict[str, Tensor]) -> Path:
     return path
 
 
-def load_weights(engine: Engine, spec: ModelSpec) -> None:
-    """Load the model's weights and the fp32 master weights, which would otherwise be copies of rounded weights."""
-    weights = spec.weights(engine.model)
+def load_weights(engine: Engine, spec: ModelSpec) -> list[str]:
+    """Load the buffers, the weights and the fp32 master weights, which would otherwise be copies of rounded weights.
+
+    Returns the names of the source's tensors for which transformers has loaded other values than these.
+    """
+    model = engine.model.hf_model
+    initial = InitialWeights(spec, model)
+    source_shapes = spec.stored.shapes if spec.stored and not spec.checkpoint else {}
+    changed = []
     for shard, views in engine.optimizer.shards():
-        if (value := weights(shard.name, shard.shape)) is not None:
-            engine.assign(shard.name, value)
-            views[WEIGHTS].copy_(shard.in_parameter(value))
+        value = initial.value(shard.name, shard.shape)
+        if value is None:
+            continue
+        own = shard.in_parameter(value.contiguous())
+        if source_shapes.get(shard.name) == shard.shape:
+            as_loaded = views[WEIGHTS].to(CPU, engine.setup.dtype)
+            if not torch.equal(as_loaded, own.to(engine.setup.dtype)):
+                changed.append(shard.name)
+        engine.assign(shard.name, value)
+        views[WEIGHTS].copy_(own)
+    for name, buffer in persistent_buffers(model).items():
+        value = initial.value(name, buffer.shape)
+        if value is not None:
+            buffer.copy_(value)
+    return changed
+
+
+def saving_faults(engine: Engine) -> list[str]:
+    """Describe each tensor that would not load back from the files that this model is going to be saved as."""
+    shapes = {name: entry.shape for name, entry in _state_dict(engine).items()}
+    return load_back_faults(engine.spec.skeleton, engine.spec.publisher.shapes(shapes))
 
 
 def load_optimizer(engine: Engine, folder: Path) -> None:
@@ -135,41 +165,58 @@ def _entries(engine: Engine, slot: str) -> dict[str, Entry]:
     return {shard.name: Entry(shard.shape, [engine.optimizer.sharded(shard, view)]) for shard, view in local}
 
 
-def _merged(engine: Engine, trained: dict[str, Entry]) -> dict[str, Entry]:
-    """Merge LoRA into the base weights, which are read from the base model's files, as the engine's may be rounded."""
-    model, stored = engine.model.hf_model, engine.spec.weights(engine.model)
-    in_files = tensor_files(engine.spec.folder).keys()
-
-    def entry(name: str, shape: torch.Size) -> Entry:
-        base = lora.base_name(name)
-        factors = [part for factor in lora.factors_of(name) for part in trained[factor].parts]
-        merge: Callable[..., Tensor] = partial(lora.merged, model, name)
-        if in_files.isdisjoint([base, base.removeprefix(f"{model.base_model_prefix}.")]):
-            return Entry(shape, [engine.sharded_parameter(name), *factors], merge)  # It was converted when loaded.
-        return Entry(shape, factors, lambda *gathered: merge(stored(base, shape), *gathered))
-
-    return {
-        lora.base_name(name): trained.get(name) or entry(name, shape_of(parameter))
-        for name, parameter in model.named_parameters()
-        if not lora.is_factor(name)
-    }
+def _state_dict(engine: Engine) -> dict[str, Entry]:
+    """The whole model by its names in memory, with any LoRA merged in."""
+    model = engine.model.hf_model
+    trained = _entries(engine, WEIGHTS)
+    entries = {}
+    for name, parameter in model.named_parameters():
+        if not lora.is_factor(name):
+            entries[lora.base_name(name)] = trained.get(name) or _frozen(engine, name, shape_of(parameter), trained)
+    for name, buffer in persistent_buffers(model).items():
+        values = buffer.detach().to(CPU, copy=True)
+        entries[name] = Entry(buffer.shape, [], partial(_unrounded, engine.spec, name, values))
+    return entries
 
 
-def _model_files(engine: Engine, entries: dict[str, Entry], folder: Path) -> list[StateFile]:
+def _frozen(engine: Engine, name: str, shape: torch.Size, trained: dict[str, Entry]) -> Entry:
+    """A frozen parameter is read from the source's files if it can be, since the engine's copy may be rounded."""
+    stored, base_name = engine.spec.stored, lora.base_name(name)
+    factors = [part for factor in lora.factors_of(name) for part in trained[factor].parts]
+    merge: Callable[..., Tensor] = partial(lora.merged, engine.model.hf_model, name)
+    if stored and stored.shapes.get(stored.find(base_name) or "") == shape:
+        return Entry(shape, factors, lambda *gathered: merge(stored.read(base_name), *gathered))
+    return Entry(shape, [engine.sharded_parameter(name), *factors], merge)
+
+
+def _unrounded(spec: ModelSpec, name: str, buffer: Tensor) -> Tensor:
+    """A buffer that training has not changed is saved as the source has it."""
+    original = spec.stored.read(name) if spec.stored else None
+    if original is not None and torch.equal(original.to(buffer.dtype), buffer):
+        return original
+    return buffer.float() if buffer.is_floating_point() else buffer
+
+
+def _model_files(engine: Engine, folder: Path) -> list[StateFile]:
     """List the model's weight files. Rank 0 also writes the folder's other files, such as the config, right away."""
-    files = _files(entries, folder, "model")
+    publisher, entries = engine.spec.publisher, _state_dict(engine)
+    files = _files(entries, publisher.groups(entries), folder, "model")
     if engine.pg.is_main:
         folder.mkdir(parents=True, exist_ok=True)
-        engine.spec.save_config_and_tokenizer(engine.model, folder)
+        engine.spec.save_all_but_weights(engine.model.hf_model, folder)
         if len(files) > 1:
-            weight_map = {name: file.path.name for file in files for name in file.entries}
+            weight_map = {}
+            for file in files:
+                shapes = {name: entry.shape for name, entry in file.entries.items()}
+                weight_map |= dict.fromkeys(publisher.shapes(shapes), file.path.name)
             index = {"metadata": {"total_size": sum(file.size for file in files)}, "weight_map": weight_map}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
-    return files
+    return [replace(file, convert=publisher.convert) for file in files]
 
 
-def _files(entries: dict[str, Entry], folder: Path, stem: str) -> list[StateFile]:
-    if len(parts := list(_split_by_size(entries))) == 1:
+def _files(entries: dict[str, Entry], groups: Sequence[Sequence[str]], folder: Path, stem: str) -> list[StateFile]:
+    parts = list(_split_by_size(entries, groups))
+    if len(parts) == 1:
         return [StateFile(folder / f"{stem}.safetensors", parts[0])]
     return [
         StateFile(folder / f"{stem}-{number:05d}-of-{len(parts):05d}.safetensors", part)
@@ -177,14 +224,15 @@ def _files(entries: dict[str, Entry], folder: Path, stem: str) -> list[StateFile
     ]
 
 
-def _split_by_size(entries: dict[str, Entry]) -> Iterator[dict[str, Entry]]:
-    """Split the entries into groups of at most `FILE_BYTES`, one for each file. A larger tensor gets its own."""
+def _split_by_size(entries: dict[str, Entry], groups: Sequence[Sequence[str]]) -> Iterator[dict[str, Entry]]:
+    """Put whole groups of entries in parts of at most `FILE_BYTES`, one for each file. A larger group gets its own."""
     part: dict[str, Entry] = {}
     size = 0
-    for name in sorted(entries):
-        if part and size + 4 * entries[name].shape.numel() > FILE_BYTES:
+    for names in groups:
+        group_size = sum(4 * entries[name].shape.numel() for name in names)
+        if part and size + group_size > FILE_BYTES:
             yield part
             part, size = {}, 0
-        part[name] = entries[name]
-        size += 4 * entries[name].shape.numel()
+        part |= {name: entries[name] for name in names}
+        size += group_size
     yield part

@@ -1,8 +1,8 @@
 """The DeepSpeed engine. Every use of DeepSpeed's internals is in this file, which is why its version is pinned."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -13,7 +13,9 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from pydantic import ValidationError
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pipeline.core.errors import UsageError
 from pipeline.core.timing import timed
@@ -82,7 +84,11 @@ class ZeroEngine(Engine):
         init_deepspeed(self.pg.device)
         if self.setup.zero < 3:
             return super()._build()
-        return _build_sharded(self.spec, self.setup.dtype, self.pg.device, self._config)
+        return _build_sharded(self.spec, self.setup.dtype, self.pg.device, self._config, self._probe)
+
+    def _probe(self, stock: PreTrainedModel) -> None:
+        with _gathered_block_by_block(stock):
+            super()._probe(stock)
 
     def _partition(self) -> list[Partition]:
         self._engine, self._zero, _, _ = deepspeed.initialize(
@@ -223,15 +229,38 @@ def _streamline(zero: BF16_Optimizer, max_grad_norm: float) -> None:
     zero.step = step
 
 
-def _build_sharded(spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: dict[str, Any]) -> Model:
-    model = spec.build(dtype, device, _zero_init(config))
-    for buffer in model.buffers():
-        buffer.data = buffer.data.to(device)
+def _build_sharded(
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    device: torch.device,
+    config: dict[str, Any],
+    inspect: Callable[[PreTrainedModel], None] | None = None,
+) -> Model:
+    model = spec.build(dtype, device, _zero_init(config), inspect)
     if isinstance(model, LinearHeadLM):
         # The chunked loss reads the LM head's weights without calling its module.
         for parameter in model.hf_model.get_output_embeddings().parameters():
             deepspeed.zero.register_external_parameter(model, parameter)
     return model
+
+
+@contextmanager
+def _gathered_block_by_block(model: PreTrainedModel) -> Iterator[None]:
+    """Let a model that ZeRO 3 has sharded run before it has an engine. Unsharded parameters are left as they are."""
+    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    in_blocks = {parameter for block in blocks for parameter in block.parameters()}
+    outside_blocks = [parameter for parameter in model.parameters() if parameter not in in_blocks]
+    gathered: list[ExitStack] = []
+
+    def gather(block: torch.nn.Module, *_: object) -> None:
+        gathered.append(ExitStack())
+        gathered[-1].enter_context(deepspeed.zero.GatheredParameters(list(block.parameters())))
+
+    with deepspeed.zero.GatheredParameters(outside_blocks), ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(gather))
+            hooks.enter_context(block.register_forward_hook(lambda *_: gathered.pop().close()))
+        yield
 
 
 @contextmanager

@@ -21,10 +21,10 @@ from pipeline.data.rows import Ranking
 from pipeline.data.sequences import TokenSequence, encode_completions
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.batch import PackedBatch
-from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner, load_reference
+from pipeline.training.source import starting_model
 from pipeline.training.task import Batches, StepMetrics, Task
 from stages.dpo.config import DPOConfig
 
@@ -79,7 +79,7 @@ class DPO(Task):
 
     def __init__(self, context: StageContext[DPOConfig]) -> None:
         self.config = config = context.config
-        spec = ModelSpec(context.inputs["from"].folder(), "chat", template=CONTINUATION_TEMPLATE)
+        spec = starting_model(context, "chat", CONTINUATION_TEMPLATE)
         encode = partial(encode_pairs, spec.chat, config.row_length(spec.context), config.pairs == "extremes")
         self.batches = Batches(context, encode, length=lambda group: group.tokens)
         self.schedule = Schedule.of(config, self.batches.steps)

@@ -16,9 +16,9 @@ from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_
 from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.data.stats import Dropped
 from pipeline.models.batch import PackedBatch
-from pipeline.models.spec import ModelSpec
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner, load_reference
+from pipeline.training.source import starting_model
 from pipeline.training.task import Batches, StepMetrics, Task
 from stages.own.config import Stage
 
@@ -49,7 +49,7 @@ class UserTask(Task):
     def __init__(self, context: StageContext[Stage]) -> None:
         self.stage = stage = context.config
         template = CONTINUATION_TEMPLATE if stage.uses_reference else DEFAULT_CHAT_TEMPLATE
-        spec = ModelSpec(context.inputs["from"].folder(), "chat", template=template)
+        spec = starting_model(context, "chat", template)
         max_length = stage.row_length(spec.context)
 
         def encode(row: Any) -> tuple[Example, bool]:

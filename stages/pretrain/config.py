@@ -64,7 +64,7 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
     mixture: Mixture = Field([])
     """The corpus's sources' weights by name, or a list of phases with `at` and `weights`."""
     model: Architecture = Architecture()
-    """The architecture of a new model. With `from`, that model's architecture is used."""
+    """The architecture of a new model. With `from`, only `context` and `rope_base` can differ from its own."""
     initialisation: Literal["baton", "transformers"] = "baton"
     """Small blocks and larger embeddings, or transformers' default, which a `config` with a `model_type` always has."""
     tokens: Annotated[Any, or_word(OPTIMAL, Count)] = None
@@ -109,7 +109,11 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
                 [(each.at, []) for each in self.mixture], self.steps, self.lr_schedule(self.steps).last_undecayed
             )
         if self.start:
-            return super().shape(inputs)
+            start = inputs["from"]
+            if self.model.context:
+                dimensions = start.dimensions and replace(start.dimensions, context=self.model.context)
+                start = replace(start, context=self.model.context, dimensions=dimensions)
+            return super().shape({"from": start})
         if context := self.model.known_context:
             self.row_length(context)
         vocab_size, base_config = inputs["corpus"].vocab_size, inputs.get("model.config", Shape()).config

@@ -37,7 +37,8 @@ class PretrainingSetup:
         corpus = context.inputs["corpus"]
         assert isinstance(corpus, Stored)
         if config.start:
-            self.spec = ModelSpec(context.inputs["from"].folder(), "base")
+            folder = context.inputs["from"].folder()
+            self.spec = ModelSpec(folder, "base", config_changes=config.model.changes_to(read_model_config(folder)))
             corpus_for(self.spec, corpus)
             if not has_chat_template(self.spec.folder):  # The tokenize stage added one, so use its tokenizer.
                 self.spec = replace(self.spec, vocabulary=corpus.folder())

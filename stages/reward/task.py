@@ -18,11 +18,11 @@ from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.examples import Examples
 from pipeline.data.sequences import RankedGroup, encode_ranking
 from pipeline.models.batch import PackedBatch
-from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner
 from pipeline.training.optimizer import WEIGHTS
+from pipeline.training.source import starting_model
 from pipeline.training.task import Batches, StepMetrics, Task
 from stages.reward.config import RewardConfig
 
@@ -98,9 +98,7 @@ class RewardModelling(Task):
     """Trains a scalar reward head and its backbone on ranked groups."""
 
     def __init__(self, context: StageContext[RewardConfig]) -> None:
-        spec = ModelSpec(
-            context.inputs["from"].folder(), "reward", new_head=True, seed=context.seed, template=DEFAULT_CHAT_TEMPLATE
-        )
+        spec = starting_model(context, "reward", DEFAULT_CHAT_TEMPLATE, new_head=True, seed=context.seed)
         encode = partial(encode_ranking, spec.chat, context.config.row_length(spec.context))
         self.batches = Batches(context, encode, length=lambda group: group.tokens)
         self.schedule = Schedule.of(context.config, self.batches.steps)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -9,10 +10,10 @@ from pipeline.config.schedule import Schedule
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.models.batch import PackedBatch
-from pipeline.models.spec import ModelSpec
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner
+from pipeline.training.source import starting_model
 from pipeline.training.task import Batches, StepMetrics, Task
 from stages.sft.config import SFTConfig
 
@@ -21,7 +22,9 @@ class SFT(Task):
     """Fine-tunes a model on conversations, with every token but the assistant's masked out of the loss."""
 
     def __init__(self, context: StageContext[SFTConfig]) -> None:
-        spec = ModelSpec(context.inputs["from"].folder(), "chat", template=DEFAULT_CHAT_TEMPLATE)
+        spec = starting_model(context, "chat", DEFAULT_CHAT_TEMPLATE)
+        if context.config.adapter and not spec.adds_turn_tokens:
+            spec = replace(spec, trained_tokens=spec.untrained_turn_tokens())
         encode = partial(encode_conversation, spec.chat, context.config.row_length(spec.context))
         self.batches = Batches(context, encode, length=lambda sequences: max(len(each.ids) for each in sequences))
         self.schedule = Schedule.of(context.config, self.batches.steps)

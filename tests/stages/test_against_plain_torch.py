@@ -15,6 +15,7 @@ from pipeline.data.shard_files import TRAIN
 from pipeline.data.shards import Shards
 from pipeline.generation.sampling import draw, noise_for
 from pipeline.models.spec import ModelSpec
+from pipeline.models.weights import InitialWeights
 from tests.support.ranks import on_ranks
 from tests.support.small import (
     SMALL,
@@ -77,7 +78,7 @@ def test_pretraining_follows_the_textbook(data, fresh):
     config = small_recipe(data).stages["pretrain"].config.model.hf_config(corpus.manifest.details["vocab_size"])
     spec = ModelSpec(corpus.folder, "base", new=config, initial_stds=(0.008, 0.05))
     model = AutoModelForCausalLM.from_config(spec.config)
-    first = spec.weights(spec.build(torch.float32))
+    first = InitialWeights(spec, spec.build(torch.float32).hf_model).value
     for name, parameter in model.named_parameters():
         parameter.data = parameter.data if parameter.ndim == 1 else first(name, parameter.shape)
 
@@ -111,7 +112,9 @@ def test_reward_modelling_follows_the_textbook(data, store, use_scores):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
     spec = ModelSpec(folder, "reward", new_head=True)
-    model.score.weight.data = spec.weights(spec.build(torch.float32))("score.weight", torch.Size([1, 32]))
+    model.score.weight.data = InitialWeights(spec, spec.build(torch.float32).hf_model).value(
+        "score.weight", torch.Size([1, 32])
+    )
     plain, losses = Plain(model, 3e-4, Schedule(6, decay=0.9), embedding_factor=25), []
     standardised = torch.tensor([1.0, 0.0, -1.0]) / (2 / 3) ** 0.5
     for step, rows in enumerate(batches(data / "rankings.jsonl", 3), 1):

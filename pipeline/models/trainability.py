@@ -1,0 +1,78 @@
+"""Finding out whether Baton can train a published model, from its config and tokenizer alone.
+
+A miniature of it goes through what a stage would do: LoRA, a forward and a backward pass, and saving and loading.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from pipeline.core.devices import CPU
+from pipeline.core.errors import UsageError, one_line
+from pipeline.data.sequences import TokenSequence
+from pipeline.models.conversion import Publisher, StoredWeights, load_back_faults, persistent_buffers
+from pipeline.models.fast_paths import FastPaths
+from pipeline.models.miniature import VOCAB_SIZE, build_miniature
+from pipeline.models.spec import DEQUANTISED, ModelSpec
+
+_IDS = np.random.default_rng(0).integers(3, VOCAB_SIZE, 12)
+
+
+def check_trainable(spec: ModelSpec) -> None:
+    """Raise a `UsageError` that says why, if training this model would fail or give a wrong result."""
+    if spec.quantisation and spec.quantisation not in DEQUANTISED:
+        raise UsageError(
+            f"{spec.folder} is quantised with {spec.quantisation}, and Baton trains only weights in floating point. "
+            "Start from the model that it was made from."
+        )
+    spec.dimensions  # noqa: B018  It raises if transformers cannot build the model.
+    try:
+        miniature = build_miniature(spec.auto_class, spec.config_to_build())
+    except Exception:  # Shrinking may break a config's own rules, which says nothing of the model.
+        return
+    try:
+        fault = _saving_fault(miniature) or _training_fault(spec, miniature)
+    except UsageError:
+        raise
+    except Exception as error:  # A model's layers raise errors of all kinds.
+        fault = f"a small copy of it fails on text alone ({one_line(error)})"
+    if fault:
+        raise UsageError(f"Baton cannot train this {spec.config.model_type} model: {fault}.")
+
+
+def _training_fault(spec: ModelSpec, miniature: PreTrainedModel) -> str | None:
+    scores = spec.product == "reward"
+    with torch.no_grad():
+        plain = miniature.eval()(input_ids=torch.tensor(_IDS)[None], use_cache=False).logits[0]
+    spec.choose_trained_parameters(miniature)
+    model = FastPaths().apply(miniature, scores).eval()
+    if scores:
+        alone = TokenSequence.for_reward(_IDS, None)
+        expected = plain - getattr(miniature.config, "score_offset", 0.0)
+    else:
+        alone = TokenSequence.for_lm(_IDS)
+        expected = plain[:-1].log_softmax(-1)[range(len(_IDS) - 1), _IDS[1:]]
+    longer = TokenSequence.for_lm(np.tile(_IDS, 2))  # So that the first is padded.
+    batch = model.pack([alone, longer])
+    outputs = (model(batch) if scores else model(batch, 1.0))[: len(expected)]
+    if not torch.allclose(outputs, expected, atol=1e-2, rtol=1e-2):
+        return "its outputs depend on later tokens or on other rows, as a causal model's do not"
+    model.train()
+    (model(batch) if scores else model(batch, 1.0)).sum().backward()
+    return None
+
+
+def _saving_fault(miniature: PreTrainedModel) -> str | None:
+    tensors: dict[str, Tensor] = dict(miniature.named_parameters()) | persistent_buffers(miniature)
+    saved = Publisher(miniature, None).convert({name: tensor.detach() for name, tensor in tensors.items()})
+    shapes = {name: tensor.shape for name, tensor in saved.items()}
+    faults = load_back_faults(miniature, shapes)
+    if faults:
+        return f"once transformers has saved it, {faults[0]}"
+    loaded = StoredWeights(miniature, shapes, saved.__getitem__)
+    for name, tensor in tensors.items():
+        value = loaded.read(name)
+        if value is None or not torch.equal(value.to(CPU, tensor.dtype), tensor):
+            return f"transformers does not load `{name}` as it saves it"
+    return None
