@@ -1,0 +1,74 @@
+"""A store as commit dfcd5c4 left it. Never regenerate `format-1-revision-3`, or edit a file in it.
+
+`finished.yaml` has every kind of stage, and `gc` has removed their checkpoints. Each stage of `stopped.yaml` was
+stopped at step 2 of 5. `published.yaml` starts from the tiny random models under `models/`. That commit trained only
+its stage `plain` rightly, and `router-bias-stopped` was stopped at step 2 of 5.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from pipeline.config.parser import load_recipe, parse_recipe
+from pipeline.store import Store
+from stages import KINDS
+from tests.support.command import here_json
+from tests.support.small import history, run_here, tensors
+
+FIXTURE = Path(__file__).with_name("format-1-revision-3")
+FINISHED = ("tokenize", "pretrain", "sft", "reward", "sample", "rank", "dpo", "grpo", "ppo", "own", "trl")
+
+
+@pytest.fixture
+def old(tmp_path):
+    return Store(shutil.copytree(FIXTURE, tmp_path / "old") / "store")
+
+
+def stopped_stage(store, name):
+    """`stopped.yaml` with only that stage."""
+    recipe = yaml.safe_load((store.root.parent / "stopped.yaml").read_text())
+    recipe["stages"] = {name: recipe["stages"][name]}
+    return parse_recipe(recipe, KINDS, [], store.root.parent)
+
+
+def test_it_is_whole(old):
+    verified = here_json("verify", store=old)
+    assert verified["damaged"] == []
+    assert verified["checked"] >= len(FINISHED) + len(list(old.root.glob("work/*/checkpoints/*.json")))
+
+
+def test_every_finished_stage_is_cached(old):
+    file = old.root.parent / "finished.yaml"
+    planned = here_json("plan", file, store=old)["stages"]
+    actions = {name: (stage["action"], stage["artifact"]) for name, stage in planned.items()}
+    assert actions == {name: ("skip", f"finished/{name}:v1") for name in FINISHED}
+    stages = run_here(load_recipe(file, KINDS, []), old).stages
+    assert {name: stage.state for name, stage in stages.items()} == dict.fromkeys(FINISHED, "cached")
+
+
+@pytest.mark.parametrize(
+    ("name", "loss", "grad_norm", "weight_norm"),
+    [
+        ("pretrain", 5.39996, 0.720141, 6.936327),
+        ("sft", 4.83801, 1.10093, 8.081729),
+        ("lora", 5.19944, 0.174561, 7.498042),
+        ("reward", 0.500357, 0.0903238, 147.8152),
+        ("dpo", 0.558765, 0.399785, 8.099702),
+        ("grpo", 0.0732436, 0.368121, 7.761592),
+        ("ppo", 1.14515e-05, 0.0128185, 34.81331),
+        ("own", 15.5641, 14.693, 8.100476),
+    ],
+)
+def test_a_stopped_stage_resumes_and_ends_as_it_did_unbroken(old, name, loss, grad_norm, weight_norm):
+    """The numbers are from the last step of a run that dfcd5c4 did not stop. Rounding may differ."""
+    stage = run_here(stopped_stage(old, name), old).stages[name]
+    assert (stage.state, stage.resumed_from) == ("done", 2)
+    steps = history(old, f"stopped/{name}")
+    assert [step["step"] for step in steps] == [1, 2, 3, 4, 5]
+    assert steps[-1]["loss"] == pytest.approx(loss, rel=1e-4, abs=1e-5)
+    assert steps[-1]["grad_norm"] == pytest.approx(grad_norm, rel=1e-3)
+    weights = torch.cat([tensor.flatten() for tensor in tensors(old, f"stopped/{name}").values()])
+    assert float(weights.double().norm()) == pytest.approx(weight_norm, rel=1e-5)
