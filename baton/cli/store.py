@@ -193,7 +193,8 @@ def export(
 
     Example: baton export demo/ppo ./my-model --precision bf16
     """
-    from pipeline.models.export import export_model, upload_model
+    from pipeline.models.export import export_model
+    from pipeline.models.upload import upload_model
 
     opened = _existing_store(store)
     name, snapshot = _open(artifact, opened)

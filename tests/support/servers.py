@@ -112,7 +112,10 @@ class Hub(Web):
 
 
 class ModelHub(Web):
-    """One model repository, `owner/name`. `server.private` is None until it is created."""
+    """One model repository, `owner/name`. `server.private` is None until it is created.
+
+    `server.commits` lists each commit's operations. A commit that adds a file in `server.refused` fails as a whole.
+    """
 
     def route(self, path, query):
         server, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -128,16 +131,25 @@ class ModelHub(Web):
             modes = {"uploadMode": "regular", "shouldIgnore": False}
             self.send_json({"files": [{"path": file["path"], **modes} for file in json.loads(body)["files"]]})
         elif "/commit/" in path:
-            for line in map(json.loads, body.splitlines()):
-                if line["key"] == "file":
-                    server.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
-                elif line["key"] == "deletedFile":
-                    del server.files[line["value"]["path"]]
-            self.send_json({"commitUrl": f"{server.url}/owner/name/commit/{'0' * 40}", "commitOid": "0" * 40})
+            self.commit([json.loads(line) for line in body.splitlines()][1:])  # The first line is the message.
         elif "/tree/" in path:
             self.send_json([{"type": "file", "path": name, "size": 0, "oid": "0"} for name in server.files])
         else:
             self.send_json({"id": "owner/name", "sha": "0" * 40, "private": server.private})
+
+    def commit(self, lines):
+        server = self.server
+        operations = [(line["key"], line["value"]["path"]) for line in lines]
+        if any(("file", name) in operations for name in server.refused):
+            self.send_json({"error": "Storage limit reached"}, 400)
+            return
+        server.commits.append(operations)
+        for line in lines:
+            if line["key"] == "file":
+                server.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del server.files[line["value"]["path"]]
+        self.send_json({"commitUrl": f"{server.url}/owner/name/commit/{'0' * 40}", "commitOid": "0" * 40})
 
 
 @contextmanager
