@@ -42,7 +42,7 @@ def auto_class_for(config: PreTrainedConfig, scores: bool) -> Any:
 
 
 def text_decoder(model: PreTrainedModel) -> nn.Module:
-    """The module that has the text's transformer blocks. In a model that reads only text, that is its whole backbone."""
+    """The module that has the text's transformer blocks. In a text-only model, that is its whole backbone."""
     if model.config.get_text_config() is model.config:
         return model.base_model
     decoder = model.get_decoder()
@@ -50,7 +50,7 @@ def text_decoder(model: PreTrainedModel) -> nn.Module:
 
 
 def freeze_other_modalities(model: PreTrainedModel) -> None:
-    """Freeze what text does not pass through, such as a vision tower and its projector, which weight decay would wear."""
+    """Freeze what text does not pass through, such as a vision tower, which weight decay would wear down."""
     decoder = text_decoder(model)
     if decoder is model.base_model:
         return

@@ -138,7 +138,7 @@ class Publisher:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would load. A folder may have others, such as a copy in the publisher's own format."""
+    """The files that transformers would load. A folder may have others, such as a copy in its publisher's format."""
     if (folder / SAFE_WEIGHTS_NAME).exists():
         return [folder / SAFE_WEIGHTS_NAME]
     if (folder / SAFE_WEIGHTS_INDEX_NAME).exists():

@@ -143,8 +143,9 @@ class ModelSpec:
         config = self.config_to_build()
         if self.needs_new_embeddings:
             config.get_text_config().vocab_size = len(self.chat.tokenizer)
+        auto_class = self.auto_class
         with torch.device("meta"), _config_errors():
-            return self.auto_class.from_config(config, trust_remote_code=trust_remote_code())
+            return auto_class.from_config(config, trust_remote_code=trust_remote_code())
 
     @cached_property
     def parameters(self) -> int:

@@ -205,7 +205,7 @@ def _model_files(engine: Engine, folder: Path) -> list[StateFile]:
         folder.mkdir(parents=True, exist_ok=True)
         engine.spec.save_all_but_weights(engine.model.hf_model, folder)
         if len(files) > 1:
-            weight_map = {}
+            weight_map: dict[str, str] = {}
             for file in files:
                 shapes = {name: entry.shape for name, entry in file.entries.items()}
                 weight_map |= dict.fromkeys(publisher.shapes(shapes), file.path.name)

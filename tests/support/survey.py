@@ -45,7 +45,9 @@ def survey(family, folder, *overrides, run=run_here):
         return dict.fromkeys(STAGES, (UNBUILDABLE, one_line(error)))
     replies = ["in the forest", "the fox lives in the forest"]
     write_rows(folder / "chats.jsonl", [{"prompt": "where?", "completion": reply} for reply in replies])
-    write_rows(folder / "pairs.jsonl", [{"prompt": word, "chosen": replies[0], "rejected": replies[1]} for word in "ab"])
+    write_rows(
+        folder / "pairs.jsonl", [{"prompt": word, "chosen": replies[0], "rejected": replies[1]} for word in "ab"]
+    )
     store = Store(folder / "store")
     outcomes = {}
     for name, block in STAGES.items():

@@ -86,9 +86,13 @@ def _variants(settings):
 
     yield settings
     yield changed(head_dim=16, num_key_value_heads=4, num_experts_per_tok=2, num_experts=4, n_routed_experts=4)
-    yield changed(head_dim=None, qk_head_dim=None, num_key_value_heads=4, num_experts_per_tok=2, n_group=1, topk_group=1)
+    yield changed(
+        head_dim=None, qk_head_dim=None, num_key_value_heads=4, num_experts_per_tok=2, n_group=1, topk_group=1
+    )
     yield changed(num_heads=8, mamba_n_heads=8, mamba_num_heads=8, mamba_d_head=16, mamba_d_ssm=128, n_mamba_heads=8)
-    yield changed(num_kv_shared_layers=0, attn_layer_period=2, attn_layer_offset=1, layer_types=None, rope_parameters=None)
+    yield changed(
+        num_kv_shared_layers=0, attn_layer_period=2, attn_layer_offset=1, layer_types=None, rope_parameters=None
+    )
 
 
 def build_tiny(family, folder):
