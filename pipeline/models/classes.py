@@ -41,6 +41,14 @@ def auto_class_for(config: PreTrainedConfig, scores: bool) -> Any:
     return AutoModelForCausalLM
 
 
+def uniform_setting(config: PreTrainedConfig, key: str, default: Any = None) -> Any:
+    """The value that all the text's layers share, or `default`. transformers raises if it differs among them."""
+    config = config.get_text_config()
+    if key in (config.per_layer_attributes or ()):
+        return default
+    return getattr(config, key, default)
+
+
 def text_decoder(model: PreTrainedModel) -> nn.Module:
     """The module that has the text's transformer blocks. In a text-only model, that is its whole backbone."""
     if model.config.get_text_config() is model.config:

@@ -115,6 +115,7 @@ class Publisher:
         else:
             usual = get_model_conversion_mapping(skeleton, add_legacy=False)
             transforms = [transform for transform in usual if not isinstance(transform, PrefixChange)]
+        self._source = source
         self._skeleton = copy.copy(skeleton)
         self._skeleton._weight_conversions = transforms
         reverse = [transform.reverse_transform() for transform in reversed(transforms)]
@@ -128,7 +129,9 @@ class Publisher:
         return list(groups.values())
 
     def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Convert some whole groups."""
+        """Convert some whole groups. Tied tensors are saved once, under the name that the source has them by."""
+        if self._source:
+            tensors = {self._source.find(name) or name: tensor for name, tensor in tensors.items()}
         converted = revert_weight_conversion(self._skeleton, tensors)
         return {name: tensor.contiguous() for name, tensor in converted.items()}
 

@@ -18,6 +18,7 @@ from pipeline.core.errors import one_line
 from pipeline.data.sequences import TokenSequence
 from pipeline.models.attention import AttentionOptions, supports_packing, use_packing
 from pipeline.models.chunked_loss import LogitTransform
+from pipeline.models.classes import uniform_setting
 from pipeline.models.kernels import AttentionCall, Kernels
 from pipeline.models.kv_cache import StaticKVCache
 from pipeline.models.layers import disable_dropout, use_fused_norms
@@ -136,7 +137,7 @@ class _Check:
 
         model = FastPaths(frozenset([PACKING])).apply(copy.deepcopy(self._miniature), self._scores)
         model(replace(model.pack(_RAGGED), attention=Recorder()))
-        window = getattr(config.get_text_config(), "sliding_window", None)
+        window = uniform_setting(config, "sliding_window")
         if not window and any(call.options.window for call in calls):
             return ()  # FlexAttention's masks are made before any layer runs, so it must know the window.
         return tuple(call.with_window(window) for call in calls)

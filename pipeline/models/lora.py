@@ -55,8 +55,8 @@ def adapt(model: PreTrainedModel, settings: Lora) -> None:
 
 
 def _is_linear(layer: nn.Module) -> bool:
-    """Some routers are subclasses of `nn.Linear` that return more than a product."""
-    return isinstance(layer, nn.Linear | Conv1D) and not re.search("Router|Gate", type(layer).__name__)
+    """Some subclasses of `nn.Linear` are not one product: routers, and block-diagonal projections."""
+    return isinstance(layer, nn.Linear | Conv1D) and not re.search("Router|Gate|Grouped", type(layer).__name__)
 
 
 def train_embeddings(model: PreTrainedModel, tokens: Sequence[int] | None) -> None:

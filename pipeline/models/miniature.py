@@ -19,7 +19,7 @@ VOCAB_SIZE = 256
 
 # The largest value for each config key that matches.
 _LIMITS = {
-    r"^vocab_size": VOCAB_SIZE,
+    r"^(unpadded_)?vocab_size": VOCAB_SIZE,
     r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner": 32,
     r"^sliding_window$|^window_size$|attention_chunk_size": 4,
 }
@@ -54,8 +54,10 @@ def build_miniature(auto_class: Any, config: PreTrainedConfig) -> PreTrainedMode
 def _depth_with_every_kind_of_layer(model: PreTrainedModel) -> int:
     blocks = [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
     classes = [frozenset(map(type, block.modules())) for block in blocks]
+    # A layer that reuses an earlier one's keys and values has the same classes, but fewer parts.
+    parts = [frozenset(dict(block.named_modules())) for block in blocks]
     layer_types = list(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    return max(2, *(kinds.index(kind) + 1 for kinds in (classes, layer_types) for kind in kinds), 0)
+    return max(2, *(kinds.index(kind) + 1 for kinds in (classes, parts, layer_types) for kind in kinds), 0)
 
 
 def _shrink(config: PreTrainedConfig, depth: int) -> None:
@@ -72,6 +74,9 @@ def _shrink(config: PreTrainedConfig, depth: int) -> None:
             setattr(config, key, min([value, *(limit for name, limit in _LIMITS.items() if re.search(name, key))]))
     if layers and config.num_hidden_layers > depth:
         config.num_hidden_layers = depth
+        if getattr(config, "num_kv_shared_layers", None):  # It counts from the last layer.
+            config.num_kv_shared_layers = max(0, config.num_kv_shared_layers - (layers - depth))
     # Every token goes to every expert. Otherwise rounding could change a token's route, and with it the whole output.
-    if (experts := next(filter(None, (getattr(config, key, None) for key in _EXPERT_COUNTS)), None)) is not None:
+    experts = next(filter(None, (getattr(config, key, None) for key in _EXPERT_COUNTS)), None)
+    if experts is not None:
         config.num_experts_per_tok = experts

@@ -31,7 +31,7 @@ from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models import lora, saving, turn_tokens
 from pipeline.models.adapters import merged_folder
-from pipeline.models.classes import auto_class_for, freeze_other_modalities
+from pipeline.models.classes import auto_class_for, freeze_other_modalities, uniform_setting
 from pipeline.models.conversion import Publisher, StoredWeights
 from pipeline.models.fast_paths import FastPaths, choose_fast_paths
 from pipeline.models.loading import (
@@ -155,7 +155,8 @@ class ModelSpec:
     def dimensions(self) -> Dimensions:
         config = self.config.get_text_config()
         # A state-space model has no heads, and some models have no maximum length.
-        common = {key: getattr(config, key, 1) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")}
+        keys = ("num_hidden_layers", "hidden_size", "num_attention_heads")
+        common = {key: uniform_setting(config, key, vars(config).get(key, 1)) for key in keys}
         dimensions = Dimensions.of(config.to_dict() | common | {"max_position_embeddings": self.context})
         if not dimensions:
             raise UsageError(f"The config of {self.config.model_type} does not give its layers, width and vocabulary.")
@@ -216,9 +217,12 @@ class ModelSpec:
             self.choose_trained_parameters(model)
         return paths.apply(model, scores=self.product == "reward")
 
-    def choose_trained_parameters(self, model: PreTrainedModel) -> None:
+    def check_score_head(self, model: PreTrainedModel) -> None:
         if self.product == "reward" and not hasattr(model, "score"):
             raise UsageError(f"{self.folder} is not a decoder with a score head, as a reward model must be.")
+
+    def choose_trained_parameters(self, model: PreTrainedModel) -> None:
+        self.check_score_head(model)
         freeze_other_modalities(model)
         if self.lora:
             lora.adapt(model, self.lora)

@@ -27,24 +27,48 @@ def check_trainable(spec: ModelSpec) -> None:
             "Start from the model that it was made from."
         )
     spec.dimensions  # noqa: B018  It raises if transformers cannot build the model.
-    try:
-        miniature = build_miniature(spec.auto_class, spec.config_to_build())
-    except Exception:  # Shrinking may break a config's own rules, which says nothing of the model.
-        return
-    try:
-        fault = _saving_fault(miniature) or _training_fault(spec, miniature)
-    except UsageError:
-        raise
-    except Exception as error:  # A model's layers raise errors of all kinds.
-        fault = f"a small copy of it fails on text alone ({one_line(error)})"
+    spec.check_score_head(spec.skeleton)
+    fault = _fault(spec)
     if fault:
         raise UsageError(f"Baton cannot train this {spec.config.model_type} model: {fault}.")
 
 
-def _training_fault(spec: ModelSpec, miniature: PreTrainedModel) -> str | None:
+def _fault(spec: ModelSpec) -> str | None:
+    try:
+        miniature = build_miniature(spec.auto_class, spec.config_to_build())
+    except Exception:  # Shrinking may break a config's own rules, which says nothing of the model.
+        return None
+    try:
+        plain = _plain_logits(miniature)
+    except Exception as error:  # A model's layers raise errors of all kinds.
+        if not _fails_alike(spec.skeleton, error):
+            return None
+        return f"it does not run on text alone ({one_line(error)})"
+    try:
+        return _saving_fault(miniature) or _training_fault(spec, miniature, plain)
+    except UsageError:
+        raise
+    except Exception as error:
+        return f"a small copy of it fails in a training step ({one_line(error)})"
+
+
+@torch.no_grad()
+def _plain_logits(model: PreTrainedModel) -> Tensor:
+    ids = torch.tensor(_IDS, device=model.device)
+    return model.eval()(input_ids=ids[None], use_cache=False).logits[0]
+
+
+def _fails_alike(skeleton: PreTrainedModel, miniature_error: Exception) -> bool:
+    """Whether the model raises its miniature's error at full size too. If not, shrinking may have caused that."""
+    try:
+        _plain_logits(skeleton)
+    except Exception as error:
+        return one_line(error) == one_line(miniature_error)
+    return False
+
+
+def _training_fault(spec: ModelSpec, miniature: PreTrainedModel, plain: Tensor) -> str | None:
     scores = spec.product == "reward"
-    with torch.no_grad():
-        plain = miniature.eval()(input_ids=torch.tensor(_IDS)[None], use_cache=False).logits[0]
     spec.choose_trained_parameters(miniature)
     model = FastPaths().apply(miniature, scores).eval()
     if scores:

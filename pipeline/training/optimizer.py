@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.timing import timed
+from pipeline.models.classes import uniform_setting
 from pipeline.training.muon import Orthogonaliser, Rates, compiled_muon_step, descend_, muon_step_, nesterov_
 from pipeline.training.sharding import ParamShard, Partition, ShardedTensor, gather, scatter
 
@@ -90,7 +91,8 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         self, model: PreTrainedModel, config: OptimizerConfig, pg: ProcessGroup, dtype: torch.dtype, compiled: bool
     ) -> None:
         super().__init__(parameter_groups(model, config), {"lr": 0.0, "lr_factor": 1.0})
-        self._config, self._head_dim = config, getattr(model.config.get_text_config(), "head_dim", None) or 0
+        self._config = config
+        self._head_dim = uniform_setting(model.config, "head_dim") or 0
         self.updates = 0  # Includes the update in progress. DeepSpeed calls `step` once for each partition.
         self._pg = pg
         self._dtype = dtype

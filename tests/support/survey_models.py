@@ -38,6 +38,23 @@ _LIMITS = {
     r"^n_groups?$|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
     r"max_position|n_positions|max_seq_len": 128,
     r"chunk_size": 16,
+    r"codebook_dim|adapter_(in|out)_dim|num_embeddings|projection_dim": 64,
+}
+# Some default configs leave these to each published model.
+_IF_UNSET = {
+    "vocabulary_map": {"<image>": VOCAB_SIZE - 1},
+    "deepstack_layer_map": [],
+}
+# Rules of single families that no guess meets. They apply to the config of the text model.
+_TEXT_SETTINGS = {
+    "bailing_hybrid": {"num_group": 1},
+    "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2": {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
 }
 
 
@@ -49,12 +66,14 @@ def _shrunk(config):
         limit = next((limit for pattern, limit in _LIMITS.items() if re.search(pattern, key)), None)
         if isinstance(value, PreTrainedConfig):
             settings[key] = _shrunk(value) | {"model_type": value.model_type}
-        elif key.startswith("_") or key == "transformers_version":
+        elif key.startswith("_") or key in ("transformers_version", "ignore_keys_at_rope_validation"):
             continue
         elif re.search(r"(bos|eos|pad)_(token_id|index)", key):
             settings[key] = 0 if key.startswith("bos") else 2
         elif type(value) is int and re.search(r"token_(id|index)$", key):
             settings[key] = VOCAB_SIZE - 1
+        elif value is None and key in _IF_UNSET:
+            settings[key] = copy.deepcopy(_IF_UNSET[key])
         elif type(value) is int and limit:
             settings[key] = min(value, limit)
         elif isinstance(value, list | tuple) and len(value) == layers and layers > 4:
@@ -96,13 +115,14 @@ def _variants(settings):
 
 
 def build_tiny(family, folder):
-    """Save a tiny model that runs on text, and return its auto class. Raises if none of the guesses does."""
+    """Save a tiny model, and return its auto class. Raises if none of the guesses gives one that runs."""
     is_image_text = family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     auto_class = AutoModelForImageTextToText if is_image_text else AutoModelForCausalLM
     config_class = CONFIG_MAPPING[family]
     settings = _shrunk(config_class())
-    if "is_decoder" in settings:
-        settings |= {"is_decoder": True, "is_encoder_decoder": False} if not is_image_text else {}
+    (settings.get("text_config") or settings).update(_TEXT_SETTINGS.get(family, {}))
+    if "is_decoder" in settings and not is_image_text:
+        settings |= {"is_decoder": True, "is_encoder_decoder": False}
     errors = []
     for variant in _variants(settings):
         try:
@@ -126,9 +146,21 @@ def _build(auto_class, config, folder):
         parameter += 0.05 * torch.randn_like(parameter)
     for buffer in persistent_buffers(model).values():
         if buffer.is_floating_point():
-            buffer += 0.3 * torch.rand_like(buffer)
+            is_mask = buffer.dim() > 1 and buffer.any()  # Its zeros may be what makes the model causal.
+            buffer += 0.3 * torch.rand_like(buffer) * (buffer != 0 if is_mask else 1)
     if not config.is_encoder_decoder:
-        assert model(input_ids=IDS, use_cache=False).logits.isfinite().all()
+        _check_forward(model)
     model.save_pretrained(folder)
     stock_tokenizer().save_pretrained(folder)
     auto_class.from_pretrained(folder)
+
+
+def _check_forward(model):
+    """A model that asks for an image is soundly built. It is for `plan` to refuse it."""
+    try:
+        logits = model(input_ids=IDS, use_cache=False).logits
+    except (TypeError, ValueError) as error:
+        if "pixel_values" not in str(error):
+            raise
+    else:
+        assert logits.isfinite().all()

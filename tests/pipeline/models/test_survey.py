@@ -1,0 +1,46 @@
+"""A published model of any architecture comes out of a stage as it went in, or `plan` refuses it."""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.support.survey import REFUSED, RIGHT, UNBUILDABLE, WRONG, survey, verdict
+from tests.support.survey_models import FAMILIES
+
+# Each has something that the others lack, and the stages that `plan` refuses for it.
+UNLIKE = {
+    "gpt2": (),  # Transposed linear layers, and tied embeddings.
+    "gpt_neox": (),  # Its LM head is renamed as it loads.
+    "mixtral": (),  # Its experts are stacked as they load.
+    "deepseek_v3": (),  # Its routers have buffers.
+    "gpt_oss": (),  # Attention sinks.
+    "gemma4_text": ("reward",),  # Buffers in each block, and settings that differ among the layers.
+    "gemma3": (),  # A vision tower, and renamed tensors.
+    "qwen3_5": (),  # A vision tower, and linear attention.
+    "mistral3": ("reward",),  # It has no class for text alone.
+    "mamba": ("lora", "reward"),  # No attention.
+    "camembert": ("reward",),  # Its LM head comes before the embeddings that it is tied to.
+    "blip-2": ("sft", "lora", "reward"),  # It needs an image.
+}
+
+
+@pytest.mark.parametrize(("family", "refused"), UNLIKE.items(), ids=UNLIKE)
+def test_a_model_comes_out_as_it_went_in(family, refused, tmp_path):
+    outcomes = survey(family, tmp_path)
+    kinds = {stage: kind for stage, (kind, _) in outcomes.items()}
+    assert kinds == {stage: REFUSED if stage in refused else RIGHT for stage in outcomes}, outcomes
+
+
+@pytest.mark.exhaustive
+def test_no_architecture_is_wrong_and_nine_in_ten_are_right(tmp_path):
+    outcomes = {}
+    for family in FAMILIES:
+        with tempfile.TemporaryDirectory(dir=tmp_path) as folder:
+            outcomes[family] = survey(family, Path(folder))
+    verdicts = {family: verdict(outcomes[family]) for family in FAMILIES}
+    assert not {family: outcomes[family] for family in FAMILIES if verdicts[family] == WRONG}
+    counts = Counter(verdicts.values())
+    assert counts[RIGHT] >= 0.9 * (counts[RIGHT] + counts[REFUSED])
+    assert counts[UNBUILDABLE] <= 0.2 * len(FAMILIES)
