@@ -27,10 +27,10 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _MAX_PARAMETERS = 2 * 10**9
 
 
-def build_miniature(auto_class: Any, config: PreTrainedConfig) -> PreTrainedModel:
-    """Build the miniature on the CPU, in fp32 and with eager attention, without disturbing torch's random state."""
+def build_miniature(auto_class: Any, config: PreTrainedConfig, attention: str | None = "eager") -> PreTrainedModel:
+    """Build it on the CPU and in fp32, without disturbing torch's random state. `attention=None` is the default one."""
     config = copy.deepcopy(config)
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code()}
+    options = {"dtype": torch.float32, "attn_implementation": attention, "trust_remote_code": trust_remote_code()}
 
     def on_meta() -> PreTrainedModel:
         with torch.device("meta"):

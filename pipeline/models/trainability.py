@@ -35,7 +35,8 @@ def check_trainable(spec: ModelSpec) -> None:
 
 def _fault(spec: ModelSpec) -> str | None:
     try:
-        miniature = build_miniature(spec.auto_class, spec.config_to_build())
+        # Some models are causal with eager attention, but not with the one that they are loaded with.
+        miniature = build_miniature(spec.auto_class, spec.config_to_build(), attention=None)
     except Exception:  # Shrinking may break a config's own rules, which says nothing of the model.
         return None
     try:

@@ -6,6 +6,7 @@ A tiny random model of each is trained for one step, at a learning rate that cha
 LoRA, and as a reward model. Each export is compared with the source, in plain transformers.
 """
 
+import gc
 import sys
 import tempfile
 import traceback
@@ -49,6 +50,8 @@ def survey(family, folder, *overrides, run=run_here):
         folder / "pairs.jsonl", [{"prompt": word, "chosen": replies[0], "rejected": replies[1]} for word in "ab"]
     )
     store = Store(folder / "store")
+    gc.collect()
+    gc.freeze()  # Each stage collects garbage, which is slow with so many families imported.
     outcomes = {}
     for name, block in STAGES.items():
         recipe = recipe_of(folder, *overrides, **{name: block})

@@ -55,6 +55,8 @@ _TEXT_SETTINGS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
+    "step3p7": {"sliding_window": 8},
+    "xmod": {"default_language": "en_XX"},
 }
 
 
@@ -84,7 +86,7 @@ def _shrunk(config):
         else:
             settings[key] = copy.deepcopy(value)
     rope = settings.get("rope_parameters")
-    if isinstance(rope, dict) and (rope.get("mrope_section") or re.search("vl|glm4v|ocr|qwen3_5", config.model_type)):
+    if isinstance(rope, dict) and (rope.get("mrope_section") or re.search("vl|glm4v|ocr|qwen3_5|omni", config.model_type)):
         half = int(8 * rope.get("partial_rotary_factor", 1))
         rope["mrope_section"] = [half - 2 * (half // 3), half // 3, half // 3]
     return settings
