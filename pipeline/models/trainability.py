@@ -46,7 +46,7 @@ def _fault(spec: ModelSpec) -> str | None:
             return None
         return f"it does not run on text alone ({one_line(error)})"
     try:
-        return _saving_fault(miniature) or _training_fault(spec, miniature, plain)
+        return _saving_fault(miniature) or _loading_fault(miniature) or _training_fault(spec, miniature, plain)
     except UsageError:
         raise
     except Exception as error:
@@ -100,4 +100,21 @@ def _saving_fault(miniature: PreTrainedModel) -> str | None:
         value = loaded.read(name)
         if value is None or not torch.equal(value.to(CPU, tensor.dtype), tensor):
             return f"transformers does not load `{name}` as it saves it"
+    return None
+
+
+@torch.no_grad()
+def _loading_fault(miniature: PreTrainedModel) -> str | None:
+    """transformers ends loading by initialising whatever is not marked as loaded. Some families ignore the mark."""
+    parameters = dict(miniature.named_parameters())
+    norms = {name: parameter.norm(dim=-1) for name, parameter in parameters.items()}
+    for tensor in (*parameters.values(), *miniature.buffers()):
+        tensor._is_hf_initialized = True
+    for module in miniature.modules():
+        module._is_hf_initialized = False
+    with torch.random.fork_rng(devices=[]):
+        miniature.initialize_weights()
+    for name, parameter in parameters.items():
+        if not torch.equal(parameter.norm(dim=-1), norms[name]):
+            return f"transformers overwrites values in `{name}` whenever it loads the model"
     return None

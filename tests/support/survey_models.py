@@ -74,6 +74,8 @@ def _shrunk(config):
             settings[key] = 0 if key.startswith("bos") else 2
         elif type(value) is int and re.search(r"token_(id|index)$", key):
             settings[key] = VOCAB_SIZE - 1
+        elif key == "vision_feature_layer" and isinstance(value, list | tuple):
+            settings[key] = [min(layer, 3) for layer in value]
         elif value is None and key in _IF_UNSET:
             settings[key] = copy.deepcopy(_IF_UNSET[key])
         elif type(value) is int and limit:

@@ -21,6 +21,7 @@ UNLIKE = {
     "qwen3_5": (),  # A vision tower, and linear attention.
     "mistral3": ("reward",),  # It has no class for text alone.
     "mamba": ("lora", "reward"),  # No attention.
+    "youtu": ("sft", "lora", "reward"),  # transformers zeroes the pad token's embedding as it loads it.
     "camembert": ("reward",),  # Its LM head comes before the embeddings that it is tied to.
     "blip-2": ("sft", "lora", "reward"),  # It needs an image.
 }
