@@ -1,11 +1,13 @@
 """Working out a stage's fingerprint, and under which revision the store already has work for it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from pipeline.config.corpus import MIXTURE_SETTING, CorpusSources, Phases
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.sources import data_role
+from pipeline.core.errors import Damaged
 from pipeline.core.files import DataFile
 from pipeline.core.integrity import Watch
 from pipeline.core.paths import AnyPath
@@ -13,10 +15,12 @@ from pipeline.data.preferences import rankings_file
 from pipeline.data.shard_files import MIXTURE, tokens_by_source
 from pipeline.data.sources import files_of
 from pipeline.evaluation.results import PinnedEvaluation, pin_evaluations
+from pipeline.models.corrections import CORRECTED, Faulty, fault_of
 from pipeline.store import Store
 from pipeline.store.digests import data_ref, pin_file
 from pipeline.store.inputs import Input, Stored, unverified_paths
 from pipeline.store.manifest import Origin
+from pipeline.store.work import checkpoint_slot
 from stages.pretrain.config import PretrainConfig
 
 
@@ -85,13 +89,43 @@ def fingerprint_stage(
         return Fingerprinted(stage, origin, files, evaluations, watch, test_sets)
 
     current, *earlier = map(as_revision, stage.revisions())
-    if upgrade or not earlier:
-        return current
-    begun = [(each, work) for each in (current, *earlier) if (work := store.work(each.origin.fingerprint())).slots()]
+    found = current if upgrade or not earlier else _newest_begun([current, *earlier], recipe, store)
+    fault = _stored_fault(found, recipe, sources, store)
+    if not fault:
+        return found
+    settings = current.origin.settings | {CORRECTED: True}
+    corrected = replace(current, origin=current.origin.model_copy(update={"settings": settings}))
+    if upgrade or store.work(corrected.origin.fingerprint()).slots():
+        return corrected
+    raise Faulty(fault)
+
+
+def _newest_begun(revisions: list[Fingerprinted], recipe: Recipe, store: Store) -> Fingerprinted:
+    begun = [(each, work) for each in revisions if (work := store.work(each.origin.fingerprint())).slots()]
     if len(begun) > 1 and begun[0][1].open():  # Another recipe's upgrade must not make this one retrain.
-        versions = store.version_index(recipe.name, stage.name)
+        versions = store.version_index(recipe.name, revisions[0].stage.name)
         begun = [(each, work) for each, work in begun if (made := work.open()) and versions.find(made)] or begun
-    return begun[0][0] if begun else current
+    return begun[0][0] if begun else revisions[0]
+
+
+def _stored_fault(found: Fingerprinted, recipe: Recipe, sources: Mapping[str, Input], store: Store) -> str | None:
+    """If the work that the stage would go on with has a fault, say so, and what the user can do."""
+    stage = found.stage
+    if "from" not in stage.inputs:
+        return None
+    work = store.work(found.origin.fingerprint())
+    snapshot = work.open()
+    if not snapshot:
+        with suppress(Damaged):  # Resuming passes over it.
+            snapshot = work.open(checkpoint_slot(max(work.checkpoint_steps(), default=0)))
+    fault = snapshot and fault_of(snapshot, sources[stage.inputs["from"]])
+    if not snapshot or not fault:
+        return None
+    message = f"An earlier version of Baton trained {stage.name} wrongly: {fault}. `baton run --upgrade` makes it anew."
+    versions = store.version_index(recipe.name, stage.name)
+    if number := versions.find(snapshot):
+        message += f" To build on it as it is, remove the stage, and name `{versions.reference(number)}` in its place."
+    return message
 
 
 def with_corpus_sources(stage: StageSpec, sources: Mapping[str, Input]) -> StageSpec:

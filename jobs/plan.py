@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 
 from jobs.fingerprints import fingerprint_stage, mixture_of, revision_notices, with_corpus_sources
 from jobs.model_checks import check_starting_model
@@ -17,17 +18,20 @@ from pipeline.config.values import Problems
 from pipeline.core.errors import Damaged, Outage, UsageError
 from pipeline.core.files import DataFile, by_source
 from pipeline.core.paths import AnyPath
+from pipeline.core.urls import is_remote
 from pipeline.data.filters import FilterChain
 from pipeline.data.layouts import read_outcomes
 from pipeline.data.preferences import Unranked
 from pipeline.data.sources import files_of, pin_source
 from pipeline.data.stats import DataStats, Malformed
 from pipeline.evaluation.results import Baseline, PinnedEvaluation
+from pipeline.models.corrections import Faulty, fault_of
 from pipeline.store import Store
 from pipeline.store.folders import check_labels
-from pipeline.store.inputs import Input, Judge, Rule, Stored, find_input
+from pipeline.store.inputs import Folder, HubModel, Input, Judge, Rule, Stored, find_input
 from pipeline.store.lineage import differences
 from pipeline.store.manifest import Manifest, Origin, Snapshot, raise_if_damaged
+from pipeline.store.names import ArtifactRef
 from pipeline.store.runs import Run
 from pipeline.store.work import checkpoint_slot
 from stages.tokenize.config import TokenizeConfig
@@ -153,11 +157,31 @@ def _find_external_inputs(
                 name = versions.get(source, source)
                 known = outside.get(source) or recipe.judges.get(source)
                 found = outside[source] = known or find_input(name, store, pin=True, refresh=refresh)
+                if isinstance(found, Stored):
+                    _check_unless_pinned(source, found)
                 if spec.accepts:
                     spec.check(source, found.product())
                     if found.product() == "reward" and not isinstance(found, Rule | Judge):
                         check_labels(found.folder(weights=False))
     return outside
+
+
+def _check_unless_pinned(name: str, found: Stored) -> None:
+    """A model that was trained wrongly is used only if the recipe names its version."""
+    reference = ArtifactRef.parse(name)
+    start = found.snapshot.manifest.origin.inputs.get("from")
+    if not start or not reference or reference.label is not None or reference.step is not None:
+        return
+    source: Input | None = None
+    if Path(start.name).is_absolute():
+        source = Folder(start.name) if Path(start.name).is_dir() else None
+    elif not start.fingerprint and not is_remote(start.name):
+        source = HubModel(start.name, start.digest)
+    if fault := fault_of(found.snapshot, source):
+        raise Faulty(
+            f"An earlier version of Baton trained {name} wrongly: {fault}. Run its recipe with `--upgrade`, "
+            f"or name `{found.name}` to build on it as it is."
+        )
 
 
 def _plan_stage(
@@ -170,6 +194,8 @@ def _plan_stage(
         found = fingerprint_stage(stage, recipe, ready, store, rankings, upgrade)
     except Unranked as error:
         return PlannedStage(stage, "waits for people's rankings", obstacle=str(error))
+    except Faulty as error:
+        return PlannedStage(stage, "was trained wrongly", notices=[str(error)], obstacle=str(error))
     work, notices = store.work(found.origin.fingerprint()), revision_notices(found.stage, recipe)
     if artifact := work.open():
         number = versions.find(artifact)

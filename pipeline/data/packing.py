@@ -42,9 +42,12 @@ class Packing:
     is_dense: bool  # Whether each sequence has a row to itself, so that attention is simply causal.
 
     @classmethod
-    def packed(cls, sequences: Sequence[np.ndarray], padded_size: Callable[[int], int] = int) -> Self:
+    def packed(
+        cls, sequences: Sequence[np.ndarray], padded_size: Callable[[int], int] = int, share_prefixes: bool = True
+    ) -> Self:
         """Pack the sequences in one row, which is padded from its number of tokens to `padded_size` of that."""
         order, shared = prefix_order(sequences)
+        shared *= share_prefixes
         tokens = sum(map(len, sequences)) - int(shared.sum())
         size = padded_size(tokens)
         ids = np.zeros(size, np.int64)

@@ -11,9 +11,10 @@ from torch import Tensor
 from pipeline.core import activity
 from pipeline.core.devices import to_device
 from pipeline.core.rng import Key
-from pipeline.generation.long_rope import LongRopeKVCache, uses_long_rope
+from pipeline.generation.long_rope import LongRopeKVCache
 from pipeline.generation.sampling import SamplingParams, draw, noise_for
 from pipeline.models.kv_cache import PADDING, kv_cache_for
+from pipeline.models.long_rope import original_context
 from pipeline.models.model import LanguageModel
 
 _READ_EVERY = 8
@@ -97,7 +98,8 @@ class DecodeBatch:
         self, model: LanguageModel, requests: Sequence[Request], stop_ids: Collection[int], read_every: int = 1
     ) -> None:
         self._model, self._stop_ids = model, stop_ids
-        self._cache = LongRopeKVCache(model) if uses_long_rope(model) else kv_cache_for(model)
+        limit = original_context(model.hf_model)
+        self._cache = LongRopeKVCache(model, limit) if limit else kv_cache_for(model)
         self._read_every = 1 if any(request.needs_every_token for request in requests) else read_every
         self._rows = list(map(_Row, requests))
         self.completions = [row.completion for row in self._rows]  # Not changed by later merges or evictions.

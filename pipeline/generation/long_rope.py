@@ -15,18 +15,12 @@ from pipeline.models.model import LanguageModel
 _MOVED = -1  # In place of a row that has gone to another cache.
 
 
-def uses_long_rope(model: LanguageModel) -> bool:
-    rope = getattr(model.hf_model.config.get_text_config(), "rope_parameters", None) or {}
-    return rope.get("rope_type") == "longrope"
-
-
 class LongRopeKVCache(KVCache):
     """A batch that is split among KV caches, none of which holds both short and long sequences."""
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, original_context: int) -> None:
         super().__init__(model)
-        rope = model.hf_model.config.get_text_config().rope_parameters
-        self._original_context: int = rope["original_max_position_embeddings"]
+        self._original_context = original_context
         self._tokens: list[list[int]] = []
         self._caches: dict[KVCache, list[int]] = {}  # Each with the batch's rows that it holds.
         self._steps_left = 0  # Until the next `reshape`.

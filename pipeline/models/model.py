@@ -15,6 +15,7 @@ from pipeline.models.attention import AttentionBackend, supports_packing
 from pipeline.models.batch import PackedBatch
 from pipeline.models.chunked_loss import Head, LogitTransform, cross_entropy, token_logprobs
 from pipeline.models.kernels import Kernels
+from pipeline.models.long_rope import frequencies_by_sequence, original_context
 from pipeline.models.routing import Routing
 
 RouterLogits = Sequence[Tensor] | None  # One for each layer that has experts, if they were asked for.
@@ -47,7 +48,10 @@ class Model(nn.Module):
         if not supports_packing(self.hf_model):
             return self.stack(sequences)
         inputs = [sequence.inputs for sequence in sequences]
-        packing = Packing.packed(inputs, lambda tokens: size or self.kernels.padded_size(tokens))
+        limit = original_context(self.hf_model)
+        share_prefixes = limit is None or len({len(ids) > limit for ids in inputs}) < 2
+        size = size if share_prefixes else None  # The size counted on their being shared.
+        packing = Packing.packed(inputs, lambda tokens: size or self.kernels.padded_size(tokens), share_prefixes)
         fixed_size = size is not None
         return PackedBatch(sequences, packing, self.attention(packing, fixed_size), self.device, fixed_size)
 
@@ -73,7 +77,8 @@ class Model(nn.Module):
         routings = self.routings if torch.is_grad_enabled() else None
         if routings is not None:
             options["output_router_logits"] = True
-        output, router_logits = self.backbone(batch.ids, **options)
+        with frequencies_by_sequence(self.hf_model, batch):
+            output, router_logits = self.backbone(batch.ids, **options)
         if routings is not None and router_logits:
             routings.append(Routing.of(router_logits, batch.token_counts, self.hf_model.config.get_text_config()))
         return batch.at_loss_positions(output)

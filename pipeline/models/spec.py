@@ -92,7 +92,9 @@ class ModelSpec:
         else:
             config = load_config(self.folder)
         _change_positions(config.get_text_config(), self.config_changes)
-        _set_pad_token(config, tokenizer.pad_token_id)
+        # Some tokenizer classes add a pad token of their own, which the model may have no embedding for.
+        if self._may_gain_tokens or (tokenizer.pad_token_id or 0) < getattr(config.get_text_config(), "vocab_size", 0):
+            _set_pad_token(config, tokenizer.pad_token_id)
         if self.new_head:
             config.num_labels = 1
         if self.product == "reward" and config.num_labels != 1:
@@ -112,10 +114,13 @@ class ModelSpec:
         return self.template == DEFAULT_CHAT_TEMPLATE and not has_chat_template(self.folder)
 
     @property
+    def _may_gain_tokens(self) -> bool:
+        return bool(self.vocabulary) or self.template == DEFAULT_CHAT_TEMPLATE
+
+    @property
     def needs_new_embeddings(self) -> bool:
         """Whether the tokenizer has gained tokens for which the model has no embeddings yet."""
-        tokens_added = self.vocabulary or self.template == DEFAULT_CHAT_TEMPLATE
-        return bool(tokens_added) and len(self.chat.tokenizer) > self.config.get_text_config().vocab_size
+        return self._may_gain_tokens and len(self.chat.tokenizer) > self.config.get_text_config().vocab_size
 
     def untrained_turn_tokens(self) -> tuple[int, ...]:
         """The chat template's tokens whose input or output embedding the source has never trained."""

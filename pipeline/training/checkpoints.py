@@ -23,6 +23,7 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Damaged
 from pipeline.core.hardware import environment
 from pipeline.core.paths import remove
+from pipeline.models.corrections import fault_of
 from pipeline.store.manifest import (
     BEST_STEP,
     HISTORY,
@@ -191,10 +192,12 @@ class Checkpointer:
 
     def _shareable_checkpoints(self) -> Iterator[tuple[WorkDir, int]]:
         """Yield the shareable checkpoints of other runs, which this one would reach too."""
+        source = self._run.sources.get(self._run.stage.inputs.get("from", ""))
         for work in self._run.store.work_dirs() if self._trunk.steps else ():
             for step in work.checkpoint_steps() if work != self._work else ():
                 checkpoint = _try_open(work, step)[0] if step <= self._trunk.steps else None
-                if checkpoint and checkpoint.manifest.trunk == self._trunk_fingerprint(step):
+                is_same = checkpoint and checkpoint.manifest.trunk == self._trunk_fingerprint(step)
+                if checkpoint and is_same and not fault_of(checkpoint, source):
                     yield work, step
 
     def _open_verified(self, work: WorkDir, step: int) -> tuple[Snapshot | None, list[str]]:

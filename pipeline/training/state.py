@@ -154,10 +154,14 @@ def load_optimizer(engine: Engine, folder: Path) -> None:
     """Load this rank's shards of the optimizer state from a checkpoint."""
     readers = {path.name: tensors_in(path) for path in (folder / OPTIMIZER).iterdir()}
     for shard, views in engine.optimizer.shards():
+        # A checkpoint from before LoRA trained the turn tokens has no moments for them. Those start at zero.
+        is_optional = bool(engine.spec.trained_tokens) and not lora.is_factor(shard.name)
         for slot in views.keys() - {WEIGHTS} if shard.numel else ():
-            if (value := readers[slot](shard.name)) is None:
+            value = readers[slot](shard.name)
+            if value is not None:
+                views[slot].copy_(shard.in_parameter(value))
+            elif not is_optional:
                 raise Damaged(f"{folder} has no {slot} for {shard.name}.")
-            views[slot].copy_(shard.in_parameter(value))
 
 
 def _entries(engine: Engine, slot: str) -> dict[str, Entry]:

@@ -11,8 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from safetensors.torch import load_file
 
+from jobs.plan import make_plan
 from pipeline.config.parser import load_recipe, parse_recipe
+from pipeline.core.errors import UsageError
 from pipeline.store import Store
 from stages import KINDS
 from tests.support.command import here_json
@@ -72,3 +75,44 @@ def test_a_stopped_stage_resumes_and_ends_as_it_did_unbroken(old, name, loss, gr
     assert steps[-1]["grad_norm"] == pytest.approx(grad_norm, rel=1e-3)
     weights = torch.cat([tensor.flatten() for tensor in tensors(old, f"stopped/{name}").values()])
     assert float(weights.double().norm()) == pytest.approx(weight_norm, rel=1e-5)
+
+
+def published_stage(store, name, **changes):
+    """`published.yaml` with only that stage."""
+    recipe = yaml.safe_load((store.root.parent / "published.yaml").read_text())
+    recipe["stages"] = {name: recipe["stages"][name] | changes}
+    return parse_recipe(recipe, KINDS, [], store.root.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("router-bias", "without its buffers"),
+        ("fp8", "without their scales"),
+        ("adapter", "adapter was left out"),
+        ("image-text", "vision tower was left out"),
+        ("longer-context", "were ignored"),
+    ],
+)
+def test_a_wrongly_trained_stage_stops_the_run_until_it_is_upgraded(old, name, fault):
+    recipe = published_stage(old, name)
+    with pytest.raises(UsageError, match=f"{fault}.*--upgrade.*`published/{name}:v1`"):
+        run_here(recipe, old)
+    assert run_here(recipe, old, upgrade=True).stages[name].state == "done"
+    planned = make_plan(recipe, old).stages[-1]
+    assert (planned.action, planned.version) == ("skip", f"published/{name}:v2")
+
+
+def test_what_the_faults_did_not_touch_stays_cached_or_resumes(old):
+    assert run_here(published_stage(old, "plain"), old).stages["plain"].state == "cached"
+    name = "router-bias-stopped"
+    assert run_here(published_stage(old, name), old).stages[name].resumed_from == 2
+    source = load_file(old.root.parent / "models/router-bias/model.safetensors")
+    assert tensors(old, f"published/{name}").keys() == source.keys()
+
+
+def test_another_recipe_builds_on_a_wrongly_trained_model_only_by_its_version(old):
+    with pytest.raises(UsageError, match=r"were ignored.*`published/longer-context:v1`"):
+        make_plan(published_stage(old, "plain", **{"from": "published/longer-context"}), old)
+    pinned = published_stage(old, "plain", **{"from": "published/longer-context:v1"})
+    assert run_here(pinned, old).stages["plain"].state == "done"

@@ -1,0 +1,42 @@
+"""LongRoPE, as in Phi-3.5, whose frequencies change once a sequence outgrows the original context.
+
+transformers picks the frequencies for a whole batch, by its longest sequence. Here each sequence gets its own.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from pipeline.core.devices import to_device
+from pipeline.models.batch import PackedBatch
+from pipeline.models.classes import text_decoder
+
+
+def original_context(model: PreTrainedModel) -> int | None:
+    """The most tokens that get the short frequencies, or None for a model without LongRoPE."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
+@contextmanager
+def frequencies_by_sequence(model: PreTrainedModel, batch: PackedBatch) -> Iterator[None]:
+    """Keep the short frequencies for the batch's short sequences, which must share no prefix with its long ones."""
+    limit = original_context(model)
+    if limit is None or batch.packing.positions.max() < limit:
+        yield
+        return
+    is_short = np.zeros(batch.packing.ids.shape, bool)
+    for indices in batch.packing.token_indices:
+        is_short.flat[indices] = len(indices) <= limit
+    mask = to_device(is_short[..., None], batch.device)
+
+    def choose(rotary: nn.Module, args: tuple[Tensor, ...], long_tables: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        short_tables = rotary.forward(args[0], batch.positions.clamp(max=limit - 1))
+        return tuple(torch.where(mask, short, long) for short, long in zip(short_tables, long_tables, strict=True))
+
+    with text_decoder(model).get_submodule("rotary_emb").register_forward_hook(choose):
+        yield
