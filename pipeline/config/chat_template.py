@@ -1,6 +1,5 @@
 """The `chat_template` key: a template's file, or a model that has one."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -33,13 +32,20 @@ def _inline_file(value: str, info: ValidationInfo) -> str:
 
 
 def _check_syntax(template: str) -> None:
-    from jinja2 import Environment, TemplateSyntaxError
+    from jinja2 import Environment, TemplateSyntaxError, ext, nodes
+    from jinja2.parser import Parser
 
-    # transformers has a tag of its own for the assistant's text, which is a block as `filter` is.
-    plain = re.sub(r"({%[-+]?\s*(?:end)?)generation\b", r"\1filter", template)
-    plain = re.sub(r"({%[-+]?\s*filter)(\s*[-+]?%})", r"\1 string\2", plain)
+    class Generation(ext.Extension):
+        """transformers' own tag for the assistant's text."""
+
+        tags = {"generation"}  # noqa: RUF012  Jinja declares it as a set.
+
+        def parse(self, parser: Parser) -> list[nodes.Node]:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
     try:
-        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+        Environment(extensions=[Generation, ext.loopcontrols]).parse(template)
     except TemplateSyntaxError as error:
         raise ValueError(f"the template has a mistake in line {error.lineno}: {error.message}") from None
 

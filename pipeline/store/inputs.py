@@ -13,7 +13,14 @@ from pipeline.core import cache
 from pipeline.core.errors import UsageError, suggest
 from pipeline.core.urls import is_remote
 from pipeline.store.digests import content_digest, pinned_revision
-from pipeline.store.folders import ADAPTER_CONFIG, FILE_PATTERNS, infer_product, model_files, read_json
+from pipeline.store.folders import (
+    ADAPTER_CONFIG,
+    FILE_PATTERNS,
+    has_chat_template,
+    infer_product,
+    model_files,
+    read_json,
+)
 from pipeline.store.manifest import TEMPLATES_FOLDER, InputRef, Product, Snapshot, is_part_of_model
 from pipeline.store.names import BUILTIN, FUNCTION, JUDGE, ArtifactRef
 from pipeline.store.records import digest_of
@@ -25,8 +32,11 @@ from pipeline.store.work import ARTIFACT
 BUILTIN_REWARDS = {"exact": 1, "math": 1, "number": 1, "think_format": 1}
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# The Hub's patterns cross folders, and have no negation. These match each path that leaves the templates' folder name.
-_OTHER_FOLDERS = [f"{TEMPLATES_FOLDER[:index]}[!{letter}]*/*" for index, letter in enumerate(TEMPLATES_FOLDER)]
+# The Hub's patterns cross folders, and have no negation. These match every folder but that of the templates.
+_OTHER_FOLDERS = [
+    *(f"{TEMPLATES_FOLDER[:index]}[!{letter}]*/*" for index, letter in enumerate(f"{TEMPLATES_FOLDER}/")),
+    *(f"{TEMPLATES_FOLDER[:length]}/*" for length in range(1, len(TEMPLATES_FOLDER))),
+]
 
 
 @dataclass(frozen=True)
@@ -229,7 +239,11 @@ def _with_base(folder: Path, weights: bool) -> Path:
             f"{folder} is an adapter, and its base model `{name}` is neither a folder nor a Hub name. "
             f"Correct `base_model_name_or_path` in its {ADAPTER_CONFIG}."
         )
-    files = {path.relative_to(root): path.resolve() for root in (base, folder) for path in model_files(root)}
+    inherited = model_files(base)
+    if has_chat_template(folder):  # transformers prefers a template's file to one in the tokenizer's config.
+        inherited = [path for path in inherited if path.suffix != ".jinja"]
+    files = {path.relative_to(base): path.resolve() for path in inherited}
+    files |= {path.relative_to(folder): path.resolve() for path in model_files(folder)}
     linked = cache.folder_for(digest_of({str(name): str(path) for name, path in files.items()})[:32])
     cache.pin_until_exit(linked)
     for name, path in files.items():
