@@ -28,11 +28,13 @@ from pipeline.core.hardware import environment
 from pipeline.core.paths import remove
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE, DEFAULT_RESPONSE_TEMPLATE
 from pipeline.data.rows import Message, Prompt, message_text
-from pipeline.models import lora
-from pipeline.models.loading import load_chat, load_model
+from pipeline.models import lora, saving
+from pipeline.models.classes import freeze_other_modalities
+from pipeline.models.loading import load_chat, load_config, load_model
+from pipeline.models.spec import DEQUANTISED, ModelSpec
 from pipeline.rewards import RewardFunction, load_reward
 from pipeline.rewards.functions import PythonReward, load_function
-from pipeline.store.folders import custom_code_files, save_tokenizer, trust_remote_code
+from pipeline.store.folders import trust_remote_code
 from pipeline.store.inputs import Function
 from pipeline.store.manifest import Snapshot
 from pipeline.store.work import ARTIFACT, checkpoint_slot, new_prefix
@@ -177,6 +179,7 @@ def _build_trainer(
     )
     transformers.set_seed(args.seed)
     model = _load(context, start, **_loading_options(context, args))
+    freeze_other_modalities(model)
     model.get_input_embeddings().register_forward_pre_hook(_tick)
 
     trainer = trainer_class(
@@ -221,9 +224,13 @@ def _dataset(context: Context, rows: Sequence[dict[str, Any]], folder: Path) -> 
 
 
 def _load(context: Context, folder: Path, **options: Any) -> Any:
-    if context.config.product == "reward":
-        return load_model(transformers.AutoModelForSequenceClassification, folder, True, **options, num_labels=1)
-    return load_model(transformers.AutoModelForCausalLM, folder, **options)
+    scores = context.config.product == "reward"
+    spec = ModelSpec(folder, context.config.product, new_head=scores)
+    if scores:
+        options["num_labels"] = 1
+    if spec.quantisation in DEQUANTISED and spec.weights_folder == folder:
+        options.setdefault("quantization_config", DEQUANTISED[spec.quantisation](dequantize=True))
+    return load_model(spec.auto_class, spec.weights_folder, scores, **options)
 
 
 def _loading_options(context: Context, args: Any) -> dict[str, Any]:
@@ -320,10 +327,15 @@ def _as_ordinary_model(
     for name, parameter in model.named_parameters():
         if not parameter.isfinite().all():
             raise BatonError(f"`{name}` is not finite: training has diverged. Lower `args.learning_rate`.")
-    model.config.only_pretrained, model.config.pad_token_id = False, chat.tokenizer.pad_token_id
+    model.config.only_pretrained = False
+    model.config.pad_token_id = model.config.get_text_config().pad_token_id = chat.tokenizer.pad_token_id
     if hasattr(model.config, "score_offset"):  # Training has invalidated the starting reward model's normalisation.
         model.config.score_offset, model.config.score_scale = 0.0, 1.0
+    source_config = load_config(start)
+    if hasattr(source_config.get_text_config(), "use_cache"):  # The trainer switches it off.
+        model.config.get_text_config().use_cache = source_config.get_text_config().use_cache
     model.save_pretrained(folder)
-    save_tokenizer(chat.tokenizer, folder)
-    for path in custom_code_files(start):
-        shutil.copyfile(path, folder / path.name)
+    if not getattr(model, "is_quantized", False):  # Otherwise its config must say how, as transformers wrote it.
+        saving.save_config(model.config, start, source_config, folder)
+    saving.save_tokenizer_like(start, chat.tokenizer, folder)
+    saving.carry_over_files(start, folder)
