@@ -184,7 +184,9 @@ class Architecture(BaseConfig):
             overridden = {_HF_KEYS[key] for key in _HF_KEYS if getattr(self, key) is not None}
             own = {key: value for key, value in self.hf_config(0).items() if key in self.config.keys() - overridden}
             given |= {
-                f"config.{key}": (value, text.get(key, value)) for key, value in own.items() if key != "vocab_size"
+                f"config.{key}": (value, text.get(key, value if self.has_full_config else None))
+                for key, value in own.items()
+                if key != "vocab_size"
             }
         elif self.config:
             raise UsageError("`model.config` is for a new model. With `from`, remove it.")
