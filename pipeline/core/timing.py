@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -10,7 +11,8 @@ import torch
 
 Part = Literal["data", "forward_backward", "optimizer", "communication", "generation", "scoring", "other"]
 
-_running: "StepTimer | None" = None
+# Only the thread that trains sees it: a checkpoint that is written beside a step is no part of that step.
+_running: "ContextVar[StepTimer | None]" = ContextVar("step_timer", default=None)
 
 
 class StepTimer:
@@ -21,14 +23,12 @@ class StepTimer:
         self._marks: list[tuple[Part, Any]] = []  # Each part, and when it began.
 
     def __enter__(self) -> "StepTimer":
-        global _running
-        _running = self
         self.begin("other")
+        _running.set(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        global _running
-        _running = None
+        _running.set(None)
         self.begin("other")
 
     @property
@@ -53,8 +53,8 @@ class StepTimer:
 
 @contextmanager
 def timed(part: Part) -> Iterator[None]:
-    """Count a block or a function towards a part of the step, and label it in a profile. Not for other threads."""
-    if not (timer := _running):
+    """Count a block or a function towards a part of the step, and label it in a profile."""
+    if not (timer := _running.get()):
         yield
         return
     outer = timer.part

@@ -8,6 +8,7 @@ import pytest
 
 from jobs import worker
 from pipeline.core import timing
+from pipeline.core.background import BackgroundThread
 from pipeline.core.devices import CPU
 from pipeline.core.distributed import ProcessGroup
 from pipeline.store.manifest import HISTORY
@@ -26,6 +27,14 @@ def test_time_counts_towards_the_innermost_part_alone(monkeypatch):
     with timing.StepTimer(CPU) as timer, timing.timed("generation"), timing.timed("communication"):
         pass
     assert timer.metrics() == {"other_seconds": 2, "generation_seconds": 2, "communication_seconds": 1}
+
+
+def test_work_beside_a_step_is_no_part_of_it():
+    thread = BackgroundThread()
+    with timing.StepTimer(CPU) as timer:
+        thread.start(timing.timed("communication")(lambda: None))
+        thread.wait()
+    assert timer.metrics().keys() == {"other_seconds"}
 
 
 def test_each_stage_logs_the_parts_that_it_has(trained):
