@@ -59,6 +59,7 @@ def test_continued_pretraining_takes_a_longer_context_and_a_new_rope_base(tuning
         ("tied", {"tied": True}),
         ("sliding_window", {"sliding_window": 8}),
         ("config.intermediate_size", {"config": {"intermediate_size": 64}}),
+        ("config.rope_scaling", {"config": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}}),
         ("config", {"config": "example/other"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
