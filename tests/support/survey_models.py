@@ -88,7 +88,8 @@ def _shrunk(config):
         else:
             settings[key] = copy.deepcopy(value)
     rope = settings.get("rope_parameters")
-    if isinstance(rope, dict) and (rope.get("mrope_section") or re.search("vl|glm4v|ocr|qwen3_5|omni", config.model_type)):
+    implies_sections = re.search("vl|glm4v|ocr|qwen3_5|omni", config.model_type)
+    if isinstance(rope, dict) and (rope.get("mrope_section") or implies_sections):
         half = int(8 * rope.get("partial_rotary_factor", 1))
         rope["mrope_section"] = [half - 2 * (half // 3), half // 3, half // 3]
     return settings
