@@ -30,7 +30,7 @@ from pipeline.store import Store
 from pipeline.store.folders import check_labels
 from pipeline.store.inputs import Folder, HubModel, Input, Judge, Rule, Stored, find_input
 from pipeline.store.lineage import differences
-from pipeline.store.manifest import Manifest, Origin, Snapshot, raise_if_damaged
+from pipeline.store.manifest import InputRef, Manifest, Origin, Snapshot, raise_if_damaged
 from pipeline.store.names import ArtifactRef
 from pipeline.store.runs import Run
 from pipeline.store.work import checkpoint_slot
@@ -172,16 +172,16 @@ def _check_unless_pinned(name: str, found: Stored) -> None:
     start = found.snapshot.manifest.origin.inputs.get("from")
     if not start or not reference or reference.label is not None or reference.step is not None:
         return
-    source: Input | None = None
-    if Path(start.name).is_absolute():
-        source = Folder(start.name) if Path(start.name).is_dir() else None
-    elif not start.fingerprint and not is_remote(start.name):
-        source = HubModel(start.name, start.digest)
-    if fault := fault_of(found.snapshot, source):
+    if fault := fault_of(found.snapshot, None if start.fingerprint else _published_source(start)):
         raise Faulty(
             f"An earlier version of Baton trained {name} wrongly: {fault}. Run its recipe with `--upgrade`, "
             f"or name `{found.name}` to build on it as it is."
         )
+
+
+def _published_source(start: InputRef) -> Input:
+    is_folder = Path(start.name).is_absolute() or is_remote(start.name)
+    return Folder(start.name) if is_folder else HubModel(start.name, start.digest)
 
 
 def _plan_stage(

@@ -1,5 +1,6 @@
 """What was wrong with models that were trained before Baton loaded them through transformers' own conversion."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,9 @@ def fault_of(snapshot: Snapshot, source: Input | None) -> str | None:
         return None
     folder = Stored("", snapshot).folder(weights=False)
     config = read_json(folder / "config.json")
-    fault = _loading_fault(source.folder(weights=False), config) if source else None
+    fault = None
+    with suppress(UsageError):  # A model must stay usable once its source is out of reach.
+        fault = _loading_fault(source.folder(weights=False), config) if source else None
     if fault:
         return fault
     if "from" in manifest.origin.inputs and _ignored_positions(snapshot, config):

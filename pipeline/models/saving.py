@@ -99,6 +99,8 @@ def _set_dtype(config: Json) -> None:
 def _add_old_rope_keys(saved: Json, config: PreTrainedConfig) -> None:
     """transformers 4 ignores `rope_parameters`, and silently takes a base of 10,000 if it finds no `rope_theta`."""
     rope = getattr(config, "rope_parameters", None) or {}
+    if "rope_theta" in saved and "full_attention" in rope:  # There it is the base of the layers that see everything.
+        saved["rope_theta"] = rope["full_attention"].get("rope_theta", saved["rope_theta"])
     if "rope_parameters" not in saved or "rope_theta" not in rope:
         return
     saved["rope_theta"] = rope["rope_theta"]

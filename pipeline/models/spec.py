@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +30,6 @@ from pipeline.core.rng import seed_of
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models import lora, saving, turn_tokens
-from pipeline.models.adapters import merged_folder
 from pipeline.models.classes import auto_class_for, freeze_other_modalities, uniform_setting
 from pipeline.models.conversion import Publisher, StoredWeights
 from pipeline.models.fast_paths import FastPaths, choose_fast_paths
@@ -43,6 +42,7 @@ from pipeline.models.loading import (
     load_model,
 )
 from pipeline.models.model import Model
+from pipeline.models.rewriting import merged_folder, rewritten_folder
 from pipeline.store.folders import ADAPTER_CONFIG, has_chat_template, trust_remote_code
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Product, Snapshot
@@ -212,6 +212,8 @@ class ModelSpec:
         for path in (*paths.enabled, *paths.fallbacks):
             fallbacks.record(path, paths.fallbacks.get(path))
         folder = None if self.new else self.weights_folder
+        if sharding and self.quantisation and folder == self.folder:  # transformers shards no quantised model.
+            folder = self._dequantised_folder(dtype)
         with sharding or nullcontext():
             first_device = CPU if sharding else device
             model = self._load(folder, dtype, first_device) if folder else self._new_model(dtype, first_device)
@@ -249,14 +251,26 @@ class ModelSpec:
         config = copy.deepcopy(self.config) if folder == self.folder else self.config_to_build()
         if self.needs_new_embeddings:
             _set_pad_token(config, None)  # It may be a new token, out of range until the embeddings are resized.
-        options = {}
-        if self.quantisation in DEQUANTISED and folder == self.folder:
-            options["quantization_config"] = DEQUANTISED[self.quantisation](dequantize=True)
+        if self.new_head:  # transformers draws it, and every rank must have the same.
+            torch.manual_seed(seed_of((self.seed, "weights")))
+        options = self.dequantising_options() if folder == self.folder else {}
         model = load_model(self.auto_class, folder, self.new_head, device, config=config, dtype=dtype, **options)
         if self.needs_new_embeddings:
             model.resize_token_embeddings(len(self.chat.tokenizer), mean_resizing=False)
             _set_pad_token(model.config, self.config.pad_token_id)
         return model
+
+    def dequantising_options(self) -> dict[str, Any]:
+        """What `from_pretrained` needs to load the source in floating point."""
+        if self.quantisation not in DEQUANTISED:
+            return {}
+        return {"quantization_config": DEQUANTISED[self.quantisation](dequantize=True)}
+
+    def _dequantised_folder(self, dtype: torch.dtype) -> Path:
+        options = {"config": copy.deepcopy(self.config), "dtype": dtype} | self.dequantising_options()
+        _set_pad_token(options["config"], None)
+        load = partial(load_model, self.auto_class, self.folder, self.new_head, **options)
+        return rewritten_folder(self.folder, f"{self.auto_class.__name__} {dtype}", load)
 
     def transformers_model(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         """Load the unmodified transformers model, for inference."""

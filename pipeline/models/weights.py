@@ -44,7 +44,8 @@ class InitialWeights:
             return _with_new_rows(stored, shape[0], rng) if self._spec.needs_new_embeddings and shape else stored
         if lora.is_factor(name):
             return lora.initial_value(name, shape, rng)
-        return self._drawn(name, shape, rng) if self._spec.new or name == SCORE_HEAD else None
+        is_new = self._spec.new or (name == SCORE_HEAD and tensors_in(self._spec.weights_folder)(name) is None)
+        return self._drawn(name, shape, rng) if is_new else None
 
     def _drawn(self, name: str, shape: torch.Size, rng: torch.Generator) -> Tensor | None:
         """Only the matrices of linear and embedding layers are drawn. Others may need a special initialisation."""

@@ -19,6 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pipeline.core.errors import UsageError
 from pipeline.core.timing import timed
+from pipeline.models.conversion import persistent_buffers
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.memory import MAX_BUCKET_NUMEL
 from pipeline.models.model import LinearHeadLM, Model
@@ -169,6 +170,9 @@ class ZeroEngine(Engine):
         for parameter, copy in zip(self.model.parameters(), self._replica.parameters(), strict=True):
             with deepspeed.zero.GatheredParameters(parameter):
                 copy.copy_(parameter.data)
+        copies = persistent_buffers(self._replica.hf_model)
+        for name, buffer in persistent_buffers(self.model.hf_model).items():
+            copies[name].copy_(buffer)
         return self._replica.eval()
 
     @cached_property

@@ -31,7 +31,7 @@ from pipeline.data.rows import Message, Prompt, message_text
 from pipeline.models import lora, saving
 from pipeline.models.classes import freeze_other_modalities
 from pipeline.models.loading import load_chat, load_config, load_model
-from pipeline.models.spec import DEQUANTISED, ModelSpec
+from pipeline.models.spec import ModelSpec
 from pipeline.rewards import RewardFunction, load_reward
 from pipeline.rewards.functions import PythonReward, load_function
 from pipeline.store.folders import trust_remote_code
@@ -166,6 +166,7 @@ def _build_trainer(
         from pipeline.training.zero import init_deepspeed  # DeepSpeed is not installed everywhere.
 
         init_deepspeed(pg.device)
+    _spec(context, start).weights_folder  # noqa: B018  It merges any adapter, for which the model must be whole.
     # Under ZeRO 3, transformers shards every model that it loads after this. The reward models must stay whole.
     args = config_class(
         **defaults | checked_args(config) | {key: setup[key] for key in (MICRO_BATCH, ACCUMULATION)},
@@ -223,14 +224,17 @@ def _dataset(context: Context, rows: Sequence[dict[str, Any]], folder: Path) -> 
     return dataset
 
 
+def _spec(context: Context, folder: Path) -> ModelSpec:
+    return ModelSpec(folder, context.config.product, new_head=context.config.product == "reward")
+
+
 def _load(context: Context, folder: Path, **options: Any) -> Any:
-    scores = context.config.product == "reward"
-    spec = ModelSpec(folder, context.config.product, new_head=scores)
-    if scores:
+    spec = _spec(context, folder)
+    if spec.new_head:
         options["num_labels"] = 1
-    if spec.quantisation in DEQUANTISED and spec.weights_folder == folder:
-        options.setdefault("quantization_config", DEQUANTISED[spec.quantisation](dequantize=True))
-    return load_model(spec.auto_class, spec.weights_folder, scores, **options)
+    if spec.weights_folder == folder:
+        options = spec.dequantising_options() | options
+    return load_model(spec.auto_class, spec.weights_folder, spec.new_head, **options)
 
 
 def _loading_options(context: Context, args: Any) -> dict[str, Any]:

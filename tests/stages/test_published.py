@@ -76,9 +76,9 @@ def test_resuming_is_exact_for_buffers_that_change_in_training(tuning, monkeypat
     assert_same_bits(tuning.store, unbroken, ["tuned"])
 
 
-def fp8_model(folder, block=8):
+def fp8_model(folder, block=8, reward=False):
     """Save block-scaled FP8 weights, and return the model that they stand for."""
-    model = stock_model(folder, "qwen3")
+    model = stock_model(folder, "qwen3", reward=reward)
     stored = load_file(folder / WEIGHTS)
     for name, weight in model.state_dict().items():
         if name.endswith("_proj.weight"):
@@ -92,6 +92,12 @@ def fp8_model(folder, block=8):
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [block, block]}
     edit_json(folder / "config.json", quantization_config=settings)
     return model
+
+
+def test_a_quantised_reward_model_keeps_its_head(tuning):
+    source = fp8_model(tuning.source, reward=True)
+    head = load_file(tuning.export("reward") / WEIGHTS)["score.weight"]  # The stage scales it.
+    assert torch.cosine_similarity(head, source.score.weight).item() == pytest.approx(1, abs=1e-5)
 
 
 @with_and_without_lora

@@ -48,6 +48,13 @@ def test_continued_pretraining_takes_a_longer_context_and_a_new_rope_base(tuning
     assert_same_logits(load(export), AutoModelForCausalLM.from_pretrained(tuning.source, rope_parameters=rope))
 
 
+def test_a_new_rope_base_reaches_the_old_key_where_layers_have_different_bases(tuning):
+    stock_model(tuning.source, "gemma3_text", layer_types=["sliding_attention", "full_attention"])
+    edit_json(tuning.source / "config.json", without=["rope_parameters"], rope_theta=1e6, rope_local_base_freq=1e4)
+    config = read_json(tuning.export("pretrain", model={"rope_base": 5e6}) / "config.json")
+    assert (config["rope_theta"], config["rope_local_base_freq"]) == (5e6, 1e4)
+
+
 @pytest.mark.parametrize(
     ("key", "model"),
     [

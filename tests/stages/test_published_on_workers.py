@@ -4,7 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.stages.test_published import fp8_model, image_text_model, router_bias_model
+from pipeline.models.spec import ModelSpec
+from tests.stages.test_published import adapter_for, fp8_model, image_text_model, router_bias_model
 from tests.support.ranks import on_ranks
 from tests.support.small import on_deepspeed, recipe_of, run_stages, tensors, write_rows
 from tests.support.stock import turns
@@ -50,3 +51,18 @@ def test_two_workers_write_the_sources_tensors(tmp_path, zero, precision, lora):
 
     for source, (_, store), rounding in zip(expected, runs, (0, 0, 2**-7), strict=True):
         torch.testing.assert_close(tensors(store, "dpo"), dict(source), atol=1e-6, rtol=rounding)
+
+
+def sharded_share(pg, folder):
+    from pipeline.training.zero import _build_sharded, init_deepspeed
+
+    init_deepspeed(pg.device)
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
+    parameters = list(_build_sharded(ModelSpec(folder, "chat"), torch.float32, pg.device, config).parameters())
+    return sum(hasattr(parameter, "ds_id") for parameter in parameters) / len(parameters)
+
+
+@pytest.mark.parametrize("save", [fp8_model, lambda folder: adapter_for(folder, folder)], ids=["fp8", "adapter"])
+def test_a_source_that_is_rewritten_is_sharded_as_it_loads(tmp_path, save):
+    save(tmp_path)
+    assert on_ranks(2, sharded_share, tmp_path) == [1, 1]

@@ -24,6 +24,7 @@ class RankDied(Exception):
 def _rank(rank, size, device, rendezvous, pipe, function, arguments):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    torch.manual_seed(rank)  # Real workers do not share a generator's state, as forked ones would.
     if device == "cuda":
         torch.cuda.set_device(rank)
     backend = "nccl" if device == "cuda" else "gloo"
