@@ -251,7 +251,7 @@ class ModelSpec:
         config = copy.deepcopy(self.config) if folder == self.folder else self.config_to_build()
         if self.needs_new_embeddings:
             _set_pad_token(config, None)  # It may be a new token, out of range until the embeddings are resized.
-        if self.new_head:  # transformers draws it, and every rank must have the same.
+        if self.new_head or self.needs_new_embeddings:  # transformers draws those, and every rank needs the same.
             torch.manual_seed(seed_of((self.seed, "weights")))
         options = self.dequantising_options() if folder == self.folder else {}
         model = load_model(self.auto_class, folder, self.new_head, device, config=config, dtype=dtype, **options)

@@ -93,5 +93,5 @@ def test_a_models_own_code_runs_only_when_asked_and_is_handed_on(data, tmp_path,
         type(AutoModelForCausalLM.from_pretrained(snapshot(store, "sft").folder, trust_remote_code=True)).__name__
         == "Model"
     )
-    (folder / "own.py").write_text(CODE)
+    (folder / "own.py").write_text(CODE.format(mark=str(mark)) + "# Edited.\n")
     assert make_plan(recipe, store).stages[0].action == "run"
