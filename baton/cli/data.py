@@ -13,6 +13,7 @@ from pipeline.config.sources import MAX_BAD_ROWS, RowOptions, Source
 from pipeline.config.values import Problems
 from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.errors import UsageError
+from pipeline.core.outputs import check_writable
 from pipeline.data.rows import row_as_json
 from pipeline.store import Store
 from pipeline.store.names import FUNCTION
@@ -112,7 +113,8 @@ def init(
     from baton.cli.starter import Machine, starting_recipe, summarise_source
     from pipeline.store.inputs import Folder, find_input
 
-    if output.exists():
+    check_writable(output)
+    if output.exists() or output.is_symlink():
         raise UsageError(f"{output} already exists. Choose another name with `--output`.")
     folder = output.absolute().parent
     if start and isinstance(model := find_input(start, Store.at(store)), Folder):

@@ -15,17 +15,17 @@ from baton.report.samples import models_of, recipe_prompts, replies_of
 from baton.report.sections import Table
 from jobs.sweep import Ranking
 from pipeline.core.errors import UsageError
+from pipeline.core.outputs import check_writable
 from pipeline.data.rows import Message, Prompt
 from pipeline.store import Store
 
 
 def check_output(output: Path) -> None:
+    check_writable(output)
     if output.is_dir():
         raise UsageError(f"{output} is a folder. Name a file, such as {output / 'report.html'}.")
     if output.exists() and output.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"{output} exists, and is not an HTML file. Choose another name.")
-    if file_parent := next((parent for parent in output.parents if parent.is_file()), None):
-        raise UsageError(f"{file_parent} is a file, so nothing can be written inside it.")
 
 
 def write_report(
