@@ -12,6 +12,7 @@ from typing import Any
 
 from jobs.driver_process import RunRequest, kill_session
 from pipeline.core.errors import BatonError, describe_error, explain_os_errors
+from pipeline.core.secrets import RedactingStream, redact, remember
 
 
 def _exit_with_supervisor(scratch: Path) -> None:
@@ -25,6 +26,7 @@ def _exit_with_supervisor(scratch: Path) -> None:
 def main() -> None:
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    sys.stdout = sys.stderr = RedactingStream(sys.stderr)  # Ray prints the workers' output through these too.
     request, scratch = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_supervisor, args=(scratch,), daemon=True).start()
     outcome: list[Any] = [None, None]  # [error class name, message], or [None, result].
@@ -34,6 +36,7 @@ def main() -> None:
 
         with explain_os_errors():
             if isinstance(request, RunRequest):
+                remember([job.recipe.document for job in request.jobs])
                 run_jobs(request.jobs, request.address, scratch)
             else:
                 outcome[1] = run_doctor(request, scratch)
@@ -41,7 +44,7 @@ def main() -> None:
         outcome = list(describe_error(error))
     except Exception as error:
         traceback.print_exc()
-        summary = str(error).strip().rpartition("\n")[2]
+        summary = redact(str(error)).strip().rpartition("\n")[2]
         outcome = [BatonError.__name__, f"{type(error).__name__}: {summary:.500}"]
     print(json.dumps(outcome), file=channel, flush=True)
     # Everything is committed by now. The supervisor ends Ray faster than Ray's own shutdown would.

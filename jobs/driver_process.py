@@ -78,7 +78,7 @@ class DriverProcess:
     @contextmanager
     def start(cls, request: RunRequest | DoctorRequest, logs: Path) -> Iterator[Self]:
         """On leaving the block, the driver and all that it started are killed."""
-        if request.address and "://" in request.address:
+        if request.address and ("://" in request.address or "@" in request.address):
             raise UsageError("`--address` takes the HOST:PORT of a Ray head, or `auto`. For a URL, use `baton submit`.")
         embedded = {} if request.address else _EMBEDDED_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         # Ray puts sockets in the scratch folder, and their paths may not exceed about 100 bytes.

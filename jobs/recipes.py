@@ -15,7 +15,9 @@ from pipeline.config.parser import load_recipe, parse_recipe
 from pipeline.config.recipe import Recipe
 from pipeline.core.errors import UsageError, suggest
 from pipeline.core.paths import local_staging
+from pipeline.core.secrets import MASK
 from pipeline.store import Store
+from pipeline.store.lineage import flatten_dict
 from pipeline.store.runs import Run
 from stages import KINDS
 
@@ -48,7 +50,14 @@ def plan_rerun(run: Run, overrides: Sequence[str], until: str | None, store: Sto
     If that run was interrupted, this one also keeps to the human rankings that it began with.
     """
     header, interrupted = run.header(), run.heartbeat().state not in ("succeeded", "gated")
-    recipe = parse_recipe(header.recipe, KINDS, overrides, where=run.name)
+    with_secrets = run.recipe_with_secrets()
+    recipe = parse_recipe(with_secrets or header.recipe, KINDS, overrides, where=run.name)
+    missing = [] if with_secrets else [key for key, value in flatten_dict(recipe.document) if MASK in value]
+    if missing:
+        raise UsageError(
+            f"Only the user and machine that ran {run.name} have the secrets in {', '.join(missing)}. "
+            "Give each again as KEY=VALUE, or run the recipe's file."
+        )
     return make_plan(
         recipe.until(until),
         store,

@@ -9,6 +9,7 @@ import typer
 from baton.cli import cluster, data, evaluate, generate, run, serve, store, sweep, tokens
 from baton.cli.console import log
 from pipeline.core.errors import BatonError, explain_os_errors
+from pipeline.core.secrets import RedactingStream, remember_assignment
 
 app = typer.Typer(
     help="From raw text to an aligned chat model. Try `baton run demo`.",
@@ -37,6 +38,9 @@ def main() -> None:
         os.environ.setdefault(name, "1")
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    for argument in sys.argv:
+        remember_assignment(argument)
+    sys.stderr = RedactingStream(sys.stderr)
     try:
         with explain_os_errors():
             app()

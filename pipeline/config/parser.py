@@ -28,6 +28,7 @@ from pipeline.config.user_code import UserCode
 from pipeline.config.values import BaseConfig, Problems, check_name
 from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.errors import UsageError, suggest
+from pipeline.core.secrets import remember, remember_assignment
 from pipeline.core.text import read_text
 from pipeline.core.urls import is_remote
 from pipeline.store.manifest import Product
@@ -49,8 +50,11 @@ def parse_recipe(
     document: dict[str, Any], kinds: Kinds, overrides: Sequence[str] = (), folder: Path = Path(), where: str = "recipe"
 ) -> Recipe:
     """Validate a recipe, and report all its problems in one error."""
+    remember(document)
     for override in overrides:
+        remember_assignment(override)
         document = _apply_override(document, override)
+        remember(document)
     blocks = _expand_shorthands(document["stages"], kinds) if isinstance(document.get("stages"), dict) else {}
     document = document | ({"stages": blocks} if blocks else {})
     rankable = [

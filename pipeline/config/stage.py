@@ -33,6 +33,7 @@ from pipeline.config.values import (
     one_or_more,
 )
 from pipeline.core.errors import UsageError
+from pipeline.core.secrets import redacted
 from pipeline.store.manifest import Product
 
 # The model size at which the default learning rates were tuned.
@@ -147,8 +148,8 @@ class StageConfig(BaseConfig):
         return self.model_dump(mode="json", exclude=set(self.unfingerprinted), exclude_defaults=True)
 
     def in_full(self) -> dict[str, Any]:
-        """Return the settings that affect the result, including those at their defaults."""
-        return self.model_dump(mode="json", exclude=set(self.unfingerprinted))
+        """Return the settings that affect the result, including those at their defaults. Secrets are masked."""
+        return redacted(self.model_dump(mode="json", exclude=set(self.unfingerprinted)))
 
     def shape(self, inputs: Mapping[str, Shape]) -> Shape:
         """Infer the shape of the stage's output. Raises UsageError if the settings are incompatible with the inputs."""

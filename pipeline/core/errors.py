@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
+from pipeline.core.secrets import redact
+
 OUT_OF_MEMORY_ADVICE = (
     "Lower `resources.micro_batch`, or set `resources.activation_checkpointing: true`, "
     "`resources.zero: 3` or `resources.offload_optimizer: true`. The run resumes from its last checkpoint."
@@ -18,6 +20,9 @@ class BatonError(Exception):
     """The base class of Baton's errors: the work failed, and retrying it unchanged will not help."""
 
     exit_status = 1
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UsageError(BatonError):
@@ -118,5 +123,5 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def one_line(error: BaseException) -> str:
     """An unexpected error's type and the start of its message."""
-    first_line = str(error).strip().partition("\n")[0]
+    first_line = redact(str(error)).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line:.300}"

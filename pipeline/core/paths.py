@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import shutil
+import stat
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -204,6 +205,14 @@ def replace(path: AnyPath, content: bytes) -> None:
         return
     with temp_file_beside(path, content) as temp:
         temp.replace(path)
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Create a file that only its owner can read. On a mount that ignores permissions, it stays empty."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        if not os.fstat(file.fileno()).st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            file.write(content)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from types import MappingProxyType
 from typing import Any
 
+from pipeline.core.secrets import redacted
 from pipeline.store.manifest import InputRef, Origin, Snapshot
 from pipeline.store.results import stored_metrics
 from pipeline.store.store import Store
@@ -68,7 +69,8 @@ def differences(
 
 
 def _comparable_fields(origin: Origin) -> dict[str, Any]:
-    return {"kind": origin.kind, "revision": origin.revision, "seed": origin.seed, **origin.settings}
+    settings = redacted(origin.without_credentials().settings)
+    return {"kind": origin.kind, "revision": origin.revision, "seed": origin.seed, **settings}
 
 
 def flatten_dict(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

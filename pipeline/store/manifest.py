@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, BinaryIO, Literal
+from typing import Annotated, Any, BinaryIO, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, field_validator
 
 from pipeline.core.cache import folder_for
 from pipeline.core.errors import Damaged
 from pipeline.core.paths import AnyPath, RemotePath, sizes
+from pipeline.core.secrets import redacted, without_credentials
 from pipeline.store.cache import CachedFile
 from pipeline.store.records import Record, digest_of, digest_of_file
 
@@ -66,6 +67,10 @@ class Origin(Record):
         inputs = {role: input_ref.digest for role, input_ref in self.inputs.items()}
         return digest_of([self.kind, self.revision, self.seed, settings, data, inputs])[:32]
 
+    def without_credentials(self) -> Self:
+        """Return a copy whose fingerprint does not change when a token is rotated."""
+        return self.model_copy(update={"settings": without_credentials(self.settings)})
+
 
 class File(Record):
     """A manifest's entry for one file, which is stored at `files/PREFIX/NAME`."""
@@ -87,6 +92,16 @@ class Manifest(Record):
     metrics: Metrics = Field(default_factory=dict)
     details: dict[str, Any] = Field(default_factory=dict)
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+    @field_validator("origin")
+    @classmethod
+    def _redact_origin(cls, origin: Origin) -> Origin:
+        return origin.model_copy(update={"settings": redacted(origin.settings)})
+
+    @field_validator("details")
+    @classmethod
+    def _redact_details(cls, details: dict[str, Any]) -> dict[str, Any]:
+        return details | {"settings": redacted(details["settings"])} if "settings" in details else details
 
     @property
     def digest(self) -> str:

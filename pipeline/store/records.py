@@ -4,14 +4,19 @@ import hashlib
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, ValidationError
 
 from pipeline.core.errors import Damaged, UsageError
 from pipeline.core.paths import AnyPath, create, replace
+from pipeline.core.secrets import redact, redacted
 
 FORMAT = 1
+
+# Fields that keep no secret. They are redacted as they are read too, since earlier releases wrote them whole.
+RedactedText = Annotated[str, AfterValidator(redact), PlainSerializer(redact)]
+RedactedSettings = Annotated[dict[str, Any], AfterValidator(redacted)]
 
 
 def digest_of(value: Any) -> str:

@@ -1,10 +1,12 @@
 """A run is one attempt at a recipe. Its workers report progress, and receive stop requests, through its files."""
 
+import json
 import os
 import socket
 import threading
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -15,9 +17,10 @@ import psutil
 from pydantic import Field
 
 from pipeline.core.errors import BatonError, Damaged, describe_error, restore_error
-from pipeline.core.paths import AnyPath, local_staging, remove, replace
+from pipeline.core.paths import AnyPath, local_staging, remove, replace, write_private
+from pipeline.core.secrets import redacted
 from pipeline.store.manifest import Hex, InputRef, Metrics
-from pipeline.store.records import Record
+from pipeline.store.records import Record, RedactedSettings, RedactedText
 from pipeline.store.results import Change
 
 RunState = Literal["running", "succeeded", "failed", "gated", "stopped"]
@@ -27,6 +30,10 @@ StageState = Literal["pending", "running", "done", "cached", "failed", "gated", 
 HEARTBEAT_TIMEOUT_SECONDS = 60
 # The driver writes its record from several threads.
 _DRIVER_LOCK = threading.Lock()
+
+# A heartbeat keeps only the message of a failure. These mark the two kinds that are no verdict on the recipe.
+KILLED = "The run was killed, or lost its machine. Run it again to resume."
+UNRANKED = "Nobody has ranked"
 
 
 def _pid_namespace() -> str:
@@ -62,13 +69,14 @@ class SweepPoint(Record):
 
     sweep: str  # An id that the sweep's runs share.
     by: str  # `min` or `max`, and the STAGE.METRIC that ranks them.
-    settings: dict[str, Any]
+    settings: RedactedSettings
 
 
 class RunHeader(Record):
     """The immutable description of a run, written when it starts."""
 
     recipe: dict[str, Any]  # With overrides applied and paths made absolute, so that `resume` needs no file.
+    has_secrets: bool = False  # If so, they are masked in `recipe`, and `Run.recipe_with_secrets` has them.
     stages: list[str]
     outside: list[InputRef] = Field(default_factory=list)  # Its inputs from the store, which `gc` must keep.
     versions: dict[str, str] = Field(default_factory=dict)  # What names like `other/sft` resolved to, for `resume`.
@@ -76,7 +84,7 @@ class RunHeader(Record):
     tag: str | None = None
     job: str | None = None  # The Ray job id, if the run was submitted.
     upgrade: bool = False
-    notices: dict[str, list[str]] = Field(default_factory=dict)  # What the plan had to say, by stage.
+    notices: dict[str, list[RedactedText]] = Field(default_factory=dict)  # What the plan had to say, by stage.
     rankings_of: str | None = None  # The id of the run that this one resumes, if it keeps that run's human rankings.
     sweep: SweepPoint | None = None
     host: str = Field(default_factory=socket.gethostname)
@@ -84,12 +92,16 @@ class RunHeader(Record):
     pid: int = Field(default_factory=os.getpid)
     birth: float | None = Field(default_factory=lambda: _process_start_time(os.getpid()))
 
+    def redacted(self) -> Self:
+        recipe = redacted(self.recipe)
+        return self if recipe == self.recipe else self.model_copy(update={"recipe": recipe, "has_secrets": True})
+
 
 class Heartbeat(Record):
     """A run's state, rewritten periodically to show that the run is alive."""
 
     state: RunState = "running"
-    error: str | None = None
+    error: RedactedText | None = None
     time: float = Field(default_factory=time.time)
 
 
@@ -99,7 +111,7 @@ class DriverRecord(Record):
     pid: int = Field(default_factory=os.getpid)
     birth: float | None = Field(default_factory=lambda: _process_start_time(os.getpid()))
     time: float = Field(default_factory=time.time)
-    notices: dict[str, list[str]] = Field(default_factory=dict)
+    notices: dict[str, list[RedactedText]] = Field(default_factory=dict)
     failure: tuple[str, str] | None = None  # The error's class and message, if the driver has gone on to other runs.
 
 
@@ -117,7 +129,7 @@ class StageStatus(Record):
     baseline: dict[str, Change] = Field(default_factory=dict)  # Its evaluations beside its starting model's.
     evaluations: list[str] = Field(default_factory=list)  # The keys of their results.
     fingerprint: Hex | None = None
-    notices: list[str] = Field(default_factory=list)
+    notices: list[RedactedText] = Field(default_factory=list)
 
     @property
     def finished(self) -> bool:
@@ -131,6 +143,12 @@ class RunStatus(Record):
     error: str | None
     logs: str
     stages: dict[str, StageStatus]
+    waiting: bool = False  # Whether it ended for want of human rankings. Its `state` is then `failed`.
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether it is still running, or would go on if it were run again."""
+        return self.state in ("running", "stopped") or self.waiting or self.error == KILLED
 
 
 @dataclass(frozen=True)
@@ -144,7 +162,10 @@ class Run:
         run = cls(folder / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:4]}")
         run.logs.mkdir(parents=True)
         run.write_heartbeat()
-        header.create(run.root / "run.json")
+        public = header.redacted()
+        if public.has_secrets:
+            write_private(run._private_recipe, json.dumps(header.recipe).encode())
+        public.create(run.root / "run.json")
         return run
 
     @property
@@ -165,22 +186,42 @@ class Run:
         """The interval between status writes or reads. It is longer for object stores, whose requests cost money."""
         return 0.25 if isinstance(self.root, Path) else 3.0
 
+    @property
+    def _private_recipe(self) -> Path:
+        """It is never uploaded, since a bucket has no files that only their owner can read."""
+        return local_staging(self.root / "private.json")
+
     def header(self) -> RunHeader:
+        """Return the run's description, in which any secrets are masked."""
+        return self._stored_header().redacted()
+
+    def header_if_intact(self) -> RunHeader | None:
+        with suppress(Damaged):
+            return self.header()
+        return None
+
+    def recipe_with_secrets(self) -> dict[str, Any] | None:
+        """Return the recipe as it was given, or None if its secrets belong to another user or machine."""
+        header = self._stored_header()
+        if not header.has_secrets:
+            return header.recipe
+        with suppress(OSError, ValueError):
+            return json.loads(self._private_recipe.read_bytes())
+        return None
+
+    def _stored_header(self) -> RunHeader:
         if header := RunHeader.read(self.root / "run.json"):
             return header
         raise Damaged(f"{self.root / 'run.json'} is missing.")
-
-    def header_if_intact(self) -> RunHeader | None:
-        return RunHeader.read_if_intact(self.root / "run.json")
 
     def write_heartbeat(self, state: RunState = "running", error: str | None = None) -> None:
         Heartbeat(state=state, error=error).replace(self.root / "pulse.json")
 
     def heartbeat(self) -> Heartbeat:
         """Return the last heartbeat, or a failed one if the run has died. It lives for as long as its driver does."""
-        dead = Heartbeat(state="failed", error="The run was killed, or lost its machine. Run it again to resume.")
+        dead = Heartbeat(state="failed", error=KILLED)
         try:
-            heartbeat, header = Heartbeat.read(self.root / "pulse.json"), self.header()
+            heartbeat, header = Heartbeat.read(self.root / "pulse.json"), self._stored_header()
         except Damaged:  # Heartbeats are not fsynced, so a power cut may leave a torn write.
             return dead
         if heartbeat is None or heartbeat.state != "running":
@@ -242,7 +283,7 @@ class Run:
     def status(self, heartbeat: Heartbeat | None = None) -> RunStatus:
         """Return the status of the run and its stages. If the run died or stopped, so did any running stage."""
         heartbeat = heartbeat or self.heartbeat()
-        header, driver, stages = self.header(), self._driver_record(), {}
+        header, driver, stages = self._stored_header(), self._driver_record(), {}
         for name in header.stages:
             stage = self.stage(name)
             notices = [*header.notices.get(name, ()), *(driver.notices.get(name, ()) if driver else ()), *stage.notices]
@@ -250,7 +291,12 @@ class Run:
             if stage.state == "running" and heartbeat.state in ("failed", "stopped"):
                 changes |= {"state": heartbeat.state, "phase": None}
             stages[name] = stage.model_copy(update=changes)
-        logs = str(self.root / "logs")
         return RunStatus(
-            name=self.name, run=self.id, state=heartbeat.state, error=heartbeat.error, logs=logs, stages=stages
+            name=self.name,
+            run=self.id,
+            state=heartbeat.state,
+            error=heartbeat.error,
+            logs=str(self.root / "logs"),
+            stages=stages,
+            waiting=(heartbeat.error or "").startswith(UNRANKED),
         )
