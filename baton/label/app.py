@@ -91,8 +91,9 @@ def label_app(queue: LabelQueue, title: str, digest: str, rater: str | None) -> 
     def judge(body: JudgeRequest) -> dict[str, Any]:
         check_samples(body)
         with lock:
-            queue.judge(body.rater, body.item, body.ranks)
-            return view(body, queue.next_skipped(body.rater, after=body.item) if body.revisit else None)
+            notice = queue.judge(body.rater, body.item, body.ranks)
+            number = queue.next_skipped(body.rater, after=body.item) if body.revisit else None
+            return view(body, number) | {"notice": notice}
 
     @api.post("/undo")
     def undo(body: UndoRequest) -> dict[str, Any]:

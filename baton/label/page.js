@@ -19,10 +19,12 @@ function element(tag, attributes, ...children) {
   return node;
 }
 
-function showError(message) {
-  $("problem").textContent = message;
-  $("problem").hidden = !message;
+function showMessage(id, message) {
+  $(id).textContent = message ?? "";
+  $(id).hidden = !message;
 }
+
+const showError = (message) => showMessage("problem", message);
 
 async function post(path, body) {
   const headers = { "Content-Type": "application/json" };
@@ -90,8 +92,14 @@ function show() {
   const turn = ({ role, content }) => element("div", {}, element("div", { class: "role" }, role), text(content));
   $("prompt").replaceChildren(...(item?.prompt ?? []).map(turn));
   ranks = item?.ranks ?? (item?.replies ?? []).map(() => null);
-  const card = (reply, index) => element("li", {}, text(reply), rankButtons(index));
+  const card = (reply, index) => {
+    const body = element("div", { class: "reply" }, text(reply));
+    if (item.truncated[index]) body.append(element("p", { class: "truncated" }, "Cut off here, at the length limit."));
+    return element("li", {}, body, rankButtons(index));
+  };
   $("replies").replaceChildren(...(item?.replies ?? []).map(card));
+  $("scale").hidden = !item;
+  showMessage("notice", view.notice);
   showTally(tally);
   mark(0);
   document.activeElement.blur();
@@ -120,7 +128,7 @@ function showTally(tally) {
 
 function showControls() {
   const enabled = {
-    save: ranks.length && !ranks.includes(null),
+    save: view?.item,
     tie: view?.item,
     skip: view?.item,
     undo: view?.last_item != null,
@@ -145,6 +153,7 @@ function mark(reply) {
 
 function rank(reply, value) {
   ranks[reply] = value;
+  showMessage("notice", "");
   pause([]); // Whoever gives a rank has seen the prompt.
   mark(reply + 1);
 }
@@ -152,6 +161,13 @@ function rank(reply, value) {
 function move(step) {
   mark(marked + step);
   $("replies").children[marked]?.scrollIntoView({ block: "nearest" });
+}
+
+function askForMissingRanks() {
+  const missing = ranks.filter((value) => value === null).length;
+  showMessage("notice", `Not saved: ${missing === 1 ? "1 reply has" : `${missing} replies have`} no rank yet.`);
+  mark(ranks.indexOf(null));
+  $("replies").children[marked].lastChild.scrollIntoView({ block: "nearest" });
 }
 
 const judgement = (itemRanks) => ["judge", { item: view.item.number, ranks: itemRanks, revisit: revisiting }];
@@ -163,8 +179,12 @@ const requests = {
   revisit: () => ["next", { revisit: true }],
 };
 for (const [id, request] of Object.entries(requests)) {
-  // A second press, or a stray "All equal", would answer the next prompt unseen. `detail` counts a run of clicks.
-  $(id).onclick = (event) => event.detail > 1 || send(...request(), [id, "tie"]);
+  $(id).onclick = (event) => {
+    // A second press, or a stray "All equal", would answer the next prompt unseen. `detail` counts a run of clicks.
+    if (event.detail > 1) return;
+    if (id === "save" && ranks.includes(null)) askForMissingRanks();
+    else send(...request(), [id, "tie"]);
+  };
 }
 $("who").onclick = () => askForRater(false);
 

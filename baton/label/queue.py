@@ -57,10 +57,15 @@ class LabelQueue:
         prompt = [Message(role=turn["role"], content=message_text(turn)) for turn in item.prompt]
         if tools := item.row().tools:
             prompt.insert(0, Message(role="tools", content=json.dumps(tools, indent=1, ensure_ascii=False)))
-        return state | {"item": {"number": number, "prompt": prompt, "replies": replies, "ranks": ranks}}
+        truncated = [item.is_truncated(index) for index in order]
+        shown = {"number": number, "prompt": prompt, "replies": replies, "truncated": truncated, "ranks": ranks}
+        return state | {"item": shown}
 
-    def judge(self, name: str, number: int, ranks: Sequence[int] | None) -> None:
-        """Record `ranks`, which are in the order that the replies were shown. None skips the item."""
+    def judge(self, name: str, number: int, ranks: Sequence[int] | None) -> str | None:
+        """Record `ranks`, which are in the order that the replies were shown. None skips the item.
+
+        Return a notice for the rater if they had ranked the item already, as they may have in another tab.
+        """
         if number not in self._items:
             raise UsageError(f"There is no item {number} to rank.")
         rater, sample_ranks = self._rater(name), []
@@ -70,11 +75,16 @@ class LabelQueue:
                 raise UsageError(f"Give each of the {len(order)} replies a rank from 1 to {len(order)}.")
             rank_by_sample = dict(zip(order, ranks, strict=True))
             sample_ranks = [rank_by_sample.get(index) for index in range(len(self._items[number].samples))]
-        if (own := self._judgements(rater)) and (own[-1].item, own[-1].ranks) == (number, sample_ranks):
-            return  # A retry of a request that was saved.
+        own = self._judgements(rater)
+        if own and (own[-1].item, own[-1].ranks) == (number, sample_ranks):
+            return None  # A retry of a request that was saved.
+        was_ranked = any(judgement.item == number and judgement.verdict == "ranked" for judgement in own)
+        if was_ranked and not sample_ranks:
+            return "You had already ranked the last prompt, and that ranking stays."
         self._labels.add(
             Judgement(item=number, rater=rater, verdict="ranked" if sample_ranks else "skipped", ranks=sample_ranks)
         )
+        return "You had already ranked the last prompt. Your new ranking replaces that one." if was_ranked else None
 
     def undo(self, name: str, number: int | None = None) -> int:
         """Undo the rater's judgement of item `number`, which is safe to retry, or else their last. Return the item."""

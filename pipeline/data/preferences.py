@@ -41,6 +41,9 @@ class SampledPrompt:
     def as_json(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value or key != "template_args"}
 
+    def is_truncated(self, index: int) -> bool:
+        return bool(self.finished) and not self.finished[index]
+
     def distinct(self) -> list[int]:
         """Return the indices of the completions worth comparing, skipping empty ones and duplicates."""
         texts = [sample.strip() for sample in self.samples]

@@ -42,7 +42,7 @@ class LabelStore:
             return list(self._latest.values())
 
     def history(self) -> list[Judgement]:
-        """Return every judgement, oldest first, including those that were replaced or undone."""
+        """Return the judgements that took effect, oldest first, including those that were replaced or undone."""
         with self._lock:
             self._read_new()
             return list(self._log)
@@ -59,8 +59,12 @@ class LabelStore:
             self._apply(judgement)
 
     def _apply(self, judgement: Judgement) -> None:
+        key = (judgement.rater, judgement.item)
+        earlier = self._latest.get(key)
+        if earlier and earlier.verdict == "ranked" and judgement.verdict == "skipped":
+            return  # It came from a page that was out of date. Only an undo withdraws a ranking.
         self._log.append(judgement)
-        self._latest.pop(key := (judgement.rater, judgement.item), None)
+        self._latest.pop(key, None)
         if judgement.verdict != "undone":
             self._latest[key] = judgement
 

@@ -16,7 +16,10 @@ from pipeline.store.labels import Judgement, LabelStore
 expect = pytest.importorskip("playwright.sync_api").expect
 
 REPLIES = [letter + "\n" * 20 for letter in "xyz"]  # Together they are taller than the window.
-ITEMS = [SampledPrompt([{"role": "user", "content": f"prompt {n}"}], REPLIES, ["m"] * 3, {}) for n in range(3)]
+ITEMS = [
+    SampledPrompt([{"role": "user", "content": f"prompt {n}"}], REPLIES, ["m"] * 3, {}, finished=[True, False, True])
+    for n in range(3)
+]
 
 
 @pytest.fixture
@@ -171,6 +174,46 @@ def test_a_new_tab_remembers_the_rater_and_cannot_rename_an_open_one(page, label
         expect(tab.locator("#who")).to_have_text(rater)
     press(page, "t", then=2)
     assert [each.rater for each in labels.current()] == ["Ann", "Ann"]
+
+
+def test_a_skip_in_an_older_tab_leaves_the_ranking_and_a_new_ranking_says_that_it_replaces_it(page, labels):
+    tab = page.context.new_page()
+    tab.goto(page.url)
+    expect_prompt(tab, 0)
+    press(tab, "1", "2", "3")
+    given = shown_ranks(tab)
+    press(tab, "Enter", then=1)
+    press(page, "s", then=1)
+    expect(page.locator("#notice")).to_contain_text("that ranking stays")
+    press(tab, "1", "2", "3", "Enter", then=2)
+    press(page, "t", then=2)
+    expect(page.locator("#notice")).to_contain_text("replaces")
+    assert [each.ranks for each in labels.current()] == [given, [1, 1, 1]]
+
+
+def test_a_stored_skip_withdraws_no_ranking_unless_that_was_undone(labels, tmp_path):
+    for item, verdicts in enumerate((["skipped"], ["undone", "skipped"])):
+        labels.add(Judgement(item=item, rater="a", verdict="ranked", ranks=[1, 2, 3]))
+        for verdict in verdicts:
+            labels.add(Judgement(item=item, rater="a", verdict=verdict))
+    assert [each.verdict for each in LabelStore(tmp_path, "d").current()] == ["ranked", "skipped"]
+
+
+def test_the_scale_a_truncated_reply_and_missing_ranks_are_plain_on_a_phone_and_a_laptop(page, labels):
+    [marked] = page.locator("#replies li", has_text="Cut off here").all()
+    assert marked.locator(".text").text_content() == REPLIES[1]
+    for ranked, (width, save) in enumerate(((390, page.locator("#save").click), (1366, lambda: press(page, "Enter")))):
+        page.set_viewport_size({"width": width, "height": 700})
+        rank_button(page, ranked, 1).click()
+        expect(page.locator("#notice")).to_be_hidden()
+        for height in (10_000, 0):
+            page.evaluate(f"scrollTo(0, {height})")
+            expect(page.get_by_text("1 is the best")).to_be_in_viewport(ratio=1)
+        save()
+        expect(page.get_by_text(f"Not saved: {2 - ranked} repl")).to_be_in_viewport(ratio=1)
+        expect(rank_button(page, ranked + 1, 1)).to_be_in_viewport(ratio=1)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert log(labels) == []
 
 
 def test_skipped_prompts_are_offered_at_the_end(page, labels):
