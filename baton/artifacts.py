@@ -39,7 +39,7 @@ class Artifact:
 
 
 def open_artifact(name: str, *, store: str | Path | None = None) -> Artifact:
-    """Open the artifact NAME/STAGE. Append :vN, :latest or :TAG for a version, and @STEP for a checkpoint."""
+    """Open the NAME/STAGE that its recipe last used. Append :vN, :latest or :TAG, and @STEP for a checkpoint."""
     resolved, snapshot = (opened := Store.at(store)).open(ArtifactRef.of(name))
     manifest = snapshot.manifest
     metrics = manifest.metrics | stored_metrics(opened.root, manifest.digest)

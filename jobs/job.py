@@ -91,15 +91,12 @@ class Job:
         progress: Progress,
         **changes: float,
     ) -> None:
-        """Give an evaluated artifact its version and tag, and check its gates."""
+        """Name an evaluated artifact, and check its gates."""
         if divergence := artifact.manifest.details.get(DIVERGENCE):
             if divergence["lasting"] and isinstance(stage.config, TrainingConfig) and stage.config.stop_on_divergence:
                 raise Diverged.of(divergence["message"])
             progress.notify(f"Warning: {divergence['message']}")
-        versions = self.store.version_index(self.recipe.name, stage.name)
-        number = versions.add(artifact)
-        if self.tag:
-            versions.tag(self.tag, number)
+        name = self._name_artifact(stage, artifact)
         metrics = {key: value for key, value in artifact.manifest.metrics.items() if key != "step"}
         for pinned in evaluations:
             if result := pinned.cached_result(self.store, artifact.manifest.digest):
@@ -113,7 +110,7 @@ class Job:
         progress.report(
             state="gated" if failures else "cached" if progress.status.step is None else "done",
             phase=None,
-            artifact=str(versions.reference(number)),
+            artifact=name,
             path=str(artifact.directory),
             step=artifact.manifest.step,
             steps=artifact.manifest.step,
@@ -125,7 +122,20 @@ class Job:
             **changes,
         )
         if failures:
-            raise GateFailed(f"{versions.reference(number)} is kept, but the run stops there. {'; '.join(failures)}.")
+            raise GateFailed(f"{name} is kept, but the run stops there. {'; '.join(failures)}.")
+
+    def _name_artifact(self, stage: StageSpec, artifact: Snapshot) -> str:
+        """Give it a version and the run's tag. Unless the run is a point of a sweep, the bare name moves to it."""
+        versions = self.store.version_index(self.recipe.name, stage.name)
+        if self.run.header().sweep:
+            self.store.hold_current_version(versions)
+            number = versions.add(artifact)
+        else:
+            number = versions.add(artifact)
+            versions.make_current(number)
+        if self.tag:
+            versions.tag(self.tag, number)
+        return str(versions.reference(number))
 
     def _sources(self, stage: StageSpec) -> dict[str, Input]:
         return {source: self._input(source) for source in stage.sources()}

@@ -211,7 +211,8 @@ def _plan_stage(
     if steps := work.checkpoint_steps():
         return PlannedStage(found.stage, f"resumes from step {steps[-1]}", notices=notices)
     notices += _abandoned_progress(stage, recipe, store, found.origin)
-    for number in reversed(versions.numbers()):
+    current = store.current_version(versions)
+    for number in sorted(versions.numbers(), key=lambda number: (number == current, number), reverse=True):
         with suppress(Damaged):
             if last := store.artifact(versions, number):
                 reason = f"differs from v{number} in {_changes(last.manifest, stage, found.origin)}"
@@ -230,7 +231,7 @@ def _changes(last: Manifest, stage: StageSpec, origin: Origin) -> str:
 
 def _abandoned_progress(stage: StageSpec, recipe: Recipe, store: Store, origin: Origin) -> list[str]:
     """Say so if the last run left this stage unfinished, and this one cannot go on from there."""
-    for run in store.runs(recipe.name)[:1]:
+    for run in islice(store.plain_runs(recipe.name), 1):
         with suppress(Damaged):
             work = store.work(run.stage(stage.name).fingerprint or origin.fingerprint())
             step = max(work.checkpoint_steps(), default=0)

@@ -19,7 +19,7 @@ from pipeline.store.lineage import differences, lineage
 from pipeline.store.manifest import Snapshot
 from pipeline.store.names import ArtifactRef
 from pipeline.store.results import stored_metrics
-from pipeline.store.rollouts import kept_steps, read_step, work_of
+from pipeline.store.rollouts import kept_steps, read_step
 from pipeline.store.verify import discard_damaged, verify_store
 
 
@@ -44,14 +44,17 @@ def ls(
     Example: baton ls demo
     """
     opened = Store.at(store)
-    tags = defaultdict(list)
+    tags, current = defaultdict(list), set()
     for index in opened.version_indexes():
+        if number := opened.current_version(index):
+            current.add(index.reference(number))
         for tag, number in index.tags().items():
             tags[index.reference(number)].append(tag)
     entries = [
         {
             "artifact": str(reference),
             "kind": artifact.manifest.origin.kind,
+            "current": reference in current,
             "tags": tags[reference],
             "created": artifact.manifest.created.isoformat(timespec="seconds"),
             "size": artifact.size,
@@ -68,6 +71,8 @@ def ls(
         out.print(
             table(("artifact", "tags", "created (UTC)", "size", "checkpoints", "metrics"), map(_artifact_row, entries))
         )
+        if any(entry["current"] for entry in entries):
+            log("* The version that its recipe last used, which NAME/STAGE means.")
     else:
         log(f"The store {opened.root} has no artifacts" + (f" of `{name}`." if name else "."))
 
@@ -78,7 +83,7 @@ def _artifact_row(entry: dict) -> tuple[str, ...]:
         key: value for key, value in summary_metrics(entry["metrics"]).items() if not key.endswith("_per_second")
     }
     return (
-        entry["artifact"],
+        entry["artifact"] + (" *" if entry["current"] else ""),
         " ".join(entry["tags"]),
         created,
         format_bytes(entry["size"]),
@@ -224,7 +229,7 @@ def rollouts(
     Example: baton rollouts demo/ppo --step 1
     """
     reference = ArtifactRef.of(stage)
-    work, step = work_of(reference, _existing_store(store)), step or reference.step
+    work, step = _existing_store(store).work_of(reference), step or reference.step
     if not (steps := kept_steps(work)):
         raise UsageError(f"{stage} has no rollouts. PPO and GRPO keep them, once their first step has ended.")
     if step and step not in steps:

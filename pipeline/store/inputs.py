@@ -29,7 +29,7 @@ from pipeline.store.uploads import local_copy
 from pipeline.store.work import ARTIFACT
 
 # Each with a revision, to be raised when it starts to give other scores.
-BUILTIN_REWARDS = {"exact": 1, "math": 1, "number": 1, "think_format": 1}
+BUILTIN_REWARDS = {"exact": 1, "math": 2, "number": 2, "think_format": 1}
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # The Hub's patterns cross folders, and have no negation. These match every folder but that of the templates.
@@ -121,13 +121,15 @@ class Builtin:
     """One of Baton's own reward functions, named as `builtin:NAME`."""
 
     attribute: str
+    earlier_revision: int | None = None  # Set to find what that revision scored.
 
     @property
     def name(self) -> str:
         return BUILTIN + self.attribute
 
     def input_ref(self, store: Store) -> InputRef:
-        return InputRef(name=self.name, digest=digest_of([self.name, BUILTIN_REWARDS[self.attribute]]))
+        revision = self.earlier_revision or BUILTIN_REWARDS[self.attribute]
+        return InputRef(name=self.name, digest=digest_of([self.name, revision]))
 
     def product(self) -> Product:
         return "reward"
@@ -157,8 +159,26 @@ class Judge:
         raise UsageError(f"{self.name} is a judge behind an API, and this needs a model.")
 
 
+@dataclass(frozen=True)
+class Unmade:
+    """What a stage will make, identified by its fingerprint, so that later stages can be compared before it runs."""
+
+    name: str
+    fingerprint: str
+    makes: Product
+
+    def input_ref(self, store: Store) -> InputRef:
+        return InputRef(name=self.name, digest=self.fingerprint)
+
+    def product(self) -> Product:
+        return self.makes
+
+    def folder(self, weights: bool = True) -> Path:
+        raise UsageError(f"{self.name} has not been made yet.")
+
+
 Rule = Function | Builtin
-Input = Stored | Folder | HubModel | Rule | Judge
+Input = Stored | Folder | HubModel | Rule | Judge | Unmade
 
 
 def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = False) -> Input:

@@ -1,7 +1,10 @@
-"""Human-readable names for artifacts: NAME/STAGE:vN, :latest, :TAG and @STEP."""
+"""Human-readable names for artifacts: NAME/STAGE:vN, :latest, :TAG and @STEP.
+
+A bare NAME/STAGE means the current version: the one that a plain run of the recipe, not a sweep, last made or reused.
+"""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from pipeline.core.errors import UsageError, suggest
@@ -55,6 +58,10 @@ class Tag(Record):
     version: int
 
 
+class Current(Record):
+    version: int | None  # None if only sweeps have run the stage.
+
+
 def check_tag(tag: str) -> None:
     if not re.fullmatch(NAME, tag):
         raise UsageError(f"`{tag}` cannot be a tag: {NAME_RULE}.")
@@ -68,8 +75,16 @@ class VersionIndex:
 
     root: AnyPath
 
+    @property
+    def bare_name(self) -> ArtifactRef:
+        return ArtifactRef(self.root.parent.name, self.root.name)
+
+    @property
+    def current_path(self) -> AnyPath:
+        return self.root / "current.json"
+
     def reference(self, number: int) -> ArtifactRef:
-        return ArtifactRef(self.root.parent.name, self.root.name, f"v{number}")
+        return replace(self.bare_name, label=f"v{number}")
 
     def numbers(self) -> list[int]:
         return sorted(int(path.stem[1:]) for path in self.root.glob("v[0-9]*.json"))
@@ -104,14 +119,17 @@ class VersionIndex:
         check_tag(tag)
         Tag(version=number).replace(self.root / "tags" / f"{tag}.json")
 
-    def lookup(self, label: str | None) -> int:
-        """Resolve `vN`, `latest` or a tag to a version number. None means `latest`."""
+    def make_current(self, number: int) -> None:
+        Current(version=number).replace(self.current_path)
+
+    def lookup(self, label: str) -> int:
+        """Resolve `vN`, `latest` or a tag to a version number."""
         numbers = self.numbers()
-        labels = {f"v{number}": number for number in numbers} | self.tags()
+        labels = {f"v{number}": number for number in numbers}
         if numbers:
             labels["latest"] = numbers[-1]
-        label = label or "latest"
-        if label not in labels:
-            stage = f"{self.root.parent.name}/{self.root.name}"
-            raise UsageError(f"{stage} has no version `{label}`. {suggest(label, labels)}")
-        return labels[label]
+        if label in labels:
+            return labels[label]
+        if tag := Tag.read_if_intact(self.root / "tags" / f"{label}.json"):
+            return tag.version
+        raise UsageError(f"{self.bare_name} has no version `{label}`. {suggest(label, labels | self.tags())}")

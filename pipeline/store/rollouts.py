@@ -11,9 +11,7 @@ from typing import Self
 from pydantic import BaseModel
 
 from pipeline.core.paths import AnyPath, remove
-from pipeline.store.names import ArtifactRef
 from pipeline.store.records import Record
-from pipeline.store.store import Store
 from pipeline.store.work import WorkDir
 
 MAX_STEPS = 100
@@ -59,14 +57,6 @@ def kept_steps(work: WorkDir) -> list[int]:
 def read_step(work: WorkDir, step: int) -> list[KeptRollout]:
     record = _Step.read_if_intact(_path(work, step))
     return record.rollouts if record else []
-
-
-def work_of(reference: ArtifactRef, store: Store) -> WorkDir:
-    """NAME/STAGE means that stage in the latest run that reached it, which may be going on. A version is exact."""
-    for run in () if reference.label else store.runs(reference.name):
-        if fingerprint := run.stage(reference.stage).fingerprint:
-            return store.work(fingerprint)
-    return store.work(store.open(reference)[1].fingerprint)
 
 
 def _path(work: WorkDir, step: int) -> AnyPath:

@@ -13,7 +13,7 @@ from pipeline.core.cache import local_folder
 from pipeline.core.errors import Damaged, UsageError, suggest
 from pipeline.core.paths import AnyPath, RemotePath, modified, remove, sorted_glob
 from pipeline.store.manifest import InputRef, Snapshot
-from pipeline.store.names import ArtifactRef, VersionIndex
+from pipeline.store.names import ArtifactRef, Current, VersionIndex
 from pipeline.store.runs import Run, RunHeader
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot
 
@@ -59,6 +59,14 @@ class Store:
         runs = (Run(path.parent) for folder in folders for path in sorted_glob(folder, "*/run.json"))
         return sorted(runs, key=lambda run: run.id, reverse=True)
 
+    def plain_runs(self, name: str | None = None) -> Iterator[Run]:
+        """Yield the runs that are not points of a sweep, newest first. Each is read only when it is reached."""
+        runs = map(Run, self.root.glob(f"runs/{name or '*'}/*/"))
+        for run in sorted(runs, key=lambda run: run.id, reverse=True):
+            header = run.header_if_intact()
+            if header and not header.sweep:
+                yield run
+
     def recipe_names(self) -> set[str]:
         return {path.name for pattern in ("runs/*/", "names/*/") for path in self.root.glob(pattern)}
 
@@ -94,8 +102,7 @@ class Store:
         """Open an artifact or a checkpoint. An artifact's reference is returned resolved to its exact version."""
         if reference.step is not None:
             return reference, self._checkpoint(reference, reference.step)
-        index = self._existing_index(reference)
-        number = index.lookup(reference.label)
+        index, number = self._resolve(reference)
         if artifact := self.artifact(index, number):
             return index.reference(number), artifact
         raise UsageError(f"{index.reference(number)} has been discarded. Run its recipe to rebuild it.")
@@ -106,19 +113,51 @@ class Store:
             return self.open(reference)[1].location
         except Damaged:
             if reference.step is not None:
-                return self._work_dir_of(reference).location(checkpoint_slot(reference.step))
-            index = self._existing_index(reference)
-            version = index.version(index.lookup(reference.label))
+                return self.work_of(reference).location(checkpoint_slot(reference.step))
+            index, number = self._resolve(reference)
+            version = index.version(number)
             assert version
             return self.work(version.fingerprint).location(ARTIFACT)
 
-    def _existing_index(self, reference: ArtifactRef) -> VersionIndex:
+    def _resolve(self, reference: ArtifactRef) -> tuple[VersionIndex, int]:
         index = self.version_index(reference.name, reference.stage)
-        if not index.numbers():
-            wanted = f"{reference.name}/{reference.stage}"
-            known = [f"{other.root.parent.name}/{other.root.name}" for other in self.version_indexes()]
-            raise UsageError(f"The store {self.root} has no artifact of {wanted}. {suggest(wanted, known)}")
-        return index
+        name, numbers = str(index.bare_name), index.numbers()
+        if not numbers:
+            known = [str(other.bare_name) for other in self.version_indexes()]
+            raise UsageError(f"The store {self.root} has no artifact of {name}. {suggest(name, known)}")
+        number = index.lookup(reference.label) if reference.label else self.current_version(index)
+        if number is None:
+            raise UsageError(
+                f"Only sweeps have made {name}, in {len(numbers)} versions. Name one as `{name}:TAG` or `{name}:vN`, "
+                f"which `baton ls {name}` lists. Or run the recipe with the best point's settings, which reuses it."
+            )
+        return index, number
+
+    def current_version(self, index: VersionIndex) -> int | None:
+        """Return the version that the bare name means, or None if there are only several points of sweeps."""
+        numbers = index.numbers()
+        if len(numbers) == 1:
+            return numbers[0]
+        return (Current.read_if_intact(index.current_path) or self._current_by_runs(index)).version
+
+    def hold_current_version(self, index: VersionIndex) -> None:
+        """Record the current version if it is not recorded yet. A sweep does so before it adds versions of its own."""
+        if not index.current_path.exists():
+            self._current_by_runs(index).create(index.current_path)
+
+    def _current_by_runs(self, index: VersionIndex) -> Current:
+        """Work out the current version where its record is damaged, or an earlier release wrote none."""
+        numbers = {str(index.reference(number)): number for number in index.numbers()}
+        if not numbers:
+            return Current(version=None)
+        name, stage = index.bare_name.name, index.bare_name.stage
+        for run in self.plain_runs(name):
+            if number := numbers.get(run.stage(stage).artifact or ""):
+                return Current(version=number)
+        # Only sweeps' runs name a version. One that they do not name is from a plain run whose record was deleted.
+        swept = {run.stage(stage).artifact for run in self.runs(name)}
+        unswept = [number for version, number in numbers.items() if version not in swept]
+        return Current(version=max(unswept, default=None))
 
     def artifact(self, index: VersionIndex, number: int) -> Snapshot | None:
         """Open a numbered version, or return None if it has been discarded."""
@@ -135,19 +174,19 @@ class Store:
         return None
 
     def _checkpoint(self, reference: ArtifactRef, step: int) -> Snapshot:
-        work = self._work_dir_of(reference)
+        work = self.work_of(reference)
         if checkpoint := work.open(checkpoint_slot(step)):
             return checkpoint
         steps = ", ".join(map(str, work.checkpoint_steps())) or "none"
         raise UsageError(f"{replace(reference, step=None)} has no checkpoint at step {step}. Available steps: {steps}.")
 
-    def _work_dir_of(self, reference: ArtifactRef) -> WorkDir:
-        """Return a reference's work directory. Without a version, it is that of the stage's last run, finished or not.
+    def work_of(self, reference: ArtifactRef) -> WorkDir:
+        """Return a reference's work directory. A bare name's is that of the stage's last plain run, finished or not.
 
         If that run itself branched from this reference, its resolution is reused, so that the same command resumes it.
         """
         if reference.label is None:
-            for run in self.runs(reference.name):
+            for run in self.plain_runs(reference.name):
                 if fingerprint := run.stage(reference.stage).fingerprint:
                     resolved = (ref.fingerprint for ref in run.header().outside if ref.name == str(reference))
                     return self.work(next(resolved, None) or fingerprint)

@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from pipeline.core.errors import Damaged
 from pipeline.core.paths import AnyPath, remove, sorted_glob
 from pipeline.store.digests import Pin
 from pipeline.store.labels import Judgement
-from pipeline.store.names import Tag, Version
+from pipeline.store.names import Current, Tag, Version
 from pipeline.store.records import Record
 from pipeline.store.runs import RunHeader
 from pipeline.store.store import Store, display_name, display_names
 from pipeline.store.work import ARTIFACT
 
+_VERSIONS = "names/*/*/v*.json"
 _OTHER_RECORDS: dict[str, type[Record]] = {
-    "names/*/*/v*.json": Version,
+    _VERSIONS: Version,
     "names/*/*/tags/*.json": Tag,
+    "names/*/*/current.json": Current,
     "labels/*/[0-9]*.json": Judgement,
     "runs/*/*/run.json": RunHeader,
     "pins/*.json": Pin,
@@ -44,7 +47,7 @@ def verify_store(store: Store, only: AnyPath | None = None) -> Iterator[Finding]
             try:
                 snapshot = work.open(slot)
                 faults = snapshot.faults() if snapshot else []
-            except Damaged as error:
+            except (Damaged, FileNotFoundError) as error:
                 faults = [str(error)]
             if location.exists():  # Otherwise a run in progress has just pruned it.
                 yield Finding(display_name(work, slot, names), location, faults)
@@ -59,7 +62,7 @@ def verify_store(store: Store, only: AnyPath | None = None) -> Iterator[Finding]
 
 def discard_damaged(finding: Finding) -> None:
     """Remove a damaged item's record. Its files remain until `gc`."""
-    if finding.record.parent.parent.parent.name == "names" and finding.record.parent.name != "tags":
+    if PurePosixPath(str(finding.record)).match(_VERSIONS):
         Version(fingerprint="0", digest="").replace(finding.record)  # A tombstone, so the number is not reused.
     else:
         remove(finding.record)
