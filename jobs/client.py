@@ -5,11 +5,12 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
+from types import MappingProxyType
 from typing import Any
 
 from pipeline.core.errors import BatonError, GateFailed, UsageError
@@ -61,7 +62,14 @@ class JobClient:
         with self._request() as client:
             client.check_access()
 
-    def submit(self, job: str, name: str, arguments: Sequence[str], store: Store) -> None:
+    def submit(
+        self,
+        job: str,
+        name: str,
+        arguments: Sequence[str],
+        store: Store,
+        environment: Mapping[str, str] = MappingProxyType({}),
+    ) -> None:
         """Submit `baton ARGUMENTS` as a job. Baton's code is uploaded, and none of this machine's environment."""
         # If the head has this same virtual environment, as on a shared disk, use it even if it is not on the PATH.
         python = shlex.quote(sys.executable) if sys.prefix != sys.base_prefix else "python"
@@ -74,7 +82,8 @@ class JobClient:
                 runtime_env={
                     "py_modules": [_folder_of(package) for package in _PACKAGES],
                     "excludes": ["__pycache__"],
-                    "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_GRACE_SECONDS)},  # Ray's default is 3.
+                    # By default Ray waits 3 seconds.
+                    "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_GRACE_SECONDS), **environment},
                 },
             )
 
