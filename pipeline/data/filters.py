@@ -2,20 +2,21 @@
 
 import inspect
 import operator
+import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
 from ctypes import c_float
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import decode_source
 from numbers import Integral, Real
 from pathlib import PurePosixPath
 from typing import Any
 
-from pipeline.config.corpus import RULE_SETS, Condition
+from pipeline.config.conditions import RULE_SETS, Condition, Constant
 from pipeline.config.sources import normalize_column
 from pipeline.config.user_code import exec_module
 from pipeline.core.errors import UsageError, suggest
@@ -28,6 +29,7 @@ from pipeline.store.inputs import Function
 Filter = Callable[[Document], Document]
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_INTEGER = re.compile(r"\s*[-+]?[0-9]{1,300}\s*")
 _TEXT_ALIASES = ("doc", "document", "content", "body", "page", "s", "t", "x")
 _DATATROVE_CLASSES = {
     "gopher": ("GopherRepetitionFilter", "GopherQualityFilter"),
@@ -38,7 +40,7 @@ _DATATROVE_CLASSES = {
 
 @dataclass(frozen=True)
 class FilterChain:
-    """Filters as a recipe names them. It can be pickled, and each process loads them once."""
+    """Filters as a recipe names them. They are loaded on first use, and until then the chain can be pickled."""
 
     names: Sequence[str]
     functions: Mapping[str, Function]  # By name.
@@ -46,17 +48,26 @@ class FilterChain:
     def without_rule_sets(self) -> "FilterChain":
         return replace(self, names=[name for name in self.names if name not in RULE_SETS])
 
+    def fresh(self) -> "FilterChain":
+        """Return a copy that loads the user's functions again, so that they keep no state from earlier documents."""
+        return replace(self)
+
+    @cached_property
+    def _filters(self) -> list[Filter]:
+        return [_UserFilter(self.functions[name]) if name in self.functions else _builtin(name) for name in self.names]
+
     def __call__(self, outcome: Outcome) -> Outcome:
         if not (outcome.kept and self.names):
             return outcome
         document = outcome.result
         try:
-            for name in self.names:
-                document = _load(self.functions.get(name, name))(document)
+            for apply in self._filters:
+                document = apply(document)
         except (Dropped, Malformed) as error:
             return outcome._replace(result=error)
-        repaired = ["c4 removed lines or citations"] * (document.text.split() != outcome.result.text.split())
-        return outcome._replace(result=document, repaired=outcome.repaired + repaired)
+        if document.text.split() != outcome.result.text.split():
+            outcome = outcome._replace(repaired=[*outcome.repaired, "c4 removed lines or citations"])
+        return outcome._replace(result=document)
 
 
 def rules_version() -> str:
@@ -68,9 +79,7 @@ def rules_version() -> str:
 
 
 @cache
-def _load(source: str | Function) -> Filter:
-    if isinstance(source, Function):
-        return _UserFilter(source)
+def _builtin(source: str) -> Filter:
     if source in RULE_SETS:
         rules_version()
         from datatrove.pipeline import filters
@@ -100,27 +109,44 @@ def _apply_condition(text: str, condition: Condition, document: Document) -> Doc
     if isinstance(value, list | dict):
         raise Malformed(f"the filter `{text}` needs one value, and found {brief(value)}. Use a function")
     if compare := _ORDERINGS.get(condition.operator):
-        number, limit = as_number(value, f"`{condition.column}`"), float(condition.values[0])
+        number, limit = _number(value, f"`{condition.column}`"), _number(condition.constants[0].text, "the limit")
         passes = compare(limit if _same_number(number, limit) else number, limit)
     else:
-        passes = any(_equal(value, each) for each in condition.values) == (condition.operator in ("==", "in"))
+        is_listed = any(_equal(value, constant) for constant in condition.constants)
+        passes = is_listed == (condition.operator in ("==", "in"))
     if not passes:
         raise Dropped(f"fails `{text}`")
     return document
 
 
-def _equal(value: Any, constant: str) -> bool:
+def _equal(value: Any, constant: Constant) -> bool:
     """Compare so that a CSV file, in which every value is text, gives what a typed file gives."""
-    with suppress(Malformed):
-        return _same_number(as_number(value, ""), as_number(constant, ""))
-    if as_flag(value) is not None and as_flag(constant) is not None:
-        return as_flag(value) == as_flag(constant)
-    return str(value).strip().lower() == constant.lower()
+    if not constant.quoted:
+        with suppress(Malformed):
+            return _same_number(_number(value, ""), _number(constant.text, ""))
+        if as_flag(value) is not None and as_flag(constant.text) is not None:
+            return as_flag(value) == as_flag(constant.text)
+    if isinstance(value, float) and value.is_integer() and _INTEGER.fullmatch(constant.text):
+        value = int(value)  # pandas stores a column of integers as floats if it has a null.
+    return str(value).strip().lower() == constant.text.lower()
+
+
+def _number(value: Any, what: str) -> float:
+    """An integer stays one, since a float cannot tell neighbouring 64-bit ids apart."""
+    return int(str(value)) if _INTEGER.fullmatch(str(value)) else as_number(value, what)
 
 
 def _same_number(value: float, constant: float) -> bool:
     """Parquet often holds a score in float32, in which 0.65 is a little less."""
-    return value == constant or (not constant.is_integer() and value == c_float(constant).value)
+    return value == constant or (constant % 1 != 0 and value == c_float(constant).value)
+
+
+def _is_verdict(result: Any) -> bool:
+    """Whether its truth is what the function meant, as with a count or a regex's matches, and unlike a score."""
+    if isinstance(result, list):
+        return all(isinstance(match, str | tuple) for match in result)
+    is_score_or_label = isinstance(result, Real | str | tuple | dict) and not isinstance(result, Integral)
+    return not (is_score_or_label or isinstance(result, Iterator) or inspect.isawaitable(result))
 
 
 class _UserFilter:
@@ -145,9 +171,11 @@ class _UserFilter:
             raise UsageError(
                 f"{self._name} raised {type(error).__name__}: {error}\n{frames}The row: {document.columns!r:.500}"
             ) from None
-        if inspect.isawaitable(verdict) or (
-            isinstance(verdict, str | tuple | Real) and not isinstance(verdict, Integral)
-        ):
+        if hasattr(verdict, "tolist"):  # An array, a tensor or a series.
+            verdict = verdict.tolist()
+        if isinstance(verdict, list) and len(verdict) == 1 and isinstance(verdict[0], int):
+            [verdict] = verdict  # A classifier's prediction for a batch of one.
+        if not _is_verdict(verdict):
             raise UsageError(
                 f"{self._name} must return true to keep a document, or false, and returned {verdict!r:.80}"
             )
