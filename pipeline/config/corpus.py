@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Self
 
@@ -102,9 +103,23 @@ def _as_phases(raw: Any) -> Any:
     ]
 
 
+def _check_distinct_starts(mixture: list[MixturePhase]) -> list[MixturePhase]:
+    for earlier, later in pairwise(mixture):
+        if earlier.at == later.at:
+            weights = ", ".join(f"{name}: {weight:g}" for name, weight in (earlier.weights | later.weights).items())
+            raise ValueError(
+                f"a list is a list of phases, and two of these begin at `{later.at}`, so only the last would be "
+                f"used. To mix the sources, write `mixture: {{{weights}}}`. For a later phase, write "
+                "`{at: 80%, weights: {...}}`"
+            )
+    return mixture
+
+
 _Weights = dict[str, float]
 Mixture = Annotated[
-    list[MixturePhase], BeforeValidator(_as_phases, json_schema_input_type=_Weights | list[MixturePhase | _Weights])
+    list[MixturePhase],
+    BeforeValidator(_as_phases, json_schema_input_type=_Weights | list[MixturePhase | _Weights]),
+    AfterValidator(_check_distinct_starts),
 ]
 # A mixture as it is fingerprinted: each phase's `at`, and its weights in the order of the sources.
 Phases = list[tuple[int | str, list[float]]]
@@ -144,17 +159,22 @@ def quotas(total: float, weights: Sequence[float], available: Sequence[float]) -
     return amounts
 
 
+def _first_step(at: int | str, steps: int, last_undecayed: int) -> int:
+    if isinstance(at, int):
+        return at
+    return last_undecayed if at == "decay" else round(steps * float(at.removesuffix("%")) / 100)
+
+
 def first_steps(phases: Phases, steps: int, last_undecayed: int) -> list[tuple[int, list[float]]]:
     """Give each phase's start as the number of steps before it."""
+    return [(_first_step(at, steps, last_undecayed), weights) for at, weights in phases]
 
-    def start(at: int | str) -> int:
-        if isinstance(at, int):
-            return at
-        return last_undecayed if at == "decay" else round(steps * float(at.removesuffix("%")) / 100)
 
-    starts = [start(at) for at, _ in phases]
-    if starts != sorted(starts) or (starts and starts[-1] >= steps):
+def check_phase_order(mixture: Sequence[MixturePhase], steps: int, last_undecayed: int) -> None:
+    """Raise unless each phase lasts for at least one step."""
+    starts = [_first_step(phase.at, steps, last_undecayed) for phase in mixture]
+    if any(start >= end for start, end in pairwise([*starts, steps])):
         raise UsageError(
-            f"The phases of `mixture` must begin in order, and within the {steps:,} steps. They begin after {starts}."
+            f"The phases of `mixture` must begin in order, each at a step of its own within the {steps:,} steps. "
+            f"They begin after {starts}."
         )
-    return [(first, weights) for first, (_, weights) in zip(starts, phases, strict=True)]

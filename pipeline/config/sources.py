@@ -126,7 +126,7 @@ class Source(BaseConfig):
     format: Container | None = None
     """The file format, if the files' extensions do not show it."""
     encoding: Text | None = None
-    """The text encoding, such as `cp1250`. By default it is detected."""
+    """The text encoding, such as `cp1252`, of files that are not UTF-8 and have no byte order mark."""
     weight: Positive | None = None
     """This source's relative weight in the data mixture. Without weights, sources are mixed in proportion to size."""
 

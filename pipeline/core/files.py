@@ -56,7 +56,7 @@ class DataFile:
     source: int = 0  # The index of the stage's source that it belongs to.
     sha256: str | None = None  # Set for a file that is in the store, or that has been fingerprinted.
     stamp: Stamp | None = None  # What a local file had when it was fingerprinted.
-    encoding: str | None = None  # None means that it is detected.
+    encoding: str | None = None  # None means UTF-8. A byte order mark overrules either.
     skipped: tuple[str, ...] = ()  # On a source's first file: the source's other files, which have no known format.
 
     @property

@@ -3,8 +3,7 @@
 import codecs
 import io
 import re
-from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,6 +19,7 @@ _MAGIC = {
 }
 # UTF-32's little-endian byte order mark starts with UTF-16's, so UTF-32 is checked first.
 _BOMS = {
+    codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -27,9 +27,8 @@ _BOMS = {
 }
 # The code points to which `surrogateescape` maps bytes that are not valid UTF-8.
 _INVALID_BYTE = re.compile("[\udc80-\udcff]")
-_VALID_NON_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
-_AROUND_NON_ASCII = re.compile("[ -~]{0,40}[^\x00-\x7f][ -~]{0,40}")
-_SAMPLE_CHARACTERS, _SAMPLE_LINES = 2**13, 1000
+_SAVE_AS_UTF8 = "Save it as UTF-8"
+ENCODING_ADVICE = f"{_SAVE_AS_UTF8}, or name its encoding in the source, as in `encoding: cp1252`"
 
 
 def decompressed(raw: BinaryIO) -> Any:
@@ -44,59 +43,29 @@ def decompressed(raw: BinaryIO) -> Any:
     return stream
 
 
-def text_chunks(
-    raw: BinaryIO, encoding: str | None = None, on_detected: Callable[[str], None] = lambda _: None
-) -> Iterator[str]:
+def text_chunks(raw: BinaryIO, encoding: str | None = None, advice: str = ENCODING_ADVICE) -> Iterator[str]:
     """Yield the decoded text in chunks, with normalised newlines. A chunk is a line, or part of a long line.
 
-    Without `encoding`, it is detected, and reported to `on_detected` unless it is UTF-8. Invalid bytes remain as lone
-    surrogates, for which their row is rejected later.
+    The encoding is that of a byte order mark, or else `encoding`, or else UTF-8. A file whose first text outside ASCII
+    is not UTF-8 is refused. Other invalid bytes remain as lone surrogates, for which their row is rejected later.
     """
     stream = decompressed(raw)
-    if wide := None if encoding else _wide_encoding(stream.peek(256)[:256]):
-        on_detected(encoding := wide)
+    head = stream.peek(4)
+    encoding = next((name for bom, name in _BOMS.items() if head.startswith(bom)), encoding)
     text = io.TextIOWrapper(stream, encoding or "utf-8", "surrogateescape")
-    chunks: Iterator[str] = iter(lambda: text.readline(CHUNK_CHARACTERS), "")
+    is_confirmed = encoding is not None
     line = 1
     try:
-        for index, chunk in enumerate(chunks if encoding else _transcoded(chunks, on_detected)):
+        for chunk in iter(lambda: text.readline(CHUNK_CHARACTERS), ""):
             if "\0" in chunk and (line == 1 or chunk.count("\0") > len(chunk) / 4):
-                raise Unreadable(f"line {line}: it has NUL bytes, so it is not a text file, or it is damaged")
-            if kept := chunk if index else chunk.removeprefix("\ufeff"):
-                yield kept
+                raise Unreadable(f"line {line}: it has NUL bytes, so it is not text, or is damaged or UTF-16. {advice}")
+            if not is_confirmed and _INVALID_BYTE.search(chunk):
+                raise Unreadable(f"line {line}: it is not UTF-8. {advice}")
+            is_confirmed = is_confirmed or not chunk.isascii()
+            yield chunk
             line += chunk.endswith("\n")
     except UnicodeError:
-        raise Unreadable(f"after line {line}: it is not valid {text.encoding.upper()}. Save it as UTF-8") from None
-
-
-def _transcoded(chunks: Iterator[str], on_detected: Callable[[str], None]) -> Iterator[str]:
-    """Correct chunks that were decoded as UTF-8, if the first lines outside ASCII show another encoding."""
-    for first in chunks:
-        if not first.isascii():
-            break
-        yield first
-    else:
-        return
-    ahead = [first, *islice(chunks, _SAMPLE_LINES)]
-    sample = "".join(islice((chunk for chunk in ahead if not chunk.isascii()), 100))
-    # chardet takes a short or slightly damaged UTF-8 file for a code page, so it sees only what is mostly not UTF-8.
-    if len(_VALID_NON_ASCII.findall(sample)) >= len(_INVALID_BYTE.findall(sample)) or "\0" in first:
-        yield from chain(ahead, chunks)
-        return
-
-    import chardet
-
-    # Detection is slow, and ASCII tells it little, so it sees just the words around the other characters.
-    sample = "".join(_AROUND_NON_ASCII.findall(sample))[:_SAMPLE_CHARACTERS]
-    detected = chardet.detect(_as_bytes(sample), encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
-    if not detected:
-        raise Unreadable("it is not UTF-8, and its encoding is unclear. Save it as UTF-8, or set `encoding`")
-    on_detected(detected)
-    yield from codecs.iterdecode(map(_as_bytes, chain(ahead, chunks)), detected, "surrogateescape")
-
-
-def _as_bytes(chunk: str) -> bytes:
-    return chunk.encode(errors="surrogateescape")
+        raise Unreadable(f"after line {line}: it is not valid {text.encoding.upper()}. {advice}") from None
 
 
 def lines(chunks: Iterator[str]) -> Iterator[tuple[int, str]]:
@@ -113,22 +82,11 @@ def lines(chunks: Iterator[str]) -> Iterator[tuple[int, str]]:
         yield number, "".join(parts)
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    """Recognise UTF-16 and UTF-32 by the byte order mark, or UTF-16 without one by its alternating NUL bytes."""
-    for bom, encoding in _BOMS.items():
-        if head.startswith(bom):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 > 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
-
-
 def read_text(path: Path) -> str:
-    """Read a whole text file, such as a recipe, detecting its compression and encoding."""
+    """Read a whole text file, such as a recipe."""
     try:
         with path.open("rb") as raw, io.StringIO() as text:
-            for chunk in text_chunks(raw):
+            for chunk in text_chunks(raw, advice=_SAVE_AS_UTF8):
                 text.write(chunk)
                 if text.tell() > limits.RECIPE_CHARACTERS:
                     raise UsageError(f"{path} is over {limits.RECIPE_CHARACTERS:,} characters, too long for a recipe.")

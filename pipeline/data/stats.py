@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     result: Any  # A row, a Dropped or a Malformed.
     records: int  # How many file records it used. A sheet's group spans several, and a tree's groups share one.
     repaired: list[str]  # A description of each repair.
-    notices: tuple[str, ...] = ()  # About the file as a whole, such as its encoding.
+    notices: tuple[str, ...] = ()  # About the file as a whole, such as that others beside it were skipped.
 
     @property
     def kept(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pipeline.config.corpus import Mixture, first_steps
+from pipeline.config.corpus import Mixture, check_phase_order
 from pipeline.config.inputs import InputSpec
 from pipeline.config.schedule import Schedule
 from pipeline.config.shapes import Dimensions, Shape, Workload
@@ -105,9 +105,7 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
 
     def shape(self, inputs: Mapping[str, Shape]) -> Shape:
         if self.steps:
-            first_steps(
-                [(each.at, []) for each in self.mixture], self.steps, self.lr_schedule(self.steps).last_undecayed
-            )
+            check_phase_order(self.mixture, self.steps, self.lr_schedule(self.steps).last_undecayed)
         if self.start:
             start = inputs["from"]
             if self.model.context:

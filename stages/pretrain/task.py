@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from pipeline.config.corpus import MIXTURE_SETTING, first_steps
+from pipeline.config.corpus import MIXTURE_SETTING, check_phase_order, first_steps
 from pipeline.core.background import Prefetcher
 from pipeline.core.timing import timed
 from pipeline.data.sampler import ShuffledSampler
@@ -63,6 +63,7 @@ class PretrainingSetup:
         self.config = config = config.resolved(self.spec.dimensions, self.length, corpus_tokens, published)
         steps = config.steps_for(sum(self.train.sizes), self.length)
         self.schedule = config.lr_schedule(steps)
+        check_phase_order(config.mixture, steps, self.schedule.last_undecayed)
         self.phases = first_steps(context.mixture, steps, self.schedule.last_undecayed)
 
 

@@ -46,9 +46,9 @@ def write_bands(path: Path, bands: Sequence[np.ndarray]) -> None:
     records = np.concatenate([np.zeros(0, _BAND), *bands])
     records = records[np.argsort(records["key"], kind="stable")]
     offsets = np.searchsorted(records["key"] // np.uint64(2**64 // KEY_RANGES), np.arange(KEY_RANGES + 1))
-    with path.open("wb") as file:
-        offsets.astype("<u8").tofile(file)
-        records.tofile(file)
+    with path.open("wb") as file:  # Not by `tofile`, whose error for a full disk has no errno.
+        file.write(offsets.astype("<u8").tobytes())
+        file.write(records.tobytes())
 
 
 def read_bands(file: BinaryIO, ranges: range, first_document: int) -> np.ndarray:

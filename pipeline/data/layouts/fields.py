@@ -9,6 +9,7 @@ from datetime import date, time
 from typing import Any
 
 from pipeline.config.sources import FIELDS, is_turn, normalize_column
+from pipeline.core.text import ENCODING_ADVICE
 from pipeline.data.stats import Malformed, Unrecognised
 
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
@@ -98,7 +99,7 @@ def as_text(value: Any, what: str) -> str:
             try:
                 value.encode()
             except UnicodeEncodeError:
-                raise Malformed(f"{what} has bytes that are not valid UTF-8") from None
+                raise Malformed(f"{what} has bytes that are not valid in the file's encoding. {ENCODING_ADVICE}") from None
         return value
     if value is None:
         return ""

@@ -27,12 +27,9 @@ def read_records(
         names = ", ".join(file.skipped[:3]) + (", …" if file.skipped[3:] else "")
         on_notice(f"Skipped {len(file.skipped):,} of the files, whose format is unknown: {names}")
 
-    def on_detected(encoding: str) -> None:
-        on_notice(f"Read {file.name} as {encoding.lower()}. If that is wrong, set `encoding`")
-
     try:
         with file.open() as raw:
-            text = text_chunks(raw, file.encoding, on_detected)
+            text = text_chunks(raw, file.encoding)
             match file.container:
                 case "text" if by_line:
                     nonblank = ((number, line.strip()) for number, line in lines(text) if line.strip())

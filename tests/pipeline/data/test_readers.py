@@ -78,8 +78,6 @@ FORMS = {
     "bom-crlf-blank-lines.jsonl": ("\n" + as_lines(RECORDS).replace("\n", "\r\n\r\n")).encode("utf-8-sig"),
     "no-last-newline.jsonl": as_lines(RECORDS).rstrip().encode(),
     "utf-16.jsonl": as_lines(RECORDS).encode("utf-16"),
-    "utf-16-with-no-mark.jsonl": as_lines(RECORDS).encode("utf-16-be"),
-    "windows.jsonl": as_lines(RECORDS).encode("cp1252"),
     "really-a-list.jsonl": json.dumps(RECORDS, indent=2).encode(),
     "rows.JSONL.GZ": gzip.compress(as_lines(RECORDS).encode()),
     "rows.jsonl.bz2": bz2.compress(as_lines(RECORDS).encode()),
@@ -90,7 +88,7 @@ FORMS = {
     "under-a-known-key.json": json.dumps({"conversations": RECORDS}).encode(),
     "plain.csv": as_csv(RECORDS).encode(),
     "tabs.tsv": as_csv(RECORDS, "\t").encode(),
-    "excel.csv": ("sep=;\r\n" + as_csv(RECORDS, ";").replace("\n", "\r\n") + ";\r\n").encode("cp1252"),
+    "excel.csv": ("sep=;\r\n" + as_csv(RECORDS, ";").replace("\n", "\r\n") + ";\r\n").encode("utf-8-sig"),
     "unicode-text.csv": as_csv(RECORDS, "\t").encode("utf-16"),
     "title.csv": (
         "Our prompts, March\n,\n" + as_csv(RECORDS).replace("prompt,completion", " Prompt ,COMPLETION")

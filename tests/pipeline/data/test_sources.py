@@ -6,6 +6,8 @@ import pytest
 from datasets import Dataset, DatasetDict, load_from_disk
 from pydantic import ValidationError
 
+from pipeline.core.errors import UsageError
+from pipeline.core.text import read_text
 from tests.support.reading import read
 
 
@@ -65,22 +67,36 @@ def test_links_are_followed_once_and_unknown_files_are_named(tmp_path):
         ("cp1252", "Grüße aus Köln für 5 €"),
         ("shift_jis", "こんにちは、今日はいい天気ですね"),
         ("gbk", "你好，今天天气很好"),  # noqa: RUF001
-        ("utf-16", "Grüße"),
+        ("utf-16-be", "Grüße"),
     ],
 )
 @pytest.mark.parametrize("ascii_rows", [0, 5000])
-def test_another_encoding_is_detected_and_reported(tmp_path, encoding, text, ascii_rows):
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, text, ascii_rows):
     written = ["plain"] * ascii_rows + [text]
     path = tmp_path / "rows.jsonl"
     path.write_text("".join(json.dumps({"text": row}, ensure_ascii=False) + "\n" for row in written), encoding)
-    found, [notice] = texts(path)
-    assert found == written
-    assert "set `encoding`" in notice
+    line = 1 if encoding == "utf-16-be" else len(written)
+    with pytest.raises(UsageError, match=rf"rows\.jsonl, line {line}: .*Save it as UTF-8.*`encoding"):
+        texts(path)
     assert texts(path, encoding=encoding) == (written, [])
 
 
-def test_encoding_overrules_detection(tmp_path):
-    (path := tmp_path / "a.txt").write_text("café", "cp850")
-    assert texts(path)[0] != ["café"] == texts(path, encoding="cp850")[0]
+def test_a_column_that_is_not_the_text_is_never_read_in_the_wrong_encoding(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("prompt,answer\nA drink?,Café\n", "cp1252")
+    with pytest.raises(UsageError, match="line 2: it is not UTF-8"):
+        read(path, "prompts")
+    assert read(path, "chat", encoding="cp1252")[0][0]["messages"][1]["content"] == "Café"
+
+
+def test_a_byte_order_mark_overrules_the_encoding_of_its_folder(tmp_path):
+    for encoding in ("cp850", "utf-8-sig", "utf-16"):
+        (tmp_path / f"{encoding}.txt").write_text("café", encoding)
+    assert texts(tmp_path, encoding="cp850") == (["café"] * 3, [])
     with pytest.raises(ValidationError, match="`base64` is not a text encoding"):
-        texts(path, encoding="base64")
+        texts(tmp_path, encoding="base64")
+
+
+def test_a_recipe_in_a_code_page_is_refused_with_how_to_save_it(tmp_path):
+    (path := tmp_path / "recipe.yaml").write_text("seed: 1\nname: café", "cp1252")
+    with pytest.raises(UsageError, match=r"line 2: it is not UTF-8\. Save it as UTF-8\.$"):
+        read_text(path)

@@ -121,6 +121,8 @@ def test_a_plan_gives_each_sources_epochs_and_warns_of_many(recipe, store, tmp_p
     [
         ("{wbe: 1}", "no such source.*web"),
         ("{web: 0}", "a weight above 0"),
+        ("[{web: 9}, {books: 1}]", "write `mixture: {web: 9, books: 1}`"),
+        ("[{web: 9}, {at: 0%, weights: {books: 1}}]", "each at a step of its own"),
         ("{at: 0.8, weights: {web: 1}}", "such as 80%"),
         ("[{at: 8, weights: {web: 1}}, {at: decay, weights: {books: 1}}]", "must begin in order"),
     ],
