@@ -8,7 +8,7 @@ from pipeline.config.recipe import Kinds, RecipeConfig
 from pipeline.config.values import BaseConfig
 
 _AUTOMATIC = {"enum": [None, "auto"]}
-_MAY_BE_A_STRING = ("Source", "CorpusSource", "Architecture")
+_MAY_BE_A_STRING = ("Source", "CorpusSource", "EvaluationSource", "DecontaminationSource", "Architecture")
 
 
 def recipe_schema(kinds: Kinds) -> dict[str, Any]:

@@ -5,16 +5,18 @@ import glob
 import io
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import combinations
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from pipeline.config.values import BaseConfig, Positive, Text, base_folder, one_or_more
 from pipeline.core.errors import UsageError, suggest
 from pipeline.core.files import HUB, Container, DataFile, local_files
+from pipeline.core.splits import DefaultSplit, Subset
 from pipeline.core.urls import is_remote
 from pipeline.store.names import ArtifactRef
 from pipeline.store.uploads import LISTING, uploaded_data
@@ -76,9 +78,14 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "choices": ("choices", "options", "endings"),
     "gold": ("gold", "answerkey", "answer_key", "answer_index"),
     "winner": ("winner", "preferred", "preference", "better", "best", "choice", "better_response_id", "label"),
+    "weight": ("weight", "sample_weight", "loss_weight", "loss_mask", "train", "trainable"),
+    "mask": ("mask", "masked"),
+    "images": ("images", "image", "image_url", "image_urls", "image_path", "videos", "video", "audios", "audio"),
 }
 NUMBERED_RESPONSE = re.compile(r"(?:response|answer|reply|output|completion|option)_?([0-9])")
-_KNOWN_COLUMNS = {name for names in FIELDS.values() for name in names}
+_FIELD_OF = {name: field for field, names in FIELDS.items() for name in names}
+# Those by which a header or a row is recognised. A key such as `train` may as well hold a file's list of rows.
+_KNOWN_COLUMNS = {name for name, field in _FIELD_OF.items() if field not in ("weight", "mask", "images")}
 
 MAX_BAD_ROWS = 0.01
 
@@ -113,12 +120,14 @@ def is_turn(value: object) -> bool:
 class Source(BaseConfig):
     """One source of data, and how to read it."""
 
+    default_split: ClassVar[DefaultSplit] = "train"
+
     source: Annotated[str, Field(min_length=1)]
     """A file, folder, glob or URL, or `hf://OWNER/NAME`."""
     config: Text | None = None
-    """The config (subset) of a Hub dataset."""
+    """The config (subset) of a Hub dataset, or of a clone of one."""
     split: Text | None = None
-    """The split of a Hub or saved dataset, by default `train`. Also a workbook's sheet, or the key of a JSON list."""
+    """The split of a dataset or folder, or `all`. Also a workbook's sheet, or the key of a JSON list."""
     revision: Text | None = None
     """The revision of a Hub dataset. It is pinned on first use."""
     columns: dict[str, Text | None] = Field(default_factory=dict)
@@ -148,10 +157,14 @@ class Source(BaseConfig):
     @field_validator("columns")
     @classmethod
     def _check_fields(cls, columns: dict[str, str | None]) -> dict[str, str | None]:
-        fields = {name: field for field, names in FIELDS.items() for name in names}
-        for name in columns.keys() - fields.keys():
-            raise ValueError(f"`{name}` is not a field. Write BATON'S FIELD: YOUR COLUMN. {suggest(name, FIELDS)}")
-        return {fields[name]: column for name, column in columns.items()}
+        unknown = [name for name in columns if name not in _FIELD_OF]
+        if unknown:
+            hint = suggest(unknown[0], FIELDS)
+            raise ValueError(f"`{unknown[0]}` is not a field. Write BATON'S FIELD: YOUR COLUMN. {hint}")
+        for first, second in combinations(columns, 2):
+            if _FIELD_OF[first] == _FIELD_OF[second] and columns[first] != columns[second]:
+                raise ValueError(f"`{first}` and `{second}` are names of one field, so map only one of them")
+        return columns
 
     @field_validator("encoding")
     @classmethod
@@ -163,18 +176,30 @@ class Source(BaseConfig):
 
     @model_validator(mode="after")
     def _check_files(self) -> Self:
-        if (self.config or self.revision) and not self.source.startswith(HUB):
-            raise ValueError("`config` and `revision` belong to hf:// sources")
+        if self.revision and not self.source.startswith(HUB):
+            raise ValueError("`revision` belongs to hf:// sources")
+        if self.stored:
+            self._refuse("a stage's or an artifact's data", "config", "split", "columns", "format", "encoding")
         try:
-            files = [] if is_remote(self.source) else self.local_files()  # The plan checks remote ones.
+            if not is_remote(self.source):  # The plan checks remote ones.
+                self.with_options(self.local_files())
         except UsageError as error:
             raise ValueError(str(error)) from None
-        has_splits = ("xlsx", "json", "arrow") if self.source.endswith(LISTING) else ("xlsx", "json")
-        if self.split and not all(file.container in has_splits or _is_in_saved_split(file) for file in files):
-            raise ValueError(
-                "`split` belongs to hf:// sources, saved datasets, workbooks and JSON files. Name the split's own files"
-            )
         return self
+
+    def _refuse(self, use: str, *keys: str) -> None:
+        given = [key for key in keys if getattr(self, key)]
+        if given:
+            raise ValueError(f"`{given[0]}` has no effect on {use}. Remove it")
+
+    @property
+    def fields(self) -> dict[str, str | None]:
+        """`columns`, keyed by each field's canonical name."""
+        return {_FIELD_OF[name]: column for name, column in self.columns.items()}
+
+    @property
+    def subset(self) -> Subset:
+        return Subset(self.split, self.config, self.default_split)
 
     @property
     def stored(self) -> str | None:
@@ -182,16 +207,43 @@ class Source(BaseConfig):
         return self.source.removeprefix(_STORE_SCHEME) if self.source.startswith(_STORE_SCHEME) else None
 
     def local_files(self) -> list[DataFile]:
+        """List the files of a local or an uploaded source. An upload has only the files of its split."""
         if self.source.endswith(LISTING):
-            return uploaded_data(self.source)
-        return local_files(self.source, self.format, self.split)
+            return [replace(file, part=self.split) for file in uploaded_data(self.source)]
+        return local_files(self.source, self.format, self.subset)
+
+    def with_options(self, files: list[DataFile]) -> list[DataFile]:
+        """Give the source's files the options with which they are read."""
+        if self.encoding and all(file.container in ("xlsx", "parquet", "arrow") for file in files):
+            raise UsageError(f"`encoding` has no effect on {files[0].name}, whose format fixes it. Remove it")
+        fields = self.fields
+        return [replace(file, columns=fields, reward_columns=self.columns, encoding=self.encoding) for file in files]
 
 
-def _is_in_saved_split(file: DataFile) -> bool:
-    return (Path(file.location).parent.parent / "dataset_dict.json").exists()
+class EvaluationSource(Source):
+    """One source of data to evaluate on, and how to read it."""
+
+    default_split = "test"
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        self._refuse("an evaluation, which reads every row once", "weight")
+        return self
+
+
+class DecontaminationSource(Source):
+    """One source of texts that a corpus must not contain, and how to read it."""
+
+    default_split = "all"
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        self._refuse("decontamination, for which every text of every row counts", "weight", "columns")
+        return self
 
 
 Data = Annotated[list[Source], Field(min_length=1), one_or_more(Source)]
+EvaluationData = Annotated[list[EvaluationSource], Field(min_length=1), one_or_more(EvaluationSource)]
 
 
 def with_stored(raw: Any, info: ValidationInfo) -> Any:

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal
 
-from pipeline.core.errors import UsageError, suggest
+from pipeline.core.errors import UsageError
 from pipeline.core.integrity import Stamp, VerifiedFile
+from pipeline.core.splits import ALL, CARD, NoSuchSplit, Subset, files_in_subset
 from pipeline.core.urls import is_remote, is_web, redact_url
 
 Container = Literal["text", "json", "jsonl", "csv", "xlsx", "parquet", "arrow"]
@@ -30,7 +31,9 @@ _SUFFIXES: dict[str, Container] = {
     ".xlsx": "xlsx",
     ".parquet": "parquet",
 }
+_WITH_PARTS = ("xlsx", "json")
 _BUFFER_BYTES = 2**18
+_ESCAPED = re.compile(r"\[([*?[])\]")  # As by `glob.escape`.
 _COMPRESSED = (".gz", ".bz2", ".zst", ".zstd")
 # Non-data files that tools leave beside data: hidden files, Office lock files, and Spark and `datasets` metadata.
 _IGNORED = re.compile(r"\..*|~\$.*|_(_MACOSX|SUCCESS|metadata|temporary)|(dataset_infos?|dataset_dict|state)\.json")
@@ -52,12 +55,14 @@ class DataFile:
     size: int
     version: str | None = None  # Identifies a remote file's content: an ETag, a checksum or a modification time.
     columns: dict[str, str | None] = field(default_factory=dict)
+    reward_columns: dict[str, str | None] = field(default_factory=dict)  # `columns`, as the recipe wrote them.
     part: str | None = None  # A workbook's sheet, or the key of a JSON file's list.
     source: int = 0  # The index of the stage's source that it belongs to.
     sha256: str | None = None  # Set for a file that is in the store, or that has been fingerprinted.
     stamp: Stamp | None = None  # What a local file had when it was fingerprinted.
     encoding: str | None = None  # None means UTF-8. A byte order mark overrules either.
     skipped: tuple[str, ...] = ()  # On a source's first file: the source's other files, which have no known format.
+    left_out: tuple[str, ...] = ()  # Likewise: those that are not in the split that is read.
 
     @property
     def name(self) -> str:
@@ -84,20 +89,8 @@ def by_source(files: Iterable[DataFile]) -> list[list[DataFile]]:
 Listing = dict[str, tuple[int, str | None]]  # Maps a location to its size and version.
 
 
-def choose_files(
-    source: str, named: Listing, inside: dict[str, Listing], container: Container | None
-) -> list[DataFile]:
-    """Select the readable data files, sorted by location.
-
-    `named` lists the files that `source` matches directly. `inside` lists the contents of each folder that it matches,
-    among which hidden files, metadata, READMEs and licences are skipped.
-    """
-    listing = dict(named)
-    for folder, files in inside.items():
-        for location, facts in files.items():
-            parts = location.removeprefix(folder).strip("/").split("/")
-            if not any(_IGNORED.fullmatch(part) for part in parts) and not _README_OR_LICENCE.fullmatch(parts[-1]):
-                listing[location] = facts
+def readable_files(source: str, listing: Listing, container: Container | None) -> list[DataFile]:
+    """Select the files of a known format, sorted by location."""
     containers = {location: container or container_of(location) for location in sorted(listing)}
     found = [DataFile(location, kind, *listing[location]) for location, kind in containers.items() if kind]
     if not found:
@@ -109,11 +102,76 @@ def choose_files(
     return [replace(found[0], skipped=skipped), *found[1:]]
 
 
-def _without_stale_shards(listing: Listing, split: str | None, read: Callable[[str], bytes]) -> Listing:
+def _choose_files(
+    source: str,
+    named: Listing,
+    inside: dict[str, Listing],
+    container: Container | None,
+    subset: Subset,
+    read: Callable[[str], bytes],
+) -> list[DataFile]:
+    """Select the data files of one split.
+
+    `named` lists the files that `source` matches directly. `inside` lists the contents of each folder that it matches,
+    among which hidden files, metadata, READMEs and licences are skipped.
+    """
+    everything, visible = dict(named), set(named)
+    for folder, listing in inside.items():
+        everything |= listing
+        visible.update(location for location in listing if _is_data(location.removeprefix(folder).strip("/")))
+    current, has_saved_splits = _without_stale_shards(everything, subset, read)
+    files = readable_files(source, {name: facts for name, facts in current.items() if name in visible}, container)
+    if has_saved_splits and not subset.config:
+        return [replace(file, part=subset.split) for file in files]
+    if source in named:
+        return _parts_of_file(files[0], subset)
+
+    root = source.rstrip("/") + "/" if source in inside else _folder_above_glob(source)
+    card = read(root + CARD).decode("utf-8-sig", "replace") if root + CARD in everything else ""
+    try:
+        return _in_subset(source, root, files, subset, card)
+    except NoSuchSplit:
+        if not (subset.split and all(file.container in _WITH_PARTS for file in files)):
+            raise
+    chosen = _in_subset(source, root, files, replace(subset, split=None), card)
+    return [replace(file, part=subset.split) for file in chosen]
+
+
+def _is_data(path: str) -> bool:
+    parts = path.split("/")
+    return not any(map(_IGNORED.fullmatch, parts)) and not _README_OR_LICENCE.fullmatch(parts[-1])
+
+
+def _folder_above_glob(pattern: str) -> str:
+    folders = takewhile(lambda part: not glob.has_magic(_ESCAPED.sub("", part)), pattern.split("/")[:-1])
+    return _ESCAPED.sub(r"\1", "".join(f"{folder}/" for folder in folders))
+
+
+def _parts_of_file(file: DataFile, subset: Subset) -> list[DataFile]:
+    """Of a single file, `split` can only mean a sheet or a key."""
+    if subset.config:
+        raise UsageError(f"`config` belongs to Hub datasets and their clones, and {file.name} is one file")
+    if file.container in _WITH_PARTS:
+        return [replace(file, part=subset.split)]
+    if subset.split not in (None, ALL):
+        raise UsageError(f"`split` belongs to datasets, folders, workbooks and JSON files, and {file.name} is none")
+    return [file]
+
+
+def _in_subset(source: str, root: str, files: list[DataFile], subset: Subset, card: str) -> list[DataFile]:
+    by_path = {file.location.removeprefix(root): file for file in files}
+    are_documents = sum(file.container == "text" for file in files) > len(files) / 2
+    wanted = set(files_in_subset(redact_url(source), subset, list(by_path), card, are_documents))
+    chosen = [file for path, file in by_path.items() if path in wanted]
+    left_out = tuple(file.name for path, file in by_path.items() if path not in wanted)
+    return [replace(chosen[0], skipped=files[0].skipped, left_out=left_out), *chosen[1:]]
+
+
+def _without_stale_shards(listing: Listing, subset: Subset, read: Callable[[str], bytes]) -> tuple[Listing, bool]:
     """Reduce each folder that `save_to_disk` wrote to the shards of one split, by the indexes that it left there.
 
     Such a folder also holds other splits, the cache files of `map`, and the shards of an earlier save. `load_from_disk`
-    knows which are current, but copies a remote folder whole before it says.
+    knows which are current, but copies a remote folder whole before it says. Also returns whether any has splits.
     """
 
     def indexed(name: str, key: str) -> Iterable[tuple[str, list[Any]]]:
@@ -126,19 +184,18 @@ def _without_stale_shards(listing: Listing, split: str | None, read: Callable[[s
             name: facts for name, facts in listing.items() if name.startswith(prefixes) or not name.startswith(folder)
         }
 
-    for folder, splits in indexed("dataset_dict.json", "splits"):
-        if (chosen := split or (splits[0] if len(splits) == 1 else "train")) not in splits:
-            raise UsageError(f"{redact_url(folder)} has no split `{chosen}`. Set `split`. {suggest(chosen, splits)}")
-        listing = keep(folder, (f"{folder}{chosen}/",))
+    saved_splits = list(indexed("dataset_dict.json", "splits"))
+    for folder, splits in saved_splits:
+        listing = keep(folder, tuple(f"{folder}{split}/" for split in subset.choose(redact_url(folder), splits)))
     for folder, shards in indexed("state.json", "_data_files"):
         current = tuple(folder + shard["filename"] for shard in shards)
         if missing := set(current) - listing.keys():
             raise UsageError(f"{redact_url(min(missing))} is missing from a saved dataset")
         listing = keep(folder, current)
-    return listing
+    return listing, bool(saved_splits)
 
 
-def local_files(source: str, container: Container | None = None, split: str | None = None) -> list[DataFile]:
+def local_files(source: str, container: Container | None, subset: Subset) -> list[DataFile]:
     """List the data files of a local file, folder or glob, in an order that is the same on every machine."""
     path = Path(source)
     matches = [path] if path.exists() else [Path(name) for name in glob.glob(source, recursive=True)]  # noqa: PTH207
@@ -156,12 +213,8 @@ def local_files(source: str, container: Container | None = None, split: str | No
         return {str(file): (file.stat().st_size, None) for file in files if file.is_file()}
 
     named = listing(match for match in matches if not match.is_dir())
-    inside = {
-        str(match): _without_stale_shards(listing(_walk(match)), split, lambda name: Path(name).read_bytes())
-        for match in matches
-        if match.is_dir()
-    }
-    return choose_files(source, named, inside, container)
+    inside = {str(match): listing(_walk(match)) for match in matches if match.is_dir()}
+    return _choose_files(source, named, inside, container, subset, lambda name: Path(name).read_bytes())
 
 
 def _walk(root: Path) -> Iterator[Path]:
@@ -176,13 +229,14 @@ def _walk(root: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in names if not name.startswith("."))
 
 
-def remote_files(url: str, container: Container | None = None, split: str | None = None) -> list[DataFile]:
+def remote_files(url: str, container: Container | None, subset: Subset) -> list[DataFile]:
     """List the data files of a web URL, or of a file, folder or glob in an object store."""
     from pipeline.core.remote import file_system, size_and_version, with_retries
 
     fs = file_system(url)
-    if is_web(url):
-        return choose_files(url, {url: size_and_version(with_retries(url, lambda: fs.info(url)))}, {}, container)
+
+    def read(name: str) -> bytes:
+        return with_retries(name, lambda: fs.cat_file(name))
 
     def listing(found: dict[str, Any]) -> Listing:
         if not found:
@@ -193,10 +247,13 @@ def remote_files(url: str, container: Container | None = None, split: str | None
             if info["type"] == "file"
         }
 
-    if glob.has_magic(url):
-        return choose_files(url, with_retries(url, lambda: listing(fs.glob(url, detail=True))), {}, container)
-    found = with_retries(url, lambda: listing(fs.find(url, detail=True)))
-    if url in found:
-        return choose_files(url, {url: found[url]}, {}, container)
-    current = _without_stale_shards(found, split, lambda name: with_retries(name, lambda: fs.cat_file(name)))
-    return choose_files(url, {}, {url: current}, container)
+    if is_web(url):
+        named = {url: size_and_version(with_retries(url, lambda: fs.info(url)))}
+    elif glob.has_magic(url):
+        named = with_retries(url, lambda: listing(fs.glob(url, detail=True)))
+    else:
+        found = with_retries(url, lambda: listing(fs.find(url, detail=True)))
+        if url not in found:
+            return _choose_files(url, {}, {url: found}, container, subset, read)
+        named = {url: found[url]}
+    return _choose_files(url, named, {}, container, subset, read)

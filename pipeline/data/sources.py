@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 from pipeline.config.sources import Source
-from pipeline.core.errors import UsageError, suggest
-from pipeline.core.files import HUB, Container, DataFile, Listing, choose_files, local_files, remote_files
+from pipeline.core.errors import UsageError
+from pipeline.core.files import HUB, Container, DataFile, Listing, readable_files, remote_files
 from pipeline.core.paths import AnyPath
+from pipeline.core.splits import Subset
 from pipeline.core.urls import is_remote
 from pipeline.store.digests import pinned_revision
-from pipeline.store.uploads import LISTING, uploaded_data
+from pipeline.store.uploads import LISTING
 
 _PATHS_PER_REQUEST = 500
 
@@ -23,13 +24,12 @@ def list_files(source: Source) -> list[DataFile]:
     if source.stored:
         return []
     if source.source.startswith(HUB):
-        found = _hub_files(source.source, source.config, source.split, source.revision, source.format)
-        return [replace(file, columns=source.columns, encoding=source.encoding) for file in found]
-    if source.source.endswith(LISTING):
-        found = uploaded_data(source.source)
+        found = _hub_files(source.source, source.revision, source.format, source.subset)
+    elif is_remote(source.source) and not source.source.endswith(LISTING):
+        found = remote_files(source.source, source.format, source.subset)
     else:
-        found = (remote_files if is_remote(source.source) else local_files)(source.source, source.format, source.split)
-    return [replace(file, columns=source.columns, encoding=source.encoding, part=source.split) for file in found]
+        found = source.local_files()
+    return source.with_options(found)
 
 
 def files_of(sources: list[Source]) -> list[DataFile]:
@@ -64,9 +64,7 @@ def _commit_of(source: str, revision: str | None) -> str:
     return str(with_retries(source, lambda: HfApi().dataset_info(_repository_of(source)[0], revision=revision)).sha)
 
 
-def _hub_files(
-    source: str, config: str | None, split: str | None, revision: str | None, container: Container | None
-) -> list[DataFile]:
+def _hub_files(source: str, revision: str | None, container: Container | None, subset: Subset) -> list[DataFile]:
     from huggingface_hub import HfApi, RepoFile
 
     from pipeline.core.remote import with_retries
@@ -76,13 +74,11 @@ def _hub_files(
     if path:
         return [
             replace(file, version=commit + file.location.removeprefix(root))
-            for file in remote_files(root + path, container, split)
+            for file in remote_files(root + path, container, subset)
         ]
 
-    splits = with_retries(source, lambda: _splits(repository, config, commit))
-    if (split := split or ("train" if len(splits) > 1 else next(iter(splits)))) not in splits:
-        raise UsageError(f"{source} has no split `{split}`. {suggest(split, splits)}")
-    paths = [url.partition(f"@{commit}/")[2] for url in splits[split]]
+    splits = with_retries(source, lambda: _splits(repository, subset.config, commit))
+    paths = [url.partition(f"@{commit}/")[2] for split in subset.choose(source, splits) for url in splits[split]]
     listing: Listing = {}
     for start in range(0, len(paths), _PATHS_PER_REQUEST):
         batch = paths[start : start + _PATHS_PER_REQUEST]
@@ -90,7 +86,7 @@ def _hub_files(
             source, partial(HfApi().get_paths_info, repository, batch, revision=commit, repo_type="dataset")
         )
         listing |= {root + info.path: (info.size, info.blob_id) for info in found if isinstance(info, RepoFile)}
-    return choose_files(source, listing, {}, container)
+    return readable_files(source, listing, container)
 
 
 def _splits(repository: str, config: str | None, commit: str) -> dict[str, Any]:

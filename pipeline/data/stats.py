@@ -14,6 +14,10 @@ class Dropped(Exception):
     """A well-formed row that cannot be used. The message is the reason, by which such rows are counted."""
 
 
+class Excluded(Dropped):
+    """A row that the data itself rules out, as by a mark. Like a filtered row, it is no sign of a mistake."""
+
+
 class Malformed(Exception):
     """A row that cannot be read. The message says what was found."""
 

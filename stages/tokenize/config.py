@@ -10,12 +10,16 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, field_
 from pipeline.config.corpus import RULE_SETS, CorpusSource, CorpusSources, FilterBlock, default_names
 from pipeline.config.inputs import InputSpec
 from pipeline.config.shapes import Shape
-from pipeline.config.sources import Data, Source, mixture_weights
+from pipeline.config.sources import DecontaminationSource, mixture_weights
 from pipeline.config.stage import DataConfig, Revision, StageConfig
 from pipeline.config.values import Count, Fraction, ModelReference, VocabSize, one_or_more
 from pipeline.data.filters import FilterChain, rules_version
 from pipeline.store.inputs import Function, Input
 from pipeline.store.names import FUNCTION
+
+_FIELDS = ("text", "weight", "mask")
+
+_TestSets = Annotated[list[DecontaminationSource], Field(min_length=1), one_or_more(DecontaminationSource)]
 
 
 def _flag_or_near(raw: Any) -> Any:
@@ -28,7 +32,7 @@ def _flag_or_near(raw: Any) -> Any:
 
 def _flag_or_sources(raw: Any, info: ValidationInfo) -> Any:
     """Validate against one member of the union, since pydantic would report a mistake once for each member."""
-    return raw if isinstance(raw, bool) else TypeAdapter(Data).validate_python(raw, context=info.context)
+    return raw if isinstance(raw, bool) else TypeAdapter(_TestSets).validate_python(raw, context=info.context)
 
 
 class TokenizeConfig(FilterBlock, DataConfig, StageConfig):
@@ -51,7 +55,7 @@ class TokenizeConfig(FilterBlock, DataConfig, StageConfig):
     """The fraction of documents held out from training. By default 1%, or about 10 MB if that is less."""
     deduplicate: Annotated[bool | Literal["near"], BeforeValidator(_flag_or_near)] = False
     """Remove exact duplicates or, with `near`, near-duplicates too. The first copy of each document is kept."""
-    decontaminate: Annotated[bool | list[Source], BeforeValidator(_flag_or_sources)] = False
+    decontaminate: Annotated[bool | list[DecontaminationSource], BeforeValidator(_flag_or_sources)] = False
     """Drop the documents that share a 13-gram of words with the recipe's evaluation data, or with these files."""
     max_tokens: Count | None = None
     """Stop reading at this many tokens, such as `10B`. The budget is split among sources by weight, or else by size."""
@@ -62,8 +66,9 @@ class TokenizeConfig(FilterBlock, DataConfig, StageConfig):
 
     @model_validator(mode="after")
     def _one_tokenizer(self) -> Self:
-        if self.tokenizer and "vocab_size" in self.model_fields_set:
-            raise ValueError("give only one of tokenizer and vocab_size; `vocab_size=null` in an override unsets it")
+        unused = [key for key in ("vocab_size", "sample_bytes") if key in self.model_fields_set]
+        if self.tokenizer and unused:
+            raise ValueError(f"give only one of tokenizer and {unused[0]}; `{unused[0]}=null` in an override unsets it")
         return self
 
     @field_validator("data", mode="before", json_schema_input_type=CorpusSource | list[CorpusSource])
@@ -79,6 +84,16 @@ class TokenizeConfig(FilterBlock, DataConfig, StageConfig):
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two sources have the name `{repeated[0]}`")
         return [source.model_copy(update={"name": name}) for source, name in zip(sources, names, strict=True)]
+
+    @field_validator("data")
+    @classmethod
+    def _check_columns(cls, sources: list[CorpusSource]) -> list[CorpusSource]:
+        unused = [
+            name for source in sources for name, column in source.fields.items() if column and name not in _FIELDS
+        ]
+        if unused:
+            raise ValueError(f"a corpus has no field `{unused[0]}` to map. A filter takes a column's own name")
+        return sources
 
     def corpus_sources(self) -> CorpusSources:
         return CorpusSources([str(source.name) for source in self.data], mixture_weights(self.data))

@@ -11,13 +11,14 @@ from pipeline.core.files import DataFile
 from pipeline.core.limits import Unreadable
 from pipeline.data.layouts import chat, ranked
 from pipeline.data.layouts.fields import Fields
+from pipeline.data.layouts.marks import OnRepair, check_no_media, check_weight
 from pipeline.data.layouts.messages import parse_template_kwargs, parse_tools
 from pipeline.data.layouts.ranked import Sheet, from_arena, is_sheet_row
 from pipeline.data.readers import read_records
 from pipeline.data.rows import ChatRow, Ranking
-from pipeline.data.stats import DataStats, Dropped, Malformed, Outcome
+from pipeline.data.stats import DataStats, Dropped, Excluded, Malformed, Outcome
 
-_PARSERS: dict[Layout, Callable[[Fields, chat.OnRepair], Iterator[Any]]] = {
+_PARSERS: dict[Layout, Callable[[Fields, OnRepair], Iterator[Any]]] = {
     "text": chat.document,
     "chat": chat.conversation,
     "ranked": ranked.ranking,
@@ -57,7 +58,9 @@ def _parse_records(
         try:
             if isinstance(record, Malformed):
                 raise record
-            fields = from_arena(Fields(record, file.columns))
+            fields = Fields(record, file.columns, file.reward_columns)
+            check_marks(fields, layout, repaired.append)
+            fields = from_arena(fields)
             if layout == "ranked" and is_sheet_row(fields):
                 parse_template_kwargs(fields)  # To report a malformed value with its line.
                 sheet.add(fields)
@@ -66,7 +69,7 @@ def _parse_records(
             results = [_with_options(row, fields, options, repaired.append) for row in rows]
             if layout == "prompts" and is_sheet_row(fields):
                 if (prompt := repr(results)) in seen_prompts:
-                    raise Dropped("the sheet repeats a prompt")
+                    raise Excluded("the sheet repeats a prompt")
                 seen_prompts.add(prompt)
         except Malformed as error:
             results = [type(error)(f"{file.name}, {where}: {error}")]
@@ -82,7 +85,15 @@ def _parse_records(
         yield Outcome(_with_options(result, fields, options, repaired.append), count, repaired)
 
 
-def _with_options(row: Any, fields: Fields, options: RowOptions, on_repair: chat.OnRepair) -> Any:
+def check_marks(fields: Fields, layout: Layout, on_repair: OnRepair) -> None:
+    """A prompt's weight is for its reward to use, and a document is whole without its images."""
+    if layout in ("text", "chat", "ranked"):
+        check_weight(fields, on_repair)
+    if layout != "text":
+        check_no_media(fields)
+
+
+def _with_options(row: Any, fields: Fields, options: RowOptions, on_repair: OnRepair) -> Any:
     """Give a chat row its tools and chat template kwargs, and drop a disputed pair unless such are kept."""
     if not isinstance(row, ChatRow):
         return row

@@ -1,11 +1,12 @@
 """Row parsers for documents, conversations, prompts, questions and multiple-choice questions."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from string import ascii_uppercase
 from typing import Any
 
-from pipeline.data.layouts.fields import Fields, as_flag, as_list, as_number, as_text, brief, parse_embedded
+from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, parse_embedded
+from pipeline.data.layouts.marks import OnRepair, check_label, winning_side
 from pipeline.data.layouts.turns import (
     best_conversation,
     check_prompt,
@@ -27,9 +28,7 @@ from pipeline.data.rows import (
     message_text,
     with_reply,
 )
-from pipeline.data.stats import Dropped, Malformed
-
-OnRepair = Callable[[str], None]  # Called with a description of each repair made to a row.
+from pipeline.data.stats import Dropped, Excluded, Malformed
 
 _TRAILING_END_TOKEN = re.compile(r"(<\|(endoftext|end_of_text|im_end|eot_id|end)\|>|(?<!<s>)</s>)\s*\Z")
 # Values of a `reasoning` column that say whether or how hard the model reasoned, and not what it thought.
@@ -66,10 +65,10 @@ def _full_conversation(fields: Fields) -> list[Message]:
             return with_system(reply, fields)
         if not turns and not fields.has_column("prompt") and isinstance(rejected := fields.get("rejected"), str):
             turns, [better, _] = implicit_prompt([reply[0]["content"], rejected])
-            return with_reply(turns, better)
+            return with_reply(with_system(turns, fields), better)
         return turns + reply
-    if not turns and isinstance(side := fields.get("response_a"), list):
-        return parse_turns(side, "assistant", "a response")
+    if not turns and isinstance(side := fields.get(winning_side(fields)), list):
+        return with_system(parse_turns(side, "assistant", "a response"), fields)
     return turns or with_system(_transcript(fields), fields)
 
 
@@ -107,11 +106,7 @@ def _add_reasoning(reply: Message, fields: Fields) -> None:
 def conversation(fields: Fields, on_repair: OnRepair) -> Iterator[Conversation]:
     """Parse a conversation for SFT, unless its reply is labelled as bad, as in KTO datasets."""
     row = answered(fields, on_repair)
-    label = fields.values.get("label") if fields.get("chosen") is None else None
-    if as_flag(fields.values.get("kto_tag")) is False or str(label).lower() == "false":
-        raise Dropped("the reply is labelled as bad")
-    if as_flag(label) is False or str(label) == "-1":
-        raise Dropped("the reply is labelled as bad. If `label` is a class, ignore it with `columns: {label: null}`")
+    check_label(fields)
     yield row
 
 
@@ -130,7 +125,7 @@ def answered(fields: Fields, on_repair: OnRepair) -> Conversation:
     while kept and not is_trained(kept[-1]):
         kept.pop()
     if not kept:
-        raise Dropped("no reply is marked to be trained on")
+        raise Excluded("no reply is marked to be trained on")
     return Conversation(check_prompt(kept))
 
 
@@ -143,7 +138,7 @@ def prompt(fields: Fields, on_repair: OnRepair) -> Iterator[Prompt]:
         turns = parse_turns(fields.get("text"), "user", "the text")
     while turns and turns[-1]["role"] == "assistant":
         turns.pop()
-    yield Prompt(check_prompt(_clean_turns(turns, on_repair)), fields.record)
+    yield Prompt(check_prompt(_clean_turns(turns, on_repair)), fields.with_mapped_columns())
 
 
 def question(fields: Fields, on_repair: OnRepair) -> Iterator[Question]:

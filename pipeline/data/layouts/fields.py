@@ -20,12 +20,15 @@ _ORDERING_FIELDS = {"score", "scores", "rank", "ranks"}
 _FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ITEM_END = re.compile(rf"""({_STRING}|}})(\s+(?=['"{{]))?""")
+_PROMPT_COLUMNS = (*FIELDS["prompt"], *FIELDS["messages"])
+
+Columns = dict[str, str | None]
 
 
 class Fields:
     """One record, accessed by field. A field matches any of its aliases in `FIELDS`, or the column mapped to it."""
 
-    def __init__(self, record: Any, columns: dict[str, str | None] | None = None) -> None:
+    def __init__(self, record: Any, columns: Columns | None = None, reward_columns: Columns | None = None) -> None:
         if isinstance(record, str):
             record = {"text": record}
         elif isinstance(record, list) and record and is_turn(record[0]):
@@ -34,6 +37,11 @@ class Fields:
             raise Malformed(f"expected an object with named columns, and found {brief(record)}")
         self.record: dict[str, Any] = record
         self.values = {normalize_column(name): value for name, value in record.items()}
+        self._for_rewards = {
+            name: column and self.at_path(column)
+            for name, column in (reward_columns or {}).items()
+            if name not in _PROMPT_COLUMNS
+        }
         columns = columns or {}
         mapped = {field: column for field, column in columns.items() if column is not None}
         mapped_values = {field: self.at_path(column) for field, column in mapped.items()}
@@ -41,6 +49,11 @@ class Fields:
         overridden = {*columns, *(_ORDERING_FIELDS if _ORDERING_FIELDS & mapped.keys() else ())}
         hidden = {*map(normalize_column, mapped.values()), *(name for field in overridden for name in FIELDS[field])}
         self.values = {name: value for name, value in self.values.items() if name not in hidden} | mapped_values
+
+    def with_mapped_columns(self) -> dict[str, Any]:
+        """The record as rewards see it: a mapped column is also there under the name that `columns` gives it."""
+        unmapped = (name for name in self.record if normalize_column(name) not in self._for_rewards)
+        return {name: self.record[name] for name in unmapped} | self._for_rewards
 
     def at_path(self, path: str) -> Any:
         """Return a column's value, or the value at a dotted path such as `response.choices.0.message`."""
@@ -99,7 +112,9 @@ def as_text(value: Any, what: str) -> str:
             try:
                 value.encode()
             except UnicodeEncodeError:
-                raise Malformed(f"{what} has bytes that are not valid in the file's encoding. {ENCODING_ADVICE}") from None
+                raise Malformed(
+                    f"{what} has bytes that are not valid in the file's encoding. {ENCODING_ADVICE}"
+                ) from None
         return value
     if value is None:
         return ""

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from pipeline.config.sources import is_turn, normalize_column
-from pipeline.data.layouts.fields import Fields, as_flag, as_list, as_text, brief, parse_embedded
+from pipeline.data.layouts.fields import Fields, as_list, as_text, brief, parse_embedded
+from pipeline.data.layouts.marks import has_media, is_marked_to_train
 from pipeline.data.rows import THINK_BLOCK, TOOL_CALL_BLOCK, Function, Message, Tool, ToolCall, is_empty, is_trained
 from pipeline.data.stats import Dropped, Malformed
 
@@ -24,13 +25,10 @@ _PARTS = {
     **dict.fromkeys(("tool_use", *_CALL_ROLES), "call"),
     "tool_result": "result",
 }
+_NOT_TEXT = "a turn has an image or another part that is not text"
 _TEXT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-# Each key that says whether a turn is trained on, with the value that says that it is.
-_TRAIN_FLAGS = {
-    **dict.fromkeys(("train", "training", "trainable", "weight", "loss_weight", "loss_mask"), True),
-    "masked": False,
-}
+_SPAN_KEYS = ("train_detail", "training_detail")  # Marks on ranges of characters.
 
 
 def parse_turn(raw: Any) -> list[Message]:
@@ -41,6 +39,8 @@ def parse_turn(raw: Any) -> list[Message]:
     speaker = turn.get("role", turn.get("from"))
     if (role := ROLES.get(normalize_column(str(speaker)))) is None:
         raise Malformed(f"the role {brief(speaker)} is not system, user, assistant or tool")
+    if has_media(turn):
+        raise Dropped(_NOT_TEXT)
     content = _first(turn, _TEXT_KEYS)
     if role == "tool":
         return [_tool_result(turn)]
@@ -59,10 +59,11 @@ def parse_turn(raw: Any) -> list[Message]:
     calls = [] if turn.get("tool_calls") == "null" else as_list(turn.get("tool_calls") or [], "`tool_calls`")
     if calls := calls + _calls_in(turn.get("function_call")) + [part.get("value") or part for part in parts["call"]]:
         message["tool_calls"] = list(map(parse_tool_call, calls))
-    trained = {_is_trained(part) for part in parts["text"]}
+    spans = as_list(_first(turn, _SPAN_KEYS) or [], "`train_detail`")
+    trained = {is_marked_to_train(part) for part in parts["text"] + spans if isinstance(part, dict)}
     if len(trained) > 1:
         raise Dropped("only part of a reply is marked to be trained on")
-    if not _is_trained(turn) or trained == {False}:
+    if not is_marked_to_train(turn) or trained == {False}:
         message["train"] = False
     return [message, *results]
 
@@ -101,7 +102,7 @@ def _parts(content: Any, what: str) -> dict[str, list[dict[str, Any]]]:
     parts: dict[str, list[dict[str, Any]]] = {kind: [] for kind in _PARTS.values()}
     for part in content:
         if (kind := _PARTS.get(str(part["type"]))) is None:
-            raise Dropped("a turn has an image or another part that is not text")
+            raise Dropped(_NOT_TEXT)
         parts[kind].append(part)
     return parts
 
@@ -109,15 +110,6 @@ def _parts(content: Any, what: str) -> dict[str, list[dict[str, Any]]]:
 def _joined(parts: list[dict[str, Any]]) -> str:
     texts = (_first(part, ("text", *_TEXT_KEYS, *_REASONING_KEYS)) for part in parts)
     return "".join(text_of(text, "a turn") if isinstance(text, list) else as_text(text, "a turn") for text in texts)
-
-
-def _is_trained(turn: Mapping[str, Any]) -> bool:
-    given = {key: value for key in _TRAIN_FLAGS if (value := turn.get(key)) not in (None, "") and value == value}
-    flags = [(as_flag(value), _TRAIN_FLAGS[key]) for key, value in given.items()]
-    if any(flag is None for flag, _ in flags):
-        raise Dropped("a reply has a loss weight other than 0 or 1")
-    # `loss` is a flag only if it is a boolean. A number there is a logged loss.
-    return all(flag == trained for flag, trained in flags) and turn.get("loss") is not False
 
 
 def _tool_result(turn: Mapping[str, Any]) -> Message:

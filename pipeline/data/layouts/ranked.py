@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from pipeline.config.sources import NUMBERED_RESPONSE, is_known_column, is_turn, normalize_column
+from pipeline.config.sources import NUMBERED_RESPONSE, is_known_column, is_turn
 from pipeline.core import limits
 from pipeline.core.limits import Unreadable
-from pipeline.data.layouts.chat import OnRepair, strip_end_token
+from pipeline.data.layouts.chat import strip_end_token
 from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, parse_embedded
+from pipeline.data.layouts.marks import OnRepair, winner_label
 from pipeline.data.layouts.turns import (
     check_prompt,
     implicit_prompt,
@@ -29,7 +30,6 @@ from pipeline.data.rows import Message, Ranking, is_empty, message_text
 from pipeline.data.stats import Dropped, Malformed
 
 _TIES = re.compile(r"tied?(_?\(.*\))?|draw|equal|same|both(_?(are_)?(equally_)?(good|bad|equal))?|neither|none|=")
-_SIDE_WORDS = re.compile(r"(response|answer|reply|output|completion|option|model)_?")
 # Column names that suggest an ordering of the responses. Ignoring one would silently treat the list as best first.
 _ORDERING = re.compile(r"score|rank|rating|order|grade|vote|label|prefer|best|winner|quality|reward|cho[is]|correct")
 # Numeric columns that are known not to be ratings.
@@ -97,7 +97,7 @@ def _split_prompt(fields: Fields, responses: list[Any]) -> tuple[list[Message], 
         raise Dropped("the conversations differ before the last reply")
     prefix, replies = sides[0][:-1] if sides else [], [side[-1] for side in sides]
     if len(prefix) == 1 and prefix[0]["role"] == "system":
-        return prefix + [turn for turn in leading if turn["role"] != "system"], replies
+        return with_system(prefix + [turn for turn in leading if turn["role"] != "system"], fields), replies
     if prefix and prefix[0]["role"] != "assistant":
         return with_system(prefix, fields), replies
     if not leading and not fields.has_column("prompt"):
@@ -105,7 +105,7 @@ def _split_prompt(fields: Fields, responses: list[Any]) -> tuple[list[Message], 
         if unmapped := next((name for name in prose if not is_known_column(name)), None):
             raise Malformed(f"there is no `prompt`. If `{unmapped}` is it, map that with `columns`, or else remove it")
         prompt, texts = implicit_prompt(list(map(message_text, replies)))
-        return prompt, [Message(role="assistant", content=text) for text in texts]
+        return with_system(prompt, fields), [Message(role="assistant", content=text) for text in texts]
     # Some files have the chosen conversation in `messages` as well.
     return (leading[:-1] if leading and leading[-1]["role"] == "assistant" else leading) + prefix, replies
 
@@ -234,21 +234,21 @@ def _from_winner(fields: Fields, sides: dict[str, Any]) -> Ranking:
     verdict, labels = as_text(fields.get("winner"), "the winner"), list(sides)
     if not verdict.strip():
         raise Dropped("no winner is given")
-    winner_label = re.sub(r"\.0$", "", _SIDE_WORDS.sub("", normalize_column(verdict)))
+    named = winner_label(verdict)
     index_by_label = {"a": 0, "b": 1, "left": 0, "right": 1, "first": 0, "second": 1}
     index_by_label |= {} if labels[0].isdigit() else {"1": 0, "2": 1}
     index_by_label |= {label: index for index, label in enumerate(labels)}
-    if winner_label == "0" and winner_label not in index_by_label:
+    if named == "0" and named not in index_by_label:
         # The file may count from 0, so a 1 in another row could mean either response.
         raise Unreadable(f"a winner is 0, so it is unclear which response 1 means. Write {' or '.join(labels).upper()}")
     quoted = [index for index, response in enumerate(sides.values()) if response == verdict]
-    if winner_label not in index_by_label and not quoted and not _TIES.fullmatch(winner_label):
+    if named not in index_by_label and not quoted and not _TIES.fullmatch(named):
         raise Malformed(f"the winner should be {', '.join(labels).upper()} or tie, and is {brief(verdict)}")
-    if quoted and index_by_label.get(winner_label, quoted[0]) not in quoted:
+    if quoted and index_by_label.get(named, quoted[0]) not in quoted:
         raise Malformed(
             f"the winner {brief(verdict)} names one response and quotes another. Write `response {labels[0]}`, say"
         )
-    winner = index_by_label.get(winner_label, quoted[0] if quoted else None)
+    winner = index_by_label.get(named, quoted[0] if quoted else None)
     return Ranking.of(
         *_split_prompt(fields, list(sides.values())), [float(index == winner) for index in range(len(sides))]
     )

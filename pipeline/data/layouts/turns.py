@@ -88,11 +88,13 @@ def _history(history: Any) -> list[Message]:
 
 
 def with_system(turns: list[Message], fields: Fields) -> list[Message]:
-    """Add the row's system prompt. Tools that are not function definitions, as a template needs, are listed in it."""
+    """Add the row's system prompt, before any that the turns have. Tools that are not definitions are listed in it."""
     if not turns:
         return turns
     has_system = turns[0]["role"] == "system"
-    parts = [turns[0]["content"] if has_system else as_text(fields.get("system"), "the system prompt")]
+    own = turns[0]["content"] if has_system else ""
+    column = as_text(fields.get("system"), "the system prompt")
+    parts = [own] if column.strip() in own else [column] if own.strip() in column else [column, own]
     if parse_embedded(tools := fields.get("tools")) and tools != "null" and not parse_tools(tools):
         parts.append(f"You may call these tools: {tools if isinstance(tools, str) else as_json(tools)}")
     system = "\n\n".join(part for part in parts if part.strip())

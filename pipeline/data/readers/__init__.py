@@ -5,7 +5,7 @@ fail a file for one bad row without naming its line. `datasets` only lists a Hub
 """
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pipeline.core.errors import UsageError
@@ -13,7 +13,7 @@ from pipeline.core.files import DataFile
 from pipeline.core.limits import Unreadable
 from pipeline.core.text import lines, text_chunks
 from pipeline.data.readers.json_records import json_records
-from pipeline.data.readers.tables import arrow_records, csv_records, xlsx_records
+from pipeline.data.readers.tables import arrow_records, csv_records, find_dialect, xlsx_records
 
 # A longer text file is split into documents at the next blank line or, failing that, at twice this length.
 DOCUMENT_CHARACTERS = 2**16
@@ -24,9 +24,12 @@ def read_records(
 ) -> Iterator[tuple[str, Any]]:
     """Yield (location, record). A record that cannot be parsed is yielded as a `Malformed`, and reading continues."""
     if file.skipped:
-        names = ", ".join(file.skipped[:3]) + (", …" if file.skipped[3:] else "")
-        on_notice(f"Skipped {len(file.skipped):,} of the files, whose format is unknown: {names}")
-
+        on_notice(f"Skipped {len(file.skipped):,} of the files, whose format is unknown: {_first_few(file.skipped)}")
+    if file.left_out:
+        on_notice(
+            f"Left out {len(file.left_out):,} of the files, which are not in this split: {_first_few(file.left_out)}. "
+            "`split: all` reads them too."
+        )
     try:
         with file.open() as raw:
             text = text_chunks(raw, file.encoding)
@@ -55,6 +58,18 @@ def read_records(
             raise
         reason = getattr(error, "strerror", None) or f"it is corrupt or truncated ({error})"
         raise UsageError(f"Cannot read {file.name}: {reason}.") from None
+
+
+def csv_delimiter(file: DataFile) -> str | None:
+    """Return the delimiter of a CSV file that `read_records` can read, or None for any other format."""
+    if file.container != "csv":
+        return None
+    with file.open() as raw:
+        return find_dialect(lines(text_chunks(raw, file.encoding)), file).delimiter
+
+
+def _first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (", …" if names[3:] else "")
 
 
 def _documents(text: Iterator[str]) -> Iterator[tuple[str, Any]]:

@@ -84,6 +84,8 @@ class _StreamingParser:
 
     def _rows_or_conversation(self) -> Iterator[tuple[str, Any]]:
         """Read a top-level list, which holds either rows or the turns of one conversation."""
+        if self._file.part is not None:
+            raise Unreadable(f"which is one list, and has no split `{self._file.part}`. Remove `split`")
         items = self._items()
         if first := next(items, None):
             yield from [(first[0], self._collect(first[1], items))] if is_turn(first[1]) else chain([first], items)

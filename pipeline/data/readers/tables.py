@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from pipeline.config.sources import is_known_column, normalize_column
 from pipeline.core import limits
@@ -31,22 +31,36 @@ _ARROW_BATCH = 256
 _ESCAPE = re.compile("_x(00[01][0-9A-Fa-f])_")
 
 
+class Dialect(NamedTuple):
+    """How a CSV file is written."""
+
+    delimiter: str
+    is_spaced: bool  # Whether a space follows each delimiter.
+    from_header: Iterator[Line]
+
+
 def csv_records(text: Iterator[str], file: DataFile) -> Iterator[tuple[str, Any]]:
-    """Yield (location, record), detecting the delimiter and the header row from the first lines."""
+    """Yield (location, record)."""
+    dialect = find_dialect(lines(text), file)
+    rows = _split_cells(dialect.from_header, dialect.delimiter, dialect.is_spaced)
+    return _rows_to_records((f"line {number}", cells) for number, cells in rows)
+
+
+def find_dialect(numbered: Iterator[Line], file: DataFile) -> Dialect:
+    """Detect the delimiter and the header row from the first lines."""
     csv.field_size_limit(limits.ROW_CHARACTERS + 1)
-    numbered = lines(text)
     head = list(islice(numbered, _HEADER_SEARCH_ROWS))
+    if not head:
+        return Dialect(_NO_DELIMITER, False, numbered)
     candidates = []
-    for delimiter in _DELIMITERS if head else ():
+    for delimiter in _DELIMITERS:
         top = [next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True)) for _, line in head]
         header_score, index = _find_header(top, file)
         candidates.append((header_score, -index, len(top[index]), delimiter))
-    if candidates:
-        _, index, width, delimiter = max(candidates, key=lambda candidate: candidate[:3])
-        # A one-column file is not split, because a program that delimits with semicolons leaves commas unquoted.
-        spaced = f"{delimiter} " in head[-index][1]
-        rows = _split_cells(chain(head[-index:], numbered), delimiter if width > 1 else _NO_DELIMITER, spaced)
-        yield from _rows_to_records((f"line {number}", cells) for number, cells in rows)
+    _, index, width, delimiter = max(candidates, key=lambda candidate: candidate[:3])
+    is_spaced = f"{delimiter} " in head[-index][1]
+    # A one-column file is not split, because a program that delimits with semicolons leaves commas unquoted.
+    return Dialect(delimiter if width > 1 else _NO_DELIMITER, is_spaced, chain(head[-index:], numbered))
 
 
 def _find_header(rows: Sequence[Sequence[Any]], file: DataFile) -> tuple[tuple[int, int], int]:
@@ -104,7 +118,7 @@ def _is_blank(cell: Any) -> bool:
 
 def _rows_to_records(rows: Iterator[tuple[str, Cells]]) -> Iterator[tuple[str, Any]]:
     """Treat the first row as the header, and turn each later row into a dict."""
-    where, first = next(rows)
+    where, first = next(rows, ("", ()))
     if isinstance(first, Malformed):
         raise Unreadable(f"{where}: in the header, {first}")
     header = ["" if _is_blank(cell) else normalize_column(cell) for cell in first]
