@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
+from pipeline.config.conditions import RULE_SETS, Condition
 from pipeline.config.sources import Source
 from pipeline.config.values import BaseConfig, NonNegative, Text, one_or_more, resolve_reference
 from pipeline.core.errors import UsageError, suggest
@@ -16,38 +17,7 @@ from pipeline.core.urls import redact_url
 from pipeline.store.names import BUILTIN, FUNCTION
 
 MIXTURE_SETTING = "mixture"  # Its key in an origin's settings.
-RULE_SETS = ("gopher", "c4", "fineweb")
-_CONDITION = re.compile(r"\s*(?P<column>[^<>=!]+?)\s*(?P<operator>[<>=!]=|[<>=]|\s(?:not )?in\s)\s*(?P<value>[^<>=].*)")
 _SOURCE_NAME = r"[\w-]{1,60}"
-
-
-@dataclass(frozen=True)
-class Condition:
-    """A comparison of a column with a constant, such as `score >= 3` or `language in [en, de]`."""
-
-    column: str
-    operator: str
-    values: list[str]  # As written, since YAML would read Norwegian, `no`, as false. Several only after `in`.
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        if not (match := _CONDITION.fullmatch(text)):
-            raise ValueError(
-                f"`{text:.80}` is not a filter. Write `file.py:name`, a condition such as `score >= 3`, "
-                f"or one of {', '.join(RULE_SETS)}"
-            )
-        operator, value = match["operator"].strip(), match["value"].strip()
-        unquoted = re.sub(r"'[^']*'|\"[^\"]*\"", "", value)
-        if re.search(r"\s(and|or)\s|&&|\|\||[<>=]", unquoted) or ("," in unquoted and not operator.endswith("in")):
-            raise ValueError(
-                f"`{text:.80}` seems to have several conditions. List them, and a document must meet them all. "
-                "For several values write `in [a, b]`, or put one value in quotes"
-            )
-        items = value.strip("[]()").split(",") if operator.endswith("in") else [value]
-        values = [item.strip().strip("'\"") for item in items]
-        if operator[0] in "<>" and not re.fullmatch(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", values[0]):
-            raise ValueError(f"`{operator}` compares with a number, and `{value:.80}` is not one")
-        return cls(match["column"], "==" if operator == "=" else operator, values)
 
 
 def _check_filter(text: str, info: ValidationInfo) -> str:

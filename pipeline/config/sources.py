@@ -260,7 +260,7 @@ def with_stored(raw: Any, info: ValidationInfo) -> Any:
     if (base_folder(info) / raw).exists():
         return raw
     if reference and not reference.label and "." not in raw:
-        raise ValueError(f"there is no such file or folder. For an artifact, give its version, as in `{raw}:latest`")
+        raise ValueError(f"there is no such file or folder. For an artifact, give its version, as in `{raw}:v1`")
     return _STORE_SCHEME + raw if raw in context.get("stages", ()) or (reference and reference.label) else raw
 
 

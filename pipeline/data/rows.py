@@ -37,6 +37,7 @@ class Message(TypedDict):
     tool_call_id: NotRequired[str]  # On a tool's result: the call that it answers.
     name: NotRequired[str]  # On a tool's result: the tool.
     train: NotRequired[bool]  # False on a reply that is only context.
+    truncated: NotRequired[bool]  # True on a reply that was cut short, and so gets no stop token.
 
 
 def is_trained(message: Message) -> bool:
@@ -132,7 +133,7 @@ class Ranking(ChatRow):
     prompt: list[Message]
     responses: list[str]
     scores: list[float]  # Higher is better.
-    response_messages: list[Message] = field(default_factory=list)  # Only if some have reasoning or tool calls.
+    response_messages: list[Message] = field(default_factory=list)  # Only if some have more than text.
     dispute: str | None = field(default=None, compare=False)  # How the row's own ratings contradict its order.
     ratings: list[float] | None = field(
         default=None, compare=False
@@ -141,7 +142,8 @@ class Ranking(ChatRow):
     @classmethod
     def of(cls, prompt: list[Message], replies: list[Message], scores: list[float], **fields: Any) -> Self:
         responses = list(map(message_text, replies))
-        is_plain = responses == [reply["content"] for reply in replies]
+        is_cut = any("truncated" in reply for reply in replies)
+        is_plain = responses == [reply["content"] for reply in replies] and not is_cut
         return cls(prompt, responses, scores, [] if is_plain else replies, **fields)
 
     @property

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, field_validator, model_validator
 
-from pipeline.config.corpus import RULE_SETS, CorpusSource, CorpusSources, FilterBlock, default_names
+from pipeline.config.conditions import RULE_SETS
+from pipeline.config.corpus import CorpusSource, CorpusSources, FilterBlock, default_names
 from pipeline.config.inputs import InputSpec
 from pipeline.config.shapes import Shape
 from pipeline.config.sources import DecontaminationSource, mixture_weights

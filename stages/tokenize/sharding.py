@@ -92,7 +92,7 @@ class Sharder:
                 return shards, False
             if block % stripes == stripe:
                 name, stats, bands = f"{file_group.name}-{block:06d}", DataStats(), list[np.ndarray]()
-                documents = self._encode_documents(chunk, self.filters[source_of(name)], stats, bands)
+                documents = self._encode_documents(chunk, self.filters[source_of(name)].fresh(), stats, bands)
                 shards.append(self.work.intact_part(name) or self._write(name, name, documents, stats, bands))
         return shards, True
 

@@ -6,7 +6,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, parse_embedded
-from pipeline.data.layouts.marks import OnRepair, check_label, winning_side
+from pipeline.data.layouts.marks import OnRepair, check_label, is_unfinished, winning_side
 from pipeline.data.layouts.turns import (
     best_conversation,
     check_prompt,
@@ -122,6 +122,8 @@ def answered(fields: Fields, on_repair: OnRepair) -> Conversation:
     if not kept:
         raise Dropped("there is no reply")
     _add_reasoning(kept[-1], fields)
+    if is_unfinished(fields):
+        kept[-1]["truncated"] = True
     while kept and not is_trained(kept[-1]):
         kept.pop()
     if not kept:

@@ -24,7 +24,7 @@ _SIDE_WORDS = re.compile(r"(response|answer|reply|output|completion|option|model
 
 def is_marked_to_train(turn: Mapping[str, Any]) -> bool:
     """Whether the marks of a turn, or of one of its parts, let it be trained on. Raises `Dropped` if unclear."""
-    flags = {key: as_flag(turn[key]) for key in _TRAIN_FLAGS if _is_filled(turn.get(key))}
+    flags = {key: as_flag(turn[key]) for key in _TRAIN_FLAGS.keys() & turn.keys() if _is_filled(turn[key])}
     if "mask" in flags and _as_boolean(turn["mask"]) is None:
         raise Dropped("a reply's `mask` is not true or false, so it may mean either. Call it `loss_mask` or `masked`")
     if None in flags.values():
@@ -38,7 +38,7 @@ def check_weight(fields: Fields, on_repair: OnRepair) -> None:
     """Drop a row whose columns say that all or part of it is not to be trained on."""
     for name in (*FIELDS["weight"], *FIELDS["mask"]):
         value = fields.values.get(name)
-        if not _is_filled(value):
+        if value is None or not _is_filled(value):
             continue
         advice = f"If it means something else, set `columns: {{{name}: null}}`"
         flag = as_flag(value)
@@ -72,6 +72,11 @@ def check_no_media(fields: Fields) -> None:
 
 def has_media(values: Mapping[str, Any]) -> bool:
     return any(_is_filled(values[name]) for name in FIELDS["images"] if name in values)
+
+
+def is_unfinished(fields: Fields) -> bool:
+    """Whether a row says that its reply was cut short."""
+    return as_flag(fields.values.get("finished")) is False or fields.values.get("finish_reason") == "length"
 
 
 def winner_label(verdict: str) -> str:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from pipeline.config.sources import is_turn, normalize_column
-from pipeline.data.layouts.fields import Fields, as_list, as_text, brief, parse_embedded
+from pipeline.data.layouts.fields import Fields, as_flag, as_list, as_text, brief, parse_embedded
 from pipeline.data.layouts.marks import has_media, is_marked_to_train
 from pipeline.data.rows import THINK_BLOCK, TOOL_CALL_BLOCK, Function, Message, Tool, ToolCall, is_empty, is_trained
 from pipeline.data.stats import Dropped, Malformed
@@ -60,11 +60,13 @@ def parse_turn(raw: Any) -> list[Message]:
     if calls := calls + _calls_in(turn.get("function_call")) + [part.get("value") or part for part in parts["call"]]:
         message["tool_calls"] = list(map(parse_tool_call, calls))
     spans = as_list(_first(turn, _SPAN_KEYS) or [], "`train_detail`")
-    trained = {is_marked_to_train(part) for part in parts["text"] + spans if isinstance(part, dict)}
+    trained = {is_marked_to_train(part) for part in spans or parts["text"] if isinstance(part, dict)}
     if len(trained) > 1:
         raise Dropped("only part of a reply is marked to be trained on")
     if not is_marked_to_train(turn) or trained == {False}:
         message["train"] = False
+    if as_flag(turn.get("truncated")):
+        message["truncated"] = True
     return [message, *results]
 
 

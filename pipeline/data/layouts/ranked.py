@@ -15,7 +15,7 @@ from pipeline.config.sources import NUMBERED_RESPONSE, is_known_column, is_turn
 from pipeline.core import limits
 from pipeline.core.limits import Unreadable
 from pipeline.data.layouts.chat import strip_end_token
-from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, parse_embedded
+from pipeline.data.layouts.fields import Fields, as_flag, as_list, as_number, as_text, brief, parse_embedded
 from pipeline.data.layouts.marks import OnRepair, winner_label
 from pipeline.data.layouts.turns import (
     check_prompt,
@@ -151,7 +151,13 @@ def _from_list(fields: Fields) -> Ranking:
         raise Malformed("`answers` may all be right. If they are listed best first, map them to `responses`")
     else:
         scores = [float(len(responses) - index) for index in range(1, len(responses) + 1)]
-    return Ranking.of(*_split_prompt(fields, responses), scores, ratings=scores if rated else None)
+    prompt, replies = _split_prompt(fields, responses)
+    finished = parse_embedded(fields.values.get("finished"))
+    if isinstance(finished, list) and len(finished) == len(replies):
+        for reply, is_finished in zip(replies, finished, strict=True):
+            if as_flag(is_finished) is False:
+                reply["truncated"] = True
+    return Ranking.of(prompt, replies, scores, ratings=scores if rated else None)
 
 
 def _may_order(column: str, value: Any) -> bool:
@@ -160,7 +166,7 @@ def _may_order(column: str, value: Any) -> bool:
         and value
         and all(isinstance(item, int | float) for item in value)
     )
-    return bool(is_number_list or _ORDERING.search(column))
+    return bool((is_number_list and column != "finished") or _ORDERING.search(column))
 
 
 def _unknown_order(column: str) -> str:

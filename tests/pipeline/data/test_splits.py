@@ -51,7 +51,7 @@ def chosen(source, kind=Source, **options):
 def test_a_folder_has_the_splits_that_datasets_finds(tmp_path, names):
     folder = folder_of(tmp_path / "test" / "clone", names)
     found = DataFilesDict.from_patterns(get_data_patterns(str(folder)), str(folder))
-    splits = {split: sorted(str(Path(path).relative_to(folder)) for path in found[split]) for split in found}
+    splits = {str(split): sorted(str(Path(path).relative_to(folder)) for path in found[split]) for split in found}
     assert chosen(folder) == chosen(folder / "*") == splits["train"]
     if len(splits) > 1:
         assert {split: chosen(folder, split=split) for split in splits} == splits
