@@ -17,7 +17,7 @@ from pipeline.config.values import parse_duration
 from pipeline.core.errors import BatonError, GateFailed, Stopped, StoreUnavailable, UsageError, explain_os_errors
 from pipeline.core.paths import publish
 from pipeline.store import Store
-from pipeline.store.runs import Heartbeat, RunState, RunStatus
+from pipeline.store.runs import Heartbeat, RunState, RunStatus, SweepPoint
 
 Watcher = Callable[[RunStatus], None]
 
@@ -72,11 +72,12 @@ def run_plan(
     address: str | None = None,
     submission: str | None = None,
     profile: bool = False,
+    sweep: SweepPoint | None = None,
 ) -> Outcome:
     """Run the plan to its end, calling `watch` with its status."""
 
     def start(plan: Plan) -> Job:
-        return replace(start_job(plan, store, until, tag, submission), profile=profile)
+        return replace(start_job(plan, store, until, tag, submission, sweep), profile=profile)
 
     return run_plans([plan], start, watch, address)[0]
 

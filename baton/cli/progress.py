@@ -11,7 +11,7 @@ from baton.formatting import format_duration, format_metrics, format_number
 from jobs.supervisor import Watcher
 from pipeline.store.runs import RunStatus, StageStatus
 
-_LIVE_METRICS = ("loss", "accuracy", "score", "kl")
+_LIVE_METRICS = ("loss", "accuracy", "score", "reward", "kl")
 _LINE_INTERVAL_SECONDS = 10
 
 

@@ -10,9 +10,11 @@ from typer import Argument, Exit, Option
 from baton.cli.console import echo, log, print_json
 from baton.cli.options import JsonOption, StoreOption
 from baton.cli.tables import print_status
-from pipeline.core.errors import BatonError, explain_os_errors
+from baton.states import next_step
+from pipeline.core.errors import BatonError, GateFailed, explain_os_errors
 from pipeline.store import Store
 from pipeline.store.names import check_tag
+from pipeline.store.runs import SweepPoint
 
 if TYPE_CHECKING:
     from jobs.plan import Plan
@@ -76,7 +78,8 @@ def resume(
         planned = plan_rerun(last_run, overrides or [], until, opened)
     # A tag names one set of settings, so it is kept only if the overrides change nothing but resources.
     same_settings = all(re.match(r"(stages\.[^=]+\.)?resources[.=]", override) for override in overrides or [])
-    run_planned(planned, opened, until, header.tag if same_settings else None, address, as_json)
+    tag, sweep = (header.tag, header.sweep) if same_settings else (None, None)
+    run_planned(planned, opened, until, tag, address, as_json, sweep=sweep)
 
 
 @contextmanager
@@ -100,6 +103,7 @@ def run_planned(
     as_json: bool,
     job: str | None = None,
     profile: bool = False,
+    sweep: SweepPoint | None = None,
 ) -> None:
     """Run a plan with live progress, print its final status, and exit with its exit status."""
     from baton.cli.progress import progress_display
@@ -107,16 +111,16 @@ def run_planned(
 
     with errors_as_json(as_json), progress_display() as watcher:
         outcome = run_plan(
-            planned, store, watcher, until=until, tag=tag, address=address, submission=job, profile=profile
+            planned, store, watcher, until=until, tag=tag, address=address, submission=job, profile=profile, sweep=sweep
         )
     if as_json:
         print_json(outcome.status.model_dump(mode="json"))
     else:
         print_status(outcome.status, store)
     if outcome.status.error:
-        log(outcome.status.error, "red")
-    if outcome.exit_status == 1:
-        log(f"The logs are in {outcome.status.logs}")
+        log(outcome.status.error, None if outcome.status.waiting else "red")
+    if outcome.exit_status in (1, GateFailed.exit_status) and (advice := next_step(outcome.status)):
+        log(advice)
     raise Exit(outcome.exit_status)
 
 
@@ -162,3 +166,5 @@ def status(
             echo(f"{stage_name}: {stage.notices[-1]}")
     if latest.error:
         echo(latest.error)
+    if advice := next_step(latest):
+        echo(advice)

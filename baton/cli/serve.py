@@ -55,7 +55,7 @@ def serve(
 
 
 def label(
-    samples: Annotated[str | None, Argument(help="A sample stage's artifact. Default: the newest.")] = None,
+    samples: Annotated[str | None, Argument(help="A sample stage's artifact. Default: the one last used.")] = None,
     rater: Annotated[str | None, Option(help="The rater's name. Default: the page asks for it.")] = None,
     status: Annotated[bool, Option("--status", help="Print the progress and inter-rater agreement, and exit.")] = False,
     port: Port = 8001,
@@ -91,7 +91,7 @@ def label(
 
 
 def _find_samples(text: str | None, store: Store) -> tuple[ArtifactRef, Snapshot]:
-    """Return the samples artifact that `text` names, or else the newest one of that recipe or of the store."""
+    """Return the samples that `text` names, or else those that the recipe, or any recipe, last used."""
     if text and (reference := ArtifactRef.parse(text)):
         found = [store.open(reference)]
     else:  # It may be a recipe's name.
@@ -100,7 +100,12 @@ def _find_samples(text: str | None, store: Store) -> tuple[ArtifactRef, Snapshot
         raise UsageError(
             f"There are no sampled replies in {text or store.root}. Run a recipe that has a `sample` stage."
         )
-    return max(found, key=lambda pair: pair[1].manifest.created)
+    by_name = {str(name): (name, snapshot) for name, snapshot in found}
+    for run in store.plain_runs():
+        for stage in reversed(run.status().stages.values()):
+            if stage.artifact in by_name:
+                return by_name[stage.artifact]
+    return max(found, key=lambda pair: pair[1].manifest.created)  # Only sweeps have used them.
 
 
 def _instructions(name: ArtifactRef, snapshot: Snapshot, store: Store) -> str:

@@ -19,6 +19,7 @@ from baton.formatting import (
     format_number,
     verdict,
 )
+from baton.states import run_state, stage_state
 from jobs.estimates import ZERO_STAGES, estimates
 from jobs.plan import Plan, PlannedStage
 from pipeline.config.rewards import REWARD_METRIC
@@ -29,7 +30,7 @@ from pipeline.store.manifest import Metrics
 from pipeline.store.rollouts import KeptRollout
 from pipeline.store.runs import RunStatus
 
-_SUMMARY_METRICS = ("documents", "prompts", "groups", "loss", "score", "kl", "best_step", "tokens_per_second")
+_SUMMARY_METRICS = ("documents", "prompts", "groups", "loss", "score", "reward", "kl", "best_step", "tokens_per_second")
 _DETAIL_METRICS = ("word_perplexity", "margin", "rank_correlation", "calibration_error", "repetition")
 _MAX_FILES_SHOWN = 8
 
@@ -112,7 +113,7 @@ def print_status(status: RunStatus, store: Store) -> None:
     rows = [
         (
             name,
-            f"{stage.state} ({stage.phase})" if stage.phase else stage.state,
+            f"{stage.state} ({stage.phase})" if stage.phase else stage_state(status, name),
             stage.artifact or "",
             "" if stage.step is None else str(stage.step) if stage.finished else f"{stage.step}/{stage.steps or '?'}",
             format_duration(stage.seconds) if stage.seconds else "",
@@ -142,7 +143,7 @@ def print_status(status: RunStatus, store: Store) -> None:
             echo("")
             sample_rows = [[sample[key][:300] for key in ("prompt", "before", "after")] for sample in samples]
             out.print(table(("prompt", f"before {name}", f"after {name}"), sample_rows))
-    echo(f"\n{status.name}: {status.state}")
+    echo(f"\n{status.name}: {run_state(status)}")
 
 
 def print_doctor_report(report: dict[str, Any]) -> None:

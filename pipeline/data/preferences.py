@@ -15,6 +15,7 @@ from pipeline.store import Store
 from pipeline.store.inputs import Stored
 from pipeline.store.labels import Judgement, LabelStore
 from pipeline.store.manifest import Snapshot, raise_if_damaged
+from pipeline.store.runs import UNRANKED
 
 SAMPLES, RANKINGS = "samples.jsonl", "rankings.jsonl"
 
@@ -91,7 +92,7 @@ def rankings_file(source: Stored, store: Store, pinned_in: AnyPath | None = None
     if pinned and pinned.exists():
         content = pinned.read_bytes()
     elif not (content := to_jsonl([row for row, _ in human_rankings(snapshot, store)])):
-        raise Unranked(f"Nobody has ranked {source.name} yet. Run `baton label {source.name}`, and then this again.")
+        raise Unranked(f"{UNRANKED} {source.name} yet. Run `baton label {source.name}`, and then the recipe again.")
     elif pinned and not create(pinned, content):
         content = pinned.read_bytes()
     digest = hashlib.sha256(content).hexdigest()
