@@ -247,7 +247,9 @@ def sizes(root: AnyPath) -> dict[str, int]:
     if isinstance(root, RemotePath):
         return root.sizes()
     found: dict[str, int] = {}
-    for path in (root, *root.rglob("*")):
+    # Unlike `rglob`, `os.walk` skips a folder that has just been removed.
+    nested = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
+    for path in (root, *nested):
         with suppress(FileNotFoundError):  # Another process may delete files meanwhile.
             found |= {str(path): path.stat().st_size} if path.is_file() else {}
     return found

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import os
+import re
 import warnings
 from enum import EnumType
 from importlib import import_module
@@ -15,9 +16,24 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from pipeline.config.resources import Resources
 from pipeline.core.errors import UsageError, one_line, suggest
+from pipeline.store.lineage import flatten_dict
 from stages.trl.config import ACCUMULATION, MICRO_BATCH, TRLConfig
 
 _LARGEST_DEFAULT_MICRO_BATCH = 8
+
+# Arguments that TRL would accept and never read, as patterns, each with the reason.
+_WITHOUT_EFFECT = {
+    r"(\w+_)?eval(_\w+)?|metric_for_best_model|greater_is_better|include_for_metrics|prediction_loss_only|do_predict": (
+        "The trainer has no evaluation data. Remove it, and set the stage's `evaluate`"
+    ),
+    r"hub_\w+": "Remove it, and use `baton export`",
+    r"project|trackio_\w+": "Remove it, and set the recipe's `logging`",
+    r"(teacher_)?model_(init_kwargs\.)?revision": (
+        "The trainer is given a downloaded model. Download that revision, and name its folder"
+    ),
+}
+# The package that each switch needs.
+_PACKAGES = {"use_vllm": "vllm", "use_liger_kernel": "liger_kernel"}
 
 
 def find_trainer(config: TRLConfig) -> tuple[Any, Any]:
@@ -78,10 +94,35 @@ def check_stage(config: TRLConfig, resources: Resources) -> None:
     if resources.workers and resources.worker_range:
         split_batch(config, resources, resources.worker_range[1])
     config_class, args = find_trainer(config)[1], checked_args(config)
+    _check_packages(config, args)
+    _check_keys_take_effect(config, config_class)
     if hasattr(config_class, "generation_batch_size"):
         rollout = args.get("generation_batch_size") or config.global_batch(resources)
         if rollout % (group := args.get("num_generations", getattr(config_class, "num_generations", 1)) or 1):
             raise UsageError(f"A rollout of {rollout} does not split into groups of {group} (`args.num_generations`)")
+
+
+def _check_packages(config: TRLConfig, args: dict[str, Any]) -> None:
+    for key, package in _PACKAGES.items():
+        if args.get(key) and not find_spec(package):
+            raise UsageError(f"`args.{key}` needs the package {package}. Install it, or set `args.{key}: false`")
+    if config.trainer_name.startswith("Async") and not find_spec("vllm"):
+        raise UsageError(f"{config.trainer_name} needs the package vllm. Install it")
+
+
+def _check_keys_take_effect(config: TRLConfig, config_class: Any) -> None:
+    for key, _ in flatten_dict(config.args):
+        for pattern, advice in _WITHOUT_EFFECT.items():
+            if re.fullmatch(pattern, key):
+                raise UsageError(f"`args.{key}` would have no effect. {advice}")
+        if key.startswith("vllm_") and hasattr(config_class, "use_vllm") and "use_vllm" not in config.args:
+            raise UsageError(f"`args.{key}` would have no effect without `args.use_vllm: true`")
+    if config.chat_template_kwargs and "chat_template_kwargs" in config.args:
+        raise UsageError("`args.chat_template_kwargs` would replace `chat_template_kwargs`. Give only the latter")
+    if config.resources.compile:
+        raise UsageError("`resources.compile` is for Baton's own trainer. Set `args.torch_compile`")
+    if config.evaluate.every:
+        raise UsageError("A `trl` stage is evaluated only once it has ended. Remove its `evaluate.every`")
 
 
 def _as_type(key: str, value: Any, annotation: Any) -> Any:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.trainer import TRAINING_ARGS_NAME
 
 from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
@@ -17,6 +18,7 @@ from pipeline.store.work import checkpoint_slot, new_prefix
 from pipeline.training.checkpoints import CheckpointTimer, read_history
 from pipeline.training.context import StageRun
 from pipeline.training.loggers import MetricLoggers
+from stages.trl import monitors
 from stages.trl.config import TRLConfig
 
 
@@ -36,6 +38,7 @@ class StoreCallback(TrainerCallback):
         self._details, self._timer = details, CheckpointTimer(self._config.checkpoint_every)
         self._history = read_history(resumed)
         self._stopping, self._step_ended = False, 0.0
+        self._warned: set[str] = set()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._pg.is_main:
@@ -66,6 +69,10 @@ class StoreCallback(TrainerCallback):
         if self._pg.is_main:
             self._loggers.log(metrics)
             self._run.progress.report(metrics=metrics)
+            for kind, warning in monitors.warnings(self._history, state.global_step >= state.max_steps).items():
+                if kind not in self._warned:
+                    self._warned.add(kind)
+                    self._run.progress.notify(warning)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         work, step = self._run.work, state.global_step
@@ -85,7 +92,9 @@ class StoreCallback(TrainerCallback):
         """Move the folder's files into the store. Each is moved by the first rank that can see it."""
         pg, work = self._pg, self._run.work
         pg.all_gather(None)  # Every rank has written its files.
-        seen = pg.all_gather({path.relative_to(folder) for path in folder.rglob("*") if path.is_file()})
+        # The pickled config may hold a token, and resuming does not read it.
+        paths = (path for path in folder.rglob("*") if path.is_file() and path.name != TRAINING_ARGS_NAME)
+        seen = pg.all_gather({path.relative_to(folder) for path in paths})
         with work.staging(pg.broadcast(new_prefix)) as staging:
             moved = []
             for name in seen[pg.rank].difference(*seen[: pg.rank]):

@@ -26,7 +26,10 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, Damaged, UsageError
 from pipeline.core.hardware import environment
 from pipeline.core.paths import remove
+from pipeline.core.secrets import redacted
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE, DEFAULT_RESPONSE_TEMPLATE
+from pipeline.data.layouts.fields import Fields
+from pipeline.data.layouts.messages import parse_template_kwargs
 from pipeline.data.rows import Message, Prompt, message_text
 from pipeline.models import lora, saving
 from pipeline.models.classes import freeze_other_modalities
@@ -36,6 +39,7 @@ from pipeline.rewards import RewardFunction, load_reward
 from pipeline.rewards.functions import PythonReward, load_function
 from pipeline.store.folders import trust_remote_code
 from pipeline.store.inputs import Function
+from pipeline.store.lineage import flatten_dict
 from pipeline.store.manifest import Snapshot
 from pipeline.store.work import ARTIFACT, checkpoint_slot, new_prefix
 from pipeline.training.checkpoints import verify_checksums
@@ -45,10 +49,12 @@ from stages.trl.arguments import checked_args, deepspeed_config, find_trainer, s
 from stages.trl.callback import StoreCallback
 from stages.trl.config import ACCUMULATION, MICRO_BATCH, TRLConfig
 from stages.trl.data import is_plain_text, read_dataset
+from stages.trl.lengths import count_overlong
 
 Context = StageContext[TRLConfig]
 
 _DEFAULT_ZERO = 2
+_KWARGS = "chat_template_kwargs"
 _REWARD_MICRO_BATCH = 16
 # What TRL passes to a reward function besides the data's columns.
 _TRAINER_KEYWORDS = {"completion_ids", "trainer_state", "log_extra", "log_metric", "environments"}
@@ -61,10 +67,11 @@ def train(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
     checkpoint = _last_checkpoint(run, pg, setup)
     with activity.phase("encoding"):
         rows, stats = read_dataset(config, context.files)
-    details = {"setup": setup, "account": stats.as_json(), "settings": config.in_full() | run.origin.settings}
+    details: dict[str, Any] = {"setup": setup, "settings": config.in_full() | run.origin.settings}
     details["environment"] = environment(torch.cuda.get_device_name() if pg.device.type == "cuda" else None)
     if pg.is_main:
-        run.progress.notify(str(stats))
+        if "model_init_kwargs.token" in dict(flatten_dict(config.args)):
+            run.progress.notify("Baton downloads models with HF_TOKEN, and not with `args.model_init_kwargs.token`.")
         run.progress.notify(
             f"{config.trainer_name} takes {config.global_batch(context.resources)} rows a step: {pg.size} workers x "
             f"{setup[MICRO_BATCH]} rows x {setup[ACCUMULATION]} micro-batches, in {setup['precision']}, on "
@@ -72,11 +79,22 @@ def train(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
         )
 
     with run.work.staging(pg.broadcast(new_prefix)) as scratch, _under_accelerate(pg, config.trainer_name):
+        if redacted(config.args) != config.args:  # The trainer pickles its config there.
+            scratch.folder.chmod(0o700)
         callback = StoreCallback(run, pg, loggers, checkpoint, details)
         trainer = _build_trainer(context, setup, rows, scratch.folder, callback)
+        count_overlong(trainer, rows, stats)
+        if pg.is_main:
+            run.progress.notify(str(stats))
+        details["account"] = stats.as_json()
         details["parameters"] = trainer.model.num_parameters()
         with activity.phase("training"):
             trainer.train(str(checkpoint.folder_with(lambda _: True)) if checkpoint else None)
+        if not trainer.state.global_step:
+            raise UsageError(
+                f"{config.trainer_name} took no step, as {stats.kept:,} rows do not fill a batch. "
+                "Add rows, or lower `batch_size`."
+            )
         with activity.phase("saving"):
             trainer.save_model(str(trained := scratch.folder / "trained"))
             masters = _master_weights(trainer.model, pg) if setup["zero"] and not config.lora else {}
@@ -210,10 +228,11 @@ def _tick(*_: object) -> None:
 
 def _dataset(context: Context, rows: Sequence[dict[str, Any]], folder: Path) -> Dataset:
     config = context.config
-    extra = {"chat_template_kwargs": config.chat_template_kwargs} if config.chat_template_kwargs else {}
+    if config.chat_template_kwargs or any(_KWARGS in row for row in rows):  # TRL cannot take a row's null there.
+        rows = [row | {_KWARGS: config.chat_template_kwargs | parse_template_kwargs(Fields(row))} for row in rows]
     columns = {}
-    for name in dict.fromkeys(name for row in (*rows, extra) for name in row):
-        values = [row.get(name, extra.get(name)) for row in rows]
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name) for row in rows]
         # In a column of mixed types, `datasets` would parse a string such as "1.10" as JSON.
         is_mixed = len({isinstance(value, str) for value in values if value is not None}) > 1
         columns[name] = [json.dumps(value) if is_mixed and isinstance(value, str) else value for value in values]
