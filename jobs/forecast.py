@@ -14,15 +14,18 @@ import numpy as np
 from jobs.estimates import estimates
 from jobs.plan import make_plan
 from jobs.sweep import Ranking, Settings, Sweep, Watcher
+from pipeline.config.corpus import MixturePhase
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.shapes import Dimensions
 from pipeline.core.errors import UsageError
 from pipeline.models.architecture import WIDE
 from pipeline.store import Store
 from stages.pretrain.config import PretrainConfig
+from stages.tokenize.config import TokenizeConfig
 
 _SHRINKS = (1, 1 / 2, 1 / 4)  # The pilots' parameters, and their tokens, relative to the largest pilot's.
 _MIN_STEPS, _MIN_WARMUP, _MIN_PILOTS = 30, 10, 7
+_FINE_WIDTH_STEPS = (16, 8)
 _EXPONENTS = np.arange(0.05, 1.5, 0.025)
 _MIN_NOISE = 0.003  # A loss varies by about this much, relative to its size, between seeds.
 _DRAWS = 4000
@@ -91,11 +94,14 @@ def forecast(
     """Run pilots, of which the largest has about 1 / `ratio` of the real run's compute, and forecast that run."""
     recipe = load([])
     stage = _pretraining_stage(recipe)
+    corpus = recipe.stages.get(stage.inputs["corpus"])
+    if corpus and isinstance(corpus.config, TokenizeConfig) and corpus.config.held_out == 0:
+        raise UsageError(f"A forecast fits held-out losses, and `stages.{corpus.name}.held_out` is 0. Remove that key.")
     estimate = estimates(make_plan(recipe.until(stage.name), store))[stage.name]
     if not (estimate.parameters and estimate.tokens and estimate.settings):
         raise UsageError("A forecast needs the model's size and its tokens. Give `tokens` or `steps`.")
     pilots = _pilots(stage, estimate.parameters, estimate.tokens, estimate.settings, ratio)
-    # The pilots have a name of their own, so that they do not become the recipe's latest models.
+    # The pilots have a name of their own, so that they are not among the recipe's versions.
     own = [f"name={recipe.name[:90]}-pilots", *(f"stages.{stage.name}.{key}=null" for key in ("require", "best"))]
     metric = f"{stage.name}.held_out_loss"
     ranking = Sweep.plan(lambda more: load(own + more), pilots, metric, stage.name, store).run(store, watch, address)
@@ -129,29 +135,52 @@ def _pilots(stage: StageSpec, parameters: int, tokens: int, settings: Settings, 
     assert isinstance(config, PretrainConfig)
     if not dims:
         raise UsageError("A forecast needs a `tokenize` stage with its own `vocab_size`.")
-    steps = tokens / settings["batch_size"] / config.row_length(dims.context) * shrink
-    warmup = settings["warmup_steps"]
-    if steps * _SHRINKS[-1] < _MIN_STEPS:
+    real_steps = tokens / settings["batch_size"] / config.row_length(dims.context)
+    if real_steps * shrink * _SHRINKS[-1] < _MIN_STEPS:
         raise UsageError(f"The shortest pilot would have under {_MIN_STEPS} steps. Lower `--ratio`, or `batch_size`.")
-    shapes = [_shape_near(dims, config, parameters * shrink * each) for each in _SHRINKS]
-    unset = dict.fromkeys(("tokens", "epochs"))
-    blocks = [
-        {
-            **{f"model.{key}": value for key, value in shape.items()},
-            **unset,
-            **{key: settings[key] for key in ("batch_size", "weight_decay")},
-            "warmup_steps": max(min(warmup, _MIN_WARMUP), round(warmup * shrink * each)),
-            "steps": round(steps * each),
+    shapes = _shapes(dims, config, [parameters * shrink * share for share in _SHRINKS])
+    warmup = settings["warmup_steps"]
+    pilots = []
+    for shape, share in product(shapes, _SHRINKS):
+        steps = round(real_steps * shrink * share)
+        block = {
+            "model": config.model.model_dump(exclude_none=True) | shape,  # Whole, as the recipe may have `model: gpt2`.
+            "tokens": None,
+            "epochs": None,
+            "batch_size": settings["batch_size"],
+            "weight_decay": settings["weight_decay"],
+            "warmup_steps": max(min(warmup, _MIN_WARMUP), round(warmup * shrink * share)),
+            "steps": steps,
         }
-        for shape, each in product(shapes, _SHRINKS)
-    ]
-    return [{f"stages.{stage.name}.{key}": value for key, value in block.items()} for block in blocks]
+        if config.mixture:
+            block["mixture"] = [_rescaled(phase, real_steps, steps) for phase in config.mixture]
+        pilots.append({f"stages.{stage.name}.{key}": value for key, value in block.items()})
+    return pilots
 
 
-def _shape_near(dims: Dimensions, config: PretrainConfig, parameters: float) -> dict[str, int | None]:
-    """The narrower and shallower model of about this size. It keeps the real one's head dimension, while that fits."""
+def _rescaled(phase: MixturePhase, real_steps: float, steps: int) -> dict[str, Any]:
+    """The phase in a pilot of `steps`, where it begins after the same share of the run."""
+    at = min(round(phase.at * steps / real_steps), steps - 1) if isinstance(phase.at, int) else phase.at
+    return {"at": at, "weights": phase.weights}
+
+
+def _shapes(dims: Dimensions, config: PretrainConfig, sizes: Sequence[float]) -> list[dict[str, int | None]]:
+    """A different model for each size. They keep the real one's head dimension, unless it has too few heads."""
+    head_dims = [dims.width // dims.heads] if dims.heads >= 12 or dims.width >= WIDE else []
+    for step in (*head_dims, *_FINE_WIDTH_STEPS):
+        if step * len(sizes) <= dims.width:
+            shapes = [_shape_near(dims, config, size, step) for size in sizes]
+            if len({shape["width"] for shape in shapes}) == len(sizes):
+                return shapes
+    raise UsageError(
+        f"A model of width {dims.width} is too narrow to shrink to {len(sizes)} different pilots, the smallest with "
+        f"{sizes[-1]:,.0f} parameters. Lower `--ratio`, or raise `model.width`."
+    )
+
+
+def _shape_near(dims: Dimensions, config: PretrainConfig, parameters: float, step: int) -> dict[str, int | None]:
+    """The narrower and shallower model of about this size, whose width is a multiple of `step`."""
     shapes = []
-    step = dims.width // dims.heads if dims.heads >= 12 or dims.width >= WIDE else 16
     for width in range(step, dims.width + 1, step):
         heads = max(
             count for count in range(1, max(1, width * dims.heads // dims.width) + 1) if width % (2 * count) == 0
@@ -179,8 +208,6 @@ def _measured(ranking: Ranking, stage: str, store: Store) -> list[dict[str, Any]
         pilots.append({"artifact": status.artifact, **size, "loss": status.metrics["held_out_loss"]})
     if len(pilots) < _MIN_PILOTS:
         errors = [point.status.error for point in ranking.points if point.status.error]
-        reason = errors[0] if errors else "The model may be too small to shrink, or the corpus to hold text out."
-        raise UsageError(
-            f"Only {len(pilots)} distinct pilots gave a held-out loss, and a fit needs {_MIN_PILOTS}. {reason}"
-        )
+        reason = errors[0] if errors else "The corpus may be too small to hold text out."
+        raise UsageError(f"Only {len(pilots)} pilots gave a held-out loss, and a fit needs {_MIN_PILOTS}. {reason}")
     return sorted(pilots, key=lambda pilot: (pilot["parameters"], pilot["tokens"]))
