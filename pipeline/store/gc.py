@@ -31,7 +31,8 @@ def find_garbage(store: Store) -> Iterator[Garbage]:
     for work in store.work_dirs():
         # In this order: if no run holds the lease after the listing, whoever wrote those files has committed or died.
         files = sorted_glob(work.files_root, "*")
-        files += sorted_glob(work.root, "**/.*.draft") if isinstance(work.root, Path) else []
+        if isinstance(work.root, Path):  # Not with `**`, which raises if a run removes a checkpoint's folder meanwhile.
+            files += sorted_glob(work.root, ".*.draft") + sorted_glob(work.root, "*/.*.draft")
         running = lease_holder(work)
         with suppress(Damaged):
             snapshots = {slot: snapshot for slot in work.slots() if (snapshot := work.open(slot))}
@@ -41,7 +42,8 @@ def find_garbage(store: Store) -> Iterator[Garbage]:
                 idle[work] = files, snapshots
     for work, (files, snapshots) in idle.items():
         pinned = {slot for fingerprint, slot in branch_points if fingerprint == work.fingerprint}
-        yield from _garbage_in(work, files, snapshots, pinned, names)
+        with suppress(FileNotFoundError):  # A run has taken the stage up since, and is removing its old checkpoints.
+            yield from _garbage_in(work, files, snapshots, pinned, names)
 
 
 def _garbage_in(

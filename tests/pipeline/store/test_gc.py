@@ -1,8 +1,14 @@
+import os
+import shutil
+
+import pytest
+
+from pipeline.store import manifest
 from pipeline.store.gc import find_garbage, remove_garbage
 from pipeline.store.runs import RunHeader
 from pipeline.store.verify import verify_store
-from pipeline.store.work import ARTIFACT, claim_lease
-from tests.support.command import baton, baton_json
+from pipeline.store.work import ARTIFACT, checkpoint_slot, claim_lease
+from tests.support.command import baton, baton_json, here
 from tests.support.small import flip_a_byte, run_here, small_recipe, snapshot
 
 
@@ -47,9 +53,42 @@ def test_gc_leaves_alone_a_stage_that_is_running_or_whose_manifest_is_damaged(st
     running, damaged = work_of(store, "sft"), work_of(store, "ppo")
     listed = list(find_garbage(store))
     claim_lease(running, store.begin_run("other", RunHeader(recipe={}, stages=[])))
-    flip_a_byte(damaged.location(ARTIFACT))
+    damaged.location(ARTIFACT).write_text("{")
     remove_garbage(store, listed)
     assert [len(list(work.files_root.iterdir())) for work in (running, damaged)] == [4, 4]
+
+
+def test_gc_goes_on_when_a_live_run_removes_a_folder_that_it_is_listing(store, monkeypatch):
+    running, scandir = work_of(store, "sft"), os.scandir
+    claim_lease(running, store.begin_run("other", RunHeader(recipe={}, stages=[])))
+    pruned = snapshot(store, "sft@2").directory
+    (draft := work_of(store, "ppo").root / "checkpoints" / ".abandoned.draft").touch()
+
+    def prune_then_scan(path):
+        if path == pruned:
+            shutil.rmtree(pruned)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", prune_then_scan)
+    collect(store)
+    assert (running.checkpoint_steps(), work_of(store, "ppo").checkpoint_steps()) == ([2, 4, 6], [])
+    assert not draft.exists()
+
+
+@pytest.mark.parametrize("command", ["gc", "verify"])
+def test_a_checkpoint_that_a_run_removes_while_it_is_checksummed_is_passed_over(store, monkeypatch, command):
+    work, digest_of_file = work_of(store, "sft"), manifest.digest_of_file
+    pruned = snapshot(store, "sft@6").directory
+    work.remove(ARTIFACT)
+
+    def prune_then_hash(path):
+        if path.is_relative_to(pruned):
+            work.remove(checkpoint_slot(6))
+        return digest_of_file(path)
+
+    monkeypatch.setattr(manifest, "digest_of_file", prune_then_hash)
+    here(command, *["--yes"] if command == "gc" else [], store=store)
+    assert work.checkpoint_steps()[-1] == 4
 
 
 def test_gc_keeps_the_checkpoint_from_which_a_damaged_artifact_can_be_made_anew(store):
