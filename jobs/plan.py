@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from jobs.checks import Checks
 from jobs.fingerprints import fingerprint_stage, mixture_of, revision_notices, with_corpus_sources
 from jobs.model_checks import check_starting_model
 from jobs.reward_checks import check_reward_columns
@@ -82,17 +83,19 @@ def make_plan(
     lenient: bool = False,
     upgrade: bool = False,
     resumes: Run | None = None,
+    checks: Checks | None = None,
 ) -> Plan:
     """Plan the recipe, and validate the data of all that would run, so that a bad file fails before any training.
 
     `versions` pins the artifacts to use for names that may have newer versions by now. A `lenient` plan is for display
-    only, and tolerates remote data that is unreachable.
+    only, and tolerates remote data that is unreachable. Plans that share their `checks` read the same data once.
     """
+    checks = checks or Checks()
     problems, unreachable = Problems(f"{recipe.name} cannot run"), dict[str, str]()
 
     def pinned(source: Source) -> Source:
         try:
-            return source if source.source in unreachable else pin_source(source, store.root, refresh)
+            return source if source.source in unreachable else checks.once(pin_source, source, store.root, refresh)
         except UsageError as error:
             if isinstance(error, Outage) and not lenient:
                 raise
@@ -121,21 +124,24 @@ def make_plan(
             ready[stage.name] = Stored(planned.version or f"{recipe.name}/{stage.name}", planned.artifact)
         elif isinstance(stage.config, TRLConfig):
             with problems.at(f"stages.{stage.name}"):
-                _check_trl(stage.config, stage.resources)
+                _check_trl(stage.config, stage.resources, checks)
         elif isinstance(stage.config, DataConfig) and stage.config.layout:
             with problems.at(f"stages.{stage.name}.data"):
                 filters = stage.config.filter_chains(outside) if isinstance(stage.config, TokenizeConfig) else []
-                _check_data(files_of(stage.config.sources()), stage.config.layout, stage.config.max_bad_rows, filters)
+                files = files_of(stage.config.sources())
+                checks.once(_check_data, files, stage.config.layout, stage.config.max_bad_rows, filters)
     pending = [planned.stage for planned in stages if planned.action != "skip" and not planned.unreachable_data]
     evaluations = [evaluation for stage in pending for evaluation in stage.evaluations]
     for index, evaluation in enumerate(evaluations):
         if evaluation not in evaluations[:index]:
             with problems.at(f"evaluate.{evaluation.name}"):
-                check_evaluation(evaluation)
+                checks.once(check_evaluation, evaluation)
     problems.raise_any()
+    data = [stage.config.sources() for stage in recipe.stages.values()]
     for stage in pending:
         with problems.at(f"stages.{stage.name}.reward"):
-            check_reward_columns(stage, recipe, outside)
+            rewards_and_data = stage.name, stage.inputs, stage.evaluations, data
+            checks.once(check_reward_columns, stage, recipe, outside, depends_on=rewards_and_data)
     for planned in stages:
         if planned.action == "run":
             with problems.at(f"stages.{planned.stage.name}.from"):
@@ -250,11 +256,15 @@ def check_evaluation(evaluation: Evaluation) -> None:
         task_index(evaluation.benchmarks)
 
 
-def _check_trl(config: TRLConfig, resources: Resources) -> None:
+def _check_trl(config: TRLConfig, resources: Resources, checks: Checks) -> None:
     """This imports TRL, and so torch."""
     check_stage(config, resources)
     if files := files_of(config.sources()):
-        read_dataset(config, files)
+        checks.once(_check_trl_data, config, files, depends_on=(config.trainer, config.max_bad_rows, files))
+
+
+def _check_trl_data(config: TRLConfig, files: list[DataFile]) -> None:
+    read_dataset(config, files)
 
 
 def _check_data(

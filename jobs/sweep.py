@@ -9,20 +9,22 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Self
 
+from jobs.checks import Checks
 from jobs.job import Job, start_job
 from jobs.plan import Plan, make_plan
 from jobs.supervisor import run_plans
+from jobs.sweep_checks import check_points_differ, split_metric
 from pipeline.config.gates import Criterion, parse_criterion
 from pipeline.config.recipe import Recipe, RecipeConfig
 from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.errors import Stopped, UsageError
-from pipeline.core.urls import redact_url
+from pipeline.core.secrets import redacted
 from pipeline.evaluation.comparisons import changes
 from pipeline.store import Store
 from pipeline.store.manifest import Metrics
 from pipeline.store.records import digest_of
 from pipeline.store.results import Change, EvalResult, result_path, stored_result
-from pipeline.store.runs import Run, RunStatus, SweepPoint
+from pipeline.store.runs import Run, RunStatus, StageStatus, SweepPoint
 
 MAX_POINTS = 256
 _MAX_TAG_LENGTH = 60
@@ -72,6 +74,7 @@ class Sweep:
     ) -> Self:
         """`load` parses the recipe with some further overrides."""
         planned: dict[str, Point] = {}
+        checks = Checks()
         for settings in points:
             recipe = load([f"{key}={json.dumps(value)}" for key, value in settings.items()]).until(until)
             known = [f"{name}.{metric}" for name, stage in recipe.stages.items() for metric in stage.metrics()]
@@ -80,7 +83,9 @@ class Sweep:
                 by, known + [word for word in by.split() if word.startswith(open_ended)], of_stage=True
             )
             typed = {key: _as_parsed(recipe, key, value) for key, value in settings.items()}
-            planned[_tag_of(typed)] = Point(_tag_of(typed), typed, make_plan(recipe, store))
+            tag = _tag_of(typed)
+            planned[tag] = Point(tag, typed, make_plan(recipe, store, checks=checks))
+        check_points_differ([(point.settings, point.plan) for point in planned.values()], criterion.metric, store)
         return cls(list(planned.values()), f"{'max' if criterion.sign > 0 else 'min'} {criterion.metric}", until)
 
     def run(self, store: Store, watch: Watcher, address: str | None = None, submission: str | None = None) -> "Ranking":
@@ -113,7 +118,8 @@ def _as_parsed(recipe: Recipe, key: str, value: Any) -> Any:
 
 def _tag_of(settings: Settings) -> str:
     """Such as `sft.lr-0.001_seed-1`. If that loses anything of the values, a hash of them follows."""
-    texts = (redact_url(value) if isinstance(value, str) else json.dumps(value) for value in settings.values())
+    shown = redacted(settings)
+    texts = (value if isinstance(value, str) else json.dumps(value) for value in shown.values())
     whole = "_".join(f"{key.removeprefix('stages.')}-{text}" for key, text in zip(settings, texts, strict=True))
     tag = re.sub(r"[^A-Za-z0-9_.-]+", "-", whole)[:_MAX_TAG_LENGTH].strip("-.")
     return tag if tag == whole else f"{tag}-{digest_of(settings)[:6]}"
@@ -126,6 +132,7 @@ class RankedPoint:
     settings: Settings
     status: RunStatus
     behind: Change | None = None  # How its metric differs from the best point's.
+    is_best_again: bool = False  # Whether it has the first point's very model, and its value of the metric.
 
     @property
     def metrics(self) -> Metrics:
@@ -144,15 +151,20 @@ class Ranking:
 
     @classmethod
     def of(cls, runs: Sequence[Run], store: Store) -> Self:
-        places = [(run, header.tag or "", header.sweep) for run in runs if (header := run.header())]
-        points = [RankedPoint(run, tag, place.settings, run.status()) for run, tag, place in places if place]
-        direction, metric = next(place.by for *_, place in places if place).split()
-        unranked = cls(points, criterion := Criterion(metric, 1 if direction == "max" else -1))
+        """`runs` are oldest first. A point that was resumed counts by its last run."""
+        by_tag = {}
+        for run in runs:
+            header = run.header()
+            assert header.sweep
+            by_tag[header.tag] = RankedPoint(run, header.tag or "", header.sweep.settings, run.status())
+            direction, metric = header.sweep.by.split()
+        points = list(by_tag.values())
+        criterion = Criterion(metric, 1 if direction == "max" else -1)
+        unranked = cls(points, criterion)
         points.sort(key=lambda point: -criterion.sign * point.metrics[metric] if unranked.counts(point) else math.inf)
         if not unranked.counts(best := points[0]):
             return unranked
-        compared = [replace(each, behind=_difference(best, each, metric, store)) for each in points[1:]]
-        return cls([best, *compared], criterion)
+        return cls([best, *(_compared(point, best, metric, store) for point in points[1:])], criterion)
 
     @classmethod
     def around(cls, run: Run, store: Store) -> Self | None:
@@ -170,19 +182,44 @@ class Ranking:
         return point.status.state == "succeeded" and math.isfinite(point.metrics.get(self.criterion.metric, math.nan))
 
     @property
+    def ranked(self) -> list[RankedPoint]:
+        """The points that succeeded with a value of the metric."""
+        return [point for point in self.points if self.counts(point)]
+
+    @property
+    def unfinished(self) -> int:
+        """The number of points that are still running, were interrupted, or wait for rankings."""
+        return sum(point.status.unfinished for point in self.points)
+
+    @property
     def best(self) -> RankedPoint | None:
-        return self.points[0] if self.counts(self.points[0]) else None
+        """None if no point succeeded, or if several did and all gave the same model."""
+        if not self.ranked:
+            return None
+        first, *others = self.ranked
+        return None if others and all(point.is_best_again for point in others) else first
 
     @property
     def rivals(self) -> list[RankedPoint]:
         """The points that the best is not clearly better than."""
-        others = filter(self.counts, self.points[1:])
+        others = [point for point in self.ranked[1:] if not point.is_best_again]
         return [each for each in others if not each.behind or (each.behind.low or 0) * (each.behind.high or 0) <= 0]
 
     def conclusion(self) -> str:
-        if not self.best:
+        if self.unfinished:
+            progress = f"{len(self.points) - self.unfinished} of {len(self.points)} have finished"
+            if not self.best:
+                return f"{progress}, so there is no best yet."
+            return f"{progress}; the best so far is {self.best.tag}, by {self.criterion.metric}."
+        if not self.ranked:
             return f"No point succeeded with a value of {self.criterion.metric}."
+        if not self.best:
+            return (
+                "No point is the best: all that succeeded gave the very same model, so what was varied had no effect."
+            )
         best = f"{self.best.tag} is the best by {self.criterion.metric}"
+        if ties := [point.tag for point in self.ranked if point.is_best_again]:
+            best += f" (tied with {', '.join(ties)}, which gave the very same model)"
         if key := self._incomparable_by():
             return (
                 f"{best}, but that says little: with another `{key}` it is a loss on other tokens. "
@@ -215,21 +252,25 @@ class Ranking:
         return {"points": points, "best": self.best and self.best.tag}
 
 
-def _difference(best: RankedPoint, other: RankedPoint, metric: str, store: Store) -> Change | None:
-    """It is paired over the examples if an evaluation gave the metric."""
-    if metric not in other.metrics:
-        return None
-    stage = max((name for name in best.status.stages if metric.startswith(f"{name}.")), key=len)
-    own = metric.removeprefix(f"{stage}.")
+def _compared(point: RankedPoint, best: RankedPoint, metric: str, store: Store) -> RankedPoint:
+    """Return the point with its difference from the best, which is paired if an evaluation gave the metric."""
+    if metric not in point.metrics:
+        return point
+    stage, own_metric = split_metric(metric, best.status.stages)
+    best_digest, best_result = _measured(best.status.stages[stage], own_metric, store)
+    digest, result = _measured(point.status.stages[stage], own_metric, store)
+    is_same = digest is not None and digest == best_digest and point.metrics[metric] == best.metrics[metric]
+    return replace(point, behind=changes(best_result, result).get(own_metric), is_best_again=is_same)
 
-    def result(point: RankedPoint) -> EvalResult:
-        status = point.status.stages[stage]
-        artifact = store.work(status.fingerprint).open() if status.fingerprint else None
-        results = (
-            stored_result(result_path(store.root, artifact.manifest.digest, key))
-            for key in status.evaluations
-            if artifact
-        )
-        return next((each for each in results if each and own in each.metrics), EvalResult(metrics=status.metrics))
 
-    return changes(result(best), result(other)).get(own)
+def _measured(status: StageStatus, metric: str, store: Store) -> tuple[str | None, EvalResult]:
+    """Return the digest of a stage's artifact, and the result that has the metric."""
+    artifact = store.work(status.fingerprint).open() if status.fingerprint else None
+    if not artifact:
+        return None, EvalResult(metrics=status.metrics)
+    digest = artifact.manifest.digest
+    for key in status.evaluations:
+        result = stored_result(result_path(store.root, digest, key))
+        if result and metric in result.metrics:
+            return digest, result
+    return digest, EvalResult(metrics=status.metrics)

@@ -66,7 +66,7 @@ def finish_sweep(ranking: "Ranking", as_json: bool) -> None:
         if point.status.error:
             log(f"{point.tag}: {point.status.error}", "red")
     (log if as_json else echo)(ranking.conclusion())
-    raise Exit(0 if ranking.best else 1)
+    raise Exit(0 if ranking.ranked else 1)
 
 
 def _submit(planned: "Sweep", store: Store, address: str) -> "Ranking":

@@ -20,6 +20,9 @@ from pipeline.store.records import Record, digest_of
 
 MEMOISE_FROM_BYTES = 2**25
 
+# The digests of smaller files, which this process has hashed. A sweep fingerprints each file for every point.
+_small_digests: dict[tuple[Path, Stamp], str] = {}
+
 
 class Digest(Record):
     """The memoised digest of a large file."""
@@ -36,6 +39,8 @@ def _digest_and_stamp(path: Path, store_root: AnyPath) -> tuple[str, Stamp]:
     try:
         with path.open("rb") as file:
             stamp = Stamp.of(os.fstat(file.fileno())).settle()
+            if (path, stamp) in _small_digests:
+                return _small_digests[path, stamp], stamp
             memo = store_root / "digests" / f"{digest_of([str(path), *stamp])}.json"
             large = stamp.size >= MEMOISE_FROM_BYTES
             with suppress(Damaged):
@@ -46,9 +51,11 @@ def _digest_and_stamp(path: Path, store_root: AnyPath) -> tuple[str, Stamp]:
                 raise InputChanged.of(path)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    with suppress(OSError):  # The store may be read-only.
-        if large:
+    if large:
+        with suppress(OSError):  # The store may be read-only.
             digest.replace(memo)
+    else:
+        _small_digests[path, stamp] = digest.sha256
     return digest.sha256, stamp
 
 

@@ -11,6 +11,7 @@ from typing import Self
 
 from pipeline.core.cache import local_folder
 from pipeline.core.errors import Damaged, UsageError, suggest
+from pipeline.core.outputs import check_writable
 from pipeline.core.paths import AnyPath, RemotePath, modified, remove, sorted_glob
 from pipeline.store.manifest import InputRef, Snapshot
 from pipeline.store.names import ArtifactRef, Current, VersionIndex
@@ -195,8 +196,9 @@ class Store:
 
 
 def check_store(root: AnyPath) -> None:
-    """Check that an object store supports conditional writes and deletes, and remove abandoned local staging files."""
+    """Check that a store can be written, and an object store conditionally. Remove abandoned local staging files."""
     if isinstance(root, Path):
+        check_writable(root)
         return
     probe, has_conditional_writes = root / f".{uuid.uuid4().hex}.probe", False
     if probe.has_native_create():

@@ -1,18 +1,18 @@
-"""Sweeps, and the scaling law that a forecast fits to one."""
+"""Sweeps."""
 
-from itertools import product
+import shutil
 
 import numpy as np
 import pytest
 
 import baton
-from jobs import forecast
 from jobs.placement import Node, groups_that_fit
-from jobs.sweep import Sweep, grid, parse_axis
+from jobs.sweep import Ranking, Sweep, grid, parse_axis
 from pipeline.config.resources import Resources
 from pipeline.core.errors import UsageError
-from tests.support.command import baton_json, here_json, start, wait_until
-from tests.support.small import distance, run_here, small_recipe, tensors
+from pipeline.core.files import DataFile
+from tests.support.command import baton_json, here, start, wait_until
+from tests.support.small import distance, recipe_of, run_here, small_recipe, tensors, write_rows
 from tests.support.sweeping import sweep_here
 
 EVALUATE = "evaluate={chat: sft.jsonl, limit: 20}"
@@ -50,6 +50,13 @@ def test_axes_make_a_grid_of_typed_settings_and_distinct_tags(data, trained):
         (["sft.lr=1"], "sft.chat.los", "Did you mean `sft.chat.loss`"),
         (["sft.lr=1"], "ppo.score", "reports `ppo.score`"),
         (["sft.lr=1"], "sft.grad_norm", "Write `min sft.grad_norm`"),
+        (["resources.precision=fp32,bf16"], "sft.loss", "`resources.precision` would share one .* `--store` of its"),
+        (["seed=1,2", "sft.resources.micro_batch=1,2"], "sft.loss", "differ in `stages.sft.resources.micro_batch` w"),
+        (["sft.checkpoint_every=1,3"], "sft.chat.loss", "would share one artifact of sft"),
+        (["sft.data=sft.jsonl,./sft.jsonl"], "sft.loss", "would share one artifact of sft"),
+        (["ppo.lr=1,2"], "sft.loss", "`stages.ppo.lr` would share one artifact of sft"),
+        (["sft.lr=1,2"], "pretrain.loss", "would share one artifact of pretrain"),
+        (["evaluate.limit=5,10"], "sft.loss", "sft.loss would be compared with itself"),
         (
             [f"{key}={','.join(map(str, range(1, 30)))}" for key in ("seed", "sft.steps")],
             "sft.loss",
@@ -66,11 +73,45 @@ def test_the_ranking_says_whether_the_best_is_clearly_so(data, store):
     ranking = sweep_here(planned(data, store, "sft.lr=1e-4,1e-2"), store)
     assert (ranking.best.tag, ranking.rivals) == ("sft.lr-0.01", [])
     assert 0 < ranking.points[1].behind.low < ranking.points[1].behind.high
-    assert (
-        "is within noise of sft.max_length-"
-        in sweep_here(planned(data, store, "sft.max_length=60,64"), store).conclusion()
-    )
+    assert "is within noise of sft.lr-" in sweep_here(planned(data, store, "sft.lr=0.03,0.035"), store).conclusion()
     assert "has no interval" in sweep_here(planned(data, store, "sft.lr=1e-4,1e-2", by="sft.loss"), store).conclusion()
+
+
+def test_one_model_may_be_measured_in_several_ways(data, store):
+    ranking = sweep_here(planned(data, store, "evaluate.limit=5,10"), store)
+    assert ranking.best
+    assert len({point.metrics["sft.chat.loss"] for point in ranking.points}) == 2
+
+
+def test_no_winner_is_named_among_points_that_gave_the_same_model(data, store):
+    ranking = sweep_here(planned(data, store, "sft.max_length=60,64"), store)  # No row is that long.
+    assert ranking.as_json()["best"] is None
+    assert "gave the very same model" in ranking.conclusion()
+    ranking = sweep_here(planned(data, store, "sft.max_length=60,64", "sft.lr=1e-4,1e-2"), store)
+    assert "(tied with sft.max_length-64_sft.lr-0.01, which gave the very same model)" in ranking.conclusion()
+
+
+def test_resuming_a_point_leaves_it_a_point_of_its_sweep(data, store):
+    sweep_here(planned(data, store, "sft.steps=1,2"), store)
+    here("resume", "small", "--until", "sft", store=store)
+    assert baton.open_artifact("small/sft", store=store.root).name == "small/sft:v1"
+    assert len(Ranking.around(store.latest_run(), store).points) == 2
+
+
+def test_planning_more_points_reads_the_data_no_more_often(data, trained, tmp_path, monkeypatch):
+    shutil.copytree(data, tmp_path, dirs_exist_ok=True)
+    write_rows(tmp_path / "sums.jsonl", [{"prompt": f"{number} + 1?", "answer": number + 1} for number in range(9)])
+    grpo = {"from": "small/sft", "data": "sums.jsonl", "reward": "builtin:number"}
+    opened, open_file = [], DataFile.open
+    monkeypatch.setattr(DataFile, "open", lambda file: opened.append(file) or open_file(file))
+
+    def reads(rates):
+        opened.clear()
+        points = grid([("grpo.lr", rates)])
+        Sweep.plan(lambda more: recipe_of(tmp_path, EVALUATE, *more, grpo=grpo), points, "grpo.score", None, trained)
+        return len(opened)
+
+    assert reads([0.1, 0.2, 0.3, 0.4]) == reads([0.1]) > 0
 
 
 def test_losses_on_different_tokens_are_not_taken_for_a_ranking(data, store):
@@ -111,37 +152,3 @@ def test_a_sweep_survives_a_kill_and_a_failing_point_and_gives_the_weights_of_pl
     options = {"overrides": [EVALUATE, "stages.sft.steps=30"], "store": store.root, "until": "sft"}
     again = baton.sweep(data / "small.yaml", {"sft.lr": np.array([1e-3, 1e-2])}, "sft.chat.loss", **options)
     assert again["points"] == result["points"][:2]
-
-
-def law(parameters, tokens):
-    return 1.7 + 400 / parameters**0.34 + 410 / tokens**0.28
-
-
-def test_a_law_fitted_to_noisy_pilots_covers_a_larger_run_and_finds_the_best_size():
-    pilots, rng, covered = list(product([1e7, 2e7, 4e7], [2e8, 4e8, 8e8])), np.random.default_rng(0), 0
-    for _ in range(10):
-        fitted = forecast.ScalingLaw.fit(
-            *zip(*pilots, strict=True), [law(*each) * rng.normal(1, 0.002) for each in pilots]
-        )
-        predicted = fitted.predict(8e7, 1.6e9)
-        assert predicted["loss"] == pytest.approx(law(8e7, 1.6e9), rel=0.03)
-        assert predicted["high"] - predicted["low"] < 0.4
-        covered += predicted["low"] < law(8e7, 1.6e9) < predicted["high"]
-    assert covered >= 9
-    truth = min(np.geomspace(1e6, 1e10, 400), key=lambda size: law(size, 1e18 / 6 / size))
-    assert fitted.best_size(1e18)["parameters_low"] < truth < fitted.best_size(1e18)["parameters_high"]
-
-
-def test_a_forecast_runs_nine_smaller_pilots_under_a_name_of_their_own(data, fresh, monkeypatch):
-    monkeypatch.setattr(Sweep, "run", lambda sweep, store, *_: sweep_here(sweep, store))
-    monkeypatch.setattr(forecast, "_MIN_STEPS", 5)
-    larger = ["stages.pretrain.model.width=96", "stages.pretrain.steps=40", "stages.pretrain.checkpoint_every=null"]
-    result = here_json("forecast", data / "small.yaml", *larger, "--ratio", 4, store=(store := fresh()))
-    assert [len({pilot[key] for pilot in result["pilots"]}) for key in ("parameters", "tokens", "artifact")] == [
-        3,
-        3,
-        9,
-    ]
-    assert result["run"]["extrapolation"] == pytest.approx(4, rel=0.3)
-    assert result["run"]["low"] < result["run"]["loss"] < min(pilot["loss"] for pilot in result["pilots"])
-    assert not store.version_index("small", "pretrain").numbers()

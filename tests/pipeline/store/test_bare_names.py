@@ -44,6 +44,14 @@ def test_a_bare_name_returns_to_the_cached_version_after_an_experiment(data, sto
     assert make_plan(small_recipe(data, SHORTER), store).stages[2].reason == "differs from v1 in steps: 6 -> 1"
 
 
+def test_label_opens_the_samples_that_the_recipe_last_used(data, store):
+    for limit in (3, 2, 3):
+        sample = {"from": "small/sft", "data": "prompts.jsonl", "limit": limit, "replies": 2, "max_new_tokens": 2}
+        run_here(recipe_of(data, "name=mine", sample=sample), store)
+    for name in (["mine/sample"], ["mine"], []):
+        assert here_json("label", *name, "--status", store=store)["items"] == 3
+
+
 def test_a_sweep_moves_neither_the_bare_name_nor_its_checkpoints(data, store):
     run_sft(data, store, SHORT, tag="short", sweep=POINT)
     assert meaning(store) == "small/sft:v1"
