@@ -260,7 +260,10 @@ def _check_trl(config: TRLConfig, resources: Resources, checks: Checks) -> None:
     """This imports TRL, and so torch."""
     check_stage(config, resources)
     if files := files_of(config.sources()):
-        checks.once(_check_trl_data, config, files, depends_on=(config.trainer, config.max_bad_rows, files))
+        row_options = [config.args.get(key) for key in ("dataset_text_field", "completion_only_loss")]
+        checks.once(
+            _check_trl_data, config, files, depends_on=(config.trainer, row_options, config.max_bad_rows, files)
+        )
 
 
 def _check_trl_data(config: TRLConfig, files: list[DataFile]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import configs
 from configs import arithmetic_data, demo_data
+from jobs.checks import Checks
 from jobs.plan import Plan, make_plan
 from pipeline.config.parser import load_recipe, parse_recipe
 from pipeline.config.recipe import Recipe
@@ -67,8 +68,11 @@ def plan_rerun(run: Run, overrides: Sequence[str], until: str | None, store: Sto
     )
 
 
-def plan_document(document: dict[str, Any], until: str | None, store: Store, upgrade: bool = False) -> Plan:
-    return make_plan(parse_recipe(document, KINDS, where=document["name"]).until(until), store, upgrade=upgrade)
+def plan_document(
+    document: dict[str, Any], until: str | None, store: Store, upgrade: bool = False, checks: Checks | None = None
+) -> Plan:
+    recipe = parse_recipe(document, KINDS, where=document["name"])
+    return make_plan(recipe.until(until), store, upgrade=upgrade, checks=checks)
 
 
 def loader(

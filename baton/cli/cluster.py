@@ -196,14 +196,16 @@ def _diagnose_as_job(planned: "Plan | None", store: Store, address: str, train: 
 
 def carry_out(job: JobArgument, store: StoreOption = None) -> None:
     """Run a submitted recipe. This is the entry point of the job that `baton submit` starts."""
+    from jobs.checks import Checks
     from jobs.recipes import plan_document
     from jobs.submission import Submission
     from jobs.sweep import Point, Sweep
 
     submission = Submission.find(job, opened := Store.at(store))
     if submission.sweep:
+        checks = Checks()
         points = [
-            Point(tag, place.settings, plan_document(recipe, submission.until, opened))
+            Point(tag, place.settings, plan_document(recipe, submission.until, opened, checks=checks))
             for tag, place, recipe in submission.sweep
         ]
         planned_sweep = Sweep(points, submission.sweep[0][1].by, submission.until)
