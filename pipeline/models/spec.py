@@ -253,23 +253,23 @@ class ModelSpec:
             _set_pad_token(config, None)  # It may be a new token, out of range until the embeddings are resized.
         if self.new_head or self.needs_new_embeddings:  # transformers draws those, and every rank needs the same.
             torch.manual_seed(seed_of((self.seed, "weights")))
-        options = self.dequantising_options() if folder == self.folder else {}
-        model = load_model(self.auto_class, folder, self.new_head, device, config=config, dtype=dtype, **options)
+        model = self.from_pretrained(folder, device=device, config=config, dtype=dtype)
         if self.needs_new_embeddings:
             model.resize_token_embeddings(len(self.chat.tokenizer), mean_resizing=False)
             _set_pad_token(model.config, self.config.pad_token_id)
         return model
 
-    def dequantising_options(self) -> dict[str, Any]:
-        """What `from_pretrained` needs to load the source in floating point."""
-        if self.quantisation not in DEQUANTISED:
-            return {}
-        return {"quantization_config": DEQUANTISED[self.quantisation](dequantize=True)}
+    def from_pretrained(self, folder: Path | None = None, **options: Any) -> PreTrainedModel:
+        """Load the stock model in floating point, from the source's weights or from a rewritten `folder` of them."""
+        folder = folder or self.weights_folder
+        if folder == self.folder and self.quantisation in DEQUANTISED:
+            options.setdefault("quantization_config", DEQUANTISED[self.quantisation](dequantize=True))
+        return load_model(self.auto_class, folder, self.new_head, **options)
 
     def _dequantised_folder(self, dtype: torch.dtype) -> Path:
-        options = {"config": copy.deepcopy(self.config), "dtype": dtype} | self.dequantising_options()
-        _set_pad_token(options["config"], None)
-        load = partial(load_model, self.auto_class, self.folder, self.new_head, **options)
+        config = copy.deepcopy(self.config)
+        _set_pad_token(config, None)
+        load = partial(self.from_pretrained, self.folder, config=config, dtype=dtype)
         return rewritten_folder(self.folder, f"{self.auto_class.__name__} {dtype}", load)
 
     def transformers_model(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
@@ -277,17 +277,24 @@ class ModelSpec:
         auto_class = AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else self.auto_class
         return load_model(auto_class, self.folder, device=device, dtype=dtype).eval()
 
-    def save_all_but_weights(self, model: PreTrainedModel, folder: Path) -> None:
-        """Save the config, the tokenizer, the generation settings and the source's other files, beside fp32 weights."""
+    def save_all_but_weights(self, model: PreTrainedModel, folder: Path, chat: ChatTokenizer | None = None) -> None:
+        """Save the config, the tokenizer, the generation settings and the source's other files, beside fp32 weights.
+
+        `chat` is the tokenizer, if a trainer has changed it.
+        """
         config = copy.deepcopy(model.config)
+        if chat:
+            _set_pad_token(config, chat.tokenizer.pad_token_id)
+        chat = chat or self.chat
         config.architectures = [type(model).__name__]
         config.dtype = torch.float32
         config.only_pretrained = self.product == "base"
         source = None if self.new else self.folder
-        saving.save_config(config, source, source and load_config(source), folder)
-        saving.save_tokenizer_like(self.vocabulary or self.folder, self.chat.tokenizer, folder)
+        if not getattr(model, "is_quantized", False):  # Otherwise its config must say how, as transformers wrote it.
+            saving.save_config(config, source, source and load_config(source), folder)
+        saving.save_tokenizer_like(self.vocabulary or self.folder, chat.tokenizer, folder)
         # Not by `save_pretrained`, which refuses settings that many published models have.
-        tokens = GenerationConfig(eos_token_id=self.stop_ids, pad_token_id=self.config.pad_token_id).to_diff_dict()
+        tokens = GenerationConfig(eos_token_id=chat.stop_ids, pad_token_id=config.pad_token_id).to_diff_dict()
         settings = json.dumps(generation_settings(self.folder) | tokens, indent=2, sort_keys=True)
         (folder / GENERATION_CONFIG_NAME).write_text(settings + "\n")
         if source:

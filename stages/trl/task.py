@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import shutil
 import socket
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +15,7 @@ import torch
 import transformers
 from accelerate.state import AcceleratorState, GradientState
 from datasets import Dataset
-from peft import LoraConfig, PeftModel
-from torch import Tensor
+from peft import LoraConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from pipeline.core import activity
@@ -31,10 +29,8 @@ from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_
 from pipeline.data.layouts.fields import Fields
 from pipeline.data.layouts.messages import parse_template_kwargs
 from pipeline.data.rows import Message, Prompt, message_text
-from pipeline.models import lora, saving
 from pipeline.models.classes import freeze_other_modalities
-from pipeline.models.loading import load_chat, load_config, load_model
-from pipeline.models.spec import ModelSpec
+from pipeline.models.loading import load_chat
 from pipeline.rewards import RewardFunction, load_reward
 from pipeline.rewards.functions import PythonReward, load_function
 from pipeline.store.folders import trust_remote_code
@@ -50,6 +46,7 @@ from stages.trl.callback import StoreCallback
 from stages.trl.config import ACCUMULATION, MICRO_BATCH, TRLConfig
 from stages.trl.data import is_plain_text, read_dataset
 from stages.trl.lengths import count_overlong
+from stages.trl.models import load_stock, master_weights, save_as_ordinary, stock_spec
 
 Context = StageContext[TRLConfig]
 
@@ -97,11 +94,10 @@ def train(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
             )
         with activity.phase("saving"):
             trainer.save_model(str(trained := scratch.folder / "trained"))
-            masters = _master_weights(trainer.model, pg) if setup["zero"] and not config.lora else {}
+            masters = master_weights(trainer.model, pg) if setup["zero"] and not config.lora else {}
             unset_hf_deepspeed_config()  # Or the model would be loaded sharded.
-            pg.broadcast(
-                lambda: _as_ordinary_model(context, trained, masters, is_plain_text(rows[0]), scratch.folder / ARTIFACT)
-            )
+            plain_text = is_plain_text(rows[0])
+            pg.broadcast(lambda: save_as_ordinary(context, trained, masters, plain_text, scratch.folder / ARTIFACT))
             artifact = callback.commit(ARTIFACT, scratch.folder / ARTIFACT, trainer.state.global_step)
     remove(scratch.folder)
     return artifact
@@ -184,7 +180,7 @@ def _build_trainer(
         from pipeline.training.zero import init_deepspeed  # DeepSpeed is not installed everywhere.
 
         init_deepspeed(pg.device)
-    _spec(context, start).weights_folder  # noqa: B018  It merges any adapter, for which the model must be whole.
+    stock_spec(config, start).weights_folder  # noqa: B018  It merges any adapter, for which the model must be whole.
     # Under ZeRO 3, transformers shards every model that it loads after this. The reward models must stay whole.
     args = config_class(
         **defaults | checked_args(config) | {key: setup[key] for key in (MICRO_BATCH, ACCUMULATION)},
@@ -197,7 +193,7 @@ def _build_trainer(
         report_to=[],
     )
     transformers.set_seed(args.seed)
-    model = _load(context, start, **_loading_options(context, args))
+    model = load_stock(config, start, **_loading_options(context, args))
     freeze_other_modalities(model)
     model.get_input_embeddings().register_forward_pre_hook(_tick)
 
@@ -241,19 +237,6 @@ def _dataset(context: Context, rows: Sequence[dict[str, Any]], folder: Path) -> 
         context.pg.broadcast(lambda: dataset.save_to_disk(folder))
         return Dataset.load_from_disk(folder)
     return dataset
-
-
-def _spec(context: Context, folder: Path) -> ModelSpec:
-    return ModelSpec(folder, context.config.product, new_head=context.config.product == "reward")
-
-
-def _load(context: Context, folder: Path, **options: Any) -> Any:
-    spec = _spec(context, folder)
-    if spec.new_head:
-        options["num_labels"] = 1
-    if spec.weights_folder == folder:
-        options = spec.dequantising_options() | options
-    return load_model(spec.auto_class, spec.weights_folder, spec.new_head, **options)
 
 
 def _loading_options(context: Context, args: Any) -> dict[str, Any]:
@@ -320,45 +303,3 @@ def _as_text(completion: str | list[Any]) -> str:
         return completion
     last = next(turn for turn in reversed(completion) if turn["role"] == "assistant")
     return message_text({**last, "content": last.get("content") or "", "tool_calls": last.get("tool_calls") or []})  # type: ignore[typeddict-item]
-
-
-def _master_weights(model: Any, pg: ProcessGroup) -> dict[str, Tensor]:
-    """Gather the fp32 weights to rank 0. The trainer saves their bf16 copy, in which small updates are rounded away."""
-    from deepspeed.utils import safe_get_full_fp32_param
-
-    gathered = ((name, safe_get_full_fp32_param(each)) for name, each in model.named_parameters() if each.requires_grad)
-    return {name: weight.cpu() for name, weight in gathered if pg.is_main and weight is not None}
-
-
-def _as_ordinary_model(
-    context: Context, trained: Path, masters: dict[str, Tensor], plain_text: bool, folder: Path
-) -> None:
-    """Save what the trainer saved as other stages do: in fp32, with any adapter merged in, and with no pickles."""
-    config, start = context.config, context.inputs["from"].folder()
-    chat = load_chat(trained, CONTINUATION_TEMPLATE if config.product == "chat" else None)
-    model = _load(context, start if config.lora else trained, dtype=torch.float32)
-    model.load_state_dict(masters, strict=False)
-    if config.product == "reward" and plain_text:  # It must score text in the form that it was trained on.
-        chat.tokenizer.chat_template = "{{ bos_token }}" * chat.adds_bos + CONTINUATION_TEMPLATE
-    if config.lora:
-        if len(chat.tokenizer) > model.get_input_embeddings().num_embeddings:
-            model.resize_token_embeddings(len(chat.tokenizer), mean_resizing=False)
-        model = PeftModel.from_pretrained(model, trained).merge_and_unload()
-        (folder / lora.FOLDER).mkdir(parents=True)
-        for path in trained.glob("adapter_*"):
-            shutil.copyfile(path, folder / lora.FOLDER / path.name)
-    for name, parameter in model.named_parameters():
-        if not parameter.isfinite().all():
-            raise BatonError(f"`{name}` is not finite: training has diverged. Lower `args.learning_rate`.")
-    model.config.only_pretrained = False
-    model.config.pad_token_id = model.config.get_text_config().pad_token_id = chat.tokenizer.pad_token_id
-    if hasattr(model.config, "score_offset"):  # Training has invalidated the starting reward model's normalisation.
-        model.config.score_offset, model.config.score_scale = 0.0, 1.0
-    source_config = load_config(start)
-    if hasattr(source_config.get_text_config(), "use_cache"):  # The trainer switches it off.
-        model.config.get_text_config().use_cache = source_config.get_text_config().use_cache
-    model.save_pretrained(folder)
-    if not getattr(model, "is_quantized", False):  # Otherwise its config must say how, as transformers wrote it.
-        saving.save_config(model.config, start, source_config, folder)
-    saving.save_tokenizer_like(start, chat.tokenizer, folder)
-    saving.carry_over_files(start, folder)
