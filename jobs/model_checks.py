@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from jobs.checks import Checks
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.stage import TrainingConfig
 from pipeline.models.architecture import FAMILIES
@@ -10,7 +11,7 @@ from pipeline.store.inputs import Input
 from stages.pretrain.config import PretrainConfig
 
 
-def check_starting_model(stage: StageSpec, recipe: Recipe, outside: Mapping[str, Input]) -> None:
+def check_starting_model(stage: StageSpec, recipe: Recipe, outside: Mapping[str, Input], checks: Checks) -> None:
     """This imports torch, unless the model is of a family that Baton itself pretrains."""
     config, name = stage.config, stage.inputs.get("from")
     while name in recipe.stages:
@@ -27,4 +28,5 @@ def check_starting_model(stage: StageSpec, recipe: Recipe, outside: Mapping[str,
     from pipeline.models.trainability import check_trainable
 
     scores = config.product == "reward"
-    check_trainable(ModelSpec(folder, config.product, new_head=scores, config_changes=changes, lora=config.adapter))
+    spec = ModelSpec(folder, config.product, new_head=scores, config_changes=changes, lora=config.adapter)
+    checks.once(check_trainable, spec)

@@ -145,7 +145,7 @@ def make_plan(
     for planned in stages:
         if planned.action == "run":
             with problems.at(f"stages.{planned.stage.name}.from"):
-                check_starting_model(planned.stage, recipe, outside)
+                check_starting_model(planned.stage, recipe, outside, checks)
     problems.raise_any()
     warnings = [f"A run would be refused: {reason:.200}." for reason in unreachable.values()]
     return Plan(recipe, outside, stages, warnings, upgrade, resumes)
