@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jobs.plan import check_evaluation
+from jobs.reward_checks import check_judge
 from pipeline.config.evaluation import (
     EVALUATIONS,
     NAMED_ROLES,
@@ -19,6 +20,7 @@ from pipeline.config.inputs import InputSpec
 from pipeline.config.values import Problems
 from pipeline.core.errors import UsageError
 from pipeline.core.integrity import Watch
+from pipeline.core.outputs import check_writable
 from pipeline.data.preferences import to_jsonl
 from pipeline.data.stats import DataStats
 from pipeline.evaluation.results import PinnedEvaluation
@@ -52,15 +54,16 @@ def evaluate_model(
     model = find_input(name, store)
     evaluations, sources = _plan(model, config, store)
     watch, digest = Watch.of(unverified_paths([model])), model.input_ref(store).digest
-    pins = [PinnedEvaluation.of(evaluation, store, sources) for evaluation in evaluations]
-    # Stored results are for the automatic precision, so an explicit one bypasses the cache.
-    again = EVALUATIONS if precision else _GENERATIVE if output else ()
+    pins = [PinnedEvaluation.of(evaluation, store, sources, precision) for evaluation in evaluations]
+    again = _GENERATIVE if output else ()
     results = [None if pinned.evaluation.name in again else pinned.cached_result(store, digest) for pinned in pins]
     if output:
         _check_output(output, pins)
     for evaluation, result in zip(evaluations, results, strict=True):
         if not result:
             check_evaluation(evaluation)
+            for warning in check_judge(evaluation, sources):
+                log(warning)
 
     metrics, eval_model, samples = Metrics(), None, []
     for evaluation, pinned, result in zip(evaluations, pins, results, strict=True):
@@ -70,9 +73,9 @@ def evaluate_model(
             log(f"{evaluation.name}: measuring")
             result = evaluate(pinned, eval_model := eval_model or _load(model, precision))
             watch.check()
+        if not result.provenance:  # An early release's result gets one too, by which the model card can name its data.
             with suppress(OSError):  # The store may be read-only.
-                if not precision:
-                    pinned.save(result, store, digest)
+                pinned.save(result, store, digest)
         if result.account["read"]:
             log(f"{evaluation.name}: {DataStats.from_json(result.account)}")
         metrics |= result.metrics
@@ -85,6 +88,7 @@ def evaluate_model(
 def _check_output(output: Path, pins: list[PinnedEvaluation]) -> None:
     if not any(pinned.evaluation.name in _GENERATIVE for pinned in pins):
         raise UsageError("`--output` writes completions, so it needs `--answers` or `--prompts`.")
+    check_writable(output)
     if output.is_dir() or not output.parent.is_dir():
         raise UsageError(f"`--output` must be a file in a folder that exists, and is {output}.")
     if any(Path(file.location).resolve() == output.resolve() for pinned in pins for file in pinned.files):

@@ -2,40 +2,47 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from jobs.answer_checks import check_answers
+from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.reward_signature import RewardSignature
 from pipeline.config.rewards import RewardsConfig
-from pipeline.config.sources import Source, normalize_column
+from pipeline.config.sources import Source
 from pipeline.core.errors import UsageError, suggest
-from pipeline.data.answers import expected_number, expected_text
 from pipeline.data.layouts import read_rows
 from pipeline.data.rows import Prompt
 from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats
+from pipeline.grading.grader import CHECKS
 from pipeline.store.inputs import Builtin, Function, Input
 from stages.trl.config import TRLConfig
 
 
-def check_reward_columns(stage: StageSpec, recipe: Recipe, outside: Mapping[str, Input]) -> None:
-    for names, sources in _rewards_and_their_data(stage, recipe):
-        for name in names if sources else ():
-            if isinstance(reward := outside.get(name), Function) and (signature := RewardSignature.read(reward)):
-                _check_function(reward, signature, _prompts(sources))
-            elif isinstance(reward, Builtin) and reward.attribute != "think_format":
-                _check_answers(reward, _prompts(sources))
-
-
-def _rewards_and_their_data(stage: StageSpec, recipe: Recipe) -> Iterator[tuple[list[str], list[Source]]]:
-    if isinstance(stage.config, RewardsConfig) and not isinstance(stage.config, TRLConfig):  # TRL adds arguments.
+def check_reward_columns(stage: StageSpec, recipe: Recipe, outside: Mapping[str, Input]) -> list[str]:
+    """Check the stage's rewards and its evaluations' judges, and return any warnings."""
+    warnings = [warning for evaluation in stage.evaluations for warning in check_judge(evaluation, outside)]
+    if isinstance(stage.config, RewardsConfig):
         # A rank stage's prompts are those of the stage that sampled them.
-        prompted = stage if stage.config.layout else recipe.stages.get(stage.inputs["from"])
-        yield (
-            [stage.inputs[role] for role in stage.config.reward_weights()],
-            prompted.config.sources() if prompted else [],
-        )
-    for evaluation in stage.evaluations:
-        if judge := evaluation.inputs.get("judge"):
-            yield [judge], evaluation.data
+        is_rank = stage.config.product == "rankings"
+        prompted = recipe.stages.get(stage.inputs["from"]) if is_rank else stage
+        for role in stage.config.reward_weights():
+            reward = outside.get(stage.inputs.get(role, ""))
+            gets_more = isinstance(stage.config, TRLConfig) and isinstance(reward, Function)  # TRL adds arguments.
+            if prompted and not gets_more:
+                warnings += _check_reward(reward, prompted.config.sources())
+    return warnings
+
+
+def check_judge(evaluation: Evaluation, outside: Mapping[str, Input]) -> list[str]:
+    return _check_reward(outside.get(evaluation.inputs.get("judge", "")), evaluation.data)
+
+
+def _check_reward(reward: Input | None, sources: list[Source]) -> list[str]:
+    if sources and isinstance(reward, Builtin) and reward.attribute in CHECKS:
+        return check_answers(reward.name, CHECKS[reward.attribute], files_of(sources), "prompts")
+    if sources and isinstance(reward, Function) and (signature := RewardSignature.read(reward)):
+        _check_function(reward, signature, _prompts(sources))
+    return []
 
 
 def _prompts(sources: list[Source]) -> Iterator[Prompt]:
@@ -49,20 +56,3 @@ def _check_function(function: Function, signature: RewardSignature, rows: Iterab
                 f"{function.name} has the parameter `{parameter}`, and the row {row.columns!r:.200} has no such "
                 f"column. {suggest(parameter, map(str, row.columns))} If only some rows have it, give it a default"
             )
-
-
-def _check_answers(reward: Builtin, rows: Iterable[Prompt]) -> None:
-    read = expected_number if reward.attribute == "number" else expected_text
-    names, answered = set[str](), False
-    for row in rows:
-        columns = {normalize_column(name): value for name, value in row.columns.items()}
-        try:
-            answered |= read(columns.get("answer")) not in (None, "")
-        except ValueError as error:
-            raise UsageError(f"{reward.name} cannot check the row {row.columns!r:.200}: {error}") from None
-        names |= set(map(str, row.columns))
-    if not answered:
-        raise UsageError(
-            f"{reward.name} checks against a column called `answer`, which no row has filled in. "
-            f"The columns are {', '.join(sorted(names)):.200}"
-        )

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, ValidationInfo
 
 from pipeline.config.inputs import InputSpec
-from pipeline.config.sources import Data, Layout, Source
+from pipeline.config.sources import Data, EvaluationData, Layout, Source
 from pipeline.config.values import (
     BaseConfig,
     Count,
@@ -60,19 +60,19 @@ Tasks = Annotated[
 class Evaluate(BaseConfig):
     """Which evaluations to run, and their options."""
 
-    text: Data | None = None
+    text: EvaluationData | None = None
     """Documents on which to measure a language model's bits per byte and perplexity."""
-    chat: Data | None = None
+    chat: EvaluationData | None = None
     """Conversations on whose replies to measure a chat model's loss and perplexity."""
-    last_word: Data | None = None
+    last_word: EvaluationData | None = None
     """Passages whose last word is to be predicted, as in LAMBADA."""
-    choices: Data | None = None
+    choices: EvaluationData | None = None
     """Multiple-choice questions, with the fields `query`, `choices` and `gold`."""
-    answers: Data | None = None
+    answers: EvaluationData | None = None
     """Questions with known answers, to measure how often a chat model is right, is wrong or declines."""
-    rankings: Data | None = None
+    rankings: EvaluationData | None = None
     """Ranked responses on which to measure a reward model's accuracy and biases."""
-    prompts: Data | None = None
+    prompts: EvaluationData | None = None
     """Prompts on which to measure a chat model's reward, KL, win rate, length and diversity."""
     memorisation: bool = False
     """Measure how often a passage of the corpus is continued verbatim."""
@@ -152,7 +152,7 @@ EVALUATIONS = {
         "prompts",
         LANGUAGE_MODELS,
         ("win_rate", "eos_share"),
-        ("reward", "kl", "length", "repetition", "diversity"),
+        ("reward", "unscored_share", "kl", "length", "repetition", "diversity"),
         _SAMPLING_OPTIONS,
         ("judge", "reference", "versus"),
     ),
@@ -165,7 +165,12 @@ EVALUATIONS = {
 # The recipe-level `evaluate` runs these on chat models only, since a base model is not instruction-tuned.
 FOR_CHAT_MODELS = ("chat", "answers", "prompts")
 _TASKS_WITH_DATA = ("text", "chat", "last_word", "choices", "answers", "rankings", "prompts")
-_REQUIRED_ROLES = {"reward": {"judge"}, "kl": {"reference"}, "win_rate": {"judge", "versus"}}
+_REQUIRED_ROLES = {
+    "reward": {"judge"},
+    "unscored_share": {"judge"},
+    "kl": {"reference"},
+    "win_rate": {"judge", "versus"},
+}
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from pipeline.core import activity
+from pipeline.evaluation.answers import evaluate_answers
 from pipeline.evaluation.contamination import evaluate_memorisation, evaluate_overlap
 from pipeline.evaluation.context import EvalContext, EvalModel
-from pipeline.evaluation.generative import evaluate_answers, evaluate_prompts
+from pipeline.evaluation.generative import evaluate_prompts
 from pipeline.evaluation.likelihood import evaluate_chat, evaluate_choices, evaluate_last_word, evaluate_text
 from pipeline.evaluation.rankings import evaluate_rankings
 from pipeline.evaluation.results import PinnedEvaluation
@@ -39,4 +40,10 @@ def evaluate(pinned: PinnedEvaluation, model: EvalModel) -> EvalResult:
     with activity.phase("evaluating"):
         metrics = {f"{name}.{key}": value for key, value in _TASKS[name](context).items()}
     by_example = {f"{name}.{key}": parts for key, parts in context.by_example.items()}
-    return EvalResult(metrics=metrics, account=context.stats.as_json(), by_example=by_example, samples=context.samples)
+    return EvalResult(
+        metrics=metrics,
+        account=context.stats.as_json(),
+        by_example=by_example,
+        precision=str(model.dtype).removeprefix("torch."),
+        samples=context.samples,
+    )

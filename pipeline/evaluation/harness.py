@@ -3,19 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from lm_eval import simple_evaluate
 from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
-from lm_eval.tasks import TaskManager
 
 from pipeline.config.evaluation import task_name
-from pipeline.core.errors import UsageError, suggest
+from pipeline.core.errors import UsageError
 from pipeline.data.stats import Dropped
 from pipeline.evaluation.context import EvalContext, EvalModel
 from pipeline.evaluation.generative import generate_completions
+from pipeline.evaluation.harness_tasks import task_index
 from pipeline.evaluation.likelihood import continuation, document_ids, total_logprob, windows
 from pipeline.evaluation.metrics import interval
 from pipeline.generation.generator import EncodedPrompt
@@ -66,17 +65,6 @@ class BatonLM(LM):
         return [texts[index] for index in range(len(requests))]
 
 
-def task_index(tasks: Sequence[str]) -> TaskManager:
-    """Return the harness's task index, after checking that it contains these tasks."""
-    folders = [str(Path(task).parent) for task in tasks if Path(task).is_absolute()]
-    # Listing the built-in tasks takes seconds.
-    index = TaskManager(include_path=folders, include_defaults=len(folders) < len(tasks))
-    for name in map(task_name, tasks):
-        if name not in index.all_tasks:
-            raise UsageError(f"lm-evaluation-harness has no task `{name}`. {suggest(name, index.all_tasks):.200}")
-    return index
-
-
 def evaluate_benchmarks(context: EvalContext) -> Metrics:
     """Run the harness's tasks, zero-shot or few-shot, and collect their metrics."""
     names, index = list(map(task_name, context.evaluation.benchmarks)), task_index(context.evaluation.benchmarks)
@@ -90,7 +78,7 @@ def evaluate_benchmarks(context: EvalContext) -> Metrics:
             bootstrap_iters=0,
             log_samples=False,
         )
-    except (OSError, ValueError, KeyError) as error:
+    except (OSError, ValueError, KeyError, ImportError) as error:
         raise UsageError(f"lm-evaluation-harness cannot run {', '.join(names)}: {error!r:.500}") from None
     metrics: Metrics = {}
     for task, results in outcome["results"].items():

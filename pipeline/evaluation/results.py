@@ -1,22 +1,27 @@
 """The cache of evaluation results. This module imports no torch, so that `baton plan` can use it."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import Self
 
 from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import StageSpec
+from pipeline.core.errors import UsageError
 from pipeline.core.files import DataFile
 from pipeline.core.integrity import Watch
 from pipeline.data.sources import files_of
 from pipeline.evaluation.comparisons import changes
+from pipeline.evaluation.parsed_rows import ParsedRows, readers_digest
+from pipeline.grading import GRADER_REVISION
 from pipeline.store import Store
 from pipeline.store.digests import content_digest, data_ref, pin_file
-from pipeline.store.inputs import Input, unverified_paths
+from pipeline.store.inputs import Builtin, Input, Judge, unverified_paths
 from pipeline.store.records import digest_of
-from pipeline.store.results import BASELINE_SUFFIX, Change, EvalResult, result_path, stored_result
+from pipeline.store.results import BASELINE_SUFFIX, Change, EvalResult, Provenance, result_path, stored_result
 
 _COMPARED_ROLES = {"reference", "versus"}
 
@@ -29,34 +34,40 @@ class PinnedEvaluation:
     files: list[DataFile]
     sets: dict[str, list[DataFile]]  # The files of `evaluation.sets`.
     inputs: dict[str, Input]  # Keyed by role.
-    key: str  # A digest of all that determines the result, except the model.
+    identity: str  # A digest of what is measured: the data, the options and the inputs.
+    key: str  # The same with how it is measured, so all that determines the result, except the model.
     watch: Watch
-    for_interval: bool = False  # Then a result of an early release, which kept no values by example, does not serve.
+    on_cpu: bool = False  # Whether the recipe says so.
+    for_interval: bool = False  # Results without per-example values can't be paired, so they are recomputed.
+    gated: frozenset[str] = frozenset()  # Its metrics that a gate names.
 
     @classmethod
-    def of(cls, evaluation: Evaluation, store: Store, sources: Mapping[str, Input]) -> Self:
-        """`sources` is keyed by the names in the recipe."""
+    def of(
+        cls, evaluation: Evaluation, store: Store, sources: Mapping[str, Input], precision: str | None = None
+    ) -> Self:
+        """`sources` is keyed by the names in the recipe. No `precision` means the automatic one."""
         inputs = {role: sources[source] for role, source in evaluation.inputs.items()}
         task_files = [path for task in evaluation.benchmarks for path in _task_files(task)]
         watch = Watch.of([*unverified_paths(inputs.values()), *task_files])
         files = [[pin_file(file, store.root) for file in files_of(data)] for data in evaluation.sources]
-        digest = digest_of(
-            [
-                evaluation.task.revision,
-                evaluation.options,
-                [[data_ref(file).digest for file in own] for own in files],
-                list(evaluation.sets),
-                {role: source.input_ref(store).digest for role, source in inputs.items()},
-                [content_digest(path, store.root) for path in task_files],
-            ]
-        )
+        measured = [
+            evaluation.task.revision,
+            evaluation.options,
+            [[data_ref(file).digest for file in own] for own in files],
+            list(evaluation.sets),
+            {role: source.input_ref(store).digest for role, source in inputs.items()},
+            [content_digest(path, store.root) for path in task_files],
+        ]
+        method = _method(evaluation, inputs.get("judge"), files[0], precision)
+        identity = f"{evaluation.name}-{digest_of(measured)[:32]}"
+        key = f"{evaluation.name}-{digest_of([measured, method])[:32]}" if method else identity
         sets = dict(zip(evaluation.sets, files[1:], strict=True))
-        return cls(evaluation, files[0], sets, inputs, f"{evaluation.name}-{digest[:32]}", watch)
+        return cls(evaluation, files[0], sets, inputs, identity, key, watch)
 
     def for_baseline(self) -> Self:
         """The same for the model that a stage began with, which is itself the reference and the opponent."""
         inputs = {role: source for role, source in self.inputs.items() if role not in _COMPARED_ROLES}
-        return replace(self, inputs=inputs, key=self.key + BASELINE_SUFFIX)
+        return replace(self, inputs=inputs, key=self.key + BASELINE_SUFFIX, gated=frozenset())
 
     @property
     def prompts_like_the_policy(self) -> bool:
@@ -65,16 +76,79 @@ class PinnedEvaluation:
 
     def cached_result(self, store: Store, model_digest: str) -> EvalResult | None:
         result = stored_result(result_path(store.root, model_digest, self.key))
-        return None if result and self.for_interval and "by_example" not in result.model_fields_set else result
+        return result if result and self._serves(result) and self._has_same_rows(result) else None
 
     def save(self, result: EvalResult, store: Store, model_digest: str) -> None:
+        provenance = Provenance(
+            data=[data_ref(file) for files in (self.files, *self.sets.values()) for file in files],
+            options=self.evaluation.options,
+            inputs={role: source.input_ref(store) for role, source in self.inputs.items()},
+            versions=_versions(self.evaluation, self.inputs.get("judge")),
+            rows=self._rows.digest if self._rows else None,
+            readers=readers_digest(),
+        )
         self.watch.check()
-        result.replace(result_path(store.root, model_digest, self.key))
+        result.model_copy(update={"provenance": provenance}).replace(result_path(store.root, model_digest, self.key))
+
+    def _serves(self, result: EvalResult) -> bool:
+        if result.provenance:
+            return not self.on_cpu or result.precision == "float32"
+        # It is from an early release, whose mean reward left out the unscored completions without a word.
+        _, scored = result.by_example.get("prompts.reward", ([], []))
+        can_be_paired = "by_example" in result.model_fields_set
+        return all(scored) and self.gated <= result.metrics.keys() and (can_be_paired or not self.for_interval)
+
+    def _has_same_rows(self, result: EvalResult) -> bool:
+        if result.provenance and result.provenance.readers == readers_digest():
+            return True
+        try:
+            rows = self._rows
+        except UsageError:  # The check of the data then says why.
+            return False
+        if not rows:
+            return True
+        return rows.digest == result.provenance.rows if result.provenance else rows.agree_with(result.account)
+
+    @cached_property
+    def _rows(self) -> ParsedRows | None:
+        """A corpus is too large to read for this."""
+        has_rows = self.files and "corpus" not in self.evaluation.task.roles
+        return ParsedRows.of(self.evaluation, self.files) if has_rows else None
 
 
 def pin_evaluations(stage: StageSpec, store: Store, sources: Mapping[str, Input]) -> list[PinnedEvaluation]:
-    compared = any(gate.uses_baseline for gate in stage.gates)
-    return [replace(PinnedEvaluation.of(each, store, sources), for_interval=compared) for each in stage.evaluations]
+    on_cpu = stage.resources.device == "cpu"
+    precision = None if on_cpu else stage.resources.precision  # A CPU evaluates in fp32, whatever it trains in.
+    return [
+        replace(
+            PinnedEvaluation.of(evaluation, store, sources, precision),
+            on_cpu=on_cpu,
+            for_interval=any(gate.uses_baseline for gate in stage.gates),
+            gated=frozenset(gate.metric for gate in stage.gates if gate.metric in evaluation.metrics),
+        )
+        for evaluation in stage.evaluations
+    ]
+
+
+def _method(
+    evaluation: Evaluation, judge: Input | None, files: Sequence[DataFile], precision: str | None
+) -> dict[str, object]:
+    """What else a result depends on. Unlike its `identity`, this may change without changing what a stage makes."""
+    method = {
+        "versions": _versions(evaluation, judge),
+        "precision": precision,
+        "judge_url": judge.url if isinstance(judge, Judge) else None,  # Servers give the same name to other models.
+        "reward_columns": judge and [file.reward_columns for file in files if file.reward_columns],
+    }
+    return {name: value for name, value in method.items() if value}
+
+
+def _versions(evaluation: Evaluation, judge: Input | None) -> dict[str, str]:
+    if evaluation.benchmarks:
+        return {"lm_eval": version("lm_eval")}
+    if evaluation.name == "answers" or isinstance(judge, Builtin):
+        return {"grader": str(GRADER_REVISION), "math_verify": version("math_verify")}
+    return {}
 
 
 @dataclass(frozen=True)
@@ -119,9 +193,15 @@ class Baseline:
         return found
 
 
-def _task_files(task: str) -> Iterator[Path]:
-    """Yield a harness task's YAML and the files it refers to: includes beside it, and data in the working directory."""
-    if (path := Path(task)).is_absolute():
-        names = re.findall(r"[\w./~-]{1,200}\.\w+", path.read_text(errors="replace"))
-        candidates = (folder / name for name in names for folder in (path.parent, Path.cwd()))
-        yield from (file for file in dict.fromkeys((path, *candidates)) if file.is_file())
+def _task_files(task: str) -> list[Path]:
+    """A harness task's YAML and the files it refers to: includes and code beside it, and data in the working folder."""
+    found = [Path(task)] if Path(task).is_absolute() else []
+    for path in found:  # It grows as includes are found.
+        if path.suffix not in (".yaml", ".yml", ""):
+            continue
+        text = path.read_text(errors="replace")
+        names = re.findall(r"[\w./~-]{1,200}\.\w+", text) + re.findall(r"^include: *([\w./-]+)", text, re.MULTILINE)
+        names += [module.replace(".", "/") + ".py" for module in re.findall(r"!function +['\"]?([\w.]+)\.\w+", text)]
+        candidates = dict.fromkeys((folder / name).resolve() for name in names for folder in (path.parent, Path.cwd()))
+        found += [file for file in candidates if file.is_file() and file not in found]
+    return found

@@ -7,10 +7,21 @@ from pydantic import Field
 
 from pipeline.core.errors import Damaged
 from pipeline.core.paths import AnyPath, modified, sorted_glob
-from pipeline.store.manifest import Metrics
-from pipeline.store.records import Record
+from pipeline.store.manifest import InputRef, Metrics
+from pipeline.store.records import Record, RedactedSettings
 
 BASELINE_SUFFIX = "-baseline"  # Ends the key of a result that was measured only for a later stage to be compared with.
+
+
+class Provenance(Record):
+    """What a result was measured on, and with what."""
+
+    data: list[InputRef]
+    options: RedactedSettings
+    inputs: dict[str, InputRef]  # The judge and the other models, by role.
+    versions: dict[str, str]  # Of the grader and the libraries that scored it.
+    rows: str | None  # A digest of the rows that the data was parsed to.
+    readers: str  # A digest of the code that parsed them.
 
 
 class EvalResult(Record):
@@ -21,6 +32,8 @@ class EvalResult(Record):
     replies: list[str] = Field(default_factory=list)
     # For each metric that is `sum(values) / sum(weights)` over the examples: their values, and their weights.
     by_example: dict[str, tuple[list[float], list[float]]] = Field(default_factory=dict)
+    precision: str | None = None
+    provenance: Provenance | None = None  # Early releases kept none.
     samples: list[dict[str, Any]] = Field(default_factory=list, exclude=True)  # For `eval --output`, and not stored.
 
 
@@ -44,8 +57,13 @@ def stored_result(path: AnyPath) -> EvalResult | None:
     return None
 
 
+def stored_results(store_root: AnyPath, model_digest: str) -> list[EvalResult]:
+    """Return all of a model's cached results, oldest first."""
+    paths = sorted(sorted_glob(result_path(store_root, model_digest, "any").parent, "*.json"), key=modified)
+    results = (stored_result(path) for path in paths if not path.stem.endswith(BASELINE_SUFFIX))
+    return list(filter(None, results))
+
+
 def stored_metrics(store_root: AnyPath, model_digest: str) -> Metrics:
     """Return all of a model's cached metrics. Where one was measured on several datasets, the latest wins."""
-    paths = sorted(sorted_glob(result_path(store_root, model_digest, "any").parent, "*.json"), key=modified)
-    paths = [path for path in paths if not path.stem.endswith(BASELINE_SUFFIX)]
-    return {key: value for path in paths if (result := stored_result(path)) for key, value in result.metrics.items()}
+    return {key: value for result in stored_results(store_root, model_digest) for key, value in result.metrics.items()}

@@ -45,12 +45,15 @@ def test_it_is_whole_and_its_last_run_is_read(old):
     assert states == dict.fromkeys(BEFORE_LABELLING, "cached") | {"judged": "done", "ppo": "stopped"}
 
 
-def test_every_finished_stage_is_cached_with_its_evaluations(old):
+def test_every_finished_stage_is_cached_with_its_evaluations_but_for_the_answers(old):
+    """Their grader was faulty, and it kept no completions to grade again."""
     planned = here_json("plan", recipe_file(old), store=old)["stages"]
     assert {name: (stage["action"], stage["artifact"]) for name, stage in planned.items()} == {
         **{name: ("skip", f"full/{name}:v1") for name in FINISHED},
+        "sft": ("evaluate", "full/sft:v1"),
         "ppo": ("run", None),
     }
+    assert planned["sft"]["reason"] == "needs answers"
 
 
 @pytest.mark.parametrize(
@@ -84,12 +87,14 @@ def test_its_judgements_are_read_with_one_skipped_and_one_undone(old, tmp_path):
     assert sorted(row["rater"] for row in rows) == [*["rater-1"] * 3, *["rater-2"] * 2]
 
 
-def test_its_unfinished_ppo_resumes_and_nothing_else_is_made_or_measured_again(old):
+def test_its_unfinished_ppo_resumes_and_only_the_answers_are_measured_again(old):
     measured = results(old.root)
     stages = run_here(load_recipe(recipe_file(old), KINDS, []), old).stages
     assert {name: stage.state for name, stage in stages.items()} == dict.fromkeys(FINISHED, "cached") | {"ppo": "done"}
     assert stages["ppo"].resumed_from == 1
     assert [step["step"] for step in history(old, "full/ppo")] == list(range(1, 13))
-    # Results are kept in a folder named for the model, so any that is new must be in PPO's.
+    # Results are kept in a folder named for the model.
     ppo = here_json("show", "full/ppo", store=old)["digest"]
-    assert {path: body for path, body in results(old.root).items() if not ppo.startswith(path.parent.name)} == measured
+    others = {path: body for path, body in results(old.root).items() if not ppo.startswith(path.parent.name)}
+    assert measured.items() <= others.items()
+    assert [path.name.partition("-")[0] for path in others.keys() - measured.keys()] == ["answers"]

@@ -1,0 +1,55 @@
+"""Whether an evaluation's files still parse to the rows on which a cached result was measured.
+
+The files are in the result's key, but a corrected reader can make other rows of the same bytes.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+from pipeline.config.evaluation import Evaluation
+from pipeline.core.files import DataFile
+from pipeline.data.layouts import read_rows
+from pipeline.data.rows import ChatRow
+from pipeline.data.stats import DataStats
+
+
+@dataclass(frozen=True)
+class ParsedRows:
+    """What today's readers make of an evaluation's files."""
+
+    digest: str
+    records: int
+    are_plain: bool  # Whether nothing was dropped or repaired, and every turn is only a role and its text.
+
+    @classmethod
+    def of(cls, evaluation: Evaluation, files: Sequence[DataFile]) -> Self:
+        stats, digest, are_plain = DataStats(), hashlib.sha256(), True
+        for row in islice(read_rows(files, evaluation.task.layout, stats), evaluation.options.get("limit")):
+            columns = row.columns if "judge" in evaluation.inputs else None
+            digest.update(ascii((row, columns)).encode())
+            are_plain = are_plain and _is_plain(row)
+        return cls(digest.hexdigest(), stats.records, are_plain and not (stats.dropped or stats.repaired))
+
+    def agree_with(self, account: dict[str, Any]) -> bool:
+        """For a result that kept only its counts. No correction of a reader has changed plain rows read plainly."""
+        was_read_plainly = not (account.get("mended") or account.get("dropped") or account.get("notices"))
+        return self.are_plain and was_read_plainly and account.get("records") == self.records
+
+
+@cache
+def readers_digest() -> str:
+    """A digest of the code that parses rows. While it is the same, no file need be read again."""
+    root = Path(__file__).parents[1]
+    paths = [*sorted((root / "data").rglob("*.py")), root / "config/sources.py", root / "core/text.py"]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()
+
+
+def _is_plain(row: object) -> bool:
+    if not isinstance(row, ChatRow):
+        return True
+    return not row.template_args and all(turn.keys() == {"role", "content"} for turn in row.turns)

@@ -1,0 +1,50 @@
+"""Comparing answers that are words. Case and punctuation do not count, and symbols and vowel marks do."""
+
+import re
+import unicodedata
+
+from pipeline.grading.final_answer import FinalAnswer
+from pipeline.grading.notation import UNSPACED, plain
+
+_PUNCTUATION = re.compile(
+    r"""(?<!\d)[.,:]|[.,:](?!\d)|(?<=[^\W\d])-(?=[^\W\d])|(?:\A|(?<=\s))-(?=\s)|!(?!=)"""
+    r"""|[;?¿¡'"“”„«»‘()\[\]*_。、「」《》।؟،]"""  # noqa: RUF001
+)
+_PIECE = re.compile(rf"[{UNSPACED}]|(?:(?<=\d)[.,:](?=\d)|[^\W{UNSPACED}])+|\s+|.")
+# An answer that follows one of these is denied, is one guess of several, or is part of a formula.
+_NOT_COMMITTED = re.compile(
+    r"(?:\A| )(?:not|non|n t|\w+n t|never|nor|or(?: else| maybe| perhaps| possibly| it is)*|不 是|或|或 者|[-+/^<>])"
+    r"(?: the| an?| in)?\Z"
+)
+
+
+def words_of(text: str) -> list[str]:
+    """Split a text into words, symbols, and the single characters of scripts that have no spaces."""
+    words: list[str] = []
+    previous = " "
+    for piece in _PIECE.findall(_PUNCTUATION.sub(" ", plain(text).casefold())):
+        # Python's `\w` leaves out combining marks, so they would split a word.
+        continues = _is_mark(piece) or (_is_mark(previous) and piece.isalnum() and not re.match(f"[{UNSPACED}]", piece))
+        if continues and not previous.isspace():
+            words[-1] += piece
+        elif not piece.isspace():
+            words.append(piece)
+        previous = piece
+    return words
+
+
+def says(answer: FinalAnswer, expected: list[str]) -> bool:
+    """Whether the completion's answer ends with these words."""
+    stated = words_of(answer.stated)
+    # The full stop of "St. Petersburg" seems to end the statement.
+    is_cut_short = len(stated) < len(expected) and stated == expected[: len(stated)]
+    words = stated if stated and not is_cut_short else words_of(answer.text)
+    lead, ending = words[: -len(expected)], words[-len(expected) :]
+    is_one_of_several = answer.is_boxed and lead and "," in answer.text
+    return (
+        bool(expected) and ending == expected and not (is_one_of_several or _NOT_COMMITTED.search(" ".join(lead[-6:])))
+    )
+
+
+def _is_mark(piece: str) -> bool:
+    return unicodedata.category(piece[0]).startswith("M")
