@@ -35,12 +35,14 @@ def data(
         list[str] | None, Option(metavar="FIELD=COLUMN", help="Map a field to a column, like `columns:` in a recipe.")
     ] = None,
     config: Annotated[str | None, Option(help="The config name of a Hub dataset.")] = None,
-    split: Annotated[str | None, Option(help="A dataset's split, a sheet name or a JSON key.")] = None,
+    split: Annotated[
+        str | None, Option(help="A dataset's or folder's split, `all`, a sheet name or a JSON key.")
+    ] = None,
     revision: Annotated[str | None, Option(help="The revision of a Hub dataset.")] = None,
     container: Annotated[
         str | None, Option("--format", help="The file format, if the file's name does not show it.")
     ] = None,
-    encoding: Annotated[str | None, Option(help="The text encoding, such as cp1250. Default: detected.")] = None,
+    encoding: Annotated[str | None, Option(help="The text encoding, such as cp1252. Default: UTF-8.")] = None,
     model: Annotated[
         str | None, Option(help="Count tokens with this model's tokenizer, and show the loss mask.")
     ] = None,
