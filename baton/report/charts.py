@@ -16,13 +16,24 @@ Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Trace:
-    """One run's series in a chart."""
+class Series:
+    runs: tuple[int, ...]  # The indices of the runs that share it.
+    points: list[Point]
+    held_out: bool = False
 
-    colour: int
+    @property
+    def finite_points(self) -> list[Point]:
+        return [(x, y) for x, y in self.points if math.isfinite(x) and math.isfinite(y)]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A series, as it is drawn."""
+
+    runs: tuple[int, ...]
     points: list[Point]  # In pixels.
     joined: bool  # Whether a line connects the points.
-    held_out: bool = False
+    held_out: bool
 
     @property
     def dotted(self) -> bool:
@@ -38,35 +49,28 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def chart(
-    title: str,
-    x_label: str,
-    series: Sequence[Sequence[Point]],
-    joined: bool = True,
-    held_out: Sequence[Sequence[Point]] = (),
-) -> Chart | None:
-    """Lay out one series per run, coloured by its index, and any of `held_out`. None if no point is finite."""
-    runs = len(series)
-    series = [
-        _downsample([point for point in points if all(map(math.isfinite, point))]) for points in (*series, *held_out)
-    ]
-    if not (all_points := [point for points in series for point in points]):
+def chart(title: str, x_label: str, series: Sequence[Series], joined: bool = True) -> Chart | None:
+    """Lay out the series on shared axes. None if no point is finite."""
+    drawn = [(curve, _downsample(curve.finite_points)) for curve in series if curve.finite_points]
+    if not drawn:
         return None
-    xs, ys = zip(*all_points, strict=True)
+    xs, ys = zip(*(point for _, points in drawn for point in points), strict=True)
     x, y = _Axis.covering(xs, LEFT, RIGHT), _Axis.covering(ys, BOTTOM, TOP)
     traces = [
-        Trace(n % runs, [(x.pixel(a), y.pixel(b)) for a, b in points], joined, n >= runs)
-        for n, points in enumerate(series)
-        if points
+        Trace(curve.runs, [(x.pixel(a), y.pixel(b)) for a, b in points], joined, curve.held_out)
+        for curve, points in drawn
     ]
     return Chart(title, x_label, traces, x.ticks(), y.ticks())
 
 
 def _downsample(points: list[Point]) -> list[Point]:
-    """Average consecutive points into at most `_MAX_POINTS` buckets, which bounds the page's size for long runs."""
-    bucket_size = max(1, math.ceil(len(points) / _MAX_POINTS))
-    buckets = (points[start : start + bucket_size] for start in range(0, len(points), bucket_size))
-    return [(fmean(x for x, _ in bucket), fmean(y for _, y in bucket)) for bucket in buckets]
+    """Keep the first and last points, and average those between in buckets, which bounds the page's size."""
+    if len(points) <= _MAX_POINTS:
+        return points
+    first, *middle, last = points
+    bucket_size = math.ceil(len(middle) / (_MAX_POINTS - 2))
+    buckets = (middle[start : start + bucket_size] for start in range(0, len(middle), bucket_size))
+    return [first, *((fmean(x for x, _ in bucket), fmean(y for _, y in bucket)) for bucket in buckets), last]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Renders the report. The template escapes all text, and its Content Security Policy blocks scripts and requests."""
 
 import re
-import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,12 +10,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from baton.formatting import format_duration
 from baton.report import charts, sections
+from baton.report.curves import curves
 from baton.report.runs import RunView, find_run, view_of
 from baton.report.samples import models_of, recipe_prompts, replies_of
 from baton.report.sections import Table
+from baton.report.summary import summary
+from baton.states import next_step
 from jobs.sweep import Ranking
 from pipeline.core.errors import UsageError
 from pipeline.core.outputs import check_writable
+from pipeline.core.paths import replace
 from pipeline.data.rows import Message, Prompt
 from pipeline.store import Store
 
@@ -46,13 +50,7 @@ def write_report(
     runs = [view_of(store, run, name or run.name) for name, run in found.items()]
     rows = [Prompt([Message(role="user", content=prompt)]) for prompt in prompts] or recipe_prompts(runs[0], samples)
     page = _render(runs, _replies_table(runs[:1] if sweep else runs, rows, store, log), sweep)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    temporary = output.with_name(f".{uuid.uuid4().hex}.draft")
-    try:
-        temporary.write_text(page, encoding="utf-8", errors="replace")
-        temporary.replace(output)
-    finally:
-        temporary.unlink(missing_ok=True)
+    replace(output, page.encode(errors="replace"))
 
 
 def _replies_table(
@@ -71,15 +69,17 @@ def _render(runs: Sequence[RunView], replies: Table, sweep: Ranking | None) -> s
     return templates.get_template("page.html").render(
         runs=runs,
         timestamp=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        next_step=next_step,
+        state_counts=Counter(run.state for run in runs),
         facts=sections.lineage_facts,
         format_duration=format_duration,
         sweep=sweep,
         ranking=sections.sweep_table(sweep) if sweep else None,
-        summary=sections.summary(runs[:1] if sweep else runs),
+        summary=summary(runs[:1] if sweep else runs),
         rollouts=sections.rollouts_table(runs[:1] if sweep else runs),
         settings=sections.differing_settings(runs),
         metrics=sections.metrics_table(runs),
-        curves=list(sections.curves(runs)),
+        curves=list(curves(runs)),
         frame=charts,
         replies=replies,
         data_stats=sections.data_stats_table(runs),

@@ -1,12 +1,12 @@
 """Loads what the store holds on a run, finished or in progress."""
 
 import json
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from baton.states import current_stage, point_state, run_state, stage_state
 from pipeline.core.errors import Damaged, UsageError, suggest
 from pipeline.core.paths import AnyPath
 from pipeline.store import Store
@@ -24,16 +24,26 @@ class StageView:
     """One stage of a run, as the report needs it."""
 
     name: str
+    state: str  # As it is shown.
     status: StageStatus
     recipe_block: dict[str, Any]
-    artifact: Snapshot | None
-    checkpoint: Snapshot | None  # The latest checkpoint, if there is no artifact.
+    snapshot: Snapshot | None  # The artifact, or else the latest checkpoint. A later run may have made it.
     history: list[Metrics]
     rollouts: list[KeptRollout]  # A few of the first kept step, and of the last.
 
     @property
     def details(self) -> dict[str, Any]:
-        return snapshot.manifest.details if (snapshot := self.artifact or self.checkpoint) else {}
+        return self.snapshot.manifest.details if self.snapshot else {}
+
+    @property
+    def artifact(self) -> Snapshot | None:
+        return self.snapshot if self.status.artifact else None
+
+    @property
+    def progress(self) -> str:
+        """How far an unfinished stage has got. Empty before its first step."""
+        step, steps = self.status.step, self.status.steps
+        return f"step {step:,} of {steps:,}" if step and steps else ""
 
 
 @dataclass(frozen=True)
@@ -41,15 +51,38 @@ class RunView:
     """A run and its stages, as the report needs them."""
 
     label: str
+    run: Run
     header: RunHeader
     status: RunStatus
     stages: list[StageView]
 
-    def settings(self, stage_names: Collection[str]) -> dict[str, Any]:
-        """Return the recipe of these stages, with defaults filled in for those whose settings are stored."""
-        stages = {stage.name: stage.details.get("settings", {}) | stage.recipe_block for stage in self.stages}
-        stages = {name: block for name, block in stages.items() if name in stage_names}
-        return {"seed": 0, **self.header.recipe, "stages": stages}
+    @property
+    def state(self) -> str:
+        return point_state(self.status) if self.header.sweep else run_state(self.status)
+
+    @property
+    def position(self) -> str:
+        """Where the run is, or where it ended, in words that follow its state."""
+        name = current_stage(self.status)
+        if name is None:
+            return f"up to {self.header.until}" if self.header.until else ""
+        stage = self.stage(name)
+        if stage.state == "waiting":
+            return f"for rankings, before {name}"
+        if stage.state == "pending":
+            return f"before {name}"
+        if stage.state == "gated":
+            return f"after {name}"
+        return f"in {name}, after {stage.progress}" if stage.progress else f"in {name}"
+
+    def stage(self, name: str) -> StageView:
+        return next(stage for stage in self.stages if stage.name == name)
+
+    def began(self, name: str) -> bool:
+        """A run may fail as it prepares a stage, which is then still pending."""
+        if name not in self.status.stages:
+            return False
+        return self.stage(name).state != "pending" or (self.state == "failed" and name == current_stage(self.status))
 
 
 def find_run(store: Store, text: str | None) -> Run:
@@ -79,21 +112,33 @@ def find_run(store: Store, text: str | None) -> Run:
 
 def view_of(store: Store, run: Run, label: str) -> RunView:
     header, status = run.header(), run.status()
-    stages = [
-        _stage_view(store, run, name, stage, header.recipe["stages"][name]) for name, stage in status.stages.items()
-    ]
-    return RunView(label, header, status, stages)
+    stages = [_stage_view(store, run, status, name, header.recipe["stages"][name]) for name in status.stages]
+    return RunView(label, run, header, status, stages)
 
 
-def _stage_view(store: Store, run: Run, name: str, status: StageStatus, recipe_block: dict[str, Any]) -> StageView:
-    artifact = checkpoint = None
-    with suppress(Damaged):
-        if status.fingerprint and not (artifact := (work := store.work(status.fingerprint)).open()):
-            checkpoint = work.open(checkpoint_slot(max(work.checkpoint_steps(), default=0)))
-    metrics_path = artifact.path(HISTORY) if artifact and HISTORY in artifact.manifest.files else run.metrics_log(name)
-    return StageView(
-        name, status, recipe_block, artifact, checkpoint, _read_history(metrics_path), _rollouts(store, status)
-    )
+def _stage_view(store: Store, run: Run, run_status: RunStatus, name: str, recipe_block: dict[str, Any]) -> StageView:
+    status = run_status.stages[name]
+    snapshot = _latest_snapshot(store, status)
+    if status.artifact and snapshot and HISTORY in snapshot.manifest.files:
+        history = _read_history(snapshot.path(HISTORY))
+    else:
+        history = _read_history(run.metrics_log(name))
+    if not status.artifact and history and history[-1]["step"] > (status.step or 0):  # The status lags the log.
+        status = status.model_copy(update={"step": int(history[-1]["step"]), "metrics": history[-1]})
+    state = stage_state(run_status, name)
+    return StageView(name, state, status, recipe_block, snapshot, history, _rollouts(store, status))
+
+
+def _latest_snapshot(store: Store, status: StageStatus) -> Snapshot | None:
+    if not status.fingerprint:
+        return None
+    work = store.work(status.fingerprint)
+    try:
+        if status.artifact:
+            return work.open()
+        return work.open() or work.open(checkpoint_slot(max(work.checkpoint_steps(), default=0)))
+    except Damaged:
+        return None
 
 
 def _rollouts(store: Store, status: StageStatus) -> list[KeptRollout]:

@@ -43,8 +43,9 @@ def recipe_prompts(run: RunView, count: int) -> list[Prompt]:
 
 def _prompt_sources(run: RunView) -> Iterator[list]:
     """Yield the recipe's sources of prompts, in order of preference."""
-    blocks = [stage.recipe_block for stage in reversed(run.stages)]
-    for evaluate in (block.get("evaluate", {}) for block in (*blocks, run.header.recipe)):
+    recipe = run.run.recipe_with_secrets() or run.header.recipe
+    blocks = [recipe["stages"][stage.name] for stage in reversed(run.stages)]
+    for evaluate in (block.get("evaluate", {}) for block in (*blocks, recipe)):
         yield from filter(None, (evaluate.get("prompts"), evaluate.get("answers")))
     for block in blocks:
         if (kind := KINDS.get(block["kind"])) and kind.config.layout in ("prompts", "chat"):

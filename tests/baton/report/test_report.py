@@ -3,7 +3,6 @@
 import re
 import shutil
 from functools import partial
-from itertools import product
 
 import pytest
 
@@ -14,6 +13,7 @@ from jobs.sweep import Sweep, grid
 from pipeline.core.errors import UsageError
 from pipeline.store.progress import Progress
 from tests.support.command import here, here_json
+from tests.support.reports import assert_readable_at_every_width_in_both_themes, cells
 from tests.support.small import MARKUP, SMALL, recipe_of, run_here, small_recipe, write_rows
 from tests.support.sweeping import sweep_here
 
@@ -31,10 +31,6 @@ def opened(browser):
 
     yield open_page
     page.close()
-
-
-def cells(page, section):
-    return page.locator(f"#{section} tr").evaluate_all("rows => rows.map(r => [...r.cells].map(c => c.textContent))")
 
 
 def test_a_finished_run_shows_its_lineage_metrics_curves_replies_and_data(data, store, tmp_path, opened):
@@ -87,28 +83,6 @@ def test_a_tag_or_a_version_names_its_own_run_and_only_stages_that_both_ran_are_
     assert (plan["settings"]["lr"], "lr: 0.002 -> 0.0005" in plan["reason"]) == (0.0005, True)
 
 
-def assert_readable_at_every_width_in_both_themes(page, section):
-    """Nothing scrolls sideways, every value of the table is in view with its names, and the text has contrast."""
-    luminances = """() => ['color', 'backgroundColor'].map(
-        key => getComputedStyle(document.body)[key].match(/[0-9]+/g).slice(0, 3).reduce((a, b) => +a + +b) / 765)"""
-    for width, theme in product((390, 1280), ("light", "dark")):
-        page.set_viewport_size({"width": width, "height": 800})
-        page.emulate_media(color_scheme=theme)
-        assert page.evaluate(
-            "[...document.querySelectorAll('html, .scrolls')].every(e => e.scrollWidth <= e.clientWidth)"
-        )
-        ink, paper = page.evaluate(luminances)
-        assert (ink - paper if theme == "dark" else paper - ink) > 0.7
-        last = page.locator(f"#{section} td:not(:empty)").last
-        assert 0 < last.bounding_box()["x"] + last.bounding_box()["width"] <= width
-        label = last.evaluate("cell => getComputedStyle(cell, '::before').content")
-        assert (
-            last.get_attribute("data-column") in label
-            if width == 390
-            else page.locator(f"#{section} thead").is_visible()
-        )
-
-
 def test_the_report_opens_with_what_each_stage_changed_and_shows_rollouts_and_held_out_losses(
     store, data, tmp_path, opened
 ):
@@ -147,8 +121,9 @@ def test_a_sweeps_page_ranks_its_points_and_draws_their_curves(data, store, tmp_
         ["0.0001", MARKUP, "succeeded"],
         ["1000000000.0", MARKUP, "failed"],
     ]
-    assert "is the best by sft.chat.loss." in page.locator("#ranking").inner_text()
-    assert page.get_by_role("img", name="loss").first.locator("g:not(.held-out) > polyline").count() == 3
+    assert "is the best by sft.chat.loss." in page.locator("header").inner_text()
+    pretrain, sft = (chart.locator("g:not(.held-out)") for chart in page.get_by_role("img", name="loss").all())
+    assert (pretrain.count(), sft.count()) == (1, 3)
     assert page.locator("body img, body script").count() == 0
     assert_readable_at_every_width_in_both_themes(page, "ranking")
 
@@ -185,7 +160,7 @@ def test_replies_are_kept_and_no_other_file_is_overwritten(store, tmp_path, monk
 
 @pytest.mark.parametrize("values", [[0], [5, 5], [-1e-9, 2e-9], [1, float("inf"), 3e300], list(range(10_000))])
 def test_any_curve_stays_small_and_inside_its_frame(values):
-    [trace] = (drawn := charts.chart("x", "step", [list(enumerate(values))])).traces
+    [trace] = (drawn := charts.chart("x", "step", [charts.Series((0,), list(enumerate(values)))])).traces
     assert 0 < len(trace.points) <= 300
     assert all(charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y in trace.points)
     assert 2 <= len(drawn.y_ticks) <= 8

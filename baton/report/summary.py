@@ -1,0 +1,67 @@
+"""The report's summary: what each stage changed, in a few lines."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from baton.formatting import format_change, format_number, format_with_intervals, verdict
+from baton.report.runs import RunView, StageView
+from baton.report.sections import columns, is_headline, is_unscored_share
+from pipeline.store.manifest import BEST_STEP, Metrics
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    heading: str
+    changes: list[str]
+    warnings: list[str]
+
+
+def summary(runs: Sequence[RunView]) -> list[StageSummary]:
+    summaries = []
+    for heading, stage in columns(runs):
+        changes = [*_evaluations(stage), *_training(stage)]
+        warnings = [notice for notice in stage.status.notices if notice.startswith("Warning")]
+        if changes or warnings:
+            summaries.append(StageSummary(heading, changes, warnings))
+    return summaries
+
+
+def _evaluations(stage: StageView) -> list[str]:
+    """The stage's results, each beside its starting model's where that was measured."""
+    metrics, changes, values = stage.status.metrics, [], []
+    for name, text in format_with_intervals(metrics).items():
+        change = stage.status.baseline.get(name)
+        if is_unscored_share(name):
+            if metrics[name]:
+                values.append(f"{name}: {text}")
+        elif change and (change.low is not None or name.startswith("benchmarks.")):
+            ends = f"{name}: {format_number(change.start)} to {format_number(metrics[name])}"
+            parts = (ends, f"a change of {format_change(change)}", verdict(name, change))
+            changes.append(", ".join(filter(None, parts)))
+        elif is_headline(name) or name in ("held_out_loss", "held_out_accuracy"):
+            values.append(f"{name}: {text}")
+    return changes + values
+
+
+def _training(stage: StageView) -> list[str]:
+    is_rl = any("score" in row or "reward" in row for row in stage.history)  # TRL's name for it is `reward`.
+    keys = ("score", "reward", "length") if is_rl else ("loss", "accuracy")
+    lines = [line for key in keys if (line := _first_and_last(stage.history, key))]
+    if stage.artifact and BEST_STEP in stage.status.metrics:
+        lines.append(f"The model is that of its best step, {stage.status.metrics[BEST_STEP]:,.0f}.")
+    return lines
+
+
+def _first_and_last(history: Sequence[Metrics], key: str) -> str | None:
+    """One step's value is noisy, so the mean of the last tenth of the steps follows."""
+    rows = [row for row in history if key in row]
+    if len(rows) < 2:
+        return None
+    first, last = rows[0], rows[-1]
+    ends = f"{format_number(first[key])} to {format_number(last[key])}"
+    line = f"{key} in training: {ends}, from step {first['step']:,.0f} to step {last['step']:,.0f}"
+    window = len(rows) // 10
+    if window > 1:
+        line += f" (the last {window:,} average {format_number(fmean(row[key] for row in rows[-window:]))})"
+    return line
