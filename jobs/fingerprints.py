@@ -86,6 +86,9 @@ def fingerprint_stage(
             data=data,
             inputs=inputs,
         )
+        # Rotating a token retrains nothing. Earlier releases fingerprinted it, and their work stays valid.
+        if origin != origin.without_credentials() and not store.work(origin.fingerprint()).slots():
+            origin = origin.without_credentials()
         return Fingerprinted(stage, origin, files, evaluations, watch, test_sets)
 
     current, *earlier = map(as_revision, stage.revisions())

@@ -12,8 +12,10 @@ from typing import Any, Self, TypeVar
 from pydantic import Field
 
 from jobs.client import JobClient, JobInfo, UnknownJob, Unreachable
+from jobs.encryption import create_for_job, read_in_job
 from jobs.plan import Plan
 from pipeline.config.corpus import CorpusSource
+from pipeline.config.sources import DecontaminationSource, EvaluationSource, Source
 from pipeline.core.errors import BatonError, StoreUnavailable, UsageError
 from pipeline.core.urls import is_remote
 from pipeline.data.sources import list_files
@@ -31,6 +33,8 @@ Say = Callable[[str], None]
 # How long to tolerate an unreachable job server: with no retries left, and when the job can be resubmitted.
 _OUTAGE_SECONDS, _RESUBMIT_OUTAGE_SECONDS = 60, 3600
 _POLL_SECONDS = 1
+# What a source is for, by the recipe key that it stands under. That decides its default split.
+_SOURCE_KINDS = {"evaluate": EvaluationSource, "decontaminate": DecontaminationSource, "corpus": Source}
 
 
 class Submission(Record):
@@ -45,18 +49,12 @@ class Submission(Record):
 
     @classmethod
     def find(cls, job: str, store: Store) -> Self:
-        if submission := cls.read(store.root / "submissions" / f"{job}.json"):
+        if submission := read_in_job(cls, store.root / "submissions" / f"{job}.json"):
             return submission
         raise UsageError(
             f"The cluster's head does not see the store that the job was submitted to, {store.root}. "
             "Use a disk that you and all nodes share, or object storage."
         )
-
-    def save(self, store: Store) -> str:
-        """Save the submission in the store under a new job id, and return that id."""
-        job = f"{(self.recipe or {}).get('name', 'doctor')}-{uuid.uuid4().hex[:8]}"
-        self.create(store.root / "submissions" / f"{job}.json")
-        return job
 
     def waiting_for_nodes(self) -> Self:
         """Return a copy that waits for nodes, which may still be joining a cluster that has just restarted."""
@@ -65,38 +63,43 @@ class Submission(Record):
         return self.model_copy(update={"recipe": recipe | {"resources": resources}})
 
 
-def portable(plan: Plan, store: Store, log: Callable[[str], None]) -> dict[str, Any]:
-    """Upload the recipe's local files to the store, and return a recipe that points at them. Fingerprints are kept."""
+def portable(plan: Plan, store: Store, log: Say, uploads: dict[Any, Any] | None = None) -> dict[str, Any]:
+    """Upload the recipe's local files to the store, and return a recipe that points at them. Fingerprints are kept.
+
+    Several recipes may share one `uploads`, which remembers the data that has been uploaded.
+    """
+    uploads = {} if uploads is None else uploads
     # The head imports the user's custom stages even if they come after `--until`.
     kinds = (FUNCTION.fullmatch(block["kind"]) for block in plan.recipe.document["stages"].values())
     outside = {match[0]: Function(match[1], match[2]) for match in kinds if match} | plan.outside
-    models, sources = {name: _upload_input(model, store) for name, model in outside.items()}, dict[str, str]()
+    models = {name: _upload_input(model, store) for name, model in outside.items()}
 
-    def uploaded(block: dict[str, Any]) -> str:
-        source = CorpusSource.model_validate(block | {"filter": []})
+    def uploaded(block: dict[str, Any], kind: type[Source]) -> dict[str, Any]:
+        """Return the keys that change when the source is uploaded. An upload holds only the files of its split."""
+        source = kind.model_validate({key: value for key, value in block.items() if key in kind.model_fields})
         if is_remote(source.source) or source.source.endswith(LISTING):
-            return source.source
-        if (key := f"{source.source} {source.format} {source.split}") not in sources:
+            return {}
+        key = (source.source, source.format, source.subset)
+        if key not in uploads:
             log(f"Putting {source.source} into the store")
-            sources[key] = upload_data(list_files(source), store.root)
-        return sources[key]
+            files = list_files(source)
+            uploads[key] = {"source": upload_data(files, store.root), "split": files[0].part, "config": None}
+        return uploads[key]
 
-    def rewritten(value: Any) -> Any:
-        if isinstance(value, dict):
-            if (
-                "source" in value
-                and value.keys() <= CorpusSource.model_fields.keys()
-                and isinstance(value["source"], str)
-            ):
-                filters = {"filter": rewritten(value["filter"])} if "filter" in value else {}
-                return value | filters | {"source": uploaded(value)}
-            # Keys are rewritten too, since a weighted reward is named by its key.
-            return {models.get(key) or key: rewritten(item) for key, item in value.items()}
+    def rewritten(value: Any, kind: type[Source] = Source) -> Any:
         if isinstance(value, list):
-            return list(map(rewritten, value))
-        return models.get(value) or value
+            return [rewritten(item, kind) for item in value]
+        if not isinstance(value, dict):
+            return models.get(value) or value
+        if isinstance(value.get("source"), str) and value.keys() <= CorpusSource.model_fields.keys():
+            filters = {"filter": rewritten(value["filter"])} if "filter" in value else {}
+            return value | filters | uploaded(value, kind)
+        # Keys are rewritten too, since a weighted reward is named by its key.
+        return {models.get(key) or key: rewritten(item, _SOURCE_KINDS.get(key, kind)) for key, item in value.items()}
 
-    return rewritten(plan.recipe.document)
+    document = plan.recipe.document
+    stages = {name: rewritten(block) for name, block in document["stages"].items()}  # A stage may have any name.
+    return rewritten(document | {"stages": {}}) | {"stages": stages}
 
 
 def _upload_input(model: Input, store: Store) -> str | None:
@@ -110,8 +113,10 @@ def _upload_input(model: Input, store: Store) -> str | None:
 
 
 def submit_job(submission: Submission, cluster: JobClient, store: Store, command: str = "carry-out") -> str:
-    job = submission.save(store)
-    cluster.submit(job, job.rpartition("-")[0], [command, job], store)
+    name = (submission.recipe or {}).get("name", "doctor")
+    job = f"{name}-{uuid.uuid4().hex[:8]}"
+    environment = create_for_job(submission, store.root / "submissions" / f"{job}.json")
+    cluster.submit(job, name, [command, job], store, environment)
     return job
 
 

@@ -15,6 +15,7 @@ from pipeline.core import fallbacks
 from pipeline.core.devices import is_out_of_memory
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, MicroBatchTooLarge, UsageError, explain_os_errors
+from pipeline.core.secrets import remember
 from pipeline.data.stats import DataStats
 from pipeline.data.writer import RowWriter
 from pipeline.evaluation.context import EvalModel
@@ -34,6 +35,7 @@ from stages.trl.config import TRLConfig
 
 
 def run_stages(job: Job, stages: Sequence[StageSpec], pg: ProcessGroup) -> None:
+    remember(job.recipe.document)
     threads, remaining = torch.get_num_threads(), list(stages)
     while remaining:
         _free_memory(pg.device)
