@@ -56,7 +56,7 @@ class Exchange(NamedTuple):
     """One reply as text, with the generation prompt that precedes it."""
 
     prompt: str
-    completion: str  # It ends with `stop`.
+    completion: str  # It ends with `stop`, unless the reply is truncated.
     stop: str
     tail: str  # What the template writes after the stop token, if the conversation ends here.
 
@@ -87,7 +87,10 @@ class ChatTemplate:
             self.check_rendered(messages[:index], args, start=checked)
             if prompt.rstrip().endswith("</think>") and _has_reasoning(messages[index]):
                 raise Dropped(self._describe_missing("the reasoning", args))
-            yield self._exchange(prompt, turns[:index], messages[index], escaped_args)
+            exchange = self._exchange(prompt, turns[:index], messages[index], escaped_args)
+            if messages[index].get("truncated"):  # A stop token would teach the model to break off there.
+                exchange = exchange._replace(completion=exchange.completion.removesuffix(exchange.stop), tail="")
+            yield exchange
             checked = index + 1
 
     def conversation(self, messages: Sequence[Message], args: TemplateArgs = NO_ARGS) -> str:

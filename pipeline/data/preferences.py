@@ -79,7 +79,9 @@ def human_rankings(samples: Snapshot, store: Store) -> Iterator[tuple[dict[str, 
             )
 
 
-def rankings_file(source: Stored, store: Store, pinned_in: AnyPath | None = None) -> DataFile:
+def rankings_file(
+    source: Stored, store: Store, pinned_in: AnyPath | None = None, for_scoring: bool = False
+) -> DataFile:
     """Return the rankings file of a rank stage, or write out the current human rankings of a sample stage.
 
     A run pins the human rankings that it first saw in a folder, so a restart or a resume trains on the same data.
@@ -95,7 +97,18 @@ def rankings_file(source: Stored, store: Store, pinned_in: AnyPath | None = None
         raise Unranked(f"{UNRANKED} {source.name} yet. Run `baton label {source.name}`, and then the recipe again.")
     elif pinned and not create(pinned, content):
         content = pinned.read_bytes()
+    if for_scoring:
+        content = _without_truncation_marks(content)
     digest = hashlib.sha256(content).hexdigest()
     if not (path := store.root / "labels" / snapshot.manifest.digest / digest[:32] / RANKINGS).exists():
         create(path, content)
     return DataFile(str(path), "jsonl", len(content), sha256=digest)
+
+
+def _without_truncation_marks(rankings: bytes) -> bytes:
+    """A reward model reads every score at the stop token, so the marks must not enter its fingerprint."""
+    rows = [json.loads(line) for line in rankings.splitlines()]
+    for row in rows:
+        for [reply] in row["responses"]:
+            reply.pop("truncated", None)
+    return to_jsonl(rows)
