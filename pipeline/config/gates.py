@@ -18,7 +18,7 @@ _CRITERION = re.compile(r"\s*(?:(?P<direction>min|max)\s+)?(?P<metric>[\w.@/-]+)
 _NO_WORSE = re.compile(r"\s*(?P<metric>[\w.@/-]+)\s+(?:is\s+)?no worse than (?:the )?start\s*")
 # The last words of metrics' names.
 _LOWER_IS_BETTER = (
-    *("_loss", "_bits_per_byte", "_perplexity", "_wrong", "_calibration_error", "_repetition"),
+    *("_loss", "_bits_per_byte", "_perplexity", "_wrong", "_calibration_error", "_repetition", "_unscored_share"),
     *("_prefers_empty", "_prefers_repeated", "_prefers_longer"),
 )
 _HIGHER_IS_BETTER = (
@@ -92,7 +92,7 @@ def direction(metric: str) -> int:
     *before, name = metric.removesuffix(".low").removesuffix(".high").split(".")
     if before[-1:] == ["rewards"] or name.startswith("pass@"):
         return 1
-    if before[-1:] == ["held_out_loss"] or f"_{name}".endswith(_LOWER_IS_BETTER):
+    if before[-1:] in (["held_out_loss"], ["unscored_share"]) or f"_{name}".endswith(_LOWER_IS_BETTER):
         return -1
     return int(f"_{name}".endswith(_HIGHER_IS_BETTER))
 

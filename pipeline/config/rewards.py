@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pipeline.config.inputs import InputSpec
 from pipeline.config.shapes import Shape
 from pipeline.config.stage import ChatDataConfig, FineTuningConfig, ScheduleConfig, StageConfig, size_scale
+from pipeline.config.unscored import UNSCORED, unscored_metric
 from pipeline.config.values import Count, Fraction, ModelReference, NonNegative, Number, Positive
 from pipeline.core.errors import UsageError
 from pipeline.store.names import RULE_OR_JUDGE
@@ -66,6 +67,9 @@ class RewardsConfig(StageConfig):
         return [
             f"{name}_{names[: n + 1].count(name)}" if names.count(name) > 1 else name for n, name in enumerate(names)
         ]
+
+    def unscored_metrics(self) -> tuple[str, ...]:
+        return (UNSCORED, *map(unscored_metric, self.reward_names()))
 
     def needs(self) -> dict[str, InputSpec]:
         named = zip(self.reward_weights(), self.reward or [None], strict=True)
@@ -153,7 +157,19 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
 
     def reported(self) -> tuple[str, ...]:
         own = [name for name in self.metrics if name != "kl" or self.needs_reference]
-        return (*own, *(REWARD_METRIC + name for name in self.reward_names()))
+        return (*own, *(REWARD_METRIC + name for name in self.reward_names()), *self.unscored_metrics())
+
+    def idle_keys(self) -> dict[str, str]:
+        """Return the keys that the other settings leave without effect, each with the reason.
+
+        They are warned of and not refused, since a sweep may vary those other settings.
+        """
+        idle = {"stop_on_divergence": "an RL loss does not show divergence. Set `kl_budget`, or a gate"}
+        if self.unfinished == "mask":
+            idle["unfinished_penalty"] = "`unfinished: mask` leaves truncated completions out"
+        if self.lora and self.embedding_lr_factor != 1:
+            idle["embedding_lr_factor"] = "`lora` keeps the embeddings frozen"
+        return idle
 
     def frozen_models(self) -> int:
         """The reference model, unless it is the policy without its adapter, and any reward model."""

@@ -2,21 +2,30 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.config.stage import StageConfig
 from pipeline.core import activity, fallbacks
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.errors import Stopped
+from pipeline.core.errors import Stopped, UsageError
 from pipeline.core.hardware import environment
 from pipeline.data.preferences import to_jsonl
-from pipeline.store.manifest import Manifest, Origin, Snapshot, Summary
+from pipeline.store.manifest import Manifest, Metrics, Origin, Snapshot, Summary
 from pipeline.store.progress import Progress
 from pipeline.store.work import ARTIFACT, WorkDir, part_slot
 
 ROWS_PER_PART = 256
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of the output's rows, with any counts that the rows themselves do not show."""
+
+    rows: list[dict[str, Any]]
+    counts: Metrics = field(default_factory=dict)
 
 
 class InferenceTask(ABC):
@@ -28,12 +37,12 @@ class InferenceTask(ABC):
     notice: str  # Shown to the user before the stage starts.
 
     @abstractmethod
-    def rows(self, indices: range) -> list[dict[str, Any]]:
+    def part(self, indices: range) -> Part:
         """Produce the rows with these indices. Runs on every rank."""
 
     @abstractmethod
-    def summary(self, rows: Sequence[dict[str, Any]]) -> Summary:
-        """Compute the stage's metrics from all the rows. Runs on rank 0."""
+    def summary(self, whole: Part) -> Summary:
+        """Compute the stage's metrics from all the parts together, or raise if it has failed. Runs on rank 0."""
 
 
 @dataclass(frozen=True)
@@ -62,15 +71,24 @@ class RowWriter:
         return self.pg.broadcast(lambda: self._join(parts))
 
     def _load_or_write_part(self, name: str, indices: range) -> Snapshot:
-        if part := self.pg.broadcast(lambda: self.work.intact_part(name)):
-            return part
+        if committed := self.pg.broadcast(lambda: self.work.intact_part(name)):
+            return committed
         with activity.phase(self.task.phase):
-            content = to_jsonl(self.task.rows(indices))
-        return self.pg.broadcast(lambda: self._commit(part_slot(name), content))
+            part = self.task.part(indices)
+        return self.pg.broadcast(lambda: self._commit(part_slot(name), to_jsonl(part.rows), metrics=part.counts))
 
     def _join(self, parts: Sequence[Snapshot]) -> Snapshot:
         content = b"".join(part.path(self.task.file).read_bytes() for part in parts)
-        summary = self.task.summary(list(map(json.loads, content.splitlines())))
+        counts: Metrics = defaultdict(float)
+        for part in parts:
+            for name, count in part.manifest.metrics.items():
+                counts[name] += count
+        try:
+            summary = self.task.summary(Part(list(map(json.loads, content.splitlines())), counts))
+        except UsageError:
+            for part in parts:  # Or a rerun would fail on the same parts, even once the cause is gone.
+                self.work.remove(part_slot(part.location.stem))
+            raise
         details = {"settings": self.config.in_full(), "environment": environment(), **summary.details}
         details |= fallbacks.details()
         artifact = self._commit(ARTIFACT, content, step=len(parts), metrics=summary.metrics, details=details)

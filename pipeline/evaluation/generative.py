@@ -10,6 +10,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from pipeline.config.evaluation import pass_at_ks
+from pipeline.config.unscored import UNSCORED, unscored_metric
 from pipeline.core.errors import UsageError
 from pipeline.data.answers import NUMBER, numbers_in
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE
@@ -27,7 +28,7 @@ from pipeline.generation.sampling import SamplingParams
 from pipeline.models.frozen import spec_of
 from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec
-from pipeline.rewards import approximate_tokens, load_reward
+from pipeline.rewards import Rewards, approximate_tokens, load_reward
 from pipeline.store.manifest import Metrics
 
 Verdict = Literal["right", "wrong", "declined"]
@@ -152,26 +153,43 @@ def evaluate_prompts(context: EvalContext) -> Metrics:
     )
     if "reference" in others:
         metrics["kl"] = _kl(policy, others["reference"], prompts, completions, temperature or 1.0)
-    if "judge" in context.inputs:
-        reward_function = load_reward(context.inputs["judge"], policy.dtype, policy.pg.device)
+    if "judge" not in context.inputs:
+        return metrics
+    source = context.inputs["judge"]
+    judge = Rewards([source.name], [1.0], [load_reward(source, policy.dtype, policy.pg.device)])
 
-        def rewards(responses: Sequence[str]) -> np.ndarray:
-            samples = list(zip(rows, responses, strict=True))
-            return np.array(policy.map(reward_function, samples, approximate_tokens), float)  # None becomes NaN.
+    def rewards(responses: Sequence[str]) -> np.ndarray:
+        samples = list(zip(rows, responses, strict=True))
+        return np.array(policy.map(judge.functions[0], samples, approximate_tokens), float)  # None becomes NaN.
 
-        if np.isnan(policy_rewards := rewards(texts)).all():
-            raise UsageError(f"{context.inputs['judge'].name} gave no score to any completion.")
-        metrics |= context.mean("reward", np.nan_to_num(policy_rewards), ~np.isnan(policy_rewards))
-        for sample, reward in zip(context.samples, policy_rewards.tolist(), strict=True):
-            sample["reward"] = None if np.isnan(reward) else reward
-        for baseline, baseline_prompts in zip(baselines, baselines_prompts, strict=True):
-            # The baseline gets its own sampling noise. Otherwise similar models would tie wherever they agree.
-            baseline_rewards = rewards(
-                [text for _, text in generate_completions(baseline, baseline_prompts, temperature, limit, "rival")]
-            )
-            wins = (np.sign(policy_rewards - baseline_rewards) + 1) / 2
-            metrics |= context.rate("win_rate", np.nan_to_num(wins), ~np.isnan(wins))
+    policy_rewards = rewards(texts)
+    scored = _scored(context, judge, policy_rewards, "behind `prompts.reward`")
+    metrics |= context.mean("reward", np.nan_to_num(policy_rewards), scored) | context.mean(UNSCORED, ~scored)
+    for sample, reward in zip(context.samples, policy_rewards.tolist(), strict=True):
+        sample["reward"] = None if np.isnan(reward) else reward
+    for baseline, baseline_prompts in zip(baselines, baselines_prompts, strict=True):
+        # The baseline gets its own sampling noise. Otherwise similar models would tie wherever they agree.
+        baseline_rewards = rewards(
+            [text for _, text in generate_completions(baseline, baseline_prompts, temperature, limit, "rival")]
+        )
+        wins = (np.sign(policy_rewards - baseline_rewards) + 1) / 2
+        compared = _scored(context, judge, wins, "that `prompts.win_rate` compares, or to their opponents")
+        metrics |= context.rate("win_rate", np.nan_to_num(wins), compared)
     return metrics
+
+
+def _scored(context: EvalContext, judge: Rewards, values: np.ndarray, which: str) -> np.ndarray:
+    """Return which values are known. Raise if too few are, since their mean would not be the whole set's."""
+    scored = ~np.isnan(values)
+    [name] = judge.names
+    share = 1 - float(scored.mean())
+    judge.check_scored({UNSCORED: share, unscored_metric(name): share}, which)
+    if share:
+        context.stats.notices.append(
+            f"Warning: `{name}` gave no score to {(~scored).sum():,} of the {len(scored):,} completions {which}. "
+            f"They are left out. {judge.advice()}"
+        )
+    return scored
 
 
 def with_policy_format(other: ModelSpec, policy: ModelSpec) -> ModelSpec:

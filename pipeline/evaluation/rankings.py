@@ -103,7 +103,7 @@ def _score_with_classifier(context: EvalContext) -> tuple[list[ScoredGroup], flo
         for text in (*ranking.responses, *_probe_responses(ranking).values())
     ]
     ends = np.cumsum([len(ranking.responses) + len(PROBES) for ranking in rankings])
-    scores = np.split(np.array(eval_model.map(classifier, samples, approximate_tokens)), ends[:-1])
+    scores = np.split(np.array(eval_model.map(classifier, samples, approximate_tokens), float), ends[:-1])
     pairs = zip(rankings, scores, strict=True)
     groups = [
         _scored_group(ranking, np.greater.outer(ranking.scores, ranking.scores), rewards, PROBES)

@@ -1,18 +1,22 @@
-"""What was wrong with models that were trained before Baton loaded them through transformers' own conversion."""
+"""What was wrong with models that earlier versions of Baton trained, as far as the store shows it."""
 
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.unscored import UNSCORED, unscored_fault, unscored_shares
 from pipeline.core.errors import UsageError
 from pipeline.models.architecture import FAMILIES
+from pipeline.store import rollouts
 from pipeline.store.folders import ADAPTER_CONFIG, read_json
 from pipeline.store.inputs import Input, Stored
 from pipeline.store.manifest import WHOLE_MODEL, Product, Snapshot
-from pipeline.store.work import ARTIFACT
+from pipeline.store.names import JUDGE
+from pipeline.store.work import ARTIFACT, WorkDir
 
 # In the settings of a stage that is made anew because its earlier work has a fault. It gives a new fingerprint.
 CORRECTED = "corrected"
+_KEPT_STEPS_READ = 16
 
 
 class Faulty(UsageError):
@@ -21,6 +25,30 @@ class Faulty(UsageError):
 
 def fault_of(snapshot: Snapshot, source: Input | None) -> str | None:
     """Say what is wrong with an artifact or a checkpoint. `source` is its `from`, if that is at hand."""
+    return _unscored_fault(snapshot) or _conversion_fault(snapshot, source)
+
+
+def _unscored_fault(snapshot: Snapshot) -> str | None:
+    """An RL stage that did not measure its unscored share may have learned from hardly anything. Its rollouts tell."""
+    manifest = snapshot.manifest
+    if manifest.origin.kind not in ("ppo", "grpo") or UNSCORED in manifest.metrics:
+        return None
+    work = WorkDir(snapshot.files_root.parent)
+    steps = [step for step in rollouts.kept_steps(work) if step <= (manifest.step or 0)]
+    spaced = steps[:: len(steps) // _KEPT_STEPS_READ + 1]
+    completions = [rollout.rewards for step in spaced for rollout in rollouts.read_step(work, step)]
+    if not completions:
+        return None
+    judges = []
+    for number, name in enumerate(completions[0], 1):
+        reward = manifest.origin.inputs.get(f"reward.{number}") or manifest.origin.inputs["reward"]
+        if reward.name.startswith(JUDGE):
+            judges.append(name)
+    return unscored_fault(unscored_shares(completions, judges), judges)
+
+
+def _conversion_fault(snapshot: Snapshot, source: Input | None) -> str | None:
+    """The faults of models that were not loaded and saved through transformers' own conversion."""
     manifest = snapshot.manifest
     is_model = manifest.product in ("base", "chat", "reward")
     if not is_model or WHOLE_MODEL in manifest.details or manifest.origin.kind == "trl":

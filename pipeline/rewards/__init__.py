@@ -12,17 +12,19 @@ from typing import Self
 import torch
 
 from pipeline.config.rewards import RewardsConfig
+from pipeline.config.unscored import Scores, is_scored, unscored_fault, unscored_shares
 from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import UsageError
 from pipeline.core.timing import timed
 from pipeline.data.rows import PromptCompletion
 from pipeline.models.frozen import FrozenModel, spec_of
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards.functions import PythonReward
-from pipeline.rewards.judge import JudgeReward
 from pipeline.rewards.models import ClassifierReward, RewardModel, reads_conversations
 from pipeline.store.inputs import Input, Judge, Rule
+from pipeline.store.manifest import Metrics
 
-# Gives each completion a score, or None if the reward does not apply to it.
+# Gives each completion a score, or None. `pipeline.config.unscored` says what a None means.
 RewardFunction = Callable[[Sequence[PromptCompletion]], Sequence[float | None]]
 Loader = Callable[[ModelSpec], FrozenModel]
 
@@ -32,6 +34,8 @@ def load_reward(source: Input, dtype: torch.dtype, device: torch.device, load: L
     if isinstance(source, Rule):
         return PythonReward(source)
     if isinstance(source, Judge):
+        from pipeline.rewards.judge import JudgeReward  # The OpenAI client is slow to import.
+
         return JudgeReward(source)
     if reads_conversations(spec := spec_of(source)):
         return RewardModel(load(spec) if load else FrozenModel(spec, dtype, device))
@@ -62,7 +66,13 @@ class Rewards:
     @property
     def is_learned(self) -> bool:
         """Whether a model gives any of the scores, so that they can be hacked."""
-        return not all(isinstance(function, PythonReward) for function in self.functions)
+        return bool(self.required)
+
+    @property
+    def required(self) -> list[str]:
+        """The names of the judges and the models, which apply to every completion."""
+        named = zip(self.names, self.functions, strict=True)
+        return [name for name, function in named if not isinstance(function, PythonReward)]
 
     @property
     def reward_model(self) -> RewardModel | None:
@@ -79,14 +89,34 @@ class Rewards:
         columns = [_sharded_scores(function, samples, pg, micro_batch) for function in self.functions]
         return [dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True)]
 
-    def total(self, parts: Mapping[str, float | None]) -> float:
+    def total(self, parts: Scores) -> float:
         """The weighted sum of the rewards that apply."""
         return sum(weight * (parts[name] or 0.0) for name, weight in zip(self.names, self.weights, strict=True))
 
-    def is_scored(self, parts: Mapping[str, float | None]) -> bool:
-        """Whether the total means anything. A judge's None is an unknown score, and not one that does not apply."""
-        judged = [name for name, each in zip(self.names, self.functions, strict=True) if isinstance(each, JudgeReward)]
-        return any(part is not None for part in parts.values()) and all(parts[name] is not None for name in judged)
+    def is_scored(self, parts: Scores) -> bool:
+        return is_scored(parts, self.required)
+
+    def unscored_shares(self, completions: Sequence[Scores]) -> Metrics:
+        return unscored_shares(completions, self.required)
+
+    def check_scored(self, shares: Metrics, which: str) -> None:
+        """Raise if too much is unscored. `which` says which completions these are, as in "of step 3"."""
+        fault = unscored_fault(shares, self.required)
+        if fault:
+            raise UsageError(f"Too much is unscored: {fault} {which}. {self.advice()}")
+
+    def advice(self) -> str:
+        """Say why completions may have gone unscored, as far as this rank has seen."""
+        for name, function in zip(self.names, self.functions, strict=True):
+            failure = getattr(function, "last_failure", None)
+            if failure:
+                return f"`{name}` last gave {failure}"
+        if self.required:
+            return f"See what {' and '.join(f'`{name}`' for name in self.required)} gives for such a completion."
+        return (
+            "A function's None means that it does not apply to the row. Return 0 for a wrong completion, "
+            "and remove the rows that no reward applies to."
+        )
 
 
 def _sharded_scores(
@@ -94,7 +124,7 @@ def _sharded_scores(
 ) -> list[float | None]:
     """A function or a judge gets a rank's whole shard at once. A batched function gets whole groups, to compare."""
     if not (isinstance(function, PythonReward) and function.is_batched):
-        is_model = not isinstance(function, PythonReward | JudgeReward)
+        is_model = isinstance(function, RewardModel | ClassifierReward)
         return pg.map(function, samples, micro_batch if is_model else len(samples))
 
     def score(groups: Sequence[list[PromptCompletion]]) -> list[list[float | None]]:

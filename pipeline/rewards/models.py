@@ -1,5 +1,6 @@
 """Learned rewards: reward models, and other classifiers."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -23,17 +24,22 @@ def reads_conversations(spec: ModelSpec) -> bool:
     return has_chat_template(spec.folder) and load_config(spec.folder).num_labels == 1
 
 
+def finite_or_none(scores: Sequence[float]) -> list[float | None]:
+    """A model that overflows has given no score."""
+    return [score if math.isfinite(score) else None for score in scores]
+
+
 class RewardModel:
     """Scores the whole conversation, rendered with the reward model's own chat template."""
 
     def __init__(self, frozen: FrozenModel) -> None:
         self.spec, self._model = frozen.spec, frozen.model
 
-    def __call__(self, samples: Sequence[PromptCompletion]) -> list[float]:
+    def __call__(self, samples: Sequence[PromptCompletion]) -> list[float | None]:
         """Return centred scores. A conversation longer than this model's context is truncated on the left."""
         encoded = (self._encode(row, completion) for row, completion in samples)
         sequences = [self._sequence(ids[-self.spec.context :]) for ids in encoded]
-        return self._model(self._model.pack(sequences)).tolist()
+        return finite_or_none(self._model(self._model.pack(sequences)).tolist())
 
     @torch.inference_mode()
     def logits(self, conversations: Sequence[list[int]]) -> list[float]:
@@ -66,7 +72,7 @@ class ClassifierReward:
         # In RoBERTa-style models, `max_position_embeddings` includes two reserved positions.
         self._max_length = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 514) - 2)
 
-    def __call__(self, samples: Sequence[PromptCompletion]) -> list[float]:
+    def __call__(self, samples: Sequence[PromptCompletion]) -> list[float | None]:
         if not samples:
             return []
         inputs = self._tokenizer(
@@ -79,4 +85,5 @@ class ClassifierReward:
             return_tensors="pt",
         )
         logits = self._model(**inputs.to(self._model.device)).logits.float()
-        return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
+        scores = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+        return finite_or_none(scores.tolist())

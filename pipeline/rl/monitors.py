@@ -10,7 +10,7 @@ from pipeline.store.manifest import Metrics
 
 _WINDOW = 3  # The mean of this many first steps is compared with the mean of as many latest steps.
 _MIN_DIVERSITY_RATIO, _MAX_LENGTH_RATIO = 0.6, 1.75  # Latest over first.
-_MIN_FINISHED = 0.5
+MIN_FINISHED = 0.5
 _ADVICE = "Read some completions with `baton rollouts`, and consider a lower `kl_target`, a `kl_budget` or a gate."
 
 
@@ -21,8 +21,9 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         name: [reward for episode in episodes if (reward := episode.rewards[name]) is not None]
         for name in episodes[0].rewards
     }
+    scores = [episode.score for episode in episodes if episode.is_scored]
     return {
-        "score": fmean([episode.score for episode in episodes if episode.is_scored] or [0]),
+        **({"score": fmean(scores)} if scores else {}),
         **{REWARD_METRIC + name: fmean(rewards) for name, rewards in by_reward.items() if rewards},
         "reward_std": fmean(pstdev([each.score for each in group if each.is_scored] or [0]) for group in groups),
         "tied_groups": fmean(map(is_tied, groups)),
@@ -41,7 +42,7 @@ def warnings(history: Sequence[Metrics], rewards: Sequence[str], can_finish: boo
     if len(latest) < _WINDOW or "tied_groups" not in latest[0]:
         return found
     steps = f"in steps {len(history) - _WINDOW + 1} to {len(history)}"
-    if all(step["tied_groups"] == 1 for step in latest):
+    if all(step["tied_groups"] == 1 and "score" in step for step in latest):
         found["tied"] = (
             f"Warning: every group was tied {steps}, with a mean reward of {latest[-1]['score']:.3g}, so the reward "
             "teaches nothing. It may be broken, or the task too hard or too easy. See `baton rollouts`."
@@ -49,7 +50,7 @@ def warnings(history: Sequence[Metrics], rewards: Sequence[str], can_finish: boo
     for name in rewards:
         if not any(REWARD_METRIC + name in step for step in latest):
             found[f"reward {name}"] = f"Warning: the reward `{name}` gave no score to any completion {steps}."
-    if can_finish and (finished := fmean(step["eos_share"] for step in latest)) < _MIN_FINISHED:
+    if can_finish and (finished := fmean(step["eos_share"] for step in latest)) < MIN_FINISHED:
         found["unfinished"] = (
             f"Warning: only {finished:.0%} of the completions ended within `max_new_tokens` {steps}. "
             "Unless they are meant to get shorter, raise it."
@@ -59,7 +60,8 @@ def warnings(history: Sequence[Metrics], rewards: Sequence[str], can_finish: boo
 
 def reward_hacking_warnings(history: Sequence[Metrics]) -> dict[str, str]:
     """Return a warning, keyed by metric, for collapsed diversity or runaway length while the score has risen."""
-    if len(history) < 2 * _WINDOW or "diversity" not in history[0]:
+    compared = [*history[:_WINDOW], *history[-_WINDOW:]]
+    if len(history) < 2 * _WINDOW or not all("diversity" in step and "score" in step for step in compared):
         return {}
     first, latest = (
         {key: fmean(step[key] for step in steps) for key in ("score", "diversity", "length")}

@@ -14,6 +14,7 @@ from pipeline.config.schedule import Schedule
 from pipeline.core.devices import to_device
 from pipeline.core.rng import permutation
 from pipeline.models.batch import PackedBatch
+from pipeline.rewards.monitor import UnscoredMonitor
 from pipeline.rl import monitors
 from pipeline.rl.actor import Actor
 from pipeline.rl.controllers import KLController, LengthController, RunningScale
@@ -44,6 +45,7 @@ class RLTask(Task):
         hold_length = actor.rewards.is_learned if config.hold_length is None else config.hold_length
         self._length = LengthController() if hold_length else None
         self.kl = KLController(*config.kl_control(actor.rewards.is_learned, hold_length))
+        self._unscored = UnscoredMonitor(actor.rewards, config.batch_size)
         self._before = [] if context.checkpoint else self._showcase_completions()
 
     def rollout(self, groups: Sequence[Group]) -> Rollout:
@@ -142,6 +144,7 @@ class RLTask(Task):
             for each, advantage in by_prompt[index]
         ]
         metrics = monitors.rollout_metrics(sampled) | {"kl_coef": self.kl.coef}
+        metrics |= self.actor.rewards.unscored_shares([episode.rewards for group in sampled for episode in group])
         if self.actor.reference:
             metrics["kl"] = float(rollout.kl.sum(1).mean())
             self.kl.update(metrics["kl"])
@@ -149,9 +152,23 @@ class RLTask(Task):
 
     def warnings(self, history: Sequence[Metrics]) -> dict[str, str]:
         warnings = monitors.warnings(history, self.actor.rewards.names, self._can_finish)
+        warnings |= self._unscored.warnings(history) | self._idle_key_warnings()
         if (batch := self.actor.generation_batch).has_shrunk:
             warnings["generation batch"] = f"Generation ran out of memory, and went on in batches of {batch.size}."
         return warnings
+
+    def _idle_key_warnings(self) -> dict[str, str]:
+        config, idle = self._config, self._config.idle_keys()
+        if not self._can_finish:
+            idle |= dict.fromkeys(("unfinished", "unfinished_penalty"), "a model with no chat template never finishes")
+        chosen = config.model_dump(exclude_defaults=True)
+        return {key: f"Warning: `{key}` has no effect, as {reason}." for key, reason in idle.items() if key in chosen}
+
+    def can_resume_after(self, history: Sequence[Metrics]) -> bool:
+        return self._unscored.is_healthy(history)
+
+    def check(self, history: Sequence[Metrics], at_end: bool) -> None:
+        self._unscored.check(history, at_end)
 
     def early_stop(self, metrics: Metrics) -> str | None:
         if (budget := self._config.kl_budget) and metrics["kl"] >= budget:

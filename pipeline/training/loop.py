@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -100,6 +100,7 @@ class Trainer:
                     self.history.append(self._step(step, throughput))
                 compiling = False
                 self._watch_loss(self.history[-1])
+                resumable = self.task.can_resume_after(self.history)
                 if self._validated and (self._done() or step % self._evaluator.interval(self.task.schedule.steps) == 0):
                     self.history[-1] |= self._validate()
                 if self._evaluator.due(step, self.task.schedule.steps, last=self._done()):
@@ -112,7 +113,8 @@ class Trainer:
                 self._checkpointer.background.check()
                 if self._config.stop_on_divergence and self._divergence.is_lasting(at_end=self._done()):
                     raise Diverged.of(self._describe_divergence(lasting=True))
-                if save:
+                self.task.check(self.history, at_end=self._done())
+                if save and resumable:
                     self._save(step, timer)
             except NotFinite as error:
                 raise BatonError(
@@ -120,7 +122,7 @@ class Trainer:
                     "Lower `lr`, or look at the data."
                 ) from None
             if stop:
-                raise Stopped(f"Stopped after step {step}, which is saved.")
+                raise Stopped(f"Stopped after step {step}, which {'is saved' if resumable else 'will be taken again'}.")
 
     def _save(self, step: int, timer: CheckpointTimer) -> None:
         began, last_good = time.monotonic(), self._last_good_step(step) if self._divergence.ongoing else None
@@ -192,6 +194,8 @@ class Trainer:
         elif self._validated and self._pg.is_main and (warning := _overfitting(history)):
             self._progress.notify(warning)
         summary = task.finish()
+        if self._pg.is_main:
+            self._warn(task.warnings(history))
         details = dict(summary.details)
         if self._divergence.last_divergence:
             lasting = self._divergence.is_lasting(at_end=True)
@@ -223,13 +227,16 @@ class Trainer:
                 f"Warning: the loss is diverging. It has been high since step {spike.first_step}, "
                 f"and is {self.history[-1]['loss']:.3g} at step {step}."
             )
+        self._warn(warnings)
+        if flush or time.monotonic() - self._last_report > self._progress.run.poll_seconds:
+            self._progress.report(step=step, metrics=self.history[-1])
+            self._last_report = time.monotonic()
+
+    def _warn(self, warnings: Mapping[str, str]) -> None:
         for kind, warning in warnings.items():
             if kind not in self._warned:
                 self._warned.add(kind)
                 self._progress.notify(warning)
-        if flush or time.monotonic() - self._last_report > self._progress.run.poll_seconds:
-            self._progress.report(step=step, metrics=self.history[-1])
-            self._last_report = time.monotonic()
 
 
 @dataclass(frozen=True)

@@ -78,12 +78,19 @@ class Task(ABC):
         """The inverse of `state_dict`."""
 
     def warnings(self, history: Sequence[Metrics]) -> dict[str, str]:
-        """Messages for the user, by kind. Each kind is shown once."""
+        """Messages for the user, by kind. Each kind is shown once. It is asked after each step, and after `finish`."""
         return {}
 
     def early_stop(self, metrics: Metrics) -> str | None:
         """The reason to stop after a step with these metrics, if there is one."""
         return None
+
+    def can_resume_after(self, history: Sequence[Metrics]) -> bool:
+        """Whether the latest step is fit to be saved. If it is not, a rerun takes it again."""
+        return True
+
+    def check(self, history: Sequence[Metrics], at_end: bool) -> None:  # noqa: B027
+        """Raise if the steps so far show that the stage has failed."""
 
     def finish(self) -> Summary:
         """Make any final adjustments and measurements, before the artifact is saved."""

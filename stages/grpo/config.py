@@ -13,6 +13,7 @@ from pipeline.config.values import BatchSize, Count, GroupSize
 from pipeline.core import limits
 
 _CHECKABLE_KL_COEF = 0.04
+_GSPO_CLIPS = {"clip": 3e-4, "clip_high": 4e-4}
 
 
 class GRPOConfig(RolloutConfig):
@@ -56,13 +57,20 @@ class GRPOConfig(RolloutConfig):
             return raw
         if "dr_grpo" in (raw.get("advantage"), raw.get("loss")):
             raw = {"advantage": "dr_grpo", "loss": "dr_grpo"} | raw
-        return {"clip": 3e-4, "clip_high": 4e-4} | raw if raw.get("loss") == "gspo" and "clip" not in raw else raw
+        return _GSPO_CLIPS | raw if raw.get("loss") == "gspo" and "clip" not in raw else raw
 
     @model_validator(mode="after")
     def _check_rollout_size(self) -> Self:
         if (episodes := self.batch_size * self.group_size) > limits.BATCH_SIZE:
             raise ValueError(f"`batch_size * group_size` is {episodes:,}, and may be at most {limits.BATCH_SIZE:,}")
         return self
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = super().idle_keys()
+        if self.iterations == 1 and self.importance_cap:
+            chosen = [key for key, preset in _GSPO_CLIPS.items() if getattr(self, key) != preset]
+            idle |= dict.fromkeys(chosen, "a rollout's first update is never clipped, and `iterations` is 1")
+        return idle
 
     def kl_control(self, learned_reward: bool, holds_length: bool) -> tuple[float, float | None]:
         """A checkable reward is hard to hack, and may need the policy to move far, so by default it has no target."""

@@ -62,7 +62,18 @@ class PPOConfig(RolloutConfig):
     def _consistent(self) -> Self:
         if self.mini_batches > self.batch_size:
             raise ValueError(f"{self.batch_size} episodes do not make {self.mini_batches} mini-batches")
+        if self.corpus and "pretrain_coef" not in self.model_fields_set:
+            raise ValueError("`corpus` is read only for the pretraining loss. Set `pretrain_coef` too, or remove it")
         return self
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = super().idle_keys()
+        if not self.pretrain_coef:
+            idle["corpus"] = "`pretrain_coef` is 0"
+        if self.ppo_epochs * self.mini_batches == 1 and self.importance_cap:
+            reason = "a rollout's first update is never clipped, and `ppo_epochs` and `mini_batches` are 1"
+            idle |= dict.fromkeys(("clip", "clip_high", "value_clip"), reason)
+        return idle
 
     def critic_warmup_steps(self, steps: int) -> int:
         if self.critic_warmup is None:

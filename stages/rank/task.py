@@ -1,19 +1,20 @@
 """Scores every distinct completion. Each output row is marked as model-labelled or rule-labelled."""
 
-from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
+from pipeline.config.unscored import UNSCORED, unscored_metric
 from pipeline.core.errors import UsageError
 from pipeline.data.preferences import RANKINGS, read_sampled_prompts
-from pipeline.data.writer import InferenceTask
+from pipeline.data.writer import InferenceTask, Part
 from pipeline.rewards import Rewards
+from pipeline.rewards.monitor import MIN_PROMPTS
 from pipeline.store.inputs import Stored
-from pipeline.store.manifest import Summary
+from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
 from stages.rank.config import RankConfig
 
 _COMPLETIONS_PER_BATCH = 16
+_COMPLETIONS = "completions"  # A part's counts are of these, and of those that each reward gave no score.
 
 
 class Rank(InferenceTask):
@@ -30,27 +31,40 @@ class Rank(InferenceTask):
             raise UsageError(f"No prompt of {samples.name} has two different replies. Raise its `temperature`.")
         self.count = len(self._items)
         self._rewards = Rewards.load(context.config, context.inputs, context.inference_dtype, context.pg.device)
+        self._micro_batch = context.resources.micro_batch or _COMPLETIONS_PER_BATCH
         self._labels = "model-labelled" if self._rewards.is_learned else "rule-labelled"
         self.notice = f"These rankings are {self._labels}."
 
-    def rows(self, indices: range) -> list[dict[str, Any]]:
-        items = self._items[indices.start : indices.stop]
+    def part(self, indices: range) -> Part:
+        items, rewards = self._items[indices.start : indices.stop], self._rewards
         samples = [(item.row(), item.samples[index]) for item in items for index in item.distinct()]
-        parts, rows = iter(self._rewards.by_name(samples, self._pg, _COMPLETIONS_PER_BATCH)), []
+        by_name = rewards.by_name(samples, self._pg, self._micro_batch)
+        counts: Metrics = {unscored_metric(name): sum(each[name] is None for each in by_name) for name in rewards.names}
+        counts[_COMPLETIONS] = len(samples)
+        if len(items) >= MIN_PROMPTS:  # A judge that fails should not be asked about all the other parts first.
+            rewards.check_scored(self._shares(counts), f"of prompts {indices.start + 1:,} to {indices.stop:,}")
+
+        remaining, rows = iter(by_name), []
         for item in items:
-            by_index = {index: next(parts) for index in item.distinct()}
-            scores = {i: self._rewards.total(each) for i, each in by_index.items() if self._rewards.is_scored(each)}
+            by_index = {index: next(remaining) for index in item.distinct()}
+            scores = {index: rewards.total(each) for index, each in by_index.items() if rewards.is_scored(each)}
             if len(scores) > 1:
                 rows.append(item.group(list(scores)) | {"scores": list(scores.values()), "labels": self._labels})
-        return rows
+        return Part(rows, counts)
 
-    def summary(self, rows: Sequence[dict[str, Any]]) -> Summary:
-        if not rows:
-            raise UsageError("The reward gave no prompt two scored completions, so there is nothing to rank.")
+    def summary(self, whole: Part) -> Summary:
+        scores = [row["scores"] for row in whole.rows]
+        # A completion that has no scored one to be compared with is as good as unscored.
+        left_out = 1 - sum(map(len, scores)) / sum(len(item.distinct()) for item in self._items)
+        shares = {UNSCORED: left_out} | self._shares(whole.counts)
+        self._rewards.check_scored(shares, "to be ranked")
         metrics = {
-            "groups": len(rows),
-            "score": fmean(score for row in rows for score in row["scores"]),
-            "tied_share": fmean(len(set(row["scores"])) == 1 for row in rows),
-            "unscored_share": 1 - sum(len(row["scores"]) for row in rows) / sum(len(i.distinct()) for i in self._items),
+            "groups": len(scores),
+            "score": fmean(score for group in scores for score in group),
+            "tied_share": fmean(len(set(group)) == 1 for group in scores),
         }
-        return Summary(metrics, {"labels": self._labels})
+        return Summary(metrics | shares, {"labels": self._labels})
+
+    @staticmethod
+    def _shares(counts: Metrics) -> Metrics:
+        return {name: count / counts[_COMPLETIONS] for name, count in counts.items() if name != _COMPLETIONS}

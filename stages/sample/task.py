@@ -1,8 +1,6 @@
 """Generates each prompt's completions, assigning them to the models round-robin."""
 
-from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.examples import read_examples
@@ -10,7 +8,7 @@ from pipeline.data.layouts import read_rows
 from pipeline.data.preferences import SAMPLES, SampledPrompt
 from pipeline.data.rows import Prompt
 from pipeline.data.stats import DataStats
-from pipeline.data.writer import InferenceTask
+from pipeline.data.writer import InferenceTask, Part
 from pipeline.evaluation.context import EvalModel
 from pipeline.evaluation.generative import encode_eval_prompt, generate_completions
 from pipeline.generation.generator import EncodedPrompt
@@ -41,7 +39,7 @@ class Sample(InferenceTask):
         self._stats.check(config.max_bad_rows)
         self.count, self.notice = len(self._prompts), str(self._stats)
 
-    def rows(self, indices: range) -> list[dict[str, Any]]:
+    def part(self, indices: range) -> Part:
         config, prompts = self._config, self._prompts[indices.start : indices.stop]
         model_indices = [slot % len(self._models) for slot in range(config.replies)]
         outputs = []
@@ -57,9 +55,10 @@ class Sample(InferenceTask):
             completions, texts = zip(*(next(outputs[model_index]) for model_index in model_indices), strict=True)
             finished = [completion.finished for completion in completions]
             items.append(SampledPrompt(row.prompt, list(texts), names, row.columns, finished, dict(row.template_args)))
-        return [item.as_json() for item in items]
+        return Part([item.as_json() for item in items])
 
-    def summary(self, rows: Sequence[dict[str, Any]]) -> Summary:
+    def summary(self, whole: Part) -> Summary:
+        rows = whole.rows
         completions = len(rows) * self._config.replies
         distinct = sum(len(SampledPrompt(**row).distinct()) for row in rows)
         metrics = {"prompts": len(rows), "replies": completions, "distinct_share": distinct / completions}

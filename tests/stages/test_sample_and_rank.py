@@ -81,7 +81,7 @@ def test_sampling_resumes_by_parts_and_does_not_depend_on_the_workers(data, stor
         ({"sample": SAMPLE, "sft": {"from": "sample", "data": "sft.jsonl"}}, "`sample` is sampled completions"),
         ({"dpo": {"from": "small/sft", "data": "small/sft:v1"}}, "needs sampled completions or ranked completions"),
         ({"sample": SAMPLE | {"data": {"source": "prompts.jsonl", "weight": 2}}}, "no `weight`"),
-        ({"dpo": {"from": "small/sft", "data": "small/sample"}}, "`small/sample:latest`"),
+        ({"dpo": {"from": "small/sft", "data": "small/sample"}}, "`small/sample:v1`"),
         ({"sample": SAMPLE, "rank": {"reward": "rule.py"}}, "Name the function too"),
         ({"sample": SAMPLE, "rank": {"reward": 3}}, "several with their weights"),
     ],

@@ -1,0 +1,50 @@
+"""Watching the unscored share while a stage trains."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from pipeline.config.unscored import UNSCORED, unscored_fault
+from pipeline.rewards import Rewards
+from pipeline.store.manifest import Metrics
+
+# One step may by chance have only prompts that are refused, or that no reward applies to. This many will not.
+MIN_PROMPTS = 64
+_MIN_STEPS = 3
+_WARNING_SHARE = 0.1
+
+
+class UnscoredMonitor:
+    """Judges a window of the latest steps. In a `history`, each step has the metrics of `Rewards.unscored_shares`."""
+
+    def __init__(self, rewards: Rewards, prompts_per_step: int) -> None:
+        self._rewards = rewards
+        self._window = max(math.ceil(MIN_PROMPTS / prompts_per_step), _MIN_STEPS)
+
+    def check(self, history: Sequence[Metrics], at_end: bool) -> None:
+        """Raise if too much is unscored. A stage that is shorter than the window is judged at its end."""
+        if at_end or len(history) >= self._window:
+            self._rewards.check_scored(self._shares(history), self._steps(history))
+
+    def is_healthy(self, history: Sequence[Metrics]) -> bool:
+        """False while a failure may be under way. Those steps must not be saved, or a rerun would not repeat them."""
+        windows = (history, history[-1:])
+        return not any(unscored_fault(self._shares(steps), self._rewards.required) for steps in windows)
+
+    def warnings(self, history: Sequence[Metrics]) -> dict[str, str]:
+        share = self._shares(history).get(UNSCORED, 0)
+        if share <= _WARNING_SHARE:
+            return {}
+        return {
+            UNSCORED: f"Warning: {share:.0%} of the completions {self._steps(history)} got no score, so they teach "
+            f"nothing. {self._rewards.advice()}"
+        }
+
+    def _shares(self, history: Sequence[Metrics]) -> Metrics:
+        steps = [step for step in history[-self._window :] if UNSCORED in step]
+        names = {name for step in steps for name in step if name.startswith(UNSCORED)}
+        return {name: fmean(step[name] for step in steps) for name in names}
+
+    def _steps(self, history: Sequence[Metrics]) -> str:
+        first, last = max(len(history) - self._window + 1, 1), len(history)
+        return f"of step {last}" if first == last else f"of steps {first} to {last}"
