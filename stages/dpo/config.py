@@ -14,7 +14,8 @@ class DPOConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
     revision_history = MappingProxyType({2: PREFERENCES_REVISION, 3: Revision(previous_lr_rule=(2e-4, 0.7))})
     product = "chat"
     layout = "ranked"
-    metrics = (*FineTuningConfig.metrics, "examples_per_second", "accuracy", "margin")
+    final_metrics = ("eos_share",)
+    metrics = (*FineTuningConfig.metrics, "examples_per_second", "accuracy", "margin", *final_metrics)
     stand_ins = MappingProxyType({"reference": "from"})
     tuned_lr, lr_falloff = 5e-5, 0.5
 

@@ -5,9 +5,10 @@ log_ratio(y) = log policy(y | prompt) - log reference(y | prompt)
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count, islice
 
 import numpy as np
 import torch.nn.functional as F
@@ -15,18 +16,20 @@ from torch import Tensor
 
 from pipeline.config.schedule import Schedule
 from pipeline.core.devices import to_device
+from pipeline.core.rng import permutation
 from pipeline.core.timing import timed
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Ranking
 from pipeline.data.sequences import TokenSequence, encode_completions
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.batch import PackedBatch
-from pipeline.store.manifest import Metrics
+from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner, load_reference
 from pipeline.training.source import starting_model
 from pipeline.training.task import Batches, StepMetrics, Task
 from stages.dpo.config import DPOConfig
+from stages.dpo.stopping import PROMPTS, check_stopping
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,8 @@ class DPO(Task):
         self.reference = load_reference(spec, self.policy)
         self.learners, self.data_stats = [self.policy], self.batches.stats
         self.chance_loss = math.log(2)
+        self._seed = context.seed
+        self._warnings: dict[str, str] = {}
 
     def step(self, step: int) -> StepMetrics:
         groups = self.batches.at(step)
@@ -95,6 +100,22 @@ class DPO(Task):
 
     def validate(self) -> Metrics:
         return self.policy.validate(map(self.term, self.batches.held_out()))
+
+    def finish(self) -> Summary:
+        stopping = check_stopping(self.policy.engine, list(islice(self._examples(), PROMPTS)), self._seed)
+        if stopping.warning:
+            self._warnings["stopping"] = stopping.warning
+        return Summary(stopping.metrics)
+
+    def warnings(self, history: Sequence[Metrics]) -> dict[str, str]:
+        return dict(self._warnings)
+
+    def _examples(self) -> Iterator[list[TokenSequence]]:
+        """Yield the training groups' sequences without end. A batch is sorted by length, so it is shuffled."""
+        for step in count(1):
+            groups = self.batches.load(step)
+            for index in permutation((self._seed, "stopping", step), len(groups)):
+                yield groups[index].sequences
 
     def term(self, groups: list[PairedGroup]) -> LossTerm[PairedGroup]:
         pairs = sum(len(group.pairs) for group in groups)
