@@ -1,25 +1,21 @@
-"""Generative evaluations, which sample completions from the model and score them."""
+"""Sampling completions for an evaluation, and the `prompts` evaluation, which measures and judges them."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Literal, get_args
 
 import numpy as np
 
-from pipeline.config.evaluation import pass_at_ks
 from pipeline.config.unscored import UNSCORED, unscored_metric
 from pipeline.core.errors import UsageError
-from pipeline.data.answers import NUMBER, numbers_in
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Prompt, Question
 from pipeline.data.sequences import TokenSequence
 from pipeline.data.stats import Dropped
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.evaluation.context import EvalContext, EvalModel
-from pipeline.evaluation.metrics import diversity, pass_at_k, repetition
+from pipeline.evaluation.metrics import diversity, repetition
 from pipeline.generation.detokenizer import Detokenizer
 from pipeline.generation.engine import Completion, Request
 from pipeline.generation.generator import EncodedPrompt, encode_chat
@@ -30,12 +26,6 @@ from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards import Rewards, approximate_tokens, load_reward
 from pipeline.store.manifest import Metrics
-
-Verdict = Literal["right", "wrong", "declined"]
-
-_ABSTENTION = re.compile(
-    r"\b(do not know|don.t know|not sure|no idea|cannot (say|answer|tell)|can.t (say|answer|tell))\b"
-)
 
 
 def encode_eval_prompt(spec: ModelSpec, row: Prompt | Question, max_new_tokens: int) -> EncodedPrompt:
@@ -85,45 +75,6 @@ def _truncate_at_stop(stops: Sequence[str], completion: Completion, chat: ChatTo
         return completion
     end = bisect_left(range(len(completion.ids)), True, key=stopped)
     return Completion(completion.ids[:end], completion.logprobs[:end], completion.entropies[:end], active=False)
-
-
-def verdict(completion: str, answer: str) -> Verdict:
-    """Grade a completion, which must end with the expected answer or, if that is a number, have it as its last number.
-
-    If `answer` contains `####`, as in GSM8K, the expected answer is the text after it.
-    """
-    completion, expected = (re.sub("[$€£]", "", text).strip() for text in (completion, answer.rpartition("####")[2]))
-    if NUMBER.fullmatch(expected):
-        right = numbers_in(completion)[-1:] == numbers_in(expected)
-    else:
-        words = re.findall(r"\w+", expected.lower())
-        right = bool(words) and re.findall(r"\w+", completion.lower())[-len(words) :] == words
-    return "right" if right else "declined" if not completion or _ABSTENTION.search(completion.lower()) else "wrong"
-
-
-def evaluate_answers(context: EvalContext) -> Metrics:
-    """Measure the rates of right, wrong and declined answers to questions with known answers."""
-    limit, samples = context["max_new_tokens"], context.evaluation.options.get("samples", 1)
-    temperature = float(samples > 1) if context["temperature"] is None else context["temperature"]
-
-    def encode(question: Question) -> tuple[tuple[Question, EncodedPrompt], bool]:
-        return (question, encode_eval_prompt(context.eval_model.spec, question, limit)), False
-
-    questions, prompts = zip(*(example for example in context.examples(encode) for _ in range(samples)), strict=True)
-    completions = generate_completions(context.eval_model, prompts, temperature, limit)
-    context.samples.extend(
-        {"prompt": row.prompt, "completion": text, "answer": row.answer, "verdict": verdict(text, row.answer)}
-        for row, (_, text) in zip(questions, completions, strict=True)
-    )
-    verdicts = np.reshape([sample["verdict"] for sample in context.samples], (-1, samples))
-    metrics: Metrics = {}
-    for name in get_args(Verdict):
-        metrics |= context.rate(name, (verdicts == name).sum(1), samples)
-    for k in pass_at_ks(samples):
-        metrics |= context.rate(
-            f"pass@{k}", [pass_at_k(samples, int(right), k) for right in (verdicts == "right").sum(1)]
-        )
-    return metrics
 
 
 def evaluate_prompts(context: EvalContext) -> Metrics:
