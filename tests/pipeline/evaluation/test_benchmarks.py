@@ -1,0 +1,46 @@
+"""What `plan` refuses of lm-evaluation-harness's tasks."""
+
+from contextlib import nullcontext
+
+import pytest
+
+from jobs.plan import make_plan
+from pipeline.core.errors import UsageError
+from tests.support.small import small_recipe
+
+pytest.importorskip("lm_eval")
+
+TASK = "task: quiz\ndataset_path: json\nprocess_results: !function scoring.score\n"
+SOUND = "def score(doc, results):\n    return {}\n"
+TRIED = "def score(doc, results):\n    try:\n        import absent_scorer\n    except ImportError:\n        {}\n"
+
+
+@pytest.mark.parametrize(
+    ("task", "code", "refusal"),
+    [
+        (TASK, SOUND, None),
+        (TASK, TRIED.format("pass"), None),
+        (TASK, "import absent_scorer\n" + SOUND, "needs the module `absent_scorer`"),
+        (TASK, TRIED.format("raise ImportError('Get it.')"), "`absent_scorer`"),
+        (TASK, "def load():\n    import absent_scorer\ndef score(doc, results):\n    load()\n", "`absent_scorer`"),
+        (TASK, "", "no function 'score'"),
+        (TASK + "unsafe_code: true\n", SOUND, "runs the code that the model writes"),
+    ],
+)
+def test_a_plan_refuses_a_task_that_could_not_run_after_training(data, trained, tmp_path, task, code, refusal):
+    (tmp_path / "quiz.yaml").write_text(task)
+    (tmp_path / "scoring.py").write_text(code)
+    with pytest.raises(UsageError, match=refusal) if refusal else nullcontext():
+        make_plan(small_recipe(data, f"evaluate.benchmarks={tmp_path / 'quiz.yaml'}"), trained)
+
+
+def test_a_group_is_refused_for_what_one_of_its_tasks_needs(data, trained, tmp_path):
+    from pipeline.evaluation.harness_tasks import task_index
+
+    (tmp_path / "sound.yaml").write_text("task: sound\ndataset_path: json\n")
+    (tmp_path / "quiz.yaml").write_text(TASK + "tag: quizzes\n")
+    (tmp_path / "exam.yaml").write_text("group: exam\ntask: [sound, {task: quizzes}]\n")
+    (tmp_path / "scoring.py").write_text("import absent_scorer\n")
+    (tmp_path / "named.yml").write_text("task: exam\n")  # Only `.yaml` files are indexed, so this just names the group.
+    with pytest.raises(UsageError, match="`exam` needs the module `absent_scorer`"):
+        task_index([str(tmp_path / "named.yml")])
