@@ -18,8 +18,9 @@ from pipeline.store.work import checkpoint_slot, new_prefix
 from pipeline.training.checkpoints import CheckpointTimer, read_history
 from pipeline.training.context import StageRun
 from pipeline.training.loggers import MetricLoggers
-from stages.trl import monitors
 from stages.trl.config import TRLConfig
+from stages.trl.monitors import UnscoredWatch, rollout_warnings
+from stages.trl.rewards import TRLRewards
 
 
 class StoreCallback(TrainerCallback):
@@ -39,6 +40,11 @@ class StoreCallback(TrainerCallback):
         self._history = read_history(resumed)
         self._stopping, self._step_ended = False, 0.0
         self._warned: set[str] = set()
+        self._unscored: UnscoredWatch | None = None
+
+    def watch(self, rewards: TRLRewards, prompts_per_step: int) -> None:
+        """Log the rewards' unscored share, and fail the stage if it is too large."""
+        self._unscored = UnscoredWatch(rewards, prompts_per_step, self._pg, self._history)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._pg.is_main:
@@ -53,6 +59,12 @@ class StoreCallback(TrainerCallback):
         due, self._stopping = self._pg.broadcast(lambda: (self._timer.due(step), progress.stop_requested()))
         # A trainer that resumed from its last step would take one more.
         control.should_save = (due or self._stopping) and step < state.max_steps
+        if self._unscored:
+            self._warn(self._unscored.end_step(step, is_last=step >= state.max_steps))
+            if not self._unscored.is_healthy():
+                control.should_save = False
+                if self._stopping:
+                    raise Stopped("Stopped without saving, as the latest completions went unscored.")
         control.should_log |= step >= state.max_steps
         self._step_ended = time.monotonic()
         if self._pg.is_main:
@@ -65,14 +77,20 @@ class StoreCallback(TrainerCallback):
         if self._history and self._history[-1]["step"] == state.global_step:  # The summary, after the last step.
             self._history[-1] |= metrics
             return
+        if self._unscored:
+            metrics |= self._unscored.latest
         self._history.append(metrics)
         if self._pg.is_main:
             self._loggers.log(metrics)
             self._run.progress.report(metrics=metrics)
-            for kind, warning in monitors.warnings(self._history, state.global_step >= state.max_steps).items():
-                if kind not in self._warned:
-                    self._warned.add(kind)
-                    self._run.progress.notify(warning)
+        self._warn(rollout_warnings(self._history, state.global_step >= state.max_steps))
+
+    def _warn(self, warnings: dict[str, str]) -> None:
+        """Show each kind of warning once."""
+        for kind, warning in warnings.items():
+            if self._pg.is_main and kind not in self._warned:
+                self._warned.add(kind)
+                self._run.progress.notify(warning)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         work, step = self._run.work, state.global_step

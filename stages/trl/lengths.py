@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.core.errors import UsageError
 from pipeline.data.stats import DataStats
-from stages.trl.data import Row
+from stages.trl.rows import Row
 
 # The columns of token ids that are joined into a sequence, for each form of a prepared dataset.
 _SEQUENCES = (("prompt_ids", "chosen_ids"), ("prompt_ids", "rejected_ids"), ("prompt_ids", "completion_ids"))

@@ -1,16 +1,20 @@
-"""Warnings of an online trainer that learns nothing, from the metrics that TRL logs."""
+"""Noticing an online trainer that learns nothing: from the metrics that TRL logs, and from what goes unscored."""
 
 from collections.abc import Sequence
 from statistics import fmean
 
+from pipeline.config.unscored import UNSCORED
+from pipeline.core.distributed import ProcessGroup
+from pipeline.rewards.monitor import UnscoredMonitor
 from pipeline.store.manifest import Metrics
+from stages.trl.rewards import TRLRewards
 
 _WINDOW = 3
 _TIED, _TRUNCATED = "frac_reward_zero_std", "completions/clipped_ratio"
 _MAX_TRUNCATED = 0.5
 
 
-def warnings(history: Sequence[Metrics], is_last_step: bool) -> dict[str, str]:
+def rollout_warnings(history: Sequence[Metrics], is_last_step: bool) -> dict[str, str]:
     """Return the warnings that the latest rollouts call for, keyed by kind. Not every step samples a rollout."""
     latest = [step for step in history if _TIED in step][-_WINDOW:]
     if not latest or (len(latest) < _WINDOW and not is_last_step):
@@ -29,3 +33,30 @@ def warnings(history: Sequence[Metrics], is_last_step: bool) -> dict[str, str]:
             "Unless they are meant to get shorter, raise `args.max_completion_length`."
         )
     return found
+
+
+class UnscoredWatch:
+    """Keeps each step's unscored shares for an `UnscoredMonitor`, since TRL need not log every step."""
+
+    def __init__(self, rewards: TRLRewards, prompts_per_step: int, pg: ProcessGroup, logged: Sequence[Metrics]) -> None:
+        self._rewards, self._pg = rewards, pg
+        self._monitor = UnscoredMonitor(rewards.rewards, prompts_per_step)
+        self._steps: list[Metrics] = []
+        for metrics in logged:  # Before the stage was resumed.
+            self._append(int(metrics["step"]), {key: metrics[key] for key in metrics if key.startswith(UNSCORED)})
+
+    @property
+    def latest(self) -> Metrics:
+        return self._steps[-1] if self._steps else {}
+
+    def end_step(self, step: int, is_last: bool) -> dict[str, str]:
+        """Raise on every rank if too much is unscored, and otherwise return any warnings."""
+        self._append(step, self._rewards.take_unscored_shares(self._pg) or self.latest)  # A rollout may be reused.
+        self._monitor.check(self._steps, at_end=is_last)
+        return self._monitor.warnings(self._steps)
+
+    def is_healthy(self) -> bool:
+        return self._monitor.is_healthy(self._steps)
+
+    def _append(self, step: int, shares: Metrics) -> None:
+        self._steps += [shares] * (step - len(self._steps))

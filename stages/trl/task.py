@@ -28,10 +28,9 @@ from pipeline.core.secrets import redacted
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE, DEFAULT_RESPONSE_TEMPLATE
 from pipeline.data.layouts.fields import Fields
 from pipeline.data.layouts.messages import parse_template_kwargs
-from pipeline.data.rows import Message, Prompt, message_text
 from pipeline.models.classes import freeze_other_modalities
 from pipeline.models.loading import load_chat
-from pipeline.rewards import RewardFunction, load_reward
+from pipeline.rewards import RewardFunction, Rewards, load_reward
 from pipeline.rewards.functions import PythonReward, load_function
 from pipeline.store.folders import trust_remote_code
 from pipeline.store.inputs import Function
@@ -47,14 +46,12 @@ from stages.trl.config import ACCUMULATION, MICRO_BATCH, TRLConfig
 from stages.trl.data import is_plain_text, read_dataset
 from stages.trl.lengths import count_overlong
 from stages.trl.models import load_stock, master_weights, save_as_ordinary, stock_spec
+from stages.trl.rewards import TRLRewards
 
 Context = StageContext[TRLConfig]
 
 _DEFAULT_ZERO = 2
 _KWARGS = "chat_template_kwargs"
-_REWARD_MICRO_BATCH = 16
-# What TRL passes to a reward function besides the data's columns.
-_TRAINER_KEYWORDS = {"completion_ids", "trainer_state", "log_extra", "log_metric", "environments"}
 
 
 def train(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
@@ -170,8 +167,9 @@ def _build_trainer(
     }
     defaults |= {key: value for key, value in if_known.items() if value and key in known}
     modules: dict[str, ModuleType] = {}
+    rewards = _load_rewards(context, modules) if config.has_rewards else None
     optional = {
-        "reward_funcs": config.has_rewards and _reward_functions(context, modules),
+        "reward_funcs": rewards and rewards.for_trainer(),
         "teacher_model": config.teacher and str(context.inputs["teacher"].folder()),
         "tools": [_tool(context, role, modules) for role in config.tool_roles()],
         "peft_config": config.lora and _peft_config(config),
@@ -192,6 +190,9 @@ def _build_trainer(
         save_strategy="no",  # The callback asks for checkpoints.
         report_to=[],
     )
+    if rewards:
+        completions_per_step = config.global_batch(context.resources)
+        callback.watch(rewards, max(completions_per_step // (getattr(args, "num_generations", None) or 1), 1))
     transformers.set_seed(args.seed)
     model = load_stock(config, start, **_loading_options(context, args))
     freeze_other_modalities(model)
@@ -266,40 +267,13 @@ def _tool(context: Context, role: str, modules: dict[str, ModuleType]) -> Callab
     return load_function(source, modules)
 
 
-def _reward_functions(context: Context, modules: dict[str, ModuleType]) -> list[Callable[..., Any]]:
-    """A batched function already has TRL's signature, and gets TRL's arguments. Any other reward gets text."""
-    config, functions = context.config, []
-    for role, name in zip(config.reward_weights(), config.reward_names(), strict=True):
-        if isinstance(source := context.inputs[role], Function):
-            reward = PythonReward(source, modules)
-            functions.append(reward.function if reward.takes_any_batch else _on_text(reward, name))
+def _load_rewards(context: Context, modules: dict[str, ModuleType]) -> TRLRewards:
+    config = context.config
+    functions: list[RewardFunction] = []
+    for role in config.reward_weights():
+        source = context.inputs[role]
+        if isinstance(source, Function):
+            functions.append(PythonReward(source, modules))
         else:
-            functions.append(_on_text(load_reward(source, context.inference_dtype, context.pg.device), name))
-    return functions
-
-
-def _on_text(reward: RewardFunction, name: str) -> Callable[..., list[float | None]]:
-    @torch.no_grad()
-    def score(prompts: Sequence[Any], completions: Sequence[Any], **keywords: Any) -> list[float | None]:
-        columns = {key: values for key, values in keywords.items() if key not in _TRAINER_KEYWORDS}
-        samples = [
-            (Prompt(_as_messages(prompt), {key: values[row] for key, values in columns.items()}), _as_text(completion))
-            for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
-        ]
-        size = len(samples) if isinstance(reward, PythonReward) else _REWARD_MICRO_BATCH
-        return ProcessGroup().map(reward, samples, size)
-
-    score.__name__ = name  # TRL names the metric after it.
-    return score
-
-
-def _as_messages(prompt: str | list[Message]) -> list[Message]:
-    return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
-
-
-def _as_text(completion: str | list[Any]) -> str:
-    """With tools, a completion is several messages. The last reply is what is judged."""
-    if isinstance(completion, str):
-        return completion
-    last = next(turn for turn in reversed(completion) if turn["role"] == "assistant")
-    return message_text({**last, "content": last.get("content") or "", "tool_calls": last.get("tool_calls") or []})  # type: ignore[typeddict-item]
+            functions.append(load_reward(source, context.inference_dtype, context.pg.device))
+    return TRLRewards(Rewards(config.reward_names(), list(config.reward_weights().values()), functions))

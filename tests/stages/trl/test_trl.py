@@ -41,6 +41,14 @@ def trl(trainer="KTOTrainer", data="rankings.jsonl", args=None, **keys):
         ({"args": {"lr_scheduler_type": "cosin"}}, "args.lr_scheduler_type.*'cosine'"),
         ({"args": {"model_init_kwargs": {"device_map": "auto"}}}, "Baton sets `model_init_kwargs.device_map`"),
         ({"trainer": "GRPOTrainer", "reward": "small/reward"}, "rollout of 4 does not split into groups of 8"),
+        ({"args": {"per_device_eval_batch_size": 4}}, "would have no effect.*`evaluate`"),
+        ({"args": {"model_init_kwargs": {"revision": "v2"}}}, "model_init_kwargs.revision` would have no effect"),
+        ({"evaluate": {"every": 2}}, "evaluated only once it has ended"),
+        ({"resources": {"compile": True}}, "args.torch_compile"),
+        (
+            {"trainer": "GRPOTrainer", "reward": "small/reward", "args": {"vllm_mode": "server"}},
+            "without `args.use_vllm",
+        ),
         ({"trainer": "KTOTraner"}, "KTOTrainer"),
         ({"trainer": "ORPOTrainer"}, r"trl\.experimental\.orpo\.ORPOTrainer"),
         ({"trainer": "os.system"}, "pattern"),
@@ -54,6 +62,13 @@ def trl(trainer="KTOTrainer", data="rankings.jsonl", args=None, **keys):
 def test_a_plan_refuses_a_mistake_and_says_what_would_be_right(data, trained, keys, message):
     with pytest.raises(UsageError, match=message):
         make_plan(recipe_of(data, kto=trl(**keys)), trained)
+
+
+def test_a_plan_refuses_vllm_where_it_is_not_installed(data, trained, monkeypatch):
+    monkeypatch.setattr("stages.trl.arguments.find_spec", lambda _: None)
+    grpo = trl("GRPOTrainer", "prompts.jsonl", {"use_vllm": True, "num_generations": 2}, reward="small/reward")
+    with pytest.raises(UsageError, match=r"`args\.use_vllm` needs the package vllm"):
+        make_plan(recipe_of(data, grpo=grpo), trained)
 
 
 def test_the_global_batch_and_trls_version_are_in_the_fingerprint_and_hardware_changes_neither(data):

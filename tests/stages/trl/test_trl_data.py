@@ -96,3 +96,16 @@ def test_a_stage_whose_rows_are_all_too_long_says_so(store, tmp_path, trainer):
     row = {"prompt": "far too long " * 20, "completion": " a", "chosen": " a", "rejected": " b"}
     with pytest.raises(UsageError, match=r"No row is left.*max_length"):
         run_here(recipe_on(tmp_path, trainer, [row] * 4, args={"max_length": 16}), store)
+
+
+def test_a_truncated_reply_is_not_taught_to_stop_there(tmp_path):
+    cut = {"role": "assistant", "content": "Hel", "truncated": True}
+    rows, stats = read(tmp_path, "SFTTrainer", [PLAIN, {"messages": [*turns("Hi"), cut]}])
+    assert (rows, stats.dropped.total()) == ([PLAIN], 1)
+
+    ranking = [
+        {"prompt": "Hi", "responses": ["Yes", "No", "Hel"], "scores": [3, 2, 1], "finished": [True, True, False]}
+    ]
+    [pair], _ = read(tmp_path, "DPOTrainer", ranking)
+    assert pair["rejected"] == [{"role": "assistant", "content": "No"}]
+    assert len(read(tmp_path, "RewardTrainer", ranking)[0]) == 3
