@@ -6,9 +6,8 @@ Capacity is asked for as placement groups, which an autoscaler sees, and which e
 import os
 import re
 import signal
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,9 @@ import ray
 
 from jobs import ray_internals
 from jobs.driver_process import LIBRARY_ENVIRONMENT, kill_session
-from jobs.placement import Bundle, InsufficientCapacity, Node, Placement, choose_placement
-from pipeline.config.recipe import StageSpec
+from jobs.placement import Bundle, InsufficientCapacity, Node, choose_placement
 from pipeline.config.resources import Resources
 from pipeline.core.errors import UsageError
-from pipeline.store.runs import Run
 
 _START_ATTEMPTS = 3
 _OBJECT_STORE_BYTES = 2**28
@@ -28,8 +25,6 @@ _OBJECT_STORE_BYTES = 2**28
 _OVERSUBSCRIPTION = 2
 _AUTOSCALER_SECONDS = 30
 _MAX_BUNDLES = 2**14
-# Nodes that were asked for together come at about the same time, and each restart of the workers costs a start-up.
-_SETTLING_SECONDS = 30
 
 
 def connect(address: str | None, scratch: Path, max_workers: int, variables: Mapping[str, str]) -> None:
@@ -91,7 +86,7 @@ def check_capacity(resources: Resources, ask_autoscaler: bool) -> None:
 
 
 @contextmanager
-def requesting(bundles: Sequence[Bundle]) -> Iterator[Any]:
+def placement_group(bundles: Sequence[Bundle]) -> Iterator[Any]:
     """Request these bundles as a placement group for the duration of the block."""
     group = ray.util.placement_group(list(bundles))
     try:
@@ -100,43 +95,8 @@ def requesting(bundles: Sequence[Bundle]) -> Iterator[Any]:
         ray.util.remove_placement_group(group)
 
 
-@contextmanager
-def scaling_up(run: Run, stage: StageSpec, placement: Placement) -> Iterator[None]:
-    """While an elastic stage is short of workers, watch for capacity. Once there is some, have it save and stop."""
-    finished, stop_requested = threading.Event(), threading.Event()
-    before = run.stage(stage.name)
-
-    def watch() -> None:
-        # Not before the workers are placed, as these groups would otherwise take their resources.
-        while run.stage(stage.name) == before:
-            if finished.wait(run.poll_seconds):
-                return
-        with ExitStack() as stack:
-            min_bundle = placement.bundle | {"CPU": stage.resources.cpus_per_worker or 1}
-            groups = [stack.enter_context(requesting([min_bundle])) for _ in range(placement.missing)]
-            ready = [group.ready() for group in groups]
-            while not ray.wait(ready, timeout=1)[0]:
-                if finished.is_set():
-                    return
-            ray.wait(ready, num_returns=len(ready), timeout=_SETTLING_SECONDS)
-        if not finished.is_set() and not run.stop_requested():
-            run.notify(stage.name, f"There is capacity for more than {placement.workers} workers. Saving, to use it.")
-            stop_requested.set()
-            run.request_stop()
-
-    watcher = threading.Thread(target=watch if placement.missing else None, daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        finished.set()
-        watcher.join()
-        if stop_requested.is_set():  # If the user has asked as well, the supervisor asks again.
-            run.clear_stop_request()
-
-
 def _autoscaler_offers(bundles: Sequence[Bundle]) -> bool:
     if len(bundles) > _MAX_BUNDLES:
         return False
-    with requesting(bundles) as group:
+    with placement_group(bundles) as group:
         return ray_internals.autoscaler_can_place(group, _AUTOSCALER_SECONDS)

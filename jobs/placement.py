@@ -22,7 +22,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Placement:
-    """A worker group: its size, each worker's resources, and the timeout of its collectives in seconds."""
+    """A worker group: its size, each worker's resources, and the seconds after which a silent worker is given up."""
 
     workers: int
     gpu: bool
@@ -38,8 +38,9 @@ class Placement:
 class InsufficientCapacity(UsageError):
     """The nodes cannot hold the stage's minimum number of workers, whose bundles are `min_bundles`."""
 
-    def __init__(self, message: str, min_bundles: Sequence[Bundle] = ()) -> None:
-        super().__init__(message)
+    def __init__(self, shortfall: str, advice: str, min_bundles: Sequence[Bundle]) -> None:
+        super().__init__(f"{shortfall} {advice}")
+        self.shortfall = shortfall
         self.min_bundles = list(min_bundles)
 
 
@@ -54,15 +55,15 @@ def choose_placement(resources: Resources, nodes: Sequence[Node]) -> Placement:
     def capacity(cpus: int) -> int:
         return sum(min(node.cpus // cpus, node.gpus if gpu else max_workers) for node in nodes)
 
-    if (workers := min(max_workers, capacity(smallest.cpus))) < min_workers:
+    workers = min(max_workers, capacity(smallest.cpus))
+    if workers < min_workers:
         if gpu and gpus < min_workers:
-            shortfall = f"{min_workers} GPUs, and Ray has {gpus}. Lower `resources.workers`"
+            shortfall = f"{min_workers} GPUs, and Ray has {gpus}"
+            advice = "Lower `resources.workers`."
         else:
-            shortfall = (
-                f"{min_workers} workers with {smallest.cpus} CPUs each, and Ray has room for {workers}. "
-                "Lower `resources.workers` or `resources.cpus_per_worker`"
-            )
-        raise InsufficientCapacity(f"The stage asks for {shortfall}.", [smallest.bundle] * min_workers)
+            shortfall = f"{min_workers} workers with {smallest.cpus} CPUs each, and Ray has room for {workers}"
+            advice = "Lower `resources.workers` or `resources.cpus_per_worker`."
+        raise InsufficientCapacity(f"The stage asks for {shortfall}.", advice, [smallest.bundle] * min_workers)
     max_cpus = _MAX_CPUS_PER_GPU if gpu else max(node.cpus for node in nodes)
     cpus = resources.cpus_per_worker or next(cpus for cpus in range(max_cpus, 0, -1) if capacity(cpus) >= workers)
     return Placement(workers, gpu, cpus, smallest.timeout, max_workers - workers)

@@ -1,8 +1,7 @@
 """Every use of Ray's private interfaces, which is why its version is pinned."""
 
-import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,45 +32,6 @@ def init_embedded(scratch: Path, **options: Any) -> None:
         ray.init("local", include_dashboard=False, _temp_dir=str(scratch), **options)
     finally:
         Node.start_api_server, Node.start_monitor = start_api_server, start_monitor
-
-
-def session_folder() -> str:
-    return ray.get_runtime_context().worker.node.get_session_dir_path()
-
-
-def fit(trainer: Any, environment: Mapping[str, str]) -> Any:
-    """`trainer.fit()`, but several seconds sooner. Returns rank 0's result.
-
-    Ray Train would start actors for Ray Data, for clean-up and for autoscaling, none of which Baton needs. A runtime
-    environment also slows an actor's start, so the controller gets its `environment` variables afterwards.
-    """
-    from ray.train.v2._internal.constants import get_env_vars_to_propagate
-    from ray.train.v2._internal.execution.controller import TrainController
-    from ray.train.v2._internal.execution.failure_handling import create_failure_policy
-    from ray.train.v2._internal.execution.scaling_policy import create_scaling_policy
-    from ray.train.v2._internal.util import ObjectRefWrapper
-
-    policy: Any = create_scaling_policy(trainer.scaling_config)
-    policy._send_resource_request = policy._maybe_send_resource_request = policy._cancel_resource_request = lambda: None
-    unused = ("DatasetsCallback", "PlacementGroupCleanerCallback")
-    this_node = {ray._raylet.RAY_NODE_ID_KEY: ray.get_runtime_context().get_node_id()}
-    controller: Any = ray.remote(num_cpus=0, label_selector=this_node)(TrainController).remote(
-        train_fn_ref=ObjectRefWrapper(trainer._get_train_func()),
-        scaling_policy=policy,
-        failure_policy=create_failure_policy(trainer.run_config.failure_config),
-        train_run_context=trainer.train_run_context,
-        callbacks=[each for each in trainer._create_default_callbacks() if type(each).__name__ not in unused],
-    )
-    variables = get_env_vars_to_propagate() | dict(environment)
-    try:
-        ray.get(controller.__ray_call__.remote(lambda _: os.environ.update(variables)))
-        ray.get(controller.run.remote())
-        result = ray.get(controller.get_result.remote())
-    finally:
-        ray.kill(controller)  # An error's traceback would keep its handle, and so its process, alive.
-    if result.error:
-        raise result.error
-    return result.return_value
 
 
 def has_autoscaler() -> bool:

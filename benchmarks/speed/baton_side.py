@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.speed.workloads import DEVICE, ON_GPU, STEPS, Workload
-from jobs.driver import run_task_stage
 from jobs.job import start_job
 from jobs.plan import make_plan
+from jobs.scheduling import run_task_stage
 from jobs.worker import set_determinism
 from pipeline.config.parser import parse_recipe
 from pipeline.core import fallbacks

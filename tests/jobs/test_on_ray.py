@@ -220,21 +220,7 @@ def test_a_suspended_commands_run_is_alive_and_sigterm_ends_a_stuck_one(launch, 
     assert not alive(tree)
 
 
-def test_a_worker_that_hangs_in_the_users_code_is_named_with_its_line_and_ends_the_run(launch):
-    report, progress = finish(launch(*ONE_WORKER, "resources.timeout=6s"), 1)
-    assert "Warning: no progress for" in progress
-    assert re.search(r"no progress for 6s.*stuck while training.*paused.py\", line \d+, in loss", report["error"], re.S)
-
-
-def test_with_no_restart_left_a_dead_worker_fails_the_run(launch, paused_workers):
-    process = launch(*ONE_WORKER, "resources.max_restarts=0")
-    paused_workers(process, 1, 2)[0].kill()
-    report, progress = finish(process, 1)
-    assert (report["state"], report["stages"]["paused"]["state"]) == ("failed", "failed")
-    assert "max_restarts" in progress
-
-
-def test_an_error_that_would_come_again_is_not_retried(data, fresh):
+def test_a_workers_error_reaches_the_user(data, fresh):
     done = baton("run", data / "small.yaml", "stages.pretrain.lr=1e30", store=fresh(), status=1)
     assert re.search(r"At step \d, .* is not finite", done.stderr)
     assert "restart" not in done.stderr

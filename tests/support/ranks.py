@@ -4,65 +4,120 @@ import multiprocessing
 import os
 import pickle
 import tempfile
+import time
 import traceback
+from contextlib import contextmanager
+from functools import partial
 from multiprocessing.connection import wait
 
 import torch
-import torch.distributed as dist
 
-from pipeline.core.distributed import ProcessGroup
+from jobs.launcher import Role, WorkerDied, WorkersFailed
+from jobs.placement import Node, Placement
+from jobs.ranks import Rank, join_process_group
+from tests.support.small import InlinePool
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 _PATIENCE_SECONDS = 180
 
 
-class RankDied(Exception):
-    pass
+class ForkedLauncher:
+    """A launcher with one node, whose CPUs a test may change. `environment` is added to each worker's."""
+
+    def __init__(self, cpus=2, environment=()):
+        self.cpus = cpus
+        self.environment = dict(environment)
+        self.launches = 0
+
+    def launch(self, roles):
+        self.launches += 1
+        processes, pipes = [], {name: [] for name in roles}
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                for name, role in roles.items():
+                    size, on_gpu = role.placement.workers, role.placement.gpu
+                    context = multiprocessing.get_context("spawn") if on_gpu else _CONTEXT
+                    for index in range(size):
+                        gpu = index if on_gpu else None
+                        rank = Rank(index, size, index, gpu, role.placement.cpus, "127.0.0.1", f"{folder}/{name}")
+                        pipe, workers_end = context.Pipe()
+                        process = context.Process(target=_work, args=(role.main, rank, self.environment, workers_end))
+                        process.start()
+                        workers_end.close()
+                        processes.append(process)
+                        pipes[name].append(pipe)
+                results = _results([pipe for name in roles for pipe in pipes[name]])
+                return {name: [results[pipe] for pipe in pipes[name]] for name in roles}
+            finally:
+                for process in processes:
+                    process.kill()
+                for process in processes:
+                    process.join()
+
+    def task_pool(self, job):
+        return InlinePool(self.cpus)
+
+    def nodes(self):
+        return [Node(self.cpus, gpus=0)]
+
+    def checked_nodes(self, job):
+        return self.nodes()
+
+    def check_capacity(self, stages):
+        """Any number of CPUs may come."""
+
+    @contextmanager
+    def requesting(self, groups):
+        yield _MoreCpus(self, self.cpus)
 
 
-def _rank(rank, size, device, rendezvous, pipe, function, arguments):
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
-    torch.set_num_threads(1)
-    torch.manual_seed(rank)  # Real workers do not share a generator's state, as forked ones would.
-    if device == "cuda":
-        torch.cuda.set_device(rank)
-    backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.FileStore(rendezvous, size), rank=rank, world_size=size)
+class _MoreCpus:
+    """A request that is granted once the test has added a CPU."""
+
+    def __init__(self, launcher, cpus):
+        self._launcher, self._cpus = launcher, cpus
+
+    def granted(self, groups, seconds):
+        time.sleep(0.05)
+        return self._launcher.cpus > self._cpus
+
+
+def _work(main, rank, environment, pipe):
+    os.environ.update(environment)
+    torch.manual_seed(rank.index)  # Real workers do not share a generator's state, as forked ones would.
     try:
-        pg = ProcessGroup(rank, size, torch.device(device, rank) if device == "cuda" else torch.device("cpu"))
-        pipe.send_bytes(pickle.dumps((True, function(pg, *arguments))))
+        pipe.send_bytes(pickle.dumps((True, main(rank))))
     except Exception as error:
         error.add_note(traceback.format_exc())
         pipe.send_bytes(pickle.dumps((False, error)))
-    pipe.recv()  # Stay, so that no other rank sees a broken connection. The test kills them all.
+    pipe.recv()  # Stay, so that no other rank sees a broken connection. The launcher kills them all.
+
+
+def _results(pipes):
+    results = {}
+    while len(results) < len(pipes):
+        ready = wait([pipe for pipe in pipes if pipe not in results], _PATIENCE_SECONDS)
+        assert ready, "the ranks hang"
+        try:
+            succeeded, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
+        except EOFError:
+            raise WorkersFailed([WorkerDied()]) from None
+        if not succeeded:
+            raise WorkersFailed([results[ready[0]]])
+    return results
+
+
+def _in_process_group(function, arguments, rank):
+    return function(join_process_group(rank, _PATIENCE_SECONDS), *arguments)
 
 
 def on_ranks(size, function, *arguments, device="cpu"):
-    """`function(world, *arguments)` on each of `size` ranks. Returns their results, or raises the first error."""
-    context = multiprocessing.get_context("spawn") if device == "cuda" else _CONTEXT
-    with tempfile.TemporaryDirectory() as folder:
-        pipes, processes, results = [], [], {}
-        try:
-            for rank in range(size):
-                ours, theirs = context.Pipe()
-                plan = (rank, size, device, f"{folder}/rendezvous", theirs, function, arguments)
-                processes.append(context.Process(target=_rank, args=plan))
-                processes[-1].start()
-                theirs.close()
-                pipes.append(ours)
-            while len(results) < size:
-                ready = wait([pipe for pipe in pipes if pipe not in results], _PATIENCE_SECONDS)
-                assert ready, "the ranks hang"
-                try:
-                    succeeded, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
-                except EOFError:
-                    raise RankDied from None
-                if not succeeded:
-                    raise results[ready[0]]
-            return [results[pipe] for pipe in pipes]
-        finally:
-            for process in processes:
-                process.kill()
-            for process in processes:
-                process.join()
+    """`function(pg, *arguments)` on each of `size` ranks. Returns their results, or raises the first error."""
+    role = Role(
+        Placement(size, device == "cuda", 1, _PATIENCE_SECONDS), partial(_in_process_group, function, arguments)
+    )
+    try:
+        return ForkedLauncher().launch({"ranks": role})["ranks"]
+    except WorkersFailed as failure:
+        raise failure.causes[0] from None

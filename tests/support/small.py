@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 
 from configs import demo_data
 from jobs import worker
-from jobs.driver import run_task_stage
 from jobs.job import start_job
 from jobs.plan import make_plan
+from jobs.scheduling import run_task_stage
 from pipeline.config.parser import parse_recipe
 from pipeline.core.distributed import ProcessGroup
 from pipeline.store.manifest import HISTORY
@@ -88,7 +88,7 @@ def begin_job(recipe, store, tag=None, sweep=None, **options):
 
 
 def run_stages(pg, recipe, store, **options):
-    """What a Ray Train worker does, with tokenizing thrown in."""
+    """What a worker does, with tokenizing thrown in."""
     job = pg.broadcast(lambda: begin_job(recipe, store, **options))
     state = "failed"
     try:

@@ -3,12 +3,13 @@ from itertools import count
 import pytest
 from transformers import AutoModelForCausalLM
 
+from jobs.launcher import WorkerDied
 from pipeline.core.distributed import ProcessGroup
 from pipeline.store.work import StagingDir
 from pipeline.training import state
 from pipeline.training.checkpoints import CheckpointTimer
 from pipeline.training.throughput import Throughput
-from tests.support.ranks import RankDied, on_ranks
+from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import (
     TRAINING,
@@ -41,7 +42,7 @@ def test_a_kill_inside_each_stage_changes_no_bit(data, fresh, zero, precision):
     )
     on_ranks(2, run_stages, recipe, unbroken)
     for earlier, stage in zip((None, *TRAINING), TRAINING, strict=False):
-        with pytest.raises((RankDied, RuntimeError)):  # The other rank may be first, with a broken connection.
+        with pytest.raises((WorkerDied, RuntimeError)):  # The other rank may be first, with a broken connection.
             on_ranks(2, run_until_step, recipe, store, stage, 5, True)
         assert store.latest_run().stage(stage).checkpoint_step == 4
         assert not earlier or store.latest_run().stage(earlier).resumed_from == 4

@@ -1,0 +1,128 @@
+"""Losing and gaining workers, on forked ranks."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from jobs.job import Job
+from jobs.launcher import StartTimeout
+from jobs.scheduling import run_unfinished
+from pipeline.config.parser import load_recipe
+from pipeline.core.errors import BatonError
+from pipeline.store import Store
+from pipeline.store.work import WorkDir
+from stages import KINDS
+from tests.support.command import wait_until
+from tests.support.pausing import STEPS
+from tests.support.ranks import ForkedLauncher
+from tests.support.small import begin_job, history, on_deepspeed, small_recipe, snapshot
+
+pytestmark = pytest.mark.slow
+
+TWO_WORKERS = (*on_deepspeed(2), "resources.workers=2")
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "store")
+
+
+@pytest.fixture
+def drive(pause, store):
+    """Runs the pausing recipe on a thread, as a driver would. Returns its run, and a future."""
+    with ThreadPoolExecutor(1) as thread:
+
+        def start(launcher, *overrides):
+            job = begin_job(load_recipe(pause.recipe, KINDS, overrides), store)
+            return job.run, thread.submit(run_unfinished, [job], launcher)
+
+        yield start
+        pause.disable()
+
+
+def test_with_no_restart_left_a_dead_worker_fails_the_run(drive, pause):
+    _, driver = drive(ForkedLauncher(), "resources.engine=torch", "resources.max_restarts=0")
+    os.kill(pause.wait(1)[0], signal.SIGKILL)
+    with pytest.raises(BatonError, match=r"A worker died in paused, and `resources.max_restarts` \(0\) is used up"):
+        driver.result()
+
+
+def test_an_error_that_would_come_again_is_not_retried(data, fresh):
+    launcher = ForkedLauncher()
+    with pytest.raises(BatonError, match=r"At step \d, .* is not finite"):
+        run_unfinished([begin_job(small_recipe(data, "stages.pretrain.lr=1e30"), fresh())], launcher)
+    assert launcher.launches == 1
+
+
+def test_a_worker_that_hangs_in_the_users_code_is_named_with_its_line_and_is_not_restarted(drive):
+    launcher = ForkedLauncher()
+    run, driver = drive(launcher, "resources.engine=torch", "resources.timeout=4s")
+    with pytest.raises(BatonError, match=r'(?s)no progress for 4s.*while training.*paused.py", line \d+, in loss'):
+        driver.result()
+    assert any("Warning: no progress for" in notice for notice in run.stage("paused").notices)
+    assert launcher.launches == 1
+
+
+def test_waiting_for_resources_uses_up_no_restart(drive, pause):
+    class Busy(ForkedLauncher):
+        timeouts = 2
+
+        def launch(self, roles):
+            self.timeouts -= 1
+            if self.timeouts >= 0:
+                raise StartTimeout
+            return super().launch(roles)
+
+    pause.disable()
+    run, driver = drive(Busy(), "resources.engine=torch", "resources.max_restarts=0")
+    driver.result()
+    assert run.stage("paused").state == "done"
+
+
+def test_an_elastic_stage_saves_and_goes_on_with_the_capacity_that_has_come(drive, pause, store):
+    launcher = ForkedLauncher(cpus=1)
+    run, driver = drive(launcher, *on_deepspeed(2), "resources.workers={min: 1, max: 2}")
+    pause.wait(1)
+    launcher.cpus = 2
+    wait_until(run.stop_requested)
+    time.sleep(2 * run.poll_seconds)  # For so long, rank 0 may go by its last look at the request.
+    pause.disable()
+    driver.result()
+    assert snapshot(store, "paused").manifest.details["setup"]["workers"] == 2
+    assert [step["step"] for step in history(store, "paused")] == list(range(1, STEPS + 1))
+
+
+def delay_once(owner, name):
+    method = getattr(owner, name)
+
+    def delayed(*arguments):
+        setattr(owner, name, method)
+        time.sleep(3.5)
+        return method(*arguments)
+
+    setattr(owner, name, delayed)
+
+
+def with_a_slow_store(main, rank):
+    """The other ranks wait for a commit in the checkpoints' group, and for a stage's end in training's."""
+    delay_once(WorkDir, "commit")
+    delay_once(Job, "finish_stage")
+    return main(rank)
+
+
+def test_ranks_wait_longer_than_their_timeout_for_one_that_waits_for_the_store(drive, pause):
+    class SlowStore(ForkedLauncher):
+        def launch(self, roles):
+            [(name, role)] = roles.items()
+            return super().launch({name: replace(role, main=partial(with_a_slow_store, role.main))})
+
+    pause.disable()
+    overrides = "resources.timeout=3s", "resources.max_restarts=0", "stages.paused.checkpoint_every=1h"
+    run, driver = drive(SlowStore(), *TWO_WORKERS, *overrides)
+    driver.result()
+    assert run.stage("paused").state == "done"

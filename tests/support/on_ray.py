@@ -1,0 +1,56 @@
+"""Launches on a real Ray with three pretended GPUs, and prints what came of each as JSON. It is run as a script."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import ray
+
+from jobs import ray_actors, ray_internals
+from jobs.launcher import Role, StartTimeout, WorkersFailed
+from jobs.placement import Placement
+
+
+def describe(rank):
+    visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    [assigned] = ray.get_runtime_context().get_accelerator_ids()["GPU"]
+    return {"rank": rank.index, "size": rank.size, "sees": len(visible), "uses_its_own": visible[rank.gpu] == assigned}
+
+
+def fail_on_rank_one(rank):
+    if rank.index == 1:
+        raise ValueError("a fault")
+    time.sleep(600)
+
+
+def suspend(rank):
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def on_gpus(workers, main):
+    return Role(Placement(workers, gpu=True, cpus=1, timeout=2), main)
+
+
+def outcome(**roles):
+    try:
+        return ray_actors.launch(roles, Path(sys.argv[1]))
+    except WorkersFailed as failure:
+        return [type(cause).__name__ for cause in failure.causes]
+    except StartTimeout:
+        return "timed out"
+
+
+if __name__ == "__main__":
+    ray_internals.init_embedded(Path(sys.argv[1]), num_cpus=3, num_gpus=3, object_store_memory=2**27)
+    ray_actors._GRACE_SECONDS = 0.1
+    outcomes = {"raises": outcome(trainers=on_gpus(2, fail_on_rank_one))}
+    # These need every GPU, so the failed launch must have let go of its own.
+    outcomes["roles"] = outcome(trainers=on_gpus(2, describe), generators=on_gpus(1, describe))
+    ray_actors._MIN_SILENT_SECONDS = 0
+    outcomes["suspended"] = outcome(trainers=on_gpus(1, suspend))
+    ray_actors._START_SECONDS = 1
+    outcomes["too many"] = outcome(trainers=on_gpus(4, describe))
+    print(json.dumps(outcomes), flush=True)
