@@ -1,6 +1,6 @@
-"""Inference in batches that shrink when memory runs out."""
+"""Inference in batches of a bounded size, which shrink when memory runs out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -9,6 +9,16 @@ from pipeline.core.errors import BatonError
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def batches_by_length(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
+    """Group indices into batches of at most `max_tokens` with their padding, longest first to minimise that."""
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    start = 0
+    while start < len(order):
+        count = max(1, max_tokens // max(1, lengths[order[start]]))
+        yield order[start : start + count]
+        start += count
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The model under evaluation, and the context that an evaluation task receives."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -16,7 +16,7 @@ from pipeline.config.sources import MAX_BAD_ROWS, RowOptions
 from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.files import DataFile
-from pipeline.core.shrinking import ShrinkingBatch
+from pipeline.core.shrinking import ShrinkingBatch, batches_by_length
 from pipeline.data.examples import read_examples
 from pipeline.data.layouts import read_rows
 from pipeline.data.sequences import TokenSequence
@@ -66,7 +66,7 @@ class EvalModel:
         The micro-batches depend only on the items, so results are bit-identical for any number of ranks.
         """
         max_tokens = _CPU_MICRO_BATCH_TOKENS if self.pg.device.type == "cpu" else _GPU_MICRO_BATCH_TOKENS
-        micro_batches = list(_micro_batches(list(map(length, items)), max_tokens))
+        micro_batches = list(batches_by_length(list(map(length, items)), max_tokens))
         local: dict[int, R] = {}
         for indices in self.pg.shard(micro_batches):
             activity.tick()
@@ -101,15 +101,6 @@ class EvalModel:
             return [[next(outputs) for _ in group] for group in batch]
 
         return self.map(run, groups, lambda group: len(group) * max(len(row.ids) for row in group))
-
-
-def _micro_batches(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
-    """Group item indices into micro-batches of at most `max_tokens`, longest first to minimise padding."""
-    order, start = sorted(range(len(lengths)), key=lambda index: -lengths[index]), 0
-    while start < len(order):
-        count = max(1, max_tokens // max(1, lengths[order[start]]))
-        yield order[start : start + count]
-        start += count
 
 
 @dataclass(frozen=True)

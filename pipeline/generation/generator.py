@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from pipeline.core.errors import UsageError
+from pipeline.core.shrinking import ShrinkingBatch, batches_by_length
 from pipeline.data.chat_template import NO_ARGS
 from pipeline.data.rows import Message, TemplateArgs, Tool, message_text
 from pipeline.data.stats import Dropped
@@ -26,6 +27,11 @@ from pipeline.models.kv_cache import kv_cache_for
 from pipeline.models.model import LanguageModel
 from pipeline.models.spec import ModelSpec
 from pipeline.store.inputs import Input
+
+# The most tokens in a batch's KV cache. However short a row is, it also has logits over the whole vocabulary.
+_CPU_BATCH_TOKENS = 2**14
+_GPU_BATCH_TOKENS = 2**17
+_MIN_ROW_TOKENS = 128
 
 
 class PromptTooLong(UsageError):
@@ -169,7 +175,18 @@ class TextGenerator:
             yield [detokenizer.next_text() for detokenizer in detokenizers]
 
     def generate(self, text_requests: Sequence[TextRequest]) -> list[str]:
-        return ["".join(deltas) for deltas in zip(*self.stream(text_requests), strict=True)] if text_requests else []
+        """Return every completion's text. Any number of requests takes bounded memory."""
+        max_tokens = _CPU_BATCH_TOKENS if self.model.device.type == "cpu" else _GPU_BATCH_TOKENS
+        lengths = [max(len(item.request.prompt) + item.request.max_tokens, _MIN_ROW_TOKENS) for item in text_requests]
+        texts: dict[int, str] = {}
+        for indices in batches_by_length(lengths, max_tokens):
+            batch = [text_requests[index] for index in indices]
+            outputs = ShrinkingBatch(len(batch), "Generation").map(self._generate_batch, batch)
+            texts.update(zip(indices, outputs, strict=True))
+        return [texts[index] for index in range(len(text_requests))]
+
+    def _generate_batch(self, text_requests: Sequence[TextRequest]) -> list[str]:
+        return ["".join(deltas) for deltas in zip(*self.stream(text_requests), strict=True)]
 
     @torch.inference_mode()
     def next_logits(self, prompt: EncodedPrompt) -> Tensor:

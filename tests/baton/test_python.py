@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import baton
+from pipeline.generation.generator import TextGenerator
 from tests.support.small import snapshot
 
 
@@ -24,6 +25,16 @@ def test_a_checkpoint_opens_and_a_damaged_one_gives_no_path(store):
     (checkpoint.path / "model.safetensors").unlink()
     with pytest.raises(baton.BatonError, match="is missing"):
         _ = checkpoint.path
+
+
+def test_many_prompts_are_generated_in_bounded_batches_and_each_as_it_is_alone(trained, monkeypatch):
+    sizes, prefill = [], TextGenerator.prefill
+    monkeypatch.setattr(TextGenerator, "prefill", lambda self, batch: sizes.append(len(batch)) or prefill(self, batch))
+    prompts = [f"Say {number}" + " again" * (number % 5) for number in range(300)]
+    options = {"store": trained.root, "seed": 0, "max_tokens": 3}
+    texts = baton.generate("small/sft", prompts, **options)
+    assert sizes == [128, 128, 44]
+    assert texts[::50] == [baton.generate("small/sft", prompt, **options)[0] for prompt in prompts[::50]]
 
 
 def test_a_file_that_hides_one_of_batons_packages_is_named(tmp_path):
