@@ -3,8 +3,9 @@
 For a Hub dataset, `datasets` is used only to list the files of a config and split. They are streamed like any others.
 """
 
+import re
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from pipeline.config.sources import Source
@@ -17,6 +18,7 @@ from pipeline.store.digests import pinned_revision
 from pipeline.store.uploads import LISTING
 
 _PATHS_PER_REQUEST = 500
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def list_files(source: Source) -> list[DataFile]:
@@ -24,7 +26,7 @@ def list_files(source: Source) -> list[DataFile]:
     if source.stored:
         return []
     if source.source.startswith(HUB):
-        found = _hub_files(source.source, source.revision, source.format, source.subset)
+        found = _hub_files(source.source, _commit_of(source.source, source.revision), source.format, source.subset)
     elif is_remote(source.source) and not source.source.endswith(LISTING):
         found = remote_files(source.source, source.format, source.subset)
     else:
@@ -57,6 +59,9 @@ def _repository_of(source: str) -> tuple[str, str]:
 
 
 def _commit_of(source: str, revision: str | None) -> str:
+    if revision and _COMMIT.fullmatch(revision):
+        return revision
+
     from huggingface_hub import HfApi
 
     from pipeline.core.remote import with_retries
@@ -64,12 +69,13 @@ def _commit_of(source: str, revision: str | None) -> str:
     return str(with_retries(source, lambda: HfApi().dataset_info(_repository_of(source)[0], revision=revision)).sha)
 
 
-def _hub_files(source: str, revision: str | None, container: Container | None, subset: Subset) -> list[DataFile]:
+@lru_cache(maxsize=64)  # A commit's files never change, and a sweep lists them for each of its points.
+def _hub_files(source: str, commit: str, container: Container | None, subset: Subset) -> list[DataFile]:
     from huggingface_hub import HfApi, RepoFile
 
     from pipeline.core.remote import with_retries
 
-    (repository, path), commit = _repository_of(source), _commit_of(source, revision)
+    repository, path = _repository_of(source)
     root = f"{HUB}datasets/{repository}@{commit}/"
     if path:
         return [

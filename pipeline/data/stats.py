@@ -1,6 +1,7 @@
 """Data stats: how many rows were read, kept, truncated, repaired and dropped, and why."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -8,6 +9,13 @@ from pipeline.core.errors import UsageError
 
 MALFORMED = "malformed"
 _MAX_REPORTED_ROWS = 5
+# It is stored with each result, and rises when the same files start to give other rows. The first was not stored.
+_READER_REVISION = 2
+# What to do about rows that parse but that the model cannot take, by words in the reason.
+_REMEDIES = {
+    "chat template": "Give the stage a `chat_template` that renders them, or start from a model that has one. ",
+    " tokens": "Raise `max_length`, or start from a model with a longer context. ",
+}
 
 
 class Dropped(Exception):
@@ -85,12 +93,26 @@ class DataStats:
     def check(self, max_bad_rows: float) -> None:
         """Raise if no row was kept, or if the fraction of malformed rows exceeds `max_bad_rows`."""
         if not self.kept:
-            raise UsageError(f"No row is left to use: {self}")
+            raise UsageError(f"No row is left to use: {self}\n{self._remedies()}".rstrip())
         if self.dropped[MALFORMED] > max_bad_rows * max(self.read, self.records):
             raise UsageError(
                 f"More than {max_bad_rows * 100:g}% of the rows are malformed. "
                 f"Fix them, or raise `max_bad_rows` to skip them: {self}"
             )
+
+    def check_most_are_kept(self, max_bad_rows: float, reasons: Iterable[str] | None = None) -> None:
+        """Raise if most rows are dropped for these reasons: by default, for those that depend on the model."""
+        if reasons is None:
+            reasons = [reason for reason in self.dropped if any(words in reason for words in _REMEDIES)]
+        lost = sum(self.dropped[reason] for reason in reasons)
+        if lost > max(0.5, max_bad_rows) * (self.kept + lost):
+            remedies = self._remedies() or "Correct the rows. "
+            raise UsageError(
+                f"Most rows would be dropped: {self}\n    {remedies}To train on only the others, set `max_bad_rows: 1`."
+            )
+
+    def _remedies(self) -> str:
+        return "".join(remedy for words, remedy in _REMEDIES.items() if any(words in each for each in self.dropped))
 
     def __str__(self) -> str:
         parts = [f"read {self.records:,} rows" + (f" as {self.read:,} groups" if self.read != self.records else "")]
@@ -102,7 +124,8 @@ class DataStats:
     def as_json(self) -> dict[str, Any]:
         counts = {"records": self.records, "read": self.read, "kept": self.kept, "cut": self.truncated}
         reasons = {"mended": dict(self.repaired), "dropped": dict(self.dropped), "bad_rows": self.bad_rows}
-        return counts | reasons | ({"notices": self.notices} if self.notices else {})
+        notices = {"notices": self.notices} if self.notices else {}
+        return counts | reasons | notices | {"revision": _READER_REVISION}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:

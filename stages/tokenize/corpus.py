@@ -6,6 +6,7 @@ The result does not depend on the number of tasks.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
@@ -16,13 +17,17 @@ from pipeline.data.stats import DataStats
 from pipeline.store.manifest import Snapshot
 from pipeline.training.context import StageRun, TaskPool
 from stages.tokenize.config import TokenizeConfig
-from stages.tokenize.duplicates import exact_duplicates, near_duplicates
+from stages.tokenize.duplicates import ShardPrefix, exact_duplicates, near_duplicates
 from stages.tokenize.sharding import INDEX_ENTRY, FileGroup, Sharder, group_files, index_of, name_of
 
 # Every stripe reads its whole file group, so beyond this many, reading rather than encoding is the bottleneck.
 _MAX_STRIPES = 16
 _SHARDS_PER_FILE_GROUP = 4
 _CHARACTERS_PER_TOKEN = 5
+# A larger quota makes more of the later sources' documents copies, which may enlarge it again. The quotas are taken
+# as settled once they grow by less than this share of `max_tokens`.
+_SETTLED_GROWTH = 0.01
+_BEYOND_QUOTA = "beyond `max_tokens`"
 _MIN_HELD_OUT_TOKENS, _MAX_HELD_OUT_SHARE = 2**13, 0.1
 
 
@@ -37,6 +42,8 @@ class SourceState:
     shards: list[Snapshot] = field(default_factory=list)
     exhausted: bool = False
     tokens: int = 0  # Training tokens so far, excluding duplicates.
+    available: float = math.inf  # The same, once it is exhausted.
+    quota: float = math.inf
     stats: DataStats = field(default_factory=DataStats)
 
     def total(self, metric: str) -> int:
@@ -57,26 +64,46 @@ class Corpus:
 
     def build(self) -> list[SourceState]:
         """Return the finished sources. With `max_tokens`, read in growing rounds until each source meets its quota."""
-        while under_quota := [
-            (source, quota) for source, quota in self._quotas() if not source.exhausted and source.tokens < quota
-        ]:
-            for source, quota in under_quota:
-                estimate = quota * _CHARACTERS_PER_TOKEN / self._sharder.shard_bytes
+        self._set_quotas()
+        is_settled = False
+        while self._under_quota() or not is_settled:
+            under_quota = self._under_quota()
+            for source in under_quota:
+                estimate = source.quota * _CHARACTERS_PER_TOKEN / self._sharder.shard_bytes
                 source.blocks = max(estimate, 2 * source.blocks if source.shards else 1)
-            self._read([source for source, _ in under_quota])
-            if self._config.max_tokens:
-                self._count_tokens()
+            if under_quota:
+                self._read(under_quota)
+            is_settled = self._recount()
         self._filter_shards()
         for source in self._sources:
             self._hold_out_an_end(source)
         return self._sources
 
-    def _quotas(self) -> list[tuple[SourceState, float]]:
+    def _under_quota(self) -> list[SourceState]:
+        return [source for source in self._sources if not source.exhausted and source.tokens < source.quota]
+
+    def _set_quotas(self) -> None:
+        if self._config.max_tokens:
+            weights = [source.weight for source in self._sources]
+            amounts = quotas(self._config.max_tokens, weights, [source.available for source in self._sources])
+            for source, amount in zip(self._sources, amounts, strict=True):
+                source.quota = amount
+
+    def _recount(self) -> bool:
+        """Count each source's tokens, and share out any shortfall. Returns whether the quotas have settled."""
         if not self._config.max_tokens:
-            return [(source, math.inf) for source in self._sources]
-        available = [source.tokens if source.exhausted else math.inf for source in self._sources]
-        amounts = quotas(self._config.max_tokens, [source.weight for source in self._sources], available)
-        return list(zip(self._sources, amounts, strict=True))
+            return True
+        for source in self._sources:
+            source.tokens = 0
+        for source, _, _, tokens in self._documents():
+            source.tokens += tokens
+        for source in self._sources:
+            if source.exhausted:
+                source.available = min(source.available, source.tokens)
+        before = [source.quota for source in self._sources]
+        self._set_quotas()
+        growth = sum(max(0, source.quota - quota) for source, quota in zip(self._sources, before, strict=True))
+        return growth <= _SETTLED_GROWTH * self._config.max_tokens
 
     def _read(self, sources: Sequence[SourceState]) -> None:
         """Tokenize each source up to its `blocks` limit, reusing committed shards."""
@@ -108,42 +135,49 @@ class Corpus:
                 yield file_group, left
             left -= max(1, file_group.size / self._sharder.shard_bytes)
 
-    def _documents(self) -> Iterator[tuple[SourceState, Snapshot, dict[str, np.ndarray], np.ndarray]]:
-        """Yield each shard with its masks of duplicates, by reason, and each document's training tokens."""
-        config, shards = self._config, [shard for source in self._sources for shard in source.shards]
+    def _documents(self) -> Iterator[tuple[SourceState, Snapshot, dict[str, np.ndarray], int]]:
+        """Yield each shard with the masks of the documents to drop, by reason, and its tokens that are not duplicates.
+
+        With `max_tokens`, the sources are taken one at a time, so that each is compared only with what stays of those
+        before it.
+        """
+        has_quotas = bool(self._config.max_tokens)
+        staying: list[ShardPrefix] = []
+        remaining = {source.name: source.quota for source in self._sources}
+        for sources in [[source] for source in self._sources] if has_quotas else [self._sources]:
+            owned = [(source, shard) for source in sources for shard in source.shards]
+            whole = [ShardPrefix(shard, int(shard.manifest.metrics["documents"])) for _, shard in owned]
+            found = islice(self._duplicates([*staying, *whole]), len(staying), None)
+            for (source, shard), prefix, duplicates in zip(owned, whole, found, strict=True):
+                index = index_of(shard) if has_quotas else np.zeros(prefix.documents, INDEX_ENTRY)
+                is_uncounted = np.logical_or.reduce([index["held_out"], *duplicates.values()])
+                tokens = index["tokens"].astype(np.int64) * ~is_uncounted
+                is_beyond = tokens.cumsum() > remaining[source.name]
+                remaining[source.name] -= int(tokens.sum())
+                if not is_beyond.all():
+                    staying.append(ShardPrefix(shard, int((~is_beyond).sum())))
+                yield source, shard, {_BEYOND_QUOTA: is_beyond, **duplicates}, int(tokens.sum())
+
+    def _duplicates(self, shards: Sequence[ShardPrefix]) -> Iterator[dict[str, np.ndarray]]:
+        """Yield each shard's masks of the documents that copy an earlier one, by reason."""
+        config = self._config
         with self._sharder.work.staging() as scratch:
             finders = {"an exact duplicate": exact_duplicates(shards, scratch.folder)} if config.deduplicate else {}
             if config.deduplicate == "near":
                 finders["a near-duplicate"] = near_duplicates(shards, scratch.folder, self._pool, config.tasks)
-            for source, shard in ((each, shard) for each in self._sources for shard in each.shards):
-                is_first, duplicates = np.ones(int(shard.manifest.metrics["documents"]), bool), {}
-                for reason, masks in finders.items():
-                    duplicates[reason] = next(masks) & is_first
-                    is_first &= ~duplicates[reason]
-                index = index_of(shard) if config.max_tokens else np.zeros(len(is_first), INDEX_ENTRY)
-                yield source, shard, duplicates, index["tokens"].astype(np.int64) * (is_first & ~index["held_out"])
+            for _ in shards:
+                yield {reason: next(masks) for reason, masks in finders.items()}
         scratch.discard()
-
-    def _count_tokens(self) -> None:
-        for source in self._sources:
-            source.tokens = 0
-        for source, _, _, tokens in self._documents():
-            source.tokens += int(tokens.sum())
 
     def _filter_shards(self) -> None:
         """Drop duplicates and documents beyond the quotas, rewriting only the shards that are partly kept."""
         final, to_filter = [], []
-        remaining = {id(source): quota for source, quota in self._quotas()}
-        for source, shard, duplicates, tokens in self._documents():
+        for source, shard, masks, _ in self._documents():
             source.stats.add(DataStats.from_json(shard.manifest.details["account"]))
-            kept = np.ones(len(tokens), bool)
-            for reason, dropped in (
-                *duplicates.items(),
-                ("beyond `max_tokens`", tokens.cumsum() > remaining[id(source)]),
-            ):
+            kept = np.ones(int(shard.manifest.metrics["documents"]), bool)
+            for reason, dropped in masks.items():
                 source.stats.drop_kept(reason, int((dropped & kept).sum()))
                 kept &= ~dropped
-            remaining[id(source)] -= int(tokens.sum())
             if kept.all() and not self._sharder.with_bands:  # The copy has no bands, which are no longer needed.
                 final.append(shard)
             elif kept.any():

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from pipeline.core.errors import UsageError
 from pipeline.core.files import DataFile
-from pipeline.data.layouts.fields import parse_embedded
+from pipeline.data.layouts.fields import as_text, parse_embedded
 from pipeline.data.readers import read_records
-from pipeline.data.stats import Dropped, Outcome
+from pipeline.data.stats import Dropped, Malformed, Outcome
 from stages.tokenize.ngrams import hashes_per_word, ngrams, ngrams_up_to, word_hashes
 
 # An evaluation text of fewer than `_LONGEST` words must occur whole. One of fewer than `_SHORTEST` proves nothing.
@@ -27,25 +29,22 @@ class Decontaminator:
         self._bloom = np.zeros(2 ** (64 - int(_FILTER_SHIFT)), bool)
         found = defaultdict(list)
         for task, files in tasks.items():
-            # A text file of prompts has one on each line.
-            readings = (
-                (file, by_line) for file in files for by_line in {False, file.container == "text" and task != "text"}
-            )
-            for text in (text for reading in readings for _, row in read_records(*reading) for text in _texts(row)):
-                scale = hashes_per_word(text, len(words := word_hashes(text)))
-                if len(words) >= _SHORTEST * scale:
-                    found[task].append(ngrams(words, length := min(len(words), round(_LONGEST * scale))))
+            for text in texts_of(task, files):
+                words = word_hashes(text)
+                length = _overlap_needed(text, len(words))
+                if length:
+                    found[task].append(ngrams(words, length))
                     self._lengths.add(length)
         for task, hashes in found.items():
             self._hashes[task] = np.unique(np.concatenate(hashes))
             self._bloom[self._hashes[task] >> _FILTER_SHIFT] = True
 
     def __call__(self, outcome: Outcome) -> Outcome:
-        if outcome.kept and (tasks := self._tasks_hit(outcome.result.text)):
+        if outcome.kept and (tasks := self.tasks_hit(outcome.result.text)):
             return outcome._replace(result=Dropped("overlaps " + " and ".join(f"`{task}`" for task in tasks)))
         return outcome
 
-    def _tasks_hit(self, text: str) -> list[str]:
+    def tasks_hit(self, text: str) -> list[str]:
         by_length = enumerate(ngrams_up_to(word_hashes(text), max(self._lengths, default=0)), 1)
         suspects = [hashes[self._bloom[hashes >> _FILTER_SHIFT]] for n, hashes in by_length if n in self._lengths]
         if not any(map(len, suspects)):
@@ -58,9 +57,59 @@ class Decontaminator:
         ]
 
 
+def check_test_sets(tasks: Mapping[str, Sequence[DataFile]], are_named: bool) -> None:
+    """Raise if documents would be kept because a test set cannot be read, or has no text that could match.
+
+    Unless they `are_named` in `decontaminate`, they are the evaluations' data. An evaluation skips a malformed row too,
+    and may have only short texts.
+    """
+    if not are_named:
+        if not any(_can_match(task, files) for task, files in tasks.items()):
+            raise UsageError(
+                f"no evaluation has a text of {_SHORTEST} words or more, so nothing could match. Remove it"
+            )
+        return
+    for task, files in tasks.items():
+        for file in files:
+            for where, record in read_records(file):
+                try:
+                    list(_texts(record))
+                except Malformed as error:
+                    raise UsageError(f"{file.name}, {where}: {error}. Correct or remove that row") from None
+        if not _can_match(task, files):
+            raise UsageError(f"{files[0].name} has no text of {_SHORTEST} words or more, so nothing could match it")
+
+
+def texts_of(task: str, files: Sequence[DataFile]) -> Iterator[str]:
+    """Yield every text of a task's readable records."""
+    for file in files:
+        # A text file of prompts has one on each line.
+        for by_line in {False, file.container == "text" and task != "text"}:
+            for _, record in read_records(file, by_line):
+                with suppress(Malformed):
+                    yield from _texts(record)
+
+
+def _can_match(task: str, files: Sequence[DataFile]) -> bool:
+    return any(_overlap_needed(text, len(word_hashes(text))) for text in texts_of(task, files))
+
+
+def _overlap_needed(text: str, hashes: int) -> int:
+    """How many consecutive word hashes a document must share with this text, or 0 if it is too short to count."""
+    scale = hashes_per_word(text, hashes)
+    return min(hashes, round(_LONGEST * scale)) if hashes >= _SHORTEST * scale else 0
+
+
 def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value := parse_embedded(value), str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, Malformed):
+        raise value
+    value = parse_embedded(value)
+    if isinstance(value, str):
+        yield as_text(value, "a text")
+    elif isinstance(value, dict):
+        # A table with no header has its first row as the columns' names, with underscores for spaces.
+        yield from (name.replace("_", " ") for name in map(str, value) if name.count("_") >= _SHORTEST - 1)
+        yield from _texts(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
             yield from _texts(item)

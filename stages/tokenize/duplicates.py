@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,12 +21,19 @@ from stages.tokenize.sharding import BANDS, index_of, name_of
 BUCKET_DOCUMENTS, BUCKET_BANDS = 2**22, 2**18
 
 
-def exact_duplicates(shards: Sequence[Snapshot], scratch: Path) -> Iterator[np.ndarray]:
+class ShardPrefix(NamedTuple):
+    """A shard's first documents, which are those that are compared."""
+
+    shard: Snapshot
+    documents: int
+
+
+def exact_duplicates(shards: Sequence[ShardPrefix], scratch: Path) -> Iterator[np.ndarray]:
     """By 64-bit hashes. They are partitioned into buckets, so that copies share a bucket and each fits in memory."""
     starts = _first_documents(shards)
     buckets = [scratch / f"bucket-{number}" for number in range(max(1, math.ceil(starts[-1] / BUCKET_DOCUMENTS)))]
-    for shard, start in zip(shards, starts, strict=False):
-        hashes = index_of(shard)["hash"]
+    for (shard, documents), start in zip(shards, starts, strict=False):
+        hashes = index_of(shard)["hash"][:documents]
         positions = np.arange(start, start + len(hashes), dtype=np.uint64)
         _append_to_files(np.stack([hashes, positions], 1), hashes % len(buckets), buckets)
 
@@ -37,7 +45,7 @@ def exact_duplicates(shards: Sequence[Snapshot], scratch: Path) -> Iterator[np.n
 
 
 def near_duplicates(
-    shards: Sequence[Snapshot], scratch: Path, pool: TaskPool, at_once: int | None
+    shards: Sequence[ShardPrefix], scratch: Path, pool: TaskPool, at_once: int | None
 ) -> Iterator[np.ndarray]:
     """By MinHash. Equal keys are in one range, so the result does not depend on how the ranges are split into tasks."""
     starts = _first_documents(shards)
@@ -47,17 +55,18 @@ def near_duplicates(
     return _masks((copies for _, copies in found), starts, scratch / "near")
 
 
-def _near_copies(shards: Sequence[Snapshot], ranges: range) -> np.ndarray:
+def _near_copies(shards: Sequence[ShardPrefix], ranges: range) -> np.ndarray:
     records = []
-    for shard, start in zip(shards, _first_documents(shards), strict=False):
+    for (shard, documents), start in zip(shards, _first_documents(shards), strict=False):
         with shard.open(name_of(shard) + BANDS) as file:
-            records.append(minhash.read_bands(file, ranges, start))
+            bands = minhash.read_bands(file, ranges, start)
+        records.append(bands[bands["document"] < start + documents])
     return minhash.later_copies(np.concatenate(records)) if records else np.zeros(0, np.uint64)
 
 
-def _first_documents(shards: Sequence[Snapshot]) -> np.ndarray:
+def _first_documents(shards: Sequence[ShardPrefix]) -> np.ndarray:
     """Each shard's first position in the corpus, and then the corpus's size."""
-    return np.cumsum([0, *(int(shard.manifest.metrics["documents"]) for shard in shards)])
+    return np.cumsum([0, *(prefix.documents for prefix in shards)])
 
 
 def _masks(copies: Iterable[np.ndarray], starts: np.ndarray, folder: Path) -> Iterator[np.ndarray]:

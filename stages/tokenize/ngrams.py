@@ -1,6 +1,7 @@
-"""Hashes of word n-grams, which ignore case, punctuation and layout. They are the same in every process."""
+"""Hashes of word n-grams, which ignore case, punctuation, layout and Unicode form. They are alike in every process."""
 
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator
 
@@ -21,12 +22,14 @@ def word_hashes(text: str) -> np.ndarray:
     if text.isascii():  # The same words, several times sooner.
         words = text.encode().translate(_ASCII_WORDS).split()
     else:
-        words = " ".join(_WORD.findall(_VOWEL_MARKS.sub("", text.lower()))).encode().split()
+        folded = unicodedata.normalize("NFKC", text.replace("\N{SOFT HYPHEN}", "")).lower()
+        words = " ".join(_WORD.findall(_VOWEL_MARKS.sub("", folded))).encode().split()
     return np.fromiter(map(zlib.crc32, words), np.uint64, len(words))
 
 
 def hashes_per_word(text: str, hashes: int) -> float:
     """How many of a text's `word_hashes` make up a real word. It is 1 in scripts with spaces."""
+    text = unicodedata.normalize("NFKC", text)
     extra = sum(len(re.findall(script, text)) * (1 - 1 / length) for script, length in _CHARACTERS_PER_WORD.items())
     return hashes / (hashes - extra) if extra else 1
 

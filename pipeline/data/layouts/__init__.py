@@ -1,6 +1,6 @@
 """Parses records into typed rows. Each record's format is detected from its columns."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,7 @@ _PARSERS: dict[Layout, Callable[[Fields, OnRepair], Iterator[Any]]] = {
     "choices": chat.multiple_choice,
 }
 _DEFAULTS = RowOptions()
+_CHECKED_DOCUMENTS, _CHECKED_FILES = 1000, 8
 
 
 def read_rows(
@@ -38,6 +39,13 @@ def read_rows(
             stats.count(outcome)
             if outcome.kept:
                 yield outcome.result
+
+
+def rows_to_check(files: Sequence[DataFile], layout: Layout) -> list[tuple[DataFile, int | None]]:
+    """Which files to check, and how many rows of each. A corpus is too large to read twice, so it is sampled."""
+    if layout != "text":
+        return [(file, None) for file in files]
+    return [(file, _CHECKED_DOCUMENTS) for file in files[:: len(files) // _CHECKED_FILES + 1]]
 
 
 def read_outcomes(file: DataFile, layout: Layout, options: RowOptions = _DEFAULTS) -> Iterator[Outcome]:

@@ -3,7 +3,9 @@
 import csv
 import json
 import random
+import unicodedata
 from collections import Counter
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -16,7 +18,7 @@ from jobs.plan import make_plan
 from jobs.submission import portable
 from pipeline.config.parser import parse_recipe
 from pipeline.core import remote
-from pipeline.core.errors import UsageError
+from pipeline.core.errors import BatonError, UsageError, explain_os_errors
 from pipeline.data.filters import FilterChain
 from pipeline.data.rows import Document
 from pipeline.data.shard_files import HELD_OUT, TRAIN
@@ -24,7 +26,7 @@ from pipeline.data.sources import files_of
 from pipeline.data.stats import Outcome
 from pipeline.store import Store
 from stages import KINDS
-from stages.tokenize import duplicates
+from stages.tokenize import duplicates, minhash
 from stages.tokenize.ngrams import word_hashes
 from stages.tokenize.tokenizer import sample_text, train_tokenizer
 from tests.support import servers
@@ -183,6 +185,33 @@ def test_near_copies_are_removed_across_sources_on_any_number_of_tasks(data, pro
     assert account(one)["dropped"] == {"an exact duplicate": 1, "a near-duplicate": len(distinct) * 2 + 2 - len(kept)}
 
 
+@pytest.mark.parametrize(
+    ("deduplicate", "share", "weights"), [(True, 0.8, (1, 1)), ("near", 0.8, (1, 1)), (True, 1.2, (1, 5))]
+)
+def test_a_copy_goes_only_if_its_original_is_within_max_tokens(
+    data, prose, store, tmp_path, deduplicate, share, weights
+):
+    texts = [text[:299].ljust(299, ".") for text in prose[:40] if text.isascii()]
+    copies = [text.upper() if deduplicate == "near" else text for text in reversed(texts)]
+    paths = sources(tmp_path, first=texts, second=copies)
+    listed = [{"source": path, "weight": weight} for path, weight in zip(paths, weights, strict=True)]
+    budget = round(share * len(texts)) * 300
+    keys = {"deduplicate": deduplicate, "max_tokens": budget, "vocab_size": 263, "shard_bytes": 2000}
+    tokenize(data, store, settings(data=listed, **keys))
+    kept = [text.lower() for text in documents(store, TRAIN)]
+    assert len(kept) == len(set(kept)) == min(budget // 300, len(texts))
+    first, second = snapshot(store, "tokenize").manifest.details["sources"]
+    if share < 1:
+        assert first["kept"] == second["kept"]
+    assert sum(count for reason, count in second["dropped"].items() if "duplicate" in reason) <= first["kept"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_named_when_the_bands_are_written():
+    with pytest.raises(BatonError, match="The disk is full"), explain_os_errors():
+        minhash.write_bands(Path("/dev/full"), [minhash.bands_of("A page of some words.", 0)])
+
+
 def test_words_are_the_same_whatever_else_a_text_holds_and_in_scripts_without_spaces():
     text = "It's a DOG_house, 3.5 m wide"
     assert word_hashes(text).tolist() == word_hashes(text.replace("'", "\N{RIGHT SINGLE QUOTATION MARK}")).tolist()
@@ -218,6 +247,25 @@ def test_decontamination_needs_as_long_an_overlap_without_spaces_and_reads_promp
     [corpus] = sources(tmp_path, corpus=[*(f"Quiz: {each}" for each in prompts), *clean])
     tokenize(data, store, settings(data=corpus, decontaminate=str(path)))
     assert documents(store, TRAIN) == clean
+
+
+@pytest.mark.parametrize(("test_form", "corpus_form"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_decontamination_matches_in_any_unicode_form(data, store, tmp_path, test_form, corpus_form):
+    questions = [
+        "Où est passé l'élève qui a répondu à la première question?",
+        "한국의 수도는 어디 이고 그 도시의 인구는 얼마나 됩니까",
+    ]
+    [tests] = sources(tmp_path, tests=[unicodedata.normalize(test_form, text) for text in questions])
+    [corpus] = sources(tmp_path, corpus=[*(unicodedata.normalize(corpus_form, text) for text in questions), "Clean."])
+    tokenize(data, store, settings(data=corpus, decontaminate=tests))
+    assert documents(store, TRAIN) == ["Clean."]
+
+
+def test_decontamination_uses_the_first_row_of_a_table_without_a_header(data, store, tmp_path):
+    questions = [f"Which gas do {kind} plants take in from the air?" for kind in ("green", "red")]
+    (tests := tmp_path / "questions.csv").write_text("\n".join(questions))
+    tokenize(data, store, settings(data=sources(tmp_path, corpus=[*questions, "Clean."]), decontaminate=str(tests)))
+    assert documents(store, TRAIN) == ["Clean."]
 
 
 def test_a_small_source_beside_a_large_one_has_enough_held_out_for_its_own_loss(data, store, tmp_path):
