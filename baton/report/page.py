@@ -12,7 +12,7 @@ from baton.formatting import format_duration
 from baton.report import charts, sections
 from baton.report.curves import curves
 from baton.report.runs import RunView, find_run, view_of
-from baton.report.samples import models_of, recipe_prompts, replies_of
+from baton.report.samples import MAX_TOKENS, models_of, recipe_prompts, replies_of
 from baton.report.sections import Table
 from baton.report.summary import summary
 from baton.states import next_step
@@ -82,5 +82,6 @@ def _render(runs: Sequence[RunView], replies: Table, sweep: Ranking | None) -> s
         curves=list(curves(runs)),
         frame=charts,
         replies=replies,
+        max_tokens=MAX_TOKENS,
         data_stats=sections.data_stats_table(runs),
     )

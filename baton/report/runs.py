@@ -75,6 +75,14 @@ class RunView:
             return f"after {name}"
         return f"in {name}, after {stage.progress}" if stage.progress else f"in {name}"
 
+    @property
+    def held_up_by(self) -> str | None:
+        """The notice of a live run that waits for nodes, or for another run, to begin a stage."""
+        name = current_stage(self.status)
+        if self.status.state != "running" or name is None or self.stage(name).progress:
+            return None
+        return next((notice for notice in reversed(self.stage(name).status.notices) if "Waiting" in notice), None)
+
     def stage(self, name: str) -> StageView:
         return next(stage for stage in self.stages if stage.name == name)
 

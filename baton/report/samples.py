@@ -23,7 +23,7 @@ from pipeline.store.results import EvalResult, result_path, stored_result
 from stages import KINDS
 
 _MAX_ROWS_READ = 200
-_MAX_TOKENS, _TEMPERATURE = 96, 0.7
+MAX_TOKENS, _TEMPERATURE = 96, 0.7
 
 
 def recipe_prompts(run: RunView, count: int) -> list[Prompt]:
@@ -81,7 +81,7 @@ def replies_of(
 ) -> list[str]:
     """Return the model's completion of each prompt, loading it only on a cache miss."""
     asked = [[row.prompt, row.template_args] if row.template_args else row.prompt for row in prompts]
-    key = f"replies-{digest_of([asked, _MAX_TOKENS, _TEMPERATURE])[:32]}"
+    key = f"replies-{digest_of([asked, MAX_TOKENS, _TEMPERATURE])[:32]}"
     cache_path = result_path(store.root, digest, key)
     if not (result := stored_result(cache_path)):
         log(f"{source.name}: answering {len(prompts)} prompts")
@@ -107,7 +107,7 @@ def _generate(source: Input, prompts: Sequence[Prompt]) -> list[str]:
             else:
                 encoded = encode_chat(generator.spec, prompt.prompt, args=prompt.template_args)
             replies += generator.generate(
-                generator.requests([encoded], GenerationParams(SamplingParams(_TEMPERATURE), _MAX_TOKENS, seed))
+                generator.requests([encoded], GenerationParams(SamplingParams(_TEMPERATURE), MAX_TOKENS, seed))
             )
         except UsageError as error:
             replies.append(f"({error})")

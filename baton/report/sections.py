@@ -8,7 +8,7 @@ from typing import Any
 from baton.formatting import format_change, format_count, format_number, format_with_intervals
 from baton.report.runs import RunView, StageView
 from baton.states import point_state
-from jobs.sweep import Ranking
+from jobs.sweep import RankedPoint, Ranking
 from pipeline.config.evaluation import EVALUATIONS
 from pipeline.store.lineage import flatten_dict
 from pipeline.store.manifest import BEST_STEP
@@ -94,18 +94,25 @@ def shortened(text: str) -> str:
 
 def sweep_table(ranking: Ranking) -> Table:
     metric, keys = ranking.criterion.metric, list(ranking.points[0].settings)
-    best = "the best so far" if ranking.unfinished else "the best"
     rows = [
         [
             point.tag,
             *(str(_for_display(point.settings[key])) for key in keys),
             point_state(point.status),
             format_with_intervals(point.metrics, digits=4).get(metric, ""),
-            best if point is ranking.best else format_change(point.behind) if point.behind else "",
+            _standing(point, ranking),
         ]
         for point in ranking.points
     ]
     return Table(["tag", *keys, "state", metric, "from the best (95% interval)"], rows)
+
+
+def _standing(point: RankedPoint, ranking: Ranking) -> str:
+    if point is ranking.best:
+        return "the best so far" if ranking.unfinished else "the best"
+    if point.is_best_again:
+        return "the same model"
+    return format_change(point.behind) if point.behind else ""
 
 
 def differing_settings(runs: Sequence[RunView]) -> Table:

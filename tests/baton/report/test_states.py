@@ -129,6 +129,8 @@ def test_the_header_says_where_a_run_failed_stopped_or_died_and_what_to_do(empty
     assert cells(page, "metrics") == [["metric", "sft, failed"], ["loss", "87"]]
     record_run(empty, "b", "stopped", [3, 2], "Stopped.")
     assert "stopped in sft, after step 2 of 200 Stopped. Run it again to resume." in header_of(report(empty))
+    record_run(empty, "queued", "running").notify("sft", "Waiting up to 30min for nodes.")
+    assert "running before sft Waiting up to 30min for nodes." in header_of(report(empty))
     record_run(empty, "c", "running", [3, 2, 1], birth=None)
     page = report(empty)
     assert "failed in sft, after step 3 of 200 The run was killed" in header_of(page)
