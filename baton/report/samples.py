@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from baton.report.runs import RunView
 from baton.report.sections import columns
-from pipeline.config.evaluation import Evaluate
-from pipeline.config.sources import RowOptions
+from pipeline.config.sources import Data, EvaluationData, RowOptions
 from pipeline.core.errors import BatonError, UsageError
 from pipeline.data.layouts import read_rows
 from pipeline.data.rows import Prompt
@@ -31,25 +31,30 @@ def recipe_prompts(run: RunView, count: int) -> list[Prompt]:
 
     Data that cannot be read is skipped, since files may have moved after the run.
     """
-    for data in _prompt_sources(run) if count else ():
+    if not count:
+        return []
+    for schema, data in _prompt_sources(run):
         with suppress(ValidationError, UsageError):
             options = RowOptions(run.header.recipe.get("chat_template_kwargs", {}))
-            rows = read_rows(files_of(Evaluate(prompts=data).prompts or []), "prompts", DataStats(), options)
+            files = files_of(TypeAdapter(schema).validate_python(data))
+            rows = read_rows(files, "prompts", DataStats(), options)
             distinct = list({repr(row): row for row in islice(rows, _MAX_ROWS_READ)}.values())
             if distinct:
                 return distinct[:count]
     return []
 
 
-def _prompt_sources(run: RunView) -> Iterator[list]:
-    """Yield the recipe's sources of prompts, in order of preference."""
+def _prompt_sources(run: RunView) -> Iterator[tuple[Any, Any]]:
+    """Yield the recipe's sources of prompts, each after the type that parses it, in order of preference."""
     recipe = run.run.recipe_with_secrets() or run.header.recipe
     blocks = [recipe["stages"][stage.name] for stage in reversed(run.stages)]
     for evaluate in (block.get("evaluate", {}) for block in (*blocks, recipe)):
-        yield from filter(None, (evaluate.get("prompts"), evaluate.get("answers")))
+        for key in ("prompts", "answers"):
+            if evaluate.get(key):
+                yield EvaluationData, evaluate[key]
     for block in blocks:
         if (kind := KINDS.get(block["kind"])) and kind.config.layout in ("prompts", "chat"):
-            yield block["data"]
+            yield Data, block["data"]
 
 
 def models_of(runs: Sequence[RunView], store: Store) -> Iterator[tuple[str, Input, str]]:

@@ -89,7 +89,8 @@ def test_the_report_opens_with_what_each_stage_changed_and_shows_rollouts_and_he
     write_rows(tmp_path / "prompts.jsonl", [{"prompt": "<b>Hi</b>"}])
     (tmp_path / "rules.py").write_text("def long(p, c):\n return len(c)\ndef never(p, c):\n return None")
     sft = {"from": "small/sft", "data": str(data / "sft.jsonl"), "steps": 6, "held_out": 0.3, "lr": 0.01}
-    grpo = {"data": "prompts.jsonl", "reward": ["rules.py:long", "rules.py:never", "small/reward"], "steps": 3}
+    prompts = {"source": "prompts.jsonl", "weight": 2}
+    grpo = {"data": prompts, "reward": ["rules.py:long", "rules.py:never", "small/reward"], "steps": 3}
     evaluate = f"evaluate={{chat: {data / 'sft.jsonl'}}}"
     run_here(
         recipe_of(tmp_path, "name=mine", evaluate, sft=sft, grpo=grpo | {"max_new_tokens": 4, "batch_size": 1}), store
