@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from jobs.answer_checks import check_answers
 from jobs.checks import Checks
 from jobs.fingerprints import fingerprint_stage, mixture_of, revision_notices, with_corpus_sources
 from jobs.model_checks import check_starting_model
+from jobs.regrading import misread_by
 from jobs.reward_checks import check_reward_columns
 from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import Recipe, StageSpec
@@ -26,6 +28,7 @@ from pipeline.data.preferences import Unranked
 from pipeline.data.sources import files_of, pin_source
 from pipeline.data.stats import DataStats, Malformed
 from pipeline.evaluation.results import Baseline, PinnedEvaluation
+from pipeline.grading.grader import is_right
 from pipeline.models.corrections import Faulty, fault_of
 from pipeline.store import Store
 from pipeline.store.folders import check_labels
@@ -137,18 +140,18 @@ def make_plan(
             with problems.at(f"evaluate.{evaluation.name}"):
                 checks.once(check_evaluation, evaluation)
     problems.raise_any()
+    warnings = [f"A run would be refused: {reason:.200}." for reason in unreachable.values()]
     data = [stage.config.sources() for stage in recipe.stages.values()]
     for stage in pending:
         with problems.at(f"stages.{stage.name}.reward"):
             rewards_and_data = stage.name, stage.inputs, stage.evaluations, data
-            checks.once(check_reward_columns, stage, recipe, outside, depends_on=rewards_and_data)
+            warnings += checks.once(check_reward_columns, stage, recipe, outside, depends_on=rewards_and_data)
     for planned in stages:
         if planned.action == "run":
             with problems.at(f"stages.{planned.stage.name}.from"):
                 check_starting_model(planned.stage, recipe, outside, checks)
     problems.raise_any()
-    warnings = [f"A run would be refused: {reason:.200}." for reason in unreachable.values()]
-    return Plan(recipe, outside, stages, warnings, upgrade, resumes)
+    return Plan(recipe, outside, stages, list(dict.fromkeys(warnings)), upgrade, resumes)
 
 
 def _find_external_inputs(
@@ -164,7 +167,7 @@ def _find_external_inputs(
                 known = outside.get(source) or recipe.judges.get(source)
                 found = outside[source] = known or find_input(name, store, pin=True, refresh=refresh)
                 if isinstance(found, Stored):
-                    _check_unless_pinned(source, found)
+                    _check_unless_pinned(source, found, store)
                 if spec.accepts:
                     spec.check(source, found.product())
                     if found.product() == "reward" and not isinstance(found, Rule | Judge):
@@ -172,13 +175,15 @@ def _find_external_inputs(
     return outside
 
 
-def _check_unless_pinned(name: str, found: Stored) -> None:
+def _check_unless_pinned(name: str, found: Stored, store: Store) -> None:
     """A model that was trained wrongly is used only if the recipe names its version."""
     reference = ArtifactRef.parse(name)
     start = found.snapshot.manifest.origin.inputs.get("from")
     if not start or not reference or reference.label is not None or reference.step is not None:
         return
-    if fault := fault_of(found.snapshot, None if start.fingerprint else _published_source(start)):
+    fault = fault_of(found.snapshot, None if start.fingerprint else _published_source(start))
+    fault = fault or misread_by(found.snapshot.manifest.origin, store)
+    if fault:
         raise Faulty(
             f"An earlier version of Baton trained {name} wrongly: {fault}. Run its recipe with `--upgrade`, "
             f"or name `{found.name}` to build on it as it is."
@@ -248,10 +253,12 @@ def _abandoned_progress(stage: StageSpec, recipe: Recipe, store: Store, origin: 
 
 
 def check_evaluation(evaluation: Evaluation) -> None:
-    """Raise if the evaluation's data is invalid, or one of its benchmarks is unknown."""
+    """Raise if the evaluation's data is invalid, or one of its benchmarks cannot run."""
     _check_data(files_of(evaluation.data), evaluation.task.layout, MAX_BAD_ROWS)
+    if evaluation.name == "answers":
+        check_answers("`answers`", is_right, files_of(evaluation.data), "answers")
     if evaluation.benchmarks:
-        from pipeline.evaluation.harness import task_index  # lm-evaluation-harness is an extra.
+        from pipeline.evaluation.harness_tasks import task_index  # lm-evaluation-harness is an extra.
 
         task_index(evaluation.benchmarks)
 

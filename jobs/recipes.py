@@ -15,6 +15,7 @@ from jobs.plan import Plan, make_plan
 from pipeline.config.parser import load_recipe, parse_recipe
 from pipeline.config.recipe import Recipe
 from pipeline.core.errors import UsageError, suggest
+from pipeline.core.outputs import check_writable
 from pipeline.core.paths import local_staging
 from pipeline.core.secrets import MASK
 from pipeline.store import Store
@@ -115,6 +116,8 @@ def as_plain(value: Any) -> Any:
 
 def write_generated(files: Iterable[tuple[str, list[dict[str, Any]]]], folder: Path) -> None:
     """Write a built-in recipe's data. Writes are atomic, because another run may be reading the files."""
+    if not folder.exists():
+        check_writable(folder)
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in files:
         text, path = "".join(json.dumps(row) + "\n" for row in rows), folder / name

@@ -78,11 +78,12 @@ def _submit(planned: "Sweep", store: Store, address: str) -> "Ranking":
 
     (cluster := JobClient(address)).check()
     check_store(store.root)
+    uploads: dict[Any, Any] = {}
     points = [
         (
             point.tag,
             SweepPoint(sweep="", by=planned.by, settings=dict(point.settings)),
-            portable(point.plan, store, log),
+            portable(point.plan, store, log, uploads),
         )
         for point in planned.points
     ]
