@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jobs.answer_checks import check_answers
 from jobs.checks import Checks
+from jobs.data_checks import check_data, check_decontamination, check_stage_data
 from jobs.fingerprints import fingerprint_stage, mixture_of, revision_notices, with_corpus_sources
 from jobs.model_checks import check_starting_model
 from jobs.regrading import misread_by
@@ -15,18 +16,15 @@ from jobs.reward_checks import check_reward_columns
 from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.resources import Resources
-from pipeline.config.sources import MAX_BAD_ROWS, Layout, Source
+from pipeline.config.sources import MAX_BAD_ROWS, Source
 from pipeline.config.stage import DataConfig, TrainingConfig
 from pipeline.config.values import Problems
 from pipeline.core.errors import Damaged, Outage, UsageError
-from pipeline.core.files import DataFile, by_source
+from pipeline.core.files import DataFile
 from pipeline.core.paths import AnyPath
 from pipeline.core.urls import is_remote
-from pipeline.data.filters import FilterChain
-from pipeline.data.layouts import read_outcomes
 from pipeline.data.preferences import Unranked
 from pipeline.data.sources import files_of, pin_source
-from pipeline.data.stats import DataStats, Malformed
 from pipeline.evaluation.results import Baseline, PinnedEvaluation
 from pipeline.grading.grader import is_right
 from pipeline.models.corrections import Faulty, fault_of
@@ -38,13 +36,9 @@ from pipeline.store.manifest import InputRef, Manifest, Origin, Snapshot, raise_
 from pipeline.store.names import ArtifactRef
 from pipeline.store.runs import Run
 from pipeline.store.work import checkpoint_slot
-from stages.tokenize.config import TokenizeConfig
 from stages.trl.arguments import check_stage
 from stages.trl.config import TRLConfig
 from stages.trl.data import read_dataset
-
-# A corpus is too large to read twice, so only its start is checked beforehand.
-_CORPUS_ROWS, _CORPUS_FILES, _FILTERED_ROWS = 1000, 8, 50
 
 
 @dataclass(frozen=True)
@@ -130,9 +124,9 @@ def make_plan(
                 _check_trl(stage.config, stage.resources, checks)
         elif isinstance(stage.config, DataConfig) and stage.config.layout:
             with problems.at(f"stages.{stage.name}.data"):
-                filters = stage.config.filter_chains(outside) if isinstance(stage.config, TokenizeConfig) else []
-                files = files_of(stage.config.sources())
-                checks.once(_check_data, files, stage.config.layout, stage.config.max_bad_rows, filters)
+                check_stage_data(stage, recipe, ready, checks)
+            with problems.at(f"stages.{stage.name}.decontaminate"):
+                check_decontamination(stage, checks)
     pending = [planned.stage for planned in stages if planned.action != "skip" and not planned.unreachable_data]
     evaluations = [evaluation for stage in pending for evaluation in stage.evaluations]
     for index, evaluation in enumerate(evaluations):
@@ -254,7 +248,7 @@ def _abandoned_progress(stage: StageSpec, recipe: Recipe, store: Store, origin: 
 
 def check_evaluation(evaluation: Evaluation) -> None:
     """Raise if the evaluation's data is invalid, or one of its benchmarks cannot run."""
-    _check_data(files_of(evaluation.data), evaluation.task.layout, MAX_BAD_ROWS)
+    check_data(files_of(evaluation.data), evaluation.task.layout, MAX_BAD_ROWS)
     if evaluation.name == "answers":
         check_answers("`answers`", is_right, files_of(evaluation.data), "answers")
     if evaluation.benchmarks:
@@ -275,19 +269,3 @@ def _check_trl(config: TRLConfig, resources: Resources, checks: Checks) -> None:
 
 def _check_trl_data(config: TRLConfig, files: list[DataFile]) -> None:
     read_dataset(config, files)
-
-
-def _check_data(
-    files: list[DataFile], layout: Layout, max_bad_rows: float, filters: Sequence[FilterChain] = ()
-) -> None:
-    """Validate each source separately, so that a large one does not hide that a small one is being misread."""
-    for source_files in by_source(files):
-        stats = DataStats()
-        chain = filters[source_files[0].source].without_rule_sets() if filters else FilterChain([], {})
-        for file in source_files[:: len(source_files) // _CORPUS_FILES + 1] if layout == "text" else source_files:
-            outcomes = islice(read_outcomes(file, layout), _CORPUS_ROWS if layout == "text" else None)
-            for number, outcome in enumerate(outcomes):
-                # A filter may drop every one of the first rows, so only its failure to apply counts.
-                filtered = chain(outcome) if number < _FILTERED_ROWS else outcome
-                stats.count(filtered if isinstance(filtered.result, Malformed) else outcome)
-        stats.check(max_bad_rows)
