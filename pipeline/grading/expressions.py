@@ -18,7 +18,7 @@ from pipeline.grading.units import UNITS, canonical_unit
 
 _TOKEN = re.compile(
     r"\$\$[^$]+\$\$|\$[^$\n]+\$|\\\(.{1,500}?\\\)|\\\[.{1,500}?\\\]"
-    rf"|[{UNSPACED}。]+|\n|\.(?=\s|\Z)|(?:[^\s.{UNSPACED}。]|\.(?=\S))+",
+    rf"|[{UNSPACED}。]+|\n|\.(?=\s|\Z)|(?:\\text\{{[^{{}}]*\}}|[^\s.{UNSPACED}。]|\.(?=\S))+",
     re.DOTALL,
 )
 _WORD = re.compile(
@@ -50,11 +50,11 @@ _LATEX = [
 
 
 def is_expression(text: str) -> bool:
-    """Whether a text is mathematics throughout, but for its units."""
-    tokens = _tokens(LATEX_TEXT.sub(" ", text))
-    words = [token for token, is_math in zip(tokens, _are_mathematical(tokens), strict=True) if not is_math]
-    has_prose = any(word.strip(".\n") and canonical_unit(word) not in UNITS for word in words)
-    return not has_prose and bool(_MATHEMATICAL.search("".join(tokens).replace("$", "")))
+    """Whether a text is mathematics throughout, but for a unit at its end."""
+    tokens = [token for token in _tokens(LATEX_TEXT.sub(" ", text)) if token not in (".", "\n")]
+    if tokens and canonical_unit(tokens[-1]) in UNITS:
+        tokens.pop()
+    return all(_are_mathematical(tokens)) and bool(_MATHEMATICAL.search("".join(tokens).replace("$", "")))
 
 
 def final_expression(answer: FinalAnswer) -> str:

@@ -27,7 +27,7 @@ _MARKUP = [
         (r"<<[^<>]*>>", ""),  # GSM8K's calls of a calculator.
         (r"</?[a-z]+>", " "),
         (r"(?<=\d)\*\*(?=\d)", "^"),
-        (r"\*\*|__|`|\\(?:left|right|displaystyle)\b|\\!\s*", ""),
+        (r"\*\*|__|`|\\(?:left|right|displaystyle)\b|\\boxed(?= )|\\!\s*", ""),
         (r"\{,\}", ","),
         (r"\\[,;: ()\[\]]|\\q?quad\b|~", " "),
         (r"\\(?=[%$])", ""),
@@ -59,7 +59,12 @@ def plain(text: str) -> str:
     text = LATEX_TEXT.sub(r" \1", plain_characters(text))
     for pattern, replacement in _MARKUP:
         text = pattern.sub(replacement, text)
-    for sign in set(text):
-        if unicodedata.category(sign) == "Sc":
-            text = re.sub(rf"(?<=[A-Za-z]){re.escape(sign)}(?=\d)", " ", text).replace(sign, "")
-    return re.sub(" +", " ", text).strip()
+    text = _without_currency(text)
+    # Elsewhere a hyphen and a space are a dash, or begin an item of a list.
+    return re.sub(r"(\A|= ?|\bis )- (?=\d)", r"\1-", re.sub(" +", " ", text).strip())
+
+
+def _without_currency(text: str) -> str:
+    signs = {ord(char): "$" for char in set(text) if unicodedata.category(char) == "Sc"}
+    text = re.sub(r"(?<=[A-Za-z])\$(?=\d)", " ", text.translate(signs))  # R$5 is not the name R5.
+    return text.replace("-$ ", "-").replace("$", "")

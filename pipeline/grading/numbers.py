@@ -41,10 +41,11 @@ _UNIT = re.compile(rf" ?(%|°|[ap]\.m\b|{_LETTERS}\d?(?:(?:/| per ){_LETTERS}\d?
 _POWER_OF_UNIT = re.compile(r"(?<![A-Za-z])([ckm]?m|ft|in|yd|mi|s|units?|meters?|metres?|feet|inches) ?\^-?([123])\b")
 
 _FUNCTION = r"(?<![A-Za-z])(?:sqrt|sin|cos|tan|log|ln|exp)"
+_SPOKEN_OPERATOR = r"(?:plus|minus|times|divided[ ]by)"
 _VARIABLE = r"(?<![A-Za-z'])[a-z](?![A-Za-z])"
 _OPERATOR_BEFORE = re.compile(
     rf"""(?:
-    (?:[\d)}}π%]|{_VARIABLE})[ ]?[-+*/][ ]?\(?  | \d[ ]?x[ ]? | \d: | [A-Za-z]- | -- | \+/?-[ ]?
+    (?:[\d)}}π%]|{_VARIABLE})[ ]?[-+*/][ ]?\(?  | \d[ ]?x[ ]? | \d[ ]{_SPOKEN_OPERATOR}[ ] | \d: | [A-Za-z]- | -- | \+/?-[ ]?
     | (?:[√∛^±≠≤≥{{]|!=|{_FUNCTION}|\\(?!to\b|[A-Za-z]*arrow|implies|therefore)[A-Za-z]+)[ ]?\(?
     | [\w)][ ]?[<>]=?[ ]?
     )\Z""",
@@ -52,13 +53,15 @@ _OPERATOR_BEFORE = re.compile(
 )
 _OPERATOR_AFTER = re.compile(
     rf"""
-    \)?[ ]?[\^π√∛] | :\d | [ ]?(?:\\[A-Za-z]|pi\b|{_FUNCTION}\b|[xyz]\b(?!-[a-z]{{2}}))
+    [ ]{_SPOKEN_OPERATOR}[ ]\d
+    | \)?[ ]?[\^π√∛] | :\d | [ ]?(?:\\[A-Za-z]|pi\b|{_FUNCTION}\b|[xyz]\b(?!-[a-z]{{2}}))
     | [ ]?[-+*/<>≤≥][ ]?(?:[\d\\π√]|(?![ghlms]){_VARIABLE}(?![ ][a-z]))
     """,
     re.VERBOSE,
 )
 # Letters that touch a number are its variables, unless they are a unit or make it an ordinal.
 _COEFFICIENT_OF = re.compile(r"(?!(?:st|nd|rd|th|[ACFJKNVW])\b)(?:[a-z]{1,3}|[A-Z])(?![A-Za-z])")
+_WORKING_IN_BRACKETS = re.compile(r"(?<=\w) \([^()]*\)\W*\Z")  # As in "18 eggs (9 * 2)".
 _DENIAL = re.compile(r"(?:\bnot|n't) \Z")
 _ALTERNATIVE = re.compile(
     rf"(?:{_UNIT.pattern})??[\s,.;?(]*(?:or|and|maybe|perhaps|possibly|或者?)"
@@ -111,8 +114,11 @@ def final_number(answer: FinalAnswer) -> Number | None:
     if answer.stated:
         text, mentions = _mentions(answer.stated)
         if mentions and not mentions[0].start and mentions[0].number and "=" not in text:
-            return None if _is_hedged(text, mentions[:2]) else mentions[0].number
+            is_range = len(mentions) > 1 and text[mentions[0].end : mentions[1].start] in (", ", " to ")
+            return None if is_range or _is_hedged(text, mentions[:2]) else mentions[0].number
     text, mentions = _mentions(answer.text)
+    if mentions and not mentions[-1].number:
+        text, mentions = _mentions(_WORKING_IN_BRACKETS.sub("", text))
     if not mentions or _is_hedged(text, mentions[-2:]) or _ends_with_list(text, mentions):
         return None
     return mentions[-1].number
@@ -195,8 +201,8 @@ def _is_hedged(text: str, mentions: Sequence[_Mention]) -> bool:
     first, second = mentions
     link = _ALTERNATIVE.fullmatch(text, first.end, second.start)
     if not (link and first.number and second.number):
-        return bool(link)
-    has_other_unit = bool(link[1]) and first.number.unit != second.number.unit
+        return False
+    has_other_unit = bool(link[1]) and second.number.unit not in ("", first.number.unit)
     return not has_other_unit and not first.number.matches(second.number)
 
 
