@@ -91,11 +91,11 @@ class PinnedEvaluation:
         result.model_copy(update={"provenance": provenance}).replace(result_path(store.root, model_digest, self.key))
 
     def _serves(self, result: EvalResult) -> bool:
-        if result.provenance:
+        if result.precision:
             return not self.on_cpu or result.precision == "float32"
         # It is from an early release, whose mean reward left out the unscored completions without a word.
         _, scored = result.by_example.get("prompts.reward", ([], []))
-        can_be_paired = "by_example" in result.model_fields_set
+        can_be_paired = bool(result.by_example)
         return all(scored) and self.gated <= result.metrics.keys() and (can_be_paired or not self.for_interval)
 
     def _has_same_rows(self, result: EvalResult) -> bool:

@@ -32,8 +32,9 @@ class EvalResult(Record):
     replies: list[str] = Field(default_factory=list)
     # For each metric that is `sum(values) / sum(weights)` over the examples: their values, and their weights.
     by_example: dict[str, tuple[list[float], list[float]]] = Field(default_factory=dict)
+    # Early releases kept neither of these.
     precision: str | None = None
-    provenance: Provenance | None = None  # Early releases kept none.
+    provenance: Provenance | None = None
     samples: list[dict[str, Any]] = Field(default_factory=list, exclude=True)  # For `eval --output`, and not stored.
 
 
