@@ -36,7 +36,7 @@ class ParsedRows:
         return cls(digest.hexdigest(), stats.records, are_plain and not (stats.dropped or stats.repaired))
 
     def agree_with(self, account: dict[str, Any]) -> bool:
-        """For a result that kept only its counts. No correction of a reader has changed plain rows read plainly."""
+        """For a result that kept only its counts: whether the rows were, and are, read without any change."""
         was_read_plainly = not (account.get("mended") or account.get("dropped") or account.get("notices"))
         return self.are_plain and was_read_plainly and account.get("records") == self.records
 

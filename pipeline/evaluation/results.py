@@ -13,6 +13,7 @@ from pipeline.config.recipe import StageSpec
 from pipeline.core.errors import UsageError
 from pipeline.core.files import DataFile
 from pipeline.core.integrity import Watch
+from pipeline.data.corrections import reading_fault
 from pipeline.data.sources import files_of
 from pipeline.evaluation.comparisons import changes
 from pipeline.evaluation.parsed_rows import ParsedRows, readers_digest
@@ -101,6 +102,8 @@ class PinnedEvaluation:
     def _has_same_rows(self, result: EvalResult) -> bool:
         if result.provenance and result.provenance.readers == readers_digest():
             return True
+        if not result.provenance and reading_fault(result.account, self.files, self.evaluation.task.layout):
+            return False
         try:
             rows = self._rows
         except UsageError:  # The check of the data then says why.

@@ -45,17 +45,20 @@ _SPOKEN_OPERATOR = r"(?:plus|minus|times|divided[ ]by)"
 _VARIABLE = r"(?<![A-Za-z'])[a-z](?![A-Za-z])"
 _OPERATOR_BEFORE = re.compile(
     rf"""(?:
-    (?:[\d)}}π%]|{_VARIABLE})[ ]?[-+*/][ ]?\(?  | \d[ ]?x[ ]? | \d[ ]{_SPOKEN_OPERATOR}[ ] | \d: | [A-Za-z]- | -- | \+/?-[ ]?
-    | (?:[√∛^±≠≤≥{{]|!=|{_FUNCTION}|\\(?!to\b|[A-Za-z]*arrow|implies|therefore)[A-Za-z]+)[ ]?\(?
-    | [\w)][ ]?[<>]=?[ ]?
+      (?:[\d)}}π%]|{_VARIABLE})[ ]?[-+*/][ ]?\(?                    # 2 + 3, but not "Total - 3"
+    | \d[ ]?x[ ]? | \d[ ]{_SPOKEN_OPERATOR}[ ]
+    | \d: | [A-Za-z]- | -- | \+/?-[ ]?                              # 4:30, B-3, --3, +/-3
+    | (?:[√∛^±≠≤≥{{]|!=|{_FUNCTION})[ ]?\(?
+    | \\(?!to\b|[A-Za-z]*arrow|implies|therefore)[A-Za-z]+[ ]?\(?   # Any command but an arrow
+    | [\w)][ ]?[<>]=?[ ]?                                           # x > 3, but not "-> 3"
     )\Z""",
     re.VERBOSE,
 )
 _OPERATOR_AFTER = re.compile(
     rf"""
-    [ ]{_SPOKEN_OPERATOR}[ ]\d
-    | \)?[ ]?[\^π√∛] | :\d | [ ]?(?:\\[A-Za-z]|pi\b|{_FUNCTION}\b|[xyz]\b(?!-[a-z]{{2}}))
-    | [ ]?[-+*/<>≤≥][ ]?(?:[\d\\π√]|(?![ghlms]){_VARIABLE}(?![ ][a-z]))
+      [ ]{_SPOKEN_OPERATOR}[ ]\d | :\d | \)?[ ]?[\^π√∛]
+    | [ ]?(?:\\[A-Za-z]|pi\b|{_FUNCTION}\b|[xyz]\b(?!-[a-z]{{2}}))           # 3 x, but not "3 x-rays"
+    | [ ]?[-+*/<>≤≥][ ]?(?:[\d\\π√]|(?![ghlms]){_VARIABLE}(?![ ][a-z]))      # 3 + n, but not "3/h" or "3 - a lot"
     """,
     re.VERBOSE,
 )
