@@ -4,6 +4,7 @@ For a Hub dataset, `datasets` is used only to list the files of a config and spl
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -34,7 +35,7 @@ def list_files(source: Source) -> list[DataFile]:
     return source.with_options(found)
 
 
-def files_of(sources: list[Source]) -> list[DataFile]:
+def files_of(sources: Sequence[Source]) -> list[DataFile]:
     """List the files of all sources, each tagged with the index of its source."""
     return [replace(file, source=index) for index, source in enumerate(sources) for file in list_files(source)]
 

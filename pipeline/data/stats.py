@@ -14,7 +14,8 @@ _READER_REVISION = 2
 # What to do about rows that parse but that the model cannot take, by words in the reason.
 _REMEDIES = {
     "chat template": "Give the stage a `chat_template` that renders them, or start from a model that has one. ",
-    " tokens": "Raise `max_length`, or start from a model with a longer context. ",
+    "prompt is longer than": "Raise `max_length`, or start from a model with a longer context. ",
+    "do not differ within": "Raise `max_length`, so that it reaches where the responses differ. ",
 }
 
 

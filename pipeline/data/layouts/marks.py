@@ -71,7 +71,8 @@ def check_no_media(fields: Fields) -> None:
 
 
 def has_media(values: Mapping[str, Any]) -> bool:
-    return any(_is_filled(values[name]) for name in FIELDS["images"] if name in values)
+    media = (values[name] for name in FIELDS["images"] if name in values)
+    return any(_is_filled(value) and _as_boolean(value) is not False for value in media)
 
 
 def is_unfinished(fields: Fields) -> bool:

@@ -80,7 +80,7 @@ def test_a_row_with_an_image_column_is_dropped_if_that_is_filled(parsed, layout)
         assert rows == []
         assert "has an image" in next(iter(stats.dropped))
         assert parsed(ROWS[layout] | media, layout, columns={"images": None})[1].kept == 1
-    for nothing in ([], "[]", None, "", {"bytes": None, "path": None}):
+    for nothing in ([], "[]", None, False, "", {"bytes": None, "path": None}):
         assert parsed(ROWS[layout] | {"images": nothing}, layout)[1].kept == 1
 
 
