@@ -140,7 +140,7 @@ def _pilots(stage: StageSpec, parameters: int, tokens: int, settings: Settings, 
         raise UsageError(f"The shortest pilot would have under {_MIN_STEPS} steps. Lower `--ratio`, or `batch_size`.")
     shapes = _shapes(dims, config, [parameters * shrink * share for share in _SHRINKS])
     warmup = settings["warmup_steps"]
-    pilots = []
+    pilots: list[Settings] = []
     for shape, share in product(shapes, _SHRINKS):
         steps = round(real_steps * shrink * share)
         block = {

@@ -84,7 +84,7 @@ def make_plan(
 ) -> Plan:
     """Plan the recipe, and validate the data of all that would run, so that a bad file fails before any training.
 
-    `versions` pins the artifacts to use for names that may have newer versions by now. A `lenient` plan is for display
+    `versions` pins the artifacts to use for names that may mean other versions by now. A `lenient` plan is for display
     only, and tolerates remote data that is unreachable. Plans that share their `checks` read the same data once.
     """
     checks = checks or Checks()
@@ -173,7 +173,7 @@ def _check_unless_pinned(name: str, found: Stored, store: Store) -> None:
     """A model that was trained wrongly is used only if the recipe names its version."""
     reference = ArtifactRef.parse(name)
     start = found.snapshot.manifest.origin.inputs.get("from")
-    if not start or not reference or reference.label is not None or reference.step is not None:
+    if not start or not reference or reference.label not in (None, "latest") or reference.step is not None:
         return
     fault = fault_of(found.snapshot, None if start.fingerprint else _published_source(start))
     fault = fault or misread_by(found.snapshot.manifest.origin, store)
@@ -262,9 +262,8 @@ def _check_trl(config: TRLConfig, resources: Resources, checks: Checks) -> None:
     check_stage(config, resources)
     if files := files_of(config.sources()):
         row_options = [config.args.get(key) for key in ("dataset_text_field", "completion_only_loss")]
-        checks.once(
-            _check_trl_data, config, files, depends_on=(config.trainer, row_options, config.max_bad_rows, files)
-        )
+        reading = config.trainer, row_options, config.max_bad_rows, files
+        checks.once(_check_trl_data, config, files, depends_on=reading)
 
 
 def _check_trl_data(config: TRLConfig, files: list[DataFile]) -> None:
