@@ -170,18 +170,23 @@ def _find_external_inputs(
 
 
 def _check_unless_pinned(name: str, found: Stored, store: Store) -> None:
-    """A model that was trained wrongly is used only if the recipe names its version."""
+    """A model that was trained wrongly, or from one that was, is used only if the recipe names its version."""
     reference = ArtifactRef.parse(name)
-    start = found.snapshot.manifest.origin.inputs.get("from")
-    if not start or not reference or reference.label not in (None, "latest") or reference.step is not None:
+    if not reference or reference.label not in (None, "latest") or reference.step is not None:
         return
-    fault = fault_of(found.snapshot, None if start.fingerprint else _published_source(start))
-    fault = fault or misread_by(found.snapshot.manifest.origin, store)
-    if fault:
-        raise Faulty(
-            f"An earlier version of Baton trained {name} wrongly: {fault}. Run its recipe with `--upgrade`, "
-            f"or name `{found.name}` to build on it as it is."
-        )
+    model: Snapshot | None = found.snapshot
+    described = name
+    while model and "from" in model.manifest.origin.inputs:
+        start = model.manifest.origin.inputs["from"]
+        fault = fault_of(model, None if start.fingerprint else _published_source(start))
+        fault = fault or misread_by(model.manifest.origin, store)
+        if fault:
+            raise Faulty(
+                f"An earlier version of Baton trained {described} wrongly: {fault}. Run its recipe with `--upgrade`, "
+                f"or name `{found.name}` to build on it as it is."
+            )
+        model = store.open_input(start)
+        described = f"{start.name}, which {name} descends from,"
 
 
 def _published_source(start: InputRef) -> Input:

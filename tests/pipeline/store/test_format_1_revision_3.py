@@ -116,3 +116,5 @@ def test_another_recipe_builds_on_a_wrongly_trained_model_only_by_its_version(ol
         make_plan(published_stage(old, "plain", **{"from": "published/longer-context"}), old)
     pinned = published_stage(old, "plain", **{"from": "published/longer-context:v1"})
     assert run_here(pinned, old).stages["plain"].state == "done"
+    with pytest.raises(UsageError, match=r"longer-context:v1, which published/plain:latest descends from, wrongly"):
+        make_plan(published_stage(old, "adapter", **{"from": "published/plain:latest"}), old)
