@@ -20,7 +20,16 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipeline.core.errors import UsageError
-from pipeline.data.rows import THINK_BLOCK, Function, Message, TemplateArgs, ToolCall, is_trained, think_block
+from pipeline.data.rows import (
+    THINK_BLOCK,
+    Function,
+    Message,
+    TemplateArgs,
+    ToolCall,
+    is_trained,
+    message_text,
+    think_block,
+)
 from pipeline.data.stats import Dropped
 
 if TYPE_CHECKING:
@@ -87,10 +96,8 @@ class ChatTemplate:
             self.check_rendered(messages[:index], args, start=checked)
             if prompt.rstrip().endswith("</think>") and _has_reasoning(messages[index]):
                 raise Dropped(self._describe_missing("the reasoning", args))
-            exchange = self._exchange(prompt, turns[:index], messages[index], escaped_args)
-            if messages[index].get("truncated"):  # A stop token would teach the model to break off there.
-                exchange = exchange._replace(completion=exchange.completion.removesuffix(exchange.stop), tail="")
-            yield exchange
+            render = self._truncated_exchange if messages[index].get("truncated") else self._exchange
+            yield render(prompt, turns[:index], messages[index], escaped_args)
             checked = index + 1
 
     def conversation(self, messages: Sequence[Message], args: TemplateArgs = NO_ARGS) -> str:
@@ -139,6 +146,19 @@ class ChatTemplate:
             elif not (prefill.strip() and _has_reasoning(reply)):  # Such a prefill skips the reasoning.
                 return exchange
         raise Dropped(self._describe_missing(missing or "the reasoning", args))
+
+    def _truncated_exchange(self, prompt: str, history: list[Turn], reply: Message, args: TemplateArgs) -> Exchange:
+        """End where the reply breaks off. A stop token or a `</think>` there would teach the model to break off too."""
+        content = reply["content"]
+        if content.lstrip().startswith("<think>") and "</think>" not in content:
+            reply = Message(**reply | {"content": f"{content}\n</think>"})  # Templates know only closed reasoning.
+        exchange = self._exchange(prompt, history, reply, args)
+        completion = exchange.completion.removesuffix(exchange.stop)
+        block = THINK_BLOCK.fullmatch(message_text(reply))
+        reasoning = self._escape(block[1].strip()) if block and not block[2] else ""
+        if reasoning and reasoning in completion:
+            completion = completion[: completion.rindex(reasoning)] + reasoning
+        return exchange._replace(completion=completion, tail="")
 
     def _describe_missing(self, what: str, args: TemplateArgs) -> str:
         reason = f"the chat template leaves out {what}"
