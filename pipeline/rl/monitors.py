@@ -10,7 +10,7 @@ from pipeline.store.manifest import Metrics
 
 _WINDOW = 3  # The mean of this many first steps is compared with the mean of as many latest steps.
 _MIN_DIVERSITY_RATIO, _MAX_LENGTH_RATIO = 0.6, 1.75  # Latest over first.
-MIN_FINISHED = 0.5
+_MIN_FINISHED = 0.5
 _ADVICE = "Read some completions with `baton rollouts`, and consider a lower `kl_target`, a `kl_budget` or a gate."
 
 
@@ -50,7 +50,7 @@ def warnings(history: Sequence[Metrics], rewards: Sequence[str], can_finish: boo
     for name in rewards:
         if not any(REWARD_METRIC + name in step for step in latest):
             found[f"reward {name}"] = f"Warning: the reward `{name}` gave no score to any completion {steps}."
-    if can_finish and (finished := fmean(step["eos_share"] for step in latest)) < MIN_FINISHED:
+    if can_finish and (finished := fmean(step["eos_share"] for step in latest)) < _MIN_FINISHED:
         found["unfinished"] = (
             f"Warning: only {finished:.0%} of the completions ended within `max_new_tokens` {steps}. "
             "Unless they are meant to get shorter, raise it."

@@ -15,12 +15,12 @@ from pipeline.data.sequences import TokenSequence
 from pipeline.evaluation.context import EvalModel
 from pipeline.generation.engine import Request
 from pipeline.generation.sampling import SamplingParams
-from pipeline.rl.monitors import MIN_FINISHED
 from pipeline.store.manifest import Metrics
 from pipeline.training.engine import Engine
 
 PROMPTS = 32
 _MIN_NEW_TOKENS, _MAX_NEW_TOKENS = 256, 4096
+_MIN_FINISHED = 0.75  # Stricter than in RL, where a short `max_new_tokens` may be the cause.
 _REPLICA_HEADROOM = 1.5  # For its KV cache and activations.
 
 
@@ -46,7 +46,7 @@ def check_stopping(engine: Engine, groups: Sequence[Sequence[TokenSequence]], se
         share = fmean(completion.finished for completion in model.completions(requests))
 
     metrics = {"eos_share": share}
-    if share >= MIN_FINISHED or engine.spec.chat.continues:  # A base model has no end of turn to lose.
+    if share >= _MIN_FINISHED or engine.spec.chat.continues:  # A base model has no end of turn to lose.
         return Stopping(metrics)
     return Stopping(
         metrics,
