@@ -112,6 +112,7 @@ class Batches(Generic[T]):
             dataset = builder.build(context.fingerprint, context.watch.check)
         self.stats, self.longest, self._held_out = dataset.stats, dataset.longest, dataset.held_out
         self.stats.check(config.max_bad_rows)
+        self.stats.check_most_are_kept(config.max_bad_rows)
         self.sources, self.examples = dataset.sources, Examples.concatenate(dataset.sources)
         if held_out:
             split = f"`held_out: {held_out:g}` holds out {len(self._held_out):,} of the {self.stats.kept:,} rows"

@@ -37,6 +37,7 @@ class Sample(InferenceTask):
         rows = islice(read_rows(context.files, "prompts", self._stats, config.row_options()), config.limit)
         self._prompts = read_examples(rows, encode, self._stats, context.pg)
         self._stats.check(config.max_bad_rows)
+        self._stats.check_most_are_kept(config.max_bad_rows)
         self.count, self.notice = len(self._prompts), str(self._stats)
 
     def part(self, indices: range) -> Part:
