@@ -196,3 +196,29 @@ def test_every_option_resumes_to_the_same_bits(kind, keys, recipe, store, tmp_pa
     assert run_here(recipe, store).stages["rl"].resumed_from == 4
     assert_same_bits(store, unbroken, ["rl"])
     assert here_json("rollouts", "small/rl", store=store) == here_json("rollouts", "small/rl", store=unbroken)
+
+
+@pytest.mark.parametrize(
+    ("kind", "idle", "others"),
+    [
+        (
+            "grpo",
+            {"clip_high": 0.28, "unfinished_penalty": 2, "embedding_lr_factor": 3, "stop_on_divergence": False},
+            {"unfinished": "mask", "lora": {"rank": 2}},
+        ),
+        ("grpo", {}, {"loss": "gspo", "unfinished_penalty": 2}),
+        (
+            "ppo",
+            {"value_clip": 1, "corpus": "small/tokenize"},
+            {"ppo_epochs": 1, "mini_batches": 1, "pretrain_coef": 0},
+        ),
+    ],
+)
+def test_a_key_that_the_other_settings_leave_without_effect_is_warned_of(kind, idle, others, recipe, store):
+    notices = run_here(recipe(kind, steps=1, **idle, **others), store).stages["rl"].notices
+    assert {notice.split("`")[1] for notice in notices if "has no effect" in notice} == idle.keys()
+
+
+def test_a_corpus_without_a_pretraining_loss_is_refused(recipe):
+    with pytest.raises(UsageError, match="Set `pretrain_coef` too"):
+        recipe("ppo", corpus="small/tokenize")
