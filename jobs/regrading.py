@@ -7,16 +7,15 @@ touches, so such work is found under the fingerprint that the stage had before.
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from itertools import product, zip_longest
+from itertools import zip_longest
 
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.reward_signature import RewardSignature
 from pipeline.config.rewards import RewardsConfig
+from pipeline.data.corrections import is_from_earlier_reader
 from pipeline.data.layouts.fields import Fields
-from pipeline.data.preferences import RANKINGS, SAMPLES, SampledPrompt, read_sampled_prompts
-from pipeline.data.stats import Malformed
+from pipeline.data.preferences import RANKINGS, read_sampled_prompts
 from pipeline.evaluation.results import PinnedEvaluation, pin_evaluations
 from pipeline.grading.grader import CHECKS
 from pipeline.grading.references import BadAnswer
@@ -45,32 +44,41 @@ def grading_settings(
     return settings
 
 
-def before_corrections(origin: Origin, stage: StageSpec, sources: Mapping[str, Input], store: Store) -> Origin:
-    """The origin that the stage had before its grading was corrected."""
-    earlier = {
-        name: replace(source, earlier_revision=1) for name, source in sources.items() if isinstance(source, Builtin)
-    }
-    inputs = {role: earlier[name].input_ref(store) for role, name in stage.inputs.items() if name in earlier}
+def earlier_origin(origin: Origin, stage: StageSpec, sources: Mapping[str, Input], store: Store) -> Origin | None:
+    """The origin that the stage had before its grading was corrected, if that differs and has work in the store."""
+    first = {name: replace(rule, earlier_revision=1) for name, rule in sources.items() if isinstance(rule, Builtin)}
+    inputs = {role: first[name].input_ref(store) for role, name in stage.inputs.items() if name in first}
     settings = {key: value for key, value in origin.settings.items() if key not in (_REWARD_COLUMNS, _BEST_GRADER)}
-    if stage.best and earlier:
-        deciding = _deciding(stage, pin_evaluations(stage, store, {**sources, **earlier}))
+    if stage.best and first:
+        deciding = _deciding(stage, pin_evaluations(stage, store, {**sources, **first}))
         settings["best_by"] = settings["best_by"] | {"evaluation": [pinned.identity for pinned in deciding]}
-    return origin.model_copy(update={"inputs": origin.inputs | inputs, "settings": settings})
+    earlier = origin.model_copy(update={"inputs": origin.inputs | inputs, "settings": settings})
+    if earlier.fingerprint() == origin.fingerprint():
+        return None
+    work = store.work(earlier.fingerprint())
+    return earlier if work.open() or work.checkpoint_steps() else None
 
 
 def grading_fault(
-    origin: Origin, stored: Snapshot, stage: StageSpec, sources: Mapping[str, Input], store: Store
+    stored: Snapshot,
+    stage: StageSpec,
+    evaluations: Sequence[PinnedEvaluation],
+    recipe: Recipe,
+    sources: Mapping[str, Input],
+    store: Store,
 ) -> str | None:
-    """Say what is wrong with work that was stored before the corrections. `origin` is the stage's corrected one."""
-    if _REWARD_COLUMNS in origin.settings:
+    """Say what was wrong with the grading of the stage's stored work."""
+    origin = stored.manifest.origin
+    lacking = grading_settings(stage, sources, evaluations).keys() - origin.settings.keys()
+    if _REWARD_COLUMNS in lacking:
         return "its rewards did not get the columns that `columns` names"
-    if _BEST_GRADER in origin.settings or origin.settings.get("best_by") != stored.manifest.origin.settings.get(
-        "best_by"
-    ):
+    deciding = [pinned.identity for pinned in _deciding(stage, evaluations)]
+    if _BEST_GRADER in lacking or (deciding and deciding != origin.settings["best_by"]["evaluation"]):
         return "its best step was chosen by a grader that misread some answers"
-    if stored.manifest.product == "rankings" and _ranks_alike(stored, stage, sources):
-        return None
-    return misread_by(stored.manifest.origin, store)
+    if _lacks_answers(stored, stage, recipe):
+        return "its samples were stored without the `answer` that `columns` names"
+    misread = misread_by(origin, store)
+    return None if misread and _ranks_alike(stored, stage, sources) else misread
 
 
 def misread_by(origin: Origin, store: Store) -> str | None:
@@ -81,20 +89,14 @@ def misread_by(origin: Origin, store: Store) -> str | None:
     return f"its reward `{names[0]}` misread some answers" if names else None
 
 
-def lost_answers(samples: Snapshot, stage: StageSpec, recipe: Recipe) -> str | None:
-    """Say so if a rule is to rank these samples, and they were stored without the `answer` that `columns` names."""
-    paths = [source.columns.get("answer") for source in stage.config.sources()]
-    if not any(paths) or SAMPLES not in samples.manifest.files:
-        return None
+def _lacks_answers(samples: Snapshot, stage: StageSpec, recipe: Recipe) -> bool:
+    """Whether these are samples that a rule is to rank, from before `columns` gave them their `answer`."""
+    if samples.manifest.product != "samples" or not is_from_earlier_reader(samples.manifest.details["account"]):
+        return False
     rankers = [other for other in recipe.stages.values() if other.inputs.get("from") == stage.name]
     rewards = [ranker.inputs[role] for ranker in rankers for role in _reward_weights(ranker)]
-    if not any(name.startswith(BUILTIN) or FUNCTION.fullmatch(name) for name in rewards):
-        return None
-    for item, path in product(read_sampled_prompts(samples), filter(None, paths)):
-        with suppress(Malformed):  # The row is from another source.
-            if Fields(item.columns).at_path(path) != _answer_of(item):
-                return "its samples were stored without the `answer` that `columns` names"
-    return None
+    has_rule = any(name.startswith(BUILTIN) or FUNCTION.fullmatch(name) for name in rewards)
+    return has_rule and any(source.columns.get("answer") not in (None, "answer") for source in stage.config.sources())
 
 
 def _reward_weights(stage: StageSpec) -> dict[str, float]:
@@ -134,10 +136,7 @@ def _ranks_alike(rankings: Snapshot, stage: StageSpec, sources: Mapping[str, Inp
 
 def _scores(reward: Builtin, weight: float, samples: Snapshot) -> Iterator[list[float]]:
     for item in read_sampled_prompts(samples):
-        verdicts = [CHECKS[reward.attribute](item.samples[index], _answer_of(item)) for index in item.distinct()]
+        answer = Fields(item.columns).values.get("answer")
+        verdicts = [CHECKS[reward.attribute](item.samples[index], answer) for index in item.distinct()]
         if len(verdicts) > 1 and None not in verdicts:
             yield [weight * bool(verdict) for verdict in verdicts]
-
-
-def _answer_of(item: SampledPrompt) -> object:
-    return Fields(item.columns).values.get("answer")

@@ -62,10 +62,9 @@ def _check_definition(name: str, path: Path) -> None:
     except ImportError as error:
         # A task often raises its own error, with advice, from the one that names the module.
         module = error.name or getattr(error.__context__, "name", None)
-        needs = f"the module `{module}`" if module else "a package"
+        needs = f"the module `{module}`, which cannot be imported" if module else f"a package: {one_line(error):.300}"
         raise UsageError(
-            f"`{name}` needs {needs}, which cannot be imported: {one_line(error):.300}. "
-            f"Install it. Many tasks have an extra for that, as in `pip install 'lm_eval[ifeval]'`."
+            f"`{name}` needs {needs}. Install it. Many tasks have an extra, as in `pip install 'lm_eval[ifeval]'`."
         ) from None
     except Exception as error:  # This runs the task's own code.
         raise UsageError(f"Cannot load `{name}` from {path}: {type(error).__name__}: {one_line(error):.300}") from None

@@ -8,6 +8,7 @@ from jobs import fingerprints
 from jobs.plan import make_plan
 from pipeline.core.errors import UsageError
 from pipeline.data.layouts.fields import Fields
+from pipeline.data.stats import DataStats
 from pipeline.grading import grader
 from pipeline.store.inputs import BUILTIN_REWARDS
 from tests.support.small import recipe_of, run_here, write_rows
@@ -18,6 +19,7 @@ GRPO = TRAINING | {"kind": "grpo", "group_size": 2, "max_new_tokens": 3}
 SAMPLE = {"from": "small/sft", "data": "rows.jsonl", "replies": 3, "max_new_tokens": 3}
 MAPPED = {"source": "rows.jsonl", "columns": {"answer": "key"}}
 BEST = {"evaluate": {"answers": "rows.jsonl", "max_new_tokens": 2}, "best": "answers.right"}
+AS_JSON = DataStats.as_json
 
 
 @pytest.fixture
@@ -33,7 +35,9 @@ def before_the_corrections(**checks):
         patch.setitem(BUILTIN_REWARDS, "number", 1)
         patch.setitem(BUILTIN_REWARDS, "math", 1)
         patch.setattr(fingerprints, "grading_settings", lambda *_: {})
+        patch.setattr(fingerprints, "grading_fault", lambda *_: None)
         patch.setattr(Fields, "with_mapped_columns", lambda fields: fields.record)
+        patch.setattr(DataStats, "as_json", lambda stats: {k: v for k, v in AS_JSON(stats).items() if k != "revision"})
         for name, check in checks.items():
             patch.setattr(grader, name, check)
         yield
