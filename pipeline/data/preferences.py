@@ -10,7 +10,7 @@ from pipeline.core.errors import UsageError
 from pipeline.core.files import DataFile
 from pipeline.core.paths import AnyPath, create
 from pipeline.data.layouts.messages import reply_from_text
-from pipeline.data.rows import Message, Prompt, row_as_json
+from pipeline.data.rows import Message, Prompt, Tool, row_as_json
 from pipeline.store import Store
 from pipeline.store.inputs import Stored
 from pipeline.store.labels import Judgement, LabelStore
@@ -53,8 +53,14 @@ class SampledPrompt:
     def group(self, indices: Sequence[int]) -> dict[str, Any]:
         """Build a rankings row without its ranks or scores. Responses are messages, so they parse unambiguously."""
         row = self.row()
-        responses = [[reply_from_text(self.samples[index], row.tools)] for index in indices]
+        responses = [[self._reply(index, row.tools)] for index in indices]
         return row_as_json(row) | {"responses": responses}
+
+    def _reply(self, index: int, tools: list[Tool]) -> Message:
+        reply = reply_from_text(self.samples[index], tools)
+        if self.is_truncated(index):
+            reply["truncated"] = True
+        return reply
 
 
 def read_sampled_prompts(samples: Snapshot) -> list[SampledPrompt]:
