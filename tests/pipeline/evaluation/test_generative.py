@@ -1,8 +1,7 @@
-"""Reward models, policies, judges and answers."""
+"""Reward models, policies and judges."""
 
 import json
 import math
-from itertools import combinations
 
 import pytest
 import torch
@@ -11,9 +10,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import Prompt
-from pipeline.evaluation import generative
 from pipeline.evaluation.context import EvalModel
-from pipeline.evaluation.generative import generate_completions, verdict
+from pipeline.evaluation.generative import generate_completions
 from pipeline.generation.generator import EncodedPrompt
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards import load_reward
@@ -124,48 +122,3 @@ def test_an_encoder_with_two_labels_scores_the_reply_by_the_seconds_log_odds(tmp
     path = write_rows(tmp_path / "r.jsonl", [{"prompt": "Where?", "chosen": texts[0], "rejected": texts[1]}])
     metrics = here_json("eval", tmp_path, "--rankings", path, "--store", tmp_path / "store")
     assert metrics["rankings.margin"] == pytest.approx(scores[0] - scores[1], abs=1e-4)
-
-
-def test_the_shares_of_answers_add_up(data, store, tmp_path):
-    path = write_rows(tmp_path / "a.jsonl", [{"question": "How many?", "answer": f"#### {n}"} for n in range(5)])
-    for model in ("small/pretrain", "small/ppo"):
-        metrics = here_json("eval", model, "--answers", path, "--max-tokens", 4, store=store)
-        assert sum(metrics[f"answers.{name}"] for name in ("right", "wrong", "declined")) == pytest.approx(1)
-
-
-def test_pass_at_k_is_that_of_the_samples_which_the_output_holds(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(generative, "verdict", lambda text, answer: "right" if answer in text else "wrong")
-    path = write_rows(tmp_path / "a.jsonl", [{"question": f"Which {each}?", "answer": each} for each in "aeiouy"])
-    command = ("eval", "small/sft", "--answers", path, "--samples", 4, "--max-tokens", 3)
-    metrics = here_json(*command, store=store)
-    assert here_json(*command, "--output", tmp_path / "out.jsonl", store=store) == metrics
-    samples = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
-    right = [[each["verdict"] == "right" for each in samples[start : start + 4]] for start in range(0, 24, 4)]
-    for k in (1, 2, 4):
-        passes = [any(chosen) for question in right for chosen in combinations(question, k)]
-        assert metrics[f"answers.pass@{k}"] == pytest.approx(sum(passes) / len(passes))
-    assert 0 < metrics["answers.pass@1"] < metrics["answers.pass@4"]
-    with pytest.raises(UsageError, match="would overwrite"):
-        here_json(*command, "--output", path, store=store)
-
-
-@pytest.mark.parametrize(
-    ("reply", "answer", "expected"),
-    [
-        ("The fox lives in the Forest.", "forest", "right"),
-        ("The fox lives in the rainforest.", "forest", "wrong"),
-        ("Forest, cave or barn.", "forest", "wrong"),
-        ("3 and 4 make 1,200.00", "Add them.\n#### 1200", "right"),
-        ("1200 less 3", "#### 1,200", "wrong"),
-        ("It is -5.", "5", "wrong"),
-        ("He owes -$1,000.", "-1000", "right"),
-        ("It costs 1000", "$1,000", "right"),
-        ("About 3/5", "5", "wrong"),
-        ("About 3/5", "0.6", "right"),
-        ("It is 7, but I am not sure.", "7", "right"),
-        ("I don't know.", "forest", "declined"),
-        (" ", "7", "declined"),
-    ],
-)
-def test_an_answer_is_right_wrong_or_declined(reply, answer, expected):
-    assert verdict(reply, answer) == expected
