@@ -101,7 +101,8 @@ class Manifest(Record):
     @field_validator("details")
     @classmethod
     def _redact_details(cls, details: dict[str, Any]) -> dict[str, Any]:
-        return details | {"settings": redacted(details["settings"])} if "settings" in details else details
+        """The account of the data quotes errors, such as a filter's."""
+        return details | {key: redacted(details[key]) for key in ("settings", "account") if key in details}
 
     @property
     def digest(self) -> str:

@@ -62,7 +62,7 @@ class FileRows:
 
 
 def read_dataset(config: TRLConfig, files: Sequence[DataFile]) -> tuple[list[Row], DataStats]:
-    parts = [read_file(config, file) for file in files]
+    parts = [_read_file(config, file) for file in files]
     if len({(part.form, is_plain_text(row)) for part in parts for row in part.rows}) > 1:
         parts = _in_one_form(config, parts)
     stats = DataStats()
@@ -70,6 +70,9 @@ def read_dataset(config: TRLConfig, files: Sequence[DataFile]) -> tuple[list[Row
         stats.add(part.stats)
     stats.check(config.max_bad_rows)
     rows = [row for part in parts for row in part.rows]
+    text_field = config.args.get("dataset_text_field")
+    if text_field and text_field not in rows[0]:
+        raise UsageError(f"`args.dataset_text_field` would have no effect, as the rows have no `{text_field}`.")
     if is_plain_text(rows[0]) and "text" not in rows[0]:
         stats.notices.append(_PLAIN_TEXT)
     if config.rows == "prompts" and any(_has_own_template_columns(config, row) for row in rows):
@@ -83,7 +86,7 @@ def is_plain_text(row: Row) -> bool:
     return isinstance(row.get("prompt", row.get("chosen", row.get("text"))), str)
 
 
-def read_file(config: TRLConfig, file: DataFile) -> FileRows:
+def _read_file(config: TRLConfig, file: DataFile) -> FileRows:
     """A file's first readable record decides how all of them are read."""
     first = _first_record(file)
     forms = _FORMS[config.rows]

@@ -47,6 +47,8 @@ def test_a_documents_label_is_a_class(tmp_path):
     assert read(tmp_path, "SFTTrainer", reviews)[0] == reviews
     reviews = [{"review": "Dull.", "label": 0}]
     assert read(tmp_path, "SFTTrainer", reviews, args={"dataset_text_field": "review"})[0] == reviews
+    with pytest.raises(UsageError, match="the rows have no `review`"):
+        read(tmp_path, "SFTTrainer", [PLAIN], args={"dataset_text_field": "review"})
 
 
 @pytest.mark.parametrize(
