@@ -14,7 +14,9 @@ set -euo pipefail
 # A token for this job alone. srun hands on the environment, which other users cannot read.
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
-export BATON_CACHE=${BATON_CACHE:-${TMPDIR:-/tmp}/baton-$SLURM_JOB_ID}
+# A name that no other user can claim beforehand. Baton makes the folder on each node, for this user alone.
+BATON_CACHE=${BATON_CACHE:-$(mktemp -u "${TMPDIR:-/tmp}/baton-$SLURM_JOB_ID-XXXXXXXXXX")}
+export BATON_CACHE
 
 # This script runs on the first node.
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")

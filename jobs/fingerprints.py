@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from jobs.data_faults import check_not_trained_on_other_splits, data_fault, first_shard
+from jobs.filter_faults import filter_fault
 from pipeline.config.corpus import MIXTURE_SETTING, CorpusSources, Phases
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.sources import data_role
@@ -17,6 +19,7 @@ from pipeline.data.sources import files_of
 from pipeline.evaluation.results import PinnedEvaluation, pin_evaluations
 from pipeline.models.corrections import CORRECTED, Faulty, fault_of
 from pipeline.store import Store
+from pipeline.store.code.files import PinnedFiles
 from pipeline.store.digests import data_ref, pin_file
 from pipeline.store.inputs import Input, Stored, unverified_paths
 from pipeline.store.manifest import Origin
@@ -66,10 +69,10 @@ def fingerprint_stage(
     if phases := mixture_of(stage, sources):
         others[MIXTURE_SETTING] = [list(phase) for phase in phases]
     if stage.best:  # An evaluation then picks the checkpoint that becomes the artifact.
-        deciding = [pinned.key for pinned in evaluations if stage.best.metric in pinned.evaluation.metrics]
+        deciding = [pinned.identity for pinned in evaluations if stage.best.metric in pinned.evaluation.metrics]
         others["best_by"] = {"every": stage.every, "evaluation": deciding}
     if code:
-        others["code"] = code.digest
+        others["code"] = code.digest(PinnedFiles.of(code.project, store.root))
 
     def as_revision(stage: StageSpec) -> Fingerprinted:
         kind = f"own:{code.name}" if code else stage.config.kind
@@ -93,6 +96,8 @@ def fingerprint_stage(
 
     current, *earlier = map(as_revision, stage.revisions())
     found = current if upgrade or not earlier else _newest_begun([current, *earlier], recipe, store)
+    if not upgrade and not store.work(found.origin.fingerprint()).slots():
+        check_not_trained_on_other_splits(stage, recipe.name, files, store)
     fault = _stored_fault(found, recipe, sources, store)
     if not fault:
         return found
@@ -114,15 +119,17 @@ def _newest_begun(revisions: list[Fingerprinted], recipe: Recipe, store: Store) 
 def _stored_fault(found: Fingerprinted, recipe: Recipe, sources: Mapping[str, Input], store: Store) -> str | None:
     """If the work that the stage would go on with has a fault, say so, and what the user can do."""
     stage = found.stage
-    if "from" not in stage.inputs:
-        return None
     work = store.work(found.origin.fingerprint())
     snapshot = work.open()
     if not snapshot:
         with suppress(Damaged):  # Resuming passes over it.
             snapshot = work.open(checkpoint_slot(max(work.checkpoint_steps(), default=0)))
-    fault = snapshot and fault_of(snapshot, sources[stage.inputs["from"]])
-    if not snapshot or not fault:
+    snapshot = snapshot or first_shard(work)
+    if not snapshot:
+        return None
+    fault = fault_of(snapshot, sources[stage.inputs["from"]]) if "from" in stage.inputs else None
+    fault = fault or data_fault(stage, found.files, found.test_sets, snapshot) or filter_fault(stage, sources, snapshot)
+    if not fault:
         return None
     message = f"An earlier version of Baton trained {stage.name} wrongly: {fault}. `baton run --upgrade` makes it anew."
     versions = store.version_index(recipe.name, stage.name)
@@ -155,8 +162,9 @@ def stored_rankings(
 ) -> list[DataFile]:
     """List the stage's data that comes from a `sample` or `rank` stage."""
     inputs = (sources.get(stage.inputs.get(data_role(index), "")) for index in range(len(stage.config.sources())))
+    for_scoring = stage.config.product == "reward"
     return [
-        replace(rankings_file(source, store, pinned_in), source=index)
+        replace(rankings_file(source, store, pinned_in, for_scoring), source=index)
         for index, source in enumerate(inputs)
         if isinstance(source, Stored)
     ]

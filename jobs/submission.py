@@ -1,6 +1,7 @@
 """Submitting a recipe as a Ray job, following it through outages, and resubmitting it when its cluster is lost."""
 
 import asyncio
+import os
 import threading
 import time
 import uuid
@@ -16,10 +17,12 @@ from jobs.encryption import create_for_job, read_in_job
 from jobs.plan import Plan
 from pipeline.config.corpus import CorpusSource
 from pipeline.config.sources import DecontaminationSource, EvaluationSource, Source
+from pipeline.config.user_code import UserCode
 from pipeline.core.errors import BatonError, StoreUnavailable, UsageError
 from pipeline.core.urls import is_remote
 from pipeline.data.sources import list_files
 from pipeline.store import Store
+from pipeline.store.code.files import PinnedFiles
 from pipeline.store.folders import model_files
 from pipeline.store.inputs import Folder, Function, Input
 from pipeline.store.names import FUNCTION
@@ -66,13 +69,13 @@ class Submission(Record):
 def portable(plan: Plan, store: Store, log: Say, uploads: dict[Any, Any] | None = None) -> dict[str, Any]:
     """Upload the recipe's local files to the store, and return a recipe that points at them. Fingerprints are kept.
 
-    Several recipes may share one `uploads`, which remembers the data that has been uploaded.
+    Several recipes may share one `uploads`, which remembers what has been uploaded.
     """
     uploads = {} if uploads is None else uploads
-    # The head imports the user's custom stages even if they come after `--until`.
-    kinds = (FUNCTION.fullmatch(block["kind"]) for block in plan.recipe.document["stages"].values())
-    outside = {match[0]: Function(match[1], match[2]) for match in kinds if match} | plan.outside
-    models = {name: _upload_input(model, store) for name, model in outside.items()}
+    models = {name: _upload_input(model, store, log, uploads) for name, model in plan.outside.items()}
+    for block in plan.recipe.document["stages"].values():  # The head imports those after `--until` too.
+        if own := FUNCTION.fullmatch(block["kind"]):
+            models[own[0]] = _upload_own_stage(own[1], own[2], store, log, uploads)
 
     def uploaded(block: dict[str, Any], kind: type[Source]) -> dict[str, Any]:
         """Return the keys that change when the source is uploaded. An upload holds only the files of its split."""
@@ -102,14 +105,36 @@ def portable(plan: Plan, store: Store, log: Say, uploads: dict[Any, Any] | None 
     return rewritten(document | {"stages": {}}) | {"stages": stages}
 
 
-def _upload_input(model: Input, store: Store) -> str | None:
-    """Upload a local model folder or Python file and return its new name, or None if it is not local."""
+def _upload_input(model: Input, store: Store, log: Say, uploads: dict[Any, Any]) -> str | None:
+    """Upload a local model folder or function and return its new name, or None if it is not local."""
     if isinstance(model, Folder) and not is_remote(model.name):
         return str(upload_folder(model.folder(), model_files(model.folder()), store.root))
-    if isinstance(model, Function) and not is_remote(model.file):
-        path = Path(model.file)
-        return f"{upload_folder(path.parent, [path], store.root) / path.name}:{model.attribute}"
+    if isinstance(model, Function):
+        return f"{_upload_project(model.files, log, uploads)}:{model.attribute}"
     return None
+
+
+def _upload_own_stage(file: str, name: str, store: Store, log: Say, uploads: dict[Any, Any]) -> str:
+    code = UserCode.read(file, name)
+    files = PinnedFiles.of(code.project, store.root)
+    code.loaded.tracer.check_against(files)  # This records the files that it read as it was imported.
+    return f"{_upload_project(files, log, uploads)}:{name}"
+
+
+def _upload_project(files: PinnedFiles, log: Say, uploads: dict[Any, Any]) -> str:
+    """Upload a Python file with the modules and files that it uses, and return its new location."""
+    file = files.project.file
+    if is_remote(file):
+        return file
+    if file not in uploads:
+        paths = files.to_upload()
+        root = Path(os.path.commonpath([files.project.root(files.folder), *paths]))
+        others = [str(path.relative_to(root)) for path in paths if path != Path(file)]
+        if others:
+            log(f"Putting {file} into the store, with {', '.join(others):.500}")
+        folder = upload_folder(root, paths, files.store_root, keep_modes=True)
+        uploads[file] = str(folder / Path(file).relative_to(root).as_posix())
+    return uploads[file]
 
 
 def submit_job(submission: Submission, cluster: JobClient, store: Store, command: str = "carry-out") -> str:

@@ -5,12 +5,15 @@ store, and rank 0 warns the user. At the timeout it ends the worker, and the dri
 """
 
 import faulthandler
+import gc
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
+from types import CoroutineType, FrameType
 
 import psutil
 
@@ -18,7 +21,7 @@ from pipeline.config.values import parse_duration
 from pipeline.core import activity
 from pipeline.core.errors import BatonError
 from pipeline.core.paths import remove, sorted_glob
-from pipeline.store.inputs import Function
+from pipeline.store.code import tracing
 from pipeline.store.records import Record
 from pipeline.store.runs import Run
 from pipeline.training.context import StageRun
@@ -52,7 +55,6 @@ def watching(stage_run: StageRun, rank: int) -> Iterator[None]:
 def _watch(stage_run: StageRun, rank: int, thread: int, done: threading.Event) -> None:
     progress, timeout = stage_run.progress, parse_duration(stage_run.stage.resources.timeout)
     record = progress.run.root / "stalls" / f"{rank}.json"
-    user_files = {source.file for source in stage_run.sources.values() if isinstance(source, Function)}
     # Polls are counted instead of seconds, so that a process that was suspended does not seem to have hung.
     ticks, moved, idle, state = activity.ticks, _bytes_moved(), 0.0, "quiet"
     while not done.wait(_POLL_SECONDS):
@@ -69,7 +71,7 @@ def _watch(stage_run: StageRun, rank: int, thread: int, done: threading.Event) -
                 remove(record)
             elif state == "quiet" and idle >= limit / 2:
                 state = "recorded"
-                _stall(rank, phase, thread, user_files).replace(record)
+                _stall(rank, phase, thread).replace(record)
             elif state == "recorded" and rank == 0 and idle >= limit * 0.6:  # By now the others have recorded theirs.
                 state = "warned"
                 progress.notify(f"Warning: no progress for {idle:.0f}s. {describe_stalls(read_stalls(progress.run))}")
@@ -87,11 +89,31 @@ def _bytes_moved() -> int:
     return process.memory_info().rss + (io.read_chars + io.write_chars if io else 0)
 
 
-def _stall(rank: int, phase: str, thread: int, user_files: Collection[str]) -> Stall:
-    frames = traceback.extract_stack(sys._current_frames()[thread])
-    users = [frame for frame in frames if frame.filename in user_files]
-    shown = [frame for frame in users[-1:] if frame not in frames[-_FRAMES_SHOWN:]] + frames[-_FRAMES_SHOWN:]
-    return Stall(rank=rank, phase=phase, stack="".join(traceback.format_list(shown)).rstrip(), in_user_code=bool(users))
+def _stall(rank: int, phase: str, thread: int) -> Stall:
+    stacks = {ident: _stack(frame) for ident, frame in sys._current_frames().items()}
+    stack, in_user_code = stacks[thread], tracing.is_running()
+    if in_user_code:  # An async function is on the event loop's thread or, while it awaits, on none.
+        candidates = chain([stack], _awaiting_stacks(), stacks.values())
+        stack = next((frames for frames in candidates if any(map(tracing.is_users, frames))), stack)
+    users = list(filter(tracing.is_users, stack))
+    shown = [frame for frame in users[-1:] if frame not in stack[-_FRAMES_SHOWN:]] + stack[-_FRAMES_SHOWN:]
+    lines = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in shown).format()
+    return Stall(rank=rank, phase=phase, stack="".join(lines).rstrip(), in_user_code=in_user_code)
+
+
+def _stack(innermost: FrameType) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
+
+
+def _awaiting_stacks() -> Iterator[list[FrameType]]:
+    """For each suspended coroutine, its frame and those of the coroutines that it awaits. The loop may be TRL's."""
+    for coroutine in gc.get_objects():
+        frames = []
+        while type(coroutine) is CoroutineType and coroutine.cr_suspended and coroutine.cr_frame:
+            frames.append(coroutine.cr_frame)
+            coroutine = coroutine.cr_await
+        if frames:
+            yield frames
 
 
 def read_stalls(run: Run) -> list[Stall]:

@@ -11,10 +11,18 @@ from jobs.job import Job
 from jobs.watchdog import watching
 from pipeline.config.recipe import StageSpec
 from pipeline.config.stage import TrainingConfig
+from pipeline.config.user_code import UserCode
 from pipeline.core import fallbacks
 from pipeline.core.devices import is_out_of_memory
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, MicroBatchTooLarge, UsageError, explain_os_errors
+from pipeline.core.errors import (
+    OUT_OF_MEMORY_ADVICE,
+    BatonError,
+    InputChanged,
+    MicroBatchTooLarge,
+    UsageError,
+    explain_os_errors,
+)
 from pipeline.core.secrets import remember
 from pipeline.data.stats import DataStats
 from pipeline.data.writer import RowWriter
@@ -24,6 +32,7 @@ from pipeline.evaluation.generative import with_policy_format
 from pipeline.evaluation.results import Baseline, PinnedEvaluation, pin_evaluations
 from pipeline.models.frozen import spec_of
 from pipeline.models.spec import ModelSpec
+from pipeline.store.code.files import PinnedFiles
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Metrics, Snapshot, raise_if_damaged
 from pipeline.training.checkpoints import verify_checksums
@@ -95,6 +104,8 @@ def _make_artifact(stage_run: StageRun, pg: ProcessGroup, loggers: MetricLoggers
         if isinstance(source, Stored):
             raise_if_damaged(source.name, verify_checksums(source.snapshot, pg))
     config = stage_run.stage.config
+    if config.code:
+        _trace_own_stage(config.code, stage_run, pg)
     task_class = load_algorithm(config)
     if isinstance(config, TrainingConfig):
         return Trainer(task_class, stage_run, pg, loggers).train()
@@ -103,6 +114,14 @@ def _make_artifact(stage_run: StageRun, pg: ProcessGroup, loggers: MetricLoggers
     return RowWriter(
         task_class(stage_run.context(pg)), config, stage_run.origin, stage_run.work, stage_run.progress, pg
     ).write()
+
+
+def _trace_own_stage(code: UserCode, stage_run: StageRun, pg: ProcessGroup) -> None:
+    """Its class was loaded with the recipe, before there was a fingerprint to check its files against."""
+    files = pg.broadcast(lambda: PinnedFiles.of(code.project, stage_run.store.root))
+    if code.digest(files) != stage_run.origin.settings["code"]:
+        raise InputChanged.of(f"A file that {code.project.file} reads")
+    code.loaded.tracer.check_against(files)
 
 
 def _evaluate(

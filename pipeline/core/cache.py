@@ -19,6 +19,7 @@ from pipeline.core.errors import UsageError
 
 _DEFAULT_GB = 20
 _PIN_FILE = ".held"
+_PRIVATE = 0o700  # The cache holds copies of the user's data.
 
 
 def local_folder() -> Path:
@@ -33,8 +34,12 @@ def folder_for(prefix: str) -> Path:
 
 @contextmanager
 def pinned_folder(prefix: str) -> Iterator[Path]:
-    """Yield a folder for files that are made on this machine. It is not evicted until the context exits."""
-    with pin(folder := folder_for(prefix)):
+    """Yield a private folder for files that are made on this machine. It is not evicted until the context exits."""
+    folder = folder_for(prefix)
+    with pin(folder):
+        stat = folder.lstat()
+        if stat.st_uid != os.getuid() or stat.st_mode & 0o022:
+            raise PermissionError(f"Another user could have written to {folder}.")
         os.utime(folder)
         evict_to_fit(0)
         yield folder
@@ -66,7 +71,8 @@ def pin(folder: Path) -> BinaryIO:
     """Protect a folder from eviction until the returned file is closed."""
     while True:
         with suppress(FileNotFoundError):  # The folder may be evicted at any time before the lock is acquired.
-            folder.mkdir(parents=True, exist_ok=True)
+            local_folder().mkdir(_PRIVATE, parents=True, exist_ok=True)
+            folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
             lock = (folder / _PIN_FILE).open("a+b")
             fcntl.flock(lock, fcntl.LOCK_SH)
             if os.fstat(lock.fileno()).st_nlink:

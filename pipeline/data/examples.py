@@ -1,11 +1,11 @@
 """Reads and encodes rows on all ranks, and caches a training stage's examples as memory-mapped Arrow files.
 
-A node's ranks share one copy through the page cache, and a restart maps it again instead of encoding.
+A node's ranks share one copy through the page cache, and a restart maps it again instead of encoding. The files
+are private to the user, and are used only if their checksums match.
 """
 
 import hashlib
-import json
-import pickle
+import os
 import socket
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,8 +21,9 @@ import pyarrow as pa
 from pipeline.core import activity, cache
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.paths import sync, temp_file_beside
+from pipeline.data.serialization import deserialize, serialize
 from pipeline.data.stats import DataStats, Dropped
-from pipeline.store.records import digest_of
+from pipeline.store.records import Record, digest_of, digest_of_file
 
 T = TypeVar("T")
 # Turns a row into an example and says whether it was truncated, or raises `Dropped`.
@@ -31,6 +32,8 @@ Encoder = Callable[[Any], tuple[T, bool]]
 _ROWS_PER_CHUNK = 2**12
 _SCHEMA = pa.schema({"example": pa.large_binary()})
 _SUMMARY = "summary.json"
+# The libraries that read, render, tokenize and store the rows.
+_LIBRARIES = ("chardet", "jinja2", "msgpack", "numpy", "openpyxl", "pyarrow", "tokenizers", "transformers")
 
 
 def encode_rows(rows: Iterable[Any], encode: Encoder[T], stats: DataStats, pg: ProcessGroup) -> Iterator[list[T]]:
@@ -61,7 +64,7 @@ def read_examples(rows: Iterable[Any], encode: Encoder[T], stats: DataStats, pg:
 
 
 class Examples(Generic[T]):
-    """Examples in memory-mapped Arrow files, each unpickled when it is asked for."""
+    """Examples in memory-mapped Arrow files, each deserialized when it is asked for."""
 
     def __init__(self, chunks: Sequence[pa.Array]) -> None:
         self.chunks, self._column = chunks, pa.chunked_array(chunks, pa.large_binary())
@@ -78,7 +81,15 @@ class Examples(Generic[T]):
         return len(self._column)
 
     def __getitem__(self, index: int) -> T:
-        return pickle.loads(self._column[int(index)].as_py())
+        return deserialize(self._column[int(index)].as_py())
+
+
+class _Summary(Record):
+    """It is written last, and commits the files."""
+
+    checksums: dict[str, str]  # Of each source's file, and then of the held-out examples' file.
+    longest: int
+    stats: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -91,13 +102,11 @@ class Dataset(Generic[T]):
     stats: DataStats
 
     @classmethod
-    def open(cls, folder: Path) -> Self | None:
-        """Map the files in a cache folder. Returns None if they are missing or incomplete."""
-        with suppress(OSError, ValueError):
-            summary = json.loads((folder / _SUMMARY).read_bytes())
-            *sources, held_out = (Examples[T].open(folder / f"{index}.arrow") for index in range(summary["files"]))
-            return cls(sources, held_out, summary["longest"], DataStats.from_json(summary["stats"]))
-        return None
+    def open(cls, folder: Path) -> Self:
+        summary = _Summary.read(folder / _SUMMARY)
+        assert summary
+        *sources, held_out = (Examples[T].open(folder / name) for name in summary.checksums)
+        return cls(sources, held_out, summary.longest, DataStats.from_json(summary.stats))
 
 
 @dataclass(frozen=True)
@@ -112,24 +121,21 @@ class DatasetBuilder(Generic[T]):
 
     def build(self, key: str, check_inputs: Callable[[], None]) -> Dataset[T]:
         """`key` identifies the data and the settings. `check_inputs` raises if what it names has changed since."""
-        with _cache_folder(digest_of([key, _code_digest()])[:32]) as folder:
-            place = (socket.gethostname(), (stat := folder.stat()).st_dev, stat.st_ino)
-            dataset = Dataset[T].open(folder)
-            places, cached = zip(*self.pg.all_gather((place, dataset is not None)), strict=True)
-            if not all(cached):
-                self._encode(folder if places.index(place) == self.pg.rank else None, check_inputs)
+        with _cache_folder(digest_of([key, _code_digest(), os.getuid()])[:32]) as folder:
+            stat = folder.stat()
+            place = (socket.gethostname(), stat.st_dev, stat.st_ino)
+            is_writer = self.pg.all_gather(place).index(place) == self.pg.rank
+            if not all(self.pg.all_gather(not is_writer or _is_intact(folder))):
+                self._encode(folder if is_writer else None, check_inputs)
                 self.pg.all_gather(None)  # A barrier.
-                dataset = Dataset[T].open(folder)
-        assert dataset
-        return dataset
+            return Dataset[T].open(folder)
 
     def _encode(self, folder: Path | None, check_inputs: Callable[[], None]) -> None:
         """Encode every row. One rank of each node has the folder, and writes."""
         stats, longest = DataStats(), 0
         sources = self.read_sources(stats)
+        paths = [folder / f"{index}.arrow" for index in range(len(sources) + 1)] if folder else []
         with ExitStack() as stack:
-            summary = stack.enter_context(_written_whole(folder / _SUMMARY)) if folder else None  # Committed last.
-            paths = [folder / f"{index}.arrow" for index in range(len(sources) + 1)] if folder else []
             files = [stack.enter_context(_written_whole(path)) for path in paths]
             writers = [stack.enter_context(pa.ipc.new_file(file, _SCHEMA)) for file in files]
             for source, rows in enumerate(sources):
@@ -139,18 +145,31 @@ class DatasetBuilder(Generic[T]):
                         examples = [example for example, _, held_out in chunk if held_out == side]
                         writer.write_batch(pa.record_batch([examples], _SCHEMA))
             check_inputs()
-            if summary:
-                summary.write(json.dumps({"files": len(files), "longest": longest, "stats": stats.as_json()}).encode())
+        if folder:
+            checksums = {path.name: _checksum(path) for path in paths}
+            _Summary(checksums=checksums, longest=longest, stats=stats.as_json()).replace(folder / _SUMMARY)
 
     def _serialise(self, row: Any) -> tuple[tuple[bytes, int, bool], bool]:
         example, truncated = self.encode(row)
         held_out = self.held_out > 0 and row.split_point < self.held_out
-        return (pickle.dumps(example), self.length(example), held_out), truncated
+        return (serialize(example), self.length(example), held_out), truncated
+
+
+def _is_intact(folder: Path) -> bool:
+    with suppress(OSError):
+        if summary := _Summary.read_if_intact(folder / _SUMMARY):
+            return all(_checksum(folder / name) == checksum for name, checksum in summary.checksums.items())
+    return False
+
+
+def _checksum(path: Path) -> str:
+    activity.tick()
+    return digest_of_file(path)
 
 
 @contextmanager
 def _cache_folder(key: str) -> Iterator[Path]:
-    """Yield a folder of the node's cache or, if that is read-only, a temporary one. Mapped files outlive either."""
+    """Yield a private folder of the node's cache or, failing that, a temporary one. Mapped files outlive either."""
     with ExitStack() as stack:
         try:
             folder = stack.enter_context(cache.pinned_folder(key))
@@ -173,4 +192,4 @@ def _code_digest() -> str:
     root = Path(__file__).parents[2]
     sources = sorted(path for package in ("pipeline", "stages") for path in (root / package).rglob("*.py"))
     code = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
-    return digest_of([code, *map(version, ("transformers", "tokenizers", "numpy"))])
+    return digest_of([code, *map(version, _LIBRARIES)])

@@ -1,5 +1,6 @@
 """Document filters: a user's function, a condition on a column, or a published rule set from datatrove."""
 
+import gc
 import inspect
 import operator
 import re
@@ -11,18 +12,17 @@ from ctypes import c_float
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from importlib.metadata import PackageNotFoundError, version
-from importlib.util import decode_source
 from numbers import Integral, Real
 from pathlib import PurePosixPath
 from typing import Any
 
 from pipeline.config.conditions import RULE_SETS, Condition, Constant
 from pipeline.config.sources import normalize_column
-from pipeline.config.user_code import exec_module
 from pipeline.core.errors import UsageError, suggest
 from pipeline.data.layouts.fields import Fields, as_flag, as_number, brief
 from pipeline.data.rows import Document
 from pipeline.data.stats import Dropped, Malformed, Outcome
+from pipeline.store.code.loading import LoadedCode
 from pipeline.store.inputs import Function
 
 # Returns the document, whose text it may have cleaned, or raises `Dropped`.
@@ -154,23 +154,23 @@ class _UserFilter:
 
     def __init__(self, source: Function) -> None:
         self._name = f"{PurePosixPath(source.file).name}:{source.attribute}"
-        self._function: Any = getattr(
-            exec_module(source.file, source.attribute, decode_source(source.source)), source.attribute, None
-        )
+        gc.collect()  # Frees the last shard's modules, which may hold a model.
+        self._code = LoadedCode(source.files.project, source.files)
+        self._function: Any = getattr(self._code.module, source.attribute, None)
         if not callable(self._function):
             raise UsageError(f"{source.name} is not a function.")
         self._parameters = list(inspect.signature(self._function).parameters.values())
 
     def __call__(self, document: Document) -> Document:
         arguments = self._arguments(document)
-        try:
-            with redirect_stdout(sys.stderr):
+        with self._code.tracer.running(), redirect_stdout(sys.stderr):
+            try:
                 verdict = self._function(**arguments)
-        except Exception as error:
-            frames = "".join(traceback.format_tb(error.__traceback__)[1:])
-            raise UsageError(
-                f"{self._name} raised {type(error).__name__}: {error}\n{frames}The row: {document.columns!r:.500}"
-            ) from None
+            except Exception as error:
+                frames = "".join(traceback.format_tb(error.__traceback__)[1:])
+                raise UsageError(
+                    f"{self._name} raised {type(error).__name__}: {error}\n{frames}The row: {document.columns!r:.500}"
+                ) from None
         if hasattr(verdict, "tolist"):  # An array, a tensor or a series.
             verdict = verdict.tolist()
         if isinstance(verdict, list) and len(verdict) == 1 and isinstance(verdict[0], int):

@@ -7,43 +7,44 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from functools import partial
-from importlib.util import decode_source
 from numbers import Real
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from pipeline.config.reward_signature import RewardSignature
-from pipeline.config.user_code import exec_module
 from pipeline.core import activity
 from pipeline.core.background import in_thread
-from pipeline.core.errors import UsageError
+from pipeline.core.errors import BatonError, InputChanged, UsageError
 from pipeline.data.rows import PromptCompletion
 from pipeline.rewards import builtin
+from pipeline.store.code.loading import LoadedCode
+from pipeline.store.code.tracing import from_users_frame
 from pipeline.store.inputs import Builtin, Rule
-from pipeline.store.names import BUILTIN
 
 _MAX_REWARD = float(np.finfo(np.float32).max)
 _MAX_CONCURRENT_CALLS = 32
 
 
-def load_function(source: Rule, modules: dict[str, ModuleType]) -> Callable[..., Any]:
+def load_function(source: Rule, modules: dict[str, LoadedCode]) -> Callable[..., Any]:
     """`modules` holds the files that have been run, so that the functions of one file share its globals."""
-    if not isinstance(source, Builtin) and source.file not in modules:
-        modules[source.file] = exec_module(source.file, source.attribute, decode_source(source.source))
-    module = builtin if isinstance(source, Builtin) else modules[source.file]
+    if isinstance(source, Builtin):
+        return getattr(builtin, source.attribute)
+    if source.file not in modules:
+        modules[source.file] = LoadedCode(source.files.project, source.files)
+    code = modules[source.file]
     try:
-        inspect.signature(function := getattr(module, source.attribute))
+        function = getattr(code.module, source.attribute)
+        inspect.signature(function)
     except Exception as error:
         raise UsageError(f"Cannot load {source.name}: {type(error).__name__}: {error}") from None
-    return function
+    return code.traced(function)
 
 
 class PythonReward:
     """Calls `function(prompt, completion, **columns)`, where `prompt` is the text of the prompt's last message."""
 
-    def __init__(self, source: Rule, modules: dict[str, ModuleType] | None = None) -> None:
+    def __init__(self, source: Rule, modules: dict[str, LoadedCode] | None = None) -> None:
         self._name = source.name
         self.function = load_function(source, {} if modules is None else modules)
         self._signature = RewardSignature(list(inspect.signature(self.function).parameters.values()))
@@ -100,11 +101,11 @@ class PythonReward:
 
         return await asyncio.gather(*map(awaited, results, batches))
 
-    def _failure(self, error: Exception, samples: Sequence[PromptCompletion]) -> UsageError:
-        """The user's own traceback, without this file's frame, and the row that it was called with."""
-        assert error.__traceback__
-        own_frames = None if self._name.startswith(BUILTIN) else error.__traceback__.tb_next
-        frames = "".join(traceback.format_tb(own_frames))
+    def _failure(self, error: Exception, samples: Sequence[PromptCompletion]) -> BatonError:
+        """The user's own traceback, and the row that the function was called with."""
+        if isinstance(error, InputChanged):
+            return error
+        frames = "".join(traceback.format_tb(from_users_frame(error.__traceback__)))
         (row, completion), which = samples[0], "The row" if len(samples) == 1 else f"The first of {len(samples)} rows"
         return UsageError(
             f"{self._name} raised {type(error).__name__}: {error}, on the completion {completion!r:.200}\n"

@@ -12,6 +12,8 @@ from pathlib import Path
 from pipeline.core import cache
 from pipeline.core.errors import UsageError, suggest
 from pipeline.core.urls import is_remote
+from pipeline.store.code.files import PinnedFiles
+from pipeline.store.code.project import Project
 from pipeline.store.digests import content_digest, pinned_revision
 from pipeline.store.folders import (
     ADAPTER_CONFIG,
@@ -96,18 +98,26 @@ class HubModel:
 
 @dataclass(frozen=True)
 class Function:
-    """A user's reward function, named as `file.py:name`. It is read once, so the code that runs is what was hashed."""
+    """A user's function, named as `file.py:name`, tied to the present content of its project."""
 
-    file: str
     attribute: str
-    source: bytes = field(default=b"", repr=False)
+    files: PinnedFiles = field(repr=False)
+
+    @property
+    def file(self) -> str:
+        return self.files.project.file
+
+    @property
+    def source(self) -> bytes:
+        return self.files.project.source
 
     @property
     def name(self) -> str:
         return f"{self.file}:{self.attribute}"
 
     def input_ref(self, store: Store) -> InputRef:
-        return InputRef(name=self.name, digest=digest_of([hashlib.sha256(self.source).hexdigest(), self.attribute]))
+        own = digest_of([hashlib.sha256(self.source).hexdigest(), self.attribute])
+        return InputRef(name=self.name, digest=self.files.extend(own))
 
     def product(self) -> Product:
         return "reward"
@@ -191,7 +201,7 @@ def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = Fa
         raise UsageError(f"`{text}` must be defined under `judges`, in a recipe.")
     if function := FUNCTION.fullmatch(text):
         file = function[1]
-        return _find_function(file if is_remote(file) else str(Path(file).expanduser().resolve()), function[2])
+        return _find_function(file if is_remote(file) else str(Path(file).expanduser().resolve()), function[2], store)
     if is_remote(text):
         return Folder(text)
     path = Path(text).expanduser()
@@ -227,18 +237,14 @@ def stored_inputs(result: Stored, store: Store) -> dict[str, Stored]:
     return {role: Stored(ref.name, snapshot) for role, ref in inputs if (snapshot := store.open_input(ref))}
 
 
-def _find_function(file: str, name: str) -> Function:
+def _find_function(file: str, name: str, store: Store) -> Function:
     """Check that the file defines `name`, without executing it."""
-    try:
-        source = local_copy(file).read_bytes()
-        defined = symtable.symtable(decode_source(source), file, "exec").get_identifiers()
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
-    except (SyntaxError, ValueError) as error:
-        raise UsageError(f"{file} is not valid Python: {error}.") from None
-    if name not in defined:
+    project = Project.read(file)
+    source = decode_source(project.source)
+    defined = symtable.symtable(source, file, "exec").get_identifiers()
+    if name not in defined and "import *" not in source:
         raise UsageError(f"{file} defines no `{name}`. {suggest(name, defined)}")
-    return Function(file, name, source)
+    return Function(name, PinnedFiles.of(project, store.root))
 
 
 def _with_base(folder: Path, weights: bool) -> Path:

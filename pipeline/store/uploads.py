@@ -16,17 +16,17 @@ from pipeline.core.paths import AnyPath, RemotePath, any_path, remove, sizes, sy
 from pipeline.core.urls import is_remote
 from pipeline.store.cache import CachedFile
 from pipeline.store.digests import content_digest
-from pipeline.store.manifest import TEMPLATES_FOLDER, Hex
+from pipeline.store.manifest import Hex
 from pipeline.store.records import Record, digest_of
 
 LISTING = ".upload.json"
 
-_UPLOADED_FOLDER = re.compile(r"(.*/uploads)/([0-9a-f]{64})(?:/([^/]+))?")
+_UPLOADED_FOLDER = re.compile(r"(.*/uploads)/([0-9a-f]{64})(?:/(.+))?")
 
 
 class UploadedFile(Record):
     folder: Hex
-    name: Annotated[str, Field(pattern=rf"^({TEMPLATES_FOLDER}/)?[^/]*[^/.][^/]*$")]
+    name: Annotated[str, Field(pattern=r"^([^/]*[^/.][^/]*/)*[^/]*[^/.][^/]*$")]
     size: int
     sha256: Hex
     container: Container | None = None
@@ -63,8 +63,11 @@ def uploaded_data(source: str) -> list[DataFile]:
     ]
 
 
-def upload_folder(root: Path, paths: Sequence[Path], store_root: AnyPath) -> AnyPath:
-    """Upload some of a folder's files, such as a model's, and return the folder that they get."""
+def upload_folder(root: Path, paths: Sequence[Path], store_root: AnyPath, keep_modes: bool = False) -> AnyPath:
+    """Upload some of a folder's files, such as a model's, and return the folder that they get.
+
+    With `keep_modes`, a private file stays private on a shared disk, and a script stays executable.
+    """
     digests = {path: content_digest(path, store_root) for path in paths}
     names = {path: str(path.relative_to(root)) for path in paths}
     folder = digest_of({names[path]: digest for path, digest in digests.items()})
@@ -72,7 +75,7 @@ def upload_folder(root: Path, paths: Sequence[Path], store_root: AnyPath) -> Any
         UploadedFile(folder=folder, name=names[path], size=path.stat().st_size, sha256=digests[path]) for path in paths
     ]
     for path, entry in zip(paths, entries, strict=True):
-        _upload_file(path, entry, store_root)
+        _upload_file(path, entry, store_root, keep_modes)
     Listing(entries=entries).create(store_root / "uploads" / (folder + LISTING))
     return store_root / "uploads" / folder
 
@@ -100,7 +103,7 @@ def _url_safe(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
 
 
-def _upload_file(path: Path, entry: UploadedFile, store_root: AnyPath) -> None:
+def _upload_file(path: Path, entry: UploadedFile, store_root: AnyPath, keep_mode: bool = False) -> None:
     destination = store_root / "uploads" / entry.folder / entry.name
     if sizes(destination).get(str(destination)) == entry.size:
         return
@@ -110,6 +113,7 @@ def _upload_file(path: Path, entry: UploadedFile, store_root: AnyPath) -> None:
         destination.parent.mkdir(parents=True, exist_ok=True)
         temp = destination.with_name(f".{uuid.uuid4().hex}.draft")
         try:
+            temp.touch(path.stat().st_mode & 0o777 | 0o600 if keep_mode else 0o666)
             sync(shutil.copyfile(path, temp))
             temp.replace(destination)
         finally:

@@ -41,7 +41,7 @@ class StageContext(Generic[C]):
     pg: ProcessGroup
     input_names: Mapping[str, str] = field(default_factory=dict)  # What the recipe calls each input.
     checkpoint: Snapshot | None = None  # The checkpoint to resume from.
-    fingerprint: str = field(default_factory=lambda: uuid.uuid4().hex)  # Identifies the settings, data and inputs.
+    fingerprint: str = field(default_factory=lambda: uuid.uuid4().hex)  # The key of its encoded examples.
     watch: Watch = field(default_factory=Watch)  # The input files that must not change while the stage runs.
     max_micro_batch: int | None = None  # Set once the stage has run out of memory.
     evaluates: bool = False  # Whether the model is evaluated while it trains.
@@ -77,6 +77,8 @@ class StageRun:
         return {role: self.sources[source] for role, source in self.stage.inputs.items()}
 
     def context(self, pg: ProcessGroup) -> StageContext[Any]:
+        # A user's `conversations` may depend on anything, and must run for Baton to see which files it reads.
+        only_in_run = self.progress.run.id if self.stage.config.code else ""
         return StageContext(
             self.stage.config,
             self.origin.seed,
@@ -85,7 +87,7 @@ class StageRun:
             self.stage.resources,
             pg,
             self.stage.inputs,
-            fingerprint=self.origin.fingerprint(),
+            fingerprint=self.origin.fingerprint() + only_in_run,
             watch=self.work.watch,
             max_micro_batch=self.max_micro_batch,
             evaluates=self.stage.evaluates_in_training,

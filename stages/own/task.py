@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from pipeline.config.schedule import Schedule
 from pipeline.config.stage import ScheduleConfig
-from pipeline.core.errors import UsageError
+from pipeline.core.errors import InputChanged, UsageError
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE
 from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.data.stats import Dropped
 from pipeline.models.batch import PackedBatch
+from pipeline.store.code.tracing import is_users
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner, load_reference
 from pipeline.training.source import starting_model
@@ -91,11 +93,16 @@ class UserTask(Task):
     @contextmanager
     def _user_errors(self, method: str) -> Iterator[None]:
         """Report an exception in the user's method as a `UsageError` that names the line in their file."""
+        assert self.stage.code
         try:
-            yield
-        except Dropped:
+            with self.stage.code.loaded.tracer.running():
+                yield
+        except (Dropped, InputChanged):
             raise
         except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            line = next((f", line {f.lineno}" for f in reversed(frames) if self.stage.kind.startswith(f.filename)), "")
-            raise UsageError(f"`{method}` of {self.stage.kind}{line}: {type(error).__name__}: {error}") from None
+            where = ""
+            for frame, line in traceback.walk_tb(error.__traceback__):
+                if is_users(frame):
+                    file = Path(frame.f_code.co_filename).name
+                    where = f", line {line}" if file == self.stage.code.project.entry else f", line {line} of {file}"
+            raise UsageError(f"`{method}` of {self.stage.kind}{where}: {type(error).__name__}: {error}") from None

@@ -1,0 +1,177 @@
+"""Seeing which files a user's code opens, through Python's audit events."""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.util import source_from_cache
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import Any
+
+from pipeline.core.errors import BatonError, InputChanged, explain_os_errors
+from pipeline.core.integrity import Stamp
+from pipeline.store.code.files import PinnedFiles
+from pipeline.store.code.project import BATON_PACKAGES, absolute
+
+_EVENTS = {"open", "os.rename", "sqlite3.connect"}
+_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
+
+_tracers: dict[str, "Tracer"] = {}  # By the package that the code is loaded as.
+_running: list["Tracer"] = []  # One for each call in progress.
+_own_directory = Path()  # The working directory while there is none.
+
+
+class Tracer:
+    """Checks each file that one loaded project opens against the fingerprint."""
+
+    def __init__(self, package: str, folder: Path) -> None:
+        self.folder, self._package, self._started_ns = folder, package, time.time_ns()
+        self._files: PinnedFiles | None = None
+        self._read: dict[Path, Stamp | None] = {}
+        self._written: set[Path] = set()
+        self._error: BatonError | None = None
+        _install_hook()
+        _tracers[package] = self
+
+    def close(self) -> None:
+        del _tracers[self._package]
+
+    def changed_files(self) -> list[Path]:
+        """The files that have changed since the code read them."""
+        return [path for path, stamp in self._read.items() if _stamp(path) != stamp]
+
+    def check_against(self, files: PinnedFiles) -> None:
+        """Check what the code has opened so far, and all that it opens from here on."""
+        self._files, self._error = files, None
+        for path in self._written:
+            files.note_write(path)
+        if changed := self.changed_files():
+            raise InputChanged.of(changed[0])
+        for path in self._read:
+            files.check_read(path)
+        files.check_unchanged()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Wrap a call of the code, which gets its folder as the working directory."""
+        global _own_directory
+        if not _running:
+            _own_directory = Path.cwd()
+        _running.append(self)
+        _change_directory()
+        try:
+            yield
+        finally:
+            _running.remove(self)
+            _change_directory()
+            if self._error:  # The code may have caught it.
+                raise self._error from None
+
+    def on_open(self, path: Path, writes: bool) -> None:
+        if path in self._written or path.is_dir() or self._is_scratch(path):
+            return
+        try:
+            with explain_os_errors():
+                if writes:
+                    self._on_write(path)
+                else:
+                    self._on_read(path)
+        except BatonError as error:
+            self._error = error
+            raise
+
+    def _on_write(self, path: Path) -> None:
+        self._written.add(path)
+        self._read.pop(path, None)
+        if self._files:
+            self._files.note_write(path)
+
+    def _on_read(self, path: Path) -> None:
+        stamp = _stamp(path)
+        if path not in self._read or self._read[path] != stamp:
+            self._read[path] = stamp and stamp.settle()
+            if self._files:
+                self._files.check_read(path)
+
+    def _is_scratch(self, path: Path) -> bool:
+        """Whether it is a temporary file, such as a subprocess's output."""
+        if path.is_relative_to(self.folder) or not path.is_relative_to(tempfile.gettempdir()):
+            return False
+        stamp = _stamp(path)
+        return not stamp or stamp.ctime_ns > self._started_ns
+
+
+def _change_directory() -> None:
+    with suppress(FileNotFoundError):  # A cluster's node may have only the sources.
+        os.chdir(_running[-1].folder if _running else _own_directory)
+
+
+def is_running() -> bool:
+    """Whether a call of a user's code is in progress, on any thread."""
+    return bool(_running)
+
+
+def is_users(frame: FrameType) -> bool:
+    return _package_of(frame) in _tracers
+
+
+def from_users_frame(traceback: TracebackType | None) -> TracebackType | None:
+    """Cut off the frames that led to the user's code."""
+    while traceback and not is_users(traceback.tb_frame):
+        traceback = traceback.tb_next
+    return traceback
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _stamp(path: Path) -> Stamp | None:
+    try:
+        return Stamp.of(path.stat())
+    except OSError:
+        return None
+
+
+@cache
+def _install_hook() -> None:
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in _EVENTS or not _tracers:
+        return
+    name = arguments[1] if event == "os.rename" else arguments[0]
+    tracer, through_library = _caller(sys._getframe().f_back)
+    if not tracer or not isinstance(name, str | bytes | os.PathLike):
+        return
+    path = absolute(Path.cwd(), os.fsdecode(name))
+    if path.parent.name == "__pycache__":
+        with suppress(ValueError):  # Python reads a module's bytecode in place of its source.
+            path = Path(source_from_cache(path)) if event == "open" else path
+    if through_library and not path.is_relative_to(tracer.folder):  # Such as the library's own settings and caches.
+        return
+    if event == "open":
+        tracer.on_open(path, writes=bool(arguments[2] & _WRITE_FLAGS))
+    else:
+        tracer.on_open(path, writes=event == "os.rename" or not _stamp(path))
+
+
+def _caller(frame: FrameType | None) -> tuple[Tracer | None, bool]:
+    """Whose code opens a file, unless it is Baton's, and whether an installed library does it on that code's behalf."""
+    through_library = False
+    while frame:
+        package = _package_of(frame)
+        if package in _tracers:
+            return _tracers[package], through_library
+        # A traceback reads the sources of all its frames, and `rmtree` opens paths relative to a descriptor.
+        if package in (*BATON_PACKAGES, "linecache") or frame.f_code.co_name == "rmtree":
+            return None, False
+        through_library |= package not in sys.stdlib_module_names
+        frame = frame.f_back
+    # A thread that the code has given a library's function to run.
+    return next(reversed(_running), None), through_library
