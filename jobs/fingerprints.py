@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from jobs.data_faults import check_not_trained_on_other_splits, data_fault, first_shard
 from jobs.filter_faults import filter_fault
+from jobs.regrading import earlier_origin, grading_fault, grading_settings
 from pipeline.config.corpus import MIXTURE_SETTING, CorpusSources, Phases
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.sources import data_role
@@ -71,6 +72,7 @@ def fingerprint_stage(
     if stage.best:  # An evaluation then picks the checkpoint that becomes the artifact.
         deciding = [pinned.identity for pinned in evaluations if stage.best.metric in pinned.evaluation.metrics]
         others["best_by"] = {"every": stage.every, "evaluation": deciding}
+    others |= grading_settings(stage, sources, evaluations)
     if code:
         others["code"] = code.digest(PinnedFiles.of(code.project, store.root))
 
@@ -98,6 +100,7 @@ def fingerprint_stage(
     found = current if upgrade or not earlier else _newest_begun([current, *earlier], recipe, store)
     if not upgrade and not store.work(found.origin.fingerprint()).slots():
         check_not_trained_on_other_splits(stage, recipe.name, files, store)
+        found = _before_corrected_grading([current, *earlier], sources, store) or found
     fault = _stored_fault(found, recipe, sources, store)
     if not fault:
         return found
@@ -116,6 +119,16 @@ def _newest_begun(revisions: list[Fingerprinted], recipe: Recipe, store: Store) 
     return begun[0][0] if begun else revisions[0]
 
 
+def _before_corrected_grading(
+    revisions: list[Fingerprinted], sources: Mapping[str, Input], store: Store
+) -> Fingerprinted | None:
+    for found in revisions:
+        origin = earlier_origin(found.origin, found.stage, sources, store)
+        if origin:
+            return replace(found, origin=origin)
+    return None
+
+
 def _stored_fault(found: Fingerprinted, recipe: Recipe, sources: Mapping[str, Input], store: Store) -> str | None:
     """If the work that the stage would go on with has a fault, say so, and what the user can do."""
     stage = found.stage
@@ -129,6 +142,7 @@ def _stored_fault(found: Fingerprinted, recipe: Recipe, sources: Mapping[str, In
         return None
     fault = fault_of(snapshot, sources[stage.inputs["from"]]) if "from" in stage.inputs else None
     fault = fault or data_fault(stage, found.files, found.test_sets, snapshot) or filter_fault(stage, sources, snapshot)
+    fault = fault or grading_fault(snapshot, stage, found.evaluations, recipe, sources, store)
     if not fault:
         return None
     message = f"An earlier version of Baton trained {stage.name} wrongly: {fault}. `baton run --upgrade` makes it anew."

@@ -8,7 +8,6 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -32,6 +31,7 @@ from pipeline.models.classes import freeze_other_modalities
 from pipeline.models.loading import load_chat
 from pipeline.rewards import RewardFunction, Rewards, load_reward
 from pipeline.rewards.functions import PythonReward, load_function
+from pipeline.store.code.loading import LoadedCode
 from pipeline.store.folders import trust_remote_code
 from pipeline.store.inputs import Function
 from pipeline.store.lineage import flatten_dict
@@ -166,7 +166,7 @@ def _build_trainer(
         "gradient_checkpointing": context.resources.activation_checkpointing,
     }
     defaults |= {key: value for key, value in if_known.items() if value and key in known}
-    modules: dict[str, ModuleType] = {}
+    modules: dict[str, LoadedCode] = {}
     rewards = _load_rewards(context, modules) if config.has_rewards else None
     optional = {
         "reward_funcs": rewards and rewards.for_trainer(),
@@ -261,13 +261,13 @@ def _peft_config(config: TRLConfig) -> LoraConfig:
     )
 
 
-def _tool(context: Context, role: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
+def _tool(context: Context, role: str, modules: dict[str, LoadedCode]) -> Callable[..., Any]:
     source = context.inputs[role]
     assert isinstance(source, Function)
     return load_function(source, modules)
 
 
-def _load_rewards(context: Context, modules: dict[str, ModuleType]) -> TRLRewards:
+def _load_rewards(context: Context, modules: dict[str, LoadedCode]) -> TRLRewards:
     config = context.config
     functions: list[RewardFunction] = []
     for role in config.reward_weights():
