@@ -61,8 +61,8 @@ def _check_definition(name: str, path: Path) -> None:
                     import_module(module)
     except ImportError as error:
         # A task often raises its own error, with advice, from the one that names the module.
-        module = error.name or getattr(error.__context__, "name", None)
-        needs = f"the module `{module}`, which cannot be imported" if module else f"a package: {one_line(error):.300}"
+        missing = error.name or getattr(error.__context__, "name", None)
+        needs = f"the module `{missing}`, which cannot be imported" if missing else f"a package: {one_line(error):.300}"
         raise UsageError(
             f"`{name}` needs {needs}. Install it. Many tasks have an extra, as in `pip install 'lm_eval[ifeval]'`."
         ) from None

@@ -193,7 +193,10 @@ def _read(match: re.Match[str]) -> Number | None:
 def _decimal(digits: str) -> Decimal | None:
     for pattern, mark in _CONVENTIONS:
         if pattern.fullmatch(digits):
-            return Decimal(re.sub(rf"[^\d{mark}]", "", digits).replace(mark, "."))
+            text = re.sub(rf"[^\d{mark}]", "", digits).replace(mark, ".")
+            # Digits beyond the 15th of a float are noise, as in 0.30000000000000004.
+            is_float = repr(float(text)) == text and not text.endswith(".0")
+            return Decimal(f"{float(text):.15g}" if is_float else text)
     return None
 
 

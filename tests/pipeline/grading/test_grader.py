@@ -42,6 +42,7 @@ def verdicts(checks, completion, answer):
         ("It is 25", "25 %"),
         ("It is 1/3", 1 / 3),
         ("It is 0.3", 0.1 + 0.2),
+        ("It is 0.3", str(0.1 + 0.2)),
         ("It is negative 4.", "-4"),
         ("It is 18, not 5.", "18"),
         ("She has 18 eggs (9 * 2).", "18"),
