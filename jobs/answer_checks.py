@@ -71,7 +71,8 @@ def _faults(rows: Sequence[_Row], check: Check, file: DataFile) -> Iterator[str]
         key = repr(row.answer)  # Many rows share an answer, which may be a list.
         if key not in reasons:
             reasons[key] = _self_grading_fault(row.answer, check) or doubts.get(str(row.answer))
-        if reason := reasons[key]:
+        reason = reasons[key]
+        if reason:
             yield row.fault(reason)
 
 

@@ -21,7 +21,8 @@ def doubtful_separators(answers: Collection[str], delimiter: str | None, commas_
 
     `delimiter` is that of a CSV file. With `commas_list`, 1,5 may be two numbers, as it is in mathematics.
     """
-    numbers = {answer: text for answer in answers if _NUMBER_ALONE.fullmatch(text := plain(answer))}
+    texts = {answer: plain(answer) for answer in answers}
+    numbers = {answer: text for answer, text in texts.items() if _NUMBER_ALONE.fullmatch(text)}
     comma_signs = [_CLEAR_COMMA] if commas_list and not delimiter else [_CLEAR_COMMA, _SHORT_COMMA]
     with_comma = [answer for answer, text in numbers.items() if any(sign.search(text) for sign in comma_signs)]
     has_point = any(_POINT.search(text) or answer.startswith("$") for answer, text in numbers.items())
