@@ -38,7 +38,11 @@ def parse_axis(option: str) -> tuple[str, list[Any]]:
     key, _, text = option.partition("=")
     if not (key and text.strip()):
         raise UsageError(f"`--vary {option}` should be KEY=A,B,..., as in `--vary stages.sft.lr=1e-4,3e-4`.")
-    return key.strip(), parse_yaml(f"[{text}]", f"`--vary {option}`")
+    where = f"`--vary {option}`"
+    if re.search(r"""[\[{"']""", text):
+        return key.strip(), parse_yaml(f"[{text}]", where)
+    # One by one, since within brackets PyYAML ends a value at `?`, which a signed URL has.
+    return key.strip(), [parse_yaml(value, where) for value in text.split(",") if value.strip()]
 
 
 def grid(axes: Sequence[tuple[str, Sequence[Any]]]) -> list[Settings]:

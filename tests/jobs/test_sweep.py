@@ -40,6 +40,11 @@ def test_axes_make_a_grid_of_typed_settings_and_distinct_tags(data, trained):
     ]
 
 
+def test_a_value_may_be_a_url_with_a_query():
+    urls = ["https://host/a.jsonl?sig=1&se=2", "https://host/b.jsonl?sig=2"]
+    assert parse_axis(f"sft.data={','.join(urls)}, null") == ("sft.data", [*urls, None])
+
+
 @pytest.mark.parametrize(
     ("axes", "by", "message"),
     [
