@@ -96,6 +96,8 @@ def _stall(rank: int, phase: str, thread: int) -> Stall:
         candidates = chain([stack], _awaiting_stacks(), stacks.values())
         stack = next((frames for frames in candidates if any(map(tracing.is_users, frames))), stack)
     users = list(filter(tracing.is_users, stack))
+    if users:
+        stack = stack[stack.index(users[0]) :]
     shown = [frame for frame in users[-1:] if frame not in stack[-_FRAMES_SHOWN:]] + stack[-_FRAMES_SHOWN:]
     lines = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in shown).format()
     return Stall(rank=rank, phase=phase, stack="".join(lines).rstrip(), in_user_code=in_user_code)

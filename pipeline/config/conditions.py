@@ -49,7 +49,7 @@ class Condition:
                 f"`{text:.80}` seems to have several conditions. List them, and a document must meet them all. "
                 "For several values write `in [a, b]`, or put one value in quotes"
             )
-        if not constants or any(unquoted.count(opening) != unquoted.count(closing) for opening, closing in _BRACKETS):
+        if not constants or any(unquoted.count(pair[0]) != unquoted.count(pair[1]) for pair in _BRACKETS):
             raise ValueError(
                 f"cannot read the values of `{text:.80}`. Write them as in `in [a, 'b, c']`, "
                 "with quotes around any that has a comma, a bracket or a quote"

@@ -18,7 +18,7 @@ _PLACEHOLDER = re.compile(r"\{[^{}]*\}|%(\(\w+\))?[sd]")
 _SAME_PATH = {"resolve", "absolute", "as_posix", "abspath", "realpath", "normpath", "fspath", "str"}
 _JOINS = {"os.path.join", "path.join", "osp.join", "join"}
 _LISTS = {"iterdir", "listdir", "scandir", "walk"}
-_PROBES = {"exists", "is_file", "isfile", *_LISTS}
+_PROBES = {"exists", "is_file", "isfile", "glob", "rglob", *_LISTS}
 _READS = re.compile("open|load|read|pretrained")
 _RUNS = re.compile("^([Pp]open|system|run|check_call|check_output|getoutput)$")
 _WRITES = {"write_text", "write_bytes", "touch", "mkdir", "makedirs", "FileHandler", "RotatingFileHandler"}
@@ -53,10 +53,9 @@ class ModuleAnalysis:
             self._value(node)
         for call in filter(_is_write, self._calls):
             self._operand(_subject(call))
-        extensions = (call.args[-1] for call in self._calls if _extends_import_path(call))
-        self.import_folders = [
-            pattern.glob for node in extensions for pattern in self._patterns(self._operand(node), is_glob=False)
-        ]
+        extensions = [self._operand(call.args[-1]) for call in self._calls if _extends_import_path(call)]
+        folders = [pattern.glob for value in extensions for pattern in self._patterns(value, is_glob=False)]
+        self.import_folders = [folder for folder in folders if not posixpath.isabs(folder)]
 
     @property
     def tests_existence(self) -> bool:
@@ -89,9 +88,10 @@ class ModuleAnalysis:
         if len(value) > _MAX_PATH_LENGTH:
             return
         _, anchor, path = value.rpartition(_FOLDER + "/")
-        # A path from an unknown folder may be from the module's own.
-        folders = {"", posixpath.dirname(self._name)} if path.startswith("*/") and not anchor else {""}
-        path = path if anchor else re.sub(r"^(\*/)+", "", path)
+        folders = {""}
+        if path.startswith("*/") and not anchor:  # An unknown folder may be the project's, or the module's.
+            folders.add(posixpath.dirname(self._name))
+            path, is_glob = re.sub(r"^(\*/)+", "", path), False
         for folder in folders:
             pattern = posixpath.normpath(posixpath.join(folder, path))
             first = next((part for part in pattern.split("/") if part != ".."), "")
@@ -146,9 +146,14 @@ class ModuleAnalysis:
                 return posixpath.join(_parent(self._operand(path)), self._operand(name))
             case ast.Call(ast.Attribute(path, "with_suffix"), [suffix]):
                 return posixpath.splitext(self._operand(path))[0] + self._operand(suffix)
-            case ast.Call(function, [pattern, *_]) if callee in ("glob", "iglob", "rglob"):
-                folder = self._operand(function.value) if isinstance(function, ast.Attribute) else "*"
-                return posixpath.join(folder, "**" if callee == "rglob" else "", _unescape(self._operand(pattern)))
+            case ast.Call(ast.Name("glob" | "iglob") | ast.Attribute(ast.Name("glob"), "glob" | "iglob"), [path, *_]):
+                return _unescape(self._operand(path))
+            case ast.Call(ast.Attribute(path, "glob" | "rglob"), [pattern]):
+                depth = "**" if callee == "rglob" else ""
+                return posixpath.join(self._operand(path), depth, _unescape(self._operand(pattern)))
+            case ast.Call(_, [ast.Name(package) | ast.Constant(str(package))]) if callee == "files":
+                is_own = package in ("__package__", "__name__")  # This is `importlib.resources.files`.
+                return _parent(self._evaluate(ast.Name("__file__"))) if is_own else package.replace(".", "/")
             case ast.Call(function, [_, *_] as parts) if callee == "Path" or ast.unparse(function) in _JOINS:
                 return posixpath.join(*map(self._operand, parts), "")
         if callee == "dirname":

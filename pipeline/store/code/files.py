@@ -87,8 +87,9 @@ class PinnedFiles:
 
     def check_unchanged(self) -> None:
         """Check the files that the source names, since a C library may read them unseen."""
-        for name in self.digests:
-            if _is_file(absolute(self.folder, name)):
+        written = self._records("written") if self.digests else {}
+        for name, digest in self.digests.items():
+            if name not in written and self._digest(name) not in (digest, _ABSENT):
                 self.check_read(absolute(self.folder, name))
 
     def check_read(self, path: Path) -> None:
@@ -114,6 +115,8 @@ class PinnedFiles:
 
     def _is_named(self, name: str) -> bool:
         globs = [pattern.glob for pattern in self.project.patterns if _names_a_file(pattern)]
+        if name.startswith("../"):  # A wildcard does not lead out of the folder.
+            globs = [pattern for pattern in globs if pattern.startswith("../")]
         return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*") for pattern in globs)
 
     def _digest(self, name: str) -> str:

@@ -14,11 +14,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import partial, wraps
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.readers import FileReader
 from importlib.util import decode_source
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 from pipeline.core.errors import UsageError
@@ -122,9 +122,9 @@ class _Importer(MetaPathFinder, Loader):
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
         exec(compile(source, file, "exec", dont_inherit=True), vars(module))
 
-    def get_resource_reader(self, name: str) -> Any:
+    def get_resource_reader(self, name: str) -> FileReader:
         """For `importlib.resources`."""
-        return FileReader(SimpleNamespace(path=Path(sys.modules[name].__path__[0], PACKAGE_FILE)))
+        return FileReader(SourceFileLoader(name, f"{sys.modules[name].__path__[0]}/{PACKAGE_FILE}"))
 
     def _import(
         self,

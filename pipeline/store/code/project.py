@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
@@ -86,14 +86,15 @@ def find_neighbour(name: str, folders: Sequence[Path], entry: Path) -> Path | No
         is_own_name = entry == module or entry.is_relative_to(package)  # As when `emoji.py` imports `emoji`.
         if is_regular and not is_own_name:
             return folder
-        if not _is_installed(name, folder) and (is_regular or any(package.rglob("*.py"))):
-            return folder
+        if (is_regular or package.is_dir()) and not _is_installed(name, folder):
+            return folder if is_regular or any(package.rglob("*.py")) else None
     return None
 
 
 def _is_installed(name: str, besides: Path) -> bool:
-    spec = PathFinder.find_spec(name, [path for path in sys.path if Path(path).resolve() != besides])
-    return name not in BATON_PACKAGES and bool(spec and spec.origin)
+    spec = None if name in BATON_PACKAGES else find_spec(name)
+    own = besides / f"{name}.py", besides / name / PACKAGE_FILE
+    return bool(spec and spec.origin and Path(spec.origin) not in own)
 
 
 class _Crawler:

@@ -149,6 +149,9 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     tracer, through_library = _caller(sys._getframe().f_back)
     if not tracer or not isinstance(name, str | bytes | os.PathLike):
         return
+    if tracer in _running and tracer is not _running[-1]:  # Async calls of two projects take turns.
+        _running.sort(key=lambda running: running is tracer)
+        _change_directory()
     path = absolute(Path.cwd(), os.fsdecode(name))
     if path.parent.name == "__pycache__":
         with suppress(ValueError):  # Python reads a module's bytecode in place of its source.

@@ -1,5 +1,6 @@
 """A user's code as a project: what it may import and read, what is fingerprinted, and what is uploaded."""
 
+import asyncio
 import shutil
 import sys
 from pathlib import Path
@@ -94,6 +95,10 @@ DEPENDENCIES = {
     "above the folder": (reward("return int((HERE.parent / 'n.txt').read_text())"), {"../n.txt": "1"}),
     "computed name": (reward("return int((HERE / f'{completion}.txt').read_text())"), {"sv.txt": "1"}),
     "name from a row": (reward("return int((HERE / completion).read_text())"), {"sv": "1"}),
+    "package resource": (
+        reward("return int(files(lib).joinpath('n').read_text())", "import lib\nfrom importlib.resources import files"),
+        {"lib/__init__.py": "", "lib/n": "1"},
+    ),
     "glob": (reward("return sum(int(p.read_text()) for p in HERE.glob('*.list'))"), {"a.list": "1"}),
     "subprocess": (reward("return int(os.popen('cat ' + str(HERE / 'model') + '/*').read())"), {"model/n": "1"}),
 }
@@ -185,12 +190,13 @@ def test_a_file_that_the_code_looked_for_in_vain_counts_once_it_exists(project, 
 
 def test_a_file_elsewhere_counts_once_the_code_has_opened_it(project, tmp_path):
     write(tmp_path, {"n": "1"})
-    project.write({"rules.py": reward("return int(open(completion).read())")})
+    project.write({"rules.py": reward("return int((HERE / completion).read_text())")})
     before = project.digest()
     project.load()(f"{tmp_path}/n")
     assert project.digest() == before
     write(tmp_path, {"n": "2"})
     assert project.digest() != before
+    assert tmp_path / "n" not in find_input(project.name, project.store).files.to_upload()
 
 
 def test_two_projects_each_have_their_own_utils(project, tmp_path):
@@ -199,6 +205,19 @@ def test_two_projects_each_have_their_own_utils(project, tmp_path):
         each.write({"rules.py": reward("import utils; return utils.N"), "utils.py": f"N = {number}"})
     assert [function() for function in (project.load(), other.load())] == [0, 1]
     assert "utils" not in sys.modules
+
+
+def test_async_functions_of_two_projects_each_read_their_own_folder(project, tmp_path):
+    source = "import asyncio\nasync def score(a, b):\n    await asyncio.sleep(0)\n    return open('n').read()"
+    functions = []
+    for number, each in enumerate((project, Project(tmp_path / "other", project.store))):
+        each.write({"rules.py": source, "n": str(number)})
+        functions.append(PythonReward(find_input(each.name, each.store)).function)
+
+    async def as_trl_calls_them():
+        return await asyncio.gather(*(function("", "") for function in functions))
+
+    assert asyncio.run(as_trl_calls_them()) == ["0", "1"]
 
 
 def test_a_file_named_after_a_library_imports_the_library(project):
