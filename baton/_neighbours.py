@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 # A marker file identifies each package. Its location cannot, since a Ray job unpacks them into separate folders.
-_MARKER_FILES = {"pipeline": "store/manifest.py", "stages": "own/task.py", "jobs": "ray_internals.py"}
+_MARKER_FILES = {"pipeline": "store/manifest.py", "stages": "own/task.py", "jobs": "run/supervisor.py"}
 
 for _name, _marker in _MARKER_FILES.items():
     if (_spec := find_spec(_name)) and _spec.origin and not (Path(_spec.origin).parent / _marker).exists():

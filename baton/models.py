@@ -8,8 +8,8 @@ from typing import Any
 
 from baton.artifacts import Artifact
 from baton.cli.console import log
-from jobs.evaluate import evaluate_model
-from jobs.recipes import as_plain
+from jobs.plan.recipes import as_plain
+from jobs.run.evaluate import evaluate_model
 from pipeline.core.errors import UsageError, explain_os_errors
 from pipeline.store import Store
 from pipeline.store.inputs import find_language_model

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from baton.cli.progress import progress_display, sweep_display
-from jobs.plan import make_plan
-from jobs.recipes import as_plain, loader
-from jobs.supervisor import run_plan
-from jobs.sweep import Sweep, grid
+from jobs.experiments.sweep import Sweep, grid
+from jobs.plan.plan import make_plan
+from jobs.plan.recipes import as_plain, loader
+from jobs.run.supervisor import run_plan
 from pipeline.config.recipe import Recipe as ParsedRecipe
 from pipeline.core.errors import explain_os_errors
 from pipeline.store import Store
@@ -96,7 +96,7 @@ def forecast(
     progress: bool = True,
 ) -> dict[str, Any]:
     """Fit a scaling law to pilot runs, and return what `baton forecast --json` prints."""
-    from jobs.forecast import forecast
+    from jobs.experiments.forecast import forecast
 
     with explain_os_errors():
         opened, watch = Store.at(store), sweep_display() if progress else _ignore

@@ -1,4 +1,4 @@
-"""The entry point of the driver's process. `jobs/driver_process.py` starts it."""
+"""The entry point of the driver's process. `jobs/run/driver_process.py` starts it."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from jobs.driver_process import RunRequest, kill_session
+from jobs.run.driver_process import RunRequest, kill_session
 from pipeline.core.errors import BatonError, describe_error, explain_os_errors
 from pipeline.core.secrets import RedactingStream, redact, remember
 
@@ -32,7 +32,7 @@ def main() -> None:
     outcome: list[Any] = [None, None]  # [error class name, message], or [None, result].
     try:
         # Only now, so that what importing Ray prints or raises is handled like the rest.
-        from jobs.driver import run_doctor, run_jobs
+        from jobs.ray.driver import run_doctor, run_jobs
 
         with explain_os_errors():
             if isinstance(request, RunRequest):

@@ -25,7 +25,7 @@ KINDS: Kinds = {
     "dpo": Kind(DPOConfig, "stages.dpo.task:DPO"),
     "grpo": Kind(GRPOConfig, "stages.grpo.task:GRPO"),
     "sample": Kind(SampleConfig, "stages.sample.task:Sample"),
-    "rank": Kind(RankConfig, "stages.rank.task:Rank"),
+    "rank": Kind(RankConfig, "stages.rank.task:RankCompletions"),
     "trl": Kind(TRLConfig, "stages.trl.task:train"),
 }
 _USER_ALGORITHM = "stages.own.task:UserTask"  # Runs every `kind: file.py:Name`.

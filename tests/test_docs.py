@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from typer.main import get_command
 
 from baton.cli import app
-from jobs.recipes import BUILT_IN
+from jobs.plan.recipes import BUILT_IN
 from tests.support.command import here, here_json, wait_until
 from tests.support.small import SMALL, recipe_of, run_here, small_recipe, tensors, write_rows
 from tests.support.stock import turns

@@ -18,9 +18,9 @@ from pipeline.store import Store
 from pipeline.store.names import check_tag
 
 if TYPE_CHECKING:
-    from jobs.client import JobInfo
-    from jobs.doctor import DoctorReport
-    from jobs.plan import Plan
+    from jobs.doctor.diagnosis import DoctorReport
+    from jobs.plan.plan import Plan
+    from jobs.submit.client import JobInfo
 
 
 Address = Annotated[
@@ -53,9 +53,9 @@ def submit(
 
     Example: baton submit recipe.yaml --address http://head:8265 --store s3://bucket/baton --wait
     """
-    from jobs.client import JobClient
-    from jobs.recipes import plan_recipe
-    from jobs.submission import Submission, portable, submit_and_wait, submit_job
+    from jobs.plan.recipes import plan_recipe
+    from jobs.submit.client import JobClient
+    from jobs.submit.submission import Submission, portable, submit_and_wait, submit_job
     from pipeline.store.store import check_store
 
     with errors_as_json(as_json):
@@ -95,7 +95,7 @@ def list_jobs(address: Address = None, store: StoreOption = None, as_json: JsonO
 
     Example: baton jobs list --address http://head:8265
     """
-    from jobs.client import JobClient
+    from jobs.submit.client import JobClient
 
     infos = [info for info in JobClient(address).jobs() if not store or info.store == str(Store.at(store).root)]
     if as_json:
@@ -116,8 +116,8 @@ def logs(
 
     Example: baton jobs logs mine-1f2e3d4c --follow
     """
-    from jobs.client import JobClient
-    from jobs.submission import follow_job
+    from jobs.submit.client import JobClient
+    from jobs.submit.submission import follow_job
 
     cluster = JobClient(address)
     cluster.job(job)  # Raises if there is no such job.
@@ -133,7 +133,7 @@ def stop(job: JobArgument, address: Address = None, as_json: JsonOption = False)
 
     Example: baton jobs stop mine-1f2e3d4c
     """
-    from jobs.client import JobClient
+    from jobs.submit.client import JobClient
 
     (cluster := JobClient(address)).stop(job)
     while not (info := cluster.job(job)).finished:
@@ -161,8 +161,8 @@ def doctor(
 
     Example: baton doctor recipe.yaml --address http://head:8265 --store s3://bucket/baton
     """
-    from jobs.doctor import diagnose
-    from jobs.recipes import plan_recipe
+    from jobs.doctor.diagnosis import diagnose
+    from jobs.plan.recipes import plan_recipe
 
     opened = Store.at(store)
     with errors_as_json(as_json):
@@ -181,9 +181,9 @@ def doctor(
 
 
 def _diagnose_as_job(planned: "Plan | None", store: Store, address: str, train: bool) -> "DoctorReport":
-    from jobs.client import JobClient
-    from jobs.doctor import DoctorReport
-    from jobs.submission import Submission, follow_job, portable, submit_job
+    from jobs.doctor.diagnosis import DoctorReport
+    from jobs.submit.client import JobClient
+    from jobs.submit.submission import Submission, follow_job, portable, submit_job
 
     (cluster := JobClient(address)).check()
     submission = Submission(recipe=planned and portable(planned, store, log), train=train)
@@ -196,10 +196,10 @@ def _diagnose_as_job(planned: "Plan | None", store: Store, address: str, train: 
 
 def carry_out(job: JobArgument, store: StoreOption = None) -> None:
     """Run a submitted recipe. This is the entry point of the job that `baton submit` starts."""
-    from jobs.checks import Checks
-    from jobs.recipes import plan_document
-    from jobs.submission import Submission
-    from jobs.sweep import Point, Sweep
+    from jobs.experiments.sweep import Point, Sweep
+    from jobs.plan.checks import Checks
+    from jobs.plan.recipes import plan_document
+    from jobs.submit.submission import Submission
 
     submission = Submission.find(job, opened := Store.at(store))
     if submission.sweep:
@@ -216,9 +216,9 @@ def carry_out(job: JobArgument, store: StoreOption = None) -> None:
 
 def examine(job: JobArgument, store: StoreOption = None) -> None:
     """Run the preflight checks and store the report. This is the entry point of the job that `baton doctor` starts."""
-    from jobs.doctor import diagnose
-    from jobs.recipes import plan_document
-    from jobs.submission import Submission
+    from jobs.doctor.diagnosis import diagnose
+    from jobs.plan.recipes import plan_document
+    from jobs.submit.submission import Submission
 
     submission = Submission.find(job, opened := Store.at(store))
     planned = plan_document(submission.recipe, None, opened) if submission.recipe else None

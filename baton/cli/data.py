@@ -13,8 +13,8 @@ from pipeline.config.sources import MAX_BAD_ROWS, RowOptions, Source
 from pipeline.config.values import Problems
 from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.errors import UsageError
-from pipeline.core.outputs import check_writable
 from pipeline.data.rows import row_as_json
+from pipeline.io.outputs import check_writable
 from pipeline.store import Store
 from pipeline.store.names import FUNCTION
 
@@ -158,14 +158,14 @@ def _parse_source(raw: dict[str, Any]) -> Source:
 def _parse_filters(filters: list[str], store: Store) -> "FilterChain":
     from pipeline.config.corpus import FilterBlock
     from pipeline.data.filters import FilterChain
-    from pipeline.store.inputs import Function, find_input
+    from pipeline.store.inputs import UserFunction, find_input
 
     problems = Problems("The filters cannot be used")
     block = problems.validate(FilterBlock, {"filter": filters}, "")
     problems.raise_any()
     assert block
     inputs = {name: find_input(name, store) for name in filter(FUNCTION.fullmatch, block.filter)}
-    return FilterChain(block.filter, {name: each for name, each in inputs.items() if isinstance(each, Function)})
+    return FilterChain(block.filter, {name: each for name, each in inputs.items() if isinstance(each, UserFunction)})
 
 
 def _parse_columns(options: list[str]) -> dict[str, str | None]:

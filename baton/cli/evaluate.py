@@ -64,7 +64,7 @@ def eval(
     Example: baton eval openai-community/gpt2 --text wiki.txt --choices arc.jsonl
     """
     options = {key: value for key, value in locals().items() if key not in _NOT_RECIPE_KEYS}
-    from jobs.evaluate import evaluate_model
+    from jobs.run.evaluate import evaluate_model
     from pipeline.store import Store
 
     metrics = evaluate_model(model, options, Store.at(store), precision, log, output)

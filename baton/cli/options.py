@@ -18,7 +18,7 @@ ModelArgument = Annotated[str, Argument(help="An artifact, a checkpoint, a folde
 PrecisionOption = Annotated[Literal["fp32", "bf16"] | None, Option(help="Default: fp32 on CPU, bf16 on GPU.")]
 Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on. 0 picks a free port.")]
 Host = Annotated[str, Option(help="The address to listen on. Any address other than loopback needs an API key.")]
-Key = Annotated[
+ApiKey = Annotated[
     str | None,
     Option(envvar="BATON_API_KEY", help="Prefer the environment variable: other users can read a command line."),
 ]

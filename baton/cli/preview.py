@@ -10,11 +10,11 @@ from typing import Any
 from baton.formatting import format_number
 from pipeline.config.sources import Layout, RowOptions
 from pipeline.core.errors import UsageError
-from pipeline.core.files import DataFile
 from pipeline.data.filters import FilterChain
 from pipeline.data.layouts import read_outcomes, read_rows
 from pipeline.data.rows import Conversation, Document, Ranking, message_text, row_as_json
 from pipeline.data.stats import DataStats, Dropped, Malformed, Unrecognised
+from pipeline.io.files import DataFile
 from pipeline.store.inputs import Input
 
 # A sequence as spans, each with its `text` and whether it is `trained` on.

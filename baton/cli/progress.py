@@ -8,7 +8,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from baton.cli.console import err, log
 from baton.formatting import format_duration, format_metrics, format_number
-from jobs.supervisor import Watcher
+from jobs.run.supervisor import Watcher
 from pipeline.store.runs import RunStatus, StageStatus
 
 _LIVE_METRICS = ("loss", "accuracy", "score", "reward", "kl")

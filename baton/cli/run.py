@@ -17,7 +17,7 @@ from pipeline.store.names import check_tag
 from pipeline.store.runs import SweepPoint
 
 if TYPE_CHECKING:
-    from jobs.plan import Plan
+    from jobs.plan.plan import Plan
 
 
 RecipeArgument = Annotated[str, Argument(help="A recipe file, or a built-in name such as `demo`.")]
@@ -46,7 +46,7 @@ def run(
 
     Example: baton run recipe.yaml stages.ppo.kl_target=4 --tag gentle
     """
-    from jobs.recipes import plan_recipe
+    from jobs.plan.recipes import plan_recipe
 
     if tag is not None:
         check_tag(tag)
@@ -68,7 +68,7 @@ def resume(
 
     Example: baton resume reviews resources.workers=4
     """
-    from jobs.recipes import plan_rerun
+    from jobs.plan.recipes import plan_rerun
 
     opened = Store.at(store)
     with errors_as_json(as_json):
@@ -107,7 +107,7 @@ def run_planned(
 ) -> None:
     """Run a plan with live progress, print its final status, and exit with its exit status."""
     from baton.cli.progress import progress_display
-    from jobs.supervisor import run_plan
+    from jobs.run.supervisor import run_plan
 
     with errors_as_json(as_json), progress_display() as watcher:
         outcome = run_plan(
@@ -137,7 +137,7 @@ def plan(
     Example: baton plan recipe.yaml stages.sft.epochs=3
     """
     from baton.cli.tables import plan_as_json, print_plan
-    from jobs.recipes import plan_recipe
+    from jobs.plan.recipes import plan_recipe
 
     planned = plan_recipe(recipe, overrides or [], until, Store.at(store), log, lenient=True, upgrade=upgrade)
     if as_json:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from baton.cli.console import echo, out, print_json, table
-from baton.cli.options import Host, JsonOption, Key, ModelArgument, Port, PrecisionOption, StoreOption
+from baton.cli.options import ApiKey, Host, JsonOption, ModelArgument, Port, PrecisionOption, StoreOption
 from pipeline.core.errors import Damaged, UsageError
 from pipeline.store import Store
 from pipeline.store.inputs import find_input
@@ -20,7 +20,7 @@ def serve(
     model: ModelArgument,
     port: Port = 8000,
     host: Host = "127.0.0.1",
-    api_key: Key = None,
+    api_key: ApiKey = None,
     name: Annotated[str | None, Option(help="The served model name. Default: MODEL.")] = None,
     max_batch: Annotated[int, Option(min=1, help="The maximum number of sequences decoded at once.")] = 32,
     max_queue: Annotated[
@@ -60,7 +60,7 @@ def label(
     status: Annotated[bool, Option("--status", help="Print the progress and inter-rater agreement, and exit.")] = False,
     port: Port = 8001,
     host: Host = "127.0.0.1",
-    api_key: Key = None,
+    api_key: ApiKey = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:

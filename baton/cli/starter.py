@@ -13,8 +13,8 @@ from baton.cli.preview import Inspection, guess_layout
 from pipeline.config.shapes import Dimensions
 from pipeline.config.sources import MAX_BAD_ROWS, Layout, Source
 from pipeline.core.errors import UsageError
-from pipeline.core.urls import is_remote
 from pipeline.data.sources import list_files
+from pipeline.io.urls import is_remote
 from pipeline.models.architecture import Architecture
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -12,7 +12,7 @@ from baton.cli.options import ArtifactArgument, JsonOption, StoreOption
 from baton.cli.tables import print_lineage, print_rollouts, summary_metrics
 from baton.formatting import format_bytes, format_metrics, format_number
 from pipeline.core.errors import Damaged, UsageError
-from pipeline.core.files import HUB
+from pipeline.io.files import HUB
 from pipeline.store import Store
 from pipeline.store.gc import find_garbage, remove_garbage
 from pipeline.store.lineage import differences, lineage

@@ -13,7 +13,7 @@ from pipeline.core.errors import BatonError
 from pipeline.store import Store
 
 if TYPE_CHECKING:
-    from jobs.sweep import Ranking, Sweep
+    from jobs.experiments.sweep import Leaderboard, Sweep
 
 
 def sweep(
@@ -34,8 +34,8 @@ def sweep(
     Example: baton sweep recipe.yaml --vary stages.sft.lr=1e-4,3e-4,1e-3 --by sft.chat.loss --until sft
     """
     from baton.report.page import check_output, write_report
-    from jobs.recipes import loader
-    from jobs.sweep import Sweep, grid, parse_axis
+    from jobs.experiments.sweep import Sweep, grid, parse_axis
+    from jobs.plan.recipes import loader
 
     if output:
         check_output(output)
@@ -47,13 +47,13 @@ def sweep(
     finish_sweep(ranking, as_json)
 
 
-def run_sweep(planned: "Sweep", store: Store, address: str | None, job: str | None = None) -> "Ranking":
+def run_sweep(planned: "Sweep", store: Store, address: str | None, job: str | None = None) -> "Leaderboard":
     from baton.cli.progress import sweep_display
 
     return planned.run(store, sweep_display(), address, job)
 
 
-def finish_sweep(ranking: "Ranking", as_json: bool) -> None:
+def finish_sweep(ranking: "Leaderboard", as_json: bool) -> None:
     from baton.report.sections import sweep_table
 
     if as_json:
@@ -69,10 +69,10 @@ def finish_sweep(ranking: "Ranking", as_json: bool) -> None:
     raise Exit(0 if ranking.ranked else 1)
 
 
-def _submit(planned: "Sweep", store: Store, address: str) -> "Ranking":
-    from jobs.client import JobClient
-    from jobs.submission import Submission, portable, submit_and_wait
-    from jobs.sweep import Ranking
+def _submit(planned: "Sweep", store: Store, address: str) -> "Leaderboard":
+    from jobs.experiments.sweep import Leaderboard
+    from jobs.submit.client import JobClient
+    from jobs.submit.submission import Submission, portable, submit_and_wait
     from pipeline.store.runs import SweepPoint
     from pipeline.store.store import check_store
 
@@ -92,7 +92,7 @@ def _submit(planned: "Sweep", store: Store, address: str) -> "Ranking":
     runs = [run for run in reversed(store.runs(planned.points[0].plan.recipe.name)) if run.header().job == info.job]
     if not runs or info.state == "stopped":
         raise BatonError(info.message or f"The job has {info.state}. The same command resumes it.")
-    return Ranking.of(runs, store)
+    return Leaderboard.of(runs, store)
 
 
 def forecast(
@@ -113,8 +113,8 @@ def forecast(
     Example: baton forecast recipe.yaml --ratio 64 --budget 1e20
     """
     from baton.cli.progress import sweep_display
-    from jobs.forecast import forecast
-    from jobs.recipes import loader
+    from jobs.experiments.forecast import forecast
+    from jobs.plan.recipes import loader
 
     opened = Store.at(store)
     result = forecast(loader(recipe, overrides or [], opened, log), ratio, budget, opened, sweep_display(), address)

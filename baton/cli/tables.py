@@ -20,8 +20,8 @@ from baton.formatting import (
     verdict,
 )
 from baton.states import run_state, stage_state
-from jobs.estimates import ZERO_STAGES, estimates
-from jobs.plan import Plan, PlannedStage
+from jobs.plan.estimates import ZERO_STAGES, estimates
+from jobs.plan.plan import Plan, PlannedStage
 from pipeline.config.rewards import REWARD_METRIC
 from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats

@@ -16,11 +16,11 @@ from baton.report.samples import MAX_TOKENS, models_of, recipe_prompts, replies_
 from baton.report.sections import Table
 from baton.report.summary import summary
 from baton.states import next_step
-from jobs.sweep import Ranking
+from jobs.experiments.sweep import Leaderboard
 from pipeline.core.errors import UsageError
-from pipeline.core.outputs import check_writable
-from pipeline.core.paths import replace
 from pipeline.data.rows import Message, Prompt
+from pipeline.io.outputs import check_writable
+from pipeline.io.paths import replace
 from pipeline.store import Store
 
 
@@ -39,13 +39,13 @@ def write_report(
     prompts: Sequence[str],
     samples: int,
     log: Callable[[str], None],
-    sweep: Ranking | None = None,
+    sweep: Leaderboard | None = None,
 ) -> None:
     """Write the report on a sweep, on the named runs, or else on the latest run or sweep. The write is atomic."""
     check_output(output)
     found = {} if sweep else {name: find_run(store, name) for name in names or [""]}
     if len(found) == 1 and not re.search("[:/]", "".join(names)):
-        sweep = Ranking.around(next(iter(found.values())), store)
+        sweep = Leaderboard.around(next(iter(found.values())), store)
     found = {point.tag: point.run for point in sweep.points} if sweep else found
     runs = [view_of(store, run, name or run.name) for name, run in found.items()]
     rows = [Prompt([Message(role="user", content=prompt)]) for prompt in prompts] or recipe_prompts(runs[0], samples)
@@ -62,7 +62,7 @@ def _replies_table(
     return Table(["prompt", *(heading for heading, *_ in models)], list(map(list, rows)) if models else [])
 
 
-def _render(runs: Sequence[RunView], replies: Table, sweep: Ranking | None) -> str:
+def _render(runs: Sequence[RunView], replies: Table, sweep: Leaderboard | None) -> str:
     templates = Environment(
         loader=PackageLoader("baton.report", ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )

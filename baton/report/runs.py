@@ -8,7 +8,7 @@ from typing import Any
 
 from baton.states import current_stage, point_state, run_state, stage_state
 from pipeline.core.errors import Damaged, UsageError, suggest
-from pipeline.core.paths import AnyPath
+from pipeline.io.paths import AnyPath
 from pipeline.store import Store
 from pipeline.store.manifest import HISTORY, Metrics, Snapshot
 from pipeline.store.names import ArtifactRef

@@ -8,7 +8,7 @@ from typing import Any
 from baton.formatting import format_change, format_count, format_number, format_with_intervals
 from baton.report.runs import RunView, StageView
 from baton.states import point_state
-from jobs.sweep import RankedPoint, Ranking
+from jobs.experiments.sweep import Leaderboard, RankedPoint
 from pipeline.config.evaluation import EVALUATIONS
 from pipeline.store.lineage import flatten_dict
 from pipeline.store.manifest import BEST_STEP
@@ -92,7 +92,7 @@ def shortened(text: str) -> str:
     return text if len(text) <= _MAX_CHARACTERS else f"… {text[-_MAX_CHARACTERS:]}"
 
 
-def sweep_table(ranking: Ranking) -> Table:
+def sweep_table(ranking: Leaderboard) -> Table:
     metric, keys = ranking.criterion.metric, list(ranking.points[0].settings)
     rows = [
         [
@@ -107,7 +107,7 @@ def sweep_table(ranking: Ranking) -> Table:
     return Table(["tag", *keys, "state", metric, "from the best (95% interval)"], rows)
 
 
-def _standing(point: RankedPoint, ranking: Ranking) -> str:
+def _standing(point: RankedPoint, ranking: Leaderboard) -> str:
     if point is ranking.best:
         return "the best so far" if ranking.unfinished else "the best"
     if point.is_best_again:

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.speed.workloads import DEVICE, ON_GPU, STEPS, Workload
-from jobs.job import start_job
-from jobs.plan import make_plan
-from jobs.scheduling import run_task_stage
-from jobs.worker import set_determinism
+from jobs.plan.plan import make_plan
+from jobs.run.job import start_job
+from jobs.run.scheduling import run_task_stage
+from jobs.run.worker import set_determinism
 from pipeline.config.parser import parse_recipe
 from pipeline.core import fallbacks
 from pipeline.core.distributed import ProcessGroup

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, ValidationInfo
 
 from pipeline.config.values import base_folder, resolve_reference
-from pipeline.core.text import read_text
+from pipeline.io.text import read_text
 
 _SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
 

@@ -29,8 +29,8 @@ from pipeline.config.values import BaseConfig, Problems, check_name
 from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.errors import UsageError, suggest
 from pipeline.core.secrets import remember, remember_assignment
-from pipeline.core.text import read_text
-from pipeline.core.urls import is_remote
+from pipeline.io.text import read_text
+from pipeline.io.urls import is_remote
 from pipeline.store.manifest import Product
 from pipeline.store.names import FUNCTION
 
@@ -125,7 +125,7 @@ def _expand_shorthands(blocks: dict[str, Any], kinds: Kinds) -> dict[str, Any]:
     expanded: dict[str, Any] = {}
     for name, block in blocks.items():
         config_class = _config_class(name, block, kinds)
-        expanded |= config_class.spelt_out(name, block) if config_class else {name: block}
+        expanded |= config_class.expand_shorthands(name, block) if config_class else {name: block}
     return expanded
 
 

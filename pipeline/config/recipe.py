@@ -127,12 +127,12 @@ class StageSpec:
 
     def fingerprinted_settings(self) -> dict[str, Any]:
         """Return the settings that decide the result, where they differ from the defaults of its revision."""
-        settings, in_full = self.config.decisive(), self.config.in_full()
+        settings, resolved = self.config.fingerprinted_settings(), self.config.resolved_settings()
         for change in reversed(self.later_revisions().values()):
             for key, default in change.previous_defaults.items():
                 settings.pop(key, None)
-                if key in in_full and getattr(self.config, key) != default:
-                    settings[key] = in_full[key]
+                if key in resolved and getattr(self.config, key) != default:
+                    settings[key] = resolved[key]
         return settings | self.config.implied_settings(self.resources)
 
     @property

@@ -8,7 +8,7 @@ from inspect import Parameter
 from typing import Any, Self, TypeVar
 
 from pipeline.config.sources import normalize_column
-from pipeline.store.inputs import Function
+from pipeline.store.inputs import UserFunction
 
 T = TypeVar("T")
 _COMPLETION, _PROMPT = ("completion", "completions"), ("prompt", "prompts")
@@ -24,7 +24,7 @@ class RewardSignature:
     parameters: Sequence[Parameter]
 
     @classmethod
-    def read(cls, function: Function) -> Self | None:
+    def read(cls, function: UserFunction) -> Self | None:
         """Return None unless it is a plain `def`, since a decorator may change the parameters."""
         found = [node for node in ast.parse(decode_source(function.source)).body if _defines(node, function.attribute)]
         if (

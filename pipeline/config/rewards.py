@@ -32,7 +32,7 @@ def _as_weights(raw: Any) -> Any:
     return raw
 
 
-Rewards = Annotated[
+RewardSpecs = Annotated[
     dict[ModelReference, Number],
     Field(min_length=1),
     BeforeValidator(_as_weights, json_schema_input_type=str | list[str] | dict[str, float]),
@@ -48,7 +48,7 @@ def _short_name(reference: str) -> str:
 class RewardsConfig(StageConfig):
     """The base config of a stage that scores completions."""
 
-    reward: Rewards | None = None
+    reward: RewardSpecs | None = None
     """A model, `file.py:name`, `builtin:NAME` or `judge:NAME`, or a weighted sum. Defaults to the reward stage."""
 
     def reward_weights(self) -> dict[str, float]:
@@ -75,9 +75,9 @@ class RewardsConfig(StageConfig):
         named = zip(self.reward_weights(), self.reward or [None], strict=True)
         return {role: InputSpec(name, ("reward",), ("reward",)) for role, name in named}
 
-    def decisive(self) -> dict[str, Any]:
+    def fingerprinted_settings(self) -> dict[str, Any]:
         weights = list(self.reward_weights().values())
-        return super().decisive() | ({} if weights == [1] else {"reward_weights": weights})
+        return super().fingerprinted_settings() | ({} if weights == [1] else {"reward_weights": weights})
 
 
 class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningConfig):
@@ -86,7 +86,7 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     product = "chat"
     layout = "prompts"
     unfingerprinted = FineTuningConfig.unfingerprinted | {"reward"}
-    stand_ins = MappingProxyType({"judge": "reward", "reference": "from"})
+    placeholders = MappingProxyType({"judge": "reward", "reference": "from"})
     metrics: ClassVar[tuple[str, ...]] = (
         *FineTuningConfig.metrics,
         *("episodes_per_second", "score", "reward_std", "tied_groups", "kl", "kl_coef", "entropy", "length"),

@@ -15,9 +15,9 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from pipeline.config.values import BaseConfig, Positive, Text, base_folder, one_or_more
 from pipeline.core.errors import UsageError, suggest
-from pipeline.core.files import HUB, Container, DataFile, local_files
-from pipeline.core.splits import DefaultSplit, Subset
-from pipeline.core.urls import is_remote
+from pipeline.io.files import HUB, Container, DataFile, local_files
+from pipeline.io.splits import DefaultSplit, Subset
+from pipeline.io.urls import is_remote
 from pipeline.store.names import ArtifactRef
 from pipeline.store.uploads import LISTING, uploaded_data
 

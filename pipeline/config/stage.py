@@ -79,8 +79,10 @@ class StageConfig(BaseConfig):
     layout: ClassVar[Layout | None] = None  # The row layout that `data` is parsed into.
     metrics: ClassVar[tuple[str, ...]] = ()  # The metrics that the stage itself reports, which gates may name.
     # Maps an evaluation role, such as `judge`, to the input that it defaults to.
-    stand_ins: ClassVar[Mapping[str, str]] = {}
-    shorthands: ClassVar[Mapping[str, Any]] = {}  # The keys that `spelt_out` expands, each with its JSON Schema.
+    placeholders: ClassVar[Mapping[str, str]] = {}
+    shorthands: ClassVar[
+        Mapping[str, Any]
+    ] = {}  # The keys that `expand_shorthands` expands, each with its JSON Schema.
     code: ClassVar[UserCode | None] = None  # The source code of a user-defined stage.
     # Settings that are excluded from the fingerprint. Data and inputs enter it by their content digests instead.
     unfingerprinted: ClassVar[frozenset[str]] = frozenset(
@@ -110,7 +112,7 @@ class StageConfig(BaseConfig):
         return self.needs() | {role: InputSpec(name, ("samples", "rankings")) for role, name in stored.items()}
 
     @classmethod
-    def spelt_out(cls, name: str, block: dict[str, Any]) -> dict[str, Any]:
+    def expand_shorthands(cls, name: str, block: dict[str, Any]) -> dict[str, Any]:
         """Expand a recipe block's shorthands into one or more stage blocks, keyed by name."""
         return {name: block}
 
@@ -119,8 +121,8 @@ class StageConfig(BaseConfig):
         return self.metrics
 
     def usable_stand_ins(self) -> Mapping[str, str]:
-        """Return `stand_ins`, less any that the settings rule out."""
-        return self.stand_ins
+        """Return `placeholders`, less any that the settings rule out."""
+        return self.placeholders
 
     def reports_any_metric(self) -> bool:
         """Whether the stage may report metrics besides `reported()`, whose names are not known beforehand."""
@@ -143,11 +145,11 @@ class StageConfig(BaseConfig):
         defaults = {key: value for change in changes for key, value in change.previous_defaults.items()}
         return self.model_copy(update={key: defaults[key] for key in defaults.keys() - self.model_fields_set})
 
-    def decisive(self) -> dict[str, Any]:
+    def fingerprinted_settings(self) -> dict[str, Any]:
         """Return the fingerprinted settings: those that affect the result and differ from their defaults."""
         return self.model_dump(mode="json", exclude=set(self.unfingerprinted), exclude_defaults=True)
 
-    def in_full(self) -> dict[str, Any]:
+    def resolved_settings(self) -> dict[str, Any]:
         """Return the settings that affect the result, including those at their defaults. Secrets are masked."""
         return redacted(self.model_dump(mode="json", exclude=set(self.unfingerprinted)))
 
@@ -342,9 +344,9 @@ class FineTuningConfig(TrainingConfig):
             needs["chat_template"] = InputSpec(self.chat_template, ())
         return needs
 
-    def decisive(self) -> dict[str, Any]:
+    def fingerprinted_settings(self) -> dict[str, Any]:
         """Another model enters the fingerprint by its content, as every input does, and not by its name."""
-        settings = super().decisive()
+        settings = super().fingerprinted_settings()
         if "chat_template" in self.all_needs():
             del settings["chat_template"]
         return settings

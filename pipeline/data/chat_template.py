@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import (
     THINK_BLOCK,
-    Function,
+    FunctionCall,
     Message,
     TemplateArgs,
     ToolCall,
@@ -52,7 +52,7 @@ _ARGUMENTS = {"key": _MARK}
 _CALL = Message(
     role="assistant",
     content="",
-    tool_calls=[ToolCall(id="call00001", type="function", function=Function(name="probe", arguments=_ARGUMENTS))],
+    tool_calls=[ToolCall(id="call00001", type="function", function=FunctionCall(name="probe", arguments=_ARGUMENTS))],
 )
 _RESULT = Message(role="tool", content="Done", tool_call_id="call00001", name="probe")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
@@ -348,7 +348,9 @@ def _as_probe(message: Message, index: int) -> Message:
     """Replace a message's texts with markers. Conversations of the same shape then share one rendering."""
     probe = Message(role=message["role"], content=f"ProbeTurn{index}End" if message["content"].strip() else "")
     if calls := message.get("tool_calls"):
-        functions = [Function(name="probe", arguments={"key": f"ProbeCall{index}x{n}End"}) for n in range(len(calls))]
+        functions = [
+            FunctionCall(name="probe", arguments={"key": f"ProbeCall{index}x{n}End"}) for n in range(len(calls))
+        ]
         probe["tool_calls"] = [ToolCall(id="call00001", type="function", function=function) for function in functions]
     elif message["role"] == "tool":
         probe["tool_call_id"], probe["name"] = "call00001", "probe"

@@ -7,9 +7,7 @@ from itertools import islice
 from typing import Any
 
 from pipeline.config.sources import Layout, is_turn, normalize_column
-from pipeline.core import cache
 from pipeline.core.errors import Outage, UsageError
-from pipeline.core.files import DataFile
 from pipeline.data.layouts import check_marks, rows_to_check
 from pipeline.data.layouts.fields import Fields, as_text, parse_embedded
 from pipeline.data.layouts.marks import check_label, has_media, is_marked_to_train, winning_side
@@ -17,6 +15,8 @@ from pipeline.data.layouts.messages import ROLES, parse_turn
 from pipeline.data.readers import read_records
 from pipeline.data.rows import is_trained
 from pipeline.data.stats import Dropped, Malformed
+from pipeline.io import cache
+from pipeline.io.files import DataFile
 from pipeline.store.digests import data_ref
 from pipeline.store.records import digest_of
 

@@ -18,11 +18,12 @@ from typing import Any, BinaryIO, Generic, Self, TypeVar
 
 import pyarrow as pa
 
-from pipeline.core import activity, cache
+from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.paths import sync, temp_file_beside
 from pipeline.data.serialization import deserialize, serialize
 from pipeline.data.stats import DataStats, Dropped
+from pipeline.io import cache
+from pipeline.io.paths import sync, temp_file_beside
 from pipeline.store.records import Record, digest_of, digest_of_file
 
 T = TypeVar("T")

@@ -21,9 +21,9 @@ from pipeline.config.sources import normalize_column
 from pipeline.core.errors import UsageError, suggest
 from pipeline.data.layouts.fields import Fields, as_flag, as_number, brief
 from pipeline.data.rows import Document
-from pipeline.data.stats import Dropped, Malformed, Outcome
+from pipeline.data.stats import Dropped, Malformed, RowOutcome
 from pipeline.store.code.loading import LoadedCode
-from pipeline.store.inputs import Function
+from pipeline.store.inputs import UserFunction
 
 # Returns the document, whose text it may have cleaned, or raises `Dropped`.
 Filter = Callable[[Document], Document]
@@ -43,7 +43,7 @@ class FilterChain:
     """Filters as a recipe names them. They are loaded on first use, and until then the chain can be pickled."""
 
     names: Sequence[str]
-    functions: Mapping[str, Function]  # By name.
+    functions: Mapping[str, UserFunction]  # By name.
 
     def without_rule_sets(self) -> "FilterChain":
         return replace(self, names=[name for name in self.names if name not in RULE_SETS])
@@ -56,7 +56,7 @@ class FilterChain:
     def _filters(self) -> list[Filter]:
         return [_UserFilter(self.functions[name]) if name in self.functions else _builtin(name) for name in self.names]
 
-    def __call__(self, outcome: Outcome) -> Outcome:
+    def __call__(self, outcome: RowOutcome) -> RowOutcome:
         if not (outcome.kept and self.names):
             return outcome
         document = outcome.result
@@ -152,7 +152,7 @@ def _is_verdict(result: Any) -> bool:
 class _UserFilter:
     """Calls `function(text, **columns)`, with the columns that its parameters name."""
 
-    def __init__(self, source: Function) -> None:
+    def __init__(self, source: UserFunction) -> None:
         self._name = f"{PurePosixPath(source.file).name}:{source.attribute}"
         gc.collect()  # Frees the last shard's modules, which may hold a model.
         self._code = LoadedCode(source.files.project, source.files)

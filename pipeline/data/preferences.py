@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipeline.core.errors import UsageError
-from pipeline.core.files import DataFile
-from pipeline.core.paths import AnyPath, create
 from pipeline.data.layouts.messages import reply_from_text
 from pipeline.data.rows import Message, Prompt, Tool, row_as_json
+from pipeline.io.files import DataFile
+from pipeline.io.paths import AnyPath, create
 from pipeline.store import Store
 from pipeline.store.inputs import Stored
 from pipeline.store.labels import Judgement, LabelStore

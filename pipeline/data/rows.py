@@ -16,7 +16,7 @@ THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)  # The re
 TOOL_CALL_BLOCK = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 
 
-class Function(TypedDict):
+class FunctionCall(TypedDict):
     name: str
     arguments: dict[str, Any]
 
@@ -24,7 +24,7 @@ class Function(TypedDict):
 class ToolCall(TypedDict):
     id: NotRequired[str]
     type: str
-    function: Function
+    function: FunctionCall
 
 
 class Message(TypedDict):

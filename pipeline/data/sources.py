@@ -11,10 +11,10 @@ from typing import Any
 
 from pipeline.config.sources import Source
 from pipeline.core.errors import UsageError
-from pipeline.core.files import HUB, Container, DataFile, Listing, readable_files, remote_files
-from pipeline.core.paths import AnyPath
-from pipeline.core.splits import Subset
-from pipeline.core.urls import is_remote
+from pipeline.io.files import HUB, Container, DataFile, Listing, readable_files, remote_files
+from pipeline.io.paths import AnyPath
+from pipeline.io.splits import Subset
+from pipeline.io.urls import is_remote
 from pipeline.store.digests import pinned_revision
 from pipeline.store.uploads import LISTING
 
@@ -65,7 +65,7 @@ def _commit_of(source: str, revision: str | None) -> str:
 
     from huggingface_hub import HfApi
 
-    from pipeline.core.remote import with_retries
+    from pipeline.io.remote import with_retries
 
     return str(with_retries(source, lambda: HfApi().dataset_info(_repository_of(source)[0], revision=revision)).sha)
 
@@ -74,7 +74,7 @@ def _commit_of(source: str, revision: str | None) -> str:
 def _hub_files(source: str, commit: str, container: Container | None, subset: Subset) -> list[DataFile]:
     from huggingface_hub import HfApi, RepoFile
 
-    from pipeline.core.remote import with_retries
+    from pipeline.io.remote import with_retries
 
     repository, path = _repository_of(source)
     root = f"{HUB}datasets/{repository}@{commit}/"

@@ -35,7 +35,7 @@ class Unrecognised(Malformed):
     """A row that has none of the columns of the requested layout."""
 
 
-class Outcome(NamedTuple):
+class RowOutcome(NamedTuple):
     """The result of parsing one row."""
 
     result: Any  # A row, a Dropped or a Malformed.
@@ -64,7 +64,7 @@ class DataStats:
     def read(self) -> int:
         return self.kept + self.dropped.total()
 
-    def count(self, outcome: Outcome) -> None:
+    def count(self, outcome: RowOutcome) -> None:
         self.records += outcome.records
         if outcome.notices:
             self.notices = [*self.notices, *outcome.notices][:_MAX_REPORTED_ROWS]

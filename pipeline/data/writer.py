@@ -89,7 +89,7 @@ class RowWriter:
             for part in parts:  # Or a rerun would fail on the same parts, even once the cause is gone.
                 self.work.remove(part_slot(part.location.stem))
             raise
-        details = {"settings": self.config.in_full(), "environment": environment(), **summary.details}
+        details = {"settings": self.config.resolved_settings(), "environment": environment(), **summary.details}
         details |= fallbacks.details()
         artifact = self._commit(ARTIFACT, content, step=len(parts), metrics=summary.metrics, details=details)
         self.work.remove_unused_parts(artifact)

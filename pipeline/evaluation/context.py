@@ -15,7 +15,6 @@ from pipeline.config.evaluation import MAX_WINDOW, Evaluation
 from pipeline.config.sources import MAX_BAD_ROWS, RowOptions
 from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.files import DataFile
 from pipeline.core.shrinking import ShrinkingBatch, batches_by_length
 from pipeline.data.examples import read_examples
 from pipeline.data.layouts import read_rows
@@ -23,6 +22,7 @@ from pipeline.data.sequences import TokenSequence
 from pipeline.data.stats import DataStats
 from pipeline.evaluation.metrics import rate
 from pipeline.generation.engine import Completion, Request, generate
+from pipeline.io.files import DataFile
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from pipeline.config.evaluation import Evaluation
-from pipeline.core.files import DataFile
 from pipeline.data.layouts import read_rows
 from pipeline.data.rows import ChatRow
 from pipeline.data.stats import DataStats
+from pipeline.io.files import DataFile
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class ParsedRows:
 def readers_digest() -> str:
     """A digest of the code that parses rows. While it is the same, no file need be read again."""
     root = Path(__file__).parents[1]
-    paths = [*sorted((root / "data").rglob("*.py")), root / "config/sources.py", root / "core/text.py"]
+    paths = [*sorted((root / "data").rglob("*.py")), root / "config/sources.py", root / "io/text.py"]
     return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()
 
 

@@ -11,13 +11,13 @@ from typing import Self
 from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import StageSpec
 from pipeline.core.errors import UsageError
-from pipeline.core.files import DataFile
-from pipeline.core.integrity import Watch
 from pipeline.data.corrections import reading_fault
 from pipeline.data.sources import files_of
 from pipeline.evaluation.comparisons import changes
 from pipeline.evaluation.parsed_rows import ParsedRows, readers_digest
 from pipeline.grading import GRADER_REVISION
+from pipeline.io.files import DataFile
+from pipeline.io.integrity import Watch
 from pipeline.store import Store
 from pipeline.store.digests import content_digest, data_ref, pin_file
 from pipeline.store.inputs import Builtin, Input, Judge, unverified_paths

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pipeline.core import activity
 from pipeline.core.devices import to_device
-from pipeline.core.rng import Key
+from pipeline.core.rng import RngKey
 from pipeline.generation.long_rope import LongRopeKVCache
 from pipeline.generation.sampling import SamplingParams, draw, noise_for
 from pipeline.models.kv_cache import PADDING, kv_cache_for
@@ -27,7 +27,7 @@ class Request:
     """A request for one completion of a tokenized prompt."""
 
     prompt: tuple[int, ...]
-    key: Key  # Seeds the sampling noise, so a completion does not depend on the rest of its batch.
+    key: RngKey  # Seeds the sampling noise, so a completion does not depend on the rest of its batch.
     sampling: SamplingParams
     max_tokens: int
     top_logprobs: int | None = None  # If set, report each token's log-probability and this many top alternatives.

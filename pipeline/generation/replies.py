@@ -18,7 +18,7 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from pipeline.core.errors import UsageError
 from pipeline.data.chat_template import opens_reasoning
 from pipeline.data.layouts.messages import parse_tool_call
-from pipeline.data.rows import Function, Message, Tool, ToolCall, message_text
+from pipeline.data.rows import FunctionCall, Message, Tool, ToolCall, message_text
 from pipeline.data.stats import Dropped, Malformed
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.spec import ModelSpec
@@ -97,7 +97,7 @@ class ReplyFormat:
     @cached_property
     def _parses_calls(self) -> bool:
         """Whether a tool call that the chat template writes is parsed back to the same call."""
-        function = Function(name="probe", arguments={"key": "value"})
+        function = FunctionCall(name="probe", arguments={"key": "value"})
         call = ToolCall(id="call00001", type="function", function=function)
         tools = [{"type": "function", "function": {"name": "probe"}}]
         with suppress(Dropped):

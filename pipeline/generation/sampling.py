@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.core.devices import to_device
-from pipeline.core.rng import Key, uniform
+from pipeline.core.rng import RngKey, uniform
 
 TokenHistory = tuple[Sequence[int], Sequence[int]]  # The ids of a prompt, and of its completion so far.
 
@@ -69,7 +69,7 @@ def top_p(logprobs: Tensor, p: float) -> Tensor:
     return logprobs.masked_fill(removed.scatter(-1, tokens, removed), -torch.inf).log_softmax(-1)
 
 
-def noise_for(key: Key, tokens: int, vocab_size: int) -> np.ndarray:
+def noise_for(key: RngKey, tokens: int, vocab_size: int) -> np.ndarray:
     """Return the noise that `draw` needs for `tokens` steps: exponential variates, as [tokens, levels, branches]."""
     branches = math.ceil(vocab_size ** (1 / _TREE_LEVELS))
     uniforms = uniform(key, tokens * _TREE_LEVELS * branches).astype(np.float64) + 2**-25  # Neither 0 nor 1.

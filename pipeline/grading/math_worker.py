@@ -1,6 +1,6 @@
 """A script that reads JSON lines of `[reference, expression]`, and prints Math-Verify's verdict on each.
 
-It is a process of its own because Math-Verify's timeouts work only in a main thread, which a Ray Train worker does not
+It is a process of its own because Math-Verify's timeouts work only in a main thread, which a Ray actor does not
 offer. Without them, one completion such as `9^9^9^9` would hang the run.
 """
 

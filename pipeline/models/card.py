@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from pipeline.config.evaluation import EVALUATIONS
-from pipeline.core.files import HUB
+from pipeline.io.files import HUB
 from pipeline.store import Store
 from pipeline.store.manifest import InputRef
 from pipeline.store.results import stored_results

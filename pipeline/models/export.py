@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core.errors import UsageError
-from pipeline.core.outputs import check_writable
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE, PLAIN_CHAT_TEMPLATE
 from pipeline.data.preferences import RANKINGS, human_rankings, to_jsonl
 from pipeline.data.shard_files import HELD_OUT, MIXTURE, TRAIN
+from pipeline.io.outputs import check_writable
 from pipeline.models.card import basename, model_card
 from pipeline.store import Store
 from pipeline.store.lineage import lineage

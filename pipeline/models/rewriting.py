@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from pipeline.core import cache
 from pipeline.core.errors import UsageError, one_line
+from pipeline.io import cache
 from pipeline.models.loading import load_model
 from pipeline.store.folders import ADAPTER_FILES, model_files
 from pipeline.store.records import digest_of

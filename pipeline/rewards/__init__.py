@@ -21,7 +21,7 @@ from pipeline.models.frozen import FrozenModel, spec_of
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards.functions import PythonReward
 from pipeline.rewards.models import ClassifierReward, RewardModel, reads_conversations
-from pipeline.store.inputs import Input, Judge, Rule
+from pipeline.store.inputs import AnyFunction, Input, Judge
 from pipeline.store.manifest import Metrics
 
 # Gives each completion a score, or None. `pipeline.config.unscored` says what a None means.
@@ -31,7 +31,7 @@ Loader = Callable[[ModelSpec], FrozenModel]
 
 def load_reward(source: Input, dtype: torch.dtype, device: torch.device, load: Loader | None = None) -> RewardFunction:
     """Load any kind of reward. `load` may shard a reward model."""
-    if isinstance(source, Rule):
+    if isinstance(source, AnyFunction):
         return PythonReward(source)
     if isinstance(source, Judge):
         from pipeline.rewards.judge import JudgeReward  # The OpenAI client is slow to import.

@@ -20,13 +20,13 @@ from pipeline.data.rows import PromptCompletion
 from pipeline.rewards import builtin
 from pipeline.store.code.loading import LoadedCode
 from pipeline.store.code.tracing import from_users_frame
-from pipeline.store.inputs import Builtin, Rule
+from pipeline.store.inputs import AnyFunction, Builtin
 
 _MAX_REWARD = float(np.finfo(np.float32).max)
 _MAX_CONCURRENT_CALLS = 32
 
 
-def load_function(source: Rule, modules: dict[str, LoadedCode]) -> Callable[..., Any]:
+def load_function(source: AnyFunction, modules: dict[str, LoadedCode]) -> Callable[..., Any]:
     """`modules` holds the files that have been run, so that the functions of one file share its globals."""
     if isinstance(source, Builtin):
         return getattr(builtin, source.attribute)
@@ -44,7 +44,7 @@ def load_function(source: Rule, modules: dict[str, LoadedCode]) -> Callable[...,
 class PythonReward:
     """Calls `function(prompt, completion, **columns)`, where `prompt` is the text of the prompt's last message."""
 
-    def __init__(self, source: Rule, modules: dict[str, LoadedCode] | None = None) -> None:
+    def __init__(self, source: AnyFunction, modules: dict[str, LoadedCode] | None = None) -> None:
         self._name = source.name
         self.function = load_function(source, {} if modules is None else modules)
         self._signature = RewardSignature(list(inspect.signature(self.function).parameters.values()))

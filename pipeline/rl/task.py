@@ -16,10 +16,10 @@ from pipeline.core.rng import permutation
 from pipeline.models.batch import PackedBatch
 from pipeline.rewards.monitor import UnscoredMonitor
 from pipeline.rl import monitors
-from pipeline.rl.actor import Actor
 from pipeline.rl.controllers import KLController, LengthController, RunningScale
 from pipeline.rl.losses import POLICY_LOSSES, clipped_policy_loss, importance_weights, kl_penalty
 from pipeline.rl.rollout import Episode, Group, Rollout, RolloutPrompt, padded
+from pipeline.rl.sampler import RolloutSampler
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.store.rollouts import KeptRollout
 from pipeline.training.context import StageContext
@@ -35,7 +35,7 @@ class RLTask(Task):
     def __init__(self, context: StageContext[RolloutConfig]) -> None:
         self._config = config = context.config
         self.seed = context.seed
-        self.actor = actor = Actor(context)
+        self.actor = actor = RolloutSampler(context)
         self.policy, self.learners, self.data_stats = actor.policy, [actor.policy], actor.prompts.stats
         self.schedule = Schedule.of(config, actor.prompts.steps, max_default_warmup=20)
         # A lone reward model's scores are standardised already. Any other reward may have any scale.
@@ -82,9 +82,9 @@ class RLTask(Task):
             scores += std * self._length.bonus(torch.tensor([float(len(each.completion.ids)) for each in episodes]))
         if self._config.unfinished == "last":
             for group in groups.unique():
-                if (rivals := (groups == group) & finished & trained).any():
+                if (contenders := (groups == group) & finished & trained).any():
                     truncated = (groups == group) & ~finished
-                    scores[truncated] = scores.where(trained, torch.inf)[truncated].clamp(max=scores[rivals].min())
+                    scores[truncated] = scores.where(trained, torch.inf)[truncated].clamp(max=scores[contenders].min())
         return scores - self._config.unfinished_penalty * std * ~finished
 
     def policy_term(

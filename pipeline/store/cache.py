@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from pipeline.core.cache import evict_to_fit, exclusive_lock, folder_for, pin, pin_until_exit
 from pipeline.core.errors import Damaged
-from pipeline.core.paths import RemotePath
+from pipeline.io.cache import evict_to_fit, exclusive_lock, folder_for, pin, pin_until_exit
+from pipeline.io.paths import RemotePath
 from pipeline.store.records import digest_of_file
 
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.core.errors import Damaged, InputChanged, UsageError
-from pipeline.core.files import DataFile
-from pipeline.core.integrity import Stamp
-from pipeline.core.paths import AnyPath
-from pipeline.core.urls import is_remote, is_web
+from pipeline.io.files import DataFile
+from pipeline.io.integrity import Stamp
+from pipeline.io.paths import AnyPath
+from pipeline.io.urls import is_remote, is_web
 from pipeline.store.manifest import Hex, InputRef
 from pipeline.store.records import Record, digest_of
 
@@ -66,7 +66,7 @@ def pin_file(file: DataFile, store_root: AnyPath) -> DataFile:
     if not is_remote(file.location):
         sha256, stamp = _digest_and_stamp(Path(file.location), store_root)
         return replace(file, sha256=sha256, stamp=stamp, size=stamp.size)
-    from pipeline.core.remote import CONTENT_VERSION  # fsspec is slow to import.
+    from pipeline.io.remote import CONTENT_VERSION  # fsspec is slow to import.
 
     with file.open() as stream:
         sha256 = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]

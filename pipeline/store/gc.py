@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.core.errors import Damaged
-from pipeline.core.paths import AnyPath, remove, sizes, sorted_glob
+from pipeline.io.paths import AnyPath, remove, sizes, sorted_glob
 from pipeline.store.manifest import BEST_STEP, LAST_GOOD_STEP, Snapshot
 from pipeline.store.store import Store, display_name, display_names
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot, lease_holder

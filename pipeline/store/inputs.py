@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
 
-from pipeline.core import cache
 from pipeline.core.errors import UsageError, suggest
-from pipeline.core.urls import is_remote
+from pipeline.io import cache
+from pipeline.io.urls import is_remote
 from pipeline.store.code.files import PinnedFiles
 from pipeline.store.code.project import Project
 from pipeline.store.digests import content_digest, pinned_revision
@@ -97,7 +97,7 @@ class HubModel:
 
 
 @dataclass(frozen=True)
-class Function:
+class UserFunction:
     """A user's function, named as `file.py:name`, tied to the present content of its project."""
 
     attribute: str
@@ -187,8 +187,8 @@ class Unmade:
         raise UsageError(f"{self.name} has not been made yet.")
 
 
-Rule = Function | Builtin
-Input = Stored | Folder | HubModel | Rule | Judge | Unmade
+AnyFunction = UserFunction | Builtin
+Input = Stored | Folder | HubModel | AnyFunction | Judge | Unmade
 
 
 def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = False) -> Input:
@@ -237,14 +237,14 @@ def stored_inputs(result: Stored, store: Store) -> dict[str, Stored]:
     return {role: Stored(ref.name, snapshot) for role, ref in inputs if (snapshot := store.open_input(ref))}
 
 
-def _find_function(file: str, name: str, store: Store) -> Function:
+def _find_function(file: str, name: str, store: Store) -> UserFunction:
     """Check that the file defines `name`, without executing it."""
     project = Project.read(file)
     source = decode_source(project.source)
     defined = symtable.symtable(source, file, "exec").get_identifiers()
     if name not in defined and "import *" not in source:
         raise UsageError(f"{file} defines no `{name}`. {suggest(name, defined)}")
-    return Function(name, PinnedFiles.of(project, store.root))
+    return UserFunction(name, PinnedFiles.of(project, store.root))
 
 
 def _with_base(folder: Path, weights: bool) -> Path:

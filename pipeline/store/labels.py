@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from pipeline.core.paths import AnyPath
+from pipeline.io.paths import AnyPath
 from pipeline.store.records import Record
 
 _MAX_CONCURRENT_REQUESTS = 16

@@ -8,10 +8,10 @@ from typing import Annotated, Any, BinaryIO, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator
 
-from pipeline.core.cache import folder_for
 from pipeline.core.errors import Damaged
-from pipeline.core.paths import AnyPath, RemotePath, sizes
 from pipeline.core.secrets import redacted, without_credentials
+from pipeline.io.cache import folder_for
+from pipeline.io.paths import AnyPath, RemotePath, sizes
 from pipeline.store.cache import CachedFile
 from pipeline.store.records import Record, digest_of, digest_of_file
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from pipeline.core.errors import UsageError, suggest
-from pipeline.core.paths import AnyPath, sorted_glob
+from pipeline.io.paths import AnyPath, sorted_glob
 from pipeline.store.manifest import Hex, Snapshot
 from pipeline.store.records import Record
 

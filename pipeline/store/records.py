@@ -9,8 +9,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, ValidationError
 
 from pipeline.core.errors import Damaged, UsageError
-from pipeline.core.paths import AnyPath, create, replace
 from pipeline.core.secrets import redact, redacted
+from pipeline.io.paths import AnyPath, create, replace
 
 FORMAT = 1
 

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from pipeline.core.errors import Damaged
-from pipeline.core.paths import AnyPath, modified, sorted_glob
+from pipeline.io.paths import AnyPath, modified, sorted_glob
 from pipeline.store.manifest import InputRef, Metrics
 from pipeline.store.records import Record, RedactedSettings
 

@@ -10,7 +10,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from pipeline.core.paths import AnyPath, remove
+from pipeline.io.paths import AnyPath, remove
 from pipeline.store.records import Record
 from pipeline.store.work import WorkDir
 

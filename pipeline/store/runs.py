@@ -17,8 +17,8 @@ import psutil
 from pydantic import Field
 
 from pipeline.core.errors import BatonError, Damaged, describe_error, restore_error
-from pipeline.core.paths import AnyPath, local_staging, remove, replace, write_private
 from pipeline.core.secrets import redacted
+from pipeline.io.paths import AnyPath, local_staging, remove, replace, write_private
 from pipeline.store.manifest import Hex, InputRef, Metrics
 from pipeline.store.records import Record, RedactedSettings, RedactedText
 from pipeline.store.results import Change

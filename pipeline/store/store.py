@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from pipeline.core.cache import local_folder
 from pipeline.core.errors import Damaged, UsageError, suggest
-from pipeline.core.outputs import check_writable
-from pipeline.core.paths import AnyPath, RemotePath, modified, remove, sorted_glob
+from pipeline.io.cache import local_folder
+from pipeline.io.outputs import check_writable
+from pipeline.io.paths import AnyPath, RemotePath, modified, remove, sorted_glob
 from pipeline.store.manifest import InputRef, Snapshot
 from pipeline.store.names import ArtifactRef, Current, VersionIndex
 from pipeline.store.runs import Run, RunHeader

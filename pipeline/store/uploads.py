@@ -9,11 +9,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from pipeline.core.cache import folder_for
 from pipeline.core.errors import UsageError
-from pipeline.core.files import Container, DataFile
-from pipeline.core.paths import AnyPath, RemotePath, any_path, remove, sizes, sync
-from pipeline.core.urls import is_remote
+from pipeline.io.cache import folder_for
+from pipeline.io.files import Container, DataFile
+from pipeline.io.paths import AnyPath, RemotePath, any_path, remove, sizes, sync
+from pipeline.io.urls import is_remote
 from pipeline.store.cache import CachedFile
 from pipeline.store.digests import content_digest
 from pipeline.store.manifest import Hex

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from pipeline.core.errors import Damaged
-from pipeline.core.paths import AnyPath, remove, sorted_glob
+from pipeline.io.paths import AnyPath, remove, sorted_glob
 from pipeline.store.digests import Pin
 from pipeline.store.labels import Judgement
 from pipeline.store.names import Current, Tag, Version

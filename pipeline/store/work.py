@@ -15,8 +15,8 @@ from typing import Annotated
 from pydantic import Field
 
 from pipeline.core.errors import BatonError, Damaged
-from pipeline.core.integrity import Watch
-from pipeline.core.paths import AnyPath, RemotePath, local_staging, remove, sync
+from pipeline.io.integrity import Watch
+from pipeline.io.paths import AnyPath, RemotePath, local_staging, remove, sync
 from pipeline.store.manifest import File, Manifest, Snapshot
 from pipeline.store.names import NAME
 from pipeline.store.records import Record, digest_of_file

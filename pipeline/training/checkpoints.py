@@ -22,7 +22,7 @@ from pipeline.core.devices import peak_bytes
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Damaged
 from pipeline.core.hardware import environment
-from pipeline.core.paths import remove
+from pipeline.io.paths import remove
 from pipeline.models.corrections import fault_of
 from pipeline.store.manifest import (
     BEST_STEP,
@@ -39,7 +39,7 @@ from pipeline.training import state
 from pipeline.training.balancing import EXPERT_LOAD
 from pipeline.training.context import StageRun
 from pipeline.training.learner import MAIN, Learner, saved_weights, subfolder
-from pipeline.training.task import Task, Trunk
+from pipeline.training.task import SharedSteps, Task
 
 DEFAULT_SECONDS = 300
 MAX_OVERHEAD = 0.05
@@ -95,7 +95,7 @@ class _Staged:
 class Checkpointer:
     """Saves, finds and prunes one stage's checkpoints, and saves its artifact."""
 
-    def __init__(self, stage_run: StageRun, pg: ProcessGroup, trunk: Trunk) -> None:
+    def __init__(self, stage_run: StageRun, pg: ProcessGroup, trunk: SharedSteps) -> None:
         assert isinstance(stage_run.stage.config, TrainingConfig)
         self._run, self._config, self._pg = stage_run, stage_run.stage.config, pg
         self._work, self._progress = stage_run.work, stage_run.progress
@@ -253,7 +253,7 @@ class Checkpointer:
         return {
             "setup": engine.setup.model_dump(exclude={"estimated_bytes"}, exclude_none=True),
             "memory": {"peak_bytes": peak_bytes(device), "estimated_bytes": engine.setup.estimated_bytes},
-            "settings": task.learners[0].config.in_full(),
+            "settings": task.learners[0].config.resolved_settings(),
             "environment": environment(torch.cuda.get_device_name(device) if device.type == "cuda" else None),
             "parameters": engine.spec.parameters,
             WHOLE_MODEL: True,

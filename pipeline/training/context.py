@@ -11,9 +11,9 @@ from pipeline.config.corpus import MIXTURE_SETTING, Phases
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
 from pipeline.config.stage import StageConfig
-from pipeline.core.files import DataFile
-from pipeline.core.integrity import Watch
 from pipeline.evaluation.results import PinnedEvaluation
+from pipeline.io.files import DataFile
+from pipeline.io.integrity import Watch
 from pipeline.store import Store
 from pipeline.store.inputs import Input
 from pipeline.store.manifest import Origin, Snapshot

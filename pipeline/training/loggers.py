@@ -10,7 +10,7 @@ from typing import Protocol
 from pipeline.config.recipe import Logging
 from pipeline.core.background import BackgroundThread
 from pipeline.core.errors import BatonError
-from pipeline.core.paths import AnyPath, local_staging, publish, remove
+from pipeline.io.paths import AnyPath, local_staging, publish, remove
 from pipeline.store import rollouts
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageRun
@@ -113,7 +113,7 @@ class WandbLogger:
             name=f"{run.name}/{stage.name}",
             id=stage_run.work.fingerprint,
             resume="allow",
-            config=stage.config.in_full() | {"seed": stage_run.origin.seed},
+            config=stage.config.resolved_settings() | {"seed": stage_run.origin.seed},
             dir=run.logs,
             settings=wandb.Settings(console="off", disable_git=True, save_code=False),
         )

@@ -31,7 +31,7 @@ from pipeline.training.engine import Engine
 from pipeline.training.loggers import MetricLoggers
 from pipeline.training.profiler import Profiler
 from pipeline.training.state import NotFinite
-from pipeline.training.task import StepMetrics, Task, Trunk
+from pipeline.training.task import SharedSteps, StepMetrics, Task
 from pipeline.training.throughput import Throughput, gpu_metrics
 
 # After a failure, how long to wait for a checkpoint that is still being written. A peer may have died, or hang.
@@ -51,7 +51,7 @@ class Trainer:
         self._config: TrainingConfig = context.config
         self._seed, self._control_pg = context.seed, pg.on_host("control")
         # With `best`, a run cannot start from another's checkpoint, since the best step may be one that it lacks.
-        trunk = Trunk() if stage_run.stage.best else task_class.trunk(context)
+        trunk = SharedSteps() if stage_run.stage.best else task_class.trunk(context)
         self._shared_steps, self._checkpointer = trunk.steps, Checkpointer(stage_run, pg, trunk)
         checkpoint = self._checkpointer.latest()
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.paths import local_staging, publish
+from pipeline.io.paths import local_staging, publish
 from pipeline.training.context import StageRun
 from pipeline.training.throughput import WARMUP_STEPS
 

@@ -14,13 +14,13 @@ from pipeline.config.stage import TrainingConfig, held_out_fraction
 from pipeline.core import activity
 from pipeline.core.background import Prefetcher
 from pipeline.core.errors import UsageError
-from pipeline.core.files import by_source
 from pipeline.core.timing import timed
 from pipeline.data.examples import DatasetBuilder, Encoder, Examples
 from pipeline.data.layouts import read_rows
 from pipeline.data.packing import packed_tokens
 from pipeline.data.sampler import MixtureSampler, ShuffledSampler
 from pipeline.data.stats import DataStats
+from pipeline.io.files import by_source
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.store.rollouts import KeptRollout
 from pipeline.training.batching import SequencesOf
@@ -37,7 +37,7 @@ StepMetrics = Mapping[str, float | Tensor]
 
 
 @dataclass(frozen=True)
-class Trunk:
+class SharedSteps:
     """The first steps, which other runs may take identically. The checkpoint after them is kept for those."""
 
     steps: int = 0
@@ -59,8 +59,8 @@ class Task(ABC):
     def __init__(self, context: StageContext[Any]) -> None: ...
 
     @classmethod
-    def trunk(cls, context: StageContext[Any]) -> Trunk:
-        return Trunk()
+    def trunk(cls, context: StageContext[Any]) -> SharedSteps:
+        return SharedSteps()
 
     @abstractmethod
     def step(self, step: int) -> StepMetrics:

@@ -16,7 +16,7 @@ class DPOConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
     layout = "ranked"
     final_metrics = ("eos_share",)
     metrics = (*FineTuningConfig.metrics, "examples_per_second", "accuracy", "margin", *final_metrics)
-    stand_ins = MappingProxyType({"reference": "from"})
+    placeholders = MappingProxyType({"reference": "from"})
     tuned_lr, lr_falloff = 5e-5, 0.5
 
     beta: Positive = 0.1

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from pipeline.core.rng import Key
+from pipeline.core.rng import RngKey
 from pipeline.rl.advantages import GROUP_ESTIMATORS, group_advantages
 from pipeline.rl.rollout import Group, RolloutPrompt, is_tied
 from pipeline.rl.task import RLTask
@@ -40,7 +40,7 @@ class GRPO(RLTask):
             **self.end_step(step, sampled, rollout, advantages),
         }
 
-    def groups(self, prompts: Sequence[RolloutPrompt], key: Key) -> list[Group]:
+    def groups(self, prompts: Sequence[RolloutPrompt], key: RngKey) -> list[Group]:
         size = self.config.group_size
         episodes = self.actor.episodes([prompt for prompt in prompts for _ in range(size)], key)
         return [episodes[start : start + size] for start in range(0, len(episodes), size)]

@@ -20,10 +20,10 @@ from pipeline.data.shard_files import TRAIN
 from pipeline.data.shards import Shards
 from pipeline.models.batch import PackedBatch
 from pipeline.models.spec import ModelSpec, corpus_for
-from pipeline.rl.actor import Actor
 from pipeline.rl.advantages import gae, token_rewards, whiten
 from pipeline.rl.losses import clipped_value_loss
 from pipeline.rl.rollout import Rollout, padded
+from pipeline.rl.sampler import RolloutSampler
 from pipeline.rl.task import RLTask
 from pipeline.store.inputs import Stored
 from pipeline.training.context import StageContext
@@ -128,7 +128,7 @@ class PretrainingLoss:
         return {"loss": self._policy(batch)}
 
 
-def _critic_spec(actor: Actor, seed: int) -> ModelSpec:
+def _critic_spec(actor: RolloutSampler, seed: int) -> ModelSpec:
     """Start the critic from the reward model, if that has the policy's vocabulary and a long enough context.
 
     Otherwise use the policy's backbone with a new value head.

@@ -87,7 +87,7 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
     """The final fraction of the steps, over which the learning rate decays to zero."""
 
     @classmethod
-    def spelt_out(cls, name: str, block: dict[str, Any]) -> dict[str, Any]:
+    def expand_shorthands(cls, name: str, block: dict[str, Any]) -> dict[str, Any]:
         """Expand `data` with `from` into an extra tokenize stage that uses the starting model's tokenizer."""
         if not (block.get("data") and block.get("from")) or "corpus" in block:
             return {name: block}

@@ -20,7 +20,7 @@ from pipeline.store.manifest import Summary
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner
 from pipeline.training.setup import DataProfile
-from pipeline.training.task import StepMetrics, Task, Trunk
+from pipeline.training.task import SharedSteps, StepMetrics, Task
 from stages.pretrain import scaling
 from stages.pretrain.config import PretrainConfig
 
@@ -96,7 +96,7 @@ class Pretraining(Task):
         self.chance_loss = math.log(len(spec.chat.tokenizer))
 
     @classmethod
-    def trunk(cls, context: StageContext[PretrainConfig]) -> Trunk:
+    def trunk(cls, context: StageContext[PretrainConfig]) -> SharedSteps:
         """The steps before the learning-rate decay, which a longer run shares, as does one with another last phase."""
         setup = PretrainingSetup(context)
 
@@ -107,7 +107,7 @@ class Pretraining(Task):
                 ruled.append("warmup_steps")
             return {MIXTURE_SETTING: mixture, **{f"{key} by rule": getattr(setup.config, key) for key in ruled}}
 
-        return Trunk(setup.schedule.last_undecayed, settings)
+        return SharedSteps(setup.schedule.last_undecayed, settings)
 
     def step(self, step: int) -> StepMetrics:
         with timed("data"):

@@ -17,7 +17,7 @@ _COMPLETIONS_PER_BATCH = 16
 _COMPLETIONS = "completions"  # A part's counts are of these, and of those that each reward gave no score.
 
 
-class Rank(InferenceTask):
+class RankCompletions(InferenceTask):
     """Turns a sample stage's completions into rankings, skipping prompts with fewer than two distinct scored ones."""
 
     phase = "evaluating"

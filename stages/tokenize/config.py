@@ -15,7 +15,7 @@ from pipeline.config.sources import DecontaminationSource, mixture_weights
 from pipeline.config.stage import DataConfig, Revision, StageConfig
 from pipeline.config.values import Count, Fraction, ModelReference, VocabSize, one_or_more
 from pipeline.data.filters import FilterChain, rules_version
-from pipeline.store.inputs import Function, Input
+from pipeline.store.inputs import Input, UserFunction
 from pipeline.store.names import FUNCTION
 
 _FIELDS = ("text", "weight", "mask")
@@ -105,7 +105,7 @@ class TokenizeConfig(FilterBlock, DataConfig, StageConfig):
 
     def filter_chains(self, inputs: Mapping[str, Input]) -> list[FilterChain]:
         """The same, ready to apply. `inputs` is keyed by the names in the recipe."""
-        functions = {name: source for name, source in inputs.items() if isinstance(source, Function)}
+        functions = {name: source for name, source in inputs.items() if isinstance(source, UserFunction)}
         return [FilterChain(names, functions) for names in self.filters()]
 
     def filter_roles(self) -> dict[str, str]:
@@ -117,9 +117,9 @@ class TokenizeConfig(FilterBlock, DataConfig, StageConfig):
         functions = {role: InputSpec(function, ()) for function, role in self.filter_roles().items()}
         return functions | ({"tokenizer": InputSpec(self.tokenizer, ())} if self.tokenizer else {})
 
-    def decisive(self) -> dict[str, Any]:
+    def fingerprinted_settings(self) -> dict[str, Any]:
         """A function counts by its role, and so by its source and not its path."""
-        roles, settings = self.filter_roles(), super().decisive()
+        roles, settings = self.filter_roles(), super().fingerprinted_settings()
         if any(self.filters()):
             settings["filter"] = [[roles.get(name, name) for name in names] for names in self.filters()]
         if set(chain(*self.filters())) & set(RULE_SETS):

@@ -11,9 +11,9 @@ from itertools import islice
 import numpy as np
 
 from pipeline.config.corpus import quotas
-from pipeline.core.files import by_source
 from pipeline.data.shard_files import source_of
 from pipeline.data.stats import DataStats
+from pipeline.io.files import by_source
 from pipeline.store.manifest import Snapshot
 from pipeline.training.context import StageRun, TaskPool
 from stages.tokenize.config import TokenizeConfig

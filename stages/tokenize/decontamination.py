@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.errors import UsageError
-from pipeline.core.files import DataFile
 from pipeline.data.layouts.fields import as_text, parse_embedded
 from pipeline.data.readers import read_records
-from pipeline.data.stats import Dropped, Malformed, Outcome
+from pipeline.data.stats import Dropped, Malformed, RowOutcome
+from pipeline.io.files import DataFile
 from stages.tokenize.ngrams import hashes_per_word, ngrams, ngrams_up_to, word_hashes
 
 # An evaluation text of fewer than `_LONGEST` words must occur whole. One of fewer than `_SHORTEST` proves nothing.
@@ -39,7 +39,7 @@ class Decontaminator:
             self._hashes[task] = np.unique(np.concatenate(hashes))
             self._bloom[self._hashes[task] >> _FILTER_SHIFT] = True
 
-    def __call__(self, outcome: Outcome) -> Outcome:
+    def __call__(self, outcome: RowOutcome) -> RowOutcome:
         if outcome.kept and (tasks := self.tasks_hit(outcome.result.text)):
             return outcome._replace(result=Dropped("overlaps " + " and ".join(f"`{task}`" for task in tasks)))
         return outcome

@@ -16,12 +16,12 @@ from typing import TypeVar
 import numpy as np
 
 from pipeline.core.errors import Stopped
-from pipeline.core.files import DataFile
 from pipeline.data.filters import FilterChain
 from pipeline.data.layouts import read_outcomes
 from pipeline.data.shard_files import HELD_OUT, TRAIN, source_of
 from pipeline.data.shards import token_dtype
-from pipeline.data.stats import DataStats, Outcome
+from pipeline.data.stats import DataStats, RowOutcome
+from pipeline.io.files import DataFile
 from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import WorkDir, part_slot
 from stages.tokenize import minhash
@@ -132,11 +132,11 @@ class Sharder:
         return self.work.intact_part(part) or self._write(part, name, documents(), DataStats())
 
     @cached_property
-    def _decontaminate(self) -> Callable[[Outcome], Outcome]:
+    def _decontaminate(self) -> Callable[[RowOutcome], RowOutcome]:
         return Decontaminator(self.test_sets) if self.test_sets else lambda outcome: outcome
 
     def _encode_documents(
-        self, outcomes: Iterable[Outcome], filters: FilterChain, stats: DataStats, bands: list[np.ndarray]
+        self, outcomes: Iterable[RowOutcome], filters: FilterChain, stats: DataStats, bands: list[np.ndarray]
     ) -> Iterator[EncodedDocument]:
         encode, width = encoder(self.vocabulary.path("tokenizer.json"), self._dtype), self._dtype.itemsize
         eos = self.vocabulary.manifest.details["eos_id"].to_bytes(width, "little")
@@ -193,7 +193,7 @@ class Sharder:
         return self.work.commit(part_slot(part), manifest)
 
 
-def _characters(outcome: Outcome) -> int:
+def _characters(outcome: RowOutcome) -> int:
     return len(outcome.result.text) if outcome.kept else 1
 
 

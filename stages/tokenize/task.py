@@ -72,7 +72,11 @@ def tokenize(run: StageRun, pool: TaskPool) -> Manifest:
         for name, file in shard.manifest.files.items()
         if name.endswith((TRAIN, HELD_OUT))
     }
-    details: dict[str, Any] = {"account": stats.as_json(), "settings": config.in_full(), "environment": environment()}
+    details: dict[str, Any] = {
+        "account": stats.as_json(),
+        "settings": config.resolved_settings(),
+        "environment": environment(),
+    }
     details["weights"] = weights if run.origin.revision > 1 else None
     details["sources"] = [
         {

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from pipeline.core.files import DataFile
 from pipeline.data.default_templates import EOS, PAD, PLAIN_CHAT_TEMPLATE, TURN_TOKENS
 from pipeline.data.filters import FilterChain
 from pipeline.data.layouts import read_outcomes
+from pipeline.io.files import DataFile
 from pipeline.store.folders import load_error, trust_remote_code
 
 _MIN_SAMPLED_FILES = 256

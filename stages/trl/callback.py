@@ -12,7 +12,7 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Stopped
-from pipeline.core.paths import remove
+from pipeline.io.paths import remove
 from pipeline.store.manifest import HISTORY, Manifest, Metrics, Snapshot
 from pipeline.store.work import checkpoint_slot, new_prefix
 from pipeline.training.checkpoints import CheckpointTimer, read_history

@@ -53,7 +53,7 @@ _OWNED_IN_LOADING = {"device_map", "trust_remote_code"}
 class TRLConfig(ChatDataConfig, RewardsConfig):
     revision = 1
     metrics = ("loss", "grad_norm", "lr")
-    stand_ins = MappingProxyType({"judge": "reward", "reference": "from"})
+    placeholders = MappingProxyType({"judge": "reward", "reference": "from"})
     unfingerprinted = StageConfig.unfingerprinted | {"reward", "teacher", "tools", "batch_size"}
 
     trainer: Annotated[str, Field(pattern=r"^(trl(\.\w+)*[.:])?\w+$")]
@@ -122,7 +122,7 @@ class TRLConfig(ChatDataConfig, RewardsConfig):
 
     def usable_stand_ins(self) -> Mapping[str, str]:
         """A function is not the default judge, since it may expect TRL's arguments."""
-        return {"reference": "from"} if any(map(FUNCTION.fullmatch, self.reward or ())) else self.stand_ins
+        return {"reference": "from"} if any(map(FUNCTION.fullmatch, self.reward or ())) else self.placeholders
 
     @property
     def has_rewards(self) -> bool:

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from pipeline.core import activity
 from pipeline.core.errors import UsageError
-from pipeline.core.files import DataFile
 from pipeline.data.layouts import read_outcomes
 from pipeline.data.layouts.fields import Fields
 from pipeline.data.layouts.marks import OnRepair
 from pipeline.data.readers import read_records
-from pipeline.data.stats import DataStats, Dropped, Malformed, Outcome
+from pipeline.data.stats import DataStats, Dropped, Malformed, RowOutcome
+from pipeline.io.files import DataFile
 from stages.trl.config import TRLConfig
 from stages.trl.rows import (
     COMPLETION,
@@ -49,7 +49,7 @@ class FileRows:
     stats: DataStats
 
     @classmethod
-    def of(cls, file: DataFile, form: Form, outcomes: Iterator[tuple[Outcome, list[Row]]]) -> Self:
+    def of(cls, file: DataFile, form: Form, outcomes: Iterator[tuple[RowOutcome, list[Row]]]) -> Self:
         read = cls(file, form, [], DataStats())
         for outcome, rows in outcomes:
             read.stats.count(outcome)
@@ -158,7 +158,7 @@ def _has_own_template_columns(config: TRLConfig, row: Row) -> bool:
     return own_kwargs != stage_kwargs or bool(row.get("tools") and not stage_tools and not config.tools)
 
 
-def _each_record(file: DataFile, to_row: Callable[[Any, OnRepair], Row]) -> Iterator[tuple[Outcome, list[Row]]]:
+def _each_record(file: DataFile, to_row: Callable[[Any, OnRepair], Row]) -> Iterator[tuple[RowOutcome, list[Row]]]:
     notices: list[str] = []
     for where, record in read_records(file, on_notice=notices.append):
         activity.tick()
@@ -171,7 +171,7 @@ def _each_record(file: DataFile, to_row: Callable[[Any, OnRepair], Row]) -> Iter
             result = Malformed(f"{file.name}, {where}: {error}")
         except Dropped as reason:
             result = reason
-        yield (outcome := Outcome(result, 1, repaired, tuple(notices))), [result] * outcome.kept
+        yield (outcome := RowOutcome(result, 1, repaired, tuple(notices))), [result] * outcome.kept
         notices.clear()
 
 

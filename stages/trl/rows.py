@@ -9,13 +9,13 @@ from typing import Any
 
 from pipeline.config.sources import is_turn, normalize_column
 from pipeline.core.errors import UsageError
-from pipeline.core.files import DataFile
 from pipeline.data.layouts import chat, check_marks
 from pipeline.data.layouts.fields import Fields, as_flag, brief, parse_embedded
 from pipeline.data.layouts.marks import OnRepair, check_label, has_media, is_marked_to_train, is_unfinished
 from pipeline.data.layouts.messages import parse_template_kwargs
 from pipeline.data.rows import ChatRow, Conversation, Message, Prompt, Ranking, is_trained
-from pipeline.data.stats import Dropped, Malformed, Outcome
+from pipeline.data.stats import Dropped, Malformed, RowOutcome
+from pipeline.io.files import DataFile
 from stages.trl.config import TRLConfig
 
 Row = dict[str, Any]
@@ -121,7 +121,7 @@ def unpaired_row(file: DataFile, record: Any, on_repair: OnRepair) -> Row:
     return {"prompt": prompt, "completion": [completion], "label": label}
 
 
-def converted_rows(config: TRLConfig, outcome: Outcome) -> tuple[Outcome, list[Row]]:
+def converted_rows(config: TRLConfig, outcome: RowOutcome) -> tuple[RowOutcome, list[Row]]:
     row, repaired = outcome.result, list(outcome.repaired)
     try:
         if isinstance(row, Conversation) and config.trainer_name == "SFTTrainer":

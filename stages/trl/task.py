@@ -22,18 +22,18 @@ from pipeline.core.devices import has_bf16
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, Damaged, UsageError
 from pipeline.core.hardware import environment
-from pipeline.core.paths import remove
 from pipeline.core.secrets import redacted
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE, DEFAULT_RESPONSE_TEMPLATE
 from pipeline.data.layouts.fields import Fields
 from pipeline.data.layouts.messages import parse_template_kwargs
+from pipeline.io.paths import remove
 from pipeline.models.classes import freeze_other_modalities
 from pipeline.models.loading import load_chat
 from pipeline.rewards import RewardFunction, Rewards, load_reward
 from pipeline.rewards.functions import PythonReward, load_function
 from pipeline.store.code.loading import LoadedCode
 from pipeline.store.folders import trust_remote_code
-from pipeline.store.inputs import Function
+from pipeline.store.inputs import UserFunction
 from pipeline.store.lineage import flatten_dict
 from pipeline.store.manifest import Snapshot
 from pipeline.store.work import ARTIFACT, checkpoint_slot, new_prefix
@@ -61,7 +61,7 @@ def train(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
     checkpoint = _last_checkpoint(run, pg, setup)
     with activity.phase("encoding"):
         rows, stats = read_dataset(config, context.files)
-    details: dict[str, Any] = {"setup": setup, "settings": config.in_full() | run.origin.settings}
+    details: dict[str, Any] = {"setup": setup, "settings": config.resolved_settings() | run.origin.settings}
     details["environment"] = environment(torch.cuda.get_device_name() if pg.device.type == "cuda" else None)
     if pg.is_main:
         if "model_init_kwargs.token" in dict(flatten_dict(config.args)):
@@ -263,7 +263,7 @@ def _peft_config(config: TRLConfig) -> LoraConfig:
 
 def _tool(context: Context, role: str, modules: dict[str, LoadedCode]) -> Callable[..., Any]:
     source = context.inputs[role]
-    assert isinstance(source, Function)
+    assert isinstance(source, UserFunction)
     return load_function(source, modules)
 
 
@@ -272,7 +272,7 @@ def _load_rewards(context: Context, modules: dict[str, LoadedCode]) -> TRLReward
     functions: list[RewardFunction] = []
     for role in config.reward_weights():
         source = context.inputs[role]
-        if isinstance(source, Function):
+        if isinstance(source, UserFunction):
             functions.append(PythonReward(source, modules))
         else:
             functions.append(load_reward(source, context.inference_dtype, context.pg.device))

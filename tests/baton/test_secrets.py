@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from jobs.plan import make_plan
-from jobs.recipes import plan_rerun
-from jobs.submission import Submission, submit_job
+from jobs.plan.plan import make_plan
+from jobs.plan.recipes import plan_rerun
+from jobs.submit.submission import Submission, submit_job
 from pipeline.core.errors import UsageError
-from pipeline.core.paths import RemotePath
+from pipeline.io.paths import RemotePath
 from pipeline.store.manifest import Manifest, Origin
 from pipeline.store.runs import Run, RunHeader
 from tests.support.command import baton, here

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from configs import arithmetic_data
-from jobs.recipes import BUILT_IN, find_recipe
+from jobs.plan.recipes import BUILT_IN, find_recipe
 from pipeline.config.parser import parse_recipe
 from pipeline.core.errors import UsageError
 from pipeline.store import Store

@@ -15,7 +15,7 @@ import pytest
 import yaml
 from botocore.validate import validate_parameters
 
-from jobs.recipes import BUILT_IN
+from jobs.plan.recipes import BUILT_IN
 from tests.support.command import wait_until
 
 INFRA = Path(__file__).parents[2] / "infra"

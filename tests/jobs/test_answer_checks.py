@@ -3,7 +3,7 @@
 import pytest
 from openpyxl import Workbook
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.core.errors import UsageError
 from pipeline.data.layouts import read_rows
 from pipeline.data.sources import files_of

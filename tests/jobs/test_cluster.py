@@ -2,7 +2,7 @@ from contextlib import suppress
 
 import pytest
 
-from jobs import cluster, ray_internals
+from jobs.ray import cluster, internals
 
 
 @pytest.mark.parametrize(("message", "starts"), [("The current node timed out during startup.", 2), ("Bad value", 1)])
@@ -14,7 +14,7 @@ def test_ray_is_started_again_only_after_a_timeout(tmp_path, monkeypatch, messag
         if len(calls) == 1:
             raise RuntimeError(message)
 
-    monkeypatch.setattr(ray_internals, "init_embedded", fail_once)
+    monkeypatch.setattr(internals, "init_embedded", fail_once)
     monkeypatch.setattr(cluster, "kill_session", lambda _: None)
     with suppress(RuntimeError):
         cluster._start_embedded(tmp_path, 1)

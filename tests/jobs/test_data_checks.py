@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from jobs.plan import make_plan
-from jobs.submission import portable
+from jobs.plan.plan import make_plan
+from jobs.submit.submission import portable
 from pipeline.config.parser import parse_recipe
 from pipeline.core.errors import UsageError
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE

@@ -4,7 +4,7 @@ import unicodedata
 
 import pytest
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.config.sources import Source
 from pipeline.data.corrections import reading_fault
 from pipeline.data.sources import list_files
@@ -65,13 +65,13 @@ def test_a_stage_that_trained_on_masked_replies_stops_the_run_until_it_is_upgrad
         as_an_earlier_baton_left_it(store, stage)
     *earlier, sft = make_plan(recipe, store).stages
     assert [stage.action for stage in earlier] == ["skip", "skip"]
-    assert "ignored a reply's mask" in sft.obstacle
+    assert "ignored a reply's mask" in sft.blocker
     assert run_here(recipe, store, upgrade=True).stages["sft"].state == "done"
     assert make_plan(recipe, store).stages[-1].action == "skip"
 
 
 @pytest.fixture
-def obstacle(data, tmp_path):
+def blocker(data, tmp_path):
     """Tokenizes as if by an earlier Baton, and says what then keeps the recipe from running."""
 
     def find(keys, then=None, **account):
@@ -79,33 +79,33 @@ def obstacle(data, tmp_path):
         tokenize(data, store, settings(**keys))
         as_an_earlier_baton_left_it(store, "tokenize", **account)
         [stage] = make_plan(small_recipe(data, settings(**then or keys)).until("tokenize"), store).stages
-        assert stage.obstacle or stage.action == "skip"
-        return stage.obstacle
+        assert stage.blocker or stage.action == "skip"
+        return stage.blocker
 
     return find
 
 
-def test_a_corpus_with_a_test_split_in_it_is_not_reused_or_remade_unasked(obstacle, tmp_path):
+def test_a_corpus_with_a_test_split_in_it_is_not_reused_or_remade_unasked(blocker, tmp_path):
     (folder := tmp_path / "clone").mkdir()
     sources(folder, train=["A page."], test=["Another."])
-    assert "test.jsonl" in obstacle({"data": {"source": str(folder), "split": "all"}}, {"data": str(folder)})
+    assert "test.jsonl" in blocker({"data": {"source": str(folder), "split": "all"}}, {"data": str(folder)})
 
 
 @pytest.mark.parametrize(("encoding", "is_faulty"), [("windows-1257", True), ("utf-16", False)])
-def test_a_corpus_in_a_guessed_encoding_is_not_reused(obstacle, tmp_path, encoding, is_faulty):
+def test_a_corpus_in_a_guessed_encoding_is_not_reused(blocker, tmp_path, encoding, is_faulty):
     notice = f"Read a.jsonl as {encoding}. If that is wrong, set `encoding`"
-    assert bool(obstacle({"data": sources(tmp_path, a=["A page."])}, notices=[notice])) == is_faulty
+    assert bool(blocker({"data": sources(tmp_path, a=["A page."])}, notices=[notice])) == is_faulty
 
 
 @pytest.mark.parametrize(("test_form", "corpus_form"), [("NFD", "NFC"), ("NFC", "NFD"), ("NFC", "NFC")])
-def test_a_corpus_whose_decontamination_missed_texts_is_not_reused(obstacle, tmp_path, test_form, corpus_form):
+def test_a_corpus_whose_decontamination_missed_texts_is_not_reused(blocker, tmp_path, test_form, corpus_form):
     tests = sources(tmp_path, tests=[unicodedata.normalize(test_form, QUESTION)])
     corpus = sources(tmp_path, corpus=[unicodedata.normalize(corpus_form, QUESTION), "A page."])
-    assert bool(obstacle({"data": corpus, "decontaminate": tests})) == (test_form != corpus_form)
+    assert bool(blocker({"data": corpus, "decontaminate": tests})) == (test_form != corpus_form)
 
 
 @pytest.mark.parametrize(("max_tokens", "is_faulty"), [(60, True), (10**4, False)])
-def test_a_corpus_that_may_have_lost_copies_to_a_quota_is_not_reused(obstacle, tmp_path, max_tokens, is_faulty):
+def test_a_corpus_that_may_have_lost_copies_to_a_quota_is_not_reused(blocker, tmp_path, max_tokens, is_faulty):
     pages = [f"Page {number}." for number in range(20)]
     paths = sources(tmp_path, first=pages, second=[*pages, "Another."])
-    assert bool(obstacle({"data": paths, "deduplicate": True, "max_tokens": max_tokens})) == is_faulty
+    assert bool(blocker({"data": paths, "deduplicate": True, "max_tokens": max_tokens})) == is_faulty

@@ -1,7 +1,7 @@
 import pytest
 
-from jobs.doctor import bandwidth_warnings
-from jobs.trial import trial_recipe
+from jobs.doctor.diagnosis import bandwidth_warnings
+from jobs.doctor.trial import trial_recipe
 from pipeline.config.parser import parse_recipe
 from stages import KINDS
 from tests.support.command import baton_json

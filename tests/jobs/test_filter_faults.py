@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.store import Store
 from tests.support.small import recipe_of, run_here, snapshot, write_rows
 
@@ -34,4 +34,4 @@ def test_only_a_corpus_that_the_fault_touched_needs_an_upgrade(tmp_path, name, i
     del corpus.manifest.details["account"]["revision"]
     corpus.manifest.replace(corpus.location)
     [planned] = make_plan(recipe, store).stages
-    assert ("the filter" in (planned.obstacle or ""), planned.action == "run") == (is_faulty, is_faulty)
+    assert ("the filter" in (planned.blocker or ""), planned.action == "run") == (is_faulty, is_faulty)

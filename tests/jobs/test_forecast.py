@@ -5,8 +5,8 @@ from itertools import product
 import numpy as np
 import pytest
 
-from jobs import forecast
-from jobs.sweep import Sweep
+from jobs.experiments import forecast
+from jobs.experiments.sweep import Sweep
 from pipeline.core.errors import UsageError
 from tests.support.command import here_json
 from tests.support.small import small_recipe

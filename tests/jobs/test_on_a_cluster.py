@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from pipeline.core.paths import RemotePath
+from pipeline.io.paths import RemotePath
 from tests.support.cluster import Cluster
 from tests.support.command import baton, baton_json, start, wait_until
 from tests.support.pausing import STEPS

@@ -1,6 +1,6 @@
 import pytest
 
-from jobs.placement import Node, choose_placement
+from jobs.run.placement import Node, choose_placement
 from pipeline.config.resources import Resources
 from pipeline.core.errors import UsageError
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.core.errors import UsageError
 from tests.support.small import run_here, small_recipe, snapshot
 

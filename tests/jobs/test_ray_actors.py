@@ -8,8 +8,8 @@ import tempfile
 
 import pytest
 
-from jobs.driver_process import _EMBEDDED_ENVIRONMENT, LIBRARY_ENVIRONMENT, kill_session
-from jobs.ray_actors import Location, rank_order
+from jobs.ray.actors import Location, rank_order
+from jobs.run.driver_process import _EMBEDDED_ENVIRONMENT, LIBRARY_ENVIRONMENT, kill_session
 
 on_ray = pytest.mark.xdist_group("ray")
 

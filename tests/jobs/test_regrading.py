@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from jobs import fingerprints
-from jobs.plan import make_plan
+from jobs.plan import fingerprints
+from jobs.plan.plan import make_plan
 from pipeline.core.errors import UsageError
 from pipeline.data.layouts.fields import Fields
 from pipeline.data.stats import DataStats

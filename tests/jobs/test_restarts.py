@@ -9,9 +9,9 @@ from functools import partial
 
 import pytest
 
-from jobs.job import Job
-from jobs.launcher import StartTimeout
-from jobs.scheduling import run_unfinished
+from jobs.run.job import Job
+from jobs.run.launcher import StartTimeout
+from jobs.run.scheduling import run_unfinished
 from pipeline.config.parser import load_recipe
 from pipeline.core.errors import BatonError
 from pipeline.store import Store

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import baton
-from jobs.placement import Node, groups_that_fit
-from jobs.sweep import Ranking, Sweep, grid, parse_axis
+from jobs.experiments.sweep import Leaderboard, Sweep, grid, parse_axis
+from jobs.run.placement import Node, groups_that_fit
 from pipeline.config.resources import Resources
 from pipeline.core.errors import UsageError
-from pipeline.core.files import DataFile
+from pipeline.io.files import DataFile
 from tests.support.command import baton_json, here, start, wait_until
 from tests.support.small import distance, recipe_of, run_here, small_recipe, tensors, write_rows
 from tests.support.sweeping import sweep_here
@@ -76,7 +76,7 @@ def test_a_mistake_is_refused_before_anything_runs(data, trained, axes, by, mess
 
 def test_the_ranking_says_whether_the_best_is_clearly_so(data, store):
     ranking = sweep_here(planned(data, store, "sft.lr=1e-4,1e-2"), store)
-    assert (ranking.best.tag, ranking.rivals) == ("sft.lr-0.01", [])
+    assert (ranking.best.tag, ranking.contenders) == ("sft.lr-0.01", [])
     assert 0 < ranking.points[1].behind.low < ranking.points[1].behind.high
     assert "is within noise of sft.lr-" in sweep_here(planned(data, store, "sft.lr=0.03,0.035"), store).conclusion()
     assert "has no interval" in sweep_here(planned(data, store, "sft.lr=1e-4,1e-2", by="sft.loss"), store).conclusion()
@@ -100,7 +100,7 @@ def test_resuming_a_point_leaves_it_a_point_of_its_sweep(data, store):
     sweep_here(planned(data, store, "sft.steps=1,2"), store)
     here("resume", "small", "--until", "sft", store=store)
     assert baton.open_artifact("small/sft", store=store.root).name == "small/sft:v1"
-    assert len(Ranking.around(store.latest_run(), store).points) == 2
+    assert len(Leaderboard.around(store.latest_run(), store).points) == 2
 
 
 def test_planning_more_points_reads_the_data_no_more_often(data, trained, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.config.parser import load_recipe
 from pipeline.config.stage import Revision
 from pipeline.store import Store

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from jobs.watchdog import _stall
+from jobs.run.watchdog import _stall
 from pipeline.data.rows import Prompt
 from pipeline.rewards.functions import PythonReward
 from pipeline.store import Store

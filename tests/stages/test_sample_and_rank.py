@@ -1,6 +1,6 @@
 import pytest
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.data import writer

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.data.rows import Conversation
 from pipeline.data.sequences import encode_conversation
 from pipeline.data.tokenizer import ChatTokenizer

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from transformers import AutoTokenizer
 
-from jobs.scheduling import run_task_stage
+from jobs.run.scheduling import run_task_stage
 from pipeline.data.shards import token_dtype
 from tests.support.small import InlinePool, begin_job, small_recipe, snapshot, write_rows
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import ray
 
-from jobs import ray_actors, ray_internals
-from jobs.launcher import Role, StartTimeout, WorkersFailed
-from jobs.placement import Placement
+from jobs.ray import actors, internals
+from jobs.run.launcher import Role, StartTimeout, WorkersFailed
+from jobs.run.placement import Placement
 
 
 def describe(rank):
@@ -36,7 +36,7 @@ def on_gpus(workers, main):
 
 def outcome(**roles):
     try:
-        return ray_actors.launch(roles, Path(sys.argv[1]))
+        return actors.launch(roles, Path(sys.argv[1]))
     except WorkersFailed as failure:
         return [type(cause).__name__ for cause in failure.causes]
     except StartTimeout:
@@ -44,13 +44,13 @@ def outcome(**roles):
 
 
 if __name__ == "__main__":
-    ray_internals.init_embedded(Path(sys.argv[1]), num_cpus=3, num_gpus=3, object_store_memory=2**27)
-    ray_actors._GRACE_SECONDS = 0.1
+    internals.init_embedded(Path(sys.argv[1]), num_cpus=3, num_gpus=3, object_store_memory=2**27)
+    actors._GRACE_SECONDS = 0.1
     outcomes = {"raises": outcome(trainers=on_gpus(2, fail_on_rank_one))}
     # These need every GPU, so the failed launch must have let go of its own.
     outcomes["roles"] = outcome(trainers=on_gpus(2, describe), generators=on_gpus(1, describe))
-    ray_actors._MIN_SILENT_SECONDS = 0
+    actors._MIN_SILENT_SECONDS = 0
     outcomes["suspended"] = outcome(trainers=on_gpus(1, suspend))
-    ray_actors._START_SECONDS = 1
+    actors._START_SECONDS = 1
     outcomes["too many"] = outcome(trainers=on_gpus(4, describe))
     print(json.dumps(outcomes), flush=True)

@@ -12,9 +12,9 @@ from multiprocessing.connection import wait
 
 import torch
 
-from jobs.launcher import Role, WorkerDied, WorkersFailed
-from jobs.placement import Node, Placement
-from jobs.ranks import Rank, join_process_group
+from jobs.run.launcher import Role, WorkerDied, WorkersFailed
+from jobs.run.placement import Node, Placement
+from jobs.run.ranks import Rank, join_process_group
 from tests.support.small import InlinePool
 
 _CONTEXT = multiprocessing.get_context("forkserver")

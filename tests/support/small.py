@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 from configs import demo_data
-from jobs import worker
-from jobs.job import start_job
-from jobs.plan import make_plan
-from jobs.scheduling import run_task_stage
+from jobs.plan.plan import make_plan
+from jobs.run import worker
+from jobs.run.job import start_job
+from jobs.run.scheduling import run_task_stage
 from pipeline.config.parser import parse_recipe
 from pipeline.core.distributed import ProcessGroup
 from pipeline.store.manifest import HISTORY

@@ -18,7 +18,7 @@ from safetensors import safe_open
 from transformers import AutoModelForSequenceClassification
 from transformers.utils import logging
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.core.errors import UsageError, one_line
 from pipeline.data.sequences import TokenSequence
 from pipeline.models.export import export_model

@@ -3,7 +3,7 @@
 import uuid
 from contextlib import suppress
 
-from jobs.sweep import Ranking
+from jobs.experiments.sweep import Leaderboard
 from pipeline.core.errors import BatonError
 from pipeline.store.runs import SweepPoint
 from tests.support.small import run_here
@@ -16,4 +16,4 @@ def sweep_here(sweep, store):
         with suppress(BatonError):
             run_here(point.plan.recipe, store, tag=point.tag, sweep=place)
         runs.append(store.latest_run())
-    return Ranking.of(runs, store)
+    return Leaderboard.of(runs, store)

@@ -5,7 +5,7 @@ import json
 import torch
 from transformers import AutoModelForCausalLM
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.models.export import export_model
 from pipeline.store import Store
 from tests.support.small import recipe_of, run_here, snapshot, write_rows

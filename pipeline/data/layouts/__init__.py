@@ -7,7 +7,6 @@ from typing import Any
 from pipeline.config.sources import Layout, RowOptions
 from pipeline.core import activity
 from pipeline.core.errors import UsageError
-from pipeline.core.files import DataFile
 from pipeline.core.limits import Unreadable
 from pipeline.data.layouts import chat, ranked
 from pipeline.data.layouts.fields import Fields
@@ -16,7 +15,8 @@ from pipeline.data.layouts.messages import parse_template_kwargs, parse_tools
 from pipeline.data.layouts.ranked import Sheet, from_arena, is_sheet_row
 from pipeline.data.readers import read_records
 from pipeline.data.rows import ChatRow, Ranking
-from pipeline.data.stats import DataStats, Dropped, Excluded, Malformed, Outcome
+from pipeline.data.stats import DataStats, Dropped, Excluded, Malformed, RowOutcome
+from pipeline.io.files import DataFile
 
 _PARSERS: dict[Layout, Callable[[Fields, OnRepair], Iterator[Any]]] = {
     "text": chat.document,
@@ -48,7 +48,7 @@ def rows_to_check(files: Sequence[DataFile], layout: Layout) -> list[tuple[DataF
     return [(file, _CHECKED_DOCUMENTS) for file in files[:: len(files) // _CHECKED_FILES + 1]]
 
 
-def read_outcomes(file: DataFile, layout: Layout, options: RowOptions = _DEFAULTS) -> Iterator[Outcome]:
+def read_outcomes(file: DataFile, layout: Layout, options: RowOptions = _DEFAULTS) -> Iterator[RowOutcome]:
     """Yield the outcome of each row. A sheet's rankings come last, as their records may be anywhere in the file."""
     notices: list[str] = []
     for outcome in _parse_records(read_records(file, layout == "prompts", notices.append), file, layout, options):
@@ -58,7 +58,7 @@ def read_outcomes(file: DataFile, layout: Layout, options: RowOptions = _DEFAULT
 
 def _parse_records(
     records: Iterator[tuple[str, Any]], file: DataFile, layout: Layout, options: RowOptions
-) -> Iterator[Outcome]:
+) -> Iterator[RowOutcome]:
     sheet, seen_prompts = Sheet(), set()
     for where, record in records:
         activity.tick()
@@ -86,11 +86,11 @@ def _parse_records(
         except Unreadable as error:
             raise UsageError(f"Cannot read {file.name}, {where}: {error}.") from None
         for index, result in enumerate(results):
-            yield Outcome(result, records=int(index == 0), repaired=repaired if index == 0 else [])
+            yield RowOutcome(result, records=int(index == 0), repaired=repaired if index == 0 else [])
     for ranking, fields, count in sheet.rankings():
         repaired = []
         result = ranking if isinstance(ranking, Dropped) else ranked.validate_ranking(ranking, repaired.append)
-        yield Outcome(_with_options(result, fields, options, repaired.append), count, repaired)
+        yield RowOutcome(_with_options(result, fields, options, repaired.append), count, repaired)
 
 
 def check_marks(fields: Fields, layout: Layout, on_repair: OnRepair) -> None:

@@ -9,8 +9,8 @@ from datetime import date, time
 from typing import Any
 
 from pipeline.config.sources import FIELDS, is_turn, normalize_column
-from pipeline.core.text import ENCODING_ADVICE
 from pipeline.data.stats import Malformed, Unrecognised
+from pipeline.io.text import ENCODING_ADVICE
 
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")

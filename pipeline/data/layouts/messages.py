@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.config.sources import is_turn, normalize_column
 from pipeline.data.layouts.fields import Fields, as_flag, as_list, as_text, brief, parse_embedded
 from pipeline.data.layouts.marks import has_media, is_marked_to_train
-from pipeline.data.rows import THINK_BLOCK, TOOL_CALL_BLOCK, Function, Message, Tool, ToolCall, is_empty, is_trained
+from pipeline.data.rows import THINK_BLOCK, TOOL_CALL_BLOCK, FunctionCall, Message, Tool, ToolCall, is_empty, is_trained
 from pipeline.data.stats import Dropped, Malformed
 
 _CALL_ROLES = ("function_call", "tool_call")
@@ -155,7 +155,7 @@ def parse_tool_call(raw: Any) -> ToolCall:
     arguments = parse_embedded(_first(function, ("arguments", "parameters", "input", "args")) or {})
     if not isinstance(arguments, dict):
         raise Dropped("a tool call's arguments are not a JSON object")
-    parsed = ToolCall(type="function", function=Function(name=name, arguments=json.loads(as_json(arguments))))
+    parsed = ToolCall(type="function", function=FunctionCall(name=name, arguments=json.loads(as_json(arguments))))
     if call_id := as_text(call.get("id"), "a tool call's id"):
         parsed["id"] = call_id
     return parsed

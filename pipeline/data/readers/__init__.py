@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pipeline.core.errors import UsageError
-from pipeline.core.files import DataFile
 from pipeline.core.limits import Unreadable
-from pipeline.core.text import lines, text_chunks
 from pipeline.data.readers.json_records import json_records
 from pipeline.data.readers.tables import arrow_records, csv_records, find_dialect, xlsx_records
+from pipeline.io.files import DataFile
+from pipeline.io.text import lines, text_chunks
 
 # A longer text file is split into documents at the next blank line or, failing that, at twice this length.
 DOCUMENT_CHARACTERS = 2**16

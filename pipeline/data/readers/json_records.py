@@ -9,10 +9,10 @@ from typing import Any
 from pipeline.config.sources import FIELDS, is_known_column, is_turn, normalize_column
 from pipeline.core import limits
 from pipeline.core.errors import suggest
-from pipeline.core.files import DataFile
 from pipeline.core.limits import Unreadable
-from pipeline.core.text import lines
 from pipeline.data.stats import Malformed
+from pipeline.io.files import DataFile
+from pipeline.io.text import lines
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 # Not strict, because hand-written files have literal tabs and newlines in strings, and those are unambiguous.

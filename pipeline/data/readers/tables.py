@@ -11,11 +11,11 @@ from typing import Any, BinaryIO, NamedTuple
 from pipeline.config.sources import is_known_column, normalize_column
 from pipeline.core import limits
 from pipeline.core.errors import suggest
-from pipeline.core.files import DataFile
 from pipeline.core.limits import Unreadable
-from pipeline.core.text import decompressed, lines
 from pipeline.data.readers.workbook import open_workbook
 from pipeline.data.stats import Malformed
+from pipeline.io.files import DataFile
+from pipeline.io.text import decompressed, lines
 
 Line = tuple[int, str]
 Cells = Sequence[Any] | Malformed

@@ -17,9 +17,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
-from pipeline.core.cache import local_folder
 from pipeline.core.errors import InputChanged
-from pipeline.core.paths import AnyPath, sorted_glob
+from pipeline.io.cache import local_folder
+from pipeline.io.paths import AnyPath, sorted_glob
 from pipeline.store.code.analysis import PathPattern
 from pipeline.store.code.project import Project, absolute, matching
 from pipeline.store.digests import content_digest

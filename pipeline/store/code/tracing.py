@@ -13,7 +13,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from pipeline.core.errors import BatonError, InputChanged, explain_os_errors
-from pipeline.core.integrity import Stamp
+from pipeline.io.integrity import Stamp
 from pipeline.store.code.files import PinnedFiles
 from pipeline.store.code.project import BATON_PACKAGES, absolute
 

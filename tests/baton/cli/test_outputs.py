@@ -3,7 +3,7 @@
 import pytest
 
 from pipeline.core.errors import UsageError
-from pipeline.core.outputs import check_writable
+from pipeline.io.outputs import check_writable
 from tests.support.command import here
 
 

@@ -9,9 +9,9 @@ from urllib.error import HTTPError
 import pytest
 
 from baton.label.queue import LabelQueue, tally
-from jobs.job import start_job
-from jobs.plan import make_plan
-from jobs.recipes import plan_rerun
+from jobs.plan.plan import make_plan
+from jobs.plan.recipes import plan_rerun
+from jobs.run.job import start_job
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.data.preferences import SampledPrompt, read_sampled_prompts

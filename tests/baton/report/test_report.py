@@ -9,7 +9,7 @@ import pytest
 from baton.report import charts
 from baton.report import samples as samples_module
 from baton.report.runs import find_run
-from jobs.sweep import Sweep, grid
+from jobs.experiments.sweep import Sweep, grid
 from pipeline.core.errors import UsageError
 from pipeline.store.progress import Progress
 from tests.support.command import here, here_json

@@ -6,8 +6,8 @@ import pytest
 
 from baton.report.charts import Series
 from baton.report.curves import blown_up
-from jobs.plan import make_plan
-from jobs.supervisor import run_plan
+from jobs.plan.plan import make_plan
+from jobs.run.supervisor import run_plan
 from pipeline.core.errors import BatonError
 from pipeline.store import Store
 from pipeline.store.progress import Progress

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jobs.plan import make_plan
-from pipeline.core import remote
+from jobs.plan.plan import make_plan
 from pipeline.core.errors import UsageError
+from pipeline.io import remote
 from pipeline.store import Store
 from tests.support.command import baton, baton_json
 from tests.support.reading import read

@@ -6,7 +6,7 @@ from pipeline.config.conditions import Condition
 from pipeline.core.errors import UsageError
 from pipeline.data.filters import FilterChain
 from pipeline.data.rows import Document
-from pipeline.data.stats import Outcome
+from pipeline.data.stats import RowOutcome
 from pipeline.store import Store
 from pipeline.store.inputs import find_input
 
@@ -14,7 +14,7 @@ ID = 2**62 + 5
 
 
 def keeps(chain, value=None):
-    return chain(Outcome(Document("A page.", {"x": value}), 1, [], ())).kept
+    return chain(RowOutcome(Document("A page.", {"x": value}), 1, [], ())).kept
 
 
 def chain_of(folder, source):

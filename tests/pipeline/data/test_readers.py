@@ -19,10 +19,10 @@ from hypothesis import strategies as st
 from openpyxl.xml.constants import SHARED_STRINGS
 
 from pipeline.core import limits
-from pipeline.core import text as text_module
 from pipeline.core.errors import UsageError
-from pipeline.core.files import DataFile
 from pipeline.data.readers import DOCUMENT_CHARACTERS, read_records
+from pipeline.io import text as text_module
+from pipeline.io.files import DataFile
 from tests.support.command import baton
 from tests.support.reading import read
 from tests.support.stock import turns

@@ -7,7 +7,7 @@ from datasets import Dataset, DatasetDict, load_from_disk
 from pydantic import ValidationError
 
 from pipeline.core.errors import UsageError
-from pipeline.core.text import read_text
+from pipeline.io.text import read_text
 from tests.support.reading import read
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import baton
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.core.errors import GateFailed, UsageError
-from pipeline.core.paths import remove
 from pipeline.evaluation.comparisons import changes
+from pipeline.io.paths import remove
 from pipeline.store.results import EvalResult
 from tests.support.command import here, here_json
 from tests.support.small import recipe_of, run_here, small_recipe, snapshot, write_rows

@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from jobs import estimates
+from jobs.plan import estimates
 from pipeline.config.resources import Resources
 from pipeline.config.shapes import Dimensions
 from pipeline.core.distributed import ProcessGroup

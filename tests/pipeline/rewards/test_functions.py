@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import Prompt
 from pipeline.rewards import Rewards, builtin

@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 import torch
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.config.gates import direction
 from pipeline.config.unscored import unscored_fault, unscored_shares
 from pipeline.core.distributed import ProcessGroup

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 import baton
-from jobs.job import start_job
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
+from jobs.run.job import start_job
 from pipeline.core.errors import GateFailed, UsageError
 from pipeline.store.names import ArtifactRef
 from pipeline.store.runs import RunHeader, SweepPoint

@@ -10,11 +10,11 @@ from itertools import count
 import pytest
 from safetensors.torch import load_file, save_file
 
-from jobs.job import Job
+from jobs.run.job import Job
 from pipeline.core import activity
 from pipeline.core.errors import InputChanged
-from pipeline.core.files import DataFile
-from pipeline.core.integrity import VerifiedFile
+from pipeline.io.files import DataFile
+from pipeline.io.integrity import VerifiedFile
 from pipeline.store import Store
 from pipeline.store.work import WorkDir
 from tests.support.servers import Web, serving

@@ -13,7 +13,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.config.parser import load_recipe, parse_recipe
 from pipeline.core.errors import UsageError
 from pipeline.store import Store

@@ -11,16 +11,16 @@ import time
 import pytest
 from transformers import AutoModelForCausalLM
 
-from jobs.plan import make_plan
-from jobs.submission import portable
+from jobs.plan.plan import make_plan
+from jobs.submit.submission import portable
 from pipeline.config.parser import parse_recipe
-from pipeline.core import remote
-from pipeline.core.cache import local_folder
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import WAIT_OUT_OUTAGES, Damaged, UsageError
-from pipeline.core.paths import RemotePath, sizes
 from pipeline.data.shard_files import TRAIN
 from pipeline.data.shards import Shards
+from pipeline.io import remote
+from pipeline.io.cache import local_folder
+from pipeline.io.paths import RemotePath, sizes
 from pipeline.store import Store
 from pipeline.store.runs import Run
 from pipeline.store.store import check_store

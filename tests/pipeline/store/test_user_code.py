@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from jobs.plan import make_plan
-from jobs.recipes import plan_document
-from jobs.submission import portable
+from jobs.plan.plan import make_plan
+from jobs.plan.recipes import plan_document
+from jobs.submit.submission import portable
 from pipeline.core.errors import InputChanged, UsageError
 from pipeline.data.rows import Prompt
 from pipeline.rewards.functions import PythonReward

@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import BertConfig
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import GateFailed, UsageError
 from pipeline.evaluation import evaluate

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from jobs.worker import set_determinism
+from jobs.run.worker import set_determinism
 from pipeline.core import fallbacks
 from pipeline.core.distributed import ProcessGroup
 from pipeline.data.sequences import TokenSequence

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from jobs import worker
+from jobs.run import worker
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, Stopped
 from pipeline.evaluation import context as evaluation_context

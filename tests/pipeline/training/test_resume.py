@@ -3,7 +3,7 @@ from itertools import count
 import pytest
 from transformers import AutoModelForCausalLM
 
-from jobs.launcher import WorkerDied
+from jobs.run.launcher import WorkerDied
 from pipeline.core.distributed import ProcessGroup
 from pipeline.store.work import StagingDir
 from pipeline.training import state

@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from jobs import worker
+from jobs.run import worker
 from pipeline.core import timing
 from pipeline.core.background import BackgroundThread
 from pipeline.core.devices import CPU

@@ -5,11 +5,11 @@ import math
 
 import pytest
 
-from pipeline.core import cache
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.data import examples
 from pipeline.data.rows import Conversation, Ranking
+from pipeline.io import cache
 from tests.support.command import here, here_json
 from tests.support.ranks import on_ranks
 from tests.support.resuming import run_until_step

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.data.sampler import PhasedSampler

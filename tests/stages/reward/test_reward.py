@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import Ranking
 from pipeline.data.sequences import RankedGroup, TokenSequence, encode_ranking

@@ -14,16 +14,16 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import AutoTokenizer
 
-from jobs.plan import make_plan
-from jobs.submission import portable
+from jobs.plan.plan import make_plan
+from jobs.submit.submission import portable
 from pipeline.config.parser import parse_recipe
-from pipeline.core import remote
 from pipeline.core.errors import BatonError, UsageError, explain_os_errors
 from pipeline.data.filters import FilterChain
 from pipeline.data.rows import Document
 from pipeline.data.shard_files import HELD_OUT, TRAIN
 from pipeline.data.sources import files_of
-from pipeline.data.stats import Outcome
+from pipeline.data.stats import RowOutcome
+from pipeline.io import remote
 from pipeline.store import Store
 from stages import KINDS
 from stages.tokenize import duplicates, minhash
@@ -121,7 +121,7 @@ def test_a_plan_refuses_a_filter_that_cannot_be_applied(data, store, tmp_path, f
     [("x != true", 1, False), ("x != 1", "True", False), ("x >= 0.65", float(np.float32(0.65)), True)],
 )
 def test_a_condition_does_not_depend_on_how_a_file_stores_the_value(condition, value, kept):
-    outcome = Outcome(Document("A page.", {"x": value}), 1, [], ())
+    outcome = RowOutcome(Document("A page.", {"x": value}), 1, [], ())
     assert FilterChain([condition], {})(outcome).kept == kept
 
 

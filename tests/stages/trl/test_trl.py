@@ -7,7 +7,7 @@ import pytest
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from jobs.plan import make_plan
+from jobs.plan.plan import make_plan
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import GateFailed, UsageError
 from pipeline.data.sources import files_of

@@ -1,0 +1,1 @@
+"""`baton doctor`: whether a machine or a cluster can train."""

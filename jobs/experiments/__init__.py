@@ -1,0 +1,1 @@
+"""Several runs of one recipe: sweeps and forecasts."""

@@ -1,0 +1,1 @@
+"""Everything that imports Ray: the driver, the launcher, and the preflight checks."""

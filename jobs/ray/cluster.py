@@ -1,0 +1,102 @@
+"""The driver's view of the cluster: connecting to Ray, and asking for capacity.
+
+Capacity is asked for as placement groups, which an autoscaler sees, and which end with the driver that made them.
+"""
+
+import os
+import re
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from jobs.ray import internals
+from jobs.run.driver_process import LIBRARY_ENVIRONMENT, kill_session
+from jobs.run.placement import Bundle, InsufficientCapacity, Node, choose_placement
+from pipeline.config.resources import Resources
+from pipeline.core.errors import UsageError
+
+_START_ATTEMPTS = 3
+_OBJECT_STORE_BYTES = 2**28
+# On a small machine a few more workers than cores is slow but useful, as in trying a resume on another number.
+_OVERSUBSCRIPTION = 2
+_AUTOSCALER_SECONDS = 30
+_MAX_BUNDLES = 2**14
+
+
+def connect(address: str | None, scratch: Path, max_workers: int, variables: Mapping[str, str]) -> None:
+    """Join the cluster at `address`, or start an embedded Ray that stays on this machine.
+
+    The driver, the tasks and the workers get the environment `variables`.
+    """
+    environment = LIBRARY_ENVIRONMENT | dict(variables)
+    os.environ.update(environment)
+    if not address:
+        cores = internals.available_cpus()
+        cpus = max(cores, min(max_workers, _OVERSUBSCRIPTION * cores))
+        _start_embedded(scratch, cpus)
+        return
+    try:
+        ray.init(address, runtime_env={"env_vars": environment})
+    except (ray.exceptions.AuthenticationError, ConnectionError, ValueError, RuntimeError) as error:
+        raise UsageError(f"Cannot reach Ray at {address}: {error}") from None
+    # Ray stops a job by signalling all its processes, and the workers need their driver until they have saved.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def _start_embedded(scratch: Path, cpus: int) -> None:
+    """On a busy machine Ray may give up waiting for its own processes, with an error of no particular type."""
+    for attempts_left in reversed(range(_START_ATTEMPTS)):
+        try:
+            return internals.init_embedded(scratch, num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES)
+        except Exception as error:
+            if not attempts_left or not re.search("timed out|failed to (connect|start)", str(error), re.IGNORECASE):
+                raise
+            print(f"Ray did not start, so trying again: {error}", flush=True)
+            ray.shutdown()
+            kill_session(os.getpid())  # Whatever of Ray did start.
+    return None
+
+
+def nodes() -> list[Node]:
+    alive = [(node, node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    return [
+        Node(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), node["NodeID"], node["NodeManagerAddress"])
+        for node, resources in alive
+    ]
+
+
+def check_capacity(resources: Resources, ask_autoscaler: bool) -> None:
+    """Raise if the cluster is too small, unless the recipe says to wait or an autoscaler may add nodes.
+
+    Asking the autoscaler also makes it start them, so that is left until they are needed.
+    """
+    try:
+        choose_placement(resources, nodes())
+    except InsufficientCapacity as error:
+        if resources.wait_for_nodes:
+            return
+        autoscaling = internals.has_autoscaler()
+        # With no autoscaler, nodes that were there at the first check have been lost since, and may come back.
+        if (autoscaling and not _autoscaler_offers(error.min_bundles)) if ask_autoscaler else not autoscaling:
+            raise
+
+
+@contextmanager
+def placement_group(bundles: Sequence[Bundle]) -> Iterator[Any]:
+    """Request these bundles as a placement group for the duration of the block."""
+    group = ray.util.placement_group(list(bundles))
+    try:
+        yield group
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def _autoscaler_offers(bundles: Sequence[Bundle]) -> bool:
+    if len(bundles) > _MAX_BUNDLES:
+        return False
+    with placement_group(bundles) as group:
+        return internals.autoscaler_can_place(group, _AUTOSCALER_SECONDS)

@@ -1,0 +1,138 @@
+"""Evaluating one model on this machine, outside any run."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jobs.plan.plan import check_evaluation
+from jobs.plan.reward_checks import check_judge
+from pipeline.config.evaluation import (
+    EVALUATIONS,
+    NAMED_ROLES,
+    ROLES,
+    Evaluate,
+    Evaluation,
+    check_harness,
+    evaluations_for,
+)
+from pipeline.config.inputs import InputSpec
+from pipeline.config.values import Problems
+from pipeline.core.errors import UsageError
+from pipeline.data.preferences import to_jsonl
+from pipeline.data.stats import DataStats
+from pipeline.evaluation.results import PinnedEvaluation
+from pipeline.io.integrity import Watch
+from pipeline.io.outputs import check_writable
+from pipeline.store import Store
+from pipeline.store.inputs import Input, Stored, find_input, stored_inputs, unverified_paths
+from pipeline.store.manifest import Metrics
+from stages import KINDS
+
+if TYPE_CHECKING:
+    from pipeline.evaluation.context import EvalModel
+
+_GENERATIVE = ("answers", "prompts")
+
+
+def evaluate_model(
+    name: str,
+    block: dict[str, Any],
+    store: Store,
+    precision: str | None,
+    log: Callable[[str], None],
+    output: Path | None = None,
+) -> Metrics:
+    """Run the evaluations in `block`, a recipe's `evaluate` block, reusing any results that the store has.
+
+    The store keeps no samples, so with an `output` for them the generative evaluations run again.
+    """
+    problems = Problems("Cannot evaluate")
+    config = problems.validate(Evaluate, block, "")
+    problems.raise_any()
+    assert config
+    model = find_input(name, store)
+    evaluations, sources = _plan(model, config, store)
+    watch, digest = Watch.of(unverified_paths([model])), model.input_ref(store).digest
+    pins = [PinnedEvaluation.of(evaluation, store, sources, precision) for evaluation in evaluations]
+    again = _GENERATIVE if output else ()
+    results = [None if pinned.evaluation.name in again else pinned.cached_result(store, digest) for pinned in pins]
+    if output:
+        _check_output(output, pins)
+    for evaluation, result in zip(evaluations, results, strict=True):
+        if not result:
+            check_evaluation(evaluation)
+            for warning in check_judge(evaluation, sources):
+                log(warning)
+
+    metrics, eval_model, samples = Metrics(), None, []
+    for evaluation, pinned, result in zip(evaluations, pins, results, strict=True):
+        if not result:
+            from pipeline.evaluation.evaluate import evaluate
+
+            log(f"{evaluation.name}: measuring")
+            result = evaluate(pinned, eval_model := eval_model or _load(model, precision))
+            watch.check()
+        if not result.provenance:  # An early release's result gets one too, by which the model card can name its data.
+            with suppress(OSError):  # The store may be read-only.
+                pinned.save(result, store, digest)
+        if result.account["read"]:
+            log(f"{evaluation.name}: {DataStats.from_json(result.account)}")
+        metrics |= result.metrics
+        samples += [{"evaluation": evaluation.name, **sample} for sample in result.samples]
+    if output:
+        output.write_bytes(to_jsonl(samples))
+    return metrics
+
+
+def _check_output(output: Path, pins: list[PinnedEvaluation]) -> None:
+    if not any(pinned.evaluation.name in _GENERATIVE for pinned in pins):
+        raise UsageError("`--output` writes completions, so it needs `--answers` or `--prompts`.")
+    check_writable(output)
+    if output.is_dir() or not output.parent.is_dir():
+        raise UsageError(f"`--output` must be a file in a folder that exists, and is {output}.")
+    if any(Path(file.location).resolve() == output.resolve() for pinned in pins for file in pinned.files):
+        raise UsageError(f"`--output` would overwrite {output}, which is being evaluated on.")
+
+
+def _load(source: Input, precision: str | None) -> "EvalModel":
+    from pipeline.core.devices import default_device, inference_dtype
+    from pipeline.core.distributed import ProcessGroup
+    from pipeline.evaluation.context import EvalModel
+    from pipeline.models.frozen import spec_of
+
+    device = default_device()
+    return EvalModel(spec_of(source), ProcessGroup(device=device), inference_dtype(device, precision))
+
+
+def _plan(model: Input, config: Evaluate, store: Store) -> tuple[list[Evaluation], dict[str, Input]]:
+    """Return the evaluations to run, and the other models and data that they use, by role."""
+    if not (names := [name for name in EVALUATIONS if getattr(config, name)]):
+        raise UsageError("Say what to measure, as with `--text FILE`. `baton eval --help` lists the choices.")
+    check_harness(config)
+    for name in names:
+        InputSpec(None, EVALUATIONS[name].fits).check(model.name, model.product(), f"`{name}`")
+    by_role = _from_lineage(model, store)
+    for role in NAMED_ROLES:
+        if named := getattr(config, role):
+            if not config.prompts:
+                raise UsageError(f"`--{role}` applies to completions, so it needs `--prompts`.")
+            by_role[role] = find_input(named, store)
+            ROLES[role].check(named, by_role[role].product(), f"`--{role}`")
+    if config.versus and "judge" not in by_role:
+        raise UsageError("`--versus` needs a `--judge`, to say which completion wins.")
+    return evaluations_for(model.product(), config, {role: role for role in by_role}), by_role
+
+
+def _from_lineage(model: Input, store: Store) -> dict[str, Input]:
+    """Find the default judge, reference and corpus in the model's lineage, as far as the store still has them."""
+    if not isinstance(model, Stored):
+        return {}
+    parents = stored_inputs(model, store)
+    placeholders = kind.config.placeholders if (kind := KINDS.get(model.snapshot.manifest.origin.kind)) else {}
+    found: dict[str, Input] = {
+        role: parents[own_role] for role, own_role in placeholders.items() if own_role in parents
+    }
+    while "corpus" not in parents and "from" in parents:
+        parents = stored_inputs(parents["from"], store)
+    return found | ({"corpus": parents["corpus"]} if "corpus" in parents else {})

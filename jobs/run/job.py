@@ -1,0 +1,176 @@
+"""One run of a recipe: starting each stage, waiting for its lease, and finishing it, all through the store."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+from jobs.plan.fingerprints import fingerprint_stage, revision_notices, stored_rankings
+from jobs.plan.plan import Plan, PlannedStage
+from pipeline.config.recipe import Recipe, StageSpec
+from pipeline.config.stage import TrainingConfig
+from pipeline.core.errors import Damaged, Diverged, GateFailed, MicroBatchTooLarge, Stopped
+from pipeline.evaluation.gates import gate_failure
+from pipeline.evaluation.results import Baseline, PinnedEvaluation
+from pipeline.store import Store
+from pipeline.store.inputs import Input, Stored
+from pipeline.store.manifest import DIVERGENCE, Snapshot
+from pipeline.store.progress import Progress
+from pipeline.store.runs import Run, RunHeader, SweepPoint
+from pipeline.store.work import claim_lease
+from pipeline.training.context import StageRun
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run in progress. It is pickled to the driver and the workers, and keeps its progress in the store."""
+
+    recipe: Recipe
+    outside: dict[str, Input]  # External inputs, which the recipe does not make, keyed by their names in it.
+    store: Store
+    run: Run
+    tag: str | None = None
+    upgrade: bool = False
+    max_micro_batch: Mapping[str, int] = field(default_factory=dict)  # For the stages that have run out of memory.
+    profile: bool = False
+
+    def unfinished(self) -> list[StageSpec]:
+        return [stage for stage in self.recipe.stages.values() if not self.run.stage(stage.name).finished]
+
+    def with_smaller_micro_batch(self, error: MicroBatchTooLarge) -> "Job":
+        return replace(self, max_micro_batch={**self.max_micro_batch, error.stage: error.rows})
+
+    def start_stage(self, stage: StageSpec) -> StageRun:
+        """Resolve the stage's inputs and mark it running. It is fingerprinted here, as data may change during a run."""
+        if self.run.stop_requested():
+            raise Stopped("Stopped.")
+        sources = self._sources(stage)
+        found = fingerprint_stage(stage, self.recipe, sources, self.store, self.run.rankings_folder(), self.upgrade)
+        progress = Progress(self.run, stage.name)
+        progress.report(state="running", fingerprint=found.origin.fingerprint())
+        for notice in revision_notices(found.stage, self.recipe):
+            progress.notify(notice)
+        work = replace(self.store.work(found.origin.fingerprint()), watch=found.watch)
+        return StageRun(
+            found.stage,
+            found.origin,
+            sources,
+            found.files,
+            found.evaluations,
+            self.store,
+            work,
+            progress,
+            self.max_micro_batch.get(stage.name),
+            self.profile,
+            found.test_sets,
+        )
+
+    def skip_stage(self, planned: PlannedStage) -> None:
+        """Finish a stage that the plan found cached."""
+        assert planned.artifact
+        stored_rankings(planned.stage, self._sources(planned.stage), self.store, self.run.rankings_folder())
+        with closing(Progress(self.run, planned.stage.name)) as progress:
+            self.finish_stage(planned.stage, planned.artifact, planned.evaluations, progress, seconds=0.0)
+
+    def must_wait(self, stage_run: StageRun) -> bool:
+        """Whether another run holds the lease. If not, the artifact exists, or this run now has the lease."""
+        if stage_run.progress.stop_requested():
+            raise Stopped("Stopped.")
+        if stage_run.work.open() or (holder := claim_lease(stage_run.work, self.run)) == self.run:
+            return False
+        header = holder.header()
+        stage_run.progress.notify(
+            f"Waiting for run {holder.id} of {holder.name} (process {header.pid} on {header.host}) to make it."
+        )
+        return True
+
+    def finish_stage(
+        self,
+        stage: StageSpec,
+        artifact: Snapshot,
+        evaluations: Sequence[PinnedEvaluation],
+        progress: Progress,
+        **changes: float,
+    ) -> None:
+        """Name an evaluated artifact, and check its gates."""
+        if divergence := artifact.manifest.details.get(DIVERGENCE):
+            if divergence["lasting"] and isinstance(stage.config, TrainingConfig) and stage.config.stop_on_divergence:
+                raise Diverged.of(divergence["message"])
+            progress.notify(f"Warning: {divergence['message']}")
+        name = self._name_artifact(stage, artifact)
+        metrics = {key: value for key, value in artifact.manifest.metrics.items() if key != "step"}
+        for pinned in evaluations:
+            if result := pinned.cached_result(self.store, artifact.manifest.digest):
+                metrics |= result.metrics
+        earlier = {
+            f"{name}.{key}": value for name in self.recipe.stages for key, value in self.run.stage(name).metrics.items()
+        }
+        baseline = Baseline.of(stage, evaluations, self._sources(stage), self.store)
+        compared = baseline.changes(self.store, artifact.manifest.digest) if baseline else {}
+        failures = [failure for gate in stage.gates if (failure := gate_failure(gate, earlier | metrics, compared))]
+        progress.report(
+            state="gated" if failures else "cached" if progress.status.step is None else "done",
+            phase=None,
+            artifact=name,
+            path=str(artifact.directory),
+            step=artifact.manifest.step,
+            steps=artifact.manifest.step,
+            checkpoint_step=max(self.store.work(artifact.fingerprint).checkpoint_steps(), default=None),
+            metrics=metrics,
+            baseline=compared,
+            evaluations=[pinned.key for pinned in evaluations],
+            fingerprint=artifact.fingerprint,
+            **changes,
+        )
+        if failures:
+            raise GateFailed(f"{name} is kept, but the run stops there. {'; '.join(failures)}.")
+
+    def _name_artifact(self, stage: StageSpec, artifact: Snapshot) -> str:
+        """Give it a version and the run's tag. Unless the run is a point of a sweep, the bare name moves to it."""
+        versions = self.store.version_index(self.recipe.name, stage.name)
+        if self.run.header().sweep:
+            self.store.hold_current_version(versions)
+            number = versions.add(artifact)
+        else:
+            number = versions.add(artifact)
+            versions.make_current(number)
+        if self.tag:
+            versions.tag(self.tag, number)
+        return str(versions.reference(number))
+
+    def _sources(self, stage: StageSpec) -> dict[str, Input]:
+        return {source: self._input(source) for source in stage.sources()}
+
+    def _input(self, source: str) -> Input:
+        if source in self.outside:
+            return self.outside[source]
+        status = self.run.stage(source)
+        artifact = self.store.work(status.fingerprint).open() if status.fingerprint else None
+        if not artifact or not status.artifact:
+            raise Damaged(f"The artifact of {source} has gone from the store. Run the recipe again to rebuild it.")
+        return Stored(status.artifact, artifact)
+
+
+def start_job(
+    plan: Plan,
+    store: Store,
+    until: str | None = None,
+    tag: str | None = None,
+    submission: str | None = None,
+    sweep: SweepPoint | None = None,
+) -> Job:
+    """Record a new run of the plan in the store."""
+    stored = {name: source for name, source in plan.outside.items() if isinstance(source, Stored)}
+    header = RunHeader(
+        recipe=plan.recipe.document,
+        stages=list(plan.recipe.stages),
+        outside=[source.input_ref(store) for source in stored.values()],
+        versions={name: source.name for name, source in stored.items()},
+        until=until,
+        tag=tag,
+        job=submission,
+        upgrade=plan.upgrade,
+        sweep=sweep,
+        notices={planned.stage.name: list(planned.notices) for planned in plan.stages if planned.notices},
+        rankings_of=plan.resumes.rankings_folder().parent.name if plan.resumes else None,
+    )
+    return Job(plan.recipe, plan.outside, store, store.begin_run(plan.recipe.name, header), tag, plan.upgrade)

@@ -1,0 +1,126 @@
+"""Running stages on workers, and starting new workers when some are lost."""
+
+import gc
+import os
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise, takewhile
+from pathlib import Path
+
+from jobs.run.elasticity import scaling_up, wait_for_placement
+from jobs.run.job import Job
+from jobs.run.launcher import Launcher, Role, StartTimeout, WorkerDied, WorkersFailed
+from jobs.run.placement import InsufficientCapacity, Node, Placement, choose_placement
+from jobs.run.ranks import Rank, join_process_group, lift_collective_timeouts
+from jobs.run.watchdog import clear_stalls, describe_stalls, read_stalls
+from pipeline.config.recipe import StageSpec
+from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, MicroBatchTooLarge, Stopped, one_line
+
+Work = list[tuple[Job, StageSpec]]
+
+
+def run_with_restarts(job: Job, later: Sequence[Job], launcher: Launcher) -> None:
+    """Run the job's next stages, for as long as they run on workers.
+
+    Workers that finish the job go on to those of the `later` jobs that need the same, which saves their start-up.
+    """
+    failures = 0  # Since the last checkpoint.
+    last_saved = None
+    while remaining := list(takewhile(lambda stage: stage.on_workers, job.unfinished())):
+        if job.run.stop_requested():
+            raise Stopped("Stopped.")
+        try:
+            _launch(remaining[0], [job, *later], launcher)
+        except StartTimeout:
+            job.run.notify(remaining[0].name, "Waiting for the workers' resources to be free.")
+        except WorkersFailed as failure:
+            too_large = [cause for cause in failure.causes if isinstance(cause, MicroBatchTooLarge)]
+            if too_large:
+                job = job.with_smaller_micro_batch(too_large[0])
+                continue
+            explained = [cause for cause in failure.causes if isinstance(cause, BatonError)]
+            if explained:  # It would come again.
+                raise explained[0] from None
+            for cause in failure.causes:
+                traceback.print_exception(cause)
+            if later and not job.unfinished():  # A later job failed. It will get restarts of its own.
+                return
+            stage = next(iter(job.unfinished()), remaining[-1])
+            saved = (stage.name, job.run.stage(stage.name).checkpoint_step)
+            failures = failures + 1 if saved == last_saved else 1
+            last_saved = saved
+            _announce_or_give_up(job, stage, failure.causes, failures)
+            clear_stalls(job.run)
+
+
+def _launch(stage: StageSpec, jobs: Sequence[Job], launcher: Launcher) -> None:
+    """Start workers for the first job's next stage, and wait until they end."""
+    placement = wait_for_placement(jobs[0], stage, launcher)
+    work = _sharing_workers(jobs, placement, launcher.nodes())
+    with scaling_up(jobs[0].run, stage, placement, launcher):
+        launcher.launch({"trainers": Role(placement, partial(_trainer_main, work, placement.timeout))})
+
+
+def _sharing_workers(jobs: Sequence[Job], placement: Placement, nodes: Sequence[Node]) -> Work:
+    """The first job's next stage, and those after it that can use its workers. accelerate's state keeps TRL's apart."""
+    queue = [(job, stage) for job in jobs for stage in job.unfinished()]
+    sharing = queue[:1]
+    with suppress(InsufficientCapacity):
+        for (_, before), (job, stage) in pairwise(queue):
+            if not stage.on_workers or "trl" in (before.config.kind, stage.config.kind):
+                break
+            if choose_placement(stage.resources, nodes) != placement:
+                break
+            if placement.missing and job is not jobs[0]:  # Only the first job's run is watched for more capacity.
+                break
+            sharing.append((job, stage))
+    return sharing
+
+
+def _announce_or_give_up(job: Job, stage: StageSpec, causes: Sequence[BaseException], failures: int) -> None:
+    stalls = read_stalls(job.run)
+    if stalls:
+        what = "A worker made no progress"
+        hint = f"\n{describe_stalls(stalls)}"
+    elif any(isinstance(cause, WorkerDied) for cause in causes):  # The others see it as a broken connection.
+        what = "A worker died"
+        hint = f" If the system killed it for memory: {OUT_OF_MEMORY_ADVICE}"
+    else:
+        what = f"A worker failed ({one_line(causes[0])})"
+        hint = ""
+
+    if any(stall.in_user_code for stall in stalls):  # It would hang there again.
+        raise BatonError(f"{stage.name} made no progress for {stage.resources.timeout} (`resources.timeout`).{hint}")
+    limit = stage.resources.max_restarts
+    if failures > limit:
+        raise BatonError(f"{what} in {stage.name}, and `resources.max_restarts` ({limit}) is used up.{hint}")
+    step = job.run.stage(stage.name).checkpoint_step
+    since = f"step {step}" if step else "the start"
+    job.run.notify(stage.name, f"{what}. Starting new workers from {since} (restart {failures} of {limit}).")
+
+
+def _trainer_main(work: Work, connect_seconds: float, rank: Rank) -> None:
+    """What each worker runs."""
+    # The imports make a million objects that live for good, which the garbage collector would walk again and again.
+    gc.disable()
+    _set_inductor_cache()
+    pg = join_process_group(rank, connect_seconds)
+    lift_collective_timeouts()
+    from jobs.run.worker import run_stages
+
+    gc.freeze()
+    gc.enable()
+    with suppress(Stopped):  # Every rank stops at the same step, which is no failure.
+        for job, stage in work:
+            run_stages(job, [stage], pg)
+
+
+def _set_inductor_cache() -> None:
+    """Cache compiled kernels where a restart does not remove them. This must run before torch is imported."""
+    with suppress(OSError, RuntimeError):  # The home folder may be missing or read-only.
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton" / "inductor"
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder))

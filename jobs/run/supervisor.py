@@ -1,0 +1,213 @@
+"""The user's side of a run: starting the driver, monitoring it and handling signals. It imports no torch or Ray."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import starmap
+from typing import Any
+
+from jobs.plan.plan import Plan
+from jobs.run.driver_process import DriverDied, DriverProcess, RunRequest
+from jobs.run.job import Job, start_job
+from pipeline.config.values import parse_duration
+from pipeline.core.errors import BatonError, GateFailed, Stopped, StoreUnavailable, UsageError, explain_os_errors
+from pipeline.io.paths import publish
+from pipeline.store import Store
+from pipeline.store.runs import Heartbeat, RunState, RunStatus, SweepPoint
+
+Watcher = Callable[[RunStatus], None]
+
+_HEARTBEAT_SECONDS = 5
+# `timeout` and some schedulers signal both a process and its group, which must not count as a second signal.
+_DEBOUNCE_SECONDS = 1
+
+_STOP_SECONDS = 30.0
+_JOBS_PER_POLL = 4  # With more, each is polled less often.
+
+
+@dataclass(frozen=True)
+class RunOutcome:
+    """How a run ended, and the exit status for the command."""
+
+    status: RunStatus
+    exit_status: int
+    failure: BatonError | None
+
+
+@dataclass
+class _Signals:
+    """Records SIGINT and SIGTERM. The first asks the workers to save and stop, and a second stops them at once."""
+
+    first: int | None = None
+    forced: bool = False
+    _since: float = field(default=0.0)
+
+    def _receive(self, number: int, _: object) -> None:
+        if self.first is None:
+            self.first, self._since = number, time.monotonic()
+        self.forced = time.monotonic() - self._since > _DEBOUNCE_SECONDS
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        old_handlers = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in old_handlers.items():
+                signal.signal(number, handler)
+
+
+def run_plan(
+    plan: Plan,
+    store: Store,
+    watch: Watcher,
+    *,
+    until: str | None = None,
+    tag: str | None = None,
+    address: str | None = None,
+    submission: str | None = None,
+    profile: bool = False,
+    sweep: SweepPoint | None = None,
+) -> RunOutcome:
+    """Run the plan to its end, calling `watch` with its status."""
+
+    def start(plan: Plan) -> Job:
+        return replace(start_job(plan, store, until, tag, submission, sweep), profile=profile)
+
+    return run_plans([plan], start, watch, address)[0]
+
+
+def run_plans(
+    plans: Sequence[Plan], start: Callable[[Plan], Job], watch: Watcher, address: str | None
+) -> list[RunOutcome]:
+    """Run the plans under one driver, which starts only if a stage has work to do. One may fail, and the rest go on."""
+    signals, outcomes = _Signals(), dict[str, RunOutcome]()
+
+    def end(job: Job, failure: BatonError | None) -> None:
+        heartbeat = Heartbeat(state=_state_after(failure), error=str(failure) if failure else None)
+        with suppress(OSError, BatonError):  # The disk may be full, and the user must still be told.
+            job.run.write_heartbeat(heartbeat.state, heartbeat.error)
+            publish(job.run.root / "logs")
+        exit_status = failure.exit_status if failure else 0
+        exit_status = 128 + (signals.first or signal.SIGTERM) if isinstance(failure, Stopped) else exit_status
+        outcomes[job.run.id] = RunOutcome(job.run.status(heartbeat), exit_status, failure)
+        watch(outcomes[job.run.id].status)
+
+    with signals.caught(), explain_os_errors():
+        jobs = list(map(start, plans))
+        for job, plan in zip(jobs, plans, strict=True):
+            if (failure := _failure_of(_skip_cached_stages, job, plan)) or not job.unfinished():
+                end(job, failure)
+        if running := [job for job in jobs if job.run.id not in outcomes]:
+            failure = _failure_of(_supervise, running, address, watch, signals, end)
+            for job in (job for job in running if job.run.id not in outcomes):
+                end(job, (len(running) > 1 and job.run.failure()) or failure)
+    return [outcomes[job.run.id] for job in jobs]
+
+
+def _failure_of(function: Callable[..., None], *arguments: Any) -> BatonError | None:
+    try:
+        with explain_os_errors():
+            function(*arguments)
+    except BatonError as error:
+        return error
+    return None
+
+
+def _skip_cached_stages(job: Job, plan: Plan) -> None:
+    for planned in plan.stages:
+        if planned.action != "skip":
+            if planned.blocker:
+                raise UsageError(planned.blocker)
+            return
+        job.skip_stage(planned)
+
+
+def _state_after(failure: BatonError | None) -> RunState:
+    if failure is None:
+        return "succeeded"
+    return "stopped" if isinstance(failure, Stopped) else "gated" if isinstance(failure, GateFailed) else "failed"
+
+
+def _supervise(
+    jobs: Sequence[Job],
+    address: str | None,
+    watch: Watcher,
+    signals: _Signals,
+    end: Callable[[Job, BatonError | None], None],
+) -> None:
+    """Follow the driver. A job that ends before the others is ended at once, which frees its leases."""
+    with DriverProcess.start(RunRequest(jobs, address), jobs[0].run.logs) as driver:
+        running = [(job, job.run.status(Heartbeat())) for job in jobs]
+        last_heartbeat = last_advance = time.monotonic()
+        while driver.running(jobs[0].run.poll_seconds * math.ceil(len(running) / _JOBS_PER_POLL)):
+            if signals.forced:
+                raise Stopped("Stopped at once. The run resumes from its last checkpoint.")
+            before, beat = _positions(running), time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS
+            last_heartbeat = time.monotonic() if beat else last_heartbeat
+            running = [(job, _poll(job, status, watch, beat, bool(signals.first))) for job, status in running]
+            if all(map(_is_finished, (status for _, status in running))):
+                return  # All that is left is for the workers to wind down.
+            for job, status in list(running) if len(running) > 1 else ():
+                with suppress(StoreUnavailable):
+                    if (failure := job.run.failure()) or _is_finished(status):
+                        running.remove((job, status))
+                        end(job, failure)
+            if not signals.first or _positions(running) != before:
+                last_advance = time.monotonic()
+            if signals.first and not any(state in ("running", "gated") for state, _ in _positions(running)):
+                raise Stopped("Stopped.")  # There is nothing to save, and the workers may be waiting for capacity.
+            if time.monotonic() - last_advance > max(starmap(_seconds_to_stop, running), default=math.inf):
+                raise Stopped(
+                    "Stopped without saving, as the step did not end. The run resumes from its last checkpoint."
+                )
+        try:
+            driver.result()
+        except DriverDied:
+            if signals.first:  # A scheduler may signal every process of a job.
+                raise Stopped("Stopped. The run resumes from its last checkpoint.") from None
+            raise
+
+
+def _poll(job: Job, last: RunStatus, watch: Watcher, beat: bool, stop: bool) -> RunStatus:
+    try:
+        if stop and not job.run.stop_requested():
+            job.run.request_stop()
+        if beat:
+            job.run.write_heartbeat()
+        watch(last := job.run.status(Heartbeat()))
+    except StoreUnavailable:
+        watch(_with_notice(last, "The store does not answer. The run goes on, and saves when it is back."))
+    return last
+
+
+def _is_finished(status: RunStatus) -> bool:
+    return all(stage.finished for stage in status.stages.values())
+
+
+def _positions(running: Sequence[tuple[Job, RunStatus]]) -> list[tuple[str, int | None]]:
+    return [(stage.state, stage.step) for _, status in running for stage in status.stages.values()]
+
+
+def _seconds_to_stop(job: Job, status: RunStatus) -> float:
+    """How long the workers get after a signal: enough for two of their steps, or, once they are saving, the timeout."""
+    seconds = _STOP_SECONDS
+    for name, stage in status.stages.items():
+        if stage.state == "running" and stage.phase == "saving":
+            seconds += parse_duration(job.recipe.stages[name].resources.timeout)
+        elif stage.state == "running" and (rate := stage.metrics.get("tokens_per_second")):
+            seconds += 2 * stage.metrics.get("tokens", 0) / rate
+    return seconds
+
+
+def _with_notice(status: RunStatus, notice: str) -> RunStatus:
+    stages = {
+        name: stage.model_copy(update={"notices": [*stage.notices, notice]}) if stage.state == "running" else stage
+        for name, stage in status.stages.items()
+    }
+    return status.model_copy(update={"stages": stages})

@@ -1,0 +1,138 @@
+"""Noticing that a worker makes no progress, and saying where it is stuck.
+
+A thread on each worker follows `pipeline.core.activity`. Halfway to the timeout it records the worker's stack in the
+store, and rank 0 warns the user. At the timeout it ends the worker, and the driver reports the stacks.
+"""
+
+import faulthandler
+import gc
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
+from types import CoroutineType, FrameType
+
+import psutil
+
+from pipeline.config.values import parse_duration
+from pipeline.core import activity
+from pipeline.core.errors import BatonError
+from pipeline.io.paths import remove, sorted_glob
+from pipeline.store.code import tracing
+from pipeline.store.records import Record
+from pipeline.store.runs import Run
+from pipeline.training.context import StageRun
+
+_POLL_SECONDS = 0.5
+# These phases are spent inside libraries, which report no progress. There, I/O or a change in memory counts as some.
+_SILENT_PHASES, _MIN_SILENT_SECONDS, _PROGRESS_BYTES = ("loading", "compiling", "saving"), 600, 2**20
+_FRAMES_SHOWN, _STACKS_SHOWN = 6, 4
+
+
+class Stall(Record):
+    rank: int
+    phase: str
+    stack: str
+    in_user_code: bool
+
+
+@contextmanager
+def watching(stage_run: StageRun, rank: int) -> Iterator[None]:
+    """Watch the calling thread. On rank 0 this also reports its phase."""
+    done = threading.Event()
+    watchdog = threading.Thread(target=_watch, args=(stage_run, rank, threading.get_ident(), done), daemon=True)
+    watchdog.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watchdog.join()
+
+
+def _watch(stage_run: StageRun, rank: int, thread: int, done: threading.Event) -> None:
+    progress, timeout = stage_run.progress, parse_duration(stage_run.stage.resources.timeout)
+    record = progress.run.root / "stalls" / f"{rank}.json"
+    # Polls are counted instead of seconds, so that a process that was suspended does not seem to have hung.
+    ticks, moved, idle, state = activity.ticks, _bytes_moved(), 0.0, "quiet"
+    while not done.wait(_POLL_SECONDS):
+        phase, before, moved = activity.current_phase, moved, _bytes_moved()
+        silent = phase in _SILENT_PHASES
+        limit = max(timeout, _MIN_SILENT_SECONDS) if silent else timeout
+        busy = ticks != activity.ticks or (silent and abs(moved - before) > _PROGRESS_BYTES)
+        ticks, idle = activity.ticks, 0.0 if busy else idle + _POLL_SECONDS
+        with suppress(BatonError, OSError):  # A full disk must not stop the watchdog.
+            if rank == 0 and phase != progress.status.phase:
+                progress.report(phase=phase)
+            if busy and state != "quiet":
+                state = "quiet"
+                remove(record)
+            elif state == "quiet" and idle >= limit / 2:
+                state = "recorded"
+                _stall(rank, phase, thread).replace(record)
+            elif state == "recorded" and rank == 0 and idle >= limit * 0.6:  # By now the others have recorded theirs.
+                state = "warned"
+                progress.notify(f"Warning: no progress for {idle:.0f}s. {describe_stalls(read_stalls(progress.run))}")
+        if idle >= limit:
+            faulthandler.dump_traceback(sys.__stderr__ or 2)
+            os._exit(1)
+    with suppress(BatonError, OSError):
+        if state != "quiet" and ticks != activity.ticks:
+            remove(record)
+
+
+def _bytes_moved() -> int:
+    process = psutil.Process()
+    io = process.io_counters() if hasattr(process, "io_counters") else None  # macOS has none.
+    return process.memory_info().rss + (io.read_chars + io.write_chars if io else 0)
+
+
+def _stall(rank: int, phase: str, thread: int) -> Stall:
+    stacks = {ident: _stack(frame) for ident, frame in sys._current_frames().items()}
+    stack, in_user_code = stacks[thread], tracing.is_running()
+    if in_user_code:  # An async function is on the event loop's thread or, while it awaits, on none.
+        candidates = chain([stack], _awaiting_stacks(), stacks.values())
+        stack = next((frames for frames in candidates if any(map(tracing.is_users, frames))), stack)
+    users = list(filter(tracing.is_users, stack))
+    if users:
+        stack = stack[stack.index(users[0]) :]
+    shown = [frame for frame in users[-1:] if frame not in stack[-_FRAMES_SHOWN:]] + stack[-_FRAMES_SHOWN:]
+    lines = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in shown).format()
+    return Stall(rank=rank, phase=phase, stack="".join(lines).rstrip(), in_user_code=in_user_code)
+
+
+def _stack(innermost: FrameType) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
+
+
+def _awaiting_stacks() -> Iterator[list[FrameType]]:
+    """For each suspended coroutine, its frame and those of the coroutines that it awaits. The loop may be TRL's."""
+    for coroutine in gc.get_objects():
+        frames = []
+        while type(coroutine) is CoroutineType and coroutine.cr_suspended and coroutine.cr_frame:
+            frames.append(coroutine.cr_frame)
+            coroutine = coroutine.cr_await
+        if frames:
+            yield frames
+
+
+def read_stalls(run: Run) -> list[Stall]:
+    return list(filter(None, map(Stall.read_if_intact, sorted_glob(run.root, "stalls/*.json"))))
+
+
+def clear_stalls(run: Run) -> None:
+    remove(run.root / "stalls")
+
+
+def describe_stalls(stalls: Sequence[Stall]) -> str:
+    """Group the workers by their stacks. A stack in the user's code comes first, and then the rarer ones."""
+    ranks: dict[tuple[bool, str, str], list[int]] = {}
+    for stall in sorted(stalls, key=lambda stall: stall.rank):
+        ranks.setdefault((stall.in_user_code, stall.phase, stall.stack), []).append(stall.rank)
+    lines = []
+    for (_, phase, stack), stuck in sorted(ranks.items(), key=lambda item: (not item[0][0], len(item[1]))):
+        who = f"Worker {stuck[0]} is" if len(stuck) == 1 else f"Worker {stuck[0]} and {len(stuck) - 1} more are"
+        lines.append(f"{who} stuck while {phase}, at:\n{stack}")
+    return "\n".join(lines[:_STACKS_SHOWN])

@@ -1,0 +1,1 @@
+"""Submitting a recipe to a cluster, as a Ray job."""

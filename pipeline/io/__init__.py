@@ -1,0 +1,1 @@
+"""Local and remote files: paths, retries, the cache, integrity and text."""
