@@ -24,7 +24,8 @@ from pipeline.generation.sampling import SamplingParams
 from pipeline.models.frozen import spec_of
 from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec
-from pipeline.rewards import Rewards, approximate_tokens, load_reward
+from pipeline.rewards.loading import approximate_tokens, load_reward
+from pipeline.rewards.weighted import Rewards
 from pipeline.store.manifest import Metrics
 
 

@@ -10,7 +10,7 @@ from pipeline.data.rows import Prompt, Ranking, with_reply
 from pipeline.data.sequences import RankedGroup, TokenSequence, encode_ranking
 from pipeline.evaluation.context import EvalContext
 from pipeline.evaluation.metrics import calibration_error, correlation, ranks, rate
-from pipeline.rewards import approximate_tokens
+from pipeline.rewards.loading import approximate_tokens
 from pipeline.rewards.models import ClassifierReward, reads_conversations
 from pipeline.store.manifest import Metrics
 

@@ -13,7 +13,7 @@ def number(prompt: str, completion: str, answer: object = None) -> bool | None:
 
 
 def exact(prompt: str, completion: str, answer: object = None) -> bool | None:
-    """Whether the completion is the answer, but for the whitespace around it."""
+    """Whether the completion is the answer, ignoring surrounding whitespace."""
     return grader.is_exact(completion, answer)
 
 
@@ -25,4 +25,6 @@ def math(prompt: str, completion: str, answer: object = None) -> bool | None:
 def think_format(prompt: str, completion: str) -> bool:
     """Whether the completion is one block of reasoning, followed by an answer."""
     match = _THINKING.fullmatch(completion)
-    return bool(match and all(part.strip() and not re.search("</?think>", part) for part in match.groups()))
+    if not match:
+        return False
+    return all(part.strip() and not re.search("</?think>", part) for part in match.groups())

@@ -27,7 +27,7 @@ _MAX_CONCURRENT_CALLS = 32
 
 
 def load_function(source: AnyFunction, modules: dict[str, LoadedCode]) -> Callable[..., Any]:
-    """`modules` holds the files that have been run, so that the functions of one file share its globals."""
+    """Import the function. `modules` caches the imported files, so that one file's functions share its globals."""
     if isinstance(source, Builtin):
         return getattr(builtin, source.attribute)
     if source.file not in modules:
@@ -58,28 +58,25 @@ class PythonReward:
     def takes_any_batch(self) -> bool:
         """Whether it takes lists and `**kwargs`, as TRL's reward functions do."""
         takes_lists = self.is_batched or not {"prompts", "completion_ids"}.isdisjoint(self._signature.leading)
-        return takes_lists and any(each.kind == each.VAR_KEYWORD for each in self._signature.parameters)
+        return takes_lists and any(parameter.kind == parameter.VAR_KEYWORD for parameter in self._signature.parameters)
 
     def __call__(self, samples: Sequence[PromptCompletion]) -> list[float | None]:
         if not samples:
             return []
-        batches = [samples] if self._signature.is_batched else [[sample] for sample in samples]
+        batches = [samples] if self.is_batched else [[sample] for sample in samples]
         with redirect_stdout(sys.stderr):
             results = list(map(self._call, batches))
             if any(map(inspect.isawaitable, results)):
                 results = in_thread(partial(self._event_loop.run, self._await_all(results, batches)))
-        if self._signature.is_batched:
-            results = results[0].tolist() if hasattr(results[0], "tolist") else results[0]
-            if not isinstance(results, list | tuple) or len(results) != len(samples):
-                raise UsageError(
-                    f"{self._name} takes `completions`, so it must return a list of {len(samples)} rewards, one for "
-                    f"each. It returned {_brief(results)}"
-                )
+        if self.is_batched:
+            results = self._checked_batch(results[0], len(samples))
         return [self._checked(score, completion) for score, (_, completion) in zip(results, samples, strict=True)]
 
     def _call(self, samples: Sequence[PromptCompletion]) -> Any:
-        prompts, completions = [row.prompt[-1]["content"] for row, _ in samples], [text for _, text in samples]
-        signature, records = self._signature, [row.columns for row, _ in samples]
+        prompts = [row.prompt[-1]["content"] for row, _ in samples]
+        completions = [completion for _, completion in samples]
+        records = [row.columns for row, _ in samples]
+        signature = self._signature
         activity.tick()
         try:
             if signature.is_batched:
@@ -89,10 +86,10 @@ class PythonReward:
             raise self._failure(error, samples) from None
 
     async def _await_all(self, results: Sequence[Any], batches: Sequence[Sequence[PromptCompletion]]) -> list[Any]:
-        slots = asyncio.Semaphore(_MAX_CONCURRENT_CALLS)
+        semaphore = asyncio.Semaphore(_MAX_CONCURRENT_CALLS)
 
         async def awaited(result: Any, samples: Sequence[PromptCompletion]) -> Any:
-            async with slots:
+            async with semaphore:
                 activity.tick()
                 try:
                     return await result if inspect.isawaitable(result) else result
@@ -102,15 +99,25 @@ class PythonReward:
         return await asyncio.gather(*map(awaited, results, batches))
 
     def _failure(self, error: Exception, samples: Sequence[PromptCompletion]) -> BatonError:
-        """The user's own traceback, and the row that the function was called with."""
+        """Build an error that shows the user's part of the traceback, and the row that the function was given."""
         if isinstance(error, InputChanged):
             return error
         frames = "".join(traceback.format_tb(from_users_frame(error.__traceback__)))
-        (row, completion), which = samples[0], "The row" if len(samples) == 1 else f"The first of {len(samples)} rows"
+        row, completion = samples[0]
+        row_label = "The row" if len(samples) == 1 else f"The first of {len(samples)} rows"
         return UsageError(
             f"{self._name} raised {type(error).__name__}: {error}, on the completion {completion!r:.200}\n"
-            f"{frames}{which}: {row.columns or row.prompt!r:.1000}"
+            f"{frames}{row_label}: {row.columns or row.prompt!r:.1000}"
         )
+
+    def _checked_batch(self, result: Any, count: int) -> list[Any]:
+        scores = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(scores, list | tuple) or len(scores) != count:
+            raise UsageError(
+                f"{self._name} takes `completions`, so it must return a list of {count} rewards, one for each. "
+                f"It returned {_brief(scores)}"
+            )
+        return list(scores)
 
     def _checked(self, score: Any, completion: str) -> float | None:
         if score is None:
@@ -124,5 +131,5 @@ class PythonReward:
 
 
 def _brief(value: object) -> str:
-    """Python refuses to print an integer of thousands of digits."""
+    """A short repr. An integer gets its size, since Python refuses to print one of thousands of digits."""
     return f"an integer of {value.bit_length()} bits" if isinstance(value, int) else f"{value!r:.80}"

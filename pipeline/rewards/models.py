@@ -25,7 +25,7 @@ def reads_conversations(spec: ModelSpec) -> bool:
 
 
 def finite_or_none(scores: Sequence[float]) -> list[float | None]:
-    """A model that overflows has given no score."""
+    """Treat a NaN or infinite score, as from an overflow, as no score."""
     return [score if math.isfinite(score) else None for score in scores]
 
 
@@ -33,7 +33,8 @@ class RewardModel:
     """Scores the whole conversation, rendered with the reward model's own chat template."""
 
     def __init__(self, frozen: FrozenModel) -> None:
-        self.spec, self._model = frozen.spec, frozen.model
+        self.spec = frozen.spec
+        self._model = frozen.model
 
     def __call__(self, samples: Sequence[PromptCompletion]) -> list[float | None]:
         """Return centred scores. A conversation longer than this model's context is truncated on the left."""
@@ -47,7 +48,7 @@ class RewardModel:
         return self._model.logits(list(map(self._sequence, conversations))).tolist()
 
     def _encode(self, row: Prompt, completion: str) -> list[int]:
-        """A policy may write calls that this model's template has no form for, such as two at once. They stay text."""
+        """Tokenize the conversation. Tool calls that this template cannot render, such as two at once, stay as text."""
         encode = partial(self.spec.chat.conversation, args=row.template_args)
         with suppress(Dropped):
             return encode([*row.prompt, reply_from_text(completion, row.tools)])
@@ -65,7 +66,8 @@ class ClassifierReward:
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
         check_labels(spec.folder)
-        self._tokenizer, config = spec.chat.tokenizer, load_config(spec.folder)
+        self._tokenizer = spec.chat.tokenizer
+        config = load_config(spec.folder)
         config.pad_token_id = self._tokenizer.pad_token_id
         model = load_model(AutoModelForSequenceClassification, spec.folder, device=device, config=config, dtype=dtype)
         self._model = model.requires_grad_(False).eval()

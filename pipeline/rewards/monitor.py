@@ -1,33 +1,33 @@
-"""Watching the unscored share while a stage trains."""
+"""Monitoring the fraction of completions that get no reward during training."""
 
 import math
 from collections.abc import Sequence
 from statistics import fmean
 
 from pipeline.config.unscored import UNSCORED, unscored_fault
-from pipeline.rewards import Rewards
+from pipeline.rewards.weighted import Rewards
 from pipeline.store.manifest import Metrics
 
-# One step may by chance have only prompts that are refused, or that no reward applies to. This many will not.
+# By chance, one step may have only prompts that get no score. So the window covers at least this many prompts.
 MIN_PROMPTS = 64
 _MIN_STEPS = 3
 _WARNING_SHARE = 0.1
 
 
 class UnscoredMonitor:
-    """Judges a window of the latest steps. In a `history`, each step has the metrics of `Rewards.unscored_shares`."""
+    """Checks a window of the latest steps. In a `history`, each step has the metrics of `Rewards.unscored_shares`."""
 
     def __init__(self, rewards: Rewards, prompts_per_step: int) -> None:
         self._rewards = rewards
         self._window = max(math.ceil(MIN_PROMPTS / prompts_per_step), _MIN_STEPS)
 
     def check(self, history: Sequence[Metrics], at_end: bool) -> None:
-        """Raise if too much is unscored. A stage that is shorter than the window is judged at its end."""
+        """Raise if too many completions have no score. A stage shorter than the window is checked at its end."""
         if at_end or len(history) >= self._window:
             self._rewards.check_scored(self._shares(history), self._steps(history))
 
     def is_healthy(self, history: Sequence[Metrics]) -> bool:
-        """False while a failure may be under way. Those steps must not be saved, or a rerun would not repeat them."""
+        """False while a reward may be failing. Such steps must not be checkpointed, so that a resume repeats them."""
         windows = (history, history[-1:])
         return not any(unscored_fault(self._shares(steps), self._rewards.required) for steps in windows)
 
@@ -46,5 +46,6 @@ class UnscoredMonitor:
         return {name: fmean(step[name] for step in steps) for name in names}
 
     def _steps(self, history: Sequence[Metrics]) -> str:
-        first, last = max(len(history) - self._window + 1, 1), len(history)
+        last = len(history)
+        first = max(last - self._window + 1, 1)
         return f"of step {last}" if first == last else f"of steps {first} to {last}"

@@ -14,7 +14,7 @@ from pipeline.evaluation.context import EvalModel
 from pipeline.evaluation.generative import generate_completions
 from pipeline.generation.generator import EncodedPrompt
 from pipeline.models.spec import ModelSpec
-from pipeline.rewards import load_reward
+from pipeline.rewards.loading import load_reward
 from pipeline.store.inputs import Folder
 from tests.support.command import here_json
 from tests.support.small import snapshot, write_rows

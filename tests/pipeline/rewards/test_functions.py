@@ -5,8 +5,9 @@ import pytest
 from jobs.plan.plan import make_plan
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import Prompt
-from pipeline.rewards import Rewards, builtin
+from pipeline.rewards import builtin
 from pipeline.rewards.functions import PythonReward
+from pipeline.rewards.weighted import Rewards
 from pipeline.store.inputs import find_input
 from tests.support.ranks import on_ranks
 from tests.support.small import small_recipe, write_rows

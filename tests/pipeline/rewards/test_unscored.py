@@ -13,7 +13,8 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Stopped, UsageError
 from pipeline.data import writer
 from pipeline.data.rows import Prompt
-from pipeline.rewards import Rewards, monitor
+from pipeline.rewards import monitor
+from pipeline.rewards.weighted import Rewards
 from pipeline.rl.task import RLTask
 from pipeline.store.manifest import Manifest
 from pipeline.store.progress import Progress

@@ -4,8 +4,8 @@ import pytest
 
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
-from pipeline.rewards import Rewards
 from pipeline.rewards.functions import PythonReward
+from pipeline.rewards.weighted import Rewards
 from pipeline.store.inputs import Builtin
 from stages.trl.rewards import TRLRewards
 from tests.stages.trl.test_trl import trl
