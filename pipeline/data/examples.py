@@ -34,7 +34,7 @@ _ROWS_PER_CHUNK = 2**12
 _SCHEMA = pa.schema({"example": pa.large_binary()})
 _SUMMARY = "summary.json"
 # The libraries that read, render, tokenize and store the rows.
-_LIBRARIES = ("chardet", "jinja2", "msgpack", "numpy", "openpyxl", "pyarrow", "tokenizers", "transformers")
+_LIBRARIES = ("jinja2", "msgpack", "numpy", "openpyxl", "pyarrow", "tokenizers", "transformers")
 
 
 def encode_rows(rows: Iterable[Any], encode: Encoder[T], stats: DataStats, pg: ProcessGroup) -> Iterator[list[T]]:
