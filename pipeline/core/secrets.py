@@ -5,7 +5,8 @@ its value, once that has been seen in the environment or a recipe. The last also
 
 `redact` is for messages, and `redacted` for settings that are shown or stored. Both hide whatever may be a secret.
 `without_credentials` is for fingerprints. It drops only what surely is one, since dropping a real setting would make
-two stages share one result.
+two stages share one result. `redact_url` is for the name of a data file, which must stay the same when its URL is
+signed again.
 """
 
 import html
@@ -15,7 +16,7 @@ from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, TextIO
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 MASK = "***"
 
@@ -43,7 +44,8 @@ _ASSIGNMENT = re.compile(r"(?=([\w.-]+)[\"']?(?:=|: )[\"']?([^\s\"'{}]+))\w+")
 
 # Shorter values, such as `none` and `EMPTY`, are placeholders and ordinary words. Settings are read back, so there a
 # value must be longer still before every path or name that contains it is hidden.
-_SHORTEST_IN_MESSAGES, _SHORTEST_IN_SETTINGS = 6, 16
+_SHORTEST_IN_MESSAGES = 6
+_SHORTEST_IN_SETTINGS = 16
 _RECOGNISABLE_PREFIX = 16  # Messages get truncated, so this much of a secret is hidden even without the rest.
 
 _remembered: set[str] = set()
@@ -68,6 +70,14 @@ def redacted(settings: Any) -> Any:
         return _masked(value, known) if isinstance(value, str) else value
 
     return copy(settings, ())
+
+
+def redact_url(location: str) -> str:
+    """Strip any password from a URL, and from a web URL also the query, which may hold a signature."""
+    if not location.lower().startswith(("http://", "https://")):
+        return re.sub(r"(?<=://)[^/:@]*:.*@", "", location, count=1)
+    url = urlsplit(location)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
 
 
 def without_credentials(settings: Any, names: tuple[str, ...] = ()) -> Any:

@@ -14,9 +14,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal
 
 from pipeline.core.errors import UsageError
+from pipeline.core.secrets import redact_url
 from pipeline.io.integrity import Stamp, VerifiedFile
 from pipeline.io.splits import ALL, CARD, NoSuchSplit, Subset, files_in_subset
-from pipeline.io.urls import is_remote, is_web, redact_url
+from pipeline.io.urls import is_remote, is_web
 
 Container = Literal["text", "json", "jsonl", "csv", "xlsx", "parquet", "arrow"]
 

@@ -8,31 +8,34 @@ import os
 import re
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
-from itertools import chain, repeat
 from typing import Any, BinaryIO, TypeVar
 
 import fsspec
+import tenacity
 from fsspec.asyn import sync
 from fsspec.spec import AbstractBufferedFile
 
 from pipeline.core import activity
 from pipeline.core.errors import WAIT_OUT_OUTAGES, BatonError, InputChanged, Outage, UsageError
+from pipeline.core.secrets import redact_url
 from pipeline.io.cache import cached_bytes
-from pipeline.io.urls import is_web, redact_url
+from pipeline.io.urls import is_web
 
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.5, 1, 2, 4, 8, 16)
-_OUTAGE_RETRIES = 1800  # In a run's driver and workers, which so wait for an hour or more.
-RANGE_BYTES, _BUFFER_BYTES = 2**23, 2**18
-_BLOCKS_IN_MEMORY, _BLOCKS_PER_FOLDER = 4, 32
+# A run's driver and workers then go on retrying at a short interval, for an hour or more.
+_OUTAGE_RETRIES = 1800
+RANGE_BYTES = 2**23
+_BUFFER_BYTES = 2**18
+_BLOCKS_IN_MEMORY = 4
+_BLOCKS_PER_FOLDER = 32
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _TRANSIENT_STATUSES = (408, 425, 429)
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "crc32c", "Content-MD5", "Digest", "Last-Modified", "mtime")
-# Stands in for the version of a file whose server gives none.
+# If a file's server gives no version, its version is this prefix and the hash of its content.
 CONTENT_VERSION = "sha256:"
 
 
@@ -46,15 +49,19 @@ def _http_status(error: BaseException | None) -> int | None:
     while error and not _is_transport_error(error):
         for holder in (error, getattr(error, "response", None)):
             for name in ("status", "status_code", "code"):
-                if isinstance(status := getattr(holder, name, None), int) and status >= 400:
+                status = getattr(holder, name, None)
+                if isinstance(status, int) and status >= 400:
                     return status
         error = error.__cause__
     return None
 
 
-def _is_transient(error: Exception) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Return whether a retry may help. fsspec wraps many errors in FileNotFoundError, so the cause is checked first."""
-    if status := _http_status(error):
+    if isinstance(error, BatonError) or not isinstance(error, Exception):
+        return False
+    status = _http_status(error)
+    if status:
         return status >= 500 or status in _TRANSIENT_STATUSES
     cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
     if isinstance(cause, FileNotFoundError | PermissionError) or "Offline" in type(cause).__name__:
@@ -67,27 +74,38 @@ def with_retries(url: str, attempt: Callable[[], T], verb: str = "read") -> T:
 
     Raises Outage when the retries run out, and UsageError for a permanent error.
     """
-    waits = chain(RETRY_DELAYS, repeat(RETRY_DELAYS[2], _OUTAGE_RETRIES if os.environ.get(WAIT_OUT_OUTAGES) else 0))
-    tries = 0
-    while True:
-        tries += 1
-        try:
-            return attempt()
-        except BatonError:
-            raise
-        except Exception as error:  # Each fsspec driver raises its own exception types.
-            status, transient = _http_status(error), _is_transient(error)
-            if transient and (wait := next(waits, None)) is not None:
-                activity.tick()  # Waiting for a server is no hang.
-                time.sleep(wait)
-                continue
-            if status == 404 or (isinstance(error, FileNotFoundError) and not status and not transient):
-                raise UsageError(f"there is no such file: {redact_url(url)}") from None
-            # The HTTP client's message would leak the URL, including any signature.
-            detail = f"HTTP {status}" if status else type(error.__cause__ or error).__name__
-            detail = detail if is_web(url) else f"{detail}: {str(error).strip().partition(chr(10))[0]}"
-            after = f" in {tries} tries" if transient else ""
-            raise (Outage if transient else UsageError)(f"cannot {verb} {redact_url(url)}{after} ({detail})") from None
+    tries = 1 + len(RETRY_DELAYS)
+    if os.environ.get(WAIT_OUT_OUTAGES):
+        tries += _OUTAGE_RETRIES
+    delays = (*RETRY_DELAYS, RETRY_DELAYS[2])  # `wait_chain` repeats the last one.
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_is_transient),
+        stop=tenacity.stop_after_attempt(tries),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, delays)),
+        before_sleep=lambda _: activity.tick(),  # So that the watchdog does not take the wait for a hang.
+        reraise=True,
+    )
+    try:
+        return retrying(attempt)
+    except BatonError:
+        raise
+    except Exception as error:  # Each fsspec driver raises its own exception types.
+        name = redact_url(url)
+        if _is_transient(error):
+            raise Outage(f"cannot {verb} {name} in {tries} tries ({_describe(error, url)})") from None
+        status = _http_status(error)
+        if status == 404 or (status is None and isinstance(error, FileNotFoundError)):
+            raise UsageError(f"there is no such file: {name}") from None
+        raise UsageError(f"cannot {verb} {name} ({_describe(error, url)})") from None
+
+
+def _describe(error: Exception, url: str) -> str:
+    status = _http_status(error)
+    kind = f"HTTP {status}" if status else type(error.__cause__ or error).__name__
+    if is_web(url):
+        return kind  # The HTTP client's message would leak the URL, including any signature.
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{kind}: {first_line}"
 
 
 def file_system(url: str) -> Any:
@@ -109,7 +127,8 @@ def file_system(url: str) -> Any:
 
 
 def size_and_version(info: dict[str, Any]) -> tuple[int, str | None]:
-    return info["size"] or 0, next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
+    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
+    return info["size"] or 0, version
 
 
 class _RemoteFile(AbstractBufferedFile):
@@ -121,10 +140,14 @@ class _RemoteFile(AbstractBufferedFile):
         self._block = lru_cache(_BLOCKS_IN_MEMORY)(self._read_block)
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        if start >= (end := min(end, self.size)):
+        end = min(end, self.size)
+        if start >= end:
             return b""
-        blocks = range(start // RANGE_BYTES, (end - 1) // RANGE_BYTES + 1)
-        return b"".join(self._block(n)[max(start - n * RANGE_BYTES, 0) : end - n * RANGE_BYTES] for n in blocks)
+        parts = []
+        for number in range(start // RANGE_BYTES, (end - 1) // RANGE_BYTES + 1):
+            offset = number * RANGE_BYTES
+            parts.append(self._block(number)[max(start - offset, 0) : end - offset])
+        return b"".join(parts)
 
     def _read_block(self, number: int) -> bytes:
         """A large file goes through the node's cache, since every task reads it, and Parquet reads back and forth."""
@@ -170,7 +193,8 @@ def _get_range(fs: Any, url: str, start: int, end: int) -> tuple[Mapping[str, st
     """The response's headers and body, or None if the server ignores ranges. fsspec would not return the headers."""
 
     async def get() -> tuple[Mapping[str, str], bytes] | None:
-        session, headers = await fs.set_session(), {**fs.kwargs["headers"], "Range": f"bytes={start}-{end - 1}"}
+        session = await fs.set_session()
+        headers = {**fs.kwargs["headers"], "Range": f"bytes={start}-{end - 1}"}
         async with session.get(fs.encode_url(url), headers=headers) as response:
             if response.status == 416:  # The file has shrunk.
                 raise InputChanged.of(redact_url(url))
@@ -180,10 +204,17 @@ def _get_range(fs: Any, url: str, start: int, end: int) -> tuple[Mapping[str, st
     return sync(fs.loop, get)
 
 
+def _serves_ranges(fs: Any, url: str, size: int) -> bool:
+    if not is_web(url):
+        return True
+    return size > 0 and with_retries(url, lambda: _get_range(fs, url, 0, 1)) is not None
+
+
 def open_remote(url: str, size: int, version: str | None) -> BinaryIO:
     """Open a remote file for seekable binary reading. Reading another version than this one raises InputChanged."""
-    fs, by_content = file_system(url), version is not None and version.startswith(CONTENT_VERSION)
-    if not by_content and (not is_web(url) or (size and with_retries(url, lambda: _get_range(fs, url, 0, 1)))):
+    fs = file_system(url)
+    by_content = version is not None and version.startswith(CONTENT_VERSION)
+    if not by_content and _serves_ranges(fs, url, size):
         return io.BufferedReader(_RemoteFile(fs, url, size, version), _BUFFER_BYTES)
     # A retry would restart from byte 0, or only the whole content tells its version, so download it before reading.
     copy = tempfile.TemporaryFile()  # noqa: SIM115

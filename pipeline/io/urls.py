@@ -1,7 +1,6 @@
-"""Distinguishing URLs from local paths, and redacting their credentials."""
+"""Distinguishing URLs from local paths."""
 
-import re
-from urllib.parse import urlsplit
+from pipeline.core.secrets import redact_url as redact_url
 
 
 def is_remote(location: str) -> bool:
@@ -10,11 +9,3 @@ def is_remote(location: str) -> bool:
 
 def is_web(location: str) -> bool:
     return location.startswith(("http://", "https://"))
-
-
-def redact_url(location: str) -> str:
-    """Strip any password from a URL, and from a web URL also the query, which may hold a signature."""
-    if not is_web(location.lower()):
-        return re.sub(r"(?<=://)[^/:@]*:.*@", "", location, count=1)
-    url = urlsplit(location)
-    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
