@@ -3,42 +3,33 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 
-from jobs.plan.answer_checks import check_answers
-from jobs.plan.checks import Checks
-from jobs.plan.data_checks import check_data, check_decontamination, check_stage_data
 from jobs.plan.fingerprints import fingerprint_stage, mixture_of, revision_notices, with_corpus_sources
-from jobs.plan.model_checks import check_starting_model
 from jobs.plan.regrading import misread_by
-from jobs.plan.reward_checks import check_reward_columns
-from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import Recipe, StageSpec
-from pipeline.config.resources import Resources
-from pipeline.config.sources import MAX_BAD_ROWS, Source
-from pipeline.config.stage import DataConfig, TrainingConfig
+from pipeline.config.sources import Source
 from pipeline.config.values import Problems
 from pipeline.core.errors import Damaged, Outage, UsageError
 from pipeline.data.preferences import Unranked
-from pipeline.data.sources import files_of, pin_source
+from pipeline.data.sources import pin_source
 from pipeline.evaluation.results import Baseline, PinnedEvaluation
-from pipeline.grading.grader import is_right
-from pipeline.io.files import DataFile
 from pipeline.io.paths import AnyPath
 from pipeline.io.urls import is_remote
 from pipeline.models.corrections import Faulty, fault_of
+from pipeline.planning.checks import CheckContext, Checks
+from pipeline.planning.evaluation_checks import check_evaluation
+from pipeline.planning.import_checks import check_imports
+from pipeline.planning.reward_checks import check_judge
 from pipeline.store import Store
 from pipeline.store.folders import check_labels
-from pipeline.store.inputs import AnyFunction, Folder, HubModel, Input, Judge, Stored, find_input
+from pipeline.store.inputs import AnyFunction, Folder, HubModel, Input, Judge, Stored, UserFunction, find_input
 from pipeline.store.lineage import differences
 from pipeline.store.manifest import InputRef, Manifest, Origin, Snapshot, raise_if_damaged
 from pipeline.store.names import ArtifactRef
 from pipeline.store.runs import Run
 from pipeline.store.work import checkpoint_slot
-from stages.trl.arguments import check_stage
-from stages.trl.config import TRLConfig
-from stages.trl.data import read_dataset
+from stages import kind_of
 
 
 @dataclass(frozen=True)
@@ -57,7 +48,9 @@ class PlannedStage:
 
     @property
     def action(self) -> str:
-        return "run" if not self.artifact else "evaluate" if self.unevaluated else "skip"
+        if not self.artifact:
+            return "run"
+        return "evaluate" if self.unevaluated else "skip"
 
 
 @dataclass(frozen=True)
@@ -68,7 +61,7 @@ class Plan:
     outside: dict[str, Input]  # External inputs, which the recipe does not make, keyed by their names in it.
     stages: list[PlannedStage]
     warnings: list[str] = field(default_factory=list)
-    upgrade: bool = False  # Whether to make anew what an earlier revision of a stage made.
+    upgrade: bool = False  # Whether to retrain the stages that an older version of Baton trained.
     resumes: Run | None = None  # An interrupted run, whose human rankings this plan keeps.
 
 
@@ -81,34 +74,32 @@ def make_plan(
     upgrade: bool = False,
     resumes: Run | None = None,
     checks: Checks | None = None,
+    submitted: bool = False,
 ) -> Plan:
     """Plan the recipe, and validate the data of all that would run, so that a bad file fails before any training.
 
     `versions` pins the artifacts to use for names that may mean other versions by now. A `lenient` plan is for display
     only, and tolerates remote data that is unreachable. Plans that share their `checks` read the same data once.
+    One that will be `submitted` to a cluster may use modules that this machine lacks.
     """
     checks = checks or Checks()
-    problems, unreachable = Problems(f"{recipe.name} cannot run"), dict[str, str]()
-
-    def pinned(source: Source) -> Source:
-        try:
-            return source if source.source in unreachable else checks.once(pin_source, source, store.root, refresh)
-        except UsageError as error:
-            if isinstance(error, Outage) and not lenient:
-                raise
-            unreachable[source.source] = str(error)
-            return source
-
-    recipe = recipe.with_sources(pinned)
-    for reason in () if lenient else unreachable.values():
-        problems.add("data", reason)
-    outside = _find_external_inputs(recipe, store, refresh, versions or {}, problems)
+    problems = Problems(f"{recipe.name} cannot run")
+    recipe, unreachable = _pin_data(recipe, store, refresh, lenient, checks)
+    if not lenient:
+        for reason in unreachable.values():
+            problems.add("data", reason)
+    external = _find_external_inputs(recipe, store, refresh, versions or {}, problems)
     problems.raise_any()
-    ready, stages = dict(outside), []
+
+    ready = dict(external)
+    context = CheckContext(recipe, ready, checks, problems)
+    context.warnings.extend(f"A run would be refused: {reason:.200}." for reason in unreachable.values())
     rankings = resumes.rankings_folder() if resumes else None
+    stages = []
     for stage in recipe.stages.values():
         if any(source.source in unreachable for source in stage.data()):
             stages.append(PlannedStage(stage, "its data is out of reach", unreachable_data=True))
+            context.failed.add(stage.name)
             continue
         try:
             mixture_of(with_corpus_sources(stage, ready), ready)
@@ -119,54 +110,79 @@ def make_plan(
         stages.append(planned)
         if planned.artifact:
             ready[stage.name] = Stored(planned.version or f"{recipe.name}/{stage.name}", planned.artifact)
-        elif isinstance(stage.config, TRLConfig):
-            with problems.at(f"stages.{stage.name}"):
-                _check_trl(stage.config, stage.resources, checks)
-        elif isinstance(stage.config, DataConfig) and stage.config.layout:
-            with problems.at(f"stages.{stage.name}.data"):
-                check_stage_data(stage, recipe, ready, checks)
-            with problems.at(f"stages.{stage.name}.decontaminate"):
-                check_decontamination(stage, checks)
+        if planned.action != "skip" and not submitted:
+            _check_user_functions(planned, context)
+        if planned.action == "run" and stage.name not in context.failed:
+            kind_of(stage).check(stage, context)
     pending = [planned.stage for planned in stages if planned.action != "skip" and not planned.unreachable_data]
-    evaluations = [evaluation for stage in pending for evaluation in stage.evaluations]
-    for index, evaluation in enumerate(evaluations):
-        if evaluation not in evaluations[:index]:
-            with problems.at(f"evaluate.{evaluation.name}"):
-                checks.once(check_evaluation, evaluation)
+    _check_evaluations(pending, context)
     problems.raise_any()
-    warnings = [f"A run would be refused: {reason:.200}." for reason in unreachable.values()]
-    data = [stage.config.sources() for stage in recipe.stages.values()]
-    for stage in pending:
-        with problems.at(f"stages.{stage.name}.reward"):
-            rewards_and_data = stage.name, stage.inputs, stage.evaluations, data
-            warnings += checks.once(check_reward_columns, stage, recipe, outside, depends_on=rewards_and_data)
-    for planned in stages:
-        if planned.action == "run":
-            with problems.at(f"stages.{planned.stage.name}.from"):
-                check_starting_model(planned.stage, recipe, outside, checks)
-    problems.raise_any()
-    return Plan(recipe, outside, stages, list(dict.fromkeys(warnings)), upgrade, resumes)
+    return Plan(recipe, external, stages, list(dict.fromkeys(context.warnings)), upgrade, resumes)
+
+
+def _pin_data(
+    recipe: Recipe, store: Store, refresh: bool, lenient: bool, checks: Checks
+) -> tuple[Recipe, dict[str, str]]:
+    """Pin each data source to its present content. Also return why each unreachable one could not be pinned."""
+    unreachable: dict[str, str] = {}
+
+    def pin(source: Source) -> Source:
+        if source.source in unreachable:
+            return source
+        try:
+            return checks.once(pin_source, source, store.root, refresh)
+        except UsageError as error:
+            if isinstance(error, Outage) and not lenient:
+                raise
+            unreachable[source.source] = str(error)
+            return source
+
+    return recipe.with_sources(pin), unreachable
+
+
+def _check_user_functions(planned: PlannedStage, context: CheckContext) -> None:
+    """Check the imports of the rewards, filters and tools that would run."""
+    for key, name, _ in planned.stage.uses():
+        function = context.ready.get(name)
+        would_run = planned.action == "run" or key.startswith("evaluate.")
+        if isinstance(function, UserFunction) and would_run:
+            with context.at(planned.stage, key):
+                context.checks.once(check_imports, function, depends_on=name)
+
+
+def _check_evaluations(stages: Sequence[StageSpec], context: CheckContext) -> None:
+    for stage in stages:
+        for evaluation in stage.evaluations:
+            try:
+                context.checks.once(check_evaluation, evaluation)
+            except UsageError as error:
+                context.problems.add(f"evaluate.{evaluation.name}", str(error))
+                continue
+            with context.at(stage, "reward"):
+                warnings = context.checks.once(check_judge, evaluation, context.ready, depends_on=evaluation)
+                context.warnings.extend(warnings)
 
 
 def _find_external_inputs(
     recipe: Recipe, store: Store, refresh: bool, versions: Mapping[str, str], problems: Problems
 ) -> dict[str, Input]:
-    outside: dict[str, Input] = {}
+    external: dict[str, Input] = {}
     for stage in recipe.stages.values():
-        for key, source, spec in stage.uses():
-            if source in recipe.stages:
+        for key, name, spec in stage.uses():
+            if name in recipe.stages:
                 continue
             with problems.at(f"stages.{stage.name}.{key}"):
-                name = versions.get(source, source)
-                known = outside.get(source) or recipe.judges.get(source)
-                found = outside[source] = known or find_input(name, store, pin=True, refresh=refresh)
-                if isinstance(found, Stored):
-                    _check_unless_pinned(source, found, store)
+                source = external.get(name) or recipe.judges.get(name)
+                if not source:
+                    source = find_input(versions.get(name, name), store, pin=True, refresh=refresh)
+                external[name] = source
+                if isinstance(source, Stored):
+                    _check_unless_pinned(name, source, store)
                 if spec.accepts:
-                    spec.check(source, found.product())
-                    if found.product() == "reward" and not isinstance(found, AnyFunction | Judge):
-                        check_labels(found.folder(weights=False))
-    return outside
+                    spec.check(name, source.product())
+                    if source.product() == "reward" and not isinstance(source, AnyFunction | Judge):
+                        check_labels(source.folder(weights=False))
+    return external
 
 
 def _check_unless_pinned(name: str, found: Stored, store: Store) -> None:
@@ -198,7 +214,8 @@ def _plan_stage(
     stage: StageSpec, recipe: Recipe, store: Store, ready: Mapping[str, Input], rankings: AnyPath | None, upgrade: bool
 ) -> PlannedStage:
     versions = store.version_index(recipe.name, stage.name)
-    if waiting := [source for source in stage.sources() if source not in ready]:
+    waiting = [source for source in stage.sources() if source not in ready]
+    if waiting:
         return PlannedStage(stage, f"follows {' and '.join(waiting)}" if versions.numbers() else "never run")
     try:
         found = fingerprint_stage(stage, recipe, ready, store, rankings, upgrade)
@@ -206,8 +223,10 @@ def _plan_stage(
         return PlannedStage(stage, "waits for people's rankings", blocker=str(error))
     except Faulty as error:
         return PlannedStage(stage, "was trained wrongly", notices=[str(error)], blocker=str(error))
-    work, notices = store.work(found.origin.fingerprint()), revision_notices(found.stage, recipe)
-    if artifact := work.open():
+    work = store.work(found.origin.fingerprint())
+    notices = revision_notices(found.stage, recipe)
+    artifact = work.open()
+    if artifact:
         number = versions.find(artifact)
         version = str(versions.reference(number)) if number else None
         raise_if_damaged(version or f"The stored {stage.name}", artifact.faults(checksums=False))
@@ -215,61 +234,42 @@ def _plan_stage(
         missing = [pinned.evaluation.name for pinned in found.evaluations if not pinned.cached_result(store, digest)]
         if any(gate.uses_baseline for gate in stage.gates):
             baseline = Baseline.of(stage, found.evaluations, ready, store)
-            missing += ["a baseline"] * bool(baseline and baseline.missing(store))
+            if baseline and baseline.missing(store):
+                missing.append("a baseline")
         reason = f"needs {', '.join(missing)}" if missing else "in the store"
         return PlannedStage(found.stage, reason, artifact, version, found.evaluations, bool(missing), notices)
-    if steps := work.checkpoint_steps():
+    steps = work.checkpoint_steps()
+    if steps:
         return PlannedStage(found.stage, f"resumes from step {steps[-1]}", notices=notices)
     notices += _abandoned_progress(stage, recipe, store, found.origin)
     current = store.current_version(versions)
     for number in sorted(versions.numbers(), key=lambda number: (number == current, number), reverse=True):
         with suppress(Damaged):
-            if last := store.artifact(versions, number):
+            last = store.artifact(versions, number)
+            if last:
                 reason = f"differs from v{number} in {_changes(last.manifest, stage, found.origin)}"
                 return PlannedStage(found.stage, reason, notices=notices)
     return PlannedStage(found.stage, "never run", notices=notices)
 
 
 def _changes(last: Manifest, stage: StageSpec, origin: Origin) -> str:
-    used, config = stage.config.resolved_settings(), stage.config
-    # The default depends on the model, so it is known here only if that is the last one's.
-    is_same_model = "model" not in used and last.origin.inputs == origin.inputs and "parameters" in last.details
-    if isinstance(config, TrainingConfig) and is_same_model:
-        used["lr"] = config.learning_rate(last.details["parameters"])
-    return "; ".join(differences(last.origin, origin, last.details.get("settings", {}), used))
+    # Some defaults depend on the model's size, which is known here only if the model is the same as last time.
+    is_same_model = "model" not in stage.config.resolved_settings() and last.origin.inputs == origin.inputs
+    parameters = last.details.get("parameters") if is_same_model else None
+    settings = kind_of(stage).resolved_settings(stage, parameters)
+    return "; ".join(differences(last.origin, origin, last.details.get("settings", {}), settings))
 
 
 def _abandoned_progress(stage: StageSpec, recipe: Recipe, store: Store, origin: Origin) -> list[str]:
     """Say so if the last run left this stage unfinished, and this one cannot go on from there."""
-    for run in islice(store.plain_runs(recipe.name), 1):
-        with suppress(Damaged):
-            work = store.work(run.stage(stage.name).fingerprint or origin.fingerprint())
-            step = max(work.checkpoint_steps(), default=0)
-            if not work.open() and (checkpoint := work.open(checkpoint_slot(step))):
-                changes = _changes(checkpoint.manifest, stage, origin)
-                return [f"Gives up the last run's progress to step {step:,}, as this one differs in {changes}."]
+    last_run = next(iter(store.plain_runs(recipe.name)), None)
+    if not last_run:
+        return []
+    with suppress(Damaged):
+        work = store.work(last_run.stage(stage.name).fingerprint or origin.fingerprint())
+        step = max(work.checkpoint_steps(), default=0)
+        checkpoint = None if work.open() else work.open(checkpoint_slot(step))
+        if checkpoint:
+            changes = _changes(checkpoint.manifest, stage, origin)
+            return [f"This run differs in {changes}, so it starts again. The last run had reached step {step:,}."]
     return []
-
-
-def check_evaluation(evaluation: Evaluation) -> None:
-    """Raise if the evaluation's data is invalid, or one of its benchmarks cannot run."""
-    check_data(files_of(evaluation.data), evaluation.task.layout, MAX_BAD_ROWS)
-    if evaluation.name == "answers":
-        check_answers("`answers`", is_right, files_of(evaluation.data), "answers")
-    if evaluation.benchmarks:
-        from pipeline.evaluation.harness_tasks import task_index  # lm-evaluation-harness is an extra.
-
-        task_index(evaluation.benchmarks)
-
-
-def _check_trl(config: TRLConfig, resources: Resources, checks: Checks) -> None:
-    """This imports TRL, and so torch."""
-    check_stage(config, resources)
-    if files := files_of(config.sources()):
-        row_options = [config.args.get(key) for key in ("dataset_text_field", "completion_only_loss")]
-        reading = config.trainer, row_options, config.max_bad_rows, files
-        checks.once(_check_trl_data, config, files, depends_on=reading)
-
-
-def _check_trl_data(config: TRLConfig, files: list[DataFile]) -> None:
-    read_dataset(config, files)

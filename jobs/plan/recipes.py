@@ -10,7 +10,6 @@ from typing import Any
 
 import configs
 from configs import arithmetic_data, demo_data
-from jobs.plan.checks import Checks
 from jobs.plan.plan import Plan, make_plan
 from pipeline.config.parser import load_recipe, parse_recipe
 from pipeline.config.recipe import Recipe
@@ -18,6 +17,7 @@ from pipeline.core.errors import UsageError, suggest
 from pipeline.core.secrets import MASK
 from pipeline.io.outputs import check_writable
 from pipeline.io.paths import local_staging
+from pipeline.planning.checks import Checks
 from pipeline.store import Store
 from pipeline.store.lineage import flatten_dict
 from pipeline.store.runs import Run
@@ -40,10 +40,10 @@ def plan_recipe(
     refresh: bool = False,
     lenient: bool = False,
     upgrade: bool = False,
+    submitted: bool = False,
 ) -> Plan:
-    return make_plan(
-        find_recipe(name, overrides, store, log).until(until), store, refresh, lenient=lenient, upgrade=upgrade
-    )
+    recipe = find_recipe(name, overrides, store, log).until(until)
+    return make_plan(recipe, store, refresh, lenient=lenient, upgrade=upgrade, submitted=submitted)
 
 
 def plan_rerun(run: Run, overrides: Sequence[str], until: str | None, store: Store) -> Plan:
@@ -51,7 +51,8 @@ def plan_rerun(run: Run, overrides: Sequence[str], until: str | None, store: Sto
 
     If that run was interrupted, this one also keeps to the human rankings that it began with.
     """
-    header, interrupted = run.header(), run.heartbeat().state not in ("succeeded", "gated")
+    header = run.header()
+    interrupted = run.heartbeat().state not in ("succeeded", "gated")
     with_secrets = run.recipe_with_secrets()
     recipe = parse_recipe(with_secrets or header.recipe, KINDS, overrides, where=run.name)
     missing = [] if with_secrets else [key for key, value in flatten_dict(recipe.document) if MASK in value]
@@ -98,7 +99,8 @@ def find_recipe(
     folder = Path()
     if name in _GENERATED:
         files, description = _GENERATED[name]
-        write_generated(files(), folder := local_staging(store.root / "data" / name))
+        folder = local_staging(store.root / "data" / name)
+        write_generated(files(), folder)
         log(f"`{name}` generates its own data: {description}, in {folder}")
     return load_recipe(BUILT_IN[name], KINDS, overrides, folder)
 
@@ -120,7 +122,9 @@ def write_generated(files: Iterable[tuple[str, list[dict[str, Any]]]], folder: P
         check_writable(folder)
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in files:
-        text, path = "".join(json.dumps(row) + "\n" for row in rows), folder / name
+        text = "".join(json.dumps(row) + "\n" for row in rows)
+        path = folder / name
         if not path.exists() or path.read_text() != text:
-            (temporary := folder / f".{uuid.uuid4().hex}").write_text(text)
+            temporary = folder / f".{uuid.uuid4().hex}"
+            temporary.write_text(text)
             temporary.replace(path)

@@ -5,8 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jobs.plan.plan import check_evaluation
-from jobs.plan.reward_checks import check_judge
 from pipeline.config.evaluation import (
     EVALUATIONS,
     NAMED_ROLES,
@@ -24,6 +22,8 @@ from pipeline.data.stats import DataStats
 from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.io.integrity import Watch
 from pipeline.io.outputs import check_writable
+from pipeline.planning.evaluation_checks import check_evaluation
+from pipeline.planning.reward_checks import check_judge
 from pipeline.store import Store
 from pipeline.store.inputs import Input, Stored, find_input, stored_inputs, unverified_paths
 from pipeline.store.manifest import Metrics
@@ -53,10 +53,11 @@ def evaluate_model(
     assert config
     model = find_input(name, store)
     evaluations, sources = _plan(model, config, store)
-    watch, digest = Watch.of(unverified_paths([model])), model.input_ref(store).digest
+    watch = Watch.of(unverified_paths([model]))
+    digest = model.input_ref(store).digest
     pins = [PinnedEvaluation.of(evaluation, store, sources, precision) for evaluation in evaluations]
-    again = _GENERATIVE if output else ()
-    results = [None if pinned.evaluation.name in again else pinned.cached_result(store, digest) for pinned in pins]
+    rerun = _GENERATIVE if output else ()
+    results = [None if pinned.evaluation.name in rerun else pinned.cached_result(store, digest) for pinned in pins]
     if output:
         _check_output(output, pins)
     for evaluation, result in zip(evaluations, results, strict=True):
@@ -65,15 +66,19 @@ def evaluate_model(
             for warning in check_judge(evaluation, sources):
                 log(warning)
 
-    metrics, eval_model, samples = Metrics(), None, []
+    metrics: Metrics = {}
+    samples = []
+    eval_model = None
     for evaluation, pinned, result in zip(evaluations, pins, results, strict=True):
         if not result:
             from pipeline.evaluation.evaluate import evaluate
 
             log(f"{evaluation.name}: measuring")
-            result = evaluate(pinned, eval_model := eval_model or _load(model, precision))
+            if not eval_model:
+                eval_model = _load(model, precision)
+            result = evaluate(pinned, eval_model)
             watch.check()
-        if not result.provenance:  # An early release's result gets one too, by which the model card can name its data.
+        if not result.provenance:  # Saving adds it. The model card needs it, to name the data.
             with suppress(OSError):  # The store may be read-only.
                 pinned.save(result, store, digest)
         if result.account["read"]:
@@ -107,14 +112,16 @@ def _load(source: Input, precision: str | None) -> "EvalModel":
 
 def _plan(model: Input, config: Evaluate, store: Store) -> tuple[list[Evaluation], dict[str, Input]]:
     """Return the evaluations to run, and the other models and data that they use, by role."""
-    if not (names := [name for name in EVALUATIONS if getattr(config, name)]):
+    names = [name for name in EVALUATIONS if getattr(config, name)]
+    if not names:
         raise UsageError("Say what to measure, as with `--text FILE`. `baton eval --help` lists the choices.")
     check_harness(config)
     for name in names:
         InputSpec(None, EVALUATIONS[name].fits).check(model.name, model.product(), f"`{name}`")
     by_role = _from_lineage(model, store)
     for role in NAMED_ROLES:
-        if named := getattr(config, role):
+        named = getattr(config, role)
+        if named:
             if not config.prompts:
                 raise UsageError(f"`--{role}` applies to completions, so it needs `--prompts`.")
             by_role[role] = find_input(named, store)
@@ -129,10 +136,13 @@ def _from_lineage(model: Input, store: Store) -> dict[str, Input]:
     if not isinstance(model, Stored):
         return {}
     parents = stored_inputs(model, store)
-    placeholders = kind.config.placeholders if (kind := KINDS.get(model.snapshot.manifest.origin.kind)) else {}
-    found: dict[str, Input] = {
-        role: parents[own_role] for role, own_role in placeholders.items() if own_role in parents
+    kind = KINDS.get(model.snapshot.manifest.origin.kind)
+    placeholders = kind.config.placeholders if kind else {}
+    defaults: dict[str, Input] = {
+        role: parents[input_role] for role, input_role in placeholders.items() if input_role in parents
     }
     while "corpus" not in parents and "from" in parents:
         parents = stored_inputs(parents["from"], store)
-    return found | ({"corpus": parents["corpus"]} if "corpus" in parents else {})
+    if "corpus" in parents:
+        defaults["corpus"] = parents["corpus"]
+    return defaults

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field, replace
 from jobs.plan.fingerprints import fingerprint_stage, revision_notices, stored_rankings
 from jobs.plan.plan import Plan, PlannedStage
 from pipeline.config.recipe import Recipe, StageSpec
-from pipeline.config.stage import TrainingConfig
-from pipeline.core.errors import Damaged, Diverged, GateFailed, MicroBatchTooLarge, Stopped
+from pipeline.core.errors import Damaged, GateFailed, MicroBatchTooLarge, Stopped
 from pipeline.evaluation.gates import gate_failure
 from pipeline.evaluation.results import Baseline, PinnedEvaluation
 from pipeline.store import Store
 from pipeline.store.inputs import Input, Stored
-from pipeline.store.manifest import DIVERGENCE, Snapshot
+from pipeline.store.manifest import Snapshot
 from pipeline.store.progress import Progress
 from pipeline.store.runs import Run, RunHeader, SweepPoint
 from pipeline.store.work import claim_lease
 from pipeline.training.context import StageRun
+from stages import kind_of
 
 
 @dataclass(frozen=True)
@@ -44,24 +44,24 @@ class Job:
         if self.run.stop_requested():
             raise Stopped("Stopped.")
         sources = self._sources(stage)
-        found = fingerprint_stage(stage, self.recipe, sources, self.store, self.run.rankings_folder(), self.upgrade)
+        pinned = fingerprint_stage(stage, self.recipe, sources, self.store, self.run.rankings_folder(), self.upgrade)
+        fingerprint = pinned.origin.fingerprint()
         progress = Progress(self.run, stage.name)
-        progress.report(state="running", fingerprint=found.origin.fingerprint())
-        for notice in revision_notices(found.stage, self.recipe):
+        progress.report(state="running", fingerprint=fingerprint)
+        for notice in revision_notices(pinned.stage, self.recipe):
             progress.notify(notice)
-        work = replace(self.store.work(found.origin.fingerprint()), watch=found.watch)
         return StageRun(
-            found.stage,
-            found.origin,
-            sources,
-            found.files,
-            found.evaluations,
-            self.store,
-            work,
-            progress,
-            self.max_micro_batch.get(stage.name),
-            self.profile,
-            found.test_sets,
+            stage=pinned.stage,
+            origin=pinned.origin,
+            sources=sources,
+            files=pinned.files,
+            evaluations=pinned.evaluations,
+            store=self.store,
+            work=replace(self.store.work(fingerprint), watch=pinned.watch),
+            progress=progress,
+            max_micro_batch=self.max_micro_batch.get(stage.name),
+            profile=self.profile,
+            test_sets=pinned.test_sets,
         )
 
     def skip_stage(self, planned: PlannedStage) -> None:
@@ -75,7 +75,10 @@ class Job:
         """Whether another run holds the lease. If not, the artifact exists, or this run now has the lease."""
         if stage_run.progress.stop_requested():
             raise Stopped("Stopped.")
-        if stage_run.work.open() or (holder := claim_lease(stage_run.work, self.run)) == self.run:
+        if stage_run.work.open():
+            return False
+        holder = claim_lease(stage_run.work, self.run)
+        if holder == self.run:
             return False
         header = holder.header()
         stage_run.progress.notify(
@@ -92,23 +95,24 @@ class Job:
         **changes: float,
     ) -> None:
         """Name an evaluated artifact, and check its gates."""
-        if divergence := artifact.manifest.details.get(DIVERGENCE):
-            if divergence["lasting"] and isinstance(stage.config, TrainingConfig) and stage.config.stop_on_divergence:
-                raise Diverged.of(divergence["message"])
-            progress.notify(f"Warning: {divergence['message']}")
+        for warning in kind_of(stage).check_artifact(stage, artifact):
+            progress.notify(warning)
         name = self._name_artifact(stage, artifact)
         metrics = {key: value for key, value in artifact.manifest.metrics.items() if key != "step"}
         for pinned in evaluations:
-            if result := pinned.cached_result(self.store, artifact.manifest.digest):
+            result = pinned.cached_result(self.store, artifact.manifest.digest)
+            if result:
                 metrics |= result.metrics
         earlier = {
             f"{name}.{key}": value for name in self.recipe.stages for key, value in self.run.stage(name).metrics.items()
         }
         baseline = Baseline.of(stage, evaluations, self._sources(stage), self.store)
         compared = baseline.changes(self.store, artifact.manifest.digest) if baseline else {}
-        failures = [failure for gate in stage.gates if (failure := gate_failure(gate, earlier | metrics, compared))]
+        verdicts = [gate_failure(gate, earlier | metrics, compared) for gate in stage.gates]
+        failures = [verdict for verdict in verdicts if verdict]
+        state = "cached" if progress.status.step is None else "done"
         progress.report(
-            state="gated" if failures else "cached" if progress.status.step is None else "done",
+            state="gated" if failures else state,
             phase=None,
             artifact=name,
             path=str(artifact.directory),

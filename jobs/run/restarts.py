@@ -17,6 +17,7 @@ from jobs.run.ranks import Rank, join_process_group, lift_collective_timeouts
 from jobs.run.watchdog import clear_stalls, describe_stalls, read_stalls
 from pipeline.config.recipe import StageSpec
 from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, MicroBatchTooLarge, Stopped, one_line
+from stages import kind_of
 
 Work = list[tuple[Job, StageSpec]]
 
@@ -28,7 +29,7 @@ def run_with_restarts(job: Job, later: Sequence[Job], launcher: Launcher) -> Non
     """
     failures = 0  # Since the last checkpoint.
     last_saved = None
-    while remaining := list(takewhile(lambda stage: stage.on_workers, job.unfinished())):
+    while remaining := list(takewhile(lambda stage: kind_of(stage).on_workers, job.unfinished())):
         if job.run.stop_requested():
             raise Stopped("Stopped.")
         try:
@@ -64,12 +65,12 @@ def _launch(stage: StageSpec, jobs: Sequence[Job], launcher: Launcher) -> None:
 
 
 def _sharing_workers(jobs: Sequence[Job], placement: Placement, nodes: Sequence[Node]) -> Work:
-    """The first job's next stage, and those after it that can use its workers. accelerate's state keeps TRL's apart."""
+    """The first job's next stage, and those after it that can use its workers."""
     queue = [(job, stage) for job in jobs for stage in job.unfinished()]
     sharing = queue[:1]
     with suppress(InsufficientCapacity):
         for (_, before), (job, stage) in pairwise(queue):
-            if not stage.on_workers or "trl" in (before.config.kind, stage.config.kind):
+            if not (kind_of(stage).on_workers and kind_of(stage).shares_workers and kind_of(before).shares_workers):
                 break
             if choose_placement(stage.resources, nodes) != placement:
                 break

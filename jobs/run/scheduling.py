@@ -13,14 +13,13 @@ from pipeline.config.recipe import StageSpec
 from pipeline.core.errors import BatonError, Stopped, explain_os_errors
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import raise_if_damaged
-from pipeline.store.work import ARTIFACT
 from pipeline.training.context import TaskPool
-from stages import load_algorithm
+from stages import kind_of
 
 
 def run_unfinished(jobs: Sequence[Job], launcher: Launcher) -> None:
     """Run each job's unfinished stages in order. Several jobs run side by side, as far as the cluster has room."""
-    on_workers = [(job, stage) for job in jobs for stage in job.unfinished() if stage.on_workers]
+    on_workers = [(job, stage) for job in jobs for stage in job.unfinished() if kind_of(stage).on_workers]
     for job, stage in on_workers:
         if stage.resources.workers not in (None, 1) and not stage.resources.on_deepspeed:
             job.run.notify(stage.name, "Training on one worker, as the plain torch engine takes no more.")
@@ -29,8 +28,8 @@ def run_unfinished(jobs: Sequence[Job], launcher: Launcher) -> None:
             _advance(jobs, launcher)
         return
 
-    # Tokenizing comes first, since it needs the CPUs that workers would hold.
-    _run_in_turn(jobs, launcher, lambda stage: not stage.on_workers)
+    # The stages that run as tasks come first, since they need the CPUs that workers would hold.
+    _run_in_turn(jobs, launcher, lambda stage: not kind_of(stage).on_workers)
     lanes = min(len(jobs), groups_that_fit([stage.resources for _, stage in on_workers], launcher.nodes()))
     with ThreadPoolExecutor(lanes) as threads:
         list(threads.map(lambda lane: _run_in_turn(jobs[lane::lanes], launcher, lambda _: True), range(lanes)))
@@ -59,7 +58,7 @@ def _advance(jobs: Sequence[Job], launcher: Launcher) -> None:
     """Run the first job's next stages, on workers or as tasks. Its workers may go on to the other jobs."""
     job, *later = jobs
     remaining = job.unfinished()
-    if remaining[0].on_workers:
+    if kind_of(remaining[0]).on_workers:
         launcher.check_capacity(remaining)
         run_with_restarts(job, later, launcher)
     else:
@@ -72,11 +71,10 @@ def run_task_stage(job: Job, stage: StageSpec, pool: TaskPool) -> None:
     with closing(stage_run.progress):
         while job.must_wait(stage_run):
             time.sleep(job.run.poll_seconds)
-        if not (artifact := stage_run.work.open()):
+        artifact = stage_run.work.open()
+        if not artifact:
             for source in stage_run.inputs.values():
                 if isinstance(source, Stored):
                     raise_if_damaged(source.name, source.snapshot.faults(checksums=not source.snapshot.remote))
-            manifest = load_algorithm(stage.config)(stage_run, pool)
-            artifact = stage_run.work.commit(ARTIFACT, manifest)
-            stage_run.work.remove_unused_parts(artifact)
+            artifact = kind_of(stage).run(stage_run, pool)
         job.finish_stage(stage, artifact, stage_run.evaluations, stage_run.progress)

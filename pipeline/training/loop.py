@@ -24,7 +24,8 @@ from pipeline.evaluation.gates import best_steps
 from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.models.lora import has_fused_experts
 from pipeline.store.manifest import BEST_STEP, DIVERGENCE, Metrics, Snapshot, Summary
-from pipeline.training.checkpoints import Checkpointer, CheckpointTimer, read_history
+from pipeline.training.checkpoint_store import CheckpointTimer, read_history
+from pipeline.training.checkpoints import Checkpointer
 from pipeline.training.context import StageRun
 from pipeline.training.divergence import DivergenceMonitor
 from pipeline.training.engine import Engine

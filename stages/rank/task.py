@@ -6,8 +6,8 @@ from pipeline.config.unscored import UNSCORED, unscored_metric
 from pipeline.core.errors import UsageError
 from pipeline.data.preferences import RANKINGS, read_sampled_prompts
 from pipeline.data.writer import InferenceTask, Part
-from pipeline.rewards import Rewards
 from pipeline.rewards.monitor import MIN_PROMPTS
+from pipeline.rewards.weighted import Rewards
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext

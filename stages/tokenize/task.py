@@ -9,8 +9,8 @@ from pipeline.core.hardware import environment
 from pipeline.data.shard_files import HELD_OUT, MIXTURE, TRAIN
 from pipeline.data.stats import DataStats
 from pipeline.store.folders import save_tokenizer
-from pipeline.store.manifest import Manifest
-from pipeline.store.work import part_slot
+from pipeline.store.manifest import Manifest, Snapshot
+from pipeline.store.work import ARTIFACT, part_slot
 from pipeline.training.context import StageRun, TaskPool
 from stages.tokenize.config import TokenizeConfig
 from stages.tokenize.corpus import Corpus
@@ -21,7 +21,13 @@ _VOCABULARY = "vocabulary"
 _HELD_OUT_BYTES = 10**7
 
 
-def tokenize(run: StageRun, pool: TaskPool) -> Manifest:
+def tokenize(run: StageRun, pool: TaskPool) -> Snapshot:
+    artifact = run.work.commit(ARTIFACT, _write_corpus(run, pool))
+    run.work.remove_unused_parts(artifact)
+    return artifact
+
+
+def _write_corpus(run: StageRun, pool: TaskPool) -> Manifest:
     """Write the artifact's files, and return the manifest that will commit them."""
     config = run.stage.config
     assert isinstance(config, TokenizeConfig)

@@ -1,6 +1,5 @@
 """The one point of contact with a running trainer: a callback that sends its logs and checkpoints to the store."""
 
-import json
 import math
 import time
 from pathlib import Path
@@ -10,14 +9,18 @@ from transformers import TrainerCallback
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from pipeline.core import activity
-from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Stopped
 from pipeline.io.paths import remove
-from pipeline.store.manifest import HISTORY, Manifest, Metrics, Snapshot
+from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import checkpoint_slot, new_prefix
-from pipeline.training.checkpoints import CheckpointTimer, read_history
-from pipeline.training.context import StageRun
-from pipeline.training.loggers import MetricLoggers
+from pipeline.training.checkpoint_store import (
+    CheckpointTimer,
+    commit_files,
+    history_line,
+    prune_checkpoints,
+    read_history,
+)
+from pipeline.training.context import StageRun, Workers
 from stages.trl.config import TRLConfig
 from stages.trl.monitors import UnscoredWatch, rollout_warnings
 from stages.trl.rewards import TRLRewards
@@ -26,19 +29,17 @@ from stages.trl.rewards import TRLRewards
 class StoreCallback(TrainerCallback):
     """`details` goes into the manifest of every checkpoint, and of the artifact."""
 
-    def __init__(
-        self,
-        run: StageRun,
-        pg: ProcessGroup,
-        loggers: MetricLoggers,
-        resumed: Snapshot | None,
-        details: dict[str, Any],
-    ) -> None:
+    def __init__(self, run: StageRun, workers: Workers, resumed: Snapshot | None, details: dict[str, Any]) -> None:
         assert isinstance(run.stage.config, TRLConfig)
-        self._run, self._config, self._pg, self._loggers = run, run.stage.config, pg, loggers
-        self._details, self._timer = details, CheckpointTimer(self._config.checkpoint_every)
+        self._run = run
+        self._config = run.stage.config
+        self._pg = workers.pg
+        self._loggers = workers.loggers
+        self._details = details
+        self._timer = CheckpointTimer(self._config.checkpoint_every)
         self._history = read_history(resumed)
-        self._stopping, self._step_ended = False, 0.0
+        self._stopping = False
+        self._step_ended = 0.0
         self._warned: set[str] = set()
         self._unscored: UnscoredWatch | None = None
 
@@ -55,7 +56,8 @@ class StoreCallback(TrainerCallback):
             self._loggers.begin(self._history)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        step, progress = state.global_step, self._run.progress
+        step = state.global_step
+        progress = self._run.progress
         due, self._stopping = self._pg.broadcast(lambda: (self._timer.due(step), progress.stop_requested()))
         # A trainer that resumed from its last step would take one more.
         control.should_save = (due or self._stopping) and step < state.max_steps
@@ -73,7 +75,8 @@ class StoreCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         metrics = {key: float(value) for key, value in logs.items() if type(value) in (int, float)}
         metrics = {key: value for key, value in metrics.items() if math.isfinite(value)} | {"step": state.global_step}
-        metrics |= {"lr": metrics["learning_rate"]} if "learning_rate" in metrics else {}
+        if "learning_rate" in metrics:
+            metrics["lr"] = metrics["learning_rate"]
         if self._history and self._history[-1]["step"] == state.global_step:  # The summary, after the last step.
             self._history[-1] |= metrics
             return
@@ -93,14 +96,11 @@ class StoreCallback(TrainerCallback):
                 self._run.progress.notify(warning)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        work, step = self._run.work, state.global_step
+        step = state.global_step
         with activity.phase("saving"):
             self.commit(checkpoint_slot(step), Path(args.output_dir) / f"checkpoint-{step}", step)
             if self._pg.is_main:
-                branch_points = self._run.store.branch_points()
-                for slot in map(checkpoint_slot, work.checkpoint_steps()[: -self._config.keep_checkpoints]):
-                    if (work.fingerprint, slot) not in branch_points:
-                        work.remove(slot)
+                prune_checkpoints(self._run, self._config.keep_checkpoints)
                 self._run.progress.report(checkpoint_step=step)
         self._timer.saved(time.monotonic() - self._step_ended)
         if self._stopping:
@@ -108,7 +108,8 @@ class StoreCallback(TrainerCallback):
 
     def commit(self, slot: str, folder: Path, step: int) -> Snapshot:
         """Move the folder's files into the store. Each is moved by the first rank that can see it."""
-        pg, work = self._pg, self._run.work
+        pg = self._pg
+        work = self._run.work
         pg.all_gather(None)  # Every rank has written its files.
         # The pickled config may hold a token, and resuming does not read it.
         paths = (path for path in folder.rglob("*") if path.is_file() and path.name != TRAINING_ARGS_NAME)
@@ -118,19 +119,15 @@ class StoreCallback(TrainerCallback):
             for name in seen[pg.rank].difference(*seen[: pg.rank]):
                 (staging.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 moved.append((folder / name).rename(staging.folder / name))
-            if pg.is_main:
-                moved.append(staging.folder / HISTORY)
-                moved[-1].write_text("".join(json.dumps(metrics) + "\n" for metrics in self._history))
-            files = {name: file for own in pg.all_gather(staging.seal(moved)) for name, file in own.items()}
-        remove(folder)
-        metrics: Metrics = self._history[-1] if self._history else {}
         manifest = Manifest(
             origin=self._run.origin,
             product=self._config.product,
             prefix=staging.prefix,
-            files=dict(sorted(files.items())),
+            files={},
             step=step,
-            metrics=metrics,
+            metrics=self._history[-1] if self._history else {},
             details=self._details,
         )
-        return pg.broadcast(lambda: work.commit(slot, manifest))
+        snapshot = commit_files(work, slot, manifest, moved, list(map(history_line, self._history)), pg)
+        remove(folder)
+        return snapshot

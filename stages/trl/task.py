@@ -6,7 +6,7 @@ import os
 import socket
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from pipeline.core import activity
 from pipeline.core.devices import has_bf16
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.errors import BatonError, Damaged, UsageError
+from pipeline.core.errors import BatonError, UsageError
 from pipeline.core.hardware import environment
 from pipeline.core.secrets import redacted
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE, DEFAULT_RESPONSE_TEMPLATE
@@ -29,17 +29,17 @@ from pipeline.data.layouts.messages import parse_template_kwargs
 from pipeline.io.paths import remove
 from pipeline.models.classes import freeze_other_modalities
 from pipeline.models.loading import load_chat
-from pipeline.rewards import RewardFunction, Rewards, load_reward
 from pipeline.rewards.functions import PythonReward, load_function
+from pipeline.rewards.loading import RewardFunction, load_reward
+from pipeline.rewards.weighted import Rewards
 from pipeline.store.code.loading import LoadedCode
 from pipeline.store.folders import trust_remote_code
 from pipeline.store.inputs import UserFunction
 from pipeline.store.lineage import flatten_dict
 from pipeline.store.manifest import Snapshot
-from pipeline.store.work import ARTIFACT, checkpoint_slot, new_prefix
-from pipeline.training.checkpoints import verify_checksums
-from pipeline.training.context import StageContext, StageRun
-from pipeline.training.loggers import MetricLoggers
+from pipeline.store.work import ARTIFACT, new_prefix
+from pipeline.training.checkpoint_store import latest_checkpoint
+from pipeline.training.context import StageContext, StageRun, Workers
 from stages.trl.arguments import checked_args, deepspeed_config, find_trainer, split_batch
 from stages.trl.callback import StoreCallback
 from stages.trl.config import ACCUMULATION, MICRO_BATCH, TRLConfig
@@ -54,11 +54,15 @@ _DEFAULT_ZERO = 2
 _KWARGS = "chat_template_kwargs"
 
 
-def train(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
+def train(run: StageRun, workers: Workers) -> Snapshot:
     """Train the stage, from its last intact checkpoint to its artifact."""
+    pg = workers.pg
     context: Context = run.context(pg)
-    config, setup = context.config, _choose_setup(context)
-    checkpoint = _last_checkpoint(run, pg, setup)
+    config = context.config
+    setup = _choose_setup(context)
+    checkpoint = latest_checkpoint(run, pg)
+    if checkpoint:
+        _check_same_setup(run, checkpoint, setup)
     with activity.phase("encoding"):
         rows, stats = read_dataset(config, context.files)
     details: dict[str, Any] = {"setup": setup, "settings": config.resolved_settings() | run.origin.settings}
@@ -75,7 +79,7 @@ def train(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
     with run.work.staging(pg.broadcast(new_prefix)) as scratch, _under_accelerate(pg, config.trainer_name):
         if redacted(config.args) != config.args:  # The trainer pickles its config there.
             scratch.folder.chmod(0o700)
-        callback = StoreCallback(run, pg, loggers, checkpoint, details)
+        callback = StoreCallback(run, workers, checkpoint, details)
         trainer = _build_trainer(context, setup, rows, scratch.folder, callback)
         count_overlong(trainer, rows, stats)
         if pg.is_main:
@@ -90,7 +94,8 @@ def train(run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> Snapshot:
                 "Add rows, or lower `batch_size`."
             )
         with activity.phase("saving"):
-            trainer.save_model(str(trained := scratch.folder / "trained"))
+            trained = scratch.folder / "trained"
+            trainer.save_model(str(trained))
             masters = master_weights(trainer.model, pg) if setup["zero"] and not config.lora else {}
             unset_hf_deepspeed_config()  # Or the model would be loaded sharded.
             plain_text = is_plain_text(rows[0])
@@ -109,29 +114,21 @@ def _choose_setup(context: Context) -> dict[str, Any]:
     return setup | {"zero": zero, "precision": precision} | split_batch(context.config, resources, pg.size)
 
 
-def _last_checkpoint(run: StageRun, pg: ProcessGroup, setup: dict[str, Any]) -> Snapshot | None:
-    for step in reversed(pg.broadcast(run.work.checkpoint_steps)):
-        checkpoint, slot = None, checkpoint_slot(step)
-        with suppress(Damaged):
-            checkpoint = pg.broadcast(lambda: run.work.open(slot))  # noqa: B023
-        if checkpoint and not verify_checksums(checkpoint, pg):
-            earlier = checkpoint.manifest.details["setup"]
-            if changed := [f"{key} {value}" for key, value in earlier.items() if setup[key] != value]:
-                raise UsageError(
-                    f"TRL resumes only as it began, and step {step} was saved with {', '.join(changed)}. "
-                    f"Set `resources` so, or delete {run.work.root / 'checkpoints'} to start again."
-                )
-            return checkpoint
-        if pg.is_main:
-            run.progress.notify(f"The checkpoint at step {step} is damaged, so an earlier one is used.")
-            remove(run.work.location(slot))
-    return None
+def _check_same_setup(run: StageRun, checkpoint: Snapshot, setup: dict[str, Any]) -> None:
+    saved = checkpoint.manifest.details["setup"]
+    changed = [f"{key} {value}" for key, value in saved.items() if setup[key] != value]
+    if changed:
+        raise UsageError(
+            f"TRL resumes only as it began, and step {checkpoint.manifest.step} was saved with {', '.join(changed)}. "
+            f"Set `resources` so, or delete {run.work.root / 'checkpoints'} to start again."
+        )
 
 
 @contextmanager
 def _under_accelerate(pg: ProcessGroup, trainer: str) -> Iterator[None]:
     """Give accelerate the variables that its launcher sets, and clear its global state afterwards."""
-    before, hosts = dict(os.environ), pg.all_gather(socket.gethostname())
+    before = dict(os.environ)
+    hosts = pg.all_gather(socket.gethostname())
     if torch.distributed.is_initialized():
         # It insists on an address, though the process group exists already. Without threads set, it would set its own.
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
@@ -153,7 +150,9 @@ def _under_accelerate(pg: ProcessGroup, trainer: str) -> Iterator[None]:
 def _build_trainer(
     context: Context, setup: dict[str, Any], rows: list[dict[str, Any]], output: Path, callback: StoreCallback
 ) -> Any:
-    config, pg, start = context.config, context.pg, context.inputs["from"].folder()
+    config = context.config
+    pg = context.pg
+    start = context.inputs["from"].folder()
     trainer_class, config_class = find_trainer(config)
     known = {field.name for field in dataclasses.fields(config_class)}
     if_known = {
@@ -169,10 +168,10 @@ def _build_trainer(
     modules: dict[str, LoadedCode] = {}
     rewards = _load_rewards(context, modules) if config.has_rewards else None
     optional = {
-        "reward_funcs": rewards and rewards.for_trainer(),
-        "teacher_model": config.teacher and str(context.inputs["teacher"].folder()),
+        "reward_funcs": rewards.for_trainer() if rewards else None,
+        "teacher_model": str(context.inputs["teacher"].folder()) if config.teacher else None,
         "tools": [_tool(context, role, modules) for role in config.tool_roles()],
-        "peft_config": config.lora and _peft_config(config),
+        "peft_config": _peft_config(config) if config.lora else None,
     }
     if setup["zero"]:
         from pipeline.training.zero import init_deepspeed  # DeepSpeed is not installed everywhere.

@@ -170,7 +170,7 @@ def test_resume_keeps_the_rankings_that_it_began_with_and_run_says_what_it_gives
     run_until_step(ProcessGroup(), recipe, store, "reward", 1)
     labels.add(Judgement(item=1, rater="a", verdict="ranked", ranks=[1, 2, 3]))
     assert plan_rerun(store.latest_run(), [], None, store).stages[-1].reason == "resumes from step 1"
-    assert make_plan(recipe, store).stages[-1].notices[-1].startswith("Gives up the last run's progress to step 1,")
+    assert make_plan(recipe, store).stages[-1].notices[-1].endswith("The last run had reached step 1.")
 
 
 def test_agreement_counts_pairs_of_replies():

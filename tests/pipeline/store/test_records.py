@@ -19,7 +19,7 @@ from pipeline.store.progress import Progress
 from pipeline.store.records import Record
 from pipeline.store.runs import HEARTBEAT_TIMEOUT_SECONDS, Heartbeat, RunHeader
 from pipeline.store.verify import verify_store
-from pipeline.training import checkpoints
+from pipeline.training import checkpoint_store
 from tests.support.command import here_json
 from tests.support.small import run_here, small_recipe, snapshot
 
@@ -63,7 +63,7 @@ def test_a_steps_metrics_are_serialised_once_however_many_checkpoints_hold_them(
             cls.steps.append(metrics["step"])
             return json.dumps(metrics)
 
-    monkeypatch.setattr(checkpoints, "json", CountingJson)
+    monkeypatch.setattr(checkpoint_store, "json", CountingJson)
     run_here(small_recipe(data, "stages.pretrain.checkpoint_every=1").until("pretrain"), fresh())
     assert CountingJson.steps == [1, 2, 3, 4, 5, 6]
 

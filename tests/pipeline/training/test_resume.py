@@ -7,7 +7,7 @@ from jobs.run.launcher import WorkerDied
 from pipeline.core.distributed import ProcessGroup
 from pipeline.store.work import StagingDir
 from pipeline.training import state
-from pipeline.training.checkpoints import CheckpointTimer
+from pipeline.training.checkpoint_store import CheckpointTimer
 from pipeline.training.throughput import Throughput
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step

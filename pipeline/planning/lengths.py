@@ -1,7 +1,6 @@
 """Measures the lengths of a fine-tuning stage's rows for `baton plan`, from a sample and without loading a model."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -15,16 +14,18 @@ from pipeline.data.layouts.messages import as_json
 from pipeline.data.rows import ChatRow, Ranking, message_text
 from pipeline.data.stats import DataStats
 from pipeline.io.files import DataFile
+from pipeline.planning.estimates import BYTES_PER_TOKEN
 
-BYTES_PER_TOKEN = 4
-_SAMPLED_ROWS, _SAMPLED_BYTES = 5000, 2**24
-_TOKENIZED_ROWS, _TOKENIZED_CHARACTERS = 200, 2000
+_SAMPLED_ROWS = 5000
+_SAMPLED_BYTES = 2**24
+_TOKENIZED_ROWS = 200
+_TOKENIZED_CHARACTERS = 2000
 _TEMPLATE_TOKENS_PER_TURN = 3
 
 
 @dataclass(frozen=True)
 class RowLengths:
-    """The token counts of the sequences of each sampled row. A ranking has one sequence for each response."""
+    """The token counts of the sequences of each sampled row. A ranking has one sequence for each completion."""
 
     sample: list[list[float]]
     is_complete: bool  # Whether the sample is all the rows.
@@ -35,9 +36,9 @@ class RowLengths:
 
     def rows(self, file_tokens: int) -> float:
         """How many rows there are. For a large dataset, that is inferred from the size of its files."""
-        return (
-            len(self.sample) if self.is_complete else max(len(self.sample), file_tokens / fmean(map(sum, self.sample)))
-        )
+        if self.is_complete:
+            return len(self.sample)
+        return max(len(self.sample), file_tokens / fmean(map(sum, self.sample)))
 
 
 def measure_rows(
@@ -45,24 +46,29 @@ def measure_rows(
 ) -> RowLengths | None:
     """Measure the first rows. Returns None if there are none or they cannot be read, which the stage will report."""
     sizes: list[list[tuple[int, int]]] = []  # Each sequence's bytes and turns.
-    texts, total, is_complete = [], 0, True
-    with suppress(UsageError):
+    texts: list[str] = []
+    total_bytes = 0
+    is_complete = True
+    try:
         for row in read_rows(files, layout, DataStats(), options):
-            if not (is_complete := len(sizes) < _SAMPLED_ROWS and total < _SAMPLED_BYTES):
+            if len(sizes) >= _SAMPLED_ROWS or total_bytes >= _SAMPLED_BYTES:
+                is_complete = False
                 break
             sequences = _sequences(row)
             sizes.append([(sum(len(text.encode()) for text in turns), len(turns)) for turns in sequences])
-            texts += [text[:_TOKENIZED_CHARACTERS] for text in sequences[0] if len(sizes) <= _TOKENIZED_ROWS]
-            total += sum(size for size, _ in sizes[-1])
-        rate = _tokens_per_byte(texts, tokenizer)
-        sample = [[size * rate + turns * _TEMPLATE_TOKENS_PER_TURN for size, turns in row] for row in sizes]
-        return RowLengths(sample, is_complete) if sample else None
-    return None
+            total_bytes += sum(size for size, _ in sizes[-1])
+            if len(sizes) <= _TOKENIZED_ROWS:
+                texts += [text[:_TOKENIZED_CHARACTERS] for text in sequences[0]]
+    except UsageError:
+        return None
+    rate = _tokens_per_byte(texts, tokenizer)
+    sample = [[size * rate + turns * _TEMPLATE_TOKENS_PER_TURN for size, turns in row] for row in sizes]
+    return RowLengths(sample, is_complete) if sample else None
 
 
 def _sequences(row: ChatRow) -> list[list[str]]:
     """The texts of each sequence's turns."""
-    conversations = [[*row.prompt, reply] for reply in row.replies] if isinstance(row, Ranking) else [row.turns]
+    conversations = [[*row.prompt, turn] for turn in row.replies] if isinstance(row, Ranking) else [row.turns]
     return [[*map(as_json, row.tools), *map(message_text, turns)] for turns in conversations]
 
 

@@ -30,7 +30,9 @@ class _Row:
 
 def check_answers(name: str, check: Check, files: Sequence[DataFile], layout: Layout) -> list[str]:
     """Raise if `check` cannot grade against some answer, and return any warning. `name` is for the messages."""
-    faults, unparsed, answered = list[str](), list[str](), 0
+    faults: list[str] = []
+    unparsed: list[str] = []
+    answered = 0
     for file in files:
         rows = list(_rows(file, layout))
         answered += len(rows)
@@ -58,14 +60,16 @@ def _rows(file: DataFile, layout: Layout) -> Iterator[_Row]:
             continue
         row = outcome.result
         answer = row.answer if isinstance(row, Question) else Fields(row.columns).values.get("answer")
-        if answer is not None and answer == answer and str(answer).strip():
+        is_missing = answer is None or answer != answer  # NaN, in an empty cell.
+        if not is_missing and str(answer).strip():
             yield _Row(f"{file.name}, row {number:,} ({row.prompt[-1]['content'][:40]!r})", answer)
 
 
 def _faults(rows: Sequence[_Row], check: Check, file: DataFile) -> Iterator[str]:
     texts = dict.fromkeys(row.answer for row in rows if isinstance(row.answer, str))
-    is_numeric = check is not grader.is_exact
-    doubts = doubtful_separators(texts, csv_delimiter(file), check is not grader.is_same_number) if is_numeric else {}
+    doubts = {}
+    if check is not grader.is_exact:
+        doubts = doubtful_separators(texts, csv_delimiter(file), check is not grader.is_same_number)
     reasons: dict[str, str | None] = {}
     for row in rows:
         key = repr(row.answer)  # Many rows share an answer, which may be a list.
@@ -97,5 +101,7 @@ def _column_names(files: Sequence[DataFile]) -> str:
 
 
 def _listed(faults: Sequence[str]) -> str:
-    shown = [*faults[:_NAMED_ROWS], *(["and more."] if faults[_NAMED_ROWS:] else [])]
+    shown = list(faults[:_NAMED_ROWS])
+    if len(faults) > _NAMED_ROWS:
+        shown.append("and more.")
     return "".join(f"\n    {fault}" for fault in shown)

@@ -8,10 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from jobs.plan.checks import Checks
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.sources import Layout, RowOptions
-from pipeline.config.stage import ChatDataConfig, FineTuningConfig
+from pipeline.config.stage import ChatDataConfig, DataConfig, FineTuningConfig, TrainingConfig
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.filters import FilterChain
 from pipeline.data.layouts import read_outcomes, rows_to_check
@@ -19,10 +18,9 @@ from pipeline.data.rows import ChatRow, Conversation, Ranking
 from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats, Dropped, Excluded, Malformed
 from pipeline.io.files import DataFile, by_source
+from pipeline.planning.checks import CheckContext
 from pipeline.store.folders import read_json
 from pipeline.store.inputs import Input
-from stages.tokenize.config import TokenizeConfig
-from stages.trl.config import TRLConfig
 
 _FILTERED_ROWS = 50
 _ENCODED_ROWS = 500
@@ -42,25 +40,19 @@ def check_data(files: list[DataFile], layout: Layout, max_bad_rows: float, filte
         stats.check(max_bad_rows)
 
 
-def check_stage_data(stage: StageSpec, recipe: Recipe, ready: Mapping[str, Input], checks: Checks) -> None:
-    """`ready` holds the inputs that exist already, by their names in the recipe."""
-    config: Any = stage.config  # A DataConfig with a layout.
+def check_stage_data(stage: StageSpec, context: CheckContext) -> None:
+    """Validate the data of a stage that has a layout."""
+    config = stage.config
+    layout = config.layout
+    assert isinstance(config, DataConfig)
+    assert layout
     files = files_of(config.sources())
-    if not isinstance(config, ChatDataConfig) or stage.config.layout not in ("chat", "ranked", "prompts"):
-        filters = config.filter_chains(ready) if isinstance(config, TokenizeConfig) else []
-        checks.once(check_data, files, config.layout, config.max_bad_rows, filters)
+    if not isinstance(config, ChatDataConfig) or layout not in ("chat", "ranked", "prompts"):
+        context.checks.once(check_data, files, layout, config.max_bad_rows)
         return
-    model = _StartingModel.of(stage, recipe, ready)
+    model = _StartingModel.of(stage, context.recipe, context.ready)
     for source_files in by_source(files):
-        checks.once(_check_rows, source_files, stage.config.layout, config.row_options(), config.max_bad_rows, model)
-
-
-def check_decontamination(stage: StageSpec, checks: Checks) -> None:
-    if isinstance(stage.config, TokenizeConfig) and stage.test_sets:
-        from stages.tokenize.decontamination import check_test_sets
-
-        test_sets = {task: files_of(sources) for task, sources in stage.test_sets.items()}
-        checks.once(check_test_sets, test_sets, stage.config.decontaminate is not True)
+        context.checks.once(_check_rows, source_files, layout, config.row_options(), config.max_bad_rows, model)
 
 
 @dataclass(frozen=True)
@@ -80,10 +72,10 @@ class _StartingModel:
         lineage = [stage]
         while lineage[-1].inputs.get("from") not in ready:
             earlier = recipe.stages.get(lineage[-1].inputs.get("from", ""))
-            if not earlier or isinstance(earlier.config, TRLConfig):
+            if not earlier or not isinstance(earlier.config, TrainingConfig):  # It may change the template.
                 return None
             lineage.append(earlier)
-        chooser = next((each for each in lineage if getattr(each.config, "chat_template", None)), stage)
+        chooser = next((parent for parent in lineage if getattr(parent.config, "chat_template", None)), stage)
         template = getattr(chooser.config, "chat_template", None)
         if "chat_template" in chooser.inputs:
             if chooser.inputs["chat_template"] not in ready:
@@ -103,8 +95,10 @@ class _StartingModel:
         from pipeline.models.loading import ChosenTemplate
         from pipeline.models.spec import ModelSpec
 
-        chosen = ChosenTemplate.of_model(self.template) if isinstance(self.template, Path) else None
-        if isinstance(self.template, str):
+        chosen = None
+        if isinstance(self.template, Path):
+            chosen = ChosenTemplate.of_model(self.template)
+        elif isinstance(self.template, str):
             chosen = ChosenTemplate(self.template)
         spec = ModelSpec(self.folder, "chat", template=DEFAULT_CHAT_TEMPLATE, chosen_template=chosen)
         length = self.max_length or spec.context
@@ -157,7 +151,9 @@ def _check_rows(
     files: list[DataFile], layout: Layout, options: RowOptions, max_bad_rows: float, model: _StartingModel | None
 ) -> None:
     """Parse all of one source, and encode a sample of it if that could lose most of the rows."""
-    stats, sample, excluded = DataStats(), _Reservoir(), set()
+    stats = DataStats()
+    sample = _Reservoir()
+    excluded: set[str] = set()  # The reasons for which the user means rows to be dropped.
     for file in files:
         for outcome in read_outcomes(file, layout, options):
             stats.count(outcome)

@@ -1,0 +1,87 @@
+"""What a stage's estimate is made from, and what it holds. No model is loaded for it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Self
+
+from pipeline.config.shapes import Dimensions, Shape
+from pipeline.core.errors import UsageError
+from pipeline.data.shard_files import tokens_by_source
+from pipeline.io.files import DataFile
+from pipeline.store.folders import read_model_config
+from pipeline.store.inputs import Input, Stored
+
+BYTES_PER_TOKEN = 4
+
+_COMPRESSION_RATIO = 2.5
+_PLAIN_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".arrow")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One stage's estimated cost. A field that cannot be estimated is None."""
+
+    tokens: int | None = None
+    parameters: int | None = None
+    flops: float | None = None
+    seconds: float | None = None
+    hardware: str | None = None
+    workers: int | None = None
+    zero: int | None = None
+    memory_bytes: dict[int, int] | None = None  # Peak per worker, by ZeRO stage.
+    checkpoint_bytes: int | None = None
+    warnings: list[str] = field(default_factory=list)
+    tokens_per_reduction: int | None = None  # On one worker, between two reductions of the gradients.
+    epochs: dict[str, float] | None = None  # In pretraining: how many times each source is read.
+    settings: dict[str, float] | None = None  # The values of those that may follow from the model's size.
+
+
+@dataclass(frozen=True)
+class Output:
+    """What is known of an external input or a stage's artifact, which may not exist yet."""
+
+    shape: Shape = field(default_factory=Shape)
+    tokenizer: Input | None = None  # An existing input that has its tokenizer.
+    source_tokens: Sequence[float] = ()  # Of a corpus: each source's tokens.
+
+    @classmethod
+    def of(cls, source: Input) -> Self:
+        if isinstance(source, Stored) and source.product() == "tokens":
+            manifest = source.snapshot.manifest
+            shape = Shape(manifest.details["vocab_size"], tokens=int(manifest.metrics["tokens"]))
+            return cls(shape, source, tokens_by_source(source.snapshot))
+        with suppress(UsageError):  # It may be a tokenizer alone, or a function.
+            config = read_model_config(source.folder(weights=False))
+            return cls(Shape(config.get("vocab_size"), dimensions=Dimensions.of(config), config=config), source)
+        return cls(Shape(), source)
+
+
+@dataclass(frozen=True)
+class EstimateContext:
+    """What is known of one stage before the run."""
+
+    inputs: Mapping[str, Output]  # By role.
+    files: list[DataFile]
+    shape: Shape  # As the config infers it from the inputs.
+    artifact: Stored | None  # If the stage is cached.
+
+    @property
+    def tokenizer(self) -> Input | None:
+        """An existing input that has the stage's tokenizer."""
+        parent = self.inputs.get("from") or self.inputs.get("corpus") or Output()
+        return self.artifact or parent.tokenizer
+
+    @property
+    def data_tokens(self) -> int | None:
+        """The tokens in the stage's files or, if it has none, in its corpus."""
+        return tokens_in(self.files) or self.inputs.get("corpus", Output()).shape.tokens
+
+
+def tokens_in(files: Sequence[DataFile]) -> int | None:
+    """Estimate the number of tokens from the files' sizes."""
+    text_bytes = 0.0
+    for file in files:
+        is_plain = file.name.lower().endswith(_PLAIN_SUFFIXES)
+        text_bytes += file.size if is_plain else file.size * _COMPRESSION_RATIO
+    return int(text_bytes / BYTES_PER_TOKEN) or None

@@ -1,0 +1,56 @@
+"""Checking, before anything trains, that the data has the columns that the rewards need."""
+
+from collections.abc import Iterable, Mapping
+
+from pipeline.config.evaluation import Evaluation
+from pipeline.config.recipe import StageSpec
+from pipeline.config.reward_signature import RewardSignature
+from pipeline.config.sources import Source
+from pipeline.core.errors import UsageError, suggest
+from pipeline.data.layouts import read_rows
+from pipeline.data.sources import files_of
+from pipeline.data.stats import DataStats
+from pipeline.grading.grader import CHECKS
+from pipeline.planning.answer_checks import check_answers
+from pipeline.planning.checks import CheckContext
+from pipeline.store.inputs import Builtin, Input, UserFunction
+
+
+def check_rewards(stage: StageSpec, roles: Iterable[str], prompts_of: StageSpec, context: CheckContext) -> None:
+    """Check the stage's rewards in these roles against the data of the stage that has the prompts."""
+    if prompts_of.name in context.failed:  # Its data may be unreadable, which has been reported.
+        return
+    prompts = prompts_of.config.sources()
+    with context.at(stage, "reward"):
+        for role in roles:
+            name = stage.inputs.get(role, "")
+            warnings = context.checks.once(_check_reward, context.ready.get(name), prompts, depends_on=(name, prompts))
+            context.warnings.extend(warnings)
+
+
+def check_judge(evaluation: Evaluation, inputs: Mapping[str, Input]) -> list[str]:
+    """Check an evaluation's judge against its prompts, and return any warnings."""
+    return _check_reward(inputs.get(evaluation.inputs.get("judge", "")), evaluation.data)
+
+
+def _check_reward(reward: Input | None, prompts: list[Source]) -> list[str]:
+    if not prompts:
+        return []
+    if isinstance(reward, Builtin) and reward.attribute in CHECKS:
+        return check_answers(reward.name, CHECKS[reward.attribute], files_of(prompts), "prompts")
+    if isinstance(reward, UserFunction):
+        _check_parameters(reward, prompts)
+    return []
+
+
+def _check_parameters(function: UserFunction, prompts: list[Source]) -> None:
+    signature = RewardSignature.read(function)
+    if not signature:
+        return
+    for row in read_rows(files_of(prompts), "prompts", DataStats()):
+        missing = signature.missing(row.columns)
+        if missing:
+            raise UsageError(
+                f"{function.name} has the parameter `{missing[0]}`, and the row {row.columns!r:.200} has no such "
+                f"column. {suggest(missing[0], map(str, row.columns))} If only some rows have it, give it a default"
+            )

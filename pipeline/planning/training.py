@@ -1,0 +1,89 @@
+"""The kinds of the stages that run in the training loop."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from pipeline.config.recipe import StageSpec
+from pipeline.config.rewards import RolloutConfig
+from pipeline.config.shapes import Dimensions
+from pipeline.config.stage import TrainingConfig
+from pipeline.core.errors import Diverged
+from pipeline.planning.checks import CheckContext
+from pipeline.planning.estimates import Estimate, EstimateContext, Output
+from pipeline.planning.kind import Kind
+from pipeline.planning.model_checks import check_starting_model
+from pipeline.planning.reward_checks import check_rewards
+from pipeline.planning.training_estimates import estimate_training
+from pipeline.store.manifest import DIVERGENCE, Snapshot
+from pipeline.training.context import StageRun, Workers
+
+
+class TrainingKind(Kind[Workers]):
+    """Its config is a `TrainingConfig`, and its task a `Task`."""
+
+    shown_settings: ClassVar[tuple[str, ...]] = ("lr", "batch_size")  # Those that `baton plan` shows as resolved.
+
+    def check(self, stage: StageSpec, context: CheckContext) -> None:
+        super().check(stage, context)
+        with context.at(stage, "from"):
+            check_starting_model(stage, context, lambda model_config: self.model_changes(stage, model_config))
+
+    def estimate(self, stage: StageSpec, context: EstimateContext) -> tuple[Estimate, Output]:
+        output = Output(context.shape, context.tokenizer)
+        dimensions = context.shape.dimensions
+        if not dimensions:
+            details = context.artifact.snapshot.manifest.details if context.artifact else {}
+            return Estimate(parameters=details.get("parameters")), output
+        config = self.resolved_config(stage, dimensions, context)
+        values = {key: getattr(config, key) for key in self.shown_settings}
+        settings = {key: value for key, value in values.items() if value is not None}
+        estimate = estimate_training(replace(stage, config=config), dimensions, context)
+        return replace(estimate, settings=settings), output
+
+    def run(self, stage_run: StageRun, workers: Workers) -> Snapshot:
+        from pipeline.training.loop import Trainer
+
+        return Trainer(self.load_task(), stage_run, workers.pg, workers.loggers).train()
+
+    def resolved_settings(self, stage: StageSpec, parameters: int | None) -> dict[str, Any]:
+        settings = super().resolved_settings(stage, parameters)
+        if parameters is not None:
+            settings["lr"] = _config_of(stage).learning_rate(parameters)
+        return settings
+
+    def check_artifact(self, stage: StageSpec, artifact: Snapshot) -> list[str]:
+        divergence = artifact.manifest.details.get(DIVERGENCE)
+        if not divergence:
+            return []
+        if divergence["lasting"] and _config_of(stage).stop_on_divergence:
+            raise Diverged.of(divergence["message"])
+        return [f"Warning: {divergence['message']}"]
+
+    def model_changes(self, stage: StageSpec, model_config: dict[str, Any]) -> Mapping[str, Any]:
+        """What the stage changes in the config of its starting model."""
+        return {}
+
+    def resolved_config(self, stage: StageSpec, dimensions: Dimensions, context: EstimateContext) -> TrainingConfig:
+        """The config, with a value for each setting that depends on the model's size."""
+        config = _config_of(stage)
+        return config.model_copy(update={"lr": config.learning_rate(dimensions.parameters)})
+
+
+class RolloutKind(TrainingKind):
+    """Its config is a `RolloutConfig`, and its task an `RLTask`."""
+
+    def check(self, stage: StageSpec, context: CheckContext) -> None:
+        super().check(stage, context)
+        config = stage.config
+        assert isinstance(config, RolloutConfig)
+        check_rewards(stage, config.reward_weights(), stage, context)
+        changed = config.model_dump(exclude_defaults=True)
+        for key, reason in config.idle_keys().items():
+            if key in changed:
+                context.warnings.append(f"`stages.{stage.name}.{key}` has no effect, as {reason}.")
+
+
+def _config_of(stage: StageSpec) -> TrainingConfig:
+    assert isinstance(stage.config, TrainingConfig)
+    return stage.config

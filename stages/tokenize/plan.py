@@ -1,0 +1,37 @@
+"""Planning a `tokenize` stage, which runs as parallel tasks and needs no workers."""
+
+from pipeline.config.recipe import StageSpec
+from pipeline.data.sources import files_of
+from pipeline.planning.checks import CheckContext
+from pipeline.planning.data_checks import check_data
+from pipeline.planning.kind import Kind
+from pipeline.store import Store
+from pipeline.store.manifest import Origin
+from pipeline.training.context import TaskPool
+from stages.tokenize.config import TokenizeConfig
+
+
+class TokenizeKind(Kind[TaskPool]):
+    on_workers = False
+
+    def check(self, stage: StageSpec, context: CheckContext) -> None:
+        config = stage.config
+        assert isinstance(config, TokenizeConfig)
+        with context.at(stage, "data"):
+            filters = config.filter_chains(context.ready)
+            context.checks.once(check_data, files_of(config.sources()), "text", config.max_bad_rows, filters)
+        if stage.test_sets:
+            from stages.tokenize.decontamination import check_test_sets
+
+            with context.at(stage, "decontaminate"):
+                test_sets = {task: files_of(sources) for task, sources in stage.test_sets.items()}
+                context.checks.once(check_test_sets, test_sets, config.decontaminate is not True)
+
+    def fingerprint(self, stage: StageSpec, origin: Origin, store: Store) -> Origin:
+        """Tokenizing draws nothing at random, and the weights matter to it only where they split `max_tokens`."""
+        if origin.revision == 1:  # Its fingerprints hold both.
+            return origin
+        settings = dict(origin.settings)
+        if "max_tokens" not in settings:
+            settings.pop("weights", None)
+        return origin.model_copy(update={"seed": 0, "settings": settings})

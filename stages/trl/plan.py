@@ -1,0 +1,37 @@
+"""Planning a `trl` stage. Checking it imports TRL, and so torch."""
+
+from pipeline.config.recipe import StageSpec
+from pipeline.data.sources import files_of
+from pipeline.io.files import DataFile
+from pipeline.planning.checks import CheckContext
+from pipeline.planning.kind import Kind
+from pipeline.planning.reward_checks import check_rewards
+from pipeline.store.inputs import UserFunction
+from pipeline.training.context import Workers
+from stages.trl.arguments import check_stage
+from stages.trl.config import TRLConfig
+from stages.trl.data import read_dataset
+
+
+class TRLKind(Kind[Workers]):
+    shares_workers = False  # accelerate keeps global state.
+
+    def check(self, stage: StageSpec, context: CheckContext) -> None:
+        config = stage.config
+        assert isinstance(config, TRLConfig)
+        with context.at(stage):
+            check_stage(config, stage.resources)
+            files = files_of(config.sources())
+            if files:
+                row_options = [config.args.get(key) for key in ("dataset_text_field", "completion_only_loss")]
+                reading = config.trainer, row_options, config.max_bad_rows, files
+                context.checks.once(_check_data, config, files, depends_on=reading)
+        # TRL gives a user's function more arguments than a row has columns.
+        rewards = {role: context.ready.get(stage.inputs.get(role, "")) for role in config.reward_weights()}
+        roles = [role for role, reward in rewards.items() if not isinstance(reward, UserFunction)]
+        check_rewards(stage, roles, stage, context)
+
+
+def _check_data(config: TRLConfig, files: list[DataFile]) -> None:
+    """Unlike `read_dataset`, this leaves no rows in the cache of checks."""
+    read_dataset(config, files)
