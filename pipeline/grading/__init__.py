@@ -1,8 +1,8 @@
-"""The one grader, which rewards, `rank` and evaluations share. It imports no torch, so that `baton plan` can use it.
+"""The grader that rewards, `rank` and evaluations share. It imports no torch, so that `baton plan` can use it.
 
-`references` reads a row's answer as a number, an expression or words. `final_answer` finds where a completion commits
-to its own. `numbers`, `expressions` and `words` each compare one kind, and `grader` chooses among them.
+`references` parses a row's answer as a number, an expression or words. `final_answer` extracts a completion's answer.
+`numbers`, `expressions`, `choices` and `words` each compare one kind of answer, and `grader` chooses among them.
 """
 
-# In the key of cached evaluations. Raise it whenever a completion may get another verdict.
-GRADER_REVISION = 2
+# Part of the cache key of evaluations. Raise it whenever a change may alter a verdict.
+GRADER_REVISION = 3

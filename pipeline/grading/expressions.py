@@ -28,6 +28,7 @@ _FUNCTIONS = {"sin", "cos", "tan", "cot", "sec", "csc", "log", "ln", "exp", "sqr
 _CONJUNCTIONS = {"or", "and", "maybe", "perhaps", "possibly"}
 _OPERATORS = set("+-*/^=<>")
 _MATHEMATICAL = re.compile(r"[\d\\+*/^=<>$π√∞-]")
+_BASE = re.compile(r"(?<=\d)_\{?(\d+)")
 _DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]")
 _TRAILING_UNIT = re.compile(
     r"(?<=[\w})])(?:(?:\\?[ ,;])*\\(?:text|mathrm|mbox) ?\{[^{}]*\}|(?<=[\d}]) (?P<word>[a-z]+))(?:\^\{?[23]\}?)?\Z"
@@ -50,7 +51,7 @@ _LATEX = [
 
 
 def is_expression(text: str) -> bool:
-    """Whether a text is mathematics throughout, but for a unit at its end."""
+    """Whether a text is all mathematics, apart from a trailing unit."""
     tokens = [token for token in _tokens(LATEX_TEXT.sub(" ", text)) if token not in (".", "\n")]
     if tokens and canonical_unit(tokens[-1]) in UNITS:
         tokens.pop()
@@ -61,12 +62,19 @@ def final_expression(answer: FinalAnswer) -> str:
     """The boxed expression, the stated one, or else the last. Alternatives stay together, and so are read as a set."""
     if answer.is_boxed:
         return _as_latex(plain_characters(answer.text))
-    found = _expressions_in(answer.stated)[:1] or _expressions_in(answer.text)[-1:]
-    return found[0] if found else ""
+    stated = _expressions_in(answer.stated)
+    if stated:
+        return stated[0]
+    expressions = _expressions_in(answer.text)
+    return expressions[-1] if expressions else ""
 
 
 def equivalent(reference: str, expression: str) -> bool | None:
     """Math-Verify's verdict, or None if it cannot parse the reference."""
+    expected_bases = set(_BASE.findall(reference))
+    given_bases = set(_BASE.findall(expression))
+    if expected_bases and given_bases and expected_bases != given_bases:  # Math-Verify ignores a number's base.
+        return False
     worker = _worker()
     assert worker.stdout
     print(json.dumps([reference, expression]), file=worker.stdin, flush=True)
@@ -78,7 +86,9 @@ def equivalent(reference: str, expression: str) -> bool | None:
 
 
 def _expressions_in(text: str) -> list[str]:
-    tokens, expressions = _tokens(text), []
+    """Each run of mathematical tokens, as LaTeX."""
+    tokens = _tokens(text)
+    expressions = []
     for is_math, pairs in groupby(zip(_are_mathematical(tokens), tokens, strict=True), key=lambda pair: pair[0]):
         run = " ".join("," if token.lower() in _CONJUNCTIONS else token for _, token in pairs)
         if is_math and _MATHEMATICAL.search(run):
@@ -107,8 +117,9 @@ def _as_latex(expression: str) -> str:
         expression = pattern.sub(replacement, expression)
     expression = expression.strip(" ,\n").removesuffix(".")
     unit = _TRAILING_UNIT.search(expression)
-    is_unit = unit and (not unit["word"] or canonical_unit(unit["word"]) in UNITS)
-    return expression[: unit.start()] if unit and is_unit else expression
+    if unit and (not unit["word"] or canonical_unit(unit["word"]) in UNITS):
+        return expression[: unit.start()]
+    return expression
 
 
 @cache

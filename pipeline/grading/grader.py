@@ -3,12 +3,24 @@
 import unicodedata
 from collections.abc import Callable
 
+from pipeline.grading.choices import picks
 from pipeline.grading.expressions import equivalent, final_expression
 from pipeline.grading.final_answer import FinalAnswer, after_reasoning, final_answer
-from pipeline.grading.numbers import Number, final_number, has_hedge, lone_number
-from pipeline.grading.references import Expression, Reference, answer_text, as_anything, as_mathematics, as_number
+from pipeline.grading.numbers import Number, before_rounding, final_number, has_hedge, lone_number
+from pipeline.grading.references import (
+    Expression,
+    Reference,
+    Words,
+    answer_text,
+    as_anything,
+    as_mathematics,
+    as_number,
+)
 from pipeline.grading.units import UNITS
 from pipeline.grading.words import says, words_of
+
+# These may follow a number without naming what it counts, as in "8 in total".
+_NOT_NOUNS = {"", "in", "of", "total", "altogether", "overall", "each"}
 
 
 def is_exact(completion: str, answer: object) -> bool | None:
@@ -21,58 +33,91 @@ def is_exact(completion: str, answer: object) -> bool | None:
 
 
 def is_same_number(completion: str, answer: object) -> bool | None:
+    """Whether the completion's final number equals the answer."""
     expected = answer_text(answer)
     if not expected:
         return None
     reference = as_number(expected)
-    given = final_number(final_answer(completion))
-    return given is not None and reference.matches(given)
+    numbers = map(final_number, _forms_of(final_answer(completion)))
+    return any(number is not None and reference.matches(number) for number in numbers)
 
 
 def is_equivalent(completion: str, answer: object) -> bool | None:
     """Whether the completion's final answer is mathematically equal to the answer."""
     expected = answer_text(answer)
-    return _gives(final_answer(completion), as_mathematics(expected)) if expected else None
+    if not expected:
+        return None
+    return _matches(final_answer(completion), as_mathematics(expected))
 
 
 def is_right(completion: str, answer: object) -> bool | None:
-    """The same for a question on any subject, where what is counted matters too: 5 apples are not 5 pears."""
+    """Grade a question on any subject. The noun after a number matters here: 5 apples are not 5 pears."""
     expected = answer_text(answer)
     if not expected:
         return None
-    given, reference = final_answer(completion), as_anything(expected)
+    given = final_answer(completion)
+    reference = as_anything(expected)
     if isinstance(reference, Number) and reference.unit and reference.unit not in UNITS:
         number = final_number(given)
-        if number and number.unit not in ("", reference.unit):
+        if number and number.unit != reference.unit and number.unit not in _NOT_NOUNS:
             return False
-    return _gives(given, reference)
+    return _matches(given, reference)
 
 
 Check = Callable[[str, object], bool | None]
 CHECKS: dict[str, Check] = {"exact": is_exact, "number": is_same_number, "math": is_equivalent}  # As `builtin:NAME`.
 
 
-def _gives(given: FinalAnswer, reference: Reference) -> bool:
-    if isinstance(reference, Number):
-        return _gives_number(given, reference)
-    if not isinstance(reference, Expression):
-        return says(given, reference.words)
+def _forms_of(given: FinalAnswer) -> list[FinalAnswer]:
+    r"""The answer as given and, for one such as `1/3 \approx 0.33`, its exact side too."""
+    exact = before_rounding(given)
+    return [given, exact] if exact else [given]
+
+
+def _matches(given: FinalAnswer, reference: Reference) -> bool:
+    match reference:
+        case Number():
+            return any(_matches_number(form, reference) for form in _forms_of(given))
+        case Expression():
+            return any(_matches_expression(form, reference) for form in _forms_of(given))
+        case Words():
+            return _matches_words(given, reference)
+
+
+def _matches_expression(given: FinalAnswer, reference: Expression) -> bool:
     number = final_number(given)
-    if reference.decimal and number:
-        return reference.decimal.matches(number)
-    verdict = equivalent(reference.latex, final_expression(given))
-    if verdict is None:  # The same text is still right.
-        return says(FinalAnswer(final_expression(given)), words_of(reference.latex))
+    if reference.decimal and number and reference.decimal.matches(number):
+        return True
+    expression = final_expression(given)
+    verdict = equivalent(reference.latex, expression)
+    if verdict is None:  # Math-Verify cannot parse the reference, so compare the two as text.
+        return says(FinalAnswer(expression), words_of(reference.latex))
     return verdict
 
 
-def _gives_number(given: FinalAnswer, reference: Number) -> bool:
-    """Two numbers are compared exactly. Math-Verify would round both to six decimal places."""
+def _matches_words(given: FinalAnswer, reference: Words) -> bool:
+    verdict = picks(given, reference.text)
+    if verdict is not None:
+        return verdict
+    has_the_words = says(given, words_of(reference.text))
+    if not (given.is_boxed and reference.may_be_expression):
+        return has_the_words
+    # As words, `n` and `n!` are the same.
+    if has_the_words and given.text.count("!") == reference.text.count("!"):
+        return True
+    return bool(equivalent(reference.text, final_expression(given)))
+
+
+def _matches_number(given: FinalAnswer, reference: Number) -> bool:
+    """Two numbers are compared exactly, since Math-Verify would round both to six decimal places."""
     number = final_number(given)
     if number:
         return reference.matches(number)
     expression = final_expression(given)
-    # A plain number that was passed over is denied, or is one of several.
-    if not expression or lone_number(expression) or (not given.is_boxed and has_hedge(given.text)):
+    # If `final_number` rejected a plain number, the completion negates it or offers it as one of several.
+    if not expression or lone_number(expression):
         return False
-    return bool(equivalent(str(reference.value) + r"\%" * (reference.unit == "%"), expression))
+    if not given.is_boxed and has_hedge(given.text):
+        return False
+    latex = rf"{reference.value}\%" if reference.unit == "%" else str(reference.value)
+    return bool(equivalent(latex, expression))

@@ -13,14 +13,14 @@ from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
 
-# Its removal of units would take `2ab` and `2t` for 2. The caller has removed the real ones.
+# Math-Verify's unit removal would read `2ab` and `2t` as 2. The caller has already removed real units.
 _NORMALIZATION = replace(LatexExtractionConfig().normalization_config, units=False)
 _BOX_FIRST = LatexExtractionConfig(boxed_match_priority=0, normalization_config=_NORMALIZATION)
 
 
 @lru_cache(maxsize=1024)
 def parsed(latex: str) -> list[Any]:
-    """The first match is the box. If that cannot be parsed, no part of its content may stand in for it."""
+    """Parse the whole expression or nothing. With a fallback, Math-Verify would settle for a part of it."""
     return parse(rf"\boxed{{{latex}}}", [_BOX_FIRST], fallback_mode="no_fallback", extraction_mode="first_match")
 
 

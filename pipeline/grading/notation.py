@@ -24,10 +24,11 @@ _DECIMAL = r"-?\d+(?:[.,]\d+)*"
 _MARKUP = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
-        (r"<<[^<>]*>>", ""),  # GSM8K's calls of a calculator.
+        (r"<<[^<>]*>>", ""),  # GSM8K's calculator annotations.
         (r"</?[a-z]+>", " "),
         (r"(?<=\d)\*\*(?=\d)", "^"),
         (r"\*\*|__|`|\\(?:left|right|displaystyle)\b|\\boxed(?= )|\\!\s*", ""),
+        (r"\\(?:begin|end)\{(?:align|aligned|equation|gather)\*?\}|&(?==)", " "),
         (r"\{,\}", ","),
         (r"\\[,;: ()\[\]]|\\q?quad\b|~", " "),
         (r"\\(?=[%$])", ""),
@@ -47,7 +48,7 @@ def plain_characters(text: str) -> str:
     """Use ASCII for digits, signs and powers, and drop invisible marks."""
     if text.isascii():
         return text
-    # Normalising alone would make 102 of ten squared, and 11/2 of one and a half.
+    # NFKC alone would turn ten squared into 102, and one and a half into 11/2.
     text = re.sub("[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}", text)
     text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text)
     text = unicodedata.normalize("NFKC", text).translate(_CHARACTERS)
@@ -55,7 +56,7 @@ def plain_characters(text: str) -> str:
 
 
 def plain(text: str) -> str:
-    """Also remove markup and currency signs. LaTeX that has no plain spelling, such as a root, stays."""
+    """Apply `plain_characters`, and remove markup and currency signs. LaTeX with no plain form, like a root, stays."""
     text = LATEX_TEXT.sub(r" \1", plain_characters(text))
     for pattern, replacement in _MARKUP:
         text = pattern.sub(replacement, text)

@@ -1,4 +1,4 @@
-"""What a row's answer means: a number, an expression or words. One that could mean two things is refused."""
+"""Parsing a row's reference answer as a number, an expression or words. An ambiguous one is refused."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from pipeline.grading.final_answer import FinalAnswer, final_answer
 from pipeline.grading.notation import LATEX_TEXT, plain
 from pipeline.grading.numbers import Number, lone_number, only_number
 from pipeline.grading.units import UNITS
-from pipeline.grading.words import words_of
 
 # `#DIV/0!` and `#N/A` with their translations, a column that is too narrow, and LibreOffice's codes.
 _SPREADSHEET_ERROR = re.compile(r"#[¡¿]?[^\W\d_][\w/ .]*[!?]|#(?:N/[ABD]|N\.D|NV|Н/Д)|#{4,}|Err:\d{3}")  # noqa: RUF001
@@ -17,6 +16,9 @@ _ROUNDED_BY_SPREADSHEET = re.compile(r"-?\d[.,]\d{5}E\+1[1-9]")
 _ACCOUNTING_NEGATIVE = re.compile(r"\( ?(\d+(?:[.,]\d+| \d{3}|,\d{3})*) ?%?\)|(\d[\d., ]*)-")
 _PAIR_OR_DECIMAL = re.compile(r"-?\d+,[1-9]\d?")
 _DAY_AND_MONTH = re.compile(r"\d\d?(?:-|\. ?)[^\W\d_]{3,5}\.?")
+_MONTH = re.compile(r"\b(?:January|February|March|April|May|June|July|August|September|October|November|December)\b")
+_DATE_RANGE_OR_TIME = re.compile(r"\d+(?: ?[-:/] ?\d+)+")
+_VARIABLES = re.compile(r"[a-z]{1,2}!?")
 # Without one of these, a text such as 1914-1918, 3:30 or R2-D2 is not taken for mathematics.
 _CLEARLY_MATHEMATICAL = re.compile(
     r"""
@@ -40,7 +42,14 @@ class Expression:
 
 @dataclass(frozen=True)
 class Words:
-    words: list[str]
+    text: str
+
+    @property
+    def may_be_expression(self) -> bool:
+        """Whether it could also be read as mathematics, as `ab` and `3, 5, 7` can, and `1914-1918` cannot."""
+        if _DATE_RANGE_OR_TIME.fullmatch(plain(self.text)):
+            return False
+        return bool(_VARIABLES.fullmatch(self.text)) or (is_expression(self.text) and not LATEX_TEXT.search(self.text))
 
 
 Reference = Number | Expression | Words
@@ -48,16 +57,16 @@ Reference = Number | Expression | Words
 
 def answer_text(answer: object) -> str:
     """As in GSM8K, an answer may be a worked solution that ends with `####` and the result. Empty means none."""
-    if answer is None or answer != answer:  # A data frame has NaN for none.
+    if answer is None or answer != answer:  # pandas gives NaN for a missing value.
         return ""
     if isinstance(answer, float):
-        # A spreadsheet holds every number so, and shows 15 digits: its 0.1 + 0.2 is 0.3.
+        # A spreadsheet stores every number as a float, and shows 15 digits: its 0.1 + 0.2 is 0.3.
         return str(int(answer)) if answer.is_integer() else format(Decimal(f"{answer:.15g}"), "f")
     if not isinstance(answer, str | int | Decimal):
         raise BadAnswer("must be one text or number")
     text = str(answer).strip()
     if _SPREADSHEET_ERROR.fullmatch(text):
-        raise BadAnswer("is a spreadsheet's error. Correct the cell")
+        raise BadAnswer("is a spreadsheet's error value. Correct the cell")
     if _ROUNDED_BY_SPREADSHEET.fullmatch(text):
         raise BadAnswer("has lost digits, as a spreadsheet shortens long numbers. Format the column as text")
     return text.rpartition("####")[2].strip()
@@ -73,7 +82,7 @@ def as_number(text: str) -> Number:
     """Read an answer for `builtin:number`."""
     result = _unambiguous(result_of(text))
     if _DAY_AND_MONTH.fullmatch(result):
-        raise BadAnswer("is a date, as a spreadsheet makes of 1/2 or 1.5. Format the column as text")
+        raise BadAnswer("is a date: a spreadsheet may have converted 1/2 or 1.5. Format the column as text")
     number = lone_number(result) or only_number(result)
     if not number:
         raise BadAnswer("is not a number. `builtin:math` takes expressions")
@@ -89,9 +98,11 @@ def as_mathematics(text: str) -> Reference:
         return as_number(text)
     if is_expression(result):
         return _as_expression(result)
-    if not re.search(r"[\d\\]", plain(result)):
-        return Words(words_of(result))
+    if not re.search(r"[\d\\]", plain(result)) or _is_date(result):
+        return Words(result)
     number = only_number(result)
+    if not number and LATEX_TEXT.fullmatch(result):
+        return Words(result)
     if not number:
         raise BadAnswer(
             r"is neither a number nor an expression. Put a solution's result in `\boxed{}`, or after `####`"
@@ -110,7 +121,11 @@ def as_anything(text: str) -> Reference:
         return number
     if is_expression(result) and _CLEARLY_MATHEMATICAL.search(LATEX_TEXT.sub("", result)):
         return _as_expression(result)
-    return Words(words_of(result))
+    return Words(result)
+
+
+def _is_date(result: str) -> bool:
+    return bool(_MONTH.search(result)) and len(plain(result).split()) <= 3
 
 
 def _as_expression(result: str) -> Expression:
@@ -118,6 +133,7 @@ def _as_expression(result: str) -> Expression:
 
 
 def _unambiguous(result: str) -> str:
+    """Refuse `(7)` and `7-`, which accountants write for -7."""
     negative = _ACCOUNTING_NEGATIVE.fullmatch(plain(result))
     if negative and (negative[2] or not re.fullmatch(r"\d+,\d+", negative[1])):  # (4,9) is a point.
         digits = negative[1] or negative[2]

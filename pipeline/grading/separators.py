@@ -1,6 +1,6 @@
-"""Finding the answers of a file whose separator may mean either of two things, as in 2,375 and 2.375.
+"""Finding answers such as 2,375 and 2.375, whose separator may be a decimal mark or a thousands separator.
 
-One answer alone is read as English writes it. Only its file can show that this may be wrong.
+On its own, such an answer is read as in English. The file's other answers and its delimiter can put that in doubt.
 """
 
 import re
@@ -17,7 +17,7 @@ _POINT = re.compile(r"(?<![\d.,])0\.\d|(?<![\d.])\d+\.(?:\d\d?|\d{4,})(?![\d.])|
 
 
 def doubtful_separators(answers: Collection[str], delimiter: str | None, commas_list: bool) -> dict[str, str]:
-    """Map each answer that is in doubt to the reason.
+    """Map each ambiguous answer to the reason why it is.
 
     `delimiter` is that of a CSV file. With `commas_list`, 1,5 may be two numbers, as it is in mathematics.
     """
@@ -27,13 +27,16 @@ def doubtful_separators(answers: Collection[str], delimiter: str | None, commas_
     with_comma = [answer for answer, text in numbers.items() if any(sign.search(text) for sign in comma_signs)]
     has_point = any(_POINT.search(text) or answer.startswith("$") for answer, text in numbers.items())
     if with_comma:
-        marks, cause = ",.", f"the answer {with_comma[0]!r} has a decimal comma"
+        marks = ",."
+        cause = f"the answer {with_comma[0]!r} has a decimal comma"
     elif has_point or delimiter in (None, ","):
         return {}
     elif delimiter == ";":
-        marks, cause = ",.", "spreadsheets that delimit with semicolons write decimal commas"
+        marks = ",."
+        cause = "spreadsheets that delimit with semicolons write decimal commas"
     else:
-        marks, cause = ",", "no other answer shows whether the file has decimal commas"
+        marks = ","
+        cause = "no other answer shows whether the file has decimal commas"
     doubts = {answer: _IN_DOUBT.fullmatch(text) for answer, text in numbers.items()}
     return {answer: _advice(doubt[0], cause) for answer, doubt in doubts.items() if doubt and doubt[1] in marks}
 

@@ -1,6 +1,6 @@
-"""The common units, by which 5 kg is told from 5 g, and from 5x. Nothing is converted."""
+"""The common units, which distinguish 5 kg from 5 g, and from 5x. Units are never converted."""
 
-# Each with its other spellings, in lower case and without a plural s.
+# Each unit with its other spellings, in lower case and without a plural s.
 _SPELLINGS = {
     "%": "percent pct",
     "°": "degree deg",

@@ -1,4 +1,4 @@
-"""Comparing answers that are words. Case and punctuation do not count, and symbols and vowel marks do."""
+"""Comparing answers that are words. Case and punctuation are ignored, but symbols and combining marks are not."""
 
 import re
 import unicodedata
@@ -11,11 +11,13 @@ _PUNCTUATION = re.compile(
     r"""|[;?¿¡'"“”„«»‘()\[\]*_。、「」《》।؟،]"""  # noqa: RUF001
 )
 _PIECE = re.compile(rf"[{UNSPACED}]|(?:(?<=\d)[.,:](?=\d)|[^\W{UNSPACED}])+|\s+|.")
-# An answer that follows one of these is denied, is one guess of several, or is part of a formula.
+# An answer that follows one of these is negated, is one guess of several, or is part of a formula.
 _NOT_COMMITTED = re.compile(
     r"(?:\A| )(?:not|non|n t|\w+n t|never|nor|or(?: else| maybe| perhaps| possibly| it is)*|不 是|或|或 者|[-+/^<>])"
-    r"(?: the| an?| in)?\Z"
+    r"(?: think it (?:s|is))?(?: the| an?| in)?\Z"
 )
+# A box holds only the answer, or a short statement of it. After any other word, the answer is part of something else.
+_LEADS_IN_A_BOX = {"is", "are", "the", "="}
 
 
 def words_of(text: str) -> list[str]:
@@ -24,8 +26,8 @@ def words_of(text: str) -> list[str]:
     previous = " "
     for piece in _PIECE.findall(_PUNCTUATION.sub(" ", plain(text).casefold())):
         # Python's `\w` leaves out combining marks, so they would split a word.
-        continues = _is_mark(piece) or (_is_mark(previous) and piece.isalnum() and not re.match(f"[{UNSPACED}]", piece))
-        if continues and not previous.isspace():
+        follows_mark = _is_mark(previous) and piece.isalnum() and not re.match(f"[{UNSPACED}]", piece)
+        if (_is_mark(piece) or follows_mark) and not previous.isspace():
             words[-1] += piece
         elif not piece.isspace():
             words.append(piece)
@@ -34,16 +36,25 @@ def words_of(text: str) -> list[str]:
 
 
 def says(answer: FinalAnswer, expected: list[str]) -> bool:
-    """Whether the completion's answer ends with these words."""
+    """Whether the completion's answer ends with the expected words."""
+    if not expected:
+        return False
     stated = words_of(answer.stated)
     # The full stop of "St. Petersburg" seems to end the statement.
     is_cut_short = len(stated) < len(expected) and stated == expected[: len(stated)]
     words = stated if stated and not is_cut_short else words_of(answer.text)
-    lead, ending = words[: -len(expected)], words[-len(expected) :]
-    is_one_of_several = answer.is_boxed and lead and "," in answer.text
-    return (
-        bool(expected) and ending == expected and not (is_one_of_several or _NOT_COMMITTED.search(" ".join(lead[-6:])))
-    )
+    while words and _is_emoji(words[-1]) and not _is_emoji(expected[-1]):
+        words.pop()
+    if words[-len(expected) :] != expected:
+        return False
+    lead = words[: -len(expected)]
+    if answer.is_boxed and lead and ("," in answer.text or lead[-1] not in _LEADS_IN_A_BOX):
+        return False
+    return not _NOT_COMMITTED.search(" ".join(lead[-6:]))
+
+
+def _is_emoji(word: str) -> bool:
+    return "\U0001f300" <= word[0] <= "\U0001faff"
 
 
 def _is_mark(piece: str) -> bool:

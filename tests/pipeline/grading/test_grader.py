@@ -63,6 +63,17 @@ def verdicts(checks, completion, answer):
         ("So it is 7 (as expected)!", "7"),
         ("It is 7", r"Adding $3$ and $4$ gives $\boxed{7}$."),
         ("答案是-42。", -42),
+        ("答案是负42。", -42),
+        (r"\boxed{\frac{1}{3} \approx 0.33}", r"\frac{1}{3}"),
+        (r"\boxed{\frac{1}{3} \approx 0.33}", "0.33"),
+        (r"The probability is $\frac{1}{3} \approx 0.333$.", "1/3"),
+        ("So the population is 12 million.", "12"),
+        ("$1.5 Million", "1500000"),
+        ("Therefore, she makes **$18** over 2 weeks.", "18"),
+        ("Answer:\n- 18 dollars", "18"),
+        (r"\begin{align*} 9 \cdot 2 &= 18 \end{align*}", "18"),
+        (r"\boxed{\ 18\ }", "18"),
+        (r"\boxed{18 \text{ (dollars)}}", "18"),
     ],
 )
 def test_a_number_is_accepted_however_it_is_written(completion, answer):
@@ -94,7 +105,12 @@ def test_a_number_is_accepted_however_it_is_written(completion, answer):
         ("At 3:30", "30"),
         ("It weighs 1.5 kg", "5 kg"),
         ("It weighs 5 g", "5 kg"),
-        ("It is 5 million", "5"),
+        ("It is 5", "5 million"),
+        ("It is 5 billion", "5 million"),
+        (r"\boxed{12 \approx 13.0}", "12"),
+        ("It is **12** or 13 after 2 days", "12"),
+        ("It is not **12** after 2 days", "12"),
+        ("Not 18.", "18"),
         ("It is 0.25%", "25%"),
         ("It is 0.0000002", "0.0000001"),
         ("It is 0.33", "1/3"),
@@ -135,10 +151,44 @@ def test_no_part_of_a_number_or_an_expression_is_taken_for_the_answer(completion
         ("It is 2", "2ab", False),
         (r"\boxed{\text{(B)}}", "B", True),
         (r"\boxed{\text{Neil}}", r"\text{Line}", False),
+        (r"\boxed{\sin x}", "x", False),
+        (r"\boxed{2 i}", "i", False),
+        (r"\boxed{n!}", "n", False),
+        (r"\boxed{n}", "n!", False),
+        (r"\boxed{ba}", "ab", True),
+        (r"\boxed{\sqrt{2} \approx 1.41}", r"\sqrt{2}", True),
+        (r"\boxed{6-5i}", "6 - 5i", True),
+        (r"\boxed{-2, 1}", "1,-2", True),
+        (r"\boxed{2,1}", "1,2", True),
+        (r"\boxed{-q+p}", "p - q", True),
+        (r"\boxed{52_{8}}", "52_8", True),
+        (r"\boxed{52_9}", "52_8", False),
+        (r"\boxed{\text{July 20}}", r"\text{June 20}", False),
+        (r"\boxed{4:30 \text{ p.m.}}", r"\text{4:30 p.m.}", True),
     ],
 )
 def test_expressions_are_compared_as_mathematics(completion, answer, expected):
     assert verdicts((is_equivalent, is_right), completion, answer) == {expected}
+
+
+@pytest.mark.parametrize(
+    ("completion", "chosen"),
+    [
+        ("The answer is (B) Paris.", ["B"]),
+        ("B. Paris", ["B"]),
+        (r"\boxed{\textbf{(B)}\ 12}", ["B"]),
+        ("The answer is (C) Hepatitis B.", ["C"]),
+        ("C. Vitamin B", ["C"]),
+        ("A) is too small.\nB) is too large.\nThat leaves C.", ["C"]),
+        ("The answer is A and B.", []),
+        ("A, B, C, D", []),
+        ("Yes, it is.", ["yes"]),
+        ("No, it can't.", ["no"]),
+    ],
+)
+@pytest.mark.parametrize("check", [is_equivalent, is_right])
+def test_a_choice_is_the_label_that_opens_the_answer(check, completion, chosen):
+    assert [choice for choice in (*"ABCD", "yes", "no") if check(completion, choice)] == chosen
 
 
 @pytest.mark.parametrize(
@@ -169,6 +219,11 @@ def test_expressions_are_compared_as_mathematics(completion, answer, expected):
         ("It is 12", "12 Angry Men", False),
         ("It is 5", "5 apples", True),
         ("It is 5 pears", "5 apples", False),
+        ("There are 8 in total", "8 legs", True),
+        ("It's Paris! 😊", "Paris", True),
+        ("I don't think it's Paris", "Paris", False),
+        (r"\boxed{\text{West Virginia}}", "Virginia", False),
+        (r"\boxed{1939-1943}", "1914-1918", False),
         ("At 10 pm", "10 AM", False),
     ],
 )
