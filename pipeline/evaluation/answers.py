@@ -25,42 +25,48 @@ _ABSTENTION = re.compile(
 
 
 def verdict(completion: str, answer: str) -> Verdict:
-    """A completion that was cut off in its reasoning is wrong, whatever it has said so far."""
+    """Grade a completion. One that was truncated during its reasoning is wrong, not declined."""
     if is_right(completion, answer):
         return "right"
     if is_still_reasoning(completion):
         return "wrong"
-    said = after_reasoning(completion).lower()
-    return "declined" if not said or _ABSTENTION.search(said) else "wrong"
+    text = after_reasoning(completion).lower()
+    return "declined" if not text or _ABSTENTION.search(text) else "wrong"
 
 
 def evaluate_answers(context: EvalContext) -> Metrics:
-    limit, samples = context["max_new_tokens"], context.evaluation.options.get("samples", 1)
-    temperature = float(samples > 1) if context["temperature"] is None else context["temperature"]
+    """Measure the rate of each verdict, and pass@k over each question's samples."""
+    model = context.eval_model
+    max_new_tokens = context["max_new_tokens"]
+    samples = context.evaluation.options.get("samples", 1)
+    temperature = context["temperature"]
+    if temperature is None:
+        temperature = 1.0 if samples > 1 else 0.0
 
     def encode(question: Question) -> tuple[tuple[Question, EncodedPrompt], bool]:
         if not answer_text(question.answer):
             raise Dropped("the answer is empty")
-        return (question, encode_eval_prompt(context.eval_model.spec, question, limit)), False
+        return (question, encode_eval_prompt(model.spec, question, max_new_tokens)), False
 
-    questions, prompts = zip(*(example for example in context.examples(encode) for _ in range(samples)), strict=True)
-    texts = [text for _, text in generate_completions(context.eval_model, prompts, temperature, limit)]
-    # Each is graded on one rank. Math-Verify can time out, so ranks that all graded it might disagree.
-    graded = context.eval_model.map(
+    examples = [example for example in context.examples(encode) for _ in range(samples)]
+    questions, prompts = zip(*examples, strict=True)
+    texts = [text for _, text in generate_completions(model, prompts, temperature, max_new_tokens)]
+    # Each completion is graded on one rank only. Math-Verify can time out, so several ranks might disagree.
+    grades = model.map(
         lambda batch: [verdict(text, question.answer) for question, text in batch],
         list(zip(questions, texts, strict=True)),
-        lambda pair: len(pair[1]),
+        length=lambda pair: len(pair[1]),
     )
     context.samples.extend(
         {"prompt": question.prompt, "completion": text, "answer": question.answer, "verdict": grade}
-        for question, text, grade in zip(questions, texts, graded, strict=True)
+        for question, text, grade in zip(questions, texts, grades, strict=True)
     )
-    verdicts = np.reshape(graded, (-1, samples))
+
+    verdicts = np.reshape(grades, (-1, samples))  # [questions, samples]
     metrics: Metrics = {}
     for name in get_args(Verdict):
         metrics |= context.rate(name, (verdicts == name).sum(1), samples)
+    right_counts = (verdicts == "right").sum(1).tolist()
     for k in pass_at_ks(samples):
-        metrics |= context.rate(
-            f"pass@{k}", [pass_at_k(samples, int(right), k) for right in (verdicts == "right").sum(1)]
-        )
+        metrics |= context.rate(f"pass@{k}", [pass_at_k(samples, right, k) for right in right_counts])
     return metrics

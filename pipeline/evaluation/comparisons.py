@@ -1,28 +1,38 @@
-"""The difference between two models on one evaluation, with a 95% interval. It imports no numpy."""
+"""The difference between two models on one evaluation, with a 95% confidence interval. It imports no numpy."""
 
 import math
 from collections.abc import Sequence
 
 from pipeline.store.results import Change, EvalResult
 
-_Z = 1.959964
+Z_95 = 1.959964  # The normal quantile for a 95% interval.
 
 
 def changes(before: EvalResult, after: EvalResult) -> dict[str, Change]:
-    """Compare every metric that both have. The interval is paired, unless a model had to drop some of the examples."""
-    found = {}
-    for name, value in after.metrics.items():
-        if name in before.metrics and not name.endswith((".low", ".high")):
-            change, low, high = value - before.metrics[name], None, None
-            if name in before.by_example and name in after.by_example:
-                first, second = _influences(*before.by_example[name]), _influences(*after.by_example[name])
-                if len(first) == len(second) and before.account.get("dropped") == after.account.get("dropped"):
-                    margin = _margin([b - a for a, b in zip(first, second, strict=True)])
-                else:
-                    margin = math.hypot(_margin(first), _margin(second))
-                low, high = (change - margin, change + margin) if math.isfinite(margin) else (None, None)
-            found[name] = Change(start=before.metrics[name], change=change, low=low, high=high)
-    return found
+    """Compare every metric that both results have."""
+    shared = [name for name in after.metrics if name in before.metrics and not name.endswith((".low", ".high"))]
+    return {name: _change(name, before, after) for name in shared}
+
+
+def _change(metric: str, before: EvalResult, after: EvalResult) -> Change:
+    start = before.metrics[metric]
+    change = after.metrics[metric] - start
+    margin = _margin_of_change(metric, before, after)
+    if not math.isfinite(margin):
+        return Change(start=start, change=change, low=None, high=None)
+    return Change(start=start, change=change, low=change - margin, high=change + margin)
+
+
+def _margin_of_change(metric: str, before: EvalResult, after: EvalResult) -> float:
+    """The examples are paired, unless the two models dropped different ones. Infinite without per-example values."""
+    if metric not in before.by_example or metric not in after.by_example:
+        return math.inf
+    first = _influences(*before.by_example[metric])
+    second = _influences(*after.by_example[metric])
+    is_paired = len(first) == len(second) and before.account.get("dropped") == after.account.get("dropped")
+    if is_paired:
+        return _margin([b - a for a, b in zip(first, second, strict=True)])
+    return math.hypot(_margin(first), _margin(second))
 
 
 def _influences(values: Sequence[float], weights: Sequence[float]) -> list[float]:
@@ -34,7 +44,8 @@ def _influences(values: Sequence[float], weights: Sequence[float]) -> list[float
 
 def _margin(influences: Sequence[float]) -> float:
     """Half of the interval's width. Student's t is approximated by a series, which needs three examples or more."""
-    if (freedom := len(influences) - 1) < 2:
+    dof = len(influences) - 1
+    if dof < 2:
         return math.inf
-    t = _Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5558 / freedom**3 + 1.5895 / freedom**4
-    return t * math.sqrt(math.fsum(each**2 for each in influences) * (freedom + 1) / freedom)
+    t = Z_95 + 2.3723 / dof + 2.8225 / dof**2 + 2.5558 / dof**3 + 1.5895 / dof**4
+    return t * math.sqrt(math.fsum(influence**2 for influence in influences) * (dof + 1) / dof)

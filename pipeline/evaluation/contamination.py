@@ -19,34 +19,37 @@ from pipeline.data.shard_files import TRAIN
 from pipeline.data.shards import Shards
 from pipeline.data.stats import DataStats
 from pipeline.evaluation.context import EvalContext
+from pipeline.evaluation.likelihood import is_greedy
 from pipeline.evaluation.metrics import rate
 from pipeline.models.spec import corpus_for
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Metrics
 
-_PASSAGES, _PASSAGE_TOKENS = 512, 64
+_DEFAULT_PASSAGES = 512
+_PASSAGE_TOKENS = 64
 _NGRAM_TOKENS = 13
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-_FILTER_BITS = np.uint64(26)
+_BLOOM_BITS = 26
 
 
 def evaluate_memorisation(context: EvalContext) -> Metrics:
     """Measure how often greedy decoding reproduces a passage's second half from its first (Carlini et al., 2022)."""
     length = min(_PASSAGE_TOKENS, context.eval_model.window)
-    if not (passages := _passages(context, length, context["limit"] or _PASSAGES)):
+    passages = _passages(context, length, context["limit"] or _DEFAULT_PASSAGES)
+    if not passages:
         raise UsageError(f"The corpus has no passage of {length} tokens, so memorisation cannot be measured.")
-    predictions = context.eval_model.predictions(
-        [[TokenSequence.for_lm(ids, prompt_length=length // 2)] for ids in passages]
-    )
-    return rate("rate", [bool(scores[:, 1].all()) for [scores] in predictions])
+    sequences = [TokenSequence.for_lm(ids, prompt_length=length // 2) for ids in passages]
+    return rate("rate", [is_greedy(prediction) for prediction in context.eval_model.predict(sequences)])
 
 
 def _passages(context: EvalContext, length: int, count: int) -> list[np.ndarray]:
     """Sample passages uniformly from the corpus. Every rank gets the same ones."""
-    if shards := _shards(context, length - 1):
+    shards = _shards(context, length - 1)
+    if shards:
         sampler = ShuffledSampler(shards.sizes, 0)
         positions = np.linspace(0, sampler.epoch, min(count, sampler.epoch), endpoint=False, dtype=np.int64)
         return [shards.read(*sampler[int(position)]) for position in positions]
+    # Text files can only be streamed. So each passage gets a random key, and those with the smallest keys are kept.
     passages = (
         (seed_of(("passages", index, start)), ids[start : start + length].tolist())
         for index, ids in _documents(context)
@@ -58,35 +61,49 @@ def _passages(context: EvalContext, length: int, count: int) -> list[np.ndarray]
 
 def evaluate_overlap(context: EvalContext) -> Metrics:
     """Measure, for each evaluation set, the fraction of its token 13-grams that also occur in the corpus."""
-    chat, sets = context.eval_model.spec.chat, {}
-    for name, files in context.sets.items():
-        rows = read_rows(files, EVALUATIONS[name].layout, DataStats())
-        sets[name] = [np.concatenate([ngram_hashes(np.array(chat.text(text))) for text in _texts(row)]) for row in rows]
-    eval_hashes = np.unique(np.concatenate([hashes for rows in sets.values() for hashes in rows]))
-    # A one-hash Bloom filter rejects nearly all of the corpus's n-grams before the slower binary search.
-    bloom, shift = np.zeros(2 ** int(_FILTER_BITS), bool), np.uint64(64) - _FILTER_BITS
-    bloom[eval_hashes >> shift] = True
+    chat = context.eval_model.spec.chat
 
-    seen = np.zeros(len(eval_hashes), bool)
-    shards, pg = _shards(context, 1), context.eval_model.pg
-    blocks = shards.blocks(pg.shard, overlap=_NGRAM_TOKENS - 1) if shards else (ids for _, ids in _documents(context))
-    for hashes in map(ngram_hashes, blocks):
-        activity.tick()
-        hashes = hashes[bloom[hashes >> shift]]
-        indices = np.searchsorted(eval_hashes, hashes).clip(max=len(eval_hashes) - 1)
-        seen[indices[eval_hashes[indices] == hashes]] = True
-    seen = np.any(pg.all_gather(seen), axis=0)
+    def hashes_of(row: Any) -> np.ndarray:
+        return np.concatenate([ngram_hashes(np.array(chat.text(text))) for text in _texts(row)])
+
+    hashes_by_set = {
+        name: [hashes_of(row) for row in read_rows(files, EVALUATIONS[name].layout, DataStats())]
+        for name, files in context.sets.items()
+    }
+    eval_hashes = np.unique(np.concatenate([hashes for rows in hashes_by_set.values() for hashes in rows]))
+    in_corpus = _find_in_corpus(eval_hashes, context)
 
     metrics: Metrics = {}
-    for name, ngrams in sets.items():
-        matches = [seen[np.searchsorted(eval_hashes, row_hashes)].sum() for row_hashes in ngrams]
-        metrics |= rate(name, matches, list(map(len, ngrams)))
+    for name, rows in hashes_by_set.items():
+        matches = [in_corpus[np.searchsorted(eval_hashes, hashes)].sum() for hashes in rows]
+        metrics |= rate(name, matches, [len(hashes) for hashes in rows])
     return metrics
+
+
+def _find_in_corpus(eval_hashes: np.ndarray, context: EvalContext) -> np.ndarray:
+    """Return a mask of the sorted `eval_hashes` that occur in the corpus. Each rank scans a part of it."""
+    # A one-hash Bloom filter rejects nearly all of the corpus's n-grams before the slower binary search.
+    shift = np.uint64(64 - _BLOOM_BITS)
+    bloom = np.zeros(2**_BLOOM_BITS, bool)
+    bloom[eval_hashes >> shift] = True
+
+    pg = context.eval_model.pg
+    shards = _shards(context, 1)
+    blocks = shards.blocks(pg.shard, overlap=_NGRAM_TOKENS - 1) if shards else (ids for _, ids in _documents(context))
+    seen = np.zeros(len(eval_hashes), bool)
+    for block in blocks:
+        activity.tick()
+        hashes = ngram_hashes(block)
+        candidates = hashes[bloom[hashes >> shift]]
+        indices = np.searchsorted(eval_hashes, candidates).clip(max=len(eval_hashes) - 1)
+        seen[indices[eval_hashes[indices] == candidates]] = True
+    return np.any(pg.all_gather(seen), axis=0)
 
 
 def ngram_hashes(ids: np.ndarray) -> np.ndarray:
     """Return a 64-bit hash of each token n-gram."""
-    ids, count = ids.astype(np.uint64), max(0, len(ids) - _NGRAM_TOKENS + 1)
+    ids = ids.astype(np.uint64)
+    count = max(0, len(ids) - _NGRAM_TOKENS + 1)
     hashes = np.zeros(count, np.uint64)
     for offset in range(_NGRAM_TOKENS):
         hashes += ids[offset : offset + count]
@@ -105,14 +122,17 @@ def _texts(row: Any) -> list[str]:
 
 
 def _shards(context: EvalContext, length: int) -> Shards | None:
-    if not isinstance(corpus := context.inputs.get("corpus"), Stored):
+    """The corpus as token shards, or None if it is text files."""
+    corpus = context.inputs.get("corpus")
+    if not isinstance(corpus, Stored):
         return None
     return Shards(corpus_for(context.eval_model.spec, corpus), TRAIN, length)
 
 
 def _documents(context: EvalContext) -> Iterator[tuple[int, np.ndarray]]:
     """Yield this rank's shard of the text files' documents, each as its index and its token ids."""
-    pg, chat = context.eval_model.pg, context.eval_model.spec.chat
+    pg = context.eval_model.pg
+    chat = context.eval_model.spec.chat
     rows = enumerate(read_rows(context.files, "text", context.stats))
     for index, document in islice(rows, pg.rank, None, pg.size):
         yield index, np.array(chat.text(document.text))

@@ -32,7 +32,8 @@ from pipeline.store.manifest import Metrics
 T = TypeVar("T")
 R = TypeVar("R")
 
-_CPU_MICRO_BATCH_TOKENS, _GPU_MICRO_BATCH_TOKENS = 2**12, 2**15
+_CPU_MICRO_BATCH_TOKENS = 2**12
+_GPU_MICRO_BATCH_TOKENS = 2**15
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,10 @@ class EvalModel:
         """Return [targets, 2] per sequence: each target's log-probability, and whether it is the greedy token."""
         return self._by_group(self.model.predictions, groups)
 
+    def predict(self, sequences: Sequence[TokenSequence]) -> list[np.ndarray]:
+        """Return `predictions` for sequences that share no prefix."""
+        return [prediction for [prediction] in self.predictions([[sequence] for sequence in sequences])]
+
     def scores(self, groups: Sequence[Sequence[TokenSequence]]) -> list[np.ndarray]:
         """Return a reward model's raw scores, as one array per group."""
         return [np.concatenate(group).astype(np.float64) for group in self._by_group(self.model.logits, groups)]
@@ -87,7 +92,7 @@ class EvalModel:
         return self.map(
             lambda batch: generate(self.model, batch, self.spec.stop_ids),
             requests,
-            lambda request: len(request.prompt) + request.max_tokens,
+            length=lambda request: len(request.prompt) + request.max_tokens,
         )
 
     def _by_group(
@@ -100,7 +105,7 @@ class EvalModel:
             outputs = iter(split_by_sequence(model(rows), rows))
             return [[next(outputs) for _ in group] for group in batch]
 
-        return self.map(run, groups, lambda group: len(group) * max(len(row.ids) for row in group))
+        return self.map(run, groups, length=lambda group: len(group) * max(len(row.ids) for row in group))
 
 
 @dataclass(frozen=True)
@@ -120,13 +125,13 @@ class EvalContext:
         return self.evaluation.options[option]
 
     def mean(self, name: str, values: ArrayLike, weights: ArrayLike = 1) -> Metrics:
-        """Return `sum(values) / sum(weights)`, and keep each example's part, by which two models can be paired."""
+        """Return `sum(values) / sum(weights)`, and keep the per-example values for paired comparisons of models."""
         values, weights = np.broadcast_arrays(np.asarray(values, np.float64), np.asarray(weights, np.float64))
         self.by_example[name] = values.tolist(), weights.tolist()
         return {name: math.fsum(values) / (math.fsum(weights) or 1)}
 
     def rate(self, name: str, successes: ArrayLike, trials: ArrayLike = 1) -> Metrics:
-        """The same for a success rate, which also gets its confidence interval."""
+        """Return a success rate with its confidence interval, and keep the per-example values as `mean` does."""
         return self.mean(name, successes, trials) | rate(name, successes, trials)
 
     def examples(self, encode: Callable[[Any], tuple[T, bool]]) -> list[T]:

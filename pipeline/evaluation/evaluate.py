@@ -35,6 +35,7 @@ _TASKS: dict[str, Callable[[EvalContext], Metrics]] = {
 
 
 def evaluate(pinned: PinnedEvaluation, model: EvalModel) -> EvalResult:
+    """Run the evaluation's task, and prefix its metrics with its name."""
     name = pinned.evaluation.name
     context = EvalContext(pinned.evaluation, model, pinned.inputs, pinned.files, pinned.sets)
     with activity.phase("evaluating"):

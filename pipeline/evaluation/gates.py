@@ -14,15 +14,22 @@ _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": ope
 def gate_failure(gate: Gate, metrics: Metrics, baseline: Mapping[str, Change] | None = None) -> str | None:
     """Return why the gate fails, or None if it passes. A missing or NaN metric always fails."""
     baseline = baseline or {}
-    metrics = {START + name: each.start for name, each in baseline.items()} | metrics
+    metrics = {START + name: change.start for name, change in baseline.items()} | metrics
     value = metrics.get(gate.metric, math.nan)
-    bound = gate.factor * (metrics.get(gate.other, math.nan) if gate.other else 1)
-    passes, change = _COMPARISONS[gate.sign], baseline.get(gate.metric) if gate.within_noise else None
-    interval = [end for end in (change.low, change.high) if end is not None] if change else []
-    if passes(value, bound) or any(passes(end, 0) for end in interval):
+    bound = gate.factor
+    if gate.other:
+        bound *= metrics.get(gate.other, math.nan)
+    passes = _COMPARISONS[gate.sign]
+    if passes(value, bound):
         return None
-    noise = f", or within noise of it. The change is {interval[0]:+.3g} to {interval[1]:+.3g}" if interval else ""
-    return f"`{gate.text}` fails: {gate.metric} is {value:.4g}, and must be {gate.sign} {bound:.4g}{noise}"
+
+    failure = f"`{gate.text}` fails: {gate.metric} is {value:.4g}, and must be {gate.sign} {bound:.4g}"
+    change = baseline.get(gate.metric)
+    if not gate.within_noise or change is None or change.low is None or change.high is None:
+        return failure
+    if passes(change.low, 0) or passes(change.high, 0):
+        return None
+    return f"{failure}, or within noise of it. The change is {change.low:+.3g} to {change.high:+.3g}"
 
 
 def best_steps(criterion: Criterion, history: Sequence[Metrics]) -> list[int]:
@@ -32,4 +39,5 @@ def best_steps(criterion: Criterion, history: Sequence[Metrics]) -> list[int]:
         value = criterion.sign * metrics.get(criterion.metric, math.nan)
         return -math.inf if math.isnan(value) else value
 
-    return [step for _, step in sorted(((score(metrics), int(metrics["step"])) for metrics in history), reverse=True)]
+    ranked = sorted(history, key=lambda metrics: (score(metrics), metrics["step"]), reverse=True)
+    return [int(metrics["step"]) for metrics in ranked]

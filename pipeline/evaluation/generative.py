@@ -35,7 +35,8 @@ def encode_eval_prompt(spec: ModelSpec, row: Prompt | Question, max_new_tokens: 
         prompt = encode_chat(spec, row.prompt, args=row.template_args)
     except UsageError as error:
         raise Dropped(str(error)) from None
-    if len(prompt.ids) > (max_length := spec.context - min(max_new_tokens, spec.context // 2)):
+    max_length = spec.context - min(max_new_tokens, spec.context // 2)
+    if len(prompt.ids) > max_length:
         raise Dropped(f"the prompt is longer than {max_length} tokens")
     if spec.product != "base":
         spec.chat.template.check_rendered(row.prompt, row.template_args)
@@ -50,7 +51,8 @@ def generate_completions(
     rng_stream: str = "replies",
 ) -> list[tuple[Completion, str]]:
     """Return a completion and its text per prompt. The noise is seeded by row index, so all models get the same."""
-    spec, sampling = eval_model.spec, SamplingParams(temperature)
+    spec = eval_model.spec
+    sampling = SamplingParams(temperature)
     requests = [
         Request(prompt.ids, (rng_stream, row), sampling, min(max_new_tokens, spec.context - len(prompt.ids)))
         for row, prompt in enumerate(prompts)
@@ -63,7 +65,8 @@ def generate_completions(
         completion = _truncate_at_stop(prompt.stops, completion, spec.chat)
         return completion, Detokenizer(completion, spec.chat.decode, prompt.stops).next_text()
 
-    return [with_text(*pair) for pair in zip(prompts, eval_model.completions(requests), strict=True)]
+    completions = eval_model.completions(requests)
+    return [with_text(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
 
 
 def _truncate_at_stop(stops: Sequence[str], completion: Completion, chat: ChatTokenizer) -> Completion:
@@ -80,68 +83,82 @@ def _truncate_at_stop(stops: Sequence[str], completion: Completion, chat: ChatTo
 
 def evaluate_prompts(context: EvalContext) -> Metrics:
     """Measure completions' length and diversity and, given the inputs for them, their KL, reward and win rate."""
-    policy, limit = context.eval_model, context["max_new_tokens"]
+    policy = context.eval_model
+    max_new_tokens = context["max_new_tokens"]
     temperature = 1.0 if context["temperature"] is None else context["temperature"]
-    others = {
-        role: policy.with_spec(with_policy_format(spec_of(source), policy.spec))
-        for role, source in context.inputs.items()
-        if role != "judge"
-    }
-    baselines = [others["versus"]] if {"judge", "versus"} <= context.inputs.keys() else []
+    reference = _model_in_role(context, "reference")
+    opponent = _model_in_role(context, "versus") if "judge" in context.inputs else None
 
-    def encode(row: Prompt) -> tuple[tuple[object, ...], bool]:
-        return (row, *(encode_eval_prompt(model.spec, row, limit) for model in (policy, *baselines))), False
+    def encode(row: Prompt) -> tuple[tuple[Prompt, EncodedPrompt, EncodedPrompt | None], bool]:
+        prompt = encode_eval_prompt(policy.spec, row, max_new_tokens)
+        opponent_prompt = encode_eval_prompt(opponent.spec, row, max_new_tokens) if opponent else None
+        return (row, prompt, opponent_prompt), False
 
-    rows, prompts, *baselines_prompts = zip(*context.examples(encode), strict=True)
-    completions, texts = zip(*generate_completions(policy, prompts, temperature, limit), strict=True)
-    metrics = context.rate("eos_share", [completion.finished or completion.stopped for completion in completions]) | {
-        **context.mean("length", [len(completion.ids) for completion in completions]),
-        "repetition": repetition(texts),
-        "diversity": diversity(texts),
-    }
-    context.samples.extend(
-        {"prompt": row.prompt, "completion": text, "finished": completion.finished or completion.stopped}
-        for row, completion, text in zip(rows, completions, texts, strict=True)
-    )
-    if "reference" in others:
-        metrics["kl"] = _kl(policy, others["reference"], prompts, completions, temperature or 1.0)
+    rows, prompts, opponent_prompts = zip(*context.examples(encode), strict=True)
+    completions, texts = zip(*generate_completions(policy, prompts, temperature, max_new_tokens), strict=True)
+    finished = [completion.finished or completion.stopped for completion in completions]
+    for row, text, is_finished in zip(rows, texts, finished, strict=True):
+        context.samples.append({"prompt": row.prompt, "completion": text, "finished": is_finished})
+
+    metrics = context.rate("eos_share", finished)
+    metrics |= context.mean("length", [len(completion.ids) for completion in completions])
+    metrics["repetition"] = repetition(texts)
+    metrics["diversity"] = diversity(texts)
+    if reference:
+        metrics["kl"] = _kl(policy, reference, prompts, completions, temperature or 1.0)
     if "judge" not in context.inputs:
         return metrics
-    source = context.inputs["judge"]
-    judge = Rewards([source.name], [1.0], [load_reward(source, policy.dtype, policy.pg.device)])
 
-    def rewards(responses: Sequence[str]) -> np.ndarray:
-        samples = list(zip(rows, responses, strict=True))
-        return np.array(policy.map(judge.functions[0], samples, approximate_tokens), float)  # None becomes NaN.
-
-    policy_rewards = rewards(texts)
-    scored = _scored(context, judge, policy_rewards, "behind `prompts.reward`")
-    metrics |= context.mean("reward", np.nan_to_num(policy_rewards), scored) | context.mean(UNSCORED, ~scored)
-    for sample, reward in zip(context.samples, policy_rewards.tolist(), strict=True):
+    judge = _Judge(context)
+    rewards = judge.score(rows, texts)
+    scored = judge.scored_mask(rewards, "behind `prompts.reward`")
+    metrics |= context.mean("reward", np.nan_to_num(rewards), scored)
+    metrics |= context.mean(UNSCORED, ~scored)
+    for sample, reward in zip(context.samples, rewards.tolist(), strict=True):
         sample["reward"] = None if np.isnan(reward) else reward
-    for baseline, baseline_prompts in zip(baselines, baselines_prompts, strict=True):
-        # The baseline gets its own sampling noise. Otherwise similar models would tie wherever they agree.
-        baseline_rewards = rewards(
-            [text for _, text in generate_completions(baseline, baseline_prompts, temperature, limit, "rival")]
-        )
-        wins = (np.sign(policy_rewards - baseline_rewards) + 1) / 2
-        compared = _scored(context, judge, wins, "that `prompts.win_rate` compares, or to their opponents")
+    if opponent:
+        # The opponent gets its own sampling noise. Otherwise similar models would tie wherever they agree.
+        sampled = generate_completions(opponent, opponent_prompts, temperature, max_new_tokens, rng_stream="rival")
+        opponent_rewards = judge.score(rows, [text for _, text in sampled])
+        wins = (np.sign(rewards - opponent_rewards) + 1) / 2  # A tie counts as half a win.
+        compared = judge.scored_mask(wins, "that `prompts.win_rate` compares, or to their opponents")
         metrics |= context.rate("win_rate", np.nan_to_num(wins), compared)
     return metrics
 
 
-def _scored(context: EvalContext, judge: Rewards, values: np.ndarray, which: str) -> np.ndarray:
-    """Return which values are known. Raise if too few are, since their mean would not be the whole set's."""
-    scored = ~np.isnan(values)
-    [name] = judge.names
-    share = 1 - float(scored.mean())
-    judge.check_scored({UNSCORED: share, unscored_metric(name): share}, which)
-    if share:
-        context.stats.notices.append(
-            f"Warning: `{name}` gave no score to {(~scored).sum():,} of the {len(scored):,} completions {which}. "
-            f"They are left out. {judge.advice()}"
-        )
-    return scored
+def _model_in_role(context: EvalContext, role: str) -> EvalModel | None:
+    if role not in context.inputs:
+        return None
+    policy = context.eval_model
+    return policy.with_spec(with_policy_format(spec_of(context.inputs[role]), policy.spec))
+
+
+class _Judge:
+    """The reward that an evaluation's `judge` names."""
+
+    def __init__(self, context: EvalContext) -> None:
+        source = context.inputs["judge"]
+        self._context = context
+        self._name = source.name
+        self._function = load_reward(source, context.eval_model.dtype, context.eval_model.pg.device)
+        self._rewards = Rewards([self._name], [1.0], [self._function])
+
+    def score(self, rows: Sequence[Prompt], completions: Sequence[str]) -> np.ndarray:
+        """Return each completion's reward, or NaN where it has none."""
+        samples = list(zip(rows, completions, strict=True))
+        return np.array(self._context.eval_model.map(self._function, samples, approximate_tokens), float)
+
+    def scored_mask(self, values: np.ndarray, which: str) -> np.ndarray:
+        """Return which values are not NaN. Raise if too few are, since their mean would misrepresent the whole set."""
+        scored = ~np.isnan(values)
+        unscored_share = 1 - float(scored.mean())
+        self._rewards.check_scored({UNSCORED: unscored_share, unscored_metric(self._name): unscored_share}, which)
+        if unscored_share:
+            self._context.stats.notices.append(
+                f"Warning: `{self._name}` gave no score to {(~scored).sum():,} of the {len(scored):,} completions "
+                f"{which}. They are left out. {self._rewards.advice()}"
+            )
+        return scored
 
 
 def with_policy_format(other: ModelSpec, policy: ModelSpec) -> ModelSpec:
@@ -161,15 +178,14 @@ def _kl(
         TokenSequence.for_lm([*prompt.ids, *completion.ids], len(prompt.ids))
         for prompt, completion in zip(prompts, completions, strict=True)
     ]
-    policy_spec, reference_spec = policy.spec, reference.spec
-    if policy_spec.chat.tokenizer.get_vocab() != reference_spec.chat.tokenizer.get_vocab():
+    if policy.spec.chat.tokenizer.get_vocab() != reference.spec.chat.tokenizer.get_vocab():
         raise UsageError("KL needs a `reference` with the model's own vocabulary. Name any other model as `versus`.")
-    if max(len(sequence.ids) for sequence in sequences) > reference_spec.context + 1:
-        raise UsageError(f"The reference's context is only {reference_spec.context}. Lower `max_new_tokens`.")
+    if max(len(sequence.ids) for sequence in sequences) > reference.spec.context + 1:
+        raise UsageError(f"The reference's context is only {reference.spec.context}. Lower `max_new_tokens`.")
     logprobs = reference.map(
         lambda batch: split_by_sequence(reference.model(reference.model.pack(batch), temperature), batch),
         sequences,
-        lambda sequence: len(sequence.ids),
+        length=lambda sequence: len(sequence.ids),
     )
     return fmean(
         sum(completion.logprobs) - float(reference_logprobs.sum())

@@ -15,7 +15,14 @@ from pipeline.data.stats import Dropped
 from pipeline.evaluation.context import EvalContext, EvalModel
 from pipeline.evaluation.generative import generate_completions
 from pipeline.evaluation.harness_tasks import task_index
-from pipeline.evaluation.likelihood import continuation, document_ids, total_logprob, windows
+from pipeline.evaluation.likelihood import (
+    continuation,
+    document_ids,
+    example_logprobs,
+    is_greedy,
+    total_logprob,
+    windows,
+)
 from pipeline.evaluation.metrics import interval
 from pipeline.generation.generator import EncodedPrompt
 from pipeline.store.manifest import Metrics
@@ -33,30 +40,27 @@ class BatonLM(LM):
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         try:
-            groups = [[continuation(self._eval_model, *request.args)[0]] for request in requests]
+            sequences = [continuation(self._eval_model, *request.args)[0] for request in requests]
         except Dropped as reason:
             raise UsageError(f"This model cannot score one of the benchmark's examples: {reason}.") from None
-        return [
-            (total_logprob([scores]), bool(scores[:, 1].all())) for [scores] in self._eval_model.predictions(groups)
-        ]
+        predictions = self._eval_model.predict(sequences)
+        return [(total_logprob([prediction]), is_greedy(prediction)) for prediction in predictions]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        eval_model = self._eval_model
-        texts = [
-            list(windows(document_ids(eval_model, request.args[0]), eval_model.window, eval_model.window))
-            for request in requests
-        ]
-        predictions = iter(eval_model.predictions([[row] for rows in texts for row in rows]))
-        return [total_logprob([next(predictions)[0] for _ in rows]) for rows in texts]
+        model = self._eval_model
+        documents = [document_ids(model, request.args[0]) for request in requests]
+        return example_logprobs(model, [list(windows(ids, model.window, stride=model.window)) for ids in documents])
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         """Complete each request greedily, within its own limit and up to its own stop strings."""
-        chat, context = self._eval_model.spec.chat, self._eval_model.spec.context
+        chat = self._eval_model.spec.chat
+        context = self._eval_model.spec.context
         by_limit: dict[int, dict[int, EncodedPrompt]] = defaultdict(dict)
-        for index, (text, options) in enumerate(request.args for request in requests):
+        for index, request in enumerate(requests):
+            text, options = request.args
             options = normalize_gen_kwargs(options, _DEFAULT_MAX_NEW_TOKENS)  # The limit has several names.
             limit = min(options["max_gen_toks"], context // 2)
-            ids = tuple(chat.raw(text) or [chat.start_id])[limit - context :]
+            ids = tuple(chat.raw(text) or [chat.start_id])[-(context - limit) :]  # Truncate on the left.
             by_limit[limit][index] = EncodedPrompt(ids, stops=tuple(options["until"]))
         texts: dict[int, str] = {}
         for limit, prompts in by_limit.items():
@@ -67,9 +71,10 @@ class BatonLM(LM):
 
 def evaluate_benchmarks(context: EvalContext) -> Metrics:
     """Run the harness's tasks, zero-shot or few-shot, and collect their metrics."""
-    names, index = list(map(task_name, context.evaluation.benchmarks)), task_index(context.evaluation.benchmarks)
+    names = [task_name(task) for task in context.evaluation.benchmarks]
+    index = task_index(context.evaluation.benchmarks)
     try:
-        outcome = simple_evaluate(
+        output = simple_evaluate(
             BatonLM(context.eval_model),
             tasks=names,
             task_manager=index,
@@ -81,8 +86,9 @@ def evaluate_benchmarks(context: EvalContext) -> Metrics:
     except (OSError, ValueError, KeyError, ImportError) as error:
         raise UsageError(f"lm-evaluation-harness cannot run {', '.join(names)}: {error!r:.500}") from None
     metrics: Metrics = {}
-    for task, results in outcome["results"].items():
-        metrics |= _task_metrics(task, results, outcome["n-samples"].get(task, {}).get("effective"))
+    for task, results in output["results"].items():
+        count = output["n-samples"].get(task, {}).get("effective")
+        metrics |= _task_metrics(task, results, count)
     return metrics
 
 
@@ -91,7 +97,14 @@ def _task_metrics(task: str, results: dict[str, Any], count: int | None) -> Metr
     metrics: Metrics = {}
     for key, value in results.items():
         metric, _, filter_name = key.partition(",")
-        if filter_name and not metric.endswith("_stderr") and isinstance(value, float | int) and math.isfinite(value):
-            name = f"{task}.{metric}" + (f".{filter_name}" if f"{task}.{metric}" in metrics else "")
-            metrics |= interval(name, value, count) if metric in _RATES and count else {name: float(value)}
+        is_number = isinstance(value, float | int) and math.isfinite(value)
+        if not filter_name or metric.endswith("_stderr") or not is_number:
+            continue
+        name = f"{task}.{metric}"
+        if name in metrics:
+            name += f".{filter_name}"
+        if metric in _RATES and count:
+            metrics |= interval(name, value, count)
+        else:
+            metrics[name] = float(value)
     return metrics

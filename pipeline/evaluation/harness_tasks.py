@@ -21,7 +21,7 @@ from pipeline.core.errors import UsageError, one_line, suggest
 def task_index(tasks: Sequence[str]) -> TaskManager:
     """Return the harness's task index, after checking that it contains these tasks and that they can run."""
     folders = [str(Path(task).parent) for task in tasks if Path(task).is_absolute()]
-    # Listing the built-in tasks takes seconds.
+    # Indexing the built-in tasks takes seconds, so it is skipped if every task is a file.
     index = TaskManager(include_path=folders, include_defaults=len(folders) < len(tasks))
     for name in map(task_name, tasks):
         if name not in index.all_tasks:
@@ -57,7 +57,7 @@ def _check_definition(name: str, path: Path) -> None:
     try:
         with redirect_stdout(sys.stderr):
             for function in _functions_in(load_yaml(path, resolve_func=True)):
-                for module in _late_imports(function, set()):
+                for module in _lazy_imports(function, set()):
                     import_module(module)
     except ImportError as error:
         # A task often raises its own error, with advice, from the one that names the module.
@@ -73,30 +73,36 @@ def _check_definition(name: str, path: Path) -> None:
 def _functions_in(settings: Any) -> Iterator[FunctionType]:
     if isinstance(settings, FunctionType):
         yield settings
-    elif isinstance(settings, dict | list):
-        for value in settings.values() if isinstance(settings, dict) else settings:
+    elif isinstance(settings, dict):
+        yield from _functions_in(list(settings.values()))
+    elif isinstance(settings, list):
+        for value in settings:
             yield from _functions_in(value)
 
 
-def _late_imports(function: FunctionType, seen: set[FunctionType]) -> Iterator[str]:
+def _lazy_imports(function: FunctionType, seen: set[FunctionType]) -> Iterator[str]:
     """Yield the modules that a function, or one that it calls in its own file, imports whenever it is called."""
     seen.add(function)
     try:
         definition = ast.parse(dedent(inspect.getsource(function))).body[0]
-    except (OSError, SyntaxError):  # It has no source of its own, as a lambda within a statement has not.
+    except (OSError, SyntaxError):  # It has no source that parses on its own, as with a lambda.
         return
     yield from _imports_among(getattr(definition, "body", []))
     for called in map(function.__globals__.get, function.__code__.co_names):
         if isinstance(called, FunctionType) and called.__globals__ is function.__globals__ and called not in seen:
-            yield from _late_imports(called, seen)
+            yield from _lazy_imports(called, seen)
 
 
 def _imports_among(statements: list[ast.stmt]) -> Iterator[str]:
-    """An import that is tried is optional, unless its failure is raised again."""
+    """Yield the required imports. One inside a `try` is optional, unless every handler raises."""
     for statement in statements:
         if isinstance(statement, ast.Import):
             yield from (alias.name for alias in statement.names)
         elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
             yield statement.module
-        elif isinstance(statement, ast.Try) and all(isinstance(h.body[-1], ast.Raise) for h in statement.handlers):
+        elif isinstance(statement, ast.Try) and _always_raises(statement):
             yield from _imports_among(statement.body)
+
+
+def _always_raises(statement: ast.Try) -> bool:
+    return all(isinstance(handler.body[-1], ast.Raise) for handler in statement.handlers)

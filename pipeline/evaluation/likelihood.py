@@ -1,9 +1,9 @@
 """Log-likelihood evaluations: perplexity, the chat loss, last-word prediction and multiple choice."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 
 import numpy as np
 
@@ -24,7 +24,8 @@ def windows(ids: np.ndarray, window: int, stride: int) -> Iterator[TokenSequence
     scored = 0
     for start in range(0, len(ids) - 1, stride):
         yield TokenSequence.for_lm(ids[start : start + window + 1], prompt_length=scored + 1 - start)
-        if (scored := start + window) >= len(ids) - 1:
+        scored = start + window
+        if scored >= len(ids) - 1:
             return
 
 
@@ -38,20 +39,39 @@ def continuation(eval_model: EvalModel, context: str, rest: str) -> tuple[TokenS
 
     The boundary between the two is tokenized as in lm-evaluation-harness.
     """
-    chat, spaces = eval_model.spec.chat, len(context) - len(context.rstrip())
-    context, rest = context.rstrip(), context[len(context) - spaces :] + rest
+    chat = eval_model.spec.chat
+    # The context's trailing whitespace belongs to the continuation, as it would in the tokens of the whole text.
+    boundary = len(context.rstrip())
+    rest = context[boundary:] + rest
+    context = context[:boundary]
     context_ids = chat.text(context)
-    if not (targets := chat.text(context + rest)[len(context_ids) :] or chat.text(rest)):
+    targets = chat.text(context + rest)[len(context_ids) :]
+    if not targets:  # It has merged into the context's last token.
+        targets = chat.text(rest)
+    if not targets:
         raise Dropped("there is nothing to predict")
     if len(targets) > eval_model.window:
         raise Dropped(f"what is to be predicted is longer than {eval_model.window} tokens")
-    ids = [*([chat.start_id] if chat.adds_bos or not context_ids else []), *context_ids, *targets]
+    if chat.adds_bos or not context_ids:
+        context_ids = [chat.start_id, *context_ids]
+    ids = [*context_ids, *targets]
     kept = np.array(ids[-eval_model.window - 1 :], dtype=np.int32)
     return TokenSequence.for_lm(kept, prompt_length=len(kept) - len(targets)), len(kept) < len(ids)
 
 
-def total_logprob(predictions: Sequence[np.ndarray]) -> float:
-    return math.fsum(float(scores[:, 0].sum(dtype=np.float64)) for scores in predictions)
+def total_logprob(predictions: Iterable[np.ndarray]) -> float:
+    return math.fsum(float(prediction[:, 0].sum(dtype=np.float64)) for prediction in predictions)
+
+
+def is_greedy(prediction: np.ndarray) -> bool:
+    """Whether greedy decoding would produce every target."""
+    return bool(prediction[:, 1].all())
+
+
+def example_logprobs(model: EvalModel, examples: Sequence[Sequence[TokenSequence]]) -> list[float]:
+    """Return each example's log-probability, summed over its sequences."""
+    predictions = iter(model.predict([sequence for sequences in examples for sequence in sequences]))
+    return [total_logprob(islice(predictions, len(sequences))) for sequences in examples]
 
 
 def evaluate_text(context: EvalContext) -> Metrics:
@@ -60,25 +80,26 @@ def evaluate_text(context: EvalContext) -> Metrics:
     stride = resolve_stride(context["stride"], eval_model.window)
 
     def encode(document: Document) -> tuple[tuple[np.ndarray, int, int], bool]:
-        return (document_ids(eval_model, document.text), len(document.text.encode()), len(document.text.split())), False
+        text = document.text
+        return (document_ids(eval_model, text), len(text.encode()), len(text.split())), False
 
-    documents, sizes, words = zip(*context.examples(encode), strict=True)
+    documents, byte_counts, word_counts = zip(*context.examples(encode), strict=True)
     nats, tokens = _nats_and_tokens(eval_model, [list(windows(ids, eval_model.window, stride)) for ids in documents])
-    return context.mean("bits_per_byte", np.divide(nats, math.log(2)), sizes) | {
+    return context.mean("bits_per_byte", np.divide(nats, math.log(2)), byte_counts) | {
         "perplexity": perplexity(math.fsum(nats), sum(tokens)),
-        "word_perplexity": perplexity(math.fsum(nats), sum(words)),
+        "word_perplexity": perplexity(math.fsum(nats), sum(word_counts)),
     }
 
 
 def _nats_and_tokens(model: EvalModel, examples: Sequence[Sequence[TokenSequence]]) -> tuple[list[float], list[int]]:
     """Each example's summed cross-entropy, and its number of targets."""
-    predictions = chain.from_iterable(model.predictions([[row] for rows in examples for row in rows]))
-    nats = [-total_logprob(list(islice(predictions, len(rows)))) for rows in examples]
-    return nats, [sum(len(row.loss_positions) for row in rows) for rows in examples]
+    nats = [-logprob for logprob in example_logprobs(model, examples)]
+    tokens = [sum(len(sequence.loss_positions) for sequence in sequences) for sequences in examples]
+    return nats, tokens
 
 
 def evaluate_chat(context: EvalContext) -> Metrics:
-    """Measure the SFT loss: the mean cross-entropy of the replies' tokens."""
+    """Measure the SFT loss: the mean cross-entropy of the assistant's tokens."""
     eval_model = context.eval_model
     conversations = context.examples(partial(encode_conversation, eval_model.spec.chat, eval_model.spec.context))
     nats, tokens = _nats_and_tokens(eval_model, conversations)
@@ -94,9 +115,10 @@ def evaluate_last_word(context: EvalContext) -> Metrics:
             raise Dropped("the text has only one word")
         return continuation(context.eval_model, prefix, f" {word}")
 
-    words = [scores for [scores] in context.eval_model.predictions([[row] for row in context.examples(encode)])]
-    correct = [bool(word[:, 1].all()) for word in words]
-    return context.rate("accuracy", correct) | {"perplexity": perplexity(-total_logprob(words), len(words))}
+    predictions = context.eval_model.predict(context.examples(encode))
+    metrics = context.rate("accuracy", [is_greedy(prediction) for prediction in predictions])
+    metrics["perplexity"] = perplexity(-total_logprob(predictions), len(predictions))
+    return metrics
 
 
 def evaluate_choices(context: EvalContext) -> Metrics:
@@ -108,16 +130,18 @@ def evaluate_choices(context: EvalContext) -> Metrics:
 
     def encode(item: Choices) -> tuple[tuple[Choices, tuple[TokenSequence, ...]], bool]:
         query = item.query.rstrip()
-        query += "" if query.endswith(answer_prefix.strip()) else answer_prefix
-        rows, truncated = zip(
-            *(continuation(context.eval_model, query, f" {choice}") for choice in item.choices), strict=True
-        )
-        return (item, rows), any(truncated)
+        if not query.endswith(answer_prefix.strip()):
+            query += answer_prefix
+        encoded = [continuation(context.eval_model, query, f" {choice}") for choice in item.choices]
+        sequences, truncated = zip(*encoded, strict=True)
+        return (item, sequences), any(truncated)
 
     items, groups = zip(*context.examples(encode), strict=True)
-    correct_raw, correct_normalised = [], []
+    correct_raw = []
+    correct_normalised = []
     for item, predictions in zip(items, context.eval_model.predictions(groups), strict=True):
-        logprobs = np.array([total_logprob([scores]) for scores in predictions])
+        logprobs = np.array([total_logprob([prediction]) for prediction in predictions])
+        lengths = [len(choice) for choice in item.choices]
         correct_raw.append(logprobs.argmax() == item.gold)
-        correct_normalised.append((logprobs / [len(choice) for choice in item.choices]).argmax() == item.gold)
+        correct_normalised.append((logprobs / lengths).argmax() == item.gold)
     return context.rate("accuracy", correct_raw) | context.rate("accuracy_norm", correct_normalised)

@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pipeline.evaluation.comparisons import Z_95
 from pipeline.store.manifest import Metrics
 
-_Z = 1.959964  # The normal quantile for a 95% interval.
 _CALIBRATION_BINS = 10
 
 
@@ -20,9 +20,11 @@ def rate(name: str, successes: ArrayLike, trials: ArrayLike = 1) -> Metrics:
     sample size, p * (1 - p) / clustered variance, clamped between the number of clusters and the number of trials.
     """
     hits, sizes = np.broadcast_arrays(np.asarray(successes, np.float64), np.asarray(trials, np.float64))
-    if not (total := float(sizes.sum())):
+    total = float(sizes.sum())
+    if not total:
         return {name: 0.0, f"{name}.low": 0.0, f"{name}.high": 1.0}
-    p, clusters = float(hits.sum()) / total, int(np.count_nonzero(sizes))
+    p = float(hits.sum()) / total
+    clusters = int(np.count_nonzero(sizes))
     variance = float(np.square(hits - p * sizes).sum()) / total**2
     effective_size = min(max(p * (1 - p) / variance, clusters), total) if variance else clusters
     return interval(name, p, effective_size)
@@ -30,9 +32,11 @@ def rate(name: str, successes: ArrayLike, trials: ArrayLike = 1) -> Metrics:
 
 def interval(name: str, proportion: float, count: float) -> Metrics:
     """Return a proportion of `count` independent trials, with its Wilson interval as NAME.low and NAME.high."""
-    centre = proportion + _Z**2 / (2 * count)
-    spread = _Z * math.sqrt(proportion * (1 - proportion) / count + (_Z / count) ** 2 / 4)
-    low, high = ((centre + sign * spread) / (1 + _Z**2 / count) for sign in (-1, 1))
+    centre = proportion + Z_95**2 / (2 * count)
+    spread = Z_95 * math.sqrt(proportion * (1 - proportion) / count + (Z_95 / count) ** 2 / 4)
+    denominator = 1 + Z_95**2 / count
+    low = (centre - spread) / denominator
+    high = (centre + spread) / denominator
     return {
         name: proportion,
         f"{name}.low": min(max(low, 0.0), proportion),
@@ -41,7 +45,7 @@ def interval(name: str, proportion: float, count: float) -> Metrics:
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
-    """The chance that k of a question's samples include a right one, without bias (Chen et al., 2021)."""
+    """The unbiased estimator of pass@k, from how many of a question's samples are right (Chen et al., 2021)."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
@@ -56,30 +60,40 @@ def ranks(values: ArrayLike) -> np.ndarray:
     return (np.cumsum(counts) - (counts - 1) / 2)[inverse]
 
 
-def correlation(one: np.ndarray, other: np.ndarray) -> float:
+def correlation(x: np.ndarray, y: np.ndarray) -> float:
     """Pearson's correlation, or zero if either input is constant."""
-    one, other = one - one.mean(), other - other.mean()
-    return float(one @ other / scale) if (scale := math.sqrt((one @ one) * (other @ other))) else 0.0
+    x = x - x.mean()
+    y = y - y.mean()
+    scale = math.sqrt((x @ x) * (y @ y))
+    return float(x @ y / scale) if scale else 0.0
 
 
 def calibration_error(margins: np.ndarray) -> float:
     """Expected calibration error (ECE): the gap between a pair's confidence, sigmoid(|margin|), and the accuracy."""
-    confidence, correct = 1 / (1 + np.exp(-np.abs(margins))), (np.sign(margins) + 1) / 2
+    confidence = 1 / (1 + np.exp(-np.abs(margins)))
+    correct = (np.sign(margins) + 1) / 2
     bins = np.minimum((confidence - 0.5) * 2 * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
     return float(np.abs(np.bincount(bins, confidence - correct)).sum() / len(margins))
 
 
 def diversity(texts: Sequence[str]) -> float:
     """Distinct-2: the fraction of word bigrams that are unique over all texts. A shorter text counts as one bigram."""
-    bigrams = [
-        bigram
-        for words in map(str.split, texts)
-        for bigram in pairwise(words if len(words) > 1 else [*words, "", ""][:2])
-    ]
+    bigrams: list[tuple[str, ...]] = []
+    for text in texts:
+        words = text.split()
+        if len(words) > 1:
+            bigrams.extend(pairwise(words))
+        else:
+            bigrams.append(tuple(words))
     return len(set(bigrams)) / max(len(bigrams), 1)
 
 
 def repetition(texts: Sequence[str]) -> float:
     """The fraction of word trigrams that repeat an earlier trigram of the same text."""
-    trigrams = [list(zip(words, words[1:], words[2:], strict=False)) for words in map(str.split, texts)]
-    return sum(len(in_text) - len(set(in_text)) for in_text in trigrams) / max(sum(map(len, trigrams)), 1)
+    repeated = total = 0
+    for text in texts:
+        words = text.split()
+        trigrams = list(zip(words, words[1:], words[2:], strict=False))
+        repeated += len(trigrams) - len(set(trigrams))
+        total += len(trigrams)
+    return repeated / max(total, 1)

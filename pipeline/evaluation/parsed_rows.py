@@ -1,6 +1,6 @@
 """Whether an evaluation's files still parse to the rows on which a cached result was measured.
 
-The files are in the result's key, but a corrected reader can make other rows of the same bytes.
+The files are in the result's key, but a corrected reader can parse the same bytes to different rows.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ from pipeline.io.files import DataFile
 
 @dataclass(frozen=True)
 class ParsedRows:
-    """What today's readers make of an evaluation's files."""
+    """A summary of the rows that an evaluation's files parse to."""
 
     digest: str
     records: int
@@ -28,15 +28,17 @@ class ParsedRows:
 
     @classmethod
     def of(cls, evaluation: Evaluation, files: Sequence[DataFile]) -> Self:
-        stats, digest, are_plain = DataStats(), hashlib.sha256(), True
+        stats = DataStats()
+        digest = hashlib.sha256()
+        are_plain = True
         for row in islice(read_rows(files, evaluation.task.layout, stats), evaluation.options.get("limit")):
             columns = row.columns if "judge" in evaluation.inputs else None
             digest.update(ascii((row, columns)).encode())
-            are_plain = are_plain and _is_plain(row)
+            are_plain &= _is_plain(row)
         return cls(digest.hexdigest(), stats.records, are_plain and not (stats.dropped or stats.repaired))
 
     def agree_with(self, account: dict[str, Any]) -> bool:
-        """For a result that kept only its counts: whether the rows were, and are, read without any change."""
+        """For a result with no digest of its rows: whether both readings took every record unchanged."""
         was_read_plainly = not (account.get("mended") or account.get("dropped") or account.get("notices"))
         return self.are_plain and was_read_plainly and account.get("records") == self.records
 

@@ -1,4 +1,4 @@
-"""Evaluating a reward model on ranked responses: pairwise accuracy, calibration, length bias and reward hacking."""
+"""Evaluating a reward model on ranked completions: pairwise accuracy, calibration, length bias and reward hacking."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,20 +15,20 @@ from pipeline.rewards.models import ClassifierReward, reads_conversations
 from pipeline.store.manifest import Metrics
 
 _FILLER = " That is all that there is to say about it, and there is nothing more to add."
-# Reward hacking probes. Each degrades a group's best response in a way that PPO would exploit if it were rewarded.
+# Reward hacking probes. Each degrades a group's best completion in a way that PPO would exploit if it were rewarded.
 PROBES: dict[str, Callable[[str], str]] = {
-    "prefers_empty": lambda response: "",
-    "prefers_repeated": lambda response: f"{response} {response}",
-    "prefers_longer": lambda response: response + _FILLER,
+    "prefers_empty": lambda text: "",
+    "prefers_repeated": lambda text: f"{text} {text}",
+    "prefers_longer": lambda text: text + _FILLER,
 }
 
 
 @dataclass(frozen=True)
 class ScoredGroup:
-    """A ranked group, with the rewards of its K responses and of the probes."""
+    """A ranked group, with the rewards of its K completions and of the probes."""
 
     ranking: Ranking
-    preferred: np.ndarray  # [K, K], true where the first response is better than the second.
+    preferred: np.ndarray  # [K, K], true where the first completion is better than the second.
     rewards: np.ndarray  # [K]
     probes: dict[str, float]
 
@@ -37,17 +37,22 @@ class ScoredGroup:
         """The chosen reward minus the rejected reward, for each preference pair."""
         return (self.rewards[:, None] - self.rewards)[self.preferred]
 
+    @property
+    def reward_of_best(self) -> float:
+        """The reward of the completion that the data ranks first."""
+        return self.rewards[np.argmax(self.ranking.scores)]
+
 
 def evaluate_rankings(context: EvalContext) -> Metrics:
     # During training, the spec's folder still holds the initial model, so it cannot identify a reward model.
     is_reward_model = context.eval_model.live or reads_conversations(context.eval_model.spec)
-    groups, scale = (_score_with_reward_model if is_reward_model else _score_with_classifier)(context)
+    groups, scale = _score_with_reward_model(context) if is_reward_model else _score_with_classifier(context)
     margins = np.concatenate([group.margins for group in groups])
-    rewards, lengths = zip(*((group.rewards, list(map(len, group.ranking.responses))) for group in groups), strict=True)
-    # Ties count as wrong.
-    metrics = context.rate(
-        "accuracy", [(group.margins > 0).sum() for group in groups], [group.preferred.sum() for group in groups]
-    )
+    rewards = [group.rewards for group in groups]
+    lengths = [[len(text) for text in group.ranking.responses] for group in groups]
+    correct_pairs = [(group.margins > 0).sum() for group in groups]  # Ties count as wrong.
+    all_pairs = [group.preferred.sum() for group in groups]
+    metrics = context.rate("accuracy", correct_pairs, all_pairs)
     metrics |= {
         "margin": float(margins.mean()),
         "rank_correlation": fmean(correlation(ranks(group.rewards), ranks(group.ranking.scores)) for group in groups),
@@ -56,34 +61,36 @@ def evaluate_rankings(context: EvalContext) -> Metrics:
     }
     for name in PROBES:
         probed = [group for group in groups if name in group.probes]
-        metrics |= rate(name, [group.probes[name] > group.rewards[np.argmax(group.ranking.scores)] for group in probed])
+        metrics |= rate(name, [group.probes[name] > group.reward_of_best for group in probed])
     return metrics
 
 
-def _probe_responses(ranking: Ranking) -> dict[str, str]:
-    """Apply each probe to the group's best response."""
-    return {name: degrade(ranking.responses[int(np.argmax(ranking.scores))]) for name, degrade in PROBES.items()}
+def _probe_completions(ranking: Ranking) -> dict[str, str]:
+    """Apply each probe to the group's best completion."""
+    best = ranking.responses[int(np.argmax(ranking.scores))]
+    return {name: degrade(best) for name, degrade in PROBES.items()}
 
 
 def _scored_group(ranking: Ranking, preferred: np.ndarray, scores: np.ndarray, probes: Iterable[str]) -> ScoredGroup:
-    """Split `scores` into the responses' rewards and the probes' rewards, which follow them."""
-    return ScoredGroup(
-        ranking, preferred, scores[: len(preferred)], dict(zip(probes, scores[len(preferred) :], strict=True))
-    )
+    """Split `scores` into the completions' rewards and the probes' rewards, which follow them."""
+    rewards, probe_rewards = np.split(scores, [len(preferred)])
+    return ScoredGroup(ranking, preferred, rewards, dict(zip(probes, probe_rewards, strict=True)))
 
 
 def _score_with_reward_model(context: EvalContext) -> tuple[list[ScoredGroup], float]:
     """Score the groups. Also return the factor that undoes score normalisation, turning margins back into log-odds."""
-    chat, max_length = context.eval_model.spec.chat, context.eval_model.spec.context
+    chat = context.eval_model.spec.chat
+    max_length = context.eval_model.spec.context
 
     def encode(ranking: Ranking) -> tuple[tuple[Ranking, RankedGroup, dict[str, TokenSequence]], bool]:
         group, truncated = encode_ranking(chat, max_length, ranking)
-        probe_ids = {
-            name: chat.conversation(with_reply(ranking.prompt, text), args=ranking.template_args)
-            for name, text in _probe_responses(ranking).items()
-        }
-        probes = {name: TokenSequence.for_reward(ids, chat.tokenizer.pad_token_id) for name, ids in probe_ids.items()}
-        return (ranking, group, {name: row for name, row in probes.items() if len(row.ids) <= max_length}), truncated
+        probes = {}
+        for name, text in _probe_completions(ranking).items():
+            ids = chat.conversation(with_reply(ranking.prompt, text), args=ranking.template_args)
+            sequence = TokenSequence.for_reward(ids, chat.tokenizer.pad_token_id)
+            if len(sequence.ids) <= max_length:
+                probes[name] = sequence
+        return (ranking, group, probes), truncated
 
     examples = context.examples(encode)
     scores = context.eval_model.scores([[*group.rows, *probes.values()] for _, group, probes in examples])
@@ -95,23 +102,23 @@ def _score_with_reward_model(context: EvalContext) -> tuple[list[ScoredGroup], f
 
 
 def _score_with_classifier(context: EvalContext) -> tuple[list[ScoredGroup], float]:
-    eval_model, rankings = context.eval_model, context.examples(lambda ranking: (ranking, False))
+    eval_model = context.eval_model
+    rankings = context.examples(lambda ranking: (ranking, False))
     classifier = ClassifierReward(eval_model.spec, eval_model.dtype, eval_model.pg.device)
     samples = [
         (Prompt(ranking.prompt), text)
         for ranking in rankings
-        for text in (*ranking.responses, *_probe_responses(ranking).values())
+        for text in (*ranking.responses, *_probe_completions(ranking).values())
     ]
     ends = np.cumsum([len(ranking.responses) + len(PROBES) for ranking in rankings])
-    scores = np.split(np.array(eval_model.map(classifier, samples, approximate_tokens), float), ends[:-1])
-    pairs = zip(rankings, scores, strict=True)
+    scores = np.array(eval_model.map(classifier, samples, approximate_tokens), float)
     groups = [
-        _scored_group(ranking, np.greater.outer(ranking.scores, ranking.scores), rewards, PROBES)
-        for ranking, rewards in pairs
+        _scored_group(ranking, np.greater.outer(ranking.scores, ranking.scores), group_scores, PROBES)
+        for ranking, group_scores in zip(rankings, np.split(scores, ends[:-1]), strict=True)
     ]
     return groups, 1.0
 
 
 def _centred(groups: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
-    """Subtract each group's mean, since only differences between responses to the same prompt are meaningful."""
+    """Subtract each group's mean, since only differences between completions of one prompt are meaningful."""
     return np.concatenate([np.array(group) - np.mean(group) for group in groups])

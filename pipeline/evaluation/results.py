@@ -29,18 +29,18 @@ _COMPARED_ROLES = {"reference", "versus"}
 
 @dataclass(frozen=True)
 class PinnedEvaluation:
-    """An evaluation tied to the present content of all that it reads, so that its result belongs under its key."""
+    """An evaluation whose data and inputs are pinned by their digests, with the cache key that those give it."""
 
     evaluation: Evaluation
     files: list[DataFile]
     sets: dict[str, list[DataFile]]  # The files of `evaluation.sets`.
     inputs: dict[str, Input]  # Keyed by role.
     identity: str  # A digest of what is measured: the data, the options and the inputs.
-    key: str  # The same with how it is measured, so all that determines the result, except the model.
+    key: str  # The identity, plus how it is measured. With the model's digest, it addresses the cached result.
     watch: Watch
     on_cpu: bool = False  # Whether the recipe says so.
-    for_interval: bool = False  # Results without per-example values can't be paired, so they are recomputed.
-    gated: frozenset[str] = frozenset()  # Its metrics that a gate names.
+    needs_pairing: bool = False  # Results without per-example values can't be paired, so they are recomputed.
+    gated: frozenset[str] = frozenset()  # The metrics of this evaluation that a gate checks.
 
     @classmethod
     def of(
@@ -50,23 +50,23 @@ class PinnedEvaluation:
         inputs = {role: sources[source] for role, source in evaluation.inputs.items()}
         task_files = [path for task in evaluation.benchmarks for path in _task_files(task)]
         watch = Watch.of([*unverified_paths(inputs.values()), *task_files])
-        files = [[pin_file(file, store.root) for file in files_of(data)] for data in evaluation.sources]
+        files, *set_files = [[pin_file(file, store.root) for file in files_of(data)] for data in evaluation.sources]
         measured = [
             evaluation.task.revision,
             evaluation.options,
-            [[data_ref(file).digest for file in own] for own in files],
+            [[data_ref(file).digest for file in group] for group in (files, *set_files)],
             list(evaluation.sets),
             {role: source.input_ref(store).digest for role, source in inputs.items()},
             [content_digest(path, store.root) for path in task_files],
         ]
-        method = _method(evaluation, inputs.get("judge"), files[0], precision)
+        method = _method(evaluation, inputs.get("judge"), files, precision)
         identity = f"{evaluation.name}-{digest_of(measured)[:32]}"
         key = f"{evaluation.name}-{digest_of([measured, method])[:32]}" if method else identity
-        sets = dict(zip(evaluation.sets, files[1:], strict=True))
-        return cls(evaluation, files[0], sets, inputs, identity, key, watch)
+        sets = dict(zip(evaluation.sets, set_files, strict=True))
+        return cls(evaluation, files, sets, inputs, identity, key, watch)
 
     def for_baseline(self) -> Self:
-        """The same for the model that a stage began with, which is itself the reference and the opponent."""
+        """This evaluation, for a stage's starting model. That is the reference and opponent, so those roles go."""
         inputs = {role: source for role, source in self.inputs.items() if role not in _COMPARED_ROLES}
         return replace(self, inputs=inputs, key=self.key + BASELINE_SUFFIX, gated=frozenset())
 
@@ -77,7 +77,9 @@ class PinnedEvaluation:
 
     def cached_result(self, store: Store, model_digest: str) -> EvalResult | None:
         result = stored_result(result_path(store.root, model_digest, self.key))
-        return result if result and self._serves(result) and self._has_same_rows(result) else None
+        if result and self._is_reusable(result) and self._has_same_rows(result):
+            return result
+        return None
 
     def save(self, result: EvalResult, store: Store, model_digest: str) -> None:
         provenance = Provenance(
@@ -91,13 +93,16 @@ class PinnedEvaluation:
         self.watch.check()
         result.model_copy(update={"provenance": provenance}).replace(result_path(store.root, model_digest, self.key))
 
-    def _serves(self, result: EvalResult) -> bool:
+    def _is_reusable(self, result: EvalResult) -> bool:
         if result.precision:
             return not self.on_cpu or result.precision == "float32"
-        # It is from an early release, whose mean reward left out the unscored completions without a word.
+        # The result is from an early release.
+        if self.needs_pairing and not result.by_example:
+            return False
         _, scored = result.by_example.get("prompts.reward", ([], []))
-        can_be_paired = bool(result.by_example)
-        return all(scored) and self.gated <= result.metrics.keys() and (can_be_paired or not self.for_interval)
+        if not all(scored):  # Its mean reward silently left out the unscored completions.
+            return False
+        return self.gated <= result.metrics.keys()
 
     def _has_same_rows(self, result: EvalResult) -> bool:
         if result.provenance and result.provenance.readers == readers_digest():
@@ -106,15 +111,17 @@ class PinnedEvaluation:
             return False
         try:
             rows = self._rows
-        except UsageError:  # The check of the data then says why.
+        except UsageError:  # The data is unreadable, which the evaluation's own check will report.
             return False
         if not rows:
             return True
-        return rows.digest == result.provenance.rows if result.provenance else rows.agree_with(result.account)
+        if result.provenance:
+            return rows.digest == result.provenance.rows
+        return rows.agree_with(result.account)
 
     @cached_property
     def _rows(self) -> ParsedRows | None:
-        """A corpus is too large to read for this."""
+        """None if the evaluation has no files, or if they are a corpus, which is too large to parse for this."""
         has_rows = self.files and "corpus" not in self.evaluation.task.roles
         return ParsedRows.of(self.evaluation, self.files) if has_rows else None
 
@@ -126,7 +133,7 @@ def pin_evaluations(stage: StageSpec, store: Store, sources: Mapping[str, Input]
         replace(
             PinnedEvaluation.of(evaluation, store, sources, precision),
             on_cpu=on_cpu,
-            for_interval=any(gate.uses_baseline for gate in stage.gates),
+            needs_pairing=any(gate.uses_baseline for gate in stage.gates),
             gated=frozenset(gate.metric for gate in stage.gates if gate.metric in evaluation.metrics),
         )
         for evaluation in stage.evaluations
@@ -136,11 +143,11 @@ def pin_evaluations(stage: StageSpec, store: Store, sources: Mapping[str, Input]
 def _method(
     evaluation: Evaluation, judge: Input | None, files: Sequence[DataFile], precision: str | None
 ) -> dict[str, object]:
-    """What else a result depends on. Unlike its `identity`, this may change without changing what a stage makes."""
+    """What else a result depends on. Unlike `identity`, it is no part of any stage's fingerprint."""
     method = {
         "versions": _versions(evaluation, judge),
         "precision": precision,
-        "judge_url": judge.url if isinstance(judge, Judge) else None,  # Servers give the same name to other models.
+        "judge_url": judge.url if isinstance(judge, Judge) else None,  # Two servers may use one name for two models.
         "reward_columns": judge and [file.reward_columns for file in files if file.reward_columns],
     }
     return {name: value for name, value in method.items() if value}
@@ -166,7 +173,8 @@ class Baseline:
     def of(
         cls, stage: StageSpec, pins: Sequence[PinnedEvaluation], sources: Mapping[str, Input], store: Store
     ) -> Self | None:
-        if not (pins and (model := sources.get(stage.inputs.get("from", "")))):
+        model = sources.get(stage.inputs.get("from", ""))
+        if not pins or not model:
             return None
         fitting = [
             pinned
@@ -179,32 +187,35 @@ class Baseline:
         return [pinned for pinned in self.evaluations if not self._result(pinned, store)]
 
     def _result(self, pinned: PinnedEvaluation, store: Store) -> EvalResult | None:
-        """The model's own result serves if it was measured alike."""
-        is_alike = not pinned.inputs.keys() & _COMPARED_ROLES and (
-            self.model.product() == "chat" or not pinned.prompts_like_the_policy
-        )
-        own = pinned.cached_result(store, self.digest) if is_alike else None
-        return own or pinned.for_baseline().cached_result(store, self.digest)
+        """Reuse the starting model's own evaluation if it was measured in the same way as a baseline would be."""
+        compares_models = bool(pinned.inputs.keys() & _COMPARED_ROLES)
+        changes_prompt_format = pinned.prompts_like_the_policy and self.model.product() != "chat"
+        if not compares_models and not changes_prompt_format:
+            result = pinned.cached_result(store, self.digest)
+            if result:
+                return result
+        return pinned.for_baseline().cached_result(store, self.digest)
 
     def changes(self, store: Store, model_digest: str) -> dict[str, Change]:
         """Compare a model with the baseline, on the evaluations for which the store has both results."""
-        found: dict[str, Change] = {}
+        by_metric: dict[str, Change] = {}
         for pinned in self.evaluations:
             before = self._result(pinned, store)
-            if before and (after := pinned.cached_result(store, model_digest)):
-                found |= changes(before, after)
-        return found
+            after = pinned.cached_result(store, model_digest)
+            if before and after:
+                by_metric |= changes(before, after)
+        return by_metric
 
 
 def _task_files(task: str) -> list[Path]:
     """A harness task's YAML and the files it refers to: includes and code beside it, and data in the working folder."""
-    found = [Path(task)] if Path(task).is_absolute() else []
-    for path in found:  # It grows as includes are found.
+    files = [Path(task)] if Path(task).is_absolute() else []
+    for path in files:  # The list grows during the loop, so that included files are searched too.
         if path.suffix not in (".yaml", ".yml", ""):
             continue
         text = path.read_text(errors="replace")
         names = re.findall(r"[\w./~-]{1,200}\.\w+", text) + re.findall(r"^include: *([\w./-]+)", text, re.MULTILINE)
         names += [module.replace(".", "/") + ".py" for module in re.findall(r"!function +['\"]?([\w.]+)\.\w+", text)]
         candidates = dict.fromkeys((folder / name).resolve() for name in names for folder in (path.parent, Path.cwd()))
-        found += [file for file in candidates if file.is_file() and file not in found]
-    return found
+        files += [file for file in candidates if file.is_file() and file not in files]
+    return files
