@@ -13,7 +13,7 @@ from pipeline.config.conditions import RULE_SETS, Condition
 from pipeline.config.sources import Source
 from pipeline.config.values import BaseConfig, NonNegative, Text, one_or_more, resolve_reference
 from pipeline.core.errors import UsageError, suggest
-from pipeline.io.urls import redact_url
+from pipeline.core.secrets import redact_url
 from pipeline.store.names import BUILTIN, FUNCTION
 
 MIXTURE_SETTING = "mixture"  # Its key in an origin's settings.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from pipeline.config.corpus import CorpusSources
 from pipeline.config.evaluation import ROLES, Evaluate, Evaluation
@@ -16,6 +16,7 @@ from pipeline.config.shapes import Shape
 from pipeline.config.sources import Source, mixture_weights
 from pipeline.config.stage import DataConfig, Revision, StageConfig
 from pipeline.config.values import BaseConfig, Duration, Name, NonNegativeInt, TemplateKwargs, Text, parse_duration
+from pipeline.config.yaml_loader import resolve_flags
 from pipeline.core.errors import UsageError, suggest
 from pipeline.store.inputs import Judge
 from pipeline.store.manifest import BEST_STEP
@@ -45,7 +46,7 @@ def _check_endpoint(url: str) -> str:
 class Logging(BaseConfig):
     tensorboard: bool = True
     """Write event files under `tensorboard/` in the store."""
-    wandb: Text | None = None
+    wandb: Annotated[Text | None, BeforeValidator(resolve_flags)] = None
     """A Weights & Biases project, as `PROJECT` or `ENTITY/PROJECT`."""
 
 

@@ -22,6 +22,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from pipeline.config.yaml_loader import resolve_flags
 from pipeline.core import limits
 from pipeline.core.errors import UsageError, suggest
 from pipeline.store.names import FUNCTION, NAME, NAME_RULE
@@ -34,6 +35,15 @@ class BaseConfig(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _resolve_flags(cls, raw: Any) -> Any:
+        """Read `yes` and `no` as booleans under the keys that can take one. Under the others they are text."""
+        if not isinstance(raw, dict):
+            return raw
+        types = {field.alias or name: field.annotation for name, field in cls.model_fields.items()}
+        return {key: resolve_flags(value, types.get(key)) for key, value in raw.items()}
 
     @model_validator(mode="before")
     @classmethod
