@@ -35,6 +35,7 @@ class EvalResult(Record):
     # Early releases kept neither of these.
     precision: str | None = None
     provenance: Provenance | None = None
+    on_gpu: bool | None = None  # An automatic precision is fp32 on a CPU, and also on a GPU that has no bf16.
     samples: list[dict[str, Any]] = Field(default_factory=list, exclude=True)  # For `eval --output`, and not stored.
 
 
