@@ -1,0 +1,102 @@
+"""The forms that earlier releases stored, read into today's. Nothing writes these forms.
+
+There have been two such releases:
+
+- 0.1.0 (commit 7cd4ac9) had every kind of stage at revision 1.
+- Commit dfcd5c4 had `pretrain` at revision 2, and the other built-in trainers at revision 3.
+
+Their stores are frozen under `tests/pipeline/store`. `stages.upgrades` recognises what they made wrongly.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.store.manifest import WHOLE_MODEL, Manifest, Origin, Snapshot
+
+MIXTURE_FILE = "mixture.json"
+
+# The settings that revision 1 had no key for, with the values that give its behaviour.
+_RL_SETTINGS = {"hold_length": False, "unfinished": "penalty", "importance_cap": 0.0, "embedding_lr_factor": 1.0}
+_REVISION_1_SETTINGS: dict[str, dict[str, Any]] = {
+    "pretrain": {"initialisation": "transformers", "muon": "plain", "beta2": 0.95, "embedding_lr_factor": 1.0},
+    "sft": {"embedding_lr_factor": 1.0},
+    "reward": {"keep_disputed_pairs": True, "use_scores": False, "embedding_lr_factor": 1.0},
+    "dpo": {"keep_disputed_pairs": True},
+    "ppo": _RL_SETTINGS | {"critic_warmup": 0},
+    "grpo": _RL_SETTINGS | {"unfinished_penalty": 0.0},
+}
+# Its default learning rates: the rate at 2.6M parameters, and the exponent by which that fell with size.
+_REVISION_1_LR_RULES = {"sft": (1e-3, 0.65), "dpo": (2e-4, 0.7)}
+
+
+def stored_settings(manifest: Manifest) -> dict[str, Any]:
+    """Return the settings that an artifact or a checkpoint was made with.
+
+    Both releases stored null for a setting that a rule chose. This fills in those whose rule has changed since. The
+    others stay null, and today's rule chooses the same value again.
+    """
+    kind = manifest.origin.kind
+    revision = manifest.origin.revision
+    settings = dict(manifest.details.get("settings", {}))
+    if revision == 1:
+        settings = _REVISION_1_SETTINGS.get(kind, {}) | settings
+        if kind in _REVISION_1_LR_RULES and settings["lr"] is None:
+            settings["lr"] = _revision_1_lr(kind, manifest.details["parameters"], bool(settings.get("lora")))
+    if kind == "pretrain" and revision <= 2 and "from" not in manifest.origin.inputs:
+        settings["model"] = _with_heads_of_64(settings["model"])
+    return settings
+
+
+def _revision_1_lr(kind: str, parameters: int, has_lora: bool) -> float:
+    tuned_lr, falloff = _REVISION_1_LR_RULES[kind]
+    scale = min(1.0, 2.6e6 / parameters) ** falloff
+    return tuned_lr * (min(10 * scale, 3) if has_lora else scale)
+
+
+def _with_heads_of_64(model: dict[str, Any]) -> dict[str, Any]:
+    """A new model's heads were 64 wide, however wide the model was."""
+    config = model.get("config") or {}
+    has_full_config = isinstance(config, str) or "model_type" in config
+    if model["heads"] or has_full_config:
+        return model
+    width = model["width"] or 64 * (model["layers"] or 6)
+    return model | {"heads": max(1, width // 64)}
+
+
+def origin_at_revision(origin: Origin, revision: int, seed: int, weights: list[float] | None) -> Origin:
+    """Return a stage's origin in the form that it had at a revision, given the recipe's seed and the sources' weights.
+
+    Revision 1 of `tokenize` fingerprinted both of those, though its tokens depend on neither.
+    """
+    changes: dict[str, Any] = {"revision": revision}
+    if origin.kind == "tokenize" and revision == 1:
+        changes["seed"] = seed
+        if weights:
+            changes["settings"] = origin.settings | {"weights": weights}
+    return origin.model_copy(update=changes)
+
+
+def corpus_source_names(corpus: Manifest) -> list[str]:
+    """Return the names of a corpus's sources. 0.1.0 recorded none, so those are numbered by their shards' names."""
+    if "sources" in corpus.details:
+        return [source["name"] for source in corpus.details["sources"]]
+    last = max(int(name.partition("-")[0]) for name in corpus.files if name.endswith(".train.bin"))
+    return [str(source + 1) for source in range(last + 1)]
+
+
+def weights_in_corpus(corpus: Snapshot) -> list[float] | None:
+    """Return the sources' weights if they are among the corpus's files, where 0.1.0 put them."""
+    if MIXTURE_FILE not in corpus.manifest.files:
+        return None
+    return json.loads(corpus.path(MIXTURE_FILE).read_bytes())
+
+
+def predates_conversion(manifest: Manifest) -> bool:
+    """Whether a model was saved without transformers' conversion: under its in-memory names, and with no buffers."""
+    return WHOLE_MODEL not in manifest.details
+
+
+def is_from_first_reader(account: Mapping[str, Any]) -> bool:
+    """Whether these data stats are from the reader of either release, which recorded no revision."""
+    return "revision" not in account
