@@ -1,23 +1,17 @@
-"""The `reward` key, and the base config of RL stages, which train a policy on its own completions."""
+"""The `reward` key: what scores a stage's completions, and with which weights."""
 
 import re
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from pipeline.config.inputs import InputSpec
-from pipeline.config.shapes import Shape
-from pipeline.config.stage import ChatDataConfig, FineTuningConfig, ScheduleConfig, StageConfig, size_scale
+from pipeline.config.stage import StageConfig
 from pipeline.config.unscored import UNSCORED, unscored_metric
-from pipeline.config.values import Count, Fraction, ModelReference, NonNegative, Number, Positive
-from pipeline.core.errors import UsageError
+from pipeline.config.values import ModelReference, Number
 from pipeline.store.names import RULE_OR_JUDGE
 
 REWARD_METRIC = "rewards."  # The prefix of each reward's own metric.
-_EMBEDDING_LR_FACTOR = 30.0
-_KL_TARGET = 5.0
 
 
 def _as_weights(raw: Any) -> Any:
@@ -80,115 +74,7 @@ class RewardsConfig(StageConfig):
         return super().fingerprinted_settings() | ({} if weights == [1] else {"reward_weights": weights})
 
 
-class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningConfig):
-    """The base config of a stage that trains on rollouts, such as PPO or GRPO."""
-
-    product = "chat"
-    layout = "prompts"
-    unfingerprinted = FineTuningConfig.unfingerprinted | {"reward"}
-    placeholders = MappingProxyType({"judge": "reward", "reference": "from"})
-    metrics: ClassVar[tuple[str, ...]] = (
-        *FineTuningConfig.metrics,
-        *("episodes_per_second", "score", "reward_std", "tied_groups", "kl", "kl_coef", "entropy", "length"),
-        *("eos_share", "clip_fraction", "ratio_gap", "diversity"),
-    )
-    initial_kl_coef: ClassVar[float]
-    kl_target_at_held_length: ClassVar[float]
-
-    decay: Fraction = 0.2
-    """The final fraction of the steps, over which the learning rate decays to zero."""
-    max_new_tokens: Count | None = None
-    """The maximum completion length in tokens. Defaults to half of `max_length`, up to 512."""
-    temperature: Positive = 1.0
-    """The rollouts' sampling temperature, which also applies to the policy's and the reference's log-probabilities."""
-    kl_target: Positive | None = None
-    """The adaptive KL target, in nats per completion. The default depends on the stage and the reward."""
-    kl_coef: NonNegative | None = None
-    """A fixed KL coefficient, instead of `kl_target`. With 0, no reference model is loaded."""
-    kl_budget: Positive | None = None
-    """Stop early once a step's mean KL from the reference model reaches this many nats per completion."""
-    hold_length: bool | None = None
-    """Hold the completions' mean length near the starting model's. By default, if any reward is learned."""
-    unfinished: Literal["last", "penalty", "mask"] = "last"
-    """A truncated completion is ranked `last` and penalised, only gets the `penalty`, or is left out with `mask`."""
-    unfinished_penalty: NonNegative = 1.0
-    """Subtracted from the score of a truncated completion, in standard deviations of the reward."""
-    clip: Positive = 0.2
-    """The clip range: the probability ratio is clipped to [1 - clip, 1 + clip]."""
-    clip_high: Positive | None = None
-    """A different upper clip range, as in DAPO."""
-    importance_cap: NonNegative = 3.0
-    """The largest importance weight that corrects for the sampler's rounding. With 0, the sampler is trusted."""
-    embedding_lr_factor: Positive | None = None
-    """The embeddings' learning rate, as a multiple of `lr`. By default 1 or, with a reward model, up to 30."""
-
-    @model_validator(mode="after")
-    def _one_kl_setting(self) -> Self:
-        if self.kl_target is not None and self.kl_coef is not None:
-            raise ValueError("give only one of kl_target and kl_coef; `kl_target=null` in an override unsets it")
-        if 0 < self.importance_cap < 1:
-            raise ValueError("`importance_cap` must be 0, or at least 1")
-        return self
-
-    @property
-    def needs_reference(self) -> bool:
-        """Whether the KL is penalised, or the recipe asks for its value."""
-        mentioned = any(re.search(r"(?<![\w.])kl(?![\w.])", text) for text in (*self.require, self.best or ""))
-        return self.kl_coef != 0 or self.kl_budget is not None or mentioned
-
-    def kl_control(self, learned_reward: bool, holds_length: bool) -> tuple[float, float | None]:
-        """Return the first KL coefficient, and the target if it adapts."""
-        if self.kl_coef is not None and not self.kl_target:
-            return self.kl_coef, None
-        return self.initial_kl_coef, self.kl_target or (self.kl_target_at_held_length if holds_length else _KL_TARGET)
-
-    @property
-    def has_reward_model(self) -> bool:
-        return any(not RULE_OR_JUDGE.fullmatch(reference) for reference in self.reward or [""])
-
-    def embedding_factor(self, parameters: int) -> float:
-        """A small model learns what a reward model likes mostly as a choice of words, and so in its embeddings."""
-        default = _EMBEDDING_LR_FACTOR * size_scale(parameters, 0.5) if self.has_reward_model else 1.0
-        return self.embedding_lr_factor or max(default, 1.0)
-
-    def _default_lr_multiplier(self, parameters: int) -> float:
-        """Where the embeddings learn faster, the rest can learn more slowly, and so forgets less of what SFT taught."""
-        return max(self.embedding_factor(parameters), 1.0) ** -0.5
-
-    def reported(self) -> tuple[str, ...]:
-        own = [name for name in self.metrics if name != "kl" or self.needs_reference]
-        return (*own, *(REWARD_METRIC + name for name in self.reward_names()), *self.unscored_metrics())
-
-    def idle_keys(self) -> dict[str, str]:
-        """Return the keys that the other settings leave without effect, each with the reason.
-
-        They are warned of and not refused, since a sweep may vary those other settings.
-        """
-        idle = {"stop_on_divergence": "an RL loss does not show divergence. Set `kl_budget`, or a gate"}
-        if self.unfinished == "mask":
-            idle["unfinished_penalty"] = "`unfinished: mask` leaves truncated completions out"
-        if self.lora and self.embedding_lr_factor != 1:
-            idle["embedding_lr_factor"] = "`lora` keeps the embeddings frozen"
-        return idle
-
-    def frozen_models(self) -> int:
-        """The reference model, unless it is the policy without its adapter, and any reward model."""
-        return (self.needs_reference and not self.lora) + self.has_reward_model
-
-    def needs(self) -> dict[str, InputSpec]:
-        return FineTuningConfig.needs(self) | RewardsConfig.needs(self)
-
-    def shape(self, inputs: Mapping[str, Shape]) -> Shape:
-        if context := inputs["from"].context:
-            self.completion_length(context)
-        return inputs["from"]
-
-    def completion_length(self, context: int) -> int:
-        """Return the maximum completion length, and check that it leaves at least one token for the prompt."""
-        max_length = self.row_length(context)
-        if (self.max_new_tokens or 0) >= max_length:
-            raise UsageError(
-                f"`max_new_tokens` is {self.max_new_tokens}, "
-                f"which leaves none of the {max_length} tokens for the prompt."
-            )
-        return self.max_new_tokens or min(max_length // 2, 512)
+def __getattr__(name: str) -> Any:
+    if name != "RolloutConfig":
+        raise AttributeError(name)
+    return __import__("pipeline.config.rollouts", fromlist=[name]).RolloutConfig

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pipeline.config.rewards import RolloutConfig
+from pipeline.config.rollouts import RolloutConfig
 from pipeline.config.shapes import Workload
 from pipeline.config.stage import PROMPTS_CORRECTED, Revision
 from pipeline.config.values import BatchSize, Count, GroupSize

@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import model_validator
 
 from pipeline.config.inputs import InputSpec
-from pipeline.config.rewards import RolloutConfig
+from pipeline.config.rollouts import RolloutConfig
 from pipeline.config.shapes import Workload
 from pipeline.config.stage import PROMPTS_CORRECTED, Revision
 from pipeline.config.values import BatchSize, Count, Fraction, ModelReference, NonNegative, NonNegativeInt, Positive
