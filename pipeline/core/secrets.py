@@ -20,17 +20,21 @@ from urllib.parse import unquote, urlsplit
 
 MASK = "***"
 
-# Names, in snake case. A bare `password` or `secret` may also be a word that a stage trains on.
+# Names, in snake case. Only the first kind is unmistakable: a `cookie` or a `target_password` may be a stage's setting.
 _CREDENTIAL_NAME = re.compile(
-    r"(\w*_)?(api_?key|(access|account|secret|private|subscription)_key(_id)?|authorization|credentials?|cookie"
-    r"|(access|api|auth|bearer|github|hf|hub|refresh|sas|security|session|wandb)_?token)|\w+_(password|secret)"
+    r"(\w*_)?(api_?key|(access|account|secret|private|subscription)_key(_id)?"
+    r"|(access|api|auth|bearer|github|hf|hub|refresh|sas|security|session|wandb)_?token"
+    r"|(api|app|client|database|db|proxy)_(password|secret))"
 )
+_LIKELY_CREDENTIAL_NAME = re.compile(r"(\w*_)?(authorization|credentials?|cookie)|\w+_(password|secret)")
 _SECRET_NAME = re.compile(r"\w*(password|passwd|passphrase|secret|connection_string)|(\w*_)?(auth|headers)")
 _AMBIGUOUS_NAME = re.compile(r"(\w*_)?(key|token|pass)")
 _SPECIAL_TOKEN_NAME = re.compile(r"(\w*_)?(bos|eos|eot|pad|unk|sep|cls|mask|start|stop|end)_token")
 # Values. A vocabulary's token is a word or is in brackets, and a column's name is an identifier.
 _VOCABULARY_TOKEN = re.compile(r".{,5}|[A-Z]?[a-z]{,9}|.*[\s<>\[\]|].*", re.DOTALL)
 _IDENTIFIER = re.compile(r".{,7}|[a-z_.]{,24}\d{,2}")
+# A generated credential has a digit before a letter, which a word or a numbered name has not, or else is long.
+_GENERATED = re.compile(r"(Bearer|Basic|Token) \S{8,}|(?=\S*\d[A-Za-z])[!-~]{8,}|[!-~]{24,}")
 
 _URL = re.compile(r"(?<=\w://)[^\s\x00-\x1f\"<>`]*[^\s\x00-\x1f\"<>`'.,:;)\]}]")
 _PASSWORD_IN_URL = re.compile(r"^[^/:]*:(?!\d+[/?])([^?]*|[^/]*)@")
@@ -134,12 +138,19 @@ def _descend(names: tuple[str, ...], key: object) -> tuple[str, ...]:
 
 def _is_credential(names: tuple[str, ...], value: Any) -> bool:
     """Whether a value surely is a credential, given the keys that lead to it."""
+    if not _may_be_credential(names, value):
+        return False
+    is_for_a_client = any(name.endswith(("init_kwargs", "headers")) for name in names)
+    return bool(is_for_a_client or _CREDENTIAL_NAME.fullmatch(names[-1]) or _GENERATED.fullmatch(value))
+
+
+def _may_be_credential(names: tuple[str, ...], value: Any) -> bool:
     if not isinstance(value, str) or not value:
         return False
     if names[-1] == "token":
         is_for_the_hub = any(name.endswith("init_kwargs") for name in names)
         return is_for_the_hub or not _VOCABULARY_TOKEN.fullmatch(value)
-    return bool(_CREDENTIAL_NAME.fullmatch(names[-1]))
+    return bool(_CREDENTIAL_NAME.fullmatch(names[-1]) or _LIKELY_CREDENTIAL_NAME.fullmatch(names[-1]))
 
 
 def _is_secret(names: tuple[str, ...], value: Any) -> bool:
@@ -149,7 +160,7 @@ def _is_secret(names: tuple[str, ...], value: Any) -> bool:
     *parents, name = names
     if not isinstance(value, str):
         return type(value) is int and name.endswith("password")
-    if _is_credential(names, value) or _SECRET_NAME.fullmatch(name):
+    if _may_be_credential(names, value) or _SECRET_NAME.fullmatch(name):
         return True
     if parents and parents[-1].endswith(("headers", "credentials", "secrets")) and parents[:-1] != ["stages"]:
         return True
@@ -208,7 +219,7 @@ def _unsigned(url: str) -> str:
         name, _, value = parameter.partition("=")
         name = _snake_case(name)
         signs = _SIGNATURE.search(url) and _PART_OF_SIGNATURE.fullmatch(name)
-        if not signs and not _is_credential((name,), value):
+        if not signs and not _may_be_credential((name,), value):
             kept.append(parameter)
     return f"{address}?{'&'.join(kept)}" if kept else address
 

@@ -77,6 +77,18 @@ def test_what_may_be_a_setting_is_hidden_and_still_counts_in_the_fingerprint():
     assert without_credentials("https://me:word@host/a?model=b&se=2030&sig=abc") == "https://host/a?model=b"
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"token": word} for word in ("CORRECT", "▁Answer", "nevertheless", "Therefore,", "LABEL_10")),
+        {"target_password": "swordfish", "hidden_secret": "gold", "keep_secret": "always"},
+        {"cookie": "oatmeal", "authorization": "granted"},
+    ],
+)
+def test_a_word_under_a_name_that_a_credential_may_have_counts_in_the_fingerprint(settings):
+    assert without_credentials(settings) == settings
+
+
 def test_ordinary_settings_are_no_secrets(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "EMPTY")
     settings = {"max_tokens": 8, "pad_token": "[PAD]", "eos_token": "EndOfText1", "token": "<think>", "name": "EMPTY"}
