@@ -237,10 +237,16 @@ def _pattern_of(
         if name.upper().endswith(("_KEY", "_TOKEN")):
             values.add(value.strip())
         values.update(_secrets_in({name: value}, ()))
-    longest_first = sorted((value for value in values if len(value) >= shortest), key=len, reverse=True)
+    secrets = [value for value in values if len(value) >= shortest and not _is_path(value)]
+    longest_first = sorted(secrets, key=len, reverse=True)
     whole = ["".join(map(_any_encoding, value)) for value in longest_first]
     cut_short = ["".join(map(_any_encoding, value[:_RECOGNISABLE_PREFIX])) + r"[^\s\"'`]*" for value in longest_first]
     return re.compile("|".join(whole + cut_short)) if whole else None
+
+
+def _is_path(value: str) -> bool:
+    """Whether a value only says where a key is kept. A key in base64 may start with a slash too, but has no dot."""
+    return value.startswith(("/", "~/", "./", "../")) and ("." in value or os.path.lexists(value))
 
 
 def _any_encoding(character: str) -> str:

@@ -33,6 +33,14 @@ def test_a_message_is_redacted_before_it_is_cut(monkeypatch):
     assert one_line(ValueError("x" * 292 + KEY)).endswith(MASK)
 
 
+def test_the_path_of_a_key_file_hides_no_other_path(monkeypatch):
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "/home/alice/projects/gcp.json")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "/k7MDENG/bPxRfiCY9EXAMPLE")
+    path = "/home/alice/projects/chat/sft.jsonl"
+    assert redacted({"data": path}) == {"data": path}
+    assert redact(f"{path} /k7MDENG/bPxRfiCY9EXAMPLE") == f"{path} {MASK}"
+
+
 def test_a_proxys_password_is_hidden_also_in_its_header(monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", "http://me:open%20sesame@proxy:3128")
     assert redact("open sesame, Basic bWU6b3BlbiBzZXNhbWU=") == f"{MASK}, Basic {MASK}"
