@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, Literal
 from pipeline.core.errors import UsageError
 from pipeline.core.secrets import redact_url
 from pipeline.io.integrity import Stamp, VerifiedFile
-from pipeline.io.splits import ALL, CARD, NoSuchSplit, Subset, files_in_subset
+from pipeline.io.splits import ALL, CARD, NoSuchSplit, Subset, files_in_subset, is_named_held_out
 from pipeline.io.urls import is_remote, is_web
 
 Container = Literal["text", "json", "jsonl", "csv", "xlsx", "parquet", "arrow"]
@@ -64,6 +64,7 @@ class DataFile:
     encoding: str | None = None  # None means UTF-8. A byte order mark overrules either.
     skipped: tuple[str, ...] = ()  # On a source's first file: the source's other files, which have no known format.
     left_out: tuple[str, ...] = ()  # Likewise: those that are not in the split that is read.
+    named_held_out: tuple[str, ...] = ()  # Likewise: those that are trained on, though named as held-out data.
 
     @property
     def name(self) -> str:
@@ -165,7 +166,12 @@ def _in_subset(source: str, root: str, files: list[DataFile], subset: Subset, ca
     wanted = set(files_in_subset(redact_url(source), subset, list(by_path), card, are_documents))
     chosen = [file for path, file in by_path.items() if path in wanted]
     left_out = tuple(file.name for path, file in by_path.items() if path not in wanted)
-    return [replace(chosen[0], skipped=files[0].skipped, left_out=left_out), *chosen[1:]]
+    first = replace(chosen[0], skipped=files[0].skipped, left_out=left_out)
+    if subset.default == "train" and not subset.split:
+        held_out = tuple(file.name for path, file in by_path.items() if path in wanted and is_named_held_out(path))
+        if len(held_out) < len(chosen):
+            first = replace(first, named_held_out=held_out)
+    return [first, *chosen[1:]]
 
 
 def _without_stale_shards(listing: Listing, subset: Subset, read: Callable[[str], bytes]) -> tuple[Listing, bool]:

@@ -1,8 +1,9 @@
 """Which files of a folder belong to which split, by the conventions of Hub datasets.
 
-A dataset card decides, or else the files' names. `datasets` has the same rules, but takes seconds to import and lists a
-remote folder again for each of its patterns. It also drops all but one of a thousand books if that one's title has the
-word "training", so here names decide only between a training split and a held-out one.
+A dataset card decides, or else the files' names. `datasets` has much the same rules, but takes seconds to import and
+lists a remote folder again for each of its patterns. It misses `Test.csv` and `testset.jsonl`. It also drops all but
+one of a thousand books if that one's title has the word "training", so here names decide only between a training split
+and a held-out one.
 """
 
 import re
@@ -21,9 +22,9 @@ Splits = dict[str, list[str]]  # Each split's files, by their paths within the f
 DefaultSplit = Literal["train", "test", "all"]
 
 _KEYWORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("train", "training", "trainset"), "train"),
+    **dict.fromkeys(("validation", "valid", "dev", "val", "validset", "devset", "valset"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "testset", "evalset"), "test"),
 }
 _PREFERRED = {"train": ("train",), "test": ("test", "validation")}
 _SEPARATORS = re.compile(r"[-._ 0-9/]")
@@ -81,8 +82,15 @@ def files_in_subset(source: str, subset: Subset, paths: Sequence[str], card: str
     return unnamed or named[subset.choose(source, named)[0]]
 
 
+def is_named_held_out(path: str) -> bool:
+    """Whether a file or one of its folders has just the name of a held-out split, as `test.txt` has."""
+    stems = [part.partition(".")[0] for part in path.lower().split("/")]
+    return any(_KEYWORDS.get(stem) in ("validation", "test") for stem in stems)
+
+
 def _split_of(path: str) -> str | None:
     """A folder that has just a split's name decides, and otherwise the last such word in the path."""
+    path = path.lower()
     folders = path.split("/")[:-1]
     words = [word for word in _SEPARATORS.split(path) if word in _KEYWORDS]
     keywords = words + [folder for folder in folders if folder in _KEYWORDS]

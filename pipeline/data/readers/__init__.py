@@ -30,6 +30,11 @@ def read_records(
             f"Left out {len(file.left_out):,} of the files, which are not in this split: {_first_few(file.left_out)}. "
             "`split: all` reads them too."
         )
+    if file.named_held_out:
+        on_notice(
+            f"Files that are named as held-out data are read with the others: {_first_few(file.named_held_out)}. "
+            "If they are held out, move them, or set `split: train`."
+        )
     try:
         with file.open() as raw:
             text = text_chunks(raw, file.encoding)

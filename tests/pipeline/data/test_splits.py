@@ -66,6 +66,9 @@ def test_a_folder_has_the_splits_that_datasets_finds(tmp_path, names):
         (["test-0.jsonl", "test-1.jsonl"], []),
         (["data/books-00000-of-00001.jsonl", "data/wiki-00000-of-00001.jsonl"], []),
         (["chats.jsonl", "chats_test.jsonl"], ["chats_test.jsonl"]),
+        (["Train.jsonl", "Test.jsonl"], ["Test.jsonl"]),
+        (["TRAIN/a.jsonl", "TEST/a.jsonl"], ["TEST/a.jsonl"]),
+        (["trainset.jsonl", "testset.jsonl"], ["testset.jsonl"]),
         (["a.jsonl", "b.jsonl", "c.jsonl", "train_more.jsonl", "val.jsonl"], ["val.jsonl"]),
     ],
 )
@@ -74,6 +77,13 @@ def test_a_word_in_one_name_does_not_hide_the_other_files(tmp_path, names, left_
     assert len(rows) == len(names) - len(left_out)
     assert len(stats.notices) == len(left_out)
     assert all(name in stats.notices[0] for name in left_out)
+
+
+def test_a_held_out_file_that_is_read_among_documents_is_named(tmp_path):
+    rows, stats = read(folder_of(tmp_path, ["a.txt", "b.txt", "c.txt", "train.txt", "test.txt"]), "text")
+    [notice] = stats.notices
+    assert len(rows) == 5
+    assert "test.txt" in notice
 
 
 def test_an_evaluation_takes_the_test_split_and_decontamination_takes_all(tmp_path):
