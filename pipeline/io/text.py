@@ -53,15 +53,16 @@ def text_chunks(raw: BinaryIO, encoding: str | None = None, advice: str = ENCODI
     head = stream.peek(4)
     encoding = next((name for bom, name in _BOMS.items() if head.startswith(bom)), encoding)
     text = io.TextIOWrapper(stream, encoding or "utf-8", "surrogateescape")
-    is_confirmed = encoding is not None
+    is_encoding_known = encoding is not None
     line = 1
     try:
-        for chunk in iter(lambda: text.readline(CHUNK_CHARACTERS), ""):
+        while chunk := text.readline(CHUNK_CHARACTERS):
             if "\0" in chunk and (line == 1 or chunk.count("\0") > len(chunk) / 4):
                 raise Unreadable(f"line {line}: it has NUL bytes, so it is not text, or is damaged or UTF-16. {advice}")
-            if not is_confirmed and _INVALID_BYTE.search(chunk):
-                raise Unreadable(f"line {line}: it is not UTF-8. {advice}")
-            is_confirmed = is_confirmed or not chunk.isascii()
+            if not is_encoding_known and not chunk.isascii():
+                if _INVALID_BYTE.search(chunk):
+                    raise Unreadable(f"line {line}: it is not UTF-8. {advice}")
+                is_encoding_known = True
             yield chunk
             line += chunk.endswith("\n")
     except UnicodeError:
@@ -70,12 +71,14 @@ def text_chunks(raw: BinaryIO, encoding: str | None = None, advice: str = ENCODI
 
 def lines(chunks: Iterator[str]) -> Iterator[tuple[int, str]]:
     """Join chunks into complete lines, and yield each with its line number, counting from 1."""
-    number, parts = 1, []
+    number = 1
+    parts = []
     for chunk in chunks:
         parts.append(chunk)
         if chunk.endswith("\n"):
             yield number, "".join(parts)
-            number, parts = number + 1, []
+            number += 1
+            parts = []
         elif len(parts) * CHUNK_CHARACTERS > limits.ROW_CHARACTERS:
             raise limits.too_long(number)
     if parts:
@@ -83,10 +86,13 @@ def lines(chunks: Iterator[str]) -> Iterator[tuple[int, str]]:
 
 
 def read_text(path: Path) -> str:
-    """Read a whole text file, such as a recipe."""
+    """Read a whole text file, such as a recipe or a chat template. It has no rows to reject, so all must be valid."""
     try:
         with path.open("rb") as raw, io.StringIO() as text:
             for chunk in text_chunks(raw, advice=_SAVE_AS_UTF8):
+                if _INVALID_BYTE.search(chunk):
+                    line = text.getvalue().count("\n") + 1
+                    raise Unreadable(f"line {line}: it is not UTF-8. {_SAVE_AS_UTF8}")
                 text.write(chunk)
                 if text.tell() > limits.RECIPE_CHARACTERS:
                     raise UsageError(f"{path} is over {limits.RECIPE_CHARACTERS:,} characters, too long for a recipe.")

@@ -96,6 +96,13 @@ def test_a_byte_order_mark_overrules_the_encoding_of_its_folder(tmp_path):
         texts(tmp_path, encoding="base64")
 
 
+def test_a_template_is_refused_for_an_invalid_byte_after_valid_text(tmp_path):
+    path = tmp_path / "chat.jinja"
+    path.write_bytes("café\n".encode() + "café\n".encode("cp1252"))
+    with pytest.raises(UsageError, match="line 2: it is not UTF-8"):
+        read_text(path)
+
+
 def test_a_recipe_in_a_code_page_is_refused_with_how_to_save_it(tmp_path):
     (path := tmp_path / "recipe.yaml").write_text("seed: 1\nname: café", "cp1252")
     with pytest.raises(UsageError, match=r"line 2: it is not UTF-8\. Save it as UTF-8\.$"):
