@@ -62,7 +62,7 @@ def submit(
         if tag is not None:
             check_tag(tag)
         opened, cluster = Store.at(store), JobClient(address)
-        planned = plan_recipe(recipe, overrides or [], until, opened, log, refresh, upgrade=upgrade)
+        planned = plan_recipe(recipe, overrides or [], until, opened, log, refresh, upgrade=upgrade, submitted=True)
         cluster.check()
         check_store(opened.root)
         submission = Submission(recipe=portable(planned, opened, log), until=until, tag=tag, upgrade=upgrade)
@@ -166,7 +166,8 @@ def doctor(
 
     opened = Store.at(store)
     with errors_as_json(as_json):
-        planned = plan_recipe(recipe, overrides or [], None, opened, log) if recipe else None
+        submitted = bool(address and "://" in address)
+        planned = plan_recipe(recipe, overrides or [], None, opened, log, submitted=submitted) if recipe else None
         report = (
             _diagnose_as_job(planned, opened, address, train)
             if address and "://" in address
@@ -197,9 +198,9 @@ def _diagnose_as_job(planned: "Plan | None", store: Store, address: str, train: 
 def carry_out(job: JobArgument, store: StoreOption = None) -> None:
     """Run a submitted recipe. This is the entry point of the job that `baton submit` starts."""
     from jobs.experiments.sweep import Point, Sweep
-    from jobs.plan.checks import Checks
     from jobs.plan.recipes import plan_document
     from jobs.submit.submission import Submission
+    from pipeline.planning.checks import Checks
 
     submission = Submission.find(job, opened := Store.at(store))
     if submission.sweep:

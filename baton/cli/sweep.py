@@ -40,7 +40,8 @@ def sweep(
     if output:
         check_output(output)
     opened, points = Store.at(store), grid(list(map(parse_axis, vary)))
-    planned = Sweep.plan(loader(recipe, overrides or [], opened, log), points, by, until, opened)
+    submitted = bool(address and "://" in address)
+    planned = Sweep.plan(loader(recipe, overrides or [], opened, log), points, by, until, opened, submitted)
     ranking = _submit(planned, opened, address) if address and "://" in address else run_sweep(planned, opened, address)
     if output:
         write_report(opened, [], output, [], 0, log, ranking)

@@ -10,16 +10,16 @@ from itertools import product
 from typing import Any, Self
 
 from jobs.experiments.sweep_checks import check_points_differ, split_metric
-from jobs.plan.checks import Checks
 from jobs.plan.plan import Plan, make_plan
 from jobs.run.job import Job, start_job
 from jobs.run.supervisor import run_plans
 from pipeline.config.gates import Criterion, parse_criterion
 from pipeline.config.recipe import Recipe, RecipeConfig
-from pipeline.config.yaml_loader import parse_yaml
+from pipeline.config.yaml_loader import dump_yaml, parse_yaml
 from pipeline.core.errors import Stopped, UsageError
 from pipeline.core.secrets import redacted
 from pipeline.evaluation.comparisons import changes
+from pipeline.planning.checks import Checks
 from pipeline.store import Store
 from pipeline.store.manifest import Metrics
 from pipeline.store.records import digest_of
@@ -38,11 +38,7 @@ def parse_axis(option: str) -> tuple[str, list[Any]]:
     key, _, text = option.partition("=")
     if not (key and text.strip()):
         raise UsageError(f"`--vary {option}` should be KEY=A,B,..., as in `--vary stages.sft.lr=1e-4,3e-4`.")
-    where = f"`--vary {option}`"
-    if re.search(r"""[\[{"']""", text):
-        return key.strip(), parse_yaml(f"[{text}]", where)
-    # One by one, since within brackets PyYAML ends a value at `?`, which a signed URL has.
-    return key.strip(), [parse_yaml(value, where) for value in text.split(",") if value.strip()]
+    return key.strip(), parse_yaml(f"[{text}]", f"`--vary {option}`")
 
 
 def grid(axes: Sequence[tuple[str, Sequence[Any]]]) -> list[Settings]:
@@ -74,13 +70,19 @@ class Sweep:
 
     @classmethod
     def plan(
-        cls, load: Callable[[list[str]], Recipe], points: Sequence[Settings], by: str, until: str | None, store: Store
+        cls,
+        load: Callable[[list[str]], Recipe],
+        points: Sequence[Settings],
+        by: str,
+        until: str | None,
+        store: Store,
+        submitted: bool = False,
     ) -> Self:
         """`load` parses the recipe with some further overrides."""
         planned: dict[str, Point] = {}
         checks = Checks()
         for settings in points:
-            recipe = load([f"{key}={json.dumps(value)}" for key, value in settings.items()]).until(until)
+            recipe = load([f"{key}={dump_yaml(value)}" for key, value in settings.items()]).until(until)
             known = [f"{name}.{metric}" for name, stage in recipe.stages.items() for metric in stage.metrics()]
             open_ended = tuple(f"{name}." for name, stage in recipe.stages.items() if stage.config.reports_any_metric())
             criterion = parse_criterion(
@@ -88,7 +90,7 @@ class Sweep:
             )
             typed = {key: _as_parsed(recipe, key, value) for key, value in settings.items()}
             tag = _tag_of(typed)
-            planned[tag] = Point(tag, typed, make_plan(recipe, store, checks=checks))
+            planned[tag] = Point(tag, typed, make_plan(recipe, store, checks=checks, submitted=submitted))
         check_points_differ([(point.settings, point.plan) for point in planned.values()], criterion.metric, store)
         return cls(list(planned.values()), f"{'max' if criterion.sign > 0 else 'min'} {criterion.metric}", until)
 

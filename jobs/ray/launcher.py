@@ -16,6 +16,7 @@ from jobs.run.placement import Bundle, Node, choose_placement
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
 from pipeline.core.errors import BatonError, explain_os_errors
+from stages import kind_of
 
 R = TypeVar("R")
 
@@ -33,7 +34,7 @@ class RayLauncher:
         cls, stages: Sequence[StageSpec], address: str | None, scratch: Path, variables: Mapping[str, str]
     ) -> Self:
         """Join the cluster at `address` or start an embedded Ray, and check that it can hold the stages."""
-        on_workers = [stage.resources for stage in stages if stage.on_workers]
+        on_workers = [stage.resources for stage in stages if kind_of(stage).on_workers]
         max_workers = max((resources.worker_range[1] for resources in on_workers if resources.worker_range), default=1)
         cluster.connect(address, scratch, max_workers, variables)
         if not address:  # No node ever joins an embedded Ray.
@@ -72,7 +73,7 @@ def _distinct_needs(stages: Sequence[StageSpec]) -> list[Resources]:
     needs = {}
     for stage in stages:
         resources = stage.resources
-        if not stage.on_workers:
+        if not kind_of(stage).on_workers:
             resources = Resources(workers=1, device="cpu", wait_for_nodes=resources.wait_for_nodes)
         needs[resources.model_dump_json()] = resources
     return list(needs.values())
