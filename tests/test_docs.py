@@ -91,7 +91,8 @@ def test_every_command_shown_has_those_options_and_every_commands_help_has_an_ex
 
 
 def test_the_recipe_reference_has_the_schemas_keys_and_defaults_and_no_others(schema):
-    manual = re.findall(r"^\| `(\w+)` \| `?(.*?)`? \| ", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE)
+    section = (ROOT / "docs/reference.md").read_text().partition("\n## Recipes\n")[2]
+    manual = re.findall(r"^\| `(\w+)` \| `?(.*?)`? \| ", section, re.MULTILINE)
     written = {(key, json.dumps(yaml.safe_load(default))) for key, default in manual}
     defaults = [
         (key, each.get("default"))
@@ -124,6 +125,25 @@ def test_every_link_leads_somewhere():
             assert target.exists(), (page, name)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_every_page_that_the_source_names_exists():
+    folders = ("baton", "benchmarks", "configs", "infra", "jobs", "pipeline", "stages")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".yaml")]
+    named = {page for path in files for page in re.findall(r"docs/[\w-]+\.md", path.read_text())}
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_every_command_and_every_released_metric_and_python_name_is_documented():
+    surface = json.loads((ROOT / "tests/baton/public-surface.json").read_text())
+    commands = {name for name, command in get_command(app).commands.items() if not command.hidden}
+    # A dotted name may end in one of the user's own, as `rewards.NAME` does.
+    metrics = {name.partition(".")[0] for names in surface["metrics"].values() for name in names}
+    prose = "".join(page.read_text() for page in ROOT.glob("docs/*.md") if page.name != "architecture.md")
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", prose))
+    documented = set(re.findall(r"\w+", code))
+    assert {*commands, *metrics, *surface["package"]["baton.__all__"]} - documented == set()
 
 
 def test_the_trl_pages_script_and_recipes_run_and_train_the_same_tensors(data, store, tmp_path, monkeypatch):

@@ -14,7 +14,8 @@ from pipeline.core.errors import UsageError
 from tests.support.ranks import on_ranks
 from tests.support.small import distance, history, on_deepspeed, recipe_of, run_here, run_stages, tensors
 
-EXAMPLE = re.search(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/own-stage.md").read_text(), re.DOTALL)[1]
+PAGE = (Path(__file__).parents[3] / "docs/python.md").read_text()
+EXAMPLE = re.search(r"## Your own stage\n.*?```python\n(.*?)```", PAGE, re.DOTALL)[1]
 STAGE = {
     "kind": "simpo.py:SimPO",
     "from": "small/sft",
@@ -66,7 +67,7 @@ def test_a_submission_that_stops_before_it_ships_it_too(folder, data, store):
 def test_a_rank_with_no_rows_keeps_in_step_and_a_reference_starts_equal(folder, store):
     changed = EXAMPLE.replace("    reports =", "    uses_reference = True\n    reports =")
     (folder / "simpo.py").write_text(
-        changed.replace("each.mean() for each in logprobs", "(a - b).mean() for a, b in zip(logprobs, reference)")
+        changed.replace("tokens.mean() for tokens in logprobs", "(a - b).mean() for a, b in zip(logprobs, reference)")
     )
     other = type(store)(shutil.copytree(store.root, folder / "other"))
     run_here(recipe_of(folder, simpo=STAGE | {"margin": 0}), other)
