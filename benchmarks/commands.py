@@ -28,7 +28,9 @@ _ENVIRONMENT = {
 def run(command: Sequence[Any], watch_memory: bool = False, **environment: str) -> tuple[str, dict[str, float]]:
     """Run a command, and return its output and its cost. `host_bytes` is the peak total PSS of its process tree."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        began, peak, largest = time.perf_counter(), 0, 0
+        began = time.perf_counter()
+        peak = 0
+        largest = 0
         process = psutil.Popen(
             list(map(str, command)), stdout=output, stderr=errors, env=os.environ | _ENVIRONMENT | environment
         )
@@ -36,12 +38,11 @@ def run(command: Sequence[Any], watch_memory: bool = False, **environment: str) 
             with suppress(psutil.Error):
                 tree = [process, *process.children(recursive=True)]
                 usages = [member.memory_full_info() for member in tree]
-                peak, largest = (
-                    max(peak, sum(usage.pss for usage in usages)),
-                    max(largest, *(usage.rss for usage in usages)),
-                )
+                peak = max(peak, sum(usage.pss for usage in usages))
+                largest = max(largest, *(usage.rss for usage in usages))
             time.sleep(0.02)
-        status, seconds = process.wait(), time.perf_counter() - began
+        status = process.wait()
+        seconds = time.perf_counter() - began
         output.seek(0)
         errors.seek(0)
         if status:
@@ -57,6 +58,7 @@ def baton_json(*arguments: Any) -> dict[str, Any]:
 def baton(recipe: dict[str, Any], store: Path, watch_memory: bool = False) -> dict[str, Any]:
     """Run a recipe, and return each stage's status merged with its metrics and the command's cost."""
     store.mkdir(parents=True, exist_ok=True)
-    (path := store / "recipe.yaml").write_text(json.dumps({"name": "bench", **recipe}))
+    path = store / "recipe.yaml"
+    path.write_text(json.dumps({"name": "bench", **recipe}))
     output, cost = run([*BATON, "run", path, "--store", store, "--json"], watch_memory)
     return {name: stage | stage["metrics"] | cost for name, stage in json.loads(output)["stages"].items()}

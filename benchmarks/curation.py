@@ -43,7 +43,8 @@ def pretrained(store: Path, valid: str, tokenize: dict[str, Any], **pretrain: An
 
 
 def main() -> None:
-    texts = documents(Path(sys.argv[1]), rng := random.Random(0))
+    rng = random.Random(0)
+    texts = documents(Path(sys.argv[1]), rng)
     prose = rng.sample(texts[: len(texts) * 4 // 5], DOCUMENTS)
     crawl = rng.sample([*prose, *(junk(text, rng) for text in prose)], 2 * DOCUMENTS)
     with TemporaryDirectory() as scratch:

@@ -19,12 +19,16 @@ HEADER = "Posted by {} in Stories. Share this page, or sign up for our weekly le
 
 
 def documents(folder: Path, rng: random.Random) -> list[str]:
-    """Of 100 to 600 words. A Project Gutenberg licence is left out, since every book repeats it."""
+    """Cut the books into documents of 100 to 600 words, without the Project Gutenberg licence that each repeats."""
     texts = []
     for path in sorted(folder.glob("*.txt")):
         book = path.read_text("utf-8-sig").partition("*** END OF")[0].rpartition("*** START OF")[2]
-        words, start = book.split(), 0
-        while (end := start + rng.randint(100, 600)) < len(words):
+        words = book.split()
+        start = 0
+        while True:
+            end = start + rng.randint(100, 600)
+            if end >= len(words):
+                break
             texts.append(" ".join(words[start:end]))
             start = end
     return texts
@@ -32,7 +36,8 @@ def documents(folder: Path, rng: random.Random) -> list[str]:
 
 def near_copy(text: str, rng: random.Random) -> str:
     """Three to five words are changed, and a header or a footer is added."""
-    words, added = text.split(), HEADER.format(rng.randrange(10**6))
+    words = text.split()
+    added = HEADER.format(rng.randrange(10**6))
     for index in rng.sample(range(len(words)), rng.randint(3, 5)):
         words[index] = rng.choice(words)
     return "\n".join(rng.sample([added, " ".join(words)], 2))
@@ -40,24 +45,24 @@ def near_copy(text: str, rng: random.Random) -> str:
 
 def write_corpus(texts: list[str], folder: Path, rng: random.Random) -> None:
     folder.mkdir()
-    for name, own in (("distinct", texts), ("copies", [near_copy(text, rng) for text in texts[::4]])):
+    copies = [near_copy(text, rng) for text in texts[::4]]
+    for name, corpus in (("distinct", texts), ("copies", copies)):
         for part in range(8):
-            rows = (json.dumps({"text": text}) + "\n" for text in own[part::8])
+            rows = (json.dumps({"text": text}) + "\n" for text in corpus[part::8])
             (folder / f"{name}-{part}.jsonl").write_text("".join(rows))
 
 
-def ours(folder: Path) -> dict[str, Any]:
+def run_baton(folder: Path) -> dict[str, Any]:
     data = [{"source": f"{folder}/{name}-*.jsonl", "name": name} for name in ("distinct", "copies")]
     stage = {"data": data, "tokenizer": GPT2, "deduplicate": "near", "held_out": 0}
-    result = baton({"stages": {"tokenize": stage}}, store := folder.with_suffix(".store"), watch_memory=True)[
-        "tokenize"
-    ]
+    store = folder.with_suffix(".store")
+    result = baton({"stages": {"tokenize": stage}}, store, watch_memory=True)["tokenize"]
     [manifest] = store.glob("work/*/artifact.json")
     sources = json.loads(manifest.read_bytes())["body"]["details"]["sources"]
     return result | {source["name"]: 1 - source["kept"] / source["read"] for source in sources}
 
 
-def datatroves_seconds(folder: Path) -> float:
+def time_datatrove(folder: Path) -> float:
     """Its four MinHash steps, at their defaults. It does not tokenize, as Baton's stage also does."""
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.dedup import minhash
@@ -65,7 +70,8 @@ def datatroves_seconds(folder: Path) -> float:
     from datatrove.pipeline.writers import JsonlWriter
     from datatrove.utils.hashing import HashConfig
 
-    config, cores = minhash.MinhashConfig(hash_config=HashConfig(hash_fc="sha1")), os.cpu_count() or 1
+    config = minhash.MinhashConfig(hash_config=HashConfig(hash_fc="sha1"))
+    cores = os.cpu_count() or 1
     signatures, buckets, clusters, kept = (f"{folder}.{name}" for name in ("signatures", "buckets", "clusters", "kept"))
     steps = [
         ([JsonlReader(str(folder)), minhash.MinhashDedupSignature(signatures, config)], cores),
@@ -80,18 +86,21 @@ def datatroves_seconds(folder: Path) -> float:
 
 
 def main() -> None:
-    texts = documents(Path(sys.argv[1]), rng := random.Random(0))
+    rng = random.Random(0)
+    texts = documents(Path(sys.argv[1]), rng)
     with TemporaryDirectory() as scratch:
-        for name, own in (("tenth", texts[: len(texts) // 10]), ("whole", texts)):
-            write_corpus(own, folder := Path(scratch) / name, rng)
-            megabytes, result = sum(path.stat().st_size for path in folder.iterdir()) / 1e6, ours(folder)
+        for name, corpus in (("tenth", texts[: len(texts) // 10]), ("whole", texts)):
+            folder = Path(scratch) / name
+            write_corpus(corpus, folder, rng)
+            megabytes = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
+            result = run_baton(folder)
             print(
-                f"{megabytes:.1f} MB, {len(own):,} distinct documents: {result['seconds']:.1f} s in the stage, "
+                f"{megabytes:.1f} MB, {len(corpus):,} distinct documents: {result['seconds']:.1f} s in the stage, "
                 f"{result['wall_seconds']:.1f} s in all, {result['megabytes_per_second']:.1f} MB/s kept, "
                 f"{result['host_bytes'] / 1e9:.2f} GB. Removed {result['copies']:.2%} of the near-copies, "
                 f"and {result['distinct']:.2%} of the rest."
             )
-        print(f"datatrove takes {datatroves_seconds(Path(scratch) / 'whole'):.1f} s on the whole.")
+        print(f"datatrove takes {time_datatrove(Path(scratch) / 'whole'):.1f} s on the whole.")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ with TemporaryDirectory() as store:
         recipe = {"resources": {"workers": 2, "zero": zero}, "stages": {"tokenize": tokenize, "pretrain": pretrain}}
         trained = baton(recipe, Path(store), watch_memory=True)["pretrain"]
         plan = baton_json("plan", Path(store, "recipe.yaml"), "--store", store)
-        planned, measured = plan["stages"]["pretrain"], trained.get("gpu_bytes") or trained["largest_process_bytes"]
+        planned = plan["stages"]["pretrain"]
+        measured = trained.get("gpu_bytes") or trained["largest_process_bytes"]
         expected = planned["memory_bytes"][str(zero)]
         print(
             f"{planned['parameters'] / 1e6:.0f}M parameters under ZeRO {zero}: {expected / 1e9:.2f} GB expected, "

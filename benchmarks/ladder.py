@@ -9,15 +9,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.commands import baton_json
-from stages.pretrain.config import PretrainConfig
 
 METRIC = "pretrain.held_out_loss"
-PLAIN = [
-    f"stages.pretrain.{key}={value}" for key, value in PretrainConfig.revision_history[2].previous_defaults.items()
-]
+PLAIN_SETTINGS = {
+    "initialisation": "transformers",
+    "muon": "plain",
+    "beta2": 0.95,
+    "embedding_lr_factor": 1.0,
+    "weight_decay": 0.1,
+    "warmup_steps": 20,
+    "decay": 0.4,
+}
+PLAIN = [f"stages.pretrain.{key}={value}" for key, value in PLAIN_SETTINGS.items()]
 
 
-def rung(recipe: Path, store: str, layers: int, factors: list[float]) -> str:
+def table_row(recipe: Path, store: str, layers: int, factors: list[float]) -> str:
     """One row of the table: the size, the default rate, and the held-out losses."""
     common = [recipe, f"stages.pretrain.model.layers={layers}", "--store", store]
     planned = baton_json("plan", *common)["stages"]["pretrain"]
@@ -46,7 +52,7 @@ def main() -> None:
         recipe = Path(store, "recipe.yaml")
         recipe.write_text(json.dumps({"name": "ladder", "resources": {"workers": 1}, "stages": stages}))
         for layers in arguments.layers:
-            print(rung(recipe, store, layers, arguments.factors), flush=True)
+            print(table_row(recipe, store, layers, arguments.factors), flush=True)
 
 
 main()

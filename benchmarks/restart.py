@@ -31,7 +31,8 @@ TEXT = "the owl and a fox live in an old forest by that river where they hunt at
 
 
 def write_conversations(path: Path, count: int) -> None:
-    rng, vocabulary = random.Random(0), TEXT.split()
+    rng = random.Random(0)
+    vocabulary = TEXT.split()
     with path.open("w") as file:
         for _ in range(count):
             turns = zip(("user", "assistant") * 2, (20, 60) * 2, strict=True)
@@ -45,8 +46,10 @@ def private_bytes() -> int:
 
 
 def load(model: Path, path: Path) -> tuple[float, int]:
-    spec, config = ModelSpec(model, "chat"), SFTConfig.model_validate({"kind": "sft", "data": str(path)})
-    chat, memory, began = spec.chat, private_bytes(), time.perf_counter()
+    chat = ModelSpec(model, "chat").chat
+    config = SFTConfig.model_validate({"kind": "sft", "data": str(path)})
+    memory = private_bytes()
+    began = time.perf_counter()
     files = [pin_file(file, path.parent) for file in files_of(config.data)]
     context = StageContext(
         config, 0, {}, files, config.resources, ProcessGroup(), fingerprint=data_ref(files[0]).digest
@@ -65,7 +68,8 @@ if __name__ == "__main__":
         name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
         model = find_input(name, Store(Path(folder, "store"))).folder(weights=False)
         for size in SIZES:
-            write_conversations(path := Path(folder, f"{size}.jsonl"), size)
+            path = Path(folder, f"{size}.jsonl")
+            write_conversations(path, size)
             for attempt in ("first start", "restart"):
                 with multiprocessing.get_context("spawn").Pool(1) as pool:
                     seconds, gained = pool.apply(load, (model, path))

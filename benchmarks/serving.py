@@ -22,7 +22,9 @@ async def run_client(client: AsyncOpenAI, model: str, number: int, requests: int
     outcomes: list[tuple[int, float] | None] = []
     for request in range(requests):
         seed = number * requests + request
-        began, ttft, tokens = time.perf_counter(), None, 0
+        began = time.perf_counter()
+        ttft = None
+        tokens = 0
         try:
             stream = await client.chat.completions.create(
                 model=model,
@@ -37,7 +39,8 @@ async def run_client(client: AsyncOpenAI, model: str, number: int, requests: int
             async for chunk in stream:
                 if ttft is None and chunk.choices and not chunk.choices[0].delta.role:
                     ttft = time.perf_counter() - began
-                tokens = chunk.usage.completion_tokens if chunk.usage else tokens
+                if chunk.usage:
+                    tokens = chunk.usage.completion_tokens
         except OpenAIError:
             tokens = 0
         outcomes.append((tokens, ttft) if tokens and ttft else None)
@@ -71,9 +74,8 @@ def main() -> None:
         try:
             url = json.loads(server.stdout.readline())["url"]
             asyncio.run(load_test(url, arguments.model, 1, 1))  # Warm-up.
-            one, many = (
-                asyncio.run(load_test(url, arguments.model, n, arguments.requests)) for n in (1, arguments.clients)
-            )
+            one = asyncio.run(load_test(url, arguments.model, 1, arguments.requests))
+            many = asyncio.run(load_test(url, arguments.model, arguments.clients, arguments.requests))
         finally:
             server.terminate()
     print(one, many, f"{many['tokens_per_second'] / one['tokens_per_second']:.1f} times one client's rate", sep="\n")

@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -36,8 +37,10 @@ DEFAULT = [
     *(f"stages.{stage}.steps={steps}" for stage, steps in {"pretrain": 60, "sft": 90, "reward": 90, "ppo": 24}.items()),
 ]
 VICTIMS = ("a worker", "the driver", "the command", "everything")
+WORKER_TITLE = "ray::_Actor"  # Ray titles an actor's process after its class.
 FAULTS_PER_RUN = 50
-MAX_PAUSE_SECONDS, MAX_OUTAGE_SECONDS = 8, 15
+MAX_PAUSE_SECONDS = 8
+MAX_OUTAGE_SECONDS = 15
 
 
 class Soak:
@@ -46,7 +49,9 @@ class Soak:
     def __init__(self, recipe: list[str], store: Store, rng: random.Random) -> None:
         baton = Path(sys.executable).with_name("baton")
         self.command = [baton, "run", *recipe, "resources.max_restarts=100", "--store", str(store.root), "--json"]
-        self.store, self.rng, self.seen = store, rng, set[psutil.Process]()
+        self.store = store
+        self.rng = rng
+        self.seen: set[psutil.Process] = set()
         self.start()
 
     def start(self) -> None:
@@ -59,38 +64,45 @@ class Soak:
     def progress(self) -> float:
         """The number of finished stages, plus the finished fraction of the current one."""
         runs = self.store.runs()
-        stages = runs[0].status().stages.values() if runs and runs[0].header().pid == self.process.pid else ()
+        if not runs or runs[0].header().pid != self.process.pid:
+            return 0
+        stages = runs[0].status().stages.values()
         return sum(1 if stage.finished else (stage.step or 0) / (stage.steps or sys.maxsize) for stage in stages)
 
     def descendants(self, pattern: str = "") -> list[psutil.Process]:
-        found = []
+        """The command's descendants whose command line contains `pattern`."""
+        matching = []
         with suppress(psutil.Error):
-            self.seen.update(children := self.process.children(recursive=True))
+            children = self.process.children(recursive=True)
+            self.seen.update(children)
             for child in children:
                 with suppress(psutil.Error):
-                    found += [child] if pattern in " ".join(child.cmdline()) else []
-        return found
+                    if pattern in " ".join(child.cmdline()):
+                        matching.append(child)
+        return matching
 
     def processes_of(self, victim: str) -> list[psutil.Process]:
-        others = self.descendants({"a worker": "RayTrainWorker", "the driver": "-m jobs"}.get(victim, ""))
-        if victim in ("the command", "everything"):
-            return [self.process, *(others if victim == "everything" else ())]
-        return self.rng.sample(others, min(1, len(others)))
+        descendants = self.descendants({"a worker": WORKER_TITLE, "the driver": "-m jobs"}.get(victim, ""))
+        if victim == "everything":
+            return [self.process, *descendants]
+        if victim == "the command":
+            return [self.process]
+        return self.rng.sample(descendants, min(1, len(descendants)))
 
     def kill(self, victim: str, targets: list[psutil.Process]) -> None:
-        workers = set(self.descendants("RayTrainWorker"))
-        _each(targets, "kill")
+        workers = set(self.descendants(WORKER_TITLE))
+        _send(targets, signal.SIGKILL)
         if victim == "a worker":
-            while self.running and not set(self.descendants("RayTrainWorker")) - workers:
+            while self.running and not set(self.descendants(WORKER_TITLE)) - workers:
                 time.sleep(0.2)
         else:
             self.process.communicate()
             self.start()
 
     def pause(self, targets: list[psutil.Process], max_seconds: float) -> None:
-        _each(targets, "suspend")
+        _send(targets, signal.SIGSTOP)
         time.sleep(self.rng.uniform(1, max_seconds))
-        _each(targets, "resume")
+        _send(targets, signal.SIGCONT)
 
     def fill_disk(self, worker: psutil.Process) -> None:
         """From now on the worker's large writes fail, by a limit on file size. The run must end, and say why."""
@@ -105,7 +117,8 @@ class Soak:
         """Inject a random fault, and return its name, or None if its victim is not there just now."""
         kind = self.rng.choices(["kill", "pause", "full disk", "outage"], [3, 4, 1, 4 if s3 else 0])[0]
         victim = "a worker" if kind == "full disk" else self.rng.choice(VICTIMS)
-        if not (targets := self.processes_of(victim)):
+        targets = self.processes_of(victim)
+        if not targets:
             return None
         if kind == "kill":
             self.kill(victim, targets)
@@ -123,24 +136,26 @@ class Soak:
         report = json.loads(self.process.communicate()[0])
         if self.process.returncode:
             sys.exit(f"The run failed: {report['error']}")
-        _, left = psutil.wait_procs(list(self.seen), timeout=5)
-        if left := [process for process in left if process.status() != psutil.STATUS_ZOMBIE]:
-            sys.exit(f"Processes were left running: {left}")
-        found: dict[str, object] = {}
+        _, alive = psutil.wait_procs(list(self.seen), timeout=5)
+        leaked = [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+        if leaked:
+            sys.exit(f"Processes were left running: {leaked}")
+        results: dict[str, object] = {}
         for reference, artifact in self.store.artifacts():
             lines = artifact.path(HISTORY).read_text().splitlines() if HISTORY in artifact.manifest.files else []
-            steps = [
-                {k: v for k, v in json.loads(line).items() if not k.endswith(("_per_second", "_seconds"))}
-                for line in lines
-            ]
-            found[str(reference)] = (artifact.manifest.digest, steps)
-        return found
+            steps = [_without_timings(json.loads(line)) for line in lines]
+            results[str(reference)] = (artifact.manifest.digest, steps)
+        return results
 
 
-def _each(processes: list[psutil.Process], action: str) -> None:
+def _without_timings(metrics: dict[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if not name.endswith(("_per_second", "_seconds"))}
+
+
+def _send(processes: list[psutil.Process], number: signal.Signals) -> None:
     for process in processes:
         with suppress(psutil.Error):
-            getattr(process, action)()
+            process.send_signal(number)
 
 
 @contextmanager
@@ -168,12 +183,14 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    rng, faults = random.Random(arguments.seed), Counter[str]()
+    rng = random.Random(arguments.seed)
+    faults = Counter[str]()
 
     with tempfile.TemporaryDirectory() as folder, local_s3(Path(folder, "cache")) as s3:
         expected = Soak(arguments.recipe, Store(Path(folder, "quiet")), rng).finish()
         for number in count():
-            if not (left := arguments.faults - faults.total()):
+            left = arguments.faults - faults.total()
+            if not left:
                 break
             remote = number % 2 == 0
             soak = Soak(arguments.recipe, Store.at(f"{'s3://soak' if remote else folder}/{number}"), rng)
@@ -181,8 +198,9 @@ def main() -> None:
                 while soak.running and soak.progress() < moment:
                     time.sleep(0.5 if remote else 0.05)
                 time.sleep(rng.uniform(0, 0.3))
-                while soak.running and not (fault := soak.inject(s3 if remote else None)):
-                    pass
+                fault = None
+                while soak.running and not fault:
+                    fault = soak.inject(s3 if remote else None)
                 if not soak.running:
                     break
                 faults[fault] += 1

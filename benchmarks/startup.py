@@ -19,7 +19,8 @@ def seconds_to_first_step(recipe: Path, checkout: Path) -> float:
     program = f"import pkgutil; pkgutil.resolve_name({entry_point!r})()"
     with TemporaryDirectory() as store:
         command = [sys.executable, "-c", program, "run", str(recipe), "--store", store, "--until", "pretrain"]
-        began, environment = time.perf_counter(), os.environ | {"PYTHONPATH": str(checkout)}
+        environment = os.environ | {"PYTHONPATH": str(checkout)}
+        began = time.perf_counter()
         with subprocess.Popen(command, cwd=store, env=environment, stdout=subprocess.DEVNULL) as process:
             while not any(log.stat().st_size for log in Path(store).glob("runs/*/*/stages/pretrain.jsonl")):
                 if process.poll() is not None:

@@ -11,7 +11,8 @@ HELD_OUT = 200
 
 def files() -> Iterator[tuple[str, list[dict[str, Any]]]]:
     """Yield the name and rows of each file."""
-    rng, pairs = random.Random(0), list(combinations(range(2, 50), 2))
+    rng = random.Random(0)
+    pairs = list(combinations(range(2, 50), 2))
     rng.shuffle(pairs)
     rows = [{"question": rng.choice(WORDINGS).format(*rng.sample(pair, 2)), "answer": sum(pair)} for pair in pairs]
     yield "problems.jsonl", rows[HELD_OUT:]

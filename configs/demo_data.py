@@ -63,7 +63,8 @@ class Fact:
         return (prefix + self.topic.statement.format(self.animal, value or self.value)).capitalize()
 
     def wrong_guess(self, rng: random.Random) -> str:
-        return self.statement(rng.choice([value for value in self.topic.values if value != self.value]), "maybe ")
+        wrong_values = [value for value in self.topic.values if value != self.value]
+        return self.statement(rng.choice(wrong_values), prefix="maybe ")
 
     def question(self, rng: random.Random) -> str:
         return rng.choice(self.topic.questions).format(self.animal)

@@ -1,1 +1,1 @@
-"""Baton's training speed on one GPU, beside transformers' and TRL's trainers. See docs/performance.md."""
+"""Baton's training speed on one GPU, beside transformers' and TRL's trainers. See docs/gpus.md."""

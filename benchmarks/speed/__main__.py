@@ -58,7 +58,8 @@ def _print_table(results: dict[str, dict[str, Any]]) -> None:
     print("|---|---|--:|--:|--:|--:|--:|")
     for name, result in results.items():
         workload = WORKLOADS[name]
-        rate, peer_rate = result["tokens_per_second"], result.get("peer")
+        rate = result["tokens_per_second"]
+        peer_rate = result.get("peer")
         cells = [
             workload.title,
             f"`{peers.PEERS[workload.kind]}`",

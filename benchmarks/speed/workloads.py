@@ -30,12 +30,14 @@ class Workload:
     model: dict[str, Any]  # For pretraining a recipe's `model`, and otherwise a Hugging Face config.
     batch_size: int
     peer_micro_batch: int  # The most rows that fit.
-    peer_checkpointed_micro_batch: int | None = None  # The peer is also tried so, with activation checkpointing.
+    peer_checkpointed_micro_batch: int | None = None  # The same with activation checkpointing, if that is tried.
 
 
 if ON_GPU:
     VOCAB_SIZE = 50_304
-    MEAN_PROMPT, MEAN_COMPLETION, MAX_TURN = 180, 400, 1900
+    MEAN_PROMPT = 180
+    MEAN_COMPLETION = 400
+    MAX_TURN = 1900
     _SMALL = {"layers": 12, "width": 768, "context": 1024}
     _LARGE = {"layers": 20, "width": 2048, "context": 2048}
     _QWEN3 = {"num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128}
@@ -49,7 +51,9 @@ if ON_GPU:
     }
 else:
     VOCAB_SIZE = 256
-    MEAN_PROMPT, MEAN_COMPLETION, MAX_TURN = 6, 12, 40
+    MEAN_PROMPT = 6
+    MEAN_COMPLETION = 12
+    MAX_TURN = 40
     _QWEN3 = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 64, "head_dim": 16}
     _QWEN3 |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": VOCAB_SIZE}
     WORKLOADS = {
