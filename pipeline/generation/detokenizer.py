@@ -30,10 +30,13 @@ class Detokenizer:
         after: Sequence[int] = (),
     ) -> None:
         """`after` holds the ids that the completion continues. Without them some tokenizers drop a leading space."""
-        self.completion, self.text = completion, ""
-        self._decode, self._stops = decode, [stop for stop in stops if stop]
-        self._context, self._decoded = list(after[-_CONTEXT_TOKENS:]), 0
-        self._pending = ""
+        self.completion = completion
+        self.text = ""
+        self._decode = decode
+        self._stops = [stop for stop in stops if stop]
+        self._context = list(after[-_CONTEXT_TOKENS:])  # The ids that precede those not yet decoded.
+        self._decoded = 0  # How many of the completion's ids have been decoded.
+        self._pending = ""  # Decoded text that is held back, since it may begin a stop string.
 
     @property
     def finish_reason(self) -> Literal["stop", "length"] | None:
@@ -46,32 +49,42 @@ class Detokenizer:
         if self.completion.stopped:
             return ""
         pending = self._pending + self._decode_new_tokens()
-        if found := [offset for stop in self._stops if (offset := pending.find(stop)) >= 0]:
-            self.completion.stopped, self.completion.active = True, False
-            safe_end = min(found)
+        stop_offsets = [pending.index(stop) for stop in self._stops if stop in pending]
+        if stop_offsets:
+            self.completion.stopped = True
+            self.completion.active = False
+            safe_end = min(stop_offsets)
+        elif self.completion.active:
+            safe_end = self._start_of_possible_stop(pending)
         else:
-            safe_end = self._start_of_possible_stop(pending) if self.completion.active else len(pending)
-        self.text, self._pending = self.text + pending[:safe_end], pending[safe_end:]
-        return pending[:safe_end]
+            safe_end = len(pending)
+        new_text = pending[:safe_end]
+        self.text += new_text
+        self._pending = pending[safe_end:]
+        return new_text
 
     def _decode_new_tokens(self) -> str:
         new_ids = self.completion.content_ids[self._decoded :]
         text = self._decode(self._context + new_ids)[len(self._decode(self._context)) :]
         if not text or (text.endswith(_INCOMPLETE) and self.completion.active):
             return ""
-        self._context, self._decoded = new_ids, self._decoded + len(new_ids)
+        self._context = new_ids
+        self._decoded += len(new_ids)
         return text
 
     def _start_of_possible_stop(self, text: str) -> int:
-        starts = (offset for offset in range(len(text)) if any(stop.startswith(text[offset:]) for stop in self._stops))
-        return next(starts, len(text))
+        for offset in range(len(text)):
+            if any(stop.startswith(text[offset:]) for stop in self._stops):
+                return offset
+        return len(text)
 
 
 class TokenBytes:
     """Maps token ids to their raw bytes, for byte-level BPE and for SentencePiece with byte fallback."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._added = tokenizer, tokenizer.get_added_tokens_decoder()
+        self._tokenizer = tokenizer
+        self._added = tokenizer.get_added_tokens_decoder()
         self._byte_level = '"ByteLevel"' in json.dumps(json.loads(tokenizer.to_str())["decoder"])
 
     def bytes(self, token: int) -> bytes:
@@ -81,7 +94,8 @@ class TokenBytes:
             return token_text.encode()
         if self._byte_level and all(char in _BYTES for char in token_text):
             return bytes(_BYTES[char] for char in token_text)
-        if fallback := _BYTE_FALLBACK.fullmatch(token_text):
+        fallback = _BYTE_FALLBACK.fullmatch(token_text)
+        if fallback:
             return bytes.fromhex(fallback[1])
         return token_text.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 

@@ -1,4 +1,9 @@
-"""The generation engine: batched prefill and decode, for rollouts, evaluation, the command line and the server."""
+"""Batched prefill and decode on token ids, for rollouts, evaluation, the command line and the server.
+
+This is the generation engine, which has nothing to do with the training engines of pipeline/training.
+
+Shapes: B rows, V the vocabulary size. Logits are [B, V], and the sampled tokens are [B].
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -17,9 +22,11 @@ from pipeline.models.kv_cache import PADDING, kv_cache_for
 from pipeline.models.long_rope import original_context
 from pipeline.models.model import LanguageModel
 
-_READ_EVERY = 8
-_FIRST_RESHAPE, _MAX_RESHAPE_INTERVAL = 8, 256
-_NOISE_AHEAD = 24
+_READ_EVERY = 8  # On a GPU, the decode steps between two synchronisations with the host.
+# Finished rows are evicted, and the KV cache is resized, at intervals that double. These are in decode steps.
+_FIRST_RESIZE = 8
+_MAX_RESIZE_INTERVAL = 256
+_NOISE_AHEAD = 24  # Sampling noise is drawn for at least this many tokens ahead.
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,9 @@ class _Row:
     """One row of a decode batch: a request, its completion so far, and its sampling noise."""
 
     def __init__(self, request: Request) -> None:
-        self.request, self.completion, self._noise = request, Completion(), np.empty(0)
+        self.request = request
+        self.completion = Completion()
+        self._noise = np.empty(0)
         self.sampled = 0  # Includes the tokens that the host has not read yet.
 
     @property
@@ -97,7 +106,8 @@ class DecodeBatch:
     def __init__(
         self, model: LanguageModel, requests: Sequence[Request], stop_ids: Collection[int], read_every: int = 1
     ) -> None:
-        self._model, self._stop_ids = model, stop_ids
+        self._model = model
+        self._stop_ids = stop_ids
         limit = original_context(model.hf_model)
         self._cache = LongRopeKVCache(model, limit) if limit else kv_cache_for(model)
         self._read_every = 1 if any(request.needs_every_token for request in requests) else read_every
@@ -107,11 +117,12 @@ class DecodeBatch:
         self._unread: list[Tensor] = []  # For each of those rows: a token, its log-probability, and the entropy.
         self._age = 0  # The tokens that the newest rows have sampled.
         # Identical prompts are prefilled once, and their KV cache rows are then copied.
-        prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
+        prompts = list(dict.fromkeys(request.prompt for request in requests))
         activity.tick()
-        logits = self._cache.prefill(list(prompts))
-        self._cache_rows = [prompts[request.prompt] for request in requests]  # The copies are made by `_reshape`.
-        self._reshape_at = 1  # The age at which the batch next changes its shape.
+        logits = self._cache.prefill(prompts)
+        row_of_prompt = {prompt: row for row, prompt in enumerate(prompts)}
+        self._cache_rows = [row_of_prompt[request.prompt] for request in requests]  # `_resize` makes the copies.
+        self._resize_at = 1  # The age at which the batch is next resized.
         self._last_tokens = self._sample(logits[self._tensor(self._cache_rows)])
 
     @property
@@ -125,8 +136,8 @@ class DecodeBatch:
         activity.tick()
         if not self.active:  # All have been aborted.
             return
-        if self._age >= self._reshape_at:
-            self._reshape()
+        if self._age >= self._resize_at:
+            self._resize()
         self._last_tokens = self._sample(self._cache.decode(self._last_tokens))
 
     @torch.inference_mode()
@@ -134,25 +145,28 @@ class DecodeBatch:
         """Take over another batch's rows, for continuous batching. Return False if the KV caches cannot be merged."""
         assert self._read_every == other._read_every == 1
         first_new_row = max(self._cache_rows) + 1
-        if merged := self._cache.merge(other._cache):
-            self._rows += other._rows
-            self._cache_rows += [first_new_row + row for row in other._cache_rows]
-            self._last_tokens = torch.cat([self._last_tokens, other._last_tokens])
-            self._age = self._reshape_at = 1
-        return merged
+        if not self._cache.merge(other._cache):
+            return False
+        self._rows += other._rows
+        self._cache_rows += [first_new_row + row for row in other._cache_rows]
+        self._last_tokens = torch.cat([self._last_tokens, other._last_tokens])
+        self._age = 1
+        self._resize_at = 1
+        return True
 
-    def _reshape(self) -> None:
-        """Evict the rows that have ended, and make room in the KV cache for the steps until the next reshape.
+    def _resize(self) -> None:
+        """Evict the rows that have ended, and make room in the KV cache for the steps until the next resize.
 
         That is when the batch's age has doubled, so a long generation has few shapes and a short one wastes little.
         """
         kept = [index for index, row in enumerate(self._rows) if row.is_decoding]
         rows = [self._rows[index] for index in kept]
-        self._reshape_at = max(_FIRST_RESHAPE, self._age + min(self._age, _MAX_RESHAPE_INTERVAL))
-        steps = self._reshape_at - self._age
+        self._resize_at = max(_FIRST_RESIZE, self._age + min(self._age, _MAX_RESIZE_INTERVAL))
+        steps = self._resize_at - self._age
         longest = max(len(row.request.prompt) + row.sampled - 1 for row in rows)
-        self._cache.reshape([self._cache_rows[index] for index in kept], longest, steps)
-        self._rows, self._cache_rows = rows, list(range(len(rows)))
+        self._cache.keep_rows([self._cache_rows[index] for index in kept], longest, steps)
+        self._rows = rows
+        self._cache_rows = list(range(len(rows)))
         self._last_tokens = self._last_tokens[self._tensor(kept)]
 
     def _sample(self, logits: Tensor) -> Tensor:
@@ -167,7 +181,7 @@ class DecodeBatch:
             tokens[group] = self._sample_group([self._rows[i] for i in indices], logits[group], sampling)
         self._age += 1
         if self._age % self._read_every == 0 or not any(row.is_decoding for row in self._rows):
-            self._read()
+            self._read_tokens()
         return tokens
 
     def _sample_group(self, rows: Sequence[_Row], logits: Tensor, sampling: SamplingParams) -> Tensor:
@@ -178,26 +192,30 @@ class DecodeBatch:
             tokens = draw(probabilities, to_device(noise, logits.device))
         else:
             tokens = logprobs.argmax(-1)
-        chosen, entropies = logprobs.gather(1, tokens[:, None])[:, 0], -probabilities.mul_(logprobs).nansum(-1)
+        sampled_logprobs = logprobs.gather(1, tokens[:, None])[:, 0]
+        entropies = -probabilities.mul_(logprobs).nansum(-1)
         self._unread_rows += rows
-        self._unread.append(torch.stack([tokens.float(), chosen, entropies], 1))
+        self._unread.append(torch.stack([tokens.float(), sampled_logprobs, entropies], 1))
         for index, row in enumerate(rows):
             row.sampled += 1
-            if (top := row.request.top_logprobs) is not None:
+            top = row.request.top_logprobs
+            if top is not None:
                 row.completion.token_logprobs.append(_token_logprobs(logits[index], int(tokens[index]), top))
         return tokens
 
-    def _read(self) -> None:
+    def _read_tokens(self) -> None:
         """Wait for the device, and add the sampled tokens to their completions."""
         values = torch.cat(self._unread).tolist() if self._unread else []
         for row, (token, logprob, entropy) in zip(self._unread_rows, values, strict=True):
-            if (completion := row.completion).active:
+            completion = row.completion
+            if completion.active:
                 completion.ids.append(int(token))
                 completion.logprobs.append(logprob)
                 completion.entropies.append(entropy)
                 completion.finished = completion.ids[-1] in self._stop_ids
                 completion.active = not completion.finished and len(completion.ids) < row.request.max_tokens
-        self._unread_rows, self._unread = [], []
+        self._unread_rows = []
+        self._unread = []
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
         return to_device(np.array(values, np.int64), self._model.device)
@@ -206,7 +224,9 @@ class DecodeBatch:
 def _token_logprobs(logits: Tensor, token: int, top_logprobs: int) -> TokenLogprobs:
     logprobs = logits.log_softmax(-1)
     values, tokens = logprobs.topk(min(top_logprobs, len(logprobs)))
-    return TokenLogprobs(token, float(logprobs[token]), list(zip(tokens.tolist(), values.tolist(), strict=True)))
+    logprob = float(logprobs[token])
+    top = list(zip(tokens.tolist(), values.tolist(), strict=True))
+    return TokenLogprobs(token, logprob, top)
 
 
 def generate(model: LanguageModel, requests: Sequence[Request], stop_ids: Collection[int]) -> list[Completion]:

@@ -1,12 +1,11 @@
 """Text in, text out: encoding prompts, and generating completions with Baton's engine or with transformers."""
 
 import json
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, islice
 from typing import Self
 
 import torch
@@ -148,16 +147,17 @@ class TextGenerator:
 
         A sample's noise depends on the seed and on its index among the samples of the same prompt.
         """
-        text_requests, counters = [], defaultdict[EncodedPrompt, Iterator[int]](count)
+        text_requests = []
+        samples_so_far: Counter[EncodedPrompt] = Counter()
         for prompt in prompts:
             max_new_tokens = max_new_tokens_for(prompt, self.spec.context, params.max_tokens)
-            for sample in islice(counters[prompt], params.samples):
-                key = (params.seed, "generate", sample)
+            stops = params.stops + prompt.stops
+            after = prompt.ids if prompt.continued else ()
+            for _ in range(params.samples):
+                key = (params.seed, "generate", samples_so_far[prompt])
+                samples_so_far[prompt] += 1
                 request = Request(prompt.ids, key, params.sampling, max_new_tokens, params.top_logprobs)
-                after = prompt.ids if prompt.continued else ()
-                text_requests.append(
-                    TextRequest(request, params.stops + prompt.stops, after, params.skip_special_tokens)
-                )
+                text_requests.append(TextRequest(request, stops, after, params.skip_special_tokens))
         return text_requests
 
     def prefill(self, text_requests: Sequence[TextRequest]) -> tuple[DecodeBatch, list[Detokenizer]]:
@@ -191,7 +191,7 @@ class TextGenerator:
     @torch.inference_mode()
     def next_logits(self, prompt: EncodedPrompt) -> Tensor:
         """The logits of the token that follows the prompt."""
-        max_new_tokens_for(prompt, self.spec.context, 1)
+        max_new_tokens_for(prompt, self.spec.context, 1)  # Raises if the prompt is too long.
         return kv_cache_for(self.model).prefill([prompt.ids])
 
     def _detokenizer(self, request: TextRequest, completion: Completion) -> Detokenizer:
@@ -206,22 +206,27 @@ def generate_with_transformers(
 
     Returns `params.samples` texts per prompt, in prompt order. At temperature 0 they are the best beams.
     """
-    sampling, encoder_decoder = params.sampling, model.config.is_encoder_decoder
+    sampling = params.sampling
+    encoder_decoder = model.config.is_encoder_decoder
     if params.samples > beams and (beams > 1 or not sampling.temperature):
         raise UsageError(f"{beams} beams cannot give {params.samples} samples. Raise `--beams`, or sample without any.")
-    max_new_tokens, *other_limits = {max_new_tokens_for(prompt, spec.context, params.max_tokens) for prompt in prompts}
-    if other_limits:  # A batch has one length limit, and a long prompt must not truncate the other completions.
+    limits = {max_new_tokens_for(prompt, spec.context, params.max_tokens) for prompt in prompts}
+    if len(limits) > 1:  # A batch has one length limit, and a long prompt must not truncate the other completions.
         return [text for prompt in prompts for text in generate_with_transformers(spec, model, [prompt], params, beams)]
+    [max_new_tokens] = limits
+    if encoder_decoder and params.max_tokens:  # The decoder's context does not hold the prompt.
+        max_new_tokens = params.max_tokens
     # Only the special token ids are kept from the model's own generation config.
-    special_ids = {key: value for key, value in model.generation_config.to_dict().items() if key.endswith("_token_id")}
-    sampling_options = {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p}
+    options = {key: value for key, value in model.generation_config.to_dict().items() if key.endswith("_token_id")}
+    options |= {"eos_token_id": spec.stop_ids, "pad_token_id": spec.chat.tokenizer.pad_token_id}
+    if sampling.temperature:
+        options |= {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p}
     model.generation_config = GenerationConfig(
-        **special_ids | {"eos_token_id": spec.stop_ids, "pad_token_id": spec.chat.tokenizer.pad_token_id},
-        **sampling_options if sampling.temperature else {},
+        **options,
         do_sample=bool(sampling.temperature),
         num_beams=beams,
         num_return_sequences=params.samples,
-        max_new_tokens=(params.max_tokens or max_new_tokens) if encoder_decoder else max_new_tokens,
+        max_new_tokens=max_new_tokens,
         repetition_penalty=sampling.repetition_penalty,
     )
     inputs = spec.chat.tokenizer.pad(
@@ -231,7 +236,9 @@ def generate_with_transformers(
         return_tensors="pt",
     ).to(model.device)
     torch.manual_seed(params.seed % 2**64)
-    outputs = model.generate(**inputs)[:, 1 if encoder_decoder else inputs["input_ids"].shape[1] :].tolist()
+    # The output begins with the decoder's start token, or else with the padded prompt.
+    completion_start = 1 if encoder_decoder else inputs["input_ids"].shape[1]
+    outputs = model.generate(**inputs)[:, completion_start:].tolist()
     texts = []
     for index, ids in enumerate(outputs):
         prompt = prompts[index // params.samples]

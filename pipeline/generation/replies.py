@@ -1,7 +1,9 @@
 """Parses a completion, as it streams, into reasoning, content and tool calls.
 
 transformers does the parsing, by a response template: the tokenizer's own, the one that TRL knows for its chat
-template, or else one for the template's reasoning marks and for `<tool_call>` tags.
+template, or else one for the template's reasoning delimiters and for `<tool_call>` tags.
+
+A completion is the text that a model generates. A reply is the assistant's message that is parsed from it.
 """
 
 import copy
@@ -23,7 +25,11 @@ from pipeline.data.stats import Dropped, Malformed
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.spec import ModelSpec
 
-_CALLS, _CONTENT, _REASONING = "tool_calls", "content", "reasoning"
+# The parts of an assistant's message.
+_CALLS = "tool_calls"
+_CONTENT = "content"
+_REASONING = "reasoning"
+
 _TAGGED_CALLS = {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "repeats": True}
 _ANCHOR = "\0"  # Stands for the start of the assistant's turn, in a response template that is made here.
 _TAG_EDGE = re.compile(r"(?=<)|(?<=>)")
@@ -45,7 +51,7 @@ class ReplyFormat:
 
     def __init__(self, spec: ModelSpec) -> None:
         self._chat = spec.chat
-        self._source = str(spec.chat.tokenizer.chat_template or "") if spec.product == "chat" else ""
+        self._chat_template = str(spec.chat.tokenizer.chat_template or "") if spec.product == "chat" else ""
 
     def parser(self, prompt_ids: Sequence[int], tools: list[Tool]) -> "ReplyParser":
         """Start to parse a completion of this prompt. Without tools, anything like a tool call is only text."""
@@ -55,44 +61,64 @@ class ReplyFormat:
 
     def text(self, prompt_ids: Sequence[int], completion_ids: Sequence[int], tools: list[Tool]) -> str:
         """Decode a completion for a reward or a rater. Parts that special tokens mark are rewritten with tags."""
-        text, raw = (self._chat.decode(completion_ids, skip_special_tokens=skip) for skip in (True, False))
-        is_plain, prompt = text == raw, self._chat.decode(prompt_ids[-_PREFIX_TOKENS:], skip_special_tokens=True)
-        text = "<think>\n" * opens_reasoning(prompt) + text
-        if is_plain or not self._source:
+        text = self._chat.decode(completion_ids, skip_special_tokens=True)
+        raw = self._chat.decode(completion_ids, skip_special_tokens=False)
+        has_special_tokens = text != raw
+        prompt = self._chat.decode(prompt_ids[-_PREFIX_TOKENS:], skip_special_tokens=True)
+        if opens_reasoning(prompt):
+            text = "<think>\n" + text
+        if not has_special_tokens or not self._chat_template:
             return text
-        reply = self.parser(prompt_ids, tools if tools and self._parses_calls else []).feed(raw, "stop")
+        parsed_tools = tools if tools and self._parses_calls else []
+        reply = self.parser(prompt_ids, parsed_tools).feed(raw, "stop")
         if not (reply.reasoning or reply.tool_calls):
             return text
         parts = {"reasoning_content": reply.reasoning, "tool_calls": reply.tool_calls}
         return message_text(cast(Message, {"role": "assistant", "content": reply.content, **parts}))
 
     def _parser(self, prompt: str, tools: list[Tool]) -> "ReplyParser":
-        template = self._template
+        template = self._response_template
         fields = {name: rule for name, rule in template["fields"].items() if tools or name != _CALLS}
-        prefix = _ANCHOR + "<think>" * opens_reasoning(prompt) if template.get("start_anchor") == _ANCHOR else prompt
+        if template.get("start_anchor") != _ANCHOR:
+            prefix = prompt
+        elif opens_reasoning(prompt):
+            prefix = _ANCHOR + "<think>"
+        else:
+            prefix = _ANCHOR
         return ReplyParser(self._chat, template | {"fields": fields}, prefix, tools)
 
     @cached_property
-    def _template(self) -> dict[str, Any]:
-        tokenizer = self._chat.tokenizer
-        if known := self._source and (tokenizer.response_template or _known_to_trl(tokenizer)):
-            fields = {name: _at_start_only(rule) for name, rule in known["fields"].items()}
-            return known | {"fields": fields}
-        fields = {_CONTENT: {"content": "text"}} | ({_CALLS: _TAGGED_CALLS} if "<tool_call>" in self._source else {})
-        if marks := self._reasoning_marks():
-            fields[_REASONING] = {"open_pattern": rf"\A\s*{re.escape(marks[0])}", "close": marks[1], "content": "text"}
+    def _response_template(self) -> dict[str, Any]:
+        """The response template, in transformers' format."""
+        if self._chat_template:
+            tokenizer = self._chat.tokenizer
+            known = tokenizer.response_template or _known_to_trl(tokenizer)
+            if known:
+                return known | {"fields": {name: _at_start_only(rule) for name, rule in known["fields"].items()}}
+        fields: dict[str, Any] = {_CONTENT: {"content": "text"}}
+        if "<tool_call>" in self._chat_template:
+            fields[_CALLS] = _TAGGED_CALLS
+        delimiters = self._reasoning_delimiters()
+        if delimiters:
+            opening, closing = delimiters
+            fields[_REASONING] = {"open_pattern": rf"\A\s*{re.escape(opening)}", "close": closing, "content": "text"}
         return {"start_anchor": _ANCHOR, "fields": fields}
 
-    def _reasoning_marks(self) -> Sequence[str]:
+    def _reasoning_delimiters(self) -> Sequence[str]:
         """The texts that the chat template writes before and after a reply's reasoning, if it has any."""
-        if "<think>" in self._source or "</think>" in self._source:
+        if not self._chat_template:
+            return ()
+        if "<think>" in self._chat_template or "</think>" in self._chat_template:
             return "<think>", "</think>"
         reply = Message(role="assistant", content="ProbeText", reasoning_content="ProbeText")
-        with suppress(Dropped):
-            for exchange in self._chat.template.exchanges([_USER, reply]) if self._source else ():
-                marks = [mark.strip() for mark in exchange.completion.split("ProbeText")[:-1]]
-                return marks if len(marks) == 2 and all(marks) else ()
-        return ()
+        try:
+            exchange = next(self._chat.template.exchanges([_USER, reply]), None)
+        except Dropped:
+            return ()
+        if exchange is None:
+            return ()
+        delimiters = [text.strip() for text in exchange.completion.split("ProbeText")[:-1]]
+        return delimiters if len(delimiters) == 2 and all(delimiters) else ()
 
     @cached_property
     def _parses_calls(self) -> bool:
@@ -104,7 +130,7 @@ class ReplyFormat:
             reply = Message(role="assistant", content="", tool_calls=[call])
             [exchange] = self._chat.template.exchanges([_USER, reply], self._chat.template.call_args)
             parsed = self._parser(exchange.prompt, tools).feed(exchange.completion.removesuffix(exchange.stop), "stop")
-            return [each["function"] for each in parsed.tool_calls] == [function]
+            return [parsed_call["function"] for parsed_call in parsed.tool_calls] == [function]
         return False
 
 
@@ -127,24 +153,27 @@ class ReplyParser:
     """Parses one completion. From a tool call that is malformed or cut short, the rest of it is content."""
 
     def __init__(self, chat: ChatTokenizer, template: dict[str, Any], prefix: str, tools: list[Tool]) -> None:
-        self._chat, self._template = chat, load_response_template(template)
-        self._parser = ResponseParser(self._template, prefix, tools=tools)
+        self._chat = chat
+        self._response_template = load_response_template(template)
+        self._parser = ResponseParser(self._response_template, prefix, tools=tools)
         self._completion = ""
         self._call_start: int | None = None  # Where in the completion a call that is still open began.
         self._whitespace = {_CONTENT: "", _REASONING: ""}  # Held back, since it may only separate the parts.
-        self._started: set[str] = set()
+        self._started: set[str] = set()  # The parts that have begun.
         self._failed = False
 
     def feed(self, text: str, finish_reason: str | None = None) -> ReplyDelta:
         """Parse more text, which must have been decoded with its special tokens."""
-        delta, completion = ReplyDelta(), self._completion + text
+        delta = ReplyDelta()
+        completion = self._completion + text
         if not self._failed:
             try:
                 self._parse(text, finish_reason, delta)
             except (ValueError, KeyError, TypeError, Malformed, Dropped):
-                self._failed, text = True, "" if self._call_start is None else completion[self._call_start :]
+                self._failed = True
+                text = "" if self._call_start is None else completion[self._call_start :]
         if self._failed:
-            delta.content += self._text(_CONTENT, text)
+            delta.content += self._safe_text(_CONTENT, text)
         if finish_reason and _CALLS not in self._started:
             delta.content += self._whitespace[_CONTENT]
         return delta
@@ -152,38 +181,39 @@ class ReplyParser:
     def _parse(self, text: str, finish_reason: str | None, delta: ReplyDelta) -> None:
         for piece in _TAG_EDGE.split(text):  # A tag at a time, since an error loses the other events of its piece.
             self._completion += piece
-            self._take(self._parser.feed(piece), delta)
+            self._apply_events(self._parser.feed(piece), delta)
         if finish_reason and self._call_start is not None:
             if finish_reason == "length":
                 raise Malformed("the tool call is cut short")
             # A completion lacks its stop token, which in some formats is part of what closes a call.
-            self._take(self._parser.feed(self._chat.template.call_stop or ""), delta)
+            self._apply_events(self._parser.feed(self._chat.template.call_stop or ""), delta)
         if finish_reason:
-            self._take(self._parser.finalize()[1], delta)
+            self._apply_events(self._parser.finalize()[1], delta)
 
-    def _take(self, events: list[dict[str, Any]], delta: ReplyDelta) -> None:
+    def _apply_events(self, events: list[dict[str, Any]], delta: ReplyDelta) -> None:
         for event in events:
             part = event["field"] if event["field"] in (_CALLS, _CONTENT) else _REASONING
             if (part, event["type"]) == (_CALLS, "region_open"):
-                openings = self._template.fields[_CALLS].open_re.finditer(self._completion)
+                openings = self._response_template.fields[_CALLS].open_re.finditer(self._completion)
                 self._call_start = max((opening.start() for opening in openings), default=0)
             elif (part, event["type"]) == (_CALLS, "region_close"):
                 calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
                 delta.tool_calls += list(map(parse_tool_call, calls))
                 self._call_start = None
             elif (part, event["type"]) == (_CONTENT, "region_chunk"):
-                delta.content += self._text(_CONTENT, event["text"])
+                delta.content += self._safe_text(_CONTENT, event["text"])
             elif (part, event["type"]) == (_REASONING, "region_chunk"):
-                delta.reasoning += self._text(_REASONING, event["text"])
+                delta.reasoning += self._safe_text(_REASONING, event["text"])
             if event["type"] == "region_close" and part != _CONTENT:
                 self._started.add(part)
 
-    def _text(self, part: str, text: str) -> str:
+    def _safe_text(self, part: str, text: str) -> str:
         """Return the text that is safe to emit: without special tokens, or the whitespace between the reply's parts."""
         text = self._whitespace[part] + self._chat.without_special_tokens(text)
         if part not in self._started and (part == _REASONING or self._started):
             text = text.lstrip()
-        if kept := text.rstrip():
+        kept = text.rstrip()
+        if kept:
             self._started.add(part)
         self._whitespace[part] = text[len(kept) :]
         return kept

@@ -39,11 +39,15 @@ class SamplingParams:
             logits = torch.stack(
                 [self._penalised(row, *history) for row, history in zip(logits, histories, strict=True)]
             )
-        scaled = logits if self.temperature in (0, 1) else logits / max(self.temperature, _MIN_TEMPERATURE)
+        scaled = logits
+        if self.temperature not in (0, 1):
+            scaled = logits / max(self.temperature, _MIN_TEMPERATURE)
         logprobs = scaled.log_softmax(-1)
         if self.top_k:
             logprobs = top_k(logprobs, self.top_k)
-        return top_p(logprobs, self.top_p) if self.top_p < 1 else logprobs
+        if self.top_p < 1:
+            logprobs = top_p(logprobs, self.top_p)
+        return logprobs
 
     def _penalised(self, logits: Tensor, prompt: Sequence[int], completion: Sequence[int]) -> Tensor:
         def counts(ids: Sequence[int]) -> Tensor:
@@ -90,5 +94,6 @@ def draw(probabilities: Tensor, noise: Tensor) -> Tensor:
     for level in range(levels):
         mass = mass.view(batch, branches, -1)
         branch = (mass.sum(-1) / noise[:, level]).argmax(-1)
-        mass, token = mass[rows, branch], token * branches + branch
+        mass = mass[rows, branch]
+        token = token * branches + branch
     return token

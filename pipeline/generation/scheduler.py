@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from pipeline.core.errors import BatonError, UsageError
 from pipeline.generation.detokenizer import Detokenizer
@@ -42,11 +43,14 @@ class Scheduler:
     """The continuous batching scheduler. It admits groups first come, first served, up to `max_batch` completions."""
 
     def __init__(self, generator: TextGenerator, max_batch: int, max_queue: int) -> None:
-        self._generator, self._max_batch, self._max_queue = generator, max_batch, max_queue
+        self._generator = generator
+        self._max_batch = max_batch
+        self._max_queue = max_queue
         self._waiting: deque[RequestGroup] = deque()
         self._running: list[RequestGroup] = []
         self._batches: list[DecodeBatch] = []  # More than one if their KV caches cannot be merged.
-        self._changed, self._closed = threading.Condition(), False
+        self._changed = threading.Condition()
+        self._closed = False
         self._thread = threading.Thread(target=self._loop, daemon=True)
         self._thread.start()
 
@@ -93,8 +97,9 @@ class Scheduler:
                     return
                 admitted = self._admit()
             # A failure, such as running out of memory, ends only the requests involved, and not the server.
-            self._run_or_fail(self._decode_step, [group for group in self._running if group not in admitted])
-            self._run_or_fail(lambda: self._prefill(admitted), admitted)  # noqa: B023
+            decoding = [group for group in self._running if group not in admitted]
+            self._run_or_fail(self._decode_step, decoding)
+            self._run_or_fail(partial(self._prefill, admitted), admitted)
             for group in self._running:
                 self._deliver_deltas(group)
             with self._changed:
@@ -114,9 +119,10 @@ class Scheduler:
 
     def _run_or_fail(self, work: Callable[[], None], groups: Sequence[RequestGroup]) -> None:
         """Run `work` for these groups, if there are any. If it fails, cancel them and deliver the error."""
+        if not groups:
+            return
         try:
-            if groups:
-                work()
+            work()
         except Exception as error:
             for group in groups:
                 group.cancelled = True
@@ -131,8 +137,10 @@ class Scheduler:
         batch, detokenizers = self._generator.prefill([request for group in groups for request in group.requests])
         for group in groups:
             group.unfinished = {index: detokenizers.pop(0) for index in range(len(group.requests))}
-        if not any(running.merge(batch) for running in self._batches):
-            self._batches.append(batch)
+        for running in self._batches:
+            if running.merge(batch):
+                return
+        self._batches.append(batch)
 
     def _deliver_deltas(self, group: RequestGroup) -> None:
         """Deliver the latest delta of each of the group's completions, and drop those that have ended."""

@@ -15,9 +15,11 @@ from pipeline.store.folders import read_model_config
 Family = Literal["qwen3", "llama", "gpt2"]
 FAMILIES = get_args(Family)
 
-_DEFAULT_LAYERS, _DEFAULT_CONTEXT, _HEAD_DIM = 6, 1024, 64
-# From this width on, heads are twice as wide. Attention is then about a fifth faster on a GPU.
-WIDE, _WIDE_HEAD_DIM = 768, 128
+_DEFAULT_LAYERS = 6
+_DEFAULT_CONTEXT = 1024
+_HEAD_DIM = 64
+WIDE = 768  # From this width on, heads are twice as wide. Attention is then about a fifth faster on a GPU.
+_WIDE_HEAD_DIM = 128
 _HF_KEYS = {
     "layers": "num_hidden_layers",
     "width": "hidden_size",
@@ -64,7 +66,10 @@ class Architecture(BaseConfig):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, raw: Any) -> Any:
-        return {"type" if raw in FAMILIES else "config": raw} if isinstance(raw, str) else raw
+        """A recipe may give just a name: a family's, or else a config's."""
+        if not isinstance(raw, str):
+            return raw
+        return {"type": raw} if raw in FAMILIES else {"config": raw}
 
     @field_validator("type", mode="before")
     @classmethod
@@ -77,7 +82,8 @@ class Architecture(BaseConfig):
         """Inline a local config file, so that the recipe depends on its contents and not on its path."""
         if isinstance(config, dict):
             return config
-        if not (path := base_folder(info) / Path(config).expanduser()).exists():
+        path = base_folder(info) / Path(config).expanduser()
+        if not path.exists():
             if config.startswith((".", "~", "/")) or config.endswith(".json"):
                 raise ValueError(f"there is no such file: {path}")
             return config
@@ -89,7 +95,9 @@ class Architecture(BaseConfig):
     @field_validator("config")
     @classmethod
     def _check_sizes(cls, config: dict[str, Any] | str) -> dict[str, Any] | str:
-        for key, size in config.items() if isinstance(config, dict) else ():
+        if not isinstance(config, dict):
+            return config
+        for key, size in config.items():
             if key in _HF_LIMITS and isinstance(size, int | float) and size > _HF_LIMITS[key]:
                 raise ValueError(f"expected `{key}` to be at most {_HF_LIMITS[key]:,}, and found {size!s:.80}")
         return config
@@ -101,7 +109,8 @@ class Architecture(BaseConfig):
                 if getattr(self, key):
                     raise ValueError(f"`{key}` cannot be combined with a whole `config`. Set it in the config")
             return self
-        if self._width % (self._heads * (1 if self.type == "gpt2" else 2)):
+        head_dim_multiple = 1 if self.type == "gpt2" else 2  # RoPE rotates pairs of dimensions.
+        if self._width % (self._heads * head_dim_multiple):
             raise ValueError(f"a width of {self._width} does not split into {self._heads} heads of even width")
         if self._heads % (self.kv_heads or 1):
             raise ValueError(f"{self._heads} heads do not split into groups for {self.kv_heads} `kv_heads`")
@@ -121,7 +130,9 @@ class Architecture(BaseConfig):
     @property
     def known_context(self) -> int | None:
         """The context length, or None if it depends on `config`."""
-        return self.context or (None if self.config else _DEFAULT_CONTEXT)
+        if self.context:
+            return self.context
+        return None if self.config else _DEFAULT_CONTEXT
 
     @property
     def _layers(self) -> int:
@@ -133,7 +144,10 @@ class Architecture(BaseConfig):
 
     @property
     def _heads(self) -> int:
-        return self.heads or max(1, self._width // (_WIDE_HEAD_DIM if self._has_wide_heads else _HEAD_DIM))
+        if self.heads:
+            return self.heads
+        head_dim = _WIDE_HEAD_DIM if self._has_wide_heads else _HEAD_DIM
+        return max(1, self._width // head_dim)
 
     @property
     def _has_wide_heads(self) -> bool:
@@ -155,12 +169,18 @@ class Architecture(BaseConfig):
     def _intermediate_size(self) -> int:
         """The MLP's width. SwiGLU's 3 matrices at 8/3 * width have as many parameters as 2 at 4 * width."""
         exact = self._width * 8 / 3
-        return 256 * math.ceil(exact / 256) if self._width >= 256 else 64 * max(1, round(exact / 64))
+        if self._width >= 256:
+            return 256 * math.ceil(exact / 256)
+        return 64 * max(1, round(exact / 64))
 
     def hf_config(self, vocab_size: int, named: dict[str, Any] | None = None) -> dict[str, Any]:
         """Build the Hugging Face config. If `config` names a Hub model, pass that model's config as `named`."""
-        given = named or (self.config if isinstance(self.config, dict) else {})
-        config = self._with_overrides(given) if self.has_full_config else self._config_from_fields() | given
+        inline = self.config if isinstance(self.config, dict) else {}
+        given = named or inline
+        if self.has_full_config:
+            config = self._with_overrides(given)
+        else:
+            config = self._config_from_fields() | given
         kept = {
             key: value
             for key, value in config.items()
@@ -170,27 +190,9 @@ class Architecture(BaseConfig):
 
     def changes_to(self, source: dict[str, Any]) -> dict[str, Any]:
         """What these keys change in a trained model's config. Only its context and its RoPE base can change."""
-        text = source | (source.get("text_config") or {})
+        text_config = source | (source.get("text_config") or {})
         dims = Dimensions.of(source)
-        found = {key: getattr(dims, key, None) for key in ("layers", "width", "heads", "context")}
-        found |= {
-            "type": source["model_type"],
-            "kv_heads": text.get("num_key_value_heads") or found["heads"],
-            "tied": text.get("tie_word_embeddings", True),
-            "sliding_window": text.get("sliding_window"),
-        }
-        given = {key: (getattr(self, key), value) for key, value in found.items() if key != "context"}
-        if isinstance(self.config, dict):
-            overridden = {_HF_KEYS[key] for key in _HF_KEYS if getattr(self, key) is not None}
-            own = {key: value for key, value in self.hf_config(0).items() if key in self.config.keys() - overridden}
-            given |= {
-                f"config.{key}": (value, text.get(key, value if self.has_full_config else None))
-                for key, value in own.items()
-                if key != "vocab_size"
-            }
-        elif self.config:
-            raise UsageError("`model.config` is for a new model. With `from`, remove it.")
-        for key, (wanted, actual) in given.items():
+        for key, (wanted, actual) in self._fixed_settings(source, text_config, dims).items():
             if wanted is not None and wanted != actual:
                 raise UsageError(
                     f"`model.{key}` is {wanted}, and the model of `from` has {actual}. "
@@ -198,23 +200,48 @@ class Architecture(BaseConfig):
                 )
 
         changes: dict[str, Any] = {}
-        if self.context and self.context != found["context"]:
+        if self.context and self.context != getattr(dims, "context", None):
             changes["max_position_embeddings"] = self.context
-        rope = text.get("rope_parameters") or {}
-        if self.rope_base and self.rope_base != rope.get("rope_theta", text.get("rope_theta")):
+        rope = text_config.get("rope_parameters") or {}
+        if self.rope_base and self.rope_base != rope.get("rope_theta", text_config.get("rope_theta")):
             changes["rope_theta"] = self.rope_base
         return changes
 
+    def _fixed_settings(
+        self, source: dict[str, Any], text_config: dict[str, Any], dims: Dimensions | None
+    ) -> dict[str, tuple[Any, Any]]:
+        """For each key that cannot change in a trained model: the recipe's value, and the model's."""
+        if self.config and isinstance(self.config, str):
+            raise UsageError("`model.config` is for a new model. With `from`, remove it.")
+        actual = {key: getattr(dims, key, None) for key in ("layers", "width", "heads")}
+        actual["type"] = source["model_type"]
+        actual["kv_heads"] = text_config.get("num_key_value_heads") or actual["heads"]
+        actual["tied"] = text_config.get("tie_word_embeddings", True)
+        actual["sliding_window"] = text_config.get("sliding_window")
+        settings = {key: (getattr(self, key), value) for key, value in actual.items()}
+        if isinstance(self.config, dict):
+            compared_keys = self.config.keys() - self._overrides.keys() - {"vocab_size"}
+            for key, value in self.hf_config(vocab_size=0).items():
+                if key in compared_keys:
+                    default = value if self.has_full_config else None
+                    settings[f"config.{key}"] = (value, text_config.get(key, default))
+        return settings
+
+    @property
+    def _overrides(self) -> dict[str, Any]:
+        """The fields that are set, under their Hugging Face names."""
+        return {hf_key: getattr(self, field) for field, hf_key in _HF_KEYS.items() if getattr(self, field) is not None}
+
     def _with_overrides(self, config: dict[str, Any]) -> dict[str, Any]:
-        overrides = {
-            hf_key: getattr(self, field) for field, hf_key in _HF_KEYS.items() if getattr(self, field) is not None
-        }
-        if self.layers and (layer_types := config.get("layer_types")):
-            overrides["layer_types"] = [layer_types[layer % len(layer_types)] for layer in range(self.layers)]
-        heads, kv_heads = ((config | overrides).get(_HF_KEYS[key]) for key in ("heads", "kv_heads"))
+        config = config | self._overrides
+        layer_types = config.get("layer_types")
+        if self.layers and layer_types:
+            config["layer_types"] = [layer_types[layer % len(layer_types)] for layer in range(self.layers)]
+        heads = config.get("num_attention_heads")
+        kv_heads = config.get("num_key_value_heads")
         if isinstance(heads, int) and isinstance(kv_heads, int) and heads % max(kv_heads, 1):
             raise UsageError(f"{heads} heads do not split into groups for {kv_heads} `kv_heads`. Set both.")
-        return config | overrides
+        return config
 
     def _config_from_fields(self) -> dict[str, Any]:
         config: dict[str, Any] = {
@@ -234,6 +261,6 @@ class Architecture(BaseConfig):
             "rope_parameters": {"rope_type": "default", "rope_theta": self.rope_base or 10_000.0},
         }
         if self.sliding_window:
-            layer_types = [("sliding_attention", "full_attention")[layer % 2] for layer in range(self._layers)]
+            layer_types = ["full_attention" if layer % 2 else "sliding_attention" for layer in range(self._layers)]
             config |= {"use_sliding_window": True, "sliding_window": self.sliding_window, "layer_types": layer_types}
         return config

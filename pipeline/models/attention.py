@@ -41,11 +41,12 @@ def _attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     position_ids: Tensor | None = None,
-    **others: Any,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    # Such as attention sinks, or the indices of sparse attention, whose effect a small input may not show.
-    for name, other in (("attention_mask", attention_mask), *others.items()):
-        if isinstance(other, Tensor):
+    # Refuse any other tensor, such as attention sinks or sparse attention's indices. Ignoring it could pass the check
+    # on a small input, and still be wrong.
+    for name, argument in (("attention_mask", attention_mask), *kwargs.items()):
+        if isinstance(argument, Tensor):
             raise NotImplementedError(f"this model's attention takes `{name}`")
     options = AttentionOptions(scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
     return backend.attend(layer, query, key, value, options), None
@@ -57,8 +58,9 @@ AttentionInterface.register(BATON_ATTENTION, _attention)
 def use_packing(model: PreTrainedModel) -> None:
     """Switch the model to Baton's attention, in place. From then on, every forward pass needs a `backend`."""
     layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    if others := layer_types - {"full_attention", "sliding_attention"}:
-        raise NotImplementedError(f"this model has {min(others)} layers")
+    unsupported = layer_types - {"full_attention", "sliding_attention"}
+    if unsupported:
+        raise NotImplementedError(f"this model has {min(unsupported)} layers")
     if not model._can_set_attn_implementation():
         raise NotImplementedError("this model does not use transformers' attention interface")
     model.config._attn_implementation = BATON_ATTENTION

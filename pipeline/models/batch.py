@@ -43,7 +43,7 @@ class PackedBatch:
     @cached_property
     def targets(self) -> Tensor:
         """[N], the token after each loss position."""
-        return self._joined([sequence.ids[sequence.loss_positions + 1] for sequence in self.sequences])
+        return self._concatenated([sequence.ids[sequence.loss_positions + 1] for sequence in self.sequences])
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -69,11 +69,12 @@ class PackedBatch:
         if self.packing.is_dense and sum(self.lengths) == len(outputs):
             return outputs
         pairs = zip(self.packing.token_indices, self.sequences, strict=True)
-        return outputs.index_select(0, self._joined([indices[sequence.loss_positions] for indices, sequence in pairs]))
+        loss_indices = [indices[sequence.loss_positions] for indices, sequence in pairs]
+        return outputs.index_select(0, self._concatenated(loss_indices))
 
     def sum_by_sequence(self, outputs: Tensor) -> Tensor:
         """Sum [N] to [S]."""
         return outputs.new_zeros(len(self.sequences)).index_add(0, self.sequence_indices, outputs)
 
-    def _joined(self, parts: list[np.ndarray]) -> Tensor:
+    def _concatenated(self, parts: list[np.ndarray]) -> Tensor:
         return to_device(np.concatenate([np.zeros(0, np.int64), *parts], dtype=np.int64), self.device)

@@ -22,7 +22,7 @@ _DESCRIPTIONS = {
     "rankings": "Sampled replies, ranked by a model or by a rule, and not by people.",
 }
 _EVALUATION_PREFIXES = tuple(f"{name}." for name in EVALUATIONS)
-_NAMED_FILES = 20
+_MAX_FILES_LISTED = 20
 
 
 def model_card(root: dict[str, Any], store: Store) -> str:
@@ -33,9 +33,10 @@ def model_card(root: dict[str, Any], store: Store) -> str:
     size = f" It has {root['parameters']:,} parameters." if "parameters" in root else ""
     lines = ["---", yaml.safe_dump(header).rstrip(), "---", "", f"# {root['name']}", ""]
     lines += [_DESCRIPTIONS[root["product"]] + size, "", "## How it was made", "", "With Baton, in these stages."]
-    for stage in {node["digest"]: node for node in _earliest_first(root)}.values():
+    unique_stages = {stage["digest"]: stage for stage in _earliest_first(root)}
+    for stage in unique_stages.values():
         # Indented, not fenced, so that nothing in a name can close the block.
-        text = yaml.safe_dump(_filled(_facts(stage, store)), sort_keys=False)
+        text = yaml.safe_dump(_without_empty(_facts(stage, store)), sort_keys=False)
         lines += ["", f"### {stage.get('kind', 'outside model')}", "", *(f"    {line}" for line in text.splitlines())]
     return "\n".join(lines) + "\n"
 
@@ -45,13 +46,13 @@ def basename(name: str) -> str:
 
 
 def _facts(stage: dict[str, Any], store: Store) -> dict[str, Any]:
-    """`metrics` are those of training, on `data`. Each evaluation has its own."""
+    """What the card says of one stage. `metrics` and `data` are the training's, and each evaluation lists its own."""
     facts = {key: stage[key] for key in ("kind", "seed", "step", "digest", "settings", "labels") if key in stage}
     metrics = stage.get("metrics", {}).items()
     return facts | {
         "name": basename(stage["name"]),
         "inputs": {role: basename(source["name"]) for role, source in stage.get("inputs", {}).items()},
-        "data": [{**file, "name": basename(file["name"])} for file in stage.get("data", [])[:_NAMED_FILES]],
+        "data": [{**file, "name": basename(file["name"])} for file in stage.get("data", [])[:_MAX_FILES_LISTED]],
         "metrics": {name: value for name, value in metrics if not name.startswith(_EVALUATION_PREFIXES)},
         "evaluations": _evaluations(stage["digest"], store) if "kind" in stage else [],
         "environment": stage.get("environment"),
@@ -59,7 +60,7 @@ def _facts(stage: dict[str, Any], store: Store) -> dict[str, Any]:
 
 
 def _evaluations(model_digest: str, store: Store) -> list[dict[str, Any]]:
-    """Each result with what it was measured on. One that does not record that is left out."""
+    """The model's evaluation results, each with the data that it was measured on. Those that lack that are left out."""
     entries = {}
     for result in stored_results(store.root, model_digest):
         if not result.provenance:
@@ -67,24 +68,24 @@ def _evaluations(model_digest: str, store: Store) -> list[dict[str, Any]]:
         provenance = result.provenance
         options = provenance.options | {"benchmarks": list(map(basename, provenance.options.get("benchmarks", [])))}
         measured_on = {
-            "data": list(map(_named, provenance.data[:_NAMED_FILES])),
+            "data": list(map(_name_and_digest, provenance.data[:_MAX_FILES_LISTED])),
             "rows": result.account.get("kept") or None,
-            "options": _filled(options),
-            "inputs": {role: _named(source) for role, source in provenance.inputs.items()},
+            "options": _without_empty(options),
+            "inputs": {role: _name_and_digest(source) for role, source in provenance.inputs.items()},
             "precision": result.precision,
         }
         # A later result on the same data, as by a corrected grader, replaces an earlier one.
         key = repr((sorted(result.metrics), measured_on))
-        entries[key] = _filled(measured_on | {"versions": provenance.versions, "metrics": result.metrics})
+        entries[key] = _without_empty(measured_on | {"versions": provenance.versions, "metrics": result.metrics})
     return list(entries.values())
 
 
-def _named(source: InputRef) -> dict[str, str]:
+def _name_and_digest(source: InputRef) -> dict[str, str]:
     """A Hub file keeps its whole name, since `test-00000.parquet` would not say what the data is."""
     return {"name": source.name if source.name.startswith(HUB) else basename(source.name), "digest": source.digest}
 
 
-def _filled(facts: dict[str, Any]) -> dict[str, Any]:
+def _without_empty(facts: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in facts.items() if value not in ({}, [], None)}
 
 

@@ -26,7 +26,8 @@ class LogitTransform(NamedTuple):
     softcap: float | None = None
 
     def at_temperature(self, temperature: float) -> "LogitTransform":
-        return LogitTransform(self.scale / temperature, self.softcap and self.softcap / temperature)
+        softcap = self.softcap / temperature if self.softcap else self.softcap
+        return LogitTransform(self.scale / temperature, softcap)
 
     def apply_(self, logits: Tensor) -> Tensor:
         if self.softcap:
@@ -43,7 +44,8 @@ def plain_logprobs(
 ) -> Tensor:
     """Return each target's log-probability in fp32. Any columns of `logits` past `vocab_size` are padding, and zero.
 
-    Given `upstream`, the gradient with respect to those, it also overwrites the logits with their own gradient.
+    If `upstream` is given, as the loss's gradient with respect to those log-probabilities, the logits are overwritten
+    with their own gradient.
     """
     transformed = transform.apply_(logits[:, :vocab_size].to(torch.float32, copy=True))
     logprobs = transformed.log_softmax(-1)
@@ -70,12 +72,13 @@ def cross_entropy(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     """The cross-entropy loss, summed over the tokens."""
     if not torch.is_grad_enabled():
         return -token_logprobs(hidden, head, targets, 1).sum()
-    return _CrossEntropy.apply(hidden, *head, targets)
+    return _CrossEntropy.apply(hidden, head.weight, head.bias, head.transform, head.kernel, targets)
 
 
 def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, temperature: float) -> Tensor:
     """Each target's log-probability at this temperature, as [N] in fp32."""
-    return _Logprobs.apply(hidden, *head._replace(transform=head.transform.at_temperature(temperature)), targets)
+    transform = head.transform.at_temperature(temperature)
+    return _Logprobs.apply(hidden, head.weight, head.bias, transform, head.kernel, targets)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -154,7 +157,7 @@ def _logprobs_and_gradients(
     for chunk in _chunks(hidden, weight):
         logits = F.linear(hidden[chunk], weight, bias)
         logprobs[chunk] = head.kernel(logits, vocab_size, targets[chunk], head.transform, upstream[chunk])
-        grad_logits = logits
+        grad_logits = logits  # The kernel has overwritten them.
         torch.mm(grad_logits, weight, out=grad_hidden[chunk])
         if grad_weight is not None:
             _add_product(grad_weight, grad_logits.T, hidden[chunk])
@@ -174,10 +177,14 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _aligned(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Pad the vocabulary with zeros, to a multiple of `_VOCAB_MULTIPLE`."""
     padding = -len(weight) % _VOCAB_MULTIPLE
     if not padding:
         return weight, bias
-    return F.pad(weight, (0, 0, 0, padding)), None if bias is None else F.pad(bias, (0, padding))
+    weight = F.pad(weight, (0, 0, 0, padding))
+    if bias is not None:
+        bias = F.pad(bias, (0, padding))
+    return weight, bias
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:

@@ -19,7 +19,10 @@ from pipeline.core.errors import UsageError
 
 
 def auto_class_for(config: PreTrainedConfig, scores: bool) -> Any:
-    """An image-text model is loaded whole, as the class that it was published as, so that it is saved whole too."""
+    """Return the `AutoModel` class: a sequence classifier if `scores` is set, and otherwise a language model.
+
+    An image-text model is loaded as the class that it was published as, so that its vision tower is saved too.
+    """
     family = config.model_type
     if config.is_encoder_decoder:
         raise UsageError(f"{family} is an encoder-decoder model, which only `baton generate` supports.")
@@ -35,22 +38,28 @@ def auto_class_for(config: PreTrainedConfig, scores: bool) -> Any:
             )
         return AutoModelForSequenceClassification
     if is_image_text:
-        published_as_such = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].__name__ in (config.architectures or ())
-        if published_as_such or not is_causal:
+        image_text_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].__name__
+        if image_text_class in (config.architectures or ()) or not is_causal:
             return AutoModelForImageTextToText
     return AutoModelForCausalLM
 
 
 def uniform_setting(config: PreTrainedConfig, key: str, default: Any = None) -> Any:
-    """The value that all the text's layers share, or `default`. transformers raises if it differs among them."""
+    """A setting of the text model, or `default` if it differs by layer, in which case transformers would raise."""
     config = config.get_text_config()
     if key in (config.per_layer_attributes or ()):
         return default
     return getattr(config, key, default)
 
 
+def set_pad_token(config: PreTrainedConfig, token: int | None) -> None:
+    """A classifier finds each row's last token by the pad token. Some read it from the config of their text model."""
+    config.pad_token_id = token
+    config.get_text_config().pad_token_id = token
+
+
 def text_decoder(model: PreTrainedModel) -> nn.Module:
-    """The module that has the text's transformer blocks. In a text-only model, that is its whole backbone."""
+    """The module with the language model's transformer blocks. In a text-only model, that is its whole backbone."""
     if model.config.get_text_config() is model.config:
         return model.base_model
     decoder = model.get_decoder()
@@ -58,12 +67,13 @@ def text_decoder(model: PreTrainedModel) -> nn.Module:
 
 
 def freeze_other_modalities(model: PreTrainedModel) -> None:
-    """Freeze what text does not pass through, such as a vision tower, which weight decay would wear down."""
+    """Freeze what gets no gradient from text, such as a vision tower. Weight decay would otherwise shrink it."""
     decoder = text_decoder(model)
     if decoder is model.base_model:
         return
     heads = [model.get_input_embeddings(), model.get_output_embeddings(), getattr(model, "score", None)]
-    trained = {parameter for module in (decoder, *filter(None, heads)) for parameter in module.parameters()}
+    text_modules = [decoder, *filter(None, heads)]
+    trained = {parameter for module in text_modules for parameter in module.parameters()}
     for parameter in model.parameters():
         if parameter not in trained:
             parameter.requires_grad_(False)

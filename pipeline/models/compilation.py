@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sysconfig
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
@@ -30,13 +29,17 @@ Forward = Callable[..., Any]
 @cache
 def can_compile(device: str) -> bool:
     """Whether Inductor's requirements are installed: a working C++ compiler, Python's headers and, for GPUs, Triton."""
-    if (device == "cuda" and not find_spec("triton")) or not (compiler := shutil.which(os.environ.get("CXX", "g++"))):
+    if device == "cuda" and not find_spec("triton"):
+        return False
+    compiler = shutil.which(os.environ.get("CXX", "g++"))
+    if not compiler:
         return False
     command = [compiler, "-x", "c++", "-fsyntax-only", "-fopenmp", "-I", sysconfig.get_path("include"), "-"]
-    with suppress(OSError):
+    try:
         probe = subprocess.run(command, input=b"#include <Python.h>\n#include <omp.h>\n", capture_output=True)
-        return probe.returncode == 0
-    return False
+    except OSError:
+        return False
+    return probe.returncode == 0
 
 
 def allow_many_graphs() -> None:
@@ -60,7 +63,9 @@ def compilation_fault(
         difference = (result.float() - expected.float()).norm(dim=-1)
         errors.append((difference / expected.float().norm(dim=-1).clamp(min=1e-30)).quantile(0.5))
     worst = float(torch.stack(errors).max())
-    return None if worst <= _TOLERANCE[dtype] else f"its results differ from the eager ones by {worst:.2%}"
+    if worst <= _TOLERANCE[dtype]:
+        return None
+    return f"its results differ from the eager ones by {worst:.2%}"
 
 
 def compile_blocks(model: nn.Module, pg: ProcessGroup) -> None:
@@ -88,7 +93,7 @@ class _Dispatcher:
     def __init__(self, pg: ProcessGroup) -> None:
         self._pg = pg
         self._fixed_size = False
-        self._passed: dict[bool, bool] = {}  # With and without gradients.
+        self._passed: dict[bool, bool] = {}  # Whether the check passed, by whether gradients are enabled.
 
     def begin_pass(self, model: nn.Module, arguments: tuple[Any, ...]) -> None:
         self._fixed_size = arguments[0].fixed_size
@@ -117,7 +122,8 @@ def _block_results(
     training = torch.is_grad_enabled()
     leaf = hidden.detach().requires_grad_(training)
     output = forward(leaf, *arguments, **options)
-    output = output[0] if isinstance(output, tuple) else output
+    if isinstance(output, tuple):
+        output = output[0]
     if not training:
         return [output]
     return [output.detach(), *torch.autograd.grad(output, leaf, output.detach())]

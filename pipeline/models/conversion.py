@@ -48,17 +48,18 @@ class StoredWeights:
     """A model's stored tensors, under the names and in the shapes that they have in memory."""
 
     def __init__(self, skeleton: PreTrainedModel, shapes: Shapes, read: Callable[[str], Tensor]) -> None:
-        """`shapes` and `read` go by the stored names."""
+        """`shapes` and `read` take the names that the files have."""
         self._skeleton = skeleton
         self._read_stored = read
-        self._last: dict[str, Tensor] = {}  # The tensors of the group that was read last.
+        self._last_group: dict[str, Tensor] = {}  # Cached, since a group's tensors are read one after another.
         transforms = get_model_conversion_mapping(skeleton)
         groups, self.unexpected = _group_stored_names(skeleton, transforms, shapes)
         self.transforms = [transform for transform in transforms if transform.was_used()]
         self._groups: dict[str, _Group] = {}
         self.shapes: dict[str, torch.Size] = {}
         for group in groups:
-            for name, tensor in self._convert(group, lambda key: torch.empty(shapes[key], device="meta")).items():
+            meta_tensors = self._convert(group, lambda key: torch.empty(shapes[key], device="meta"))
+            for name, tensor in meta_tensors.items():
                 self._groups[name] = group
                 self.shapes[name] = tensor.shape
 
@@ -87,13 +88,15 @@ class StoredWeights:
 
     def read(self, name: str) -> Tensor | None:
         """Read one tensor, in fp32 unless it holds integers. None if the files lack it."""
-        found = self.find(name)
-        if found is None:
+        alias = self.find(name)
+        if alias is None:
             return None
-        tensors = self._last
-        if found not in tensors:
-            tensors = self._last = self._convert(self._groups[found], self._read_stored)
-        return tensors[found].float() if tensors[found].is_floating_point() else tensors[found]
+        tensors = self._last_group  # Read once, since a checkpoint's writer thread may replace it.
+        if alias not in tensors:
+            tensors = self._convert(self._groups[alias], self._read_stored)
+            self._last_group = tensors
+        tensor = tensors[alias]
+        return tensor.float() if tensor.is_floating_point() else tensor
 
     def _convert(self, group: _Group, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         if group.converter is None:
@@ -109,7 +112,7 @@ class Publisher:
     """Turns tensors in memory into what `save_pretrained` would write."""
 
     def __init__(self, skeleton: PreTrainedModel, source: StoredWeights | None) -> None:
-        """They get the form that the `source` has or, with none, their family's usual one."""
+        """Tensors get the names and shapes that the `source` has or, without one, their model family's defaults."""
         if source:
             transforms = source.transforms
         else:
@@ -164,13 +167,14 @@ def load_back_faults(skeleton: PreTrainedModel, shapes: Shapes) -> list[str]:
     """Describe each tensor that would be missing, unexpected or misshapen if files of these shapes were loaded."""
     loaded = StoredWeights(skeleton, shapes, lambda key: torch.empty(shapes[key], device="meta"))
     expected = skeleton.state_dict()
-    faults = [f"`{key}` would be unexpected" for key in (*loaded.unexpected, *loaded.shapes.keys() - expected.keys())]
+    unexpected = [*loaded.unexpected, *(loaded.shapes.keys() - expected.keys())]
+    faults = [f"`{key}` would be unexpected" for key in unexpected]
     for name, tensor in expected.items():
-        found = loaded.find(name)
-        if found is None:
+        alias = loaded.find(name)
+        if alias is None:
             faults.append(f"`{name}` would be missing")
-        elif loaded.shapes[found] != tensor.shape:
-            faults.append(f"`{name}` would be {list(loaded.shapes[found])} and not {list(tensor.shape)}")
+        elif loaded.shapes[alias] != tensor.shape:
+            faults.append(f"`{name}` would be {list(loaded.shapes[alias])} and not {list(tensor.shape)}")
     return faults
 
 
@@ -187,7 +191,8 @@ def _group_stored_names(
     for key in sorted(keys, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, expected)
         if name not in expected and key in expected:
-            name, pattern = key, None
+            name = key
+            pattern = None
         if name not in expected:
             unexpected.append(key)
             continue

@@ -32,7 +32,9 @@ class CudaGraph:
         if self._model not in _faults:
             _faults[self._model] = self._fault(step, ids)
             fallbacks.record(CUDA_GRAPHS, _faults[self._model])
-        return step(ids) if _faults[self._model] else self._replay(step, ids)
+        if _faults[self._model]:
+            return step(ids)
+        return self._replay(step, ids)
 
     def _fault(self, step: Step, ids: Tensor) -> str | None:
         try:
@@ -49,7 +51,9 @@ class CudaGraph:
                 raise
             return f"a decode step cannot be captured ({one_line(error)})"
         median = float(errors.quantile(0.5))
-        return None if median <= _TOLERANCE else f"a replayed step's logits differ from the eager ones by {median:.2%}"
+        if median <= _TOLERANCE:
+            return None
+        return f"a replayed step's logits differ from the eager ones by {median:.2%}"
 
     def _replay(self, step: Step, ids: Tensor) -> Tensor:
         if self._captured is None:
@@ -61,7 +65,9 @@ class CudaGraph:
 
 
 def _capture(step: Step, ids: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
-    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(ids.device)
+    """Return the graph, with its static input and output buffers."""
+    graph = torch.cuda.CUDAGraph()
+    stream = _capture_stream(ids.device)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step(ids)  # A warm-up, in which cuBLAS allocates this stream's workspace.

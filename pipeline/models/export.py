@@ -44,9 +44,8 @@ def export_model(name: str, snapshot: Snapshot, store: Store, target: Path, prec
         for file in files:
             (staging / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(snapshot.path(file), staging / file)
-        labels = human_rankings(snapshot, store) if snapshot.manifest.product == "samples" else ()
-        if ranked := [row | {"rater": label.rater, "time": label.time.isoformat()} for row, label in labels]:
-            (staging / RANKINGS).write_bytes(to_jsonl(ranked))
+        if snapshot.manifest.product == "samples":
+            _write_rankings(snapshot, store, staging)
         _expand_plain_template(staging)
         if precision != "fp32" and snapshot.manifest.product in MODEL_PRODUCTS:
             from pipeline.models.casting import cast_folder  # It imports transformers, which takes seconds.
@@ -64,6 +63,14 @@ def export_model(name: str, snapshot: Snapshot, store: Store, target: Path, prec
         shutil.rmtree(staging, ignore_errors=True)
 
 
+def _write_rankings(samples: Snapshot, store: Store, folder: Path) -> None:
+    """Write the rankings that people have given the samples, if there are any."""
+    labels = human_rankings(samples, store)
+    rows = [row | {"rater": label.rater, "time": label.time.isoformat()} for row, label in labels]
+    if rows:
+        (folder / RANKINGS).write_bytes(to_jsonl(rows))
+
+
 def _expand_plain_template(folder: Path) -> None:
     """Write the chat template that `load_chat` gives training, in place of the stored one that drops tools."""
     path = folder / "chat_template.jinja"
@@ -73,7 +80,8 @@ def _expand_plain_template(folder: Path) -> None:
 
 def _name_base_model(folder: Path, origin: dict[str, Any]) -> str:
     """Name an adapter's base model in its config if PEFT can load that, and return the model card's section on it."""
-    base, path = origin["inputs"]["from"], folder / ADAPTER_CONFIG
+    base = origin["inputs"]["from"]
+    path = folder / ADAPTER_CONFIG
     if ":" in base["name"] or "kind" in base:  # An artifact, or a folder that was uploaded to the store.
         where = f"`{basename(base['name'])}`. Export that, and pass it to `PeftModel.from_pretrained` with the adapter"
     else:

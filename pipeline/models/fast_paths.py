@@ -1,6 +1,7 @@
 """Choosing a model's fast paths. Each must first agree with the plain model, on the device and in the dtype in use.
 
-A model that cannot use a path and a kernel that is faulty are found the same way.
+The check runs on a miniature of the model (miniature.py). It catches both an architecture that a path does not support
+and a faulty kernel. Either way the model falls back to transformers' own code for that path, and the reason is kept.
 """
 
 import copy
@@ -32,12 +33,14 @@ FUSED_NORMS = "fused RMSNorm"
 DIRECT_DECODING = "direct decoding"
 
 # The relative error that is put down to rounding: a floor, plus a multiple of the plain model's own error in bf16.
-_TOLERANCE, _ROUNDING_FACTOR = {torch.float32: 1e-4, torch.bfloat16: 1e-2}, 4
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
+_ROUNDING_FACTOR = 4
 
 _IDS = np.random.default_rng(0).integers(1, VOCAB_SIZE, (2, 12))
 _EQUAL_LENGTHS = [TokenSequence.for_lm(ids) for ids in _IDS]
 _RAGGED = [TokenSequence.for_lm(ids) for ids in (_IDS[0], _IDS[1, :7], np.append(_IDS[0, :3], _IDS[1, :6]))]
-_PROMPT_LENGTHS, _DECODE_STEPS = (6, 4), 6
+_PROMPT_LENGTHS = (6, 4)
+_DECODE_STEPS = 6
 
 _checked: dict[tuple[Any, ...], "FastPaths"] = {}
 
@@ -71,40 +74,49 @@ class FastPaths:
             return ScoreModel(model)
         if CHUNKED_LOSS not in self.enabled:
             return LanguageModel(model)
-        return (LlamaLM if DIRECT_DECODING in self.enabled else LinearHeadLM)(model, self.transform)
+        if DIRECT_DECODING in self.enabled:
+            return LlamaLM(model, self.transform)
+        return LinearHeadLM(model, self.transform)
 
 
 def choose_fast_paths(
     auto_class: Any, config: PreTrainedConfig, scores: bool, dtype: torch.dtype, device: torch.device
 ) -> FastPaths:
     """Check the fast paths on a miniature of the model, once in each process."""
-    if (key := (config.to_json_string(), scores, dtype, device)) not in _checked:
-        applies = {
-            PACKING: True,
-            FUSED_NORMS: True,
-            CHUNKED_LOSS: not scores,
-            DIRECT_DECODING: not scores and config.model_type in LLAMA_FAMILY,
-        }
-        paths = [path for path in applies if applies[path]]
+    key = (config.to_json_string(), scores, dtype, device)
+    if key not in _checked:
         with torch.inference_mode(False), torch.enable_grad():
-            try:
-                check = _Check(build_miniature(auto_class, config), scores, dtype, device)
-            except Exception as error:  # A model's config and layers raise errors of all kinds.
-                reason = f"no miniature of this model could be run to check it ({_describe(error)})"
-                return _checked.setdefault(key, FastPaths(fallbacks=dict.fromkeys(paths, reason)))
-            chosen = check.choose(paths)
-            if device.type == "cuda":
-                calls = check.attention_calls(config) if PACKING in chosen.enabled else ()
-                chosen = replace(chosen, kernels=Kernels(on_gpu=True, attention_calls=calls))
-            _checked[key] = chosen
+            _checked[key] = _check_fast_paths(auto_class, config, scores, dtype, device)
     return _checked[key]
+
+
+def _check_fast_paths(
+    auto_class: Any, config: PreTrainedConfig, scores: bool, dtype: torch.dtype, device: torch.device
+) -> FastPaths:
+    paths = [PACKING, FUSED_NORMS]
+    if not scores:
+        paths.append(CHUNKED_LOSS)
+        if config.model_type in LLAMA_FAMILY:
+            paths.append(DIRECT_DECODING)
+    try:
+        check = _Check(build_miniature(auto_class, config), scores, dtype, device)
+    except Exception as error:  # A model's config and layers raise errors of all kinds.
+        reason = f"no miniature of this model could be run to check it ({_describe(error)})"
+        return FastPaths(fallbacks=dict.fromkeys(paths, reason))
+    chosen = check.choose(paths)
+    if device.type != "cuda":
+        return chosen
+    calls = check.attention_calls(config) if PACKING in chosen.enabled else ()
+    return replace(chosen, kernels=Kernels(on_gpu=True, attention_calls=calls))
 
 
 class _Check:
     """Compares a miniature's results with and without fast paths: in fp32, which is strict, and in the dtype in use."""
 
     def __init__(self, miniature: PreTrainedModel, scores: bool, dtype: torch.dtype, device: torch.device) -> None:
-        self._miniature, self._scores, self._device = miniature, scores, device
+        self._miniature = miniature
+        self._scores = scores
+        self._device = device
         self._transform = LogitTransform() if scores else _measure_transform(miniature)
         self._expected = self._results((), torch.float32)
         rounding = self._errors((), dtype) if dtype != torch.float32 else 0
@@ -115,14 +127,20 @@ class _Check:
 
     def choose(self, paths: Sequence[str]) -> FastPaths:
         """Try the paths together. If that fails, add them one at a time until one fails, and go on without it."""
-        if not paths or not (fault := self._fault(paths)):
+        fault = self._fault(paths) if paths else None
+        if not fault:
             return FastPaths(frozenset(paths), self._transform)
-        faults = ((path, self._fault(paths[:end])) for end, path in enumerate(paths, 1))
-        culprit, fault = next(((path, reason) for path, reason in faults if reason), (paths[-1], fault))
-        # Direct decoding needs both the static KV cache and a linear LM head.
-        lost = {culprit, DIRECT_DECODING} if culprit in (PACKING, CHUNKED_LOSS) else {culprit}
-        others = self.choose([path for path in paths if path not in lost])
-        return replace(others, fallbacks={culprit: fault} | others.fallbacks)
+        for count, path in enumerate(paths, 1):
+            failed_path = path
+            path_fault = self._fault(paths[:count])
+            if path_fault:
+                fault = path_fault
+                break
+        dropped = {failed_path}
+        if failed_path in (PACKING, CHUNKED_LOSS):  # Direct decoding needs the static KV cache and a linear LM head.
+            dropped.add(DIRECT_DECODING)
+        remaining = self.choose([path for path in paths if path not in dropped])
+        return replace(remaining, fallbacks={failed_path: fault} | remaining.fallbacks)
 
     def attention_calls(self, config: PreTrainedConfig) -> tuple[AttentionCall, ...]:
         """Record what the layers ask of attention. The miniature's window is short, so `config` gives its size."""
@@ -145,10 +163,11 @@ class _Check:
     def _fault(self, paths: Collection[str]) -> str | None:
         try:
             for dtype, tolerance in self._tolerances.items():
-                if not ((errors := self._errors(paths, dtype)) <= tolerance).all():
+                errors = self._errors(paths, dtype)
+                if not (errors <= tolerance).all():  # Written so that NaN fails.
                     return f"on a small input, its results differ from the plain model's by {errors.max():.2%}"
         except NotImplementedError as error:
-            return one_line(error).partition(": ")[2]
+            return one_line(error).partition(": ")[2]  # The message, without the exception's name.
         except Exception as error:
             return f"it failed on a small input ({_describe(error)})"
         return None
@@ -162,7 +181,7 @@ class _Check:
         stock = copy.deepcopy(self._miniature).to(self._device, dtype)
         model = FastPaths(frozenset(paths), self._transform).apply(stock, self._scores).eval()
         # The embeddings' gradient passes through every layer, so the large matrices need none.
-        probed = [each for each in model.parameters() if each.dim() == 1 or len(each) == VOCAB_SIZE]
+        probed = [weight for weight in model.parameters() if weight.dim() == 1 or len(weight) == VOCAB_SIZE]
         temperature = () if self._scores else (0.7,)
         results = []
         for output in (model(model.pack(_RAGGED), *temperature), model(model.stack(_EQUAL_LENGTHS))):
@@ -170,7 +189,8 @@ class _Check:
             results += [output, _concatenate(gradients)]
         with torch.inference_mode():
             results.append(model(model.pack(_RAGGED), *temperature))
-            results += [_decoded_logits(model)] if isinstance(model, LanguageModel) else []
+            if isinstance(model, LanguageModel):
+                results.append(_decoded_logits(model))
         return [result.detach().float().cpu() for result in results]
 
 
@@ -182,7 +202,7 @@ def _decoded_logits(model: LanguageModel) -> Tensor:
         return logits.take_along_dim(to_device(positions, model.device)[..., None], 1)
     cache = StaticKVCache(model)
     after_prompts = cache.prefill([ids[:length] for ids, length in zip(_IDS, _PROMPT_LENGTHS, strict=True)])
-    cache.reshape([0, 1], max(_PROMPT_LENGTHS), _DECODE_STEPS)
+    cache.keep_rows([0, 1], max(_PROMPT_LENGTHS), _DECODE_STEPS)
     tokens = to_device(np.take_along_axis(_IDS, positions[:, 1:], 1), model.device)
     return torch.stack([after_prompts, *map(cache.decode, tokens.T)], 1)
 
@@ -190,8 +210,11 @@ def _decoded_logits(model: LanguageModel) -> Tensor:
 @torch.no_grad()
 def _measure_transform(model: PreTrainedModel) -> LogitTransform:
     """Find the scale and the soft cap of the logits, by replacing the LM head's output with a tiny and a huge value."""
-    tiny, huge, ids = 2.0**-20, 2.0**60, torch.ones(1, 1, dtype=torch.long)
-    if not isinstance(head := model.eval().get_output_embeddings(), nn.Linear):
+    tiny = 2.0**-20  # Far below any cap, so it comes out only scaled.
+    huge = 2.0**60  # Far above any cap, so it comes out as the cap.
+    ids = torch.ones(1, 1, dtype=torch.long)
+    head = model.eval().get_output_embeddings()
+    if not isinstance(head, nn.Linear):
         return LogitTransform()
     head_inputs = []
 
@@ -203,8 +226,10 @@ def _measure_transform(model: PreTrainedModel) -> LogitTransform:
         low, high = model(ids, use_cache=False).logits[0, 0, :2].tolist()
     # Some models scale the head's input instead.
     input_scale = float(head_inputs[0].norm() / model.base_model(ids, use_cache=False)[0].norm())
-    scale, limit = (float(f"{value:.6g}") for value in (input_scale * low / tiny, high))
-    return LogitTransform(scale, limit if high < huge * low / tiny / 2 else None)
+    scale = float(f"{input_scale * low / tiny:.6g}")
+    is_capped = high < huge * low / tiny / 2
+    softcap = float(f"{high:.6g}") if is_capped else None
+    return LogitTransform(scale, softcap)
 
 
 def _concatenate(tensors: Iterable[Tensor]) -> Tensor:

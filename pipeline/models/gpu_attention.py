@@ -94,27 +94,28 @@ def _flex_attention(
 
 
 def visible_blocks(packing: Packing, window: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return [N query blocks, N key blocks] twice: the blocks that need the mask, and those that are wholly visible."""
+    """Return the partial blocks, which need the mask, and the full ones. Each is [N query blocks, N key blocks]."""
     overhang = -len(packing.ends) % BLOCK
     ends = np.pad(packing.ends, (0, overhang), mode="edge").reshape(-1, BLOCK)
     first_key = np.arange(len(ends)) * BLOCK
     first_query = first_key[:, None]
-    some = (first_key <= first_query) & (first_query < ends.max(1))
-    whole = (first_key < first_query) & (first_query + BLOCK <= ends.min(1))
+    any_visible = (first_key <= first_query) & (first_query < ends.max(1))
+    all_visible = (first_key < first_query) & (first_query + BLOCK <= ends.min(1))
     if window:
         positions = np.pad(packing.positions, (0, overhang), mode="edge").reshape(-1, BLOCK)
-        lowest, highest = positions.min(1), positions.max(1)
-        some &= lowest[:, None] - highest < window
-        whole &= highest[:, None] - lowest < window
-    return some & ~whole, whole
+        lowest = positions.min(1)
+        highest = positions.max(1)
+        any_visible &= lowest[:, None] - highest < window
+        all_visible &= highest[:, None] - lowest < window
+    return any_visible & ~all_visible, all_visible
 
 
 def _block_mask(packing: Packing, window: int | None, device: torch.device) -> BlockMask:
     def on_device(values: np.ndarray) -> Tensor:
         return to_device(values.astype(np.int32, order="C"), device)
 
-    def listed(blocks: np.ndarray) -> list[Tensor]:
-        """How many blocks each row of the matrix has, and their columns."""
+    def counts_and_indices(blocks: np.ndarray) -> list[Tensor]:
+        """`BlockMask`'s sparse format: how many blocks each row of the matrix has, and their columns."""
         return [on_device(blocks.sum(1))[None, None], on_device(np.argsort(~blocks, kind="stable"))[None, None]]
 
     ends = on_device(packing.ends)
@@ -132,10 +133,12 @@ def _block_mask(packing: Packing, window: int | None, device: torch.device) -> B
         return visible(batch, head, query, key) & (positions[query] < window_ends[key])
 
     if window:
-        rule = visible_in_window
+        mask_mod = visible_in_window
+    elif packing.is_dense:
+        mask_mod = causal
     else:
-        rule = causal if packing.is_dense else visible
-    masked, whole = visible_blocks(packing, window)
-    by_query = [*listed(masked), *listed(whole)]
-    by_key = [*listed(masked.T), *listed(whole.T)]  # For the backward pass.
-    return BlockMask((len(ends), len(ends)), *by_query, *by_key, (BLOCK, BLOCK), rule)  # type: ignore[call-arg,arg-type]
+        mask_mod = visible
+    partial_blocks, full_blocks = visible_blocks(packing, window)
+    by_query = [*counts_and_indices(partial_blocks), *counts_and_indices(full_blocks)]
+    by_key = [*counts_and_indices(partial_blocks.T), *counts_and_indices(full_blocks.T)]  # For the backward pass.
+    return BlockMask((len(ends), len(ends)), *by_query, *by_key, (BLOCK, BLOCK), mask_mod)  # type: ignore[call-arg,arg-type]

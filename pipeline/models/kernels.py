@@ -30,7 +30,10 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 1e-2}  # Relative to the plai
 # Up to this many tokens, inference uses plain attention. A short prompt then waits for no compiler.
 _MAX_PLAIN_INFERENCE_TOKENS = 4096
 _PLAIN_TOKEN_MULTIPLE = 16
-_CHECKED_WINDOW, _CHECKED_SCALE, _CHECKED_SOFTCAP = 300, 0.8, 2.0  # Each has a large effect on the small inputs.
+# The checks use these in place of the model's own values, which might have no visible effect on small inputs.
+_CHECKED_WINDOW = 300
+_CHECKED_SCALE = 0.8
+_CHECKED_SOFTCAP = 2.0
 
 
 class AttentionCall(NamedTuple):
@@ -44,7 +47,9 @@ class AttentionCall(NamedTuple):
 
     def with_window(self, size: int | None) -> "AttentionCall":
         """Resize the call's window, if it has one."""
-        return self._replace(options=self.options._replace(window=self.options.window and size))
+        if not self.options.window:
+            return self
+        return self._replace(options=self.options._replace(window=size))
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Kernels:
         return BLOCK if self.on_gpu else _PLAIN_TOKEN_MULTIPLE
 
     def padded_size(self, tokens: int) -> int:
-        """At least two blocks, since the compiler would make a separate kernel for a single one."""
+        """The length that a packed row is padded to: at least two blocks, since one would be compiled separately."""
         tokens += int(tokens * ROOM_FOR_REPEATS)
         return max(round_up(tokens, self.token_multiple), 2 * self.token_multiple)
 
@@ -78,9 +83,10 @@ class Kernels:
         """Name the GPU's attention kernel for such a batch, unless it fails its check."""
         training = torch.is_grad_enabled()
         name = CUDNN_ATTENTION if training and dense and self._may_use_cudnn(dtype) else FLEX_ATTENTION
-        fault: str | None = "the size of this model's sliding window is not in its config"
         if self.attention_calls:
             fault = attention_fault(name, self.attention_calls, dense, training, dtype, device)
+        else:
+            fault = "the size of this model's sliding window is not in its config"
         fallbacks.record(name, fault)
         return None if fault else name
 
@@ -95,8 +101,8 @@ class Kernels:
     def _may_use_cudnn(self, dtype: torch.dtype) -> bool:
         is_simply_causal = not any(call.options.window or call.options.softcap for call in self.attention_calls)
         has_equal_dims = all(call.key_dim == call.value_dim <= 256 for call in self.attention_calls)
-        suits = is_simply_causal and has_equal_dims and dtype == torch.bfloat16
-        return suits and not torch.are_deterministic_algorithms_enabled()
+        is_supported = is_simply_causal and has_equal_dims and dtype == torch.bfloat16
+        return is_supported and not torch.are_deterministic_algorithms_enabled()
 
 
 def _gpu_attention(
@@ -117,7 +123,7 @@ def _fused_logprobs() -> LogprobsKernel:
 def attention_fault(
     name: str, calls: Sequence[AttentionCall], dense: bool, training: bool, dtype: torch.dtype, device: torch.device
 ) -> str | None:
-    """Compare a kernel with plain attention, on sequences that give blocks of every kind: skipped, masked and whole."""
+    """Compare a kernel with plain attention, on sequences that give blocks of every kind: empty, partial and full."""
     rng = np.random.default_rng(0)
     if dense:
         packing = Packing.dense([np.zeros(5 * BLOCK)] * 3)
@@ -146,7 +152,7 @@ def attention_fault(
 def loss_fault(vocab_size: int, transform: LogitTransform, dtype: torch.dtype, device: torch.device) -> str | None:
     """Compare the fused loss with autograd's log-softmax in fp32: the log-probabilities, and their gradients."""
     rng = np.random.default_rng(0)
-    transform = LogitTransform(_CHECKED_SCALE, transform.softcap and _CHECKED_SOFTCAP)
+    transform = LogitTransform(_CHECKED_SCALE, _CHECKED_SOFTCAP if transform.softcap else None)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -190,7 +196,7 @@ def _with_gradients(output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def _worst_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     errors = [
-        (result.detach().float() - truth.detach().float()).norm() / truth.detach().float().norm()
-        for result, truth in zip(results, expected, strict=True)
+        (result.detach().float() - reference.detach().float()).norm() / reference.detach().float().norm()
+        for result, reference in zip(results, expected, strict=True)
     ]
     return float(torch.stack(errors).nan_to_num(torch.inf).max())

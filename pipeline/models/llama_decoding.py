@@ -1,6 +1,8 @@
 """Decoding in the Llama family, by calling a stock model's layers directly.
 
 A decode step is hundreds of small operations, so on CPU much of its time goes on transformers' Python between them.
+
+Shapes: B rows of L tokens, H heads, D the head dimension.
 """
 
 from typing import Any
@@ -18,9 +20,12 @@ class LlamaLM(LinearHeadLM):
     """Trains as any `LinearHeadLM` does, and has a shorter path for prefill and decode."""
 
     def last_hidden(self, ids: Tensor, ends: Tensor | None = None, **options: Any) -> Tensor:
-        decoder, backend = self.hf_model.base_model, options["backend"]
+        decoder = self.hf_model.base_model
+        backend = options["backend"]
         hidden = decoder.embed_tokens(ids)
-        cos, sin = (each[:, :, None] for each in decoder.rotary_emb(hidden, options["position_ids"]))
+        cos, sin = decoder.rotary_emb(hidden, options["position_ids"])
+        cos = cos[:, :, None]  # [B, L, 1, D]
+        sin = sin[:, :, None]
         sin[..., : sin.shape[-1] // 2].neg_()  # RoPE is then x * cos + (x with its halves swapped) * sin.
         for block in decoder.layers:
             hidden += _attention(block.self_attn, block.input_layernorm(hidden), cos, sin, backend)
@@ -29,14 +34,23 @@ class LlamaLM(LinearHeadLM):
 
 
 def _attention(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, backend: AttentionBackend) -> Tensor:
-    heads = (*x.shape[:2], -1, layer.head_dim)
-    query, key, value = layer.q_proj(x).view(heads), layer.k_proj(x).view(heads), layer.v_proj(x).view(heads)
+    shape = (*x.shape[:2], -1, layer.head_dim)  # [B, L, H, D]
+    query = layer.q_proj(x).view(shape)
+    key = layer.k_proj(x).view(shape)
+    value = layer.v_proj(x).view(shape)
     if hasattr(layer, "q_norm"):
-        query, key = layer.q_norm(query), layer.k_norm(key)
-    query, key = (torch.addcmul(each * cos, each.roll(layer.head_dim // 2, -1), sin) for each in (query, key))
+        query = layer.q_norm(query)
+        key = layer.k_norm(key)
+    query = _apply_rope(query, cos, sin)
+    key = _apply_rope(key, cos, sin)
     options = AttentionOptions(layer.scaling, _sliding_window(layer))
     output = backend.attend(layer, query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options)
     return layer.o_proj(output.flatten(2))
+
+
+def _apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The first half of `sin` must have been negated."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 
 def _sliding_window(layer: Any) -> int | None:

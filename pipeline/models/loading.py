@@ -37,7 +37,8 @@ class ChosenTemplate:
         text = chat.tokenizer.get_chat_template()
         added = chat.tokenizer.added_tokens_decoder
         tokens = {index: token.content for index, token in added.items() if token.special and token.content in text}
-        return cls(text, tuple(tokens.values()), tuple(tokens[stop] for stop in chat.stop_ids if stop in tokens))
+        stop_tokens = tuple(tokens[stop] for stop in chat.stop_ids if stop in tokens)
+        return cls(text, tuple(tokens.values()), stop_tokens)
 
 
 def load_chat(
@@ -55,7 +56,7 @@ def load_chat(
     if chosen:
         tokenizer.add_tokens(list(chosen.tokens), special_tokens=True)
         tokenizer.chat_template = chosen.text
-        tokenizer.response_template = None  # It parses the replies of the template that has been replaced.
+        tokenizer.response_template = None  # It belongs to the chat template that has been replaced.
         stop_ids = [*stop_ids, *tokenizer.convert_tokens_to_ids(list(chosen.stop_tokens))]
     if template and not tokenizer.chat_template:
         tokenizer.add_tokens(TURN_TOKENS if template == DEFAULT_CHAT_TEMPLATE else [], special_tokens=True)
@@ -74,7 +75,9 @@ def generation_settings(folder: Path) -> dict[str, Any]:
 
 def declared_stop_ids(folder: Path) -> list[int]:
     eos_ids = generation_settings(folder).get("eos_token_id")
-    return [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
+    if isinstance(eos_ids, int):
+        return [eos_ids]
+    return eos_ids or []
 
 
 def load_config(folder: Path) -> PreTrainedConfig:
@@ -101,7 +104,9 @@ def load_model(
         )
     except (OSError, ValueError, SafetensorError) as error:
         raise load_error("a model", folder, error) from None
-    missing = set(loading_info["missing_keys"]) - ({SCORE_HEAD} if new_head else set())
+    missing = set(loading_info["missing_keys"])
+    if new_head:
+        missing.discard(SCORE_HEAD)
     if SCORE_HEAD in missing:
         raise UsageError(f"{folder} has no reward head: its weights lack `{SCORE_HEAD}`.")
     if missing:

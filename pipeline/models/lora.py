@@ -19,7 +19,9 @@ from pipeline.models.classes import text_decoder
 
 FOLDER = "adapter"
 
-_LORA_A, _LORA_B, _BASE_LAYER = ".lora_A.default.weight", ".lora_B.default.weight", ".base_layer"
+_LORA_A = ".lora_A.default.weight"
+_LORA_B = ".lora_B.default.weight"
+_BASE_LAYER = ".base_layer"
 
 
 def adapt(model: PreTrainedModel, settings: Lora) -> None:
@@ -29,17 +31,20 @@ def adapt(model: PreTrainedModel, settings: Lora) -> None:
     decoder = text_decoder(model)
     heads = [model.get_output_embeddings(), getattr(model, "score", None)]
     layers = {name: layer for name, layer in decoder.named_modules() if _is_linear(layer) and layer not in heads}
-    kinds = {name.rpartition(".")[2] for name in layers}
-    unknown = sorted(set(settings.targets) - kinds)
+    short_names = set(map(_short_name, layers))
+    unknown = sorted(set(settings.targets) - short_names)
     if unknown:
         raise UsageError(
-            f"`lora.targets` names `{unknown[0]}`, and the model has no such layer. {suggest(unknown[0], kinds)}"
+            f"`lora.targets` names `{unknown[0]}`, and the model has no such layer. {suggest(unknown[0], short_names)}"
         )
-    chosen = set(settings.targets or kinds)
-    adapted = {layer for name, layer in layers.items() if name.rpartition(".")[2] in chosen}
-    # PEFT matches the end of a name, so short names serve unless other modules have them too, as a vision tower may.
-    matched = {layer for name, layer in model.named_modules() if name.rpartition(".")[2] in chosen}
-    targets = chosen if matched == adapted else {name for name, layer in model.named_modules() if layer in adapted}
+    chosen = set(settings.targets or short_names)
+    adapted = {layer for name, layer in layers.items() if _short_name(name) in chosen}
+    # PEFT matches the end of a name. Full names are needed if other modules, as in a vision tower, would match too.
+    matched = {layer for name, layer in model.named_modules() if _short_name(name) in chosen}
+    if matched == adapted:
+        targets = chosen
+    else:
+        targets = {name for name, layer in model.named_modules() if layer in adapted}
     config = LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha or 2 * settings.rank,
@@ -54,15 +59,20 @@ def adapt(model: PreTrainedModel, settings: Lora) -> None:
         model.score.requires_grad_(True)
 
 
+def _short_name(module_name: str) -> str:
+    """The last part of a module's name, such as `q_proj`."""
+    return module_name.rpartition(".")[2]
+
+
 def _is_linear(layer: nn.Module) -> bool:
-    """Some subclasses of `nn.Linear` are not one product: routers, and block-diagonal projections."""
+    """Some subclasses of `nn.Linear` are more than a plain matmul: routers, and block-diagonal projections."""
     return isinstance(layer, nn.Linear | Conv1D) and not re.search("Router|Gate|Grouped", type(layer).__name__)
 
 
 def train_embeddings(model: PreTrainedModel, tokens: Sequence[int] | None) -> None:
     """Train the input and output embeddings too: only the rows of `tokens`, if there are any."""
 
-    def only_those_rows(gradient: Tensor) -> Tensor:
+    def mask_gradient(gradient: Tensor) -> Tensor:
         assert tokens
         rows = to_device(np.array(tokens), gradient.device)
         return torch.zeros_like(gradient).index_copy_(0, rows, gradient[rows])
@@ -71,7 +81,7 @@ def train_embeddings(model: PreTrainedModel, tokens: Sequence[int] | None) -> No
     for parameter in dict.fromkeys(parameter for layer in layers for parameter in layer.parameters()):
         parameter.requires_grad_(True)
         if tokens:
-            parameter.register_hook(only_those_rows)
+            parameter.register_hook(mask_gradient)
 
 
 @contextmanager
@@ -128,7 +138,8 @@ def merged(model: PreTrainedModel, name: str, frozen: Tensor, *factors: Tensor) 
     """Merge the factors A and B, if there are any, into a frozen parameter: W + (alpha / r) * B @ A, in fp32."""
     if not factors:
         return frozen.float()
-    (a, b), config = factors, model.peft_config["default"]
+    a, b = factors
+    config = model.peft_config["default"]
     update = b @ a * (config.lora_alpha / config.r)
     transposed = isinstance(model.get_submodule(name.removesuffix(".weight")), Conv1D)
     return frozen + (update.T if transposed else update)

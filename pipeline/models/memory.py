@@ -14,7 +14,8 @@ GENERATION_BATCH_FACTOR = 8  # Generation's batch, in training micro-batches.
 FUSED_NORM_FAMILIES = ("qwen3", "qwen3_moe", "qwen2", "qwen2_moe", "llama", "mistral", "smollm3", "phi3")
 
 # A worker's fixed overhead: the imported libraries on CPU, and the CUDA context with NCCL's buffers on a GPU.
-_PROCESS_BYTES, _CUDA_BYTES = 0.7e9, 2e9
+_PROCESS_BYTES = 0.7e9
+_CUDA_BYTES = 2e9
 _CPU_ACTIVATION_BYTES = 2**30  # The activation budget on CPU.
 _GPU_BUDGET = 0.75  # The rest of a GPU's memory is left for fragmentation, and for the estimate's error.
 _ADAPTER_FRACTION = 0.02  # A generous estimate of a LoRA adapter's size, relative to the model's.
@@ -47,32 +48,42 @@ class MemoryFootprint:
             return self.resources.zero
         if not self.gpu_bytes or self.workers == 1:  # With one worker, there is nothing to shard.
             return 1
-        return next((zero for zero in (1, 2) if self.state(zero) < self.gpu_bytes / 3), 3)
+        for zero in (1, 2):
+            if self.state(zero) < self.gpu_bytes / 3:
+                return zero
+        return 3
 
     def micro_batch(self, zero: int) -> int:
         """The configured micro-batch size, or else the number of rows that fit in the activation budget."""
+        if self.resources.micro_batch:
+            return self.resources.micro_batch
         budget: float = _CPU_ACTIVATION_BYTES
         if self.gpu_bytes:
-            budget = _GPU_BUDGET * self.gpu_bytes - self.overhead - self.state(zero) - self._loss(math.inf)
-        generation = GENERATION_BATCH_FACTOR * self._generation_row if self.workload.sampled else 0
-        return self.resources.micro_batch or max(1, int(budget // max(self._training_row, generation)))
+            budget = _GPU_BUDGET * self.gpu_bytes - self.overhead - self.state(zero) - self._loss_bytes(math.inf)
+        generation = GENERATION_BATCH_FACTOR * self._generation_row_bytes if self.workload.sampled else 0
+        return max(1, int(budget // max(self._training_row_bytes, generation)))
 
     def peak(self, zero: int) -> float:
         """The peak of the tensors: what is always there, plus the most that one phase of a step adds to it."""
-        micro_batch, share = self.micro_batch(zero), math.ceil(self.workload.rows / self.workers)
-        rows = min(micro_batch, share)
-        backward = rows * self._training_row + self._loss(rows * self.workload.row_tokens)
+        micro_batch = self.micro_batch(zero)
+        rows = min(micro_batch, self._rows_per_worker)
+        backward = rows * self._training_row_bytes + self._loss_bytes(rows * self.workload.row_tokens)
         # DeepSpeed reduces the gradients in the model's precision, all at once under ZeRO 1.
         reduced = self.trained * self._value_bytes if self.resources.on_deepspeed else 0
         optimizer_step = reduced if zero == 1 else reduced / self.workers
         sampled = min(GENERATION_BATCH_FACTOR * micro_batch, math.ceil(self.workload.sampled / self.workers))
-        return self.state(zero) + max(backward, optimizer_step, sampled * self._generation_row)
+        return self.state(zero) + max(backward, optimizer_step, sampled * self._generation_row_bytes)
 
     @property
     def rows_per_reduction(self) -> int:
         """ZeRO 1 reduces the gradients once an update, and the later stages once a micro-batch."""
-        share = math.ceil(self.workload.rows / self.workers)
-        return share if self.zero == 1 else min(share, self.micro_batch(self.zero))
+        if self.zero == 1:
+            return self._rows_per_worker
+        return min(self._rows_per_worker, self.micro_batch(self.zero))
+
+    @property
+    def _rows_per_worker(self) -> int:
+        return math.ceil(self.workload.rows / self.workers)
 
     @property
     def overhead(self) -> float:
@@ -80,14 +91,16 @@ class MemoryFootprint:
         return _CUDA_BYTES if self.gpu_bytes else _PROCESS_BYTES
 
     def state(self, zero: int) -> float:
-        """Every model's weights, and each learner's buffers, and fp32 gradients, master weights and two moments."""
+        """Every model's weights, plus each trained one's fp32 gradients, master weights, Adam moments and buffers."""
         copies: float = self.workload.trained + self.workload.frozen
-        if self._is_sharded(zero):  # Generation and evaluation run on an unsharded replica.
-            copies = copies / self.workers + bool(self.workload.sampled or self.workload.evaluated)
+        if self._is_sharded(zero):
+            copies /= self.workers
+            if self.workload.sampled or self.workload.evaluated:
+                copies += 1  # Generation and evaluation run on an unsharded replica.
         weights = copies * self.dims.parameters * self._value_bytes
         gradients = 4 * self.trained / (self.workers if zero >= 2 else 1)
         optimizer = 0 if self.resources.offload_optimizer else 12 * self.trained / self.workers
-        return weights + self.workload.trained * (gradients + optimizer + self._buffers(zero))
+        return weights + self.workload.trained * (gradients + optimizer + self._buffer_bytes(zero))
 
     @property
     def trained(self) -> float:
@@ -101,26 +114,33 @@ class MemoryFootprint:
     def _is_sharded(self, zero: int) -> bool:
         return zero == 3 and self.resources.on_deepspeed
 
-    def _buffers(self, zero: int) -> float:
+    def _buffer_bytes(self, zero: int) -> float:
         """DeepSpeed's buckets and, under ZeRO 3, the largest parameter and its gradient, which are gathered whole."""
+        if not self.resources.on_deepspeed:
+            return 0
         numel = min(self.dims.parameters, MAX_BUCKET_NUMEL) * (2 if self.gpu_bytes else 1)
-        numel += 2 * self.dims.vocab_size * self.dims.width if zero == 3 else 0
-        return numel * self._value_bytes if self.resources.on_deepspeed else 0
+        if zero == 3:
+            numel += 2 * self.dims.vocab_size * self.dims.width
+        return numel * self._value_bytes
 
     @property
-    def _training_row(self) -> float:
+    def _training_row_bytes(self) -> float:
         """The activations that one row keeps for the backward pass."""
-        dims, layer = self.dims, self._layer_activations
+        dims = self.dims
         block_input = dims.width * self._value_bytes
-        layers = dims.layers * block_input + layer if self.resources.activation_checkpointing else dims.layers * layer
-        return self.workload.row_tokens * (layers + 4 * block_input)
+        if self.resources.activation_checkpointing:
+            per_token = dims.layers * block_input + self._layer_activations
+        else:
+            per_token = dims.layers * self._layer_activations
+        return self.workload.row_tokens * (per_token + 4 * block_input)
 
     @property
     def _layer_activations(self) -> float:
         """The bytes that one layer saves for each token."""
         dims = self.dims
         normed = dims.width * (4 if dims.family in _FOUR_NORM_FAMILIES else 2)
-        normed += dims.query_width + dims.kv_width if dims.family in _QK_NORM_FAMILIES else 0
+        if dims.family in _QK_NORM_FAMILIES:
+            normed += dims.query_width + dims.kv_width
         # A stock RMSNorm saves its input and its normalised value, in fp32. LayerNorm is fused too.
         is_fused = (bool(self.gpu_bytes) and dims.family in FUSED_NORM_FAMILIES) or not dims.has_gated_mlp
         norms = normed * (self._value_bytes if is_fused else 8)
@@ -128,7 +148,7 @@ class MemoryFootprint:
         mlp = dims.mlp_width * (4 if dims.has_gated_mlp else 5) + 2 * dims.experts_per_token * dims.width
         return norms + (2 * dims.width + attention + mlp) * self._value_bytes
 
-    def _loss(self, tokens: float) -> float:
+    def _loss_bytes(self, tokens: float) -> float:
         """One chunk of logits, and the LM head's gradient, which is accumulated in fp32."""
         if not self.workload.has_lm_head:
             return 0
@@ -139,7 +159,7 @@ class MemoryFootprint:
         return 4 * head + max(logits + plain_softmax, head * self._value_bytes)
 
     @property
-    def _generation_row(self) -> float:
+    def _generation_row_bytes(self) -> float:
         """One row's KV cache, which on CPU is in fp32, with its part of a prefill and its logits."""
         dims = self.dims
         kv_cache = 2 * dims.layers * dims.kv_width * (self._value_bytes if self.gpu_bytes else 4)

@@ -57,7 +57,11 @@ def _depth_with_every_kind_of_layer(model: PreTrainedModel) -> int:
     # A layer that reuses an earlier one's keys and values has the same classes, but fewer parts.
     parts = [frozenset(dict(block.named_modules())) for block in blocks]
     layer_types = list(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    return max(2, *(kinds.index(kind) + 1 for kinds in (classes, parts, layer_types) for kind in kinds), 0)
+    depth = 2
+    for kinds in (classes, parts, layer_types):
+        for kind in kinds:
+            depth = max(depth, kinds.index(kind) + 1)
+    return depth
 
 
 def _shrink(config: PreTrainedConfig, depth: int) -> None:
@@ -71,12 +75,15 @@ def _shrink(config: PreTrainedConfig, depth: int) -> None:
         elif isinstance(value, list) and len(value) == layers and key != "architectures":
             setattr(config, key, value[:depth])
         elif type(value) is int:
-            setattr(config, key, min([value, *(limit for name, limit in _LIMITS.items() if re.search(name, key))]))
+            limits = [limit for pattern, limit in _LIMITS.items() if re.search(pattern, key)]
+            setattr(config, key, min([value, *limits]))
     if layers and config.num_hidden_layers > depth:
         config.num_hidden_layers = depth
         if getattr(config, "num_kv_shared_layers", None):  # It counts from the last layer.
             config.num_kv_shared_layers = max(0, config.num_kv_shared_layers - (layers - depth))
     # Every token goes to every expert. Otherwise rounding could change a token's route, and with it the whole output.
-    experts = next(filter(None, (getattr(config, key, None) for key in _EXPERT_COUNTS)), None)
-    if experts is not None:
-        config.num_experts_per_tok = experts
+    for key in _EXPERT_COUNTS:
+        experts = getattr(config, key, None)
+        if experts:
+            config.num_experts_per_tok = experts
+            break

@@ -1,4 +1,7 @@
-"""Wrappers around a stock Hugging Face model, which map a packed batch to one output per loss position."""
+"""Wrappers around a stock Hugging Face model, which map a packed batch to one output per loss position.
+
+Shapes: B rows of L tokens, N loss positions, V the vocabulary size. Token ids are [B, L], and outputs are [N].
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,8 +28,10 @@ _CHUNK_TOKENS = 256  # Tokens whose logits are materialised at once when no grad
 
 def split_by_sequence(outputs: Tensor, sequences: Sequence[TokenSequence]) -> list[np.ndarray]:
     """Copy a model's flat outputs to the host, and split them into one array per sequence."""
+    if not sequences:
+        return []
     ends = np.cumsum([len(sequence.loss_positions) for sequence in sequences])
-    return np.split(outputs.detach().cpu().numpy(), ends)[:-1] if sequences else []
+    return np.split(outputs.detach().cpu().numpy(), ends)[:-1]
 
 
 class Model(nn.Module):
@@ -36,7 +41,7 @@ class Model(nn.Module):
         super().__init__()
         self.hf_model = model
         self.kernels = Kernels()
-        # While this is a list, each forward pass with gradients adds what a mixture of experts' routers did.
+        # While this is a list, each forward pass with gradients appends its MoE routing statistics.
         self.routings: list[Routing] | None = None
 
     @property
@@ -48,9 +53,11 @@ class Model(nn.Module):
         if not supports_packing(self.hf_model):
             return self.stack(sequences)
         inputs = [sequence.inputs for sequence in sequences]
+        # Under LongRoPE, short and long sequences have different frequencies, so they cannot share a prefix.
         limit = original_context(self.hf_model)
         share_prefixes = limit is None or len({len(ids) > limit for ids in inputs}) < 2
-        size = size if share_prefixes else None  # The size counted on their being shared.
+        if not share_prefixes:
+            size = None  # It was computed with the prefixes shared, and may be too small.
         packing = Packing.packed(inputs, lambda tokens: size or self.kernels.padded_size(tokens), share_prefixes)
         fixed_size = size is not None
         return PackedBatch(sequences, packing, self.attention(packing, fixed_size), self.device, fixed_size)
@@ -98,13 +105,14 @@ class LanguageModel(Model):
         return self.backbone(ids, logits_to_keep=ends, **options)[0][0]
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Map the backbone's output to [..., V] logits in fp32. Here the backbone has applied the LM head already."""
         return hidden.float()
 
     def forward(self, batch: PackedBatch, temperature: float | None = None) -> Tensor:
         """Return each target's log-probability at `temperature` or, if that is None, the summed cross-entropy."""
-        return self._likelihoods(self._hidden(batch), batch.targets, temperature)
+        return self._loss_or_logprobs(self._hidden(batch), batch.targets, temperature)
 
-    def _likelihoods(self, hidden: Tensor, targets: Tensor, temperature: float | None) -> Tensor:
+    def _loss_or_logprobs(self, hidden: Tensor, targets: Tensor, temperature: float | None) -> Tensor:
         losses = F.cross_entropy(self.logits(hidden) / (temperature or 1), targets, reduction="none")
         return losses.sum() if temperature is None else -losses
 
@@ -113,10 +121,13 @@ class LanguageModel(Model):
         """Return [N, 2]: each target's log-probability, and whether it is the greedy (argmax) token."""
         batch = self.pack(sequences)
         parts = []
-        chunks = (tensor.split(_CHUNK_TOKENS) for tensor in (self._hidden(batch), batch.targets))
-        for hidden, targets in zip(*chunks, strict=True):
+        hidden_chunks = self._hidden(batch).split(_CHUNK_TOKENS)
+        target_chunks = batch.targets.split(_CHUNK_TOKENS)
+        for hidden, targets in zip(hidden_chunks, target_chunks, strict=True):
             logprobs = self.logits(hidden).log_softmax(-1)
-            parts.append(torch.stack([logprobs.gather(1, targets[:, None])[:, 0], logprobs.argmax(-1) == targets], 1))
+            target_logprobs = logprobs.gather(1, targets[:, None])[:, 0]
+            is_greedy = logprobs.argmax(-1) == targets
+            parts.append(torch.stack([target_logprobs, is_greedy], 1))
         return torch.cat(parts)
 
 
@@ -137,7 +148,7 @@ class LinearHeadLM(LanguageModel):
         layer = self.hf_model.get_output_embeddings()
         return self._transform.apply_(layer(hidden.to(layer.weight.dtype)).float())
 
-    def _likelihoods(self, hidden: Tensor, targets: Tensor, temperature: float | None) -> Tensor:
+    def _loss_or_logprobs(self, hidden: Tensor, targets: Tensor, temperature: float | None) -> Tensor:
         layer = self.hf_model.get_output_embeddings()
         head = Head(layer.weight, layer.bias, self._transform, self.kernels.logprobs(layer.weight, self._transform))
         hidden = hidden.to(layer.weight.dtype)

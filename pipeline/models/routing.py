@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 
 
 class Routing(NamedTuple):
-    """What the routers did, as [layers, experts], summed over some tokens."""
+    """Each expert's token count and router probability, as [layers, experts], summed over some tokens."""
 
     assignments: Tensor
     probabilities: Tensor
@@ -22,7 +22,8 @@ class Routing(NamedTuple):
     @classmethod
     def of(cls, router_logits: Sequence[Tensor], token_counts: Tensor, config: PreTrainedConfig) -> "Routing":
         """Sum over one forward pass. `token_counts` is zero for padding, and above one for a shared prefix."""
-        assignments, probabilities = [], []
+        assignments = []
+        probabilities = []
         for logits in router_logits:
             probs = logits.flatten(0, -2).float().softmax(-1)
             chosen = probs.topk(config.num_experts_per_tok).indices
@@ -34,10 +35,13 @@ class Routing(NamedTuple):
 def balancing_coefficient(config: PreTrainedConfig) -> float | None:
     """The weight of the load-balancing loss, or None if the model has none."""
     config = config.get_text_config()
-    return getattr(config, "router_aux_loss_coef", None) if getattr(config, "num_experts_per_tok", None) else None
+    if not getattr(config, "num_experts_per_tok", None):
+        return None
+    return getattr(config, "router_aux_loss_coef", None)
 
 
 def router_loss(assignments: Tensor, probabilities: Tensor, tokens: Tensor) -> Tensor:
     """The loss from sums over `tokens` tokens. It is linear in `probabilities`, so micro-batches' parts add up."""
-    fractions, mean_probabilities = (each.mean(0) / tokens for each in (assignments, probabilities))
+    fractions = assignments.mean(0) / tokens
+    mean_probabilities = probabilities.mean(0) / tokens
     return len(fractions) * (fractions @ mean_probabilities)

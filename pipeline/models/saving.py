@@ -5,33 +5,71 @@ refuse. It also drops the keys and files that it has no use for. So the source's
 Baton has changed the model.
 """
 
+import copy
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+import torch
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME
 
+from pipeline.data.tokenizer import ChatTokenizer
+from pipeline.models.classes import set_pad_token
+from pipeline.models.loading import generation_settings, load_config
+from pipeline.models.spec import ModelSpec
 from pipeline.store.folders import is_weight_file, model_files, read_json, save_tokenizer
 from pipeline.store.manifest import HISTORY
 
 Json = dict[str, Any]
 
-CONFIG, TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
+CONFIG = "config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 _TOKENIZER = "tokenizer.json"
 # These describe the source's weights or where it was loaded from.
 _OUTDATED_KEYS = ("quantization_config", "_name_or_path", "transformers_weights")
 _LOADING_KEYS = ("backend", "is_local", "local_files_only")
 
 
-def save_config(
-    config: PreTrainedConfig, source: Path | None, as_loaded: PreTrainedConfig | None, folder: Path
+def save_all_but_weights(
+    spec: ModelSpec, model: PreTrainedModel, folder: Path, chat: ChatTokenizer | None = None
 ) -> None:
-    """Write the `source` folder's config, with whatever differs between it `as_loaded` and `config`."""
+    """Save the config, the tokenizer, the generation config and the source's other files, beside fp32 weights.
+
+    `chat` is the tokenizer, if a trainer has changed it.
+    """
+    config = copy.deepcopy(model.config)
+    if chat:
+        set_pad_token(config, chat.tokenizer.pad_token_id)
+    else:
+        chat = spec.chat
+    config.architectures = [type(model).__name__]
+    config.dtype = torch.float32
+    config.only_pretrained = spec.product == "base"
+    source = None if spec.new else spec.folder
+    if not getattr(model, "is_quantized", False):  # A quantised model keeps the config that transformers wrote.
+        _save_config(config, source, folder)
+    _save_tokenizer(spec.vocabulary or spec.folder, chat.tokenizer, folder)
+    # Not by `save_pretrained`, which refuses settings that many published models have.
+    tokens = GenerationConfig(eos_token_id=chat.stop_ids, pad_token_id=config.pad_token_id).to_diff_dict()
+    settings = json.dumps(generation_settings(spec.folder) | tokens, indent=2, sort_keys=True)
+    (folder / GENERATION_CONFIG_NAME).write_text(settings + "\n")
+    if source:
+        _copy_other_files(source, folder)
+    if spec.product == "reward":
+        (folder / GENERATION_CONFIG_NAME).unlink()
+
+
+def _save_config(config: PreTrainedConfig, source: Path | None, folder: Path) -> None:
+    """Write the `source` folder's config.json, updated with whatever Baton has changed in `config` since loading it."""
     saved = json.loads(config.to_json_string())
-    if source and as_loaded and as_loaded.model_type == config.model_type:
-        before, after = (json.loads(each.to_json_string(use_diff=False)) for each in (as_loaded, config))
-        saved = _with_changes(read_json(source / CONFIG), before, after)
+    if source:
+        source_config = load_config(source)
+        if source_config.model_type == config.model_type:
+            before = json.loads(source_config.to_json_string(use_diff=False))
+            after = json.loads(config.to_json_string(use_diff=False))
+            saved = _with_changes(read_json(source / CONFIG), before, after)
     for key in _OUTDATED_KEYS:
         saved.pop(key, None)
     _set_dtype(saved)
@@ -41,7 +79,7 @@ def save_config(
     _write_json(folder / CONFIG, saved)
 
 
-def save_tokenizer_like(source: Path, tokenizer: Any, folder: Path) -> None:
+def _save_tokenizer(source: Path, tokenizer: Any, folder: Path) -> None:
     """Save a tokenizer that was loaded from `source`, and may since have gained tokens or a chat template."""
     save_tokenizer(tokenizer, folder)
     original = read_json(source / TOKENIZER_CONFIG)
@@ -68,7 +106,7 @@ def save_tokenizer_like(source: Path, tokenizer: Any, folder: Path) -> None:
             _write_json(folder / _TOKENIZER, published | {"added_tokens": added_tokens})
 
 
-def carry_over_files(source: Path, folder: Path) -> None:
+def _copy_other_files(source: Path, folder: Path) -> None:
     """Copy those of the source's files that have not been written, such as a processor's config or custom code."""
     for path in model_files(source):
         name = path.relative_to(source)
@@ -78,12 +116,16 @@ def carry_over_files(source: Path, folder: Path) -> None:
 
 
 def _with_changes(original: Json, before: Json, after: Json) -> Json:
+    """Apply to `original` the differences between `before` and `after`, in sub-configs too."""
     changed = dict(original)
     for key, value in after.items():
-        if value == before.get(key):
+        old_value = before.get(key)
+        if value == old_value:
             continue
-        is_sub_config = all(isinstance(each, dict) for each in (value, before.get(key))) and "model_type" in value
-        changed[key] = _with_changes(original.get(key) or {}, before[key], value) if is_sub_config else value
+        if isinstance(value, dict) and isinstance(old_value, dict) and "model_type" in value:
+            changed[key] = _with_changes(original.get(key) or {}, old_value, value)
+        else:
+            changed[key] = value
     return changed
 
 
@@ -99,7 +141,7 @@ def _set_dtype(config: Json) -> None:
 def _add_old_rope_keys(saved: Json, config: PreTrainedConfig) -> None:
     """transformers 4 ignores `rope_parameters`, and silently takes a base of 10,000 if it finds no `rope_theta`."""
     rope = getattr(config, "rope_parameters", None) or {}
-    if "rope_theta" in saved and "full_attention" in rope:  # There it is the base of the layers that see everything.
+    if "rope_theta" in saved and "full_attention" in rope:  # There `rope_theta` is for the full-attention layers.
         saved["rope_theta"] = rope["full_attention"].get("rope_theta", saved["rope_theta"])
     if "rope_parameters" not in saved or "rope_theta" not in rope:
         return

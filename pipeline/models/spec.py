@@ -1,7 +1,10 @@
-"""Model specs: all that is known of a model before it is built, and building it."""
+"""A model spec: where a model's config, tokenizer and weights come from, and how to build it from them.
+
+A spec is cheap. It holds no weights, so plans and checks can ask it for a model's size and shapes. The "source" is the
+folder that a model starts from, and a "stock" model is transformers' own, before Baton's fast paths are applied.
+"""
 
 import copy
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -14,12 +17,10 @@ from transformers import (
     AutoConfig,
     AutoModelForSeq2SeqLM,
     FineGrainedFP8Config,
-    GenerationConfig,
     Mxfp4Config,
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils import GENERATION_CONFIG_NAME
 
 from pipeline.config.shapes import Dimensions
 from pipeline.config.stage import Lora
@@ -29,18 +30,11 @@ from pipeline.core.errors import UsageError
 from pipeline.core.rng import seed_of
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.tokenizer import ChatTokenizer
-from pipeline.models import lora, saving, turn_tokens
-from pipeline.models.classes import auto_class_for, freeze_other_modalities, uniform_setting
+from pipeline.models import lora, turn_tokens
+from pipeline.models.classes import auto_class_for, freeze_other_modalities, set_pad_token, uniform_setting
 from pipeline.models.conversion import Publisher, StoredWeights
 from pipeline.models.fast_paths import FastPaths, choose_fast_paths
-from pipeline.models.loading import (
-    ChosenTemplate,
-    declared_stop_ids,
-    generation_settings,
-    load_chat,
-    load_config,
-    load_model,
-)
+from pipeline.models.loading import ChosenTemplate, declared_stop_ids, load_chat, load_config, load_model
 from pipeline.models.model import Model
 from pipeline.models.rewriting import merged_folder, rewritten_folder
 from pipeline.store.folders import ADAPTER_CONFIG, has_chat_template, trust_remote_code
@@ -82,6 +76,11 @@ class ModelSpec:
         stop_ids = declared_stop_ids(self.folder)
         return load_chat(self.vocabulary or self.folder, self.template, stop_ids, self.chosen_template)
 
+    @property
+    def stop_ids(self) -> list[int]:
+        """The ids of all the tokens that end a completion."""
+        return self.chat.stop_ids
+
     @cached_property
     def config(self) -> PreTrainedConfig:
         tokenizer = self.chat.tokenizer
@@ -93,8 +92,9 @@ class ModelSpec:
             config = load_config(self.folder)
         _change_positions(config.get_text_config(), self.config_changes)
         # Some tokenizer classes add a pad token of their own, which the model may have no embedding for.
-        if self._may_gain_tokens or (tokenizer.pad_token_id or 0) < getattr(config.get_text_config(), "vocab_size", 0):
-            _set_pad_token(config, tokenizer.pad_token_id)
+        pad_has_embedding = (tokenizer.pad_token_id or 0) < getattr(config.get_text_config(), "vocab_size", 0)
+        if self._may_gain_tokens or pad_has_embedding:
+            set_pad_token(config, tokenizer.pad_token_id)
         if self.new_head:
             config.num_labels = 1
         if self.product == "reward" and config.num_labels != 1:
@@ -104,7 +104,8 @@ class ModelSpec:
     @property
     def quantisation(self) -> str | None:
         settings = getattr(self.config, "quantization_config", None)
-        settings = settings or getattr(self.config.get_text_config(), "quantization_config", None)
+        if not settings:
+            settings = getattr(self.config.get_text_config(), "quantization_config", None)
         return settings.get("quant_method", "bitsandbytes") if settings else None
 
     @cached_property
@@ -129,12 +130,12 @@ class ModelSpec:
         names = {parameter: name for name, parameter in self.skeleton.named_parameters()}
         layers = [self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()]
         candidates = turn_tokens.turn_tokens(self.chat)
-        found: set[int] = set()
+        untrained: set[int] = set()
         for name in {names[layer.weight] for layer in layers if layer}:
             embeddings = self.stored.read(name)
             if embeddings is not None:
-                found.update(turn_tokens.untrained(candidates, embeddings))
-        return tuple(sorted(found))
+                untrained.update(turn_tokens.untrained(candidates, embeddings))
+        return tuple(sorted(untrained))
 
     @property
     def context(self) -> int:
@@ -176,7 +177,8 @@ class ModelSpec:
         """The source's weights, with any adapter that it has merged in."""
         if not (self.folder / ADAPTER_CONFIG).exists():
             return self.folder
-        return merged_folder(self.folder, auto_class_for(self.config, self.product == "reward" and not self.new_head))
+        source_has_score_head = self.product == "reward" and not self.new_head
+        return merged_folder(self.folder, auto_class_for(self.config, scores=source_has_score_head))
 
     @cached_property
     def stored(self) -> StoredWeights | None:
@@ -192,8 +194,8 @@ class ModelSpec:
     def config_to_build(self) -> PreTrainedConfig:
         """A copy of the config, for a model that is not quantised."""
         config = copy.deepcopy(self.config)
-        for each in (config, config.get_text_config()):
-            vars(each).pop("quantization_config", None)
+        vars(config).pop("quantization_config", None)
+        vars(config.get_text_config()).pop("quantization_config", None)
         return config
 
     def build(
@@ -215,8 +217,8 @@ class ModelSpec:
         if sharding and self.quantisation and folder == self.folder:  # transformers shards no quantised model.
             folder = self._dequantised_folder(dtype)
         with sharding or nullcontext():
-            first_device = CPU if sharding else device
-            model = self._load(folder, dtype, first_device) if folder else self._new_model(dtype, first_device)
+            load_device = CPU if sharding else device
+            model = self._load(folder, dtype, load_device) if folder else self._new_model(dtype, load_device)
             for buffer in model.buffers():
                 buffer.data = buffer.data.to(device)
             if inspect:
@@ -231,11 +233,13 @@ class ModelSpec:
     def choose_trained_parameters(self, model: PreTrainedModel) -> None:
         self.check_score_head(model)
         freeze_other_modalities(model)
-        if self.lora:
-            lora.adapt(model, self.lora)
-            # Added turn tokens need trainable embeddings even if they fit in spare rows, which are untrained too.
-            if self.adds_turn_tokens or self.trained_tokens:
-                lora.train_embeddings(model, None if self.adds_turn_tokens else self.trained_tokens)
+        if not self.lora:
+            return
+        lora.adapt(model, self.lora)
+        if self.adds_turn_tokens:  # Even if they fit in the embedding's spare rows, which are untrained too.
+            lora.train_embeddings(model, None)
+        elif self.trained_tokens:
+            lora.train_embeddings(model, self.trained_tokens)
 
     def fast_paths(self, dtype: torch.dtype, device: torch.device) -> FastPaths:
         return choose_fast_paths(self.auto_class, self.config_to_build(), self.product == "reward", dtype, device)
@@ -250,13 +254,13 @@ class ModelSpec:
     def _load(self, folder: Path, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         config = copy.deepcopy(self.config) if folder == self.folder else self.config_to_build()
         if self.needs_new_embeddings:
-            _set_pad_token(config, None)  # It may be a new token, out of range until the embeddings are resized.
-        if self.new_head or self.needs_new_embeddings:  # transformers draws those, and every rank needs the same.
+            set_pad_token(config, None)  # It may be a new token, out of range until the embeddings are resized.
+        if self.new_head or self.needs_new_embeddings:  # transformers initialises them, and all ranks must agree.
             torch.manual_seed(seed_of((self.seed, "weights")))
         model = self.from_pretrained(folder, device=device, config=config, dtype=dtype)
         if self.needs_new_embeddings:
             model.resize_token_embeddings(len(self.chat.tokenizer), mean_resizing=False)
-            _set_pad_token(model.config, self.config.pad_token_id)
+            set_pad_token(model.config, self.config.pad_token_id)
         return model
 
     def from_pretrained(self, folder: Path | None = None, **options: Any) -> PreTrainedModel:
@@ -268,7 +272,7 @@ class ModelSpec:
 
     def _dequantised_folder(self, dtype: torch.dtype) -> Path:
         config = copy.deepcopy(self.config)
-        _set_pad_token(config, None)
+        set_pad_token(config, None)
         load = partial(self.from_pretrained, self.folder, config=config, dtype=dtype)
         return rewritten_folder(self.folder, f"{self.auto_class.__name__} {dtype}", load)
 
@@ -278,34 +282,9 @@ class ModelSpec:
         return load_model(auto_class, self.folder, device=device, dtype=dtype).eval()
 
     def save_all_but_weights(self, model: PreTrainedModel, folder: Path, chat: ChatTokenizer | None = None) -> None:
-        """Save the config, the tokenizer, the generation settings and the source's other files, beside fp32 weights.
+        from pipeline.models.saving import save_all_but_weights
 
-        `chat` is the tokenizer, if a trainer has changed it.
-        """
-        config = copy.deepcopy(model.config)
-        if chat:
-            _set_pad_token(config, chat.tokenizer.pad_token_id)
-        chat = chat or self.chat
-        config.architectures = [type(model).__name__]
-        config.dtype = torch.float32
-        config.only_pretrained = self.product == "base"
-        source = None if self.new else self.folder
-        if not getattr(model, "is_quantized", False):  # Otherwise its config must say how, as transformers wrote it.
-            saving.save_config(config, source, source and load_config(source), folder)
-        saving.save_tokenizer_like(self.vocabulary or self.folder, chat.tokenizer, folder)
-        # Not by `save_pretrained`, which refuses settings that many published models have.
-        tokens = GenerationConfig(eos_token_id=chat.stop_ids, pad_token_id=config.pad_token_id).to_diff_dict()
-        settings = json.dumps(generation_settings(self.folder) | tokens, indent=2, sort_keys=True)
-        (folder / GENERATION_CONFIG_NAME).write_text(settings + "\n")
-        if source:
-            saving.carry_over_files(source, folder)
-        if self.product == "reward":
-            (folder / GENERATION_CONFIG_NAME).unlink()
-
-    @property
-    def stop_ids(self) -> list[int]:
-        """The ids of all the tokens that end a completion."""
-        return self.chat.stop_ids
+        save_all_but_weights(self, model, folder, chat)
 
 
 def _change_positions(config: PreTrainedConfig, changes: Mapping[str, Any]) -> None:
@@ -316,33 +295,14 @@ def _change_positions(config: PreTrainedConfig, changes: Mapping[str, Any]) -> N
         raise UsageError(f"{config.model_type} has no rotary position embeddings, so its context cannot be changed.")
     config.max_position_embeddings = changes.get("max_position_embeddings", config.max_position_embeddings)
     if "rope_theta" in changes:
-        # Where each kind of layer has its own base, it is those that see the whole context that need a longer one.
+        # If each layer type has its own RoPE base, only the full-attention layers need a larger one.
         rope.get("full_attention", rope)["rope_theta"] = changes["rope_theta"]
 
 
-def _set_pad_token(config: PreTrainedConfig, token: int | None) -> None:
-    """A classifier finds each row's last token by this. Some read it from the config of their text model."""
-    config.pad_token_id = token
-    config.get_text_config().pad_token_id = token
-
-
 def corpus_for(model: ModelSpec, corpus: Stored) -> Snapshot:
-    """Return the corpus's snapshot, after checking that its token ids match the model's vocabulary.
+    from pipeline.models import vocabulary
 
-    The corpus's tokenizer may have special tokens that the model lacks.
-    """
-    model_vocab, tokenizer = model.chat.tokenizer.get_vocab(), load_chat(corpus.folder()).tokenizer
-    added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-    if any(
-        model_vocab.get(token) != index
-        for token, index in tokenizer.get_vocab().items()
-        if token not in added - model_vocab.keys()
-    ):
-        raise UsageError(
-            f"{corpus.name} was tokenized with another vocabulary than the model's. "
-            "Give the tokenize stage that model as its `tokenizer`."
-        )
-    return corpus.snapshot
+    return vocabulary.corpus_for(model, corpus)
 
 
 @contextmanager

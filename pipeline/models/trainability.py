@@ -42,7 +42,7 @@ def _fault(spec: ModelSpec) -> str | None:
     try:
         plain = _plain_logits(miniature)
     except Exception as error:  # A model's layers raise errors of all kinds.
-        if not _fails_alike(spec.skeleton, error):
+        if not _fails_at_full_size(spec.skeleton, error):
             return None
         return f"it does not run on text alone ({one_line(error)})"
     try:
@@ -59,7 +59,7 @@ def _plain_logits(model: PreTrainedModel) -> Tensor:
     return model.eval()(input_ids=ids[None], use_cache=False).logits[0]
 
 
-def _fails_alike(skeleton: PreTrainedModel, miniature_error: Exception) -> bool:
+def _fails_at_full_size(skeleton: PreTrainedModel, miniature_error: Exception) -> bool:
     """Whether the model raises its miniature's error at full size too. If not, shrinking may have caused that."""
     try:
         _plain_logits(skeleton)
@@ -73,18 +73,22 @@ def _training_fault(spec: ModelSpec, miniature: PreTrainedModel, plain: Tensor) 
     spec.choose_trained_parameters(miniature)
     model = FastPaths().apply(miniature, scores).eval()
     if scores:
-        alone = TokenSequence.for_reward(_IDS, None)
+        sequence = TokenSequence.for_reward(_IDS, None)
         expected = plain - getattr(miniature.config, "score_offset", 0.0)
     else:
-        alone = TokenSequence.for_lm(_IDS)
+        sequence = TokenSequence.for_lm(_IDS)
         expected = plain[:-1].log_softmax(-1)[range(len(_IDS) - 1), _IDS[1:]]
     longer = TokenSequence.for_lm(np.tile(_IDS, 2))  # So that the first is padded.
-    batch = model.pack([alone, longer])
-    outputs = (model(batch) if scores else model(batch, 1.0))[: len(expected)]
+    batch = model.pack([sequence, longer])
+
+    def forward() -> Tensor:
+        return model(batch) if scores else model(batch, temperature=1.0)
+
+    outputs = forward()[: len(expected)]
     if not torch.allclose(outputs, expected, atol=1e-2, rtol=1e-2):
         return "its outputs depend on later tokens or on other rows, as a causal model's do not"
     model.train()
-    (model(batch) if scores else model(batch, 1.0)).sum().backward()
+    forward().sum().backward()
     return None
 
 

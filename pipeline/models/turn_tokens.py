@@ -27,13 +27,13 @@ def turn_tokens(chat: ChatTokenizer) -> list[int]:
 
 
 def untrained(tokens: Sequence[int], embeddings: Tensor) -> list[int]:
-    """Those of the tokens whose row is all but zero, or a copy of another row."""
+    """The tokens whose embedding is nearly zero, or a copy of another token's."""
     norms = embeddings.norm(dim=1)
-    found = []
+    untrained_tokens = []
     for token in tokens:
         if token >= len(embeddings):
             continue
         cosines = embeddings @ F.normalize(embeddings[token], dim=0) / norms.clamp(min=torch.finfo().tiny)
         if norms[token] < _NEGLIGIBLE_NORM * norms.median() or (cosines > _SAME_DIRECTION).sum() > 1:
-            found.append(token)
-    return found
+            untrained_tokens.append(token)
+    return untrained_tokens

@@ -22,38 +22,44 @@ class InitialWeights:
     def __init__(self, spec: ModelSpec, model: PreTrainedModel) -> None:
         self._spec = spec
         self._model = model
-        self._saved: list[Callable[[str], Tensor | None]] = []
+        self._checkpoint_readers: list[Callable[[str], Tensor | None]] = []
         checkpoint = spec.checkpoint
         if checkpoint and spec.lora:
             read_adapter = tensors_in(checkpoint.folder / lora.FOLDER)
-            self._saved.append(lambda name: read_adapter(lora.peft_name(name)))
+            self._checkpoint_readers.append(lambda name: read_adapter(lora.peft_name(name)))
         if checkpoint and checkpoint.is_converted:
-            self._saved.append(StoredWeights.in_folder(spec.skeleton, checkpoint.folder).read)
+            self._checkpoint_readers.append(StoredWeights.in_folder(spec.skeleton, checkpoint.folder).read)
         elif checkpoint:
-            self._saved.append(tensors_in(checkpoint.folder))
+            self._checkpoint_readers.append(tensors_in(checkpoint.folder))
 
     def value(self, name: str, shape: torch.Size) -> Tensor | None:
         """None leaves the tensor as it was built."""
-        for read in self._saved:
+        for read in self._checkpoint_readers:
             saved = read(name)
             if saved is not None:
                 return saved
         rng = torch.Generator().manual_seed(seed_of((self._spec.seed, "weights", name)))
         stored = self._spec.stored.read(lora.base_name(name)) if self._spec.stored else None
         if stored is not None:
-            return _with_new_rows(stored, shape[0], rng) if self._spec.needs_new_embeddings and shape else stored
+            if self._spec.needs_new_embeddings and len(shape) > 0:
+                return _with_new_rows(stored, shape[0], rng)
+            return stored
         if lora.is_factor(name):
             return lora.initial_value(name, shape, rng)
         is_new = self._spec.new or (name == SCORE_HEAD and tensors_in(self._spec.weights_folder)(name) is None)
-        return self._drawn(name, shape, rng) if is_new else None
+        return self._random_init(name, shape, rng) if is_new else None
 
-    def _drawn(self, name: str, shape: torch.Size, rng: torch.Generator) -> Tensor | None:
+    def _random_init(self, name: str, shape: torch.Size, rng: torch.Generator) -> Tensor | None:
         """Only the matrices of linear and embedding layers are drawn. Others may need a special initialisation."""
         layer = self._model.get_submodule(name.rpartition(".")[0])
         if len(shape) < 2 or not isinstance(layer, nn.Linear | nn.Embedding | Conv1D):
             return None
-        stds = self._spec.initial_stds or (getattr(self._spec.config, "initializer_range", 0.02),) * 2
-        return torch.randn(shape, generator=rng) * stds[isinstance(layer, nn.Embedding)]
+        if self._spec.initial_stds:
+            linear_std, embedding_std = self._spec.initial_stds
+            std = embedding_std if isinstance(layer, nn.Embedding) else linear_std
+        else:
+            std = getattr(self._spec.config, "initializer_range", 0.02)
+        return torch.randn(shape, generator=rng) * std
 
 
 def _with_new_rows(embeddings: Tensor, rows: int, rng: torch.Generator) -> Tensor:

@@ -34,7 +34,8 @@ def group_advantages(estimator: GroupEstimator, scores: Tensor, groups: Tensor, 
     """[B] advantages. They are exactly zero in a tied group, and for the episodes that are not trained on."""
     advantages = torch.zeros_like(scores)
     for group in groups.unique():
-        if len(scores[members := (groups == group) & trained].unique()) > 1:
+        members = (groups == group) & trained
+        if len(scores[members].unique()) > 1:
             advantages[members] = estimator(scores[members].double()).float()
     return advantages
 
@@ -62,6 +63,7 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
 
 def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
     """Normalise the advantages to zero mean and unit variance over the real tokens."""
-    if not len(real := advantages[mask]):
+    unmasked = advantages[mask]
+    if len(unmasked) == 0:
         return torch.zeros_like(advantages)
-    return (advantages - real.mean()) * torch.rsqrt(real.var(correction=0) + 1e-8) * mask
+    return (advantages - unmasked.mean()) * torch.rsqrt(unmasked.var(correction=0) + 1e-8) * mask

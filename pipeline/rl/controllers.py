@@ -8,7 +8,13 @@ from torch import Tensor
 _KL_GAIN = 0.1
 _LENGTH_STEPS = 3  # The starting model's length is the mean over this many first steps.
 _LENGTH_TOLERANCE = 0.02
-_PROPORTIONAL_GAIN, _INTEGRAL_GAIN, _MAX_INTEGRAL = 3.0, 0.25, 3.0
+_PROPORTIONAL_GAIN = 3.0
+_INTEGRAL_GAIN = 0.25
+_MAX_INTEGRAL = 3.0
+
+
+def _clip(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)
 
 
 @dataclass
@@ -21,7 +27,8 @@ class KLController:
     def update(self, kl: float) -> None:
         """Raise the coefficient while the KL is above the target, and lower it while below."""
         if self.target:
-            self.coef *= 1 + _KL_GAIN * min(max(kl / self.target - 1, -0.2), 1.0)
+            error = _clip(kl / self.target - 1, -0.2, 1.0)
+            self.coef *= 1 + _KL_GAIN * error
 
 
 @dataclass
@@ -40,8 +47,8 @@ class LengthController:
             self.first_lengths.append(float(lengths.mean()))
         target = fmean(self.first_lengths)
         shortfall = 1 - float(lengths.mean()) / target
-        error = shortfall - min(max(shortfall, -_LENGTH_TOLERANCE), _LENGTH_TOLERANCE)
-        self.integral = min(max(self.integral + _INTEGRAL_GAIN * error, -_MAX_INTEGRAL), _MAX_INTEGRAL)
+        error = shortfall - _clip(shortfall, -_LENGTH_TOLERANCE, _LENGTH_TOLERANCE)  # Zero within the tolerance.
+        self.integral = _clip(self.integral + _INTEGRAL_GAIN * error, -_MAX_INTEGRAL, _MAX_INTEGRAL)
         return (_PROPORTIONAL_GAIN * error + self.integral) * (lengths / target - 1)
 
 
@@ -56,10 +63,11 @@ class RunningScale:
     def update(self, scores: Tensor) -> None:
         for score in scores.tolist():
             self.count += 1
-            self.mean += (delta := score - self.mean) / self.count
+            delta = score - self.mean
+            self.mean += delta / self.count
             self.squares += delta * (score - self.mean)
 
     @property
     def std(self) -> float:
-        """It is 1 until two scores have differed."""
+        """The standard deviation, or 1 while all scores have been equal."""
         return max((self.squares / self.count) ** 0.5, 1e-6) if self.squares else 1.0

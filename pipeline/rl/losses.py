@@ -14,7 +14,8 @@ def token_ratio(log_ratio: Tensor, episodes: Tensor, lengths: Tensor) -> Tensor:
 
 def sequence_ratio(log_ratio: Tensor, episodes: Tensor, lengths: Tensor) -> Tensor:
     """GSPO (Zheng et al., 2025): every token has the geometric mean of its completion's ratios."""
-    return (log_ratio.new_zeros(len(lengths)).index_add(0, episodes, log_ratio) / lengths).exp()[episodes]
+    sums = log_ratio.new_zeros(len(lengths)).index_add(0, episodes, log_ratio)
+    return (sums / lengths).exp()[episodes]
 
 
 def token_mean(lengths: Tensor, max_length: int) -> Tensor:
@@ -58,7 +59,7 @@ def kl_penalty(logprobs: Tensor, old_logprobs: Tensor, reference_logprobs: Tenso
 
 
 def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
-    """Truncated importance sampling, for tokens that were sampled by kernels that round otherwise than training's."""
+    """Truncated importance sampling, which corrects for the numerical mismatch between decoding and training."""
     return (old_logprobs - sampler_logprobs).exp().clamp(max=cap)
 
 

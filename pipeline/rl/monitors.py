@@ -9,7 +9,9 @@ from pipeline.rl.rollout import Group, is_tied
 from pipeline.store.manifest import Metrics
 
 _WINDOW = 3  # The mean of this many first steps is compared with the mean of as many latest steps.
-_MIN_DIVERSITY_RATIO, _MAX_LENGTH_RATIO = 0.6, 1.75  # Latest over first.
+# Ratios of the latest steps' mean to the first steps' mean.
+_MIN_DIVERSITY_RATIO = 0.6
+_MAX_LENGTH_RATIO = 1.75
 _MIN_FINISHED = 0.5
 _ADVICE = "Read some completions with `baton rollouts`, and consider a lower `kl_target`, a `kl_budget` or a gate."
 
@@ -17,15 +19,17 @@ _ADVICE = "Read some completions with `baton rollouts`, and consider a lower `kl
 def rollout_metrics(groups: Sequence[Group]) -> Metrics:
     episodes = [episode for group in groups for episode in group]
     completions = [episode.completion for episode in episodes]
-    by_reward = {
-        name: [reward for episode in episodes if (reward := episode.rewards[name]) is not None]
-        for name in episodes[0].rewards
-    }
-    scores = [episode.score for episode in episodes if episode.is_scored]
-    return {
-        **({"score": fmean(scores)} if scores else {}),
-        **{REWARD_METRIC + name: fmean(rewards) for name, rewards in by_reward.items() if rewards},
-        "reward_std": fmean(pstdev([each.score for each in group if each.is_scored] or [0]) for group in groups),
+    metrics: Metrics = {}
+    scores = _scores(episodes)
+    if scores:
+        metrics["score"] = fmean(scores)
+    for name in episodes[0].rewards:
+        rewards = [episode.rewards[name] for episode in episodes]
+        applicable = [reward for reward in rewards if reward is not None]
+        if applicable:
+            metrics[REWARD_METRIC + name] = fmean(applicable)
+    return metrics | {
+        "reward_std": fmean(pstdev(_scores(group) or [0]) for group in groups),
         "tied_groups": fmean(map(is_tied, groups)),
         "entropy": fmean(entropy for completion in completions for entropy in completion.entropies),
         "length": fmean(len(completion.ids) for completion in completions),
@@ -36,26 +40,32 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
     }
 
 
+def _scores(episodes: Group) -> list[float]:
+    return [episode.score for episode in episodes if episode.is_scored]
+
+
 def warnings(history: Sequence[Metrics], rewards: Sequence[str], can_finish: bool) -> dict[str, str]:
     """Return the warnings that the latest steps call for, keyed by kind."""
-    found, latest = reward_hacking_warnings(history), history[-_WINDOW:]
+    messages = reward_hacking_warnings(history)
+    latest = history[-_WINDOW:]
     if len(latest) < _WINDOW or "tied_groups" not in latest[0]:
-        return found
+        return messages
     steps = f"in steps {len(history) - _WINDOW + 1} to {len(history)}"
     if all(step["tied_groups"] == 1 and "score" in step for step in latest):
-        found["tied"] = (
+        messages["tied"] = (
             f"Warning: every group was tied {steps}, with a mean reward of {latest[-1]['score']:.3g}, so the reward "
             "teaches nothing. It may be broken, or the task too hard or too easy. See `baton rollouts`."
         )
     for name in rewards:
         if not any(REWARD_METRIC + name in step for step in latest):
-            found[f"reward {name}"] = f"Warning: the reward `{name}` gave no score to any completion {steps}."
-    if can_finish and (finished := fmean(step["eos_share"] for step in latest)) < _MIN_FINISHED:
-        found["unfinished"] = (
+            messages[f"reward {name}"] = f"Warning: the reward `{name}` gave no score to any completion {steps}."
+    finished = fmean(step["eos_share"] for step in latest) if can_finish else 1.0
+    if finished < _MIN_FINISHED:
+        messages["unfinished"] = (
             f"Warning: only {finished:.0%} of the completions ended within `max_new_tokens` {steps}. "
             "Unless they are meant to get shorter, raise it."
         )
-    return found
+    return messages
 
 
 def reward_hacking_warnings(history: Sequence[Metrics]) -> dict[str, str]:
@@ -63,19 +73,21 @@ def reward_hacking_warnings(history: Sequence[Metrics]) -> dict[str, str]:
     compared = [*history[:_WINDOW], *history[-_WINDOW:]]
     if len(history) < 2 * _WINDOW or not all("diversity" in step and "score" in step for step in compared):
         return {}
-    first, latest = (
-        {key: fmean(step[key] for step in steps) for key in ("score", "diversity", "length")}
-        for steps in (history[:_WINDOW], history[-_WINDOW:])
-    )
-    signs = {
-        "diversity": "Diversity has collapsed"
-        if latest["diversity"] < _MIN_DIVERSITY_RATIO * first["diversity"]
-        else None,
-        "length": "Length has run away" if latest["length"] > _MAX_LENGTH_RATIO * first["length"] else None,
-    }
+    first = _means(history[:_WINDOW])
+    latest = _means(history[-_WINDOW:])
+    if latest["score"] <= first["score"]:
+        return {}
+    symptoms = {}
+    if latest["diversity"] < _MIN_DIVERSITY_RATIO * first["diversity"]:
+        symptoms["diversity"] = "Diversity has collapsed"
+    if latest["length"] > _MAX_LENGTH_RATIO * first["length"]:
+        symptoms["length"] = "Length has run away"
     rise = f"while the score rose from {first['score']:.2f} to {latest['score']:.2f}"
     return {
-        key: f"Warning: {sign} from {first[key]:.3g} to {latest[key]:.3g} by step {len(history)}, {rise}. {_ADVICE}"
-        for key, sign in signs.items()
-        if sign and latest["score"] > first["score"]
+        key: f"Warning: {symptom} from {first[key]:.3g} to {latest[key]:.3g} by step {len(history)}, {rise}. {_ADVICE}"
+        for key, symptom in symptoms.items()
     }
+
+
+def _means(steps: Sequence[Metrics]) -> Metrics:
+    return {key: fmean(step[key] for step in steps) for key in ("score", "diversity", "length")}

@@ -57,8 +57,8 @@ class Rollout:
     trained: Tensor  # [B], false for the episodes that are masked out of the loss.
     scores: Tensor  # [B], with the length bonus and the penalty for not finishing.
     mask: Tensor  # [B, T], false on padding.
-    sampler_logprobs: Tensor  # [B, T], from the generation engine.
-    logprobs: Tensor  # [B, T], of the same policy, from the training engine.
+    sampler_logprobs: Tensor  # [B, T], recorded while decoding.
+    logprobs: Tensor  # [B, T], PPO's "old" log-probabilities: the same policy's, by the training forward pass.
     reference_logprobs: Tensor | None  # [B, T]
 
     @property
@@ -76,7 +76,8 @@ class Rollout:
 
     def flat(self, values: Tensor, indices: Sequence[int]) -> Tensor:
         """Select these episodes' tokens from [B, T] or [B, 1], end to end as in a model's output."""
-        return values.expand_as(self.mask)[list(indices)][self.mask[list(indices)]]
+        rows = list(indices)
+        return values.expand_as(self.mask)[rows][self.mask[rows]]
 
 
 def padded(rows: Sequence[np.ndarray | list[float]]) -> Tensor:

@@ -18,7 +18,7 @@ from pipeline.generation.engine import Completion, Request, generate
 from pipeline.generation.replies import ReplyFormat
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models.memory import GENERATION_BATCH_FACTOR
-from pipeline.rewards import Rewards
+from pipeline.rewards.weighted import Rewards
 from pipeline.rl.rollout import Episode, RolloutPrompt
 from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner, load_reference
@@ -33,7 +33,8 @@ class RolloutSampler:
     def __init__(self, context: StageContext[RolloutConfig]) -> None:
         config = context.config
         self.temperature = config.temperature
-        self.start = start = starting_model(context, "chat", CONTINUATION_TEMPLATE)
+        start = starting_model(context, "chat", CONTINUATION_TEMPLATE)
+        self.start = start
         self._reply_format = ReplyFormat(start)
         self.max_new_tokens = config.completion_length(start.context)
         max_prompt_length = config.row_length(start.context) - self.max_new_tokens
@@ -63,13 +64,16 @@ class RolloutSampler:
     @timed("generation")
     def sample(self, prompts: Sequence[RolloutPrompt], key: RngKey) -> list[tuple[Completion, str]]:
         """Sample one completion for each prompt, and decode it."""
-        engine, sampling = self.policy.engine, SamplingParams(self.temperature)
+        engine = self.policy.engine
+        sampling = SamplingParams(self.temperature)
         requests = [
             Request(prompt.ids, (*key, row), sampling, self.max_new_tokens) for row, prompt in enumerate(prompts)
         ]
-        complete = partial(generate, engine.unsharded(), stop_ids=self.start.stop_ids)
+        generate_batch = partial(generate, engine.unsharded(), stop_ids=self.start.stop_ids)
+        generate_local = partial(self.generation_batch.map, generate_batch)
         with activity.phase("generating"):
-            completions = engine.pg.map(partial(self.generation_batch.map, complete), requests, len(requests))
+            completions = engine.pg.map(generate_local, requests, len(requests))
+        # If one rank has run out of memory, all of them go on with its smaller batch.
         self.generation_batch.limit(min(engine.pg.all_gather(self.generation_batch.size)))
         return [
             (completion, self._reply_format.text(prompt.ids, completion.content_ids, prompt.row.tools))
@@ -81,9 +85,11 @@ class RolloutSampler:
         completions, texts = zip(*self.sample(prompts, key), strict=True)
         samples = [(prompt.row, text) for prompt, text in zip(prompts, texts, strict=True)]
         engine = self.policy.engine
-        parts = self.rewards.by_name(samples, engine.pg, engine.setup.micro_batch)
-        totals, are_scored = map(self.rewards.total, parts), map(self.rewards.is_scored, parts)
-        return list(map(Episode, prompts, completions, texts, parts, totals, are_scored))
+        all_rewards = self.rewards.by_name(samples, engine.pg, engine.setup.micro_batch)
+        return [
+            Episode(prompt, completion, text, rewards, self.rewards.total(rewards), self.rewards.is_scored(rewards))
+            for prompt, completion, text, rewards in zip(prompts, completions, texts, all_rewards, strict=True)
+        ]
 
     def policy_logprobs(self, sequences: Sequence[TokenSequence]) -> list[np.ndarray]:
         return self.policy.score(lambda batch: self.policy(batch, self.temperature), sequences)

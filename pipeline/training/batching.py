@@ -29,7 +29,7 @@ class MicroBatcher:
         self._pg = pg
         self.max_tokens = setup.max_tokens(data)
         self._sizes_seen: set[int] = set()
-        self._most_rows = 0  # That a rank has had in one global batch.
+        self._most_rows = 0  # The most rows that a rank has had from one global batch.
 
     def __call__(
         self, rows: Sequence[T], sequences_of: SequencesOf[T], compiled: bool = True
@@ -46,20 +46,20 @@ class MicroBatcher:
             micro_batches = self._packed(rows, sequences_of, sizes)
         else:
             micro_batches = self._padded(rows, sequences_of)
-        for own_rows, batch in micro_batches:
+        for local_rows, batch in micro_batches:
             is_new_size = batch.fixed_size and batch.packing.ids.size not in self._sizes_seen
             if is_new_size:
                 self._sizes_seen.add(batch.packing.ids.size)
             with activity.phase("compiling" if is_new_size else activity.current_phase):
-                yield own_rows, batch
+                yield local_rows, batch
 
     def halved(self) -> int:
-        """The `micro_batch` that would halve a typical one, which may be smaller than the setup allows."""
-        filled = self._most_rows
+        """The `micro_batch` to retry with after running out of memory: half of the rows that are really in use."""
+        rows_in_use = self._most_rows
         if supports_packing(self._model.hf_model):
             tokens = min(self._data.update_tokens / self._pg.size, self.max_tokens)
-            filled = math.ceil(tokens / self._data.longest_row)
-        return min(self._setup.micro_batch, max(filled, 2)) // 2
+            rows_in_use = math.ceil(tokens / self._data.longest_row)
+        return min(self._setup.micro_batch, max(rows_in_use, 2)) // 2
 
     def _packed(
         self, rows: Sequence[T], sequences_of: SequencesOf[T], sizes: Sequence[int]
@@ -69,8 +69,8 @@ class MicroBatcher:
         inputs = [[sequence.inputs for sequence in row] for row in sequences]
         for cut in cut_by_tokens(inputs, self._pg.size, limits):
             indices = cut.rows_by_rank[self._pg.rank]
-            own_sequences = [sequence for index in indices for sequence in sequences[index]]
-            yield [rows[index] for index in indices], self._model.pack(own_sequences, cut.size)
+            local_sequences = [sequence for index in indices for sequence in sequences[index]]
+            yield [rows[index] for index in indices], self._model.pack(local_sequences, cut.size)
 
     def _stacked(
         self, rows: Sequence[T], sequences_of: SequencesOf[T], sizes: Sequence[int]
@@ -81,12 +81,19 @@ class MicroBatcher:
         for start in range(0, len(rows), global_rows):
             chunk = rows[start : start + global_rows]
             most_tokens = math.ceil(len(chunk) / self._pg.size) * length
-            shape = next(((size // length, length) for size in sizes if size >= most_tokens), None)
-            own_rows = list(self._pg.shard(chunk))
-            yield own_rows, self._model.stack([sequence for row in own_rows for sequence in sequences_of(row)], shape)
+            size = next((size for size in sizes if size >= most_tokens), None)
+            shape = None if size is None else (size // length, length)
+            local_rows = list(self._pg.shard(chunk))
+            yield (
+                local_rows,
+                self._model.stack([sequence for row in local_rows for sequence in sequences_of(row)], shape),
+            )
 
     def _padded(self, rows: Sequence[T], sequences_of: SequencesOf[T]) -> Iterator[tuple[list[T], PackedBatch]]:
         """Longest first, so that ranks get equal work, and a micro-batch's rows have similar lengths."""
         by_length = sorted(rows, key=lambda row: -sum(len(sequence.ids) for sequence in sequences_of(row)))
-        for own_rows in self._pg.micro_batches(by_length, self._setup.micro_batch):
-            yield list(own_rows), self._model.stack([sequence for row in own_rows for sequence in sequences_of(row)])
+        for local_rows in self._pg.micro_batches(by_length, self._setup.micro_batch):
+            yield (
+                list(local_rows),
+                self._model.stack([sequence for row in local_rows for sequence in sequences_of(row)]),
+            )

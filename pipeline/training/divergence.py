@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 # Counted in steps whose loss is high. A spike is over once `_RECOVERY_STEPS` in a row are normal.
-_WARNING_STEPS, _LASTING_STEPS, _RECOVERY_STEPS = 8, 100, 3
-_DECAY = 0.98
+_WARNING_STEPS = 8
+_LASTING_STEPS = 100
+_RECOVERY_STEPS = 3
+_DECAY = 0.98  # Of the exponential moving averages.
 _ROUNDING = 1e-5
 
 
@@ -31,26 +33,41 @@ class DivergenceMonitor:
     """
 
     def __init__(self, chance_loss: float) -> None:
-        self._chance_loss, self._step = chance_loss, 0
-        self._first = self._previous = self._ceiling = self._mean = self._variance = 0.0
+        self._chance_loss = chance_loss
+        self._step = 0
+        self._first = 0.0
+        self._previous = 0.0
+        self._ceiling = 0.0
+        self._mean = 0.0
+        self._variance = 0.0
         self._spike: Spike | None = None
         self.last_divergence: Spike | None = None  # The latest spike that was long enough to warn of.
 
     def update(self, loss: float) -> None:
         self._step += 1
         if self._step == 1:
-            self._first, self._mean = loss, max(loss, self._chance_loss)
+            self._first = loss
+            self._mean = max(loss, self._chance_loss)
             self._ceiling = self._mean + max(self._mean / 2, 1)
-        collapsed, self._previous = self._has_collapsed(loss), loss
-        if collapsed or loss > min(self._ceiling, self._mean + max(self._mean, 1, 4 * self._variance**0.5)):
-            spike = self._spike = self._spike or Spike(
-                self._step, self._first if collapsed else self._mean, loss, self._step
-            )
-            spike.peak_loss, spike.last_step = max(spike.peak_loss, loss), self._step
-            spike.high_steps += 1
-            if spike.high_steps >= _WARNING_STEPS:
-                self.last_divergence = spike
-            return
+        collapsed = self._has_collapsed(loss)
+        self._previous = loss
+        threshold = min(self._ceiling, self._mean + max(self._mean, 1, 4 * self._variance**0.5))
+        if collapsed or loss > threshold:
+            self._record_high(loss, normal_loss=self._first if collapsed else self._mean)
+        else:
+            self._record_normal(loss)
+
+    def _record_high(self, loss: float, normal_loss: float) -> None:
+        if self._spike is None:
+            self._spike = Spike(first_step=self._step, normal_loss=normal_loss, peak_loss=loss, last_step=self._step)
+        spike = self._spike
+        spike.peak_loss = max(spike.peak_loss, loss)
+        spike.last_step = self._step
+        spike.high_steps += 1
+        if spike.high_steps >= _WARNING_STEPS:
+            self.last_divergence = spike
+
+    def _record_normal(self, loss: float) -> None:
         if self._spike and self._step - self._spike.last_step >= _RECOVERY_STEPS:
             self._spike = None
         self._variance = _DECAY * (self._variance + (1 - _DECAY) * (loss - self._mean) ** 2)
@@ -65,5 +82,8 @@ class DivergenceMonitor:
         return self._spike
 
     def is_lasting(self, at_end: bool) -> bool:
-        """At the end of training, any divergence that has not recovered is for good."""
-        return bool(self._spike and self._spike.high_steps >= (_WARNING_STEPS if at_end else _LASTING_STEPS))
+        """Whether the run has diverged for good. At the end of training, a shorter spike is enough."""
+        if self._spike is None:
+            return False
+        min_steps = _WARNING_STEPS if at_end else _LASTING_STEPS
+        return self._spike.high_steps >= min_steps

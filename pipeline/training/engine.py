@@ -1,4 +1,4 @@
-"""The training engine's interface, and a plain torch engine for machines without DeepSpeed."""
+"""The training engine's interface, and a plain torch engine for machines without DeepSpeed. zero.py has DeepSpeed's."""
 
 from abc import ABC, abstractmethod
 from functools import partial
@@ -31,9 +31,12 @@ class Engine(ABC):
     def __init__(
         self, spec: ModelSpec, optimizer: OptimizerConfig, setup: Setup, resources: Resources, pg: ProcessGroup
     ) -> None:
-        self.spec, self.pg = spec, pg
-        self._optimizer_config, self.setup, self._resources = optimizer, setup, resources
-        self._plain: tuple[Tensor, float] | None = None  # What the stock model gave on the guard's probe.
+        self.spec = spec
+        self.setup = setup
+        self.pg = pg
+        self._optimizer_config = optimizer
+        self._resources = resources
+        self._stock_outputs: tuple[Tensor, float] | None = None  # On the guard's probe, with their tolerance.
         self.model = self._build().train()
         if resources.activation_checkpointing:
             self.model.hf_model.activation_checkpointing_enable({"use_reentrant": False})
@@ -43,8 +46,8 @@ class Engine(ABC):
 
     def _build(self) -> Model:
         model = self.spec.build(self.setup.dtype, self.pg.device, inspect=self._probe)
-        # On CPU, transformers leaves weights where the file maps them. MKL rounds by their alignment, which then
-        # differs between the starting model and a checkpoint, so that a resume would not be exact.
+        # On CPU, transformers leaves the weights memory-mapped, with the alignment that they have in the file. MKL's
+        # rounding depends on alignment, so a model that is resumed from a checkpoint would not give the same bits.
         for parameter in model.parameters():
             if parameter.is_cpu and parameter.data_ptr() % 64:
                 parameter.data = parameter.data.clone()
@@ -52,25 +55,28 @@ class Engine(ABC):
 
     def _probe(self, stock: PreTrainedModel) -> None:
         if not self.spec.new and not self.spec.checkpoint:
-            self._plain = guard.plain_outputs(self.spec, stock, self.pg.device)
+            self._stock_outputs = guard.plain_outputs(self.spec, stock, self.pg.device)
 
     @torch.no_grad()
     def logits_fault(self) -> str | None:
         """Compare the model as it is now with the stock one as it was loaded. Every rank must call this."""
-        if self._plain is None:
+        if self._stock_outputs is None:
             return None
         batch = self.model.eval().pack(guard.probe_sequences(self.spec))
-        outputs = self._forward(batch) if self.spec.product == "reward" else self._forward(batch, 1.0)
-        return guard.logits_fault(outputs, *self._plain)
+        if self.spec.product == "reward":
+            outputs = self._forward(batch)
+        else:
+            outputs = self._forward(batch, 1.0)  # Log-probabilities at temperature 1.
+        return guard.logits_fault(outputs, *self._stock_outputs)
 
     def share_buffers(self) -> None:
-        """Give every rank the first one's buffers, which training may have changed. A checkpoint holds only those."""
+        """Broadcast rank 0's buffers, which training may have changed. A checkpoint holds only that rank's."""
         if self.pg.size > 1:
             for buffer in persistent_buffers(self.model.hf_model).values():
                 self.pg.broadcast_tensor(buffer)
 
     def _compile(self, model: Model, spec: ModelSpec) -> None:
-        if self.setup.compile and not spec.dimensions.experts_per_token:  # A dense policy's critic may be a mixture.
+        if self.setup.compile and not spec.dimensions.experts_per_token:  # A dense policy may have an MoE critic.
             compile_blocks(model, self.pg)
 
     @abstractmethod
@@ -125,7 +131,7 @@ class TorchEngine(Engine):
         names = {parameter: name for name, parameter in self.model.hf_model.named_parameters()}
         self._partitions = []
         self._parameters: list[Tensor] = []
-        self._master_weights: list[Tensor] = []  # A view of a partition for each of those.
+        self._master_weights: list[Tensor] = []  # For each parameter, a view of its partition.
         for index, group in enumerate(self.optimizer.param_groups):
             flat = torch.cat([parameter.detach().flatten().float() for parameter in group["params"]])
             flat.grad = torch.zeros_like(flat)
@@ -137,8 +143,8 @@ class TorchEngine(Engine):
                 offset += shard.numel
                 self._parameters.append(parameter)
                 self._master_weights.append(shard.in_partition(flat).view(shard.shape))
-                total = shard.in_partition(flat.grad).view(shard.shape)
-                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, total))
+                fp32_gradient = shard.in_partition(flat.grad).view(shard.shape)
+                parameter.register_post_accumulate_grad_hook(partial(_accumulate_gradient, fp32_gradient))
             group["params"] = [flat]
             self._partitions.append(Partition(flat, shards, index))
         return self._partitions
@@ -160,7 +166,7 @@ class TorchEngine(Engine):
         return norm
 
 
-def _move_gradient(total: Tensor, parameter: Tensor) -> None:
+def _accumulate_gradient(fp32_gradient: Tensor, parameter: Tensor) -> None:
     assert parameter.grad is not None
-    total.add_(parameter.grad)
+    fp32_gradient.add_(parameter.grad)
     parameter.grad = None

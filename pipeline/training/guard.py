@@ -1,7 +1,7 @@
-"""Checks, before a stage trains, that the model has gone in unchanged and will come out whole.
+"""The guard: before a stage trains, check that Baton's model gives the same logits as transformers' stock model.
 
-They need no list of families, and cost two forward passes on a few tokens. The plain one runs on the very model that
-transformers has just loaded, before Baton touches it, so no second copy is made.
+It needs no list of model families, and costs two forward passes on a few tokens, the "probe". The first runs on the
+model that transformers has just loaded, before Baton changes it, so no second copy is made.
 """
 
 import numpy as np
@@ -14,9 +14,9 @@ from pipeline.data.sequences import TokenSequence
 from pipeline.models.spec import ModelSpec
 
 _TOKENS = 24
-# The median token's error, relative to the spread of the logits. A mixture may route a few tokens otherwise.
+# For the median token's error, relative to the spread of the logits. An MoE may route a few tokens differently.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
-_ROUNDING_STEPS = 2
+_ROUNDING_ULPS = 2
 
 
 def probe_sequences(spec: ModelSpec) -> list[TokenSequence]:
@@ -42,8 +42,9 @@ def plain_outputs(spec: ModelSpec, model: PreTrainedModel, device: torch.device)
     else:
         outputs = logits.log_softmax(-1).gather(1, to_device(sequences[0].ids[1:, None], device))[:, 0]
         spread = float(logits.nan_to_num(neginf=0).clamp(min=-1e3).std(-1).median())
-    dtype = torch.bfloat16 if any(each.dtype == torch.bfloat16 for each in model.parameters()) else torch.float32
-    rounding = _ROUNDING_STEPS * torch.finfo(dtype).eps * float(logits.median().abs() + outputs.median().abs())
+    has_bf16 = any(parameter.dtype == torch.bfloat16 for parameter in model.parameters())
+    dtype = torch.bfloat16 if has_bf16 else torch.float32
+    rounding = _ROUNDING_ULPS * torch.finfo(dtype).eps * float(logits.median().abs() + outputs.median().abs())
     return outputs, _TOLERANCE[dtype] * spread + rounding
 
 

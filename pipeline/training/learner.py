@@ -33,7 +33,8 @@ T = TypeVar("T")
 # The learner that becomes the artifact. Its files are at the top of a checkpoint, and any other's in a subfolder.
 MAIN = "model"
 # Counts of tokens, which are reduced with the metrics. No metric has a space in its name.
-_PADDING, _SIZE = "padding tokens", "all tokens"
+_PADDING = "padding tokens"
+_SIZE = "all tokens"
 
 # Sums over a micro-batch. `loss` is minimised, and the others are logged.
 LossSums = Mapping[str, Tensor]
@@ -59,9 +60,11 @@ class Learner:
     """A model in training, with its engine and its learning rate."""
 
     def __init__(self, name: str, engine: Engine, config: TrainingConfig, peak_lr: float, data: DataProfile) -> None:
-        self.name, self.engine = name, engine
+        self.name = name
+        self.engine = engine
         self.config = config.model_copy(update={"lr": peak_lr})  # The stage's settings, with the values that are used.
-        self.lr = self.peak_lr = peak_lr
+        self.peak_lr = peak_lr
+        self.lr = peak_lr  # The loop sets it before each step, from the schedule.
         self.micro_batches = MicroBatcher(engine.model, engine.setup, data, engine.pg)
         self._unchecked: list[tuple[Tensor, Tensor]] = []  # Each update's loss and gradient norm.
         coefficient = balancing_coefficient(engine.spec.config)
@@ -71,8 +74,9 @@ class Learner:
         return self.engine(*arguments)
 
     def update(self, term: LossTerm[Any], *others: LossTerm[Any]) -> dict[str, Tensor]:
-        """One optimizer step on the sum of the terms. Returns the means of their sums, still on the device."""
-        engine, balancer = self.engine, self.balancer
+        """One optimizer step on the sum of the terms. Returns their metrics over the global batch, on the device."""
+        engine = self.engine
+        balancer = self.balancer
         if balancer:
             balancer.begin(term.loss, self.micro_batches(term.rows, term.sequences_of), term.count)
         local = self._accumulate_gradients(term, balancer)
@@ -85,29 +89,36 @@ class Learner:
         grad_norm = engine.step()
         engine.share_buffers()
 
-        means = dict(zip(local, engine.pg.all_reduce(torch.stack(list(local.values()))), strict=True))
-        for prefix in (added.prefix for added in (term, *others)):
+        reduced = engine.pg.all_reduce(torch.stack(list(local.values())))
+        means = dict(zip(local, reduced, strict=True))
+        for loss_term in (term, *others):
+            prefix = loss_term.prefix
             means[f"{prefix}padding_share"] = means.pop(prefix + _PADDING) / means.pop(prefix + _SIZE)
         self._unchecked.append((means["loss"], grad_norm))
         return means | routing_metrics | {"grad_norm": grad_norm}
 
     def check_finite(self) -> None:
         """Raise `NotFinite` if an update since the last call has diverged. This waits for the device."""
-        updates, self._unchecked = self._unchecked, []
+        updates = self._unchecked
+        self._unchecked = []
         for loss, grad_norm in updates:
-            for what, value in (("loss", loss), ("gradient", grad_norm)):
-                if not math.isfinite(value):
-                    raise state.NotFinite(f"the {what} is not finite")
+            if not math.isfinite(loss):
+                raise state.NotFinite("the loss is not finite")
+            if not math.isfinite(grad_norm):
+                raise state.NotFinite("the gradient is not finite")
 
     @timed("forward_backward")
     def _accumulate_gradients(self, term: LossTerm[Any], balancer: LoadBalancer | None = None) -> dict[str, Tensor]:
         """Gradient accumulation over this rank's micro-batches. Returns this rank's part of each mean."""
         engine = self.engine
         totals = torch.zeros((), device=engine.pg.device)
-        size = tokens = 0
+        size = 0  # In tokens, with the padding.
+        tokens = 0
         for rows, batch in self.micro_batches(term.rows, term.sequences_of):
             sums = term.loss(rows, batch)
-            loss = sums["loss"] + balancer.loss() if balancer else sums["loss"]
+            loss = sums["loss"]
+            if balancer:
+                loss = loss + balancer.loss()
             engine.backward(loss * term.weight / term.count)
             totals = totals + torch.stack([value.detach().float() for value in sums.values()])
             size += batch.packing.ids.size
@@ -120,14 +131,16 @@ class Learner:
     @torch.no_grad()
     def validate(self, terms: Iterable[LossTerm[Any]]) -> Metrics:
         """Return the means of a loss's sums over several batches, without updating the model."""
-        pg, count = self.engine.pg, 0
+        pg = self.engine.pg
+        count = 0
         totals = torch.zeros((), device=pg.device)
         for term in terms:
             count += term.count
             for rows, batch in self.micro_batches(term.rows, term.sequences_of, compiled=False):
                 sums = term.loss(rows, batch)
                 totals = totals + torch.stack([value.float() for value in sums.values()])
-        return dict(zip(sums, (pg.all_reduce(totals) / count).tolist(), strict=True))
+        means = pg.all_reduce(totals) / count
+        return dict(zip(sums, means.tolist(), strict=True))
 
     @torch.no_grad()
     @timed("scoring")
@@ -135,15 +148,15 @@ class Learner:
         self, forward: Callable[[PackedBatch], Tensor], sequences: Sequence[TokenSequence], compiled: bool = True
     ) -> list[np.ndarray]:
         """Run a model without gradients, in micro-batches as in training. Every rank gets every sequence's outputs."""
-        own_indices = []
+        local_indices = []
         outputs = []
         for indices, batch in self.micro_batches(range(len(sequences)), lambda index: [sequences[index]], compiled):
-            own_indices += indices
+            local_indices += indices
             outputs.append(forward(batch))
-        own_outputs = split_by_sequence(torch.cat(outputs), [sequences[index] for index in own_indices])
+        local_outputs = split_by_sequence(torch.cat(outputs), [sequences[index] for index in local_indices])
         by_index: dict[int, np.ndarray] = {}
-        for shard in self.engine.pg.all_gather(dict(zip(own_indices, own_outputs, strict=True))):
-            by_index |= shard
+        for rank_outputs in self.engine.pg.all_gather(dict(zip(local_indices, local_outputs, strict=True))):
+            by_index |= rank_outputs
         return [by_index[index] for index in range(len(sequences))]
 
 
@@ -159,9 +172,10 @@ def build_learner(
 ) -> Learner:
     """Build a model with its optimizer, from the context's checkpoint if there is one.
 
-    A stage's later learners pass its first one's `setup`.
+    If a stage has several learners, as PPO has, it passes the first one's `setup` to the others.
     """
-    config, checkpoint = context.config, context.checkpoint
+    config = context.config
+    checkpoint = context.checkpoint
     if config.adapter:
         spec = replace(spec, lora=config.adapter, seed=context.seed)
     if checkpoint:
@@ -177,8 +191,10 @@ def build_learner(
         state.load_optimizer(engine, saved)
         engine.optimizer.updates = checkpoint.manifest.details["updates"][name]
     learner = Learner(name, engine, config, lr or config.learning_rate(spec.parameters), data)
-    if learner.balancer and checkpoint and (load := checkpoint.manifest.details.get(EXPERT_LOAD, {}).get(name)):
-        learner.balancer.load = torch.tensor(load, device=context.pg.device)
+    if learner.balancer and checkpoint:
+        load = checkpoint.manifest.details.get(EXPERT_LOAD, {}).get(name)
+        if load:
+            learner.balancer.load = torch.tensor(load, device=context.pg.device)
     return learner
 
 
@@ -187,13 +203,14 @@ def saved_weights(checkpoint: Snapshot, folder: Path) -> SavedWeights:
 
 
 def _load_and_guard(engine: Engine) -> None:
-    """Load the first weights. Fail unless the model is its source's, and can be saved so that it loads back."""
+    """Load the initial weights. Fail unless the model matches its source, and would load back once it is saved."""
     logits_fault = engine.logits_fault()
     changed = state.load_weights(engine, engine.spec)
     faults = [f"transformers has loaded `{name}` with other values than its files have" for name in changed]
-    faults += [logits_fault] if logits_fault else []
+    if logits_fault:
+        faults.append(logits_fault)
     faults += [f"once it is saved, {fault}" for fault in state.saving_faults(engine)]
-    faults = [fault for own in engine.pg.all_gather(faults) for fault in own]
+    faults = [fault for rank_faults in engine.pg.all_gather(faults) for fault in rank_faults]
     if faults:
         engine.close()
         family = engine.spec.config.model_type

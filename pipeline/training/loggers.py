@@ -15,8 +15,8 @@ from pipeline.store import rollouts
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageRun
 
-# Uploads are at least this many seconds apart, and take at most this fraction of the wall time.
-_UPLOAD_SECONDS, _MAX_UPLOAD_OVERHEAD = 30, 0.005
+_UPLOAD_SECONDS = 30  # The least time between two uploads.
+_MAX_UPLOAD_OVERHEAD = 0.005  # The fraction of the wall time that uploads may take.
 _MAX_UPLOAD_SECONDS = 900  # Or else one upload that met an outage would put off the next for hours.
 _FLUSH_SECONDS = 5
 
@@ -30,7 +30,8 @@ class _Mirror:
     """A local copy of a log that is uploaded in full from time to time, since object storage cannot append."""
 
     def __init__(self, destination: AnyPath) -> None:
-        self._destination, self.path = destination, local_staging(destination)
+        self._destination = destination
+        self.path = local_staging(destination)
         self._next_upload = time.monotonic() + _UPLOAD_SECONDS
         self._uploads = BackgroundThread()  # The store may be slow, or down.
 
@@ -49,7 +50,8 @@ class _Mirror:
         with suppress(BatonError, OSError):  # The file may grow meanwhile. The next upload makes up for it.
             publish(self._destination)
         seconds = time.monotonic() - began
-        self._next_upload = began + min(max(_UPLOAD_SECONDS, seconds / _MAX_UPLOAD_OVERHEAD), _MAX_UPLOAD_SECONDS)
+        interval = max(_UPLOAD_SECONDS, seconds / _MAX_UPLOAD_OVERHEAD)
+        self._next_upload = began + min(interval, _MAX_UPLOAD_SECONDS)
 
 
 class JsonlLogger:
@@ -75,13 +77,14 @@ class TensorBoardLogger:
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-        run, self._event = stage_run.progress.run, Event
-        series = stage_run.store.root / "tensorboard" / run.name / stage_run.stage.name
-        # Old event files may hold steps that were lost when a worker died.
-        remove(destination := series / stage_run.work.fingerprint[:8])
+        self._event = Event
+        series = stage_run.store.root / "tensorboard" / stage_run.progress.run.name / stage_run.stage.name
+        destination = series / stage_run.work.fingerprint[:8]
+        remove(destination)  # Old event files may hold steps that were lost when a worker died.
         self._mirror = _Mirror(destination)
-        (folder := self._mirror.path).mkdir(parents=True, exist_ok=True)
-        self._writer, self._last_flush = EventsWriter(str(folder / "events")), 0.0
+        self._mirror.path.mkdir(parents=True, exist_ok=True)
+        self._writer = EventsWriter(str(self._mirror.path / "events"))
+        self._last_flush = 0.0
         self._writer.write_event(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
 
     def log(self, step: int, metrics: Metrics) -> None:
@@ -103,7 +106,8 @@ class WandbLogger:
         import wandb
 
         entity, _, project = project.rpartition("/")
-        stage, run = stage_run.stage, stage_run.progress.run
+        stage = stage_run.stage
+        run = stage_run.progress.run
         run.logs.mkdir(parents=True, exist_ok=True)
         self._run = wandb.init(
             entity=entity or None,
@@ -131,13 +135,15 @@ class MetricLoggers:
     """A stage's loggers, opened on rank 0. One that fails is disabled with a notice, and training continues."""
 
     def __init__(self, stage_run: StageRun, config: Logging) -> None:
-        self._stage_run, self._config = stage_run, config
+        self._stage_run = stage_run
+        self._config = config
         self._loggers: dict[str, MetricLogger] = {}
         self._rollout_writer = BackgroundThread()
 
     def begin(self, history: Sequence[Metrics]) -> None:
         """Open the loggers, and replay the history of a resumed stage into them."""
-        stage_run, project = self._stage_run, self._config.wandb
+        stage_run = self._stage_run
+        project = self._config.wandb
         self._start("the JSONL log", lambda: JsonlLogger(stage_run))
         if self._config.tensorboard:
             self._start("TensorBoard", lambda: TensorBoardLogger(stage_run))
@@ -166,8 +172,9 @@ class MetricLoggers:
     def close(self) -> None:
         self._rollout_writer.wait()
         while self._loggers:
+            _, logger = self._loggers.popitem()
             with suppress(Exception):
-                self._loggers.popitem()[1].close()
+                logger.close()
 
     def _start(self, name: str, start: Callable[[], MetricLogger]) -> None:
         try:

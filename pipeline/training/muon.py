@@ -16,18 +16,18 @@ COMPILED_MUON = "compiled Muon"
 
 
 class Rates(NamedTuple):
-    """One update's numbers. They are tensors, so that a compiled step need not be compiled again for the next."""
+    """One update's hyperparameters. They are tensors, so that a new value does not recompile the step."""
 
     lr: Tensor
     decay: Tensor  # The factor by which the weights shrink.
-    beta: Tensor
+    beta: Tensor  # The momentum coefficient.
 
 
 class Orthogonaliser(NamedTuple):
     """Turns a stack of directions into updates, with the RMS of AdamW's so that one learning rate serves both."""
 
     block_rows: int  # How many of a matrix's rows are orthogonalised together.
-    equalise: bool
+    equalise: bool  # Whether to apply `equalise_neurons`.
     dtype: torch.dtype  # Newton-Schulz in bf16 magnifies rounding, so it runs in the model's own precision.
 
     def updates(self, directions: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ class Orthogonaliser(NamedTuple):
 
 
 def nesterov_(gradient: Tensor, momentum: Tensor, rates: Rates) -> Tensor:
-    """Advance the momentum in place, and return the direction to go in."""
+    """Update the momentum in place, and return the Nesterov direction."""
     momentum.lerp_(gradient, 1 - rates.beta)
     return gradient.lerp(momentum, rates.beta)
 

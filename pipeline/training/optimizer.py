@@ -22,7 +22,9 @@ from pipeline.training.muon import Orthogonaliser, Rates, compiled_muon_step, de
 from pipeline.training.sharding import ParamShard, Partition, ShardedTensor, gather, scatter
 
 WEIGHTS = "weights"
-BETA1, EPSILON, MOMENTUM = 0.9, 1e-8, 0.95
+BETA1 = 0.9
+EPSILON = 1e-8
+MOMENTUM = 0.95
 _STATE_NAMES = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum",)}
 _BUCKET_NUMEL = 2**26
 
@@ -44,7 +46,9 @@ class OptimizerConfig:
         if not self.momentum_warmup:
             return MOMENTUM, BETA1
         forgetting = 2.5 / update**0.5
-        return min(max(1 - forgetting, 0.75), MOMENTUM), min(max(1 - 2.5 * forgetting, 0.5), BETA1)
+        momentum = min(max(1 - forgetting, 0.75), MOMENTUM)
+        beta1 = min(max(1 - 2.5 * forgetting, 0.5), BETA1)
+        return momentum, beta1
 
 
 def parameter_groups(model: PreTrainedModel, config: OptimizerConfig) -> list[dict[str, Any]]:
@@ -53,24 +57,29 @@ def parameter_groups(model: PreTrainedModel, config: OptimizerConfig) -> list[di
     Hidden matrices use the algorithm and the weight decay. Embeddings, heads, norms and biases use AdamW with no decay.
     A layer's experts, which transformers stacks in one tensor, use AdamW with the decay.
     """
-    embeddings = [module for module in model.base_model.modules() if isinstance(module, nn.Embedding)]
-    hidden = {id(p) for p in model.base_model.parameters() if len(shape_of(p)) == 2} - {
-        id(m.weight) for m in embeddings
-    }
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    layers = [model.get_input_embeddings(), *([model.get_output_embeddings()] if config.faster_head else [])]
-    faster = {id(layer.weight) for layer in layers} if config.embedding_lr_factor != 1 else set()
+    # These sets hold ids, since `==` on tensors compares their values.
+    backbone = model.base_model
+    embeddings = {id(module.weight) for module in backbone.modules() if isinstance(module, nn.Embedding)}
+    hidden = {id(p) for p in backbone.parameters() if len(shape_of(p)) == 2} - embeddings
     experts = {id(p) for name, p in model.named_parameters() if "experts" in name and len(shape_of(p)) == 3}
-    adamw = {"algorithm": "adamw", "decay": 0.0}
+    scaled_lr = set()
+    if config.embedding_lr_factor != 1:
+        scaled_lr.add(id(model.get_input_embeddings().weight))
+        if config.faster_head:
+            scaled_lr.add(id(model.get_output_embeddings().weight))
+    grouped = hidden | experts | scaled_lr
+
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     matrices = [p for p in trainable if id(p) in hidden]
-    if config.algorithm == "muon":  # Alike matrices then lie side by side in a partition, and are a stack as they lie.
+    if config.algorithm == "muon":  # Matrices of one shape are then adjacent in a partition, and stack with no copy.
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         matrices.sort(key=lambda p: (shape_of(p), _has_heads(names[id(p)])))
+    adamw = {"algorithm": "adamw", "decay": 0.0}
     groups: list[dict[str, Any]] = [
         {"params": matrices, "algorithm": config.algorithm, "decay": config.weight_decay},
-        {"params": [p for p in trainable if id(p) not in hidden | faster | experts], **adamw},
-        {"params": [p for p in trainable if id(p) in experts], **adamw, "decay": config.weight_decay},
-        {"params": [p for p in trainable if id(p) in faster], "lr_factor": config.embedding_lr_factor, **adamw},
+        {"params": [p for p in trainable if id(p) not in grouped], **adamw},
+        {"params": [p for p in trainable if id(p) in experts], "algorithm": "adamw", "decay": config.weight_decay},
+        {"params": [p for p in trainable if id(p) in scaled_lr], "lr_factor": config.embedding_lr_factor, **adamw},
     ]
     return [group for group in groups if group["params"]]
 
@@ -99,7 +108,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         self._compiled = compiled
         self._muon_step: Callable[..., None] | None = None  # Chosen, and checked, at the first step.
         self._partitions: dict[Tensor, Partition] = {}
-        self._slots: dict[Tensor, dict[str, Tensor]] = {}
+        self._slots: dict[Tensor, dict[str, Tensor]] = {}  # Each partition's optimizer state, such as `exp_avg`.
         self._spans: dict[str, list[slice]] = {}  # For each parameter, what every rank holds of it.
         self._split: set[str] = set()  # Names of the parameters that span more than one rank.
 
@@ -112,7 +121,10 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         shards = [shard for partition in partitions for shard in partition.shards]
         by_rank = self._pg.all_gather({shard.name: shard.span for shard in shards})
         self._spans = {shard.name: [spans[shard.name] for spans in by_rank] for shard in shards}
-        self._split = {name for name, spans in self._spans.items() if sum(s.stop > s.start for s in spans) > 1}
+        for name, spans in self._spans.items():
+            ranks_holding = sum(span.stop > span.start for span in spans)
+            if ranks_holding > 1:
+                self._split.add(name)
 
     def sharded(self, shard: ParamShard, local: Tensor) -> ShardedTensor:
         """Describe a tensor that is sharded as this parameter is."""
@@ -137,42 +149,48 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         assert flat.grad is not None
         state = self._slots[flat]
         steps_taken = torch.full((), self.updates - 1.0, device=flat.device)
+        _, beta1 = self._config.momenta(self.updates)
         adamw(
             [flat], [flat.grad], [state["exp_avg"]], [state["exp_avg_sq"]], [], [steps_taken],
             fused=True, amsgrad=False, maximize=False,
-            beta1=self._config.momenta(self.updates)[1], beta2=self._config.beta2, eps=EPSILON,
+            beta1=beta1, beta2=self._config.beta2, eps=EPSILON,
             lr=lr, weight_decay=decay,
         )  # fmt: skip
 
     def _muon(self, flat: Tensor, lr: float, decay: float) -> None:
-        beta = self._config.momenta(self.updates)[0]
+        beta, _ = self._config.momenta(self.updates)
         rates = Rates(*(torch.full((), value, device=flat.device) for value in (lr, 1 - lr * decay, beta)))
         shards = self._partitions[flat].shards
-        for bucket in _buckets([shard for shard in shards if shard.name in self._split], self._pg.size):
+        split = [shard for shard in shards if shard.name in self._split]
+        for bucket in _buckets(split, self._pg.size):
             self._muon_across_ranks(flat, bucket, rates)
         whole = [shard for shard in shards if shard.numel and shard.name not in self._split]
-        for alike in self._alike(whole):
-            for bucket in _buckets(alike):
+        for stack in self._stackable(whole):
+            for bucket in _buckets(stack):
                 for adjacent in _adjacent(bucket):
                     self._muon_on_stack(flat, adjacent, rates)
 
     def _muon_on_stack(self, flat: Tensor, shards: Sequence[ParamShard], rates: Rates) -> None:
-        """Update alike matrices that lie side by side on this rank, through views of the partition."""
+        """Update matrices of one shape that are adjacent on this rank, through views of the partition."""
         weights, gradient, momentum = (view.view(-1, *shards[0].shape) for view in self._muon_views(flat, shards))
         orthogonaliser = self._orthogonaliser(shards[0])
         if flat.device.type != self._pg.device.type:  # The state is offloaded, but the matmuls belong on the device.
             direction = nesterov_(gradient, momentum, rates).to(self._pg.device)
             descend_(weights, orthogonaliser.updates(direction).to(flat.device), rates)
             return
-        if not self._muon_step:
-            compiled = self._compiled and compiled_muon_step(weights.shape, orthogonaliser, flat.device)
-            self._muon_step = compiled or muon_step_
+        if self._muon_step is None:
+            if self._compiled:
+                self._muon_step = compiled_muon_step(weights.shape, orthogonaliser, flat.device)
+            else:
+                self._muon_step = muon_step_
         self._muon_step(weights, gradient, momentum, rates, orthogonaliser)
 
     def _muon_across_ranks(self, flat: Tensor, shards: Sequence[ParamShard], rates: Rates) -> None:
         """Update matrices that span ranks. Each direction is gathered to one rank, which scatters the update."""
         assert flat.grad is not None
-        views = [self._muon_views(flat, adjacent) for adjacent in _adjacent([s for s in shards if s.numel])]
+        local_shards = [shard for shard in shards if shard.numel]
+        views = [self._muon_views(flat, adjacent) for adjacent in _adjacent(local_shards)]
+        # The gradient's buffer is reused: it holds the direction until the scatter, and then the update.
         for _, gradient, momentum in views:
             gradient.copy_(nesterov_(gradient, momentum, rates))
 
@@ -180,9 +198,9 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         owners = [index % self._pg.size for index in range(len(shards))]
         owned = self._pg.shard(shards)
         matrices = dict(zip(owned, gather(directions, owners, self._pg), strict=True))
-        for alike in self._alike(owned):
-            updates = self._orthogonaliser(alike[0]).updates(torch.stack([matrices[shard] for shard in alike]))
-            matrices.update(zip(alike, updates.contiguous(), strict=True))
+        for stack in self._stackable(owned):
+            updates = self._orthogonaliser(stack[0]).updates(torch.stack([matrices[shard] for shard in stack]))
+            matrices.update(zip(stack, updates.contiguous(), strict=True))
         scatter(list(matrices.values()), directions, owners, self._pg)
 
         for weights, update, _ in views:
@@ -194,7 +212,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         span = slice(adjacent[0].offset, adjacent[-1].offset + adjacent[-1].numel)
         return [tensor[span].detach() for tensor in (flat, flat.grad, self._slots[flat]["momentum"])]
 
-    def _alike(self, shards: Sequence[ParamShard]) -> list[list[ParamShard]]:
+    def _stackable(self, shards: Sequence[ParamShard]) -> list[list[ParamShard]]:
         """Group the matrices that can be orthogonalised as one stack."""
         groups = defaultdict(list)
         for shard in shards:

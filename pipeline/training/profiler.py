@@ -18,7 +18,9 @@ class Profiler:
 
     def __init__(self, stage_run: StageRun, pg: ProcessGroup, remaining: range) -> None:
         self._progress = stage_run.progress
-        self._steps = remaining[: WARMUP_STEPS + _STEPS][-_STEPS:] if stage_run.profile and pg.is_main else range(0)
+        self._steps = range(0)
+        if stage_run.profile and pg.is_main:
+            self._steps = remaining[: WARMUP_STEPS + _STEPS][-_STEPS:]
         self._profile: torch.profiler.profile | None = None
 
     @contextmanager
@@ -36,7 +38,8 @@ class Profiler:
 
     def close(self) -> None:
         """Write what has been traced, if anything."""
-        profile, self._profile = self._profile, None
+        profile = self._profile
+        self._profile = None
         if profile:
             profile.stop()
             trace = self._progress.run.trace(self._progress.stage)

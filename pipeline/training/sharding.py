@@ -1,4 +1,7 @@
-"""Tensors that are sharded over the ranks, and moving each to the one rank that needs it whole."""
+"""Tensors that are sharded over the ranks, and moving each to the one rank that needs it whole.
+
+In pipeline/training a shard is always one rank's slice of a parameter, as in ZeRO, and never a file of a corpus.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,7 +61,9 @@ def even_spans(numel: int, ranks: int) -> list[slice]:
 
 def gather(tensors: Sequence[ShardedTensor], owners: Sequence[int], pg: ProcessGroup) -> list[Tensor]:
     """Send each shard once, to its tensor's owner. Returns the whole tensors that this rank owns, in order."""
-    wholes, sends, receives = [], [], []
+    full_tensors = []
+    sends = []
+    receives = []
     for tensor, owner in zip(tensors, owners, strict=True):
         if owner != pg.rank:
             sends.append((owner, tensor.local.to(pg.device)))
@@ -66,16 +71,19 @@ def gather(tensors: Sequence[ShardedTensor], owners: Sequence[int], pg: ProcessG
         whole = torch.empty(tensor.shape.numel(), dtype=tensor.local.dtype, device=pg.device)
         whole[tensor.spans[pg.rank]].copy_(tensor.local)
         receives += [(rank, whole[span]) for rank, span in enumerate(tensor.spans) if rank != pg.rank]
-        wholes.append(whole.view(tensor.shape))
+        full_tensors.append(whole.view(tensor.shape))
     pg.exchange(sends, receives)
-    return wholes
+    return full_tensors
 
 
 def scatter(
-    wholes: Sequence[Tensor], tensors: Sequence[ShardedTensor], owners: Sequence[int], pg: ProcessGroup
+    full_tensors: Sequence[Tensor], tensors: Sequence[ShardedTensor], owners: Sequence[int], pg: ProcessGroup
 ) -> None:
     """The inverse of `gather`: overwrite every rank's shards from the owners' whole tensors."""
-    owned, sends, receives, shards = iter(wholes), [], [], []
+    owned = iter(full_tensors)
+    sends = []
+    receives = []
+    shards = []
     for tensor, owner in zip(tensors, owners, strict=True):
         if owner == pg.rank:
             whole = next(owned).view(-1)

@@ -12,9 +12,14 @@ from pipeline.store.manifest import Product
 from pipeline.training.context import StageContext
 
 
-def starting_model(context: StageContext[FineTuningConfig], product: Product, template: str, **more: Any) -> ModelSpec:
-    """The spec of a fine-tuning stage's `from`, under its `chat_template`. `template` serves if neither has one."""
-    spec = ModelSpec(context.inputs["from"].folder(), product, template=template, **more)
+def starting_model(
+    context: StageContext[FineTuningConfig], product: Product, template: str, **options: Any
+) -> ModelSpec:
+    """The spec of a fine-tuning stage's `from`, with the stage's `chat_template` if it sets one.
+
+    `template` is the fallback, for when neither the stage nor the model has a chat template.
+    """
+    spec = ModelSpec(context.inputs["from"].folder(), product, template=template, **options)
     if not context.config.chat_template:
         return spec
     if "chat_template" in context.inputs:

@@ -21,6 +21,7 @@ from pipeline.core.errors import BatonError, Damaged
 from pipeline.models import lora
 from pipeline.models.conversion import load_back_faults, persistent_buffers
 from pipeline.models.loading import tensors_in
+from pipeline.models.saving import save_all_but_weights
 from pipeline.models.spec import ModelSpec
 from pipeline.models.weights import InitialWeights
 from pipeline.training.engine import Engine
@@ -73,9 +74,11 @@ def weight_files(engine: Engine, folder: Path, loadable: bool) -> list[StateFile
         return _model_files(engine, folder)
     if engine.pg.is_main:
         lora.save_config(engine.model.hf_model, folder / lora.FOLDER)
-    saved = {lora.peft_name(name): entry for name, entry in _entries(engine, WEIGHTS).items()}
-    adapter = StateFile(folder / lora.FOLDER / "adapter_model.safetensors", saved)
-    return [adapter, *(_model_files(engine, folder) if loadable else ())]
+    adapter = {lora.peft_name(name): entry for name, entry in _entries(engine, WEIGHTS).items()}
+    files = [StateFile(folder / lora.FOLDER / "adapter_model.safetensors", adapter)]
+    if loadable:
+        files += _model_files(engine, folder)
+    return files
 
 
 def optimizer_files(engine: Engine, folder: Path) -> list[StateFile]:
@@ -90,10 +93,16 @@ def optimizer_files(engine: Engine, folder: Path) -> list[StateFile]:
 
 def check_finite(files: Sequence[StateFile], pg: ProcessGroup) -> None:
     """Raise `NotFinite` on every rank if any rank's shard of a tensor is not finite."""
-    parts = [(name, part.local) for file in files for name, entry in file.entries.items() for part in entry.parts]
-    faulty = pg.all_reduce(torch.stack([(~local.isfinite()).any().to(pg.device, torch.int32) for _, local in parts]))
-    for (name, _), ranks in zip(parts, faulty.tolist(), strict=True):
-        if ranks:
+    names = []
+    flags = []
+    for file in files:
+        for name, entry in file.entries.items():
+            for part in entry.parts:
+                names.append(name)
+                flags.append((~part.local.isfinite()).any().to(pg.device, torch.int32))
+    faulty_ranks = pg.all_reduce(torch.stack(flags)).tolist()
+    for name, count in zip(names, faulty_ranks, strict=True):
+        if count:
             raise NotFinite(f"`{name}` is not finite")
 
 
@@ -102,10 +111,15 @@ def write_files(files: Sequence[StateFile], pg: ProcessGroup) -> list[Path]:
     written = []
     for start in range(0, len(files), pg.size):
         group = files[start : start + pg.size]
-        parts = [(p, writer) for writer, file in enumerate(group) for e in file.entries.values() for p in e.parts]
-        wholes = iter(gather([part for part, _ in parts], [writer for _, writer in parts], pg))
+        parts: list[ShardedTensor] = []
+        writers: list[int] = []
+        for rank, file in enumerate(group):
+            for entry in file.entries.values():
+                parts += entry.parts
+                writers += [rank] * len(entry.parts)
+        gathered = iter(gather(parts, writers, pg))
         for file in pg.shard(group):
-            tensors = {name: entry.combine(*islice(wholes, len(entry.parts))) for name, entry in file.entries.items()}
+            tensors = {name: entry.combine(*islice(gathered, len(entry.parts))) for name, entry in file.entries.items()}
             written.append(write(file.path, file.convert(tensors)))
     return written
 
@@ -130,13 +144,13 @@ def load_weights(engine: Engine, spec: ModelSpec) -> list[str]:
         value = initial.value(shard.name, shard.shape)
         if value is None:
             continue
-        own = shard.in_parameter(value.contiguous())
+        local = shard.in_parameter(value.contiguous())
         if source_shapes.get(shard.name) == shard.shape:
             as_loaded = views[WEIGHTS].to(CPU, engine.setup.dtype)
-            if not torch.equal(as_loaded, own.to(engine.setup.dtype)):
+            if not torch.equal(as_loaded, local.to(engine.setup.dtype)):
                 changed.append(shard.name)
         engine.assign(shard.name, value)
-        views[WEIGHTS].copy_(own)
+        views[WEIGHTS].copy_(local)
     for name, buffer in persistent_buffers(model).items():
         value = initial.value(name, buffer.shape)
         if value is not None:
@@ -154,9 +168,11 @@ def load_optimizer(engine: Engine, folder: Path) -> None:
     """Load this rank's shards of the optimizer state from a checkpoint."""
     readers = {path.name: tensors_in(path) for path in (folder / OPTIMIZER).iterdir()}
     for shard, views in engine.optimizer.shards():
+        if not shard.numel:
+            continue
         # A checkpoint from before LoRA trained the turn tokens has no moments for them. Those start at zero.
         is_optional = bool(engine.spec.trained_tokens) and not lora.is_factor(shard.name)
-        for slot in views.keys() - {WEIGHTS} if shard.numel else ():
+        for slot in views.keys() - {WEIGHTS}:
             value = readers[slot](shard.name)
             if value is not None:
                 views[slot].copy_(shard.in_parameter(value))
@@ -165,8 +181,12 @@ def load_optimizer(engine: Engine, folder: Path) -> None:
 
 
 def _entries(engine: Engine, slot: str) -> dict[str, Entry]:
-    local = ((shard, views[slot]) for shard, views in engine.optimizer.shards() if slot in views)
-    return {shard.name: Entry(shard.shape, [engine.optimizer.sharded(shard, view)]) for shard, view in local}
+    """One slot, such as the master weights or `exp_avg`, of each trained parameter that has it."""
+    entries = {}
+    for shard, views in engine.optimizer.shards():
+        if slot in views:
+            entries[shard.name] = Entry(shard.shape, [engine.optimizer.sharded(shard, views[slot])])
+    return entries
 
 
 def _state_dict(engine: Engine) -> dict[str, Entry]:
@@ -175,8 +195,12 @@ def _state_dict(engine: Engine) -> dict[str, Entry]:
     trained = _entries(engine, WEIGHTS)
     entries = {}
     for name, parameter in model.named_parameters():
-        if not lora.is_factor(name):
-            entries[lora.base_name(name)] = trained.get(name) or _frozen(engine, name, shape_of(parameter), trained)
+        if lora.is_factor(name):
+            continue
+        if name in trained:
+            entries[lora.base_name(name)] = trained[name]
+        else:
+            entries[lora.base_name(name)] = _frozen(engine, name, shape_of(parameter), trained)
     for name, buffer in persistent_buffers(model).items():
         values = buffer.detach().to(CPU, copy=True)
         entries[name] = Entry(buffer.shape, [], partial(_unrounded, engine.spec, name, values))
@@ -185,7 +209,8 @@ def _state_dict(engine: Engine) -> dict[str, Entry]:
 
 def _frozen(engine: Engine, name: str, shape: torch.Size, trained: dict[str, Entry]) -> Entry:
     """A frozen parameter is read from the source's files if it can be, since the engine's copy may be rounded."""
-    stored, base_name = engine.spec.stored, lora.base_name(name)
+    stored = engine.spec.stored
+    base_name = lora.base_name(name)
     factors = [part for factor in lora.factors_of(name) for part in trained[factor].parts]
     merge: Callable[..., Tensor] = partial(lora.merged, engine.model.hf_model, name)
     if stored and stored.shapes.get(stored.find(base_name) or "") == shape:
@@ -203,11 +228,12 @@ def _unrounded(spec: ModelSpec, name: str, buffer: Tensor) -> Tensor:
 
 def _model_files(engine: Engine, folder: Path) -> list[StateFile]:
     """List the model's weight files. Rank 0 also writes the folder's other files, such as the config, right away."""
-    publisher, entries = engine.spec.publisher, _state_dict(engine)
+    publisher = engine.spec.publisher
+    entries = _state_dict(engine)
     files = _files(entries, publisher.groups(entries), folder, "model")
     if engine.pg.is_main:
         folder.mkdir(parents=True, exist_ok=True)
-        engine.spec.save_all_but_weights(engine.model.hf_model, folder)
+        save_all_but_weights(engine.spec, engine.model.hf_model, folder)
         if len(files) > 1:
             weight_map: dict[str, str] = {}
             for file in files:
@@ -236,7 +262,8 @@ def _split_by_size(entries: dict[str, Entry], groups: Sequence[Sequence[str]]) -
         group_size = sum(4 * entries[name].shape.numel() for name in names)
         if part and size + group_size > FILE_BYTES:
             yield part
-            part, size = {}, 0
+            part = {}
+            size = 0
         part |= {name: entries[name] for name in names}
         size += group_size
     yield part

@@ -20,7 +20,8 @@ class Throughput:
     """Measures the global throughput by the wall clock, averaged from the third step on."""
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._clock, self._since = clock, clock()
+        self._clock = clock
+        self._since = clock()
         self._steps = 0
         self._totals: Metrics = {}
 
@@ -30,14 +31,17 @@ class Throughput:
         self._totals = {key: self._totals.get(key, 0) + metrics[key] for key in _COUNTERS if key in metrics}
         rates = {f"{key}_per_second": total / (self._clock() - self._since) for key, total in self._totals.items()}
         if self._steps <= WARMUP_STEPS:
-            self._since, self._totals = self._clock(), {}
+            self._since = self._clock()
+            self._totals = {}
         return rates
 
 
 def mfu(flops_per_second: float, gpu: str, count: int) -> Metrics:
     """Model FLOPs utilisation of `count` GPUs. Empty if the GPU's peak FLOP/s is unknown."""
     known = find_gpu(gpu)
-    return {"mfu": flops_per_second / (known.teraflops * 1e12 * count)} if known else {}
+    if not known:
+        return {}
+    return {"mfu": flops_per_second / (known.teraflops * 1e12 * count)}
 
 
 def gpu_metrics(pg: ProcessGroup, flops_per_second: float) -> Metrics:

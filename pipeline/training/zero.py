@@ -96,25 +96,31 @@ class ZeroEngine(Engine):
             model=self.model, optimizer=self.optimizer, config=self._config
         )
         if isinstance(self._zero, BF16_Optimizer):
-            _streamline(self._zero, self._optimizer_config.max_grad_norm)
+            _patch_bf16_optimizer(self._zero, self._optimizer_config.max_grad_norm)
             self._engine.enable_backward_allreduce = self.pg.size > 1
         if self.pg.size > 1:  # A backward pass ends with this, which waits for what it has not overlapped.
             self._engine.allreduce_gradients = timed("communication")(self._engine.allreduce_gradients)
         names = {id(parameter): name for name, parameter in self.model.hf_model.named_parameters()}
-        return list(self._zero3_partitions(names) if self.setup.zero == 3 else self._zero12_partitions(names))
+        if self.setup.zero == 3:
+            return list(self._zero3_partitions(names))
+        return list(self._zero12_partitions(names))
 
     def _zero12_partitions(self, names: dict[int, str]) -> Iterator[Partition]:
         """ZeRO 1 and 2 flatten and concatenate a group's parameters, and give each rank one contiguous range."""
         if isinstance(self._zero, BF16_Optimizer):  # DeepSpeed's ZeRO 1 for bf16 weights with fp32 gradients.
-            flats, groups = self._zero.fp32_groups_flat_partition, self._zero.bf16_groups
+            flats = self._zero.fp32_groups_flat_partition
+            groups = self._zero.bf16_groups
         else:
-            flats, groups = self._zero.single_partition_of_fp32_groups, self._zero.bit16_groups
+            flats = self._zero.single_partition_of_fp32_groups
+            groups = self._zero.bit16_groups
         for group, flat in enumerate(flats):
             shards = []
             for parameter in groups[group]:
                 start = offset = numel = 0
-                if mapping := parameter._hp_mapping:
-                    start, numel = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+                mapping = parameter._hp_mapping  # None if this rank holds no part of the parameter.
+                if mapping:
+                    start = mapping.lp_fragment_address.start
+                    numel = mapping.lp_fragment_address.numel
                     offset = mapping.hp_fragment_address.start
                 shards.append(ParamShard(names[id(parameter)], parameter.shape, start, offset, numel))
             yield Partition(flat, shards, group)
@@ -156,8 +162,8 @@ class ZeroEngine(Engine):
             return super().sharded_parameter(name)
         parameter: Any = self.model.hf_model.get_parameter(name)
         spans = even_spans(parameter.ds_numel, self.pg.size)
-        own = spans[self.pg.rank]
-        return ShardedTensor(parameter.ds_shape, spans, parameter.ds_tensor[: own.stop - own.start])
+        span = spans[self.pg.rank]
+        return ShardedTensor(parameter.ds_shape, spans, parameter.ds_tensor[: span.stop - span.start])
 
     def unsharded(self) -> Any:
         """Under ZeRO 3, gather the weights into a full replica.
@@ -182,15 +188,18 @@ class ZeroEngine(Engine):
     def load_frozen(self, spec: ModelSpec) -> FrozenModel:
         if self.setup.zero < 3:
             return super().load_frozen(spec)
-        self._frozen.append(ShardedFrozenModel(spec, self.setup.dtype, self.pg.device, self._config))
-        return self._frozen[-1]
+        frozen = ShardedFrozenModel(spec, self.setup.dtype, self.pg.device, self._config)
+        self._frozen.append(frozen)
+        return frozen
 
     def close(self) -> None:
         for engine in (self._engine, *(frozen.model for frozen in self._frozen)):
             engine.destroy()
             # Under ZeRO 3, a model can outlive its engine through references that the garbage collector cannot see.
-            for parameter in engine.module.parameters() if self.setup.zero == 3 else ():
-                parameter.ds_tensor = parameter.ds_secondary_tensor = None
+            if self.setup.zero == 3:
+                for parameter in engine.module.parameters():
+                    parameter.ds_tensor = None
+                    parameter.ds_secondary_tensor = None
 
 
 class ShardedFrozenModel(FrozenModel):
@@ -204,11 +213,11 @@ class ShardedFrozenModel(FrozenModel):
         self.model.requires_grad_(False).eval()
 
 
-def _streamline(zero: BF16_Optimizer, max_grad_norm: float) -> None:
-    """Replace how ZeRO 1 adds up bf16 gradients, and its step, with versions that work on its flat buffers.
+def _patch_bf16_optimizer(zero: BF16_Optimizer, max_grad_norm: float) -> None:
+    """Replace the gradient accumulation and the step of ZeRO 1 in bf16 with versions that work on its flat buffers.
 
-    DeepSpeed's own step waits for the device, and clips parameter by parameter. It leaves out any that got no gradient
-    on this rank, though it has the other ranks' by then.
+    DeepSpeed's own step synchronises with the host, and clips parameter by parameter. Its clipping also skips a
+    parameter that got no gradient on this rank, although the all-reduce has given it the other ranks' gradients.
     """
     chunks = [chunk for flat in zero.fp32_groups_gradients_flat for chunk in flat.split(_NORM_CHUNK_NUMEL)]
     for weights, gradient in zip(

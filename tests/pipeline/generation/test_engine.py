@@ -119,7 +119,7 @@ def test_a_decode_step_compiles_with_no_graph_break_and_once_for_all_steps(tmp_p
     with torch.inference_mode():
         for cache in (eager, compiled):
             cache.prefill([[5, 6, 7], [8, 9]])
-            cache.reshape([0, 1], 3, 4)
+            cache.keep_rows([0, 1], 3, 4)
         for ids in torch.arange(20, 28).view(4, 2):
             torch.testing.assert_close(compiled.decode(ids), eager.decode(ids), atol=1e-4, rtol=1e-4)
     assert len(graphs) == 1

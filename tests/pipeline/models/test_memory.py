@@ -122,7 +122,7 @@ def one_step(kind, policy, scorer, resources, rows):
         with torch.no_grad():
             cache = kv_cache_for(actor.engine.unsharded())
             cache.prefill([[row] * (LENGTH // 2) for row in range(rows)])
-            cache.reshape(range(rows), LENGTH // 2, LENGTH // 2)
+            cache.keep_rows(range(rows), LENGTH // 2, LENGTH // 2)
             cache.decode(torch.ones(rows, dtype=torch.long))
             del cache
             outputs(reference, batch[: setup.micro_batch], 1.0)

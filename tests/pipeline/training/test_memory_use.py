@@ -13,7 +13,7 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, Stopped
 from pipeline.evaluation import context as evaluation_context
 from pipeline.generation.engine import generate
-from pipeline.rl import actor
+from pipeline.rl import sampler
 from pipeline.store.progress import Progress
 from pipeline.training import checkpoints, state
 from pipeline.training.optimizer import PartitionedOptimizer
@@ -86,7 +86,7 @@ def test_if_one_row_does_not_fit_it_says_what_to_do(data, fresh, monkeypatch):
 
 
 def test_out_of_memory_in_a_rollout_shrinks_generations_batch_alone(data, trained, fresh, monkeypatch):
-    limit_generation(monkeypatch, actor, rows=2)
+    limit_generation(monkeypatch, sampler, rows=2)
     run_until_step(ProcessGroup(), small_recipe(data), store := fresh(), "ppo", 2)
     monkeypatch.undo()  # The checkpoint remembers.
     status = run_here(small_recipe(data), store)
@@ -189,7 +189,7 @@ def what_ppo_holds(pg, recipe, store):
     finish, evaluate = PPO.finish, worker.evaluate
 
     def finishing(task):
-        models = [task.actor.reference.model, task.actor.rewards.functions[0]._model]
+        models = [task.sampler.reference.model, task.sampler.rewards.functions[0]._model]
         for parameters in (list(model.parameters()) for model in models):
             held = sum(getattr(each, "ds_tensor", each).numel() for each in parameters)
             fractions.append(held / sum(getattr(each, "ds_numel", each.numel()) for each in parameters))

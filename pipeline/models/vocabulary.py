@@ -1,0 +1,25 @@
+"""Checking that a corpus was tokenized with a model's vocabulary."""
+
+from pipeline.core.errors import UsageError
+from pipeline.models.loading import load_chat
+from pipeline.models.spec import ModelSpec
+from pipeline.store.inputs import Stored
+from pipeline.store.manifest import Snapshot
+
+
+def corpus_for(model: ModelSpec, corpus: Stored) -> Snapshot:
+    """Return the corpus's snapshot, after checking that its token ids match the model's vocabulary.
+
+    The corpus's tokenizer may have special tokens that the model lacks.
+    """
+    model_vocab = model.chat.tokenizer.get_vocab()
+    tokenizer = load_chat(corpus.folder()).tokenizer
+    special_tokens = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+    extra_tokens = special_tokens - model_vocab.keys()
+    corpus_vocab = {token: index for token, index in tokenizer.get_vocab().items() if token not in extra_tokens}
+    if any(model_vocab.get(token) != index for token, index in corpus_vocab.items()):
+        raise UsageError(
+            f"{corpus.name} was tokenized with another vocabulary than the model's. "
+            "Give the tokenize stage that model as its `tokenizer`."
+        )
+    return corpus.snapshot
