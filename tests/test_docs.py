@@ -138,8 +138,9 @@ def test_every_page_that_the_source_names_exists():
 def test_every_command_and_every_released_metric_and_python_name_is_documented():
     surface = json.loads((ROOT / "tests/baton/public-surface.json").read_text())
     commands = {name for name, command in get_command(app).commands.items() if not command.hidden}
-    # A dotted name may end in one of the user's own, as `rewards.NAME` does.
-    metrics = {name.partition(".")[0] for names in surface["metrics"].values() for name in names}
+    # Users name some metrics: those of their own stage, and the second part of `rewards.NAME`.
+    built_in = [names for stage, names in surface["metrics"].items() if not stage.startswith("own")]
+    metrics = {name.partition(".")[0] for names in built_in for name in names}
     prose = "".join(page.read_text() for page in ROOT.glob("docs/*.md") if page.name != "architecture.md")
     code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", prose))
     documented = set(re.findall(r"\w+", code))
