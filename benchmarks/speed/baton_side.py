@@ -24,7 +24,7 @@ from pipeline.core.timing import StepTimer
 from pipeline.store import Store
 from pipeline.training.task import Task
 from pipeline.training.throughput import gpu_metrics
-from stages import KINDS, load_algorithm
+from stages import KINDS, kind_of
 
 _RUN_STEPS = 10_000  # Long enough to be compiled.
 _KERNELS_SHOWN = 12
@@ -89,7 +89,7 @@ def _task(workload: Workload, folder: Path, overrides: list[str], pg: ProcessGro
     stage_run = job.start_stage(recipe.stages[workload.kind])
     set_determinism(stage_run.stage.resources.deterministic)
     with closing(stage_run.progress), redirect_stdout(io.StringIO()):  # DeepSpeed reports its memory there.
-        return load_algorithm(stage_run.stage.config)(stage_run.context(pg))
+        return kind_of(stage_run.stage).load_task()(stage_run.context(pg))
 
 
 def _steps(task: Task, steps: Iterable[int]) -> list[dict[str, float]]:

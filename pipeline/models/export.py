@@ -9,12 +9,13 @@ from typing import Any
 from pipeline.core.errors import UsageError
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE, PLAIN_CHAT_TEMPLATE
 from pipeline.data.preferences import RANKINGS, human_rankings, to_jsonl
-from pipeline.data.shard_files import HELD_OUT, MIXTURE, TRAIN
+from pipeline.data.shard_files import HELD_OUT, TRAIN
 from pipeline.io.outputs import check_writable
 from pipeline.models.card import basename, model_card
 from pipeline.store import Store
 from pipeline.store.lineage import lineage
 from pipeline.store.manifest import HISTORY, Snapshot, raise_if_damaged
+from pipeline.store.migrations import MIXTURE_FILE
 
 ADAPTER_CONFIG = "adapter/adapter_config.json"
 MODEL_PRODUCTS = ("base", "chat", "reward")
@@ -24,7 +25,7 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 # Other subfolders hold the optimizer state and the critic, which are needed only to resume.
 _EXPORTED_FOLDERS = ("", "adapter", NAMED_TEMPLATES)
 # A TRL checkpoint may have a pickle of the trainer's config, with any token in it.
-_NOT_EXPORTED = (HISTORY, TRAIN, HELD_OUT, MIXTURE, "training_args.bin")
+_NOT_EXPORTED = (HISTORY, TRAIN, HELD_OUT, MIXTURE_FILE, "training_args.bin")
 
 
 def export_model(name: str, snapshot: Snapshot, store: Store, target: Path, precision: str = "fp32") -> None:

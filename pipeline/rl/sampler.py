@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from pipeline.config.rewards import RolloutConfig
+from pipeline.config.rollouts import RolloutConfig
 from pipeline.core import activity
 from pipeline.core.rng import RngKey
 from pipeline.core.shrinking import ShrinkingBatch

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.config.rewards import RolloutConfig
+from pipeline.config.rollouts import RolloutConfig
 from pipeline.config.schedule import Schedule
 from pipeline.core.devices import to_device
 from pipeline.core.rng import permutation

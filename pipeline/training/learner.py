@@ -19,7 +19,8 @@ from pipeline.models.frozen import LoraBaseModel, ReferenceModel
 from pipeline.models.model import split_by_sequence
 from pipeline.models.routing import balancing_coefficient
 from pipeline.models.spec import ModelSpec, SavedWeights
-from pipeline.store.manifest import WHOLE_MODEL, Metrics, Snapshot
+from pipeline.store.manifest import Metrics, Snapshot
+from pipeline.store.migrations import predates_conversion
 from pipeline.training import state
 from pipeline.training.balancing import EXPERT_LOAD, LoadBalancer
 from pipeline.training.batching import MicroBatcher, SequencesOf
@@ -199,7 +200,7 @@ def build_learner(
 
 
 def saved_weights(checkpoint: Snapshot, folder: Path) -> SavedWeights:
-    return SavedWeights(folder, is_converted=WHOLE_MODEL in checkpoint.manifest.details)
+    return SavedWeights(folder, is_converted=not predates_conversion(checkpoint.manifest))
 
 
 def _load_and_guard(engine: Engine) -> None:

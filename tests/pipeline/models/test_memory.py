@@ -10,7 +10,6 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from jobs.plan import estimates
 from pipeline.config.resources import Resources
 from pipeline.config.shapes import Dimensions
 from pipeline.core.distributed import ProcessGroup
@@ -22,6 +21,7 @@ from pipeline.models.kernels import Kernels
 from pipeline.models.kv_cache import kv_cache_for
 from pipeline.models.memory import MemoryFootprint, loss_chunk_tokens
 from pipeline.models.spec import ModelSpec
+from pipeline.planning import training_estimates
 from pipeline.training.engine import OptimizerConfig, TorchEngine
 from pipeline.training.learner import Learner, LossTerm
 from pipeline.training.setup import DataProfile, Setup
@@ -176,8 +176,8 @@ def test_a_gpu_that_baton_does_not_know_is_planned_with_its_own_memory_and_no_ti
     (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA RTX A4000, 16376'\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(estimates, "local_gpus", local_gpus.__wrapped__)
-    hardware = estimates.Hardware.of(Resources())
+    monkeypatch.setattr(training_estimates, "local_gpus", local_gpus.__wrapped__)
+    hardware = training_estimates.Hardware.of(Resources())
     assert (hardware.name, hardware.memory, hardware.flops) == ("NVIDIA RTX A4000", 16376 * 2**20, None)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from jobs.run import worker
+from jobs.run import stage_evaluation
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, Stopped
 from pipeline.evaluation import context as evaluation_context
@@ -186,7 +186,7 @@ def test_shards_that_do_not_fit_in_host_memory_are_written_at_once_and_the_files
 def what_ppo_holds(pg, recipe, store):
     """The fraction of each frozen model that this rank holds in PPO, and the bytes that outlive it until evaluation."""
     fractions, storages, alive = [], [], []
-    finish, evaluate = PPO.finish, worker.evaluate
+    finish, evaluate = PPO.finish, stage_evaluation.evaluate
 
     def finishing(task):
         models = [task.sampler.reference.model, task.sampler.rewards.functions[0]._model]
@@ -206,7 +206,7 @@ def what_ppo_holds(pg, recipe, store):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PPO, "finish", finishing)
-        patch.setattr(worker, "evaluate", evaluating)
+        patch.setattr(stage_evaluation, "evaluate", evaluating)
         run_stages(pg, recipe, store)
     return fractions, alive[-1]
 
