@@ -59,19 +59,20 @@ class RowWriter:
     def write(self) -> Snapshot:
         if self.pg.is_main:
             self.progress.notify(self.task.notice)
-        starts, parts = range(0, self.task.count, ROWS_PER_PART), []
+        starts = range(0, self.task.count, ROWS_PER_PART)
+        parts = []
         for index, start in enumerate(starts):
             if self.pg.is_main:
                 self.progress.report(step=index, steps=len(starts))
             if self.pg.broadcast(self.progress.stop_requested):
                 raise Stopped(f"Stopped after {start:,} rows, which are saved.")
-            parts.append(
-                self._load_or_write_part(f"{index:06d}", range(start, min(start + ROWS_PER_PART, self.task.count)))
-            )
+            indices = range(start, min(start + ROWS_PER_PART, self.task.count))
+            parts.append(self._load_or_write_part(f"{index:06d}", indices))
         return self.pg.broadcast(lambda: self._join(parts))
 
     def _load_or_write_part(self, name: str, indices: range) -> Snapshot:
-        if committed := self.pg.broadcast(lambda: self.work.intact_part(name)):
+        committed = self.pg.broadcast(lambda: self.work.intact_part(name))
+        if committed:
             return committed
         with activity.phase(self.task.phase):
             part = self.task.part(indices)

@@ -1,16 +1,14 @@
 """The training loop, which every training stage shares. It needs a process group, and knows nothing of Ray."""
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from pipeline.config.evaluation import EVALUATIONS
-from pipeline.config.recipe import StageSpec
 from pipeline.config.stage import TrainingConfig, held_out_fraction
 from pipeline.core import activity
 from pipeline.core.devices import is_out_of_memory
@@ -18,17 +16,13 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, Diverged, MicroBatchTooLarge, Stopped
 from pipeline.core.rng import seed_of
 from pipeline.core.timing import StepTimer
-from pipeline.evaluation.context import EvalModel
-from pipeline.evaluation.evaluate import evaluate
-from pipeline.evaluation.gates import best_steps
-from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.models.lora import has_fused_experts
 from pipeline.store.manifest import BEST_STEP, DIVERGENCE, Metrics, Snapshot, Summary
 from pipeline.training.checkpoint_store import CheckpointTimer, read_history
 from pipeline.training.checkpoints import Checkpointer
 from pipeline.training.context import StageRun
 from pipeline.training.divergence import DivergenceMonitor
-from pipeline.training.engine import Engine
+from pipeline.training.evaluator import Evaluator
 from pipeline.training.loggers import MetricLoggers
 from pipeline.training.profiler import Profiler
 from pipeline.training.state import NotFinite
@@ -38,7 +32,6 @@ from pipeline.training.throughput import Throughput, gpu_metrics
 # After a failure, how long to wait for a checkpoint that is still being written. A peer may have died, or hang.
 _GRACE_SECONDS = 120
 
-_DEFAULT_EVALUATIONS = 10  # In a stage that has `best` or `held_out`, and no `evaluate.every`.
 _OVERFITTING = 1.05  # How far the held-out loss may end above its lowest without a warning.
 
 
@@ -46,14 +39,19 @@ class Trainer:
     """Trains one stage, from its last intact checkpoint to its artifact."""
 
     def __init__(self, task_class: type[Task], stage_run: StageRun, pg: ProcessGroup, loggers: MetricLoggers) -> None:
-        self._stage, self._progress, self._pg, self._loggers = stage_run.stage, stage_run.progress, pg, loggers
+        self._stage = stage_run.stage
+        self._progress = stage_run.progress
+        self._pg = pg
+        self._loggers = loggers
         self._evaluator = Evaluator(stage_run.stage, stage_run.evaluations)
         context = stage_run.context(pg)
         self._config: TrainingConfig = context.config
-        self._seed, self._control_pg = context.seed, pg.on_host("control")
+        self._seed = context.seed
+        self._control_pg = pg.on_host("control")
         # With `best`, a run cannot start from another's checkpoint, since the best step may be one that it lacks.
-        trunk = SharedSteps() if stage_run.stage.best else task_class.trunk(context)
-        self._shared_steps, self._checkpointer = trunk.steps, Checkpointer(stage_run, pg, trunk)
+        shared = SharedSteps() if stage_run.stage.best else task_class.shared_steps(context)
+        self._last_shared_step = shared.steps
+        self._checkpointer = Checkpointer(stage_run, pg, shared)
         checkpoint = self._checkpointer.latest()
 
         self.task = task_class(replace(context, checkpoint=checkpoint))
@@ -63,7 +61,7 @@ class Trainer:
         self._divergence = DivergenceMonitor(self.task.chance_loss or 0.0)
         for metrics in self.history:
             self._watch_loss(metrics)
-        self._validated = held_out_fraction(self._config) > 0
+        self._has_held_out = held_out_fraction(self._config) > 0
         self._profiler = Profiler(stage_run, pg, range(len(self.history) + 1, self.task.schedule.steps + 1))
         self._last_report = 0.0
         self._warned: set[str] = set()
@@ -83,7 +81,8 @@ class Trainer:
         except Exception as error:
             with suppress(Exception):
                 self._checkpointer.background.wait(_GRACE_SECONDS)
-            if is_out_of_memory(error) and (rows := self.task.learners[0].micro_batches.halved()):
+            rows = self.task.learners[0].micro_batches.halved() if is_out_of_memory(error) else None
+            if rows:
                 raise MicroBatchTooLarge(self._stage.name, rows) from None
             raise
         finally:
@@ -92,7 +91,8 @@ class Trainer:
                 learner.engine.close()
 
     def _run_steps(self) -> None:
-        timer, throughput = CheckpointTimer(self._config.checkpoint_every), Throughput()
+        timer = CheckpointTimer(self._config.checkpoint_every)
+        throughput = Throughput()
         compiling = self.task.learners[0].engine.setup.compile
         while not self._done():
             step = len(self.history) + 1
@@ -102,13 +102,11 @@ class Trainer:
                 compiling = False
                 self._watch_loss(self.history[-1])
                 resumable = self.task.can_resume_after(self.history)
-                if self._validated and (self._done() or step % self._evaluator.interval(self.task.schedule.steps) == 0):
-                    self.history[-1] |= self._validate()
-                if self._evaluator.due(step, self.task.schedule.steps, last=self._done()):
-                    self.history[-1] = self._evaluator.evaluate(self.task.learners[0].engine, self.history)
+                self._evaluate_if_due(step)
 
                 due, stop = self._should_save_or_stop(step, timer)
-                save = due or stop or self._done() or step in (self._shared_steps, self.history[-1].get(BEST_STEP))
+                is_best = step == self.history[-1].get(BEST_STEP)
+                save = due or stop or self._done() or is_best or step == self._last_shared_step
                 if self._pg.is_main:
                     self._log(step, flush=save)
                 self._checkpointer.background.check()
@@ -125,10 +123,18 @@ class Trainer:
             if stop:
                 raise Stopped(f"Stopped after step {step}, which {'is saved' if resumable else 'will be taken again'}.")
 
+    def _evaluate_if_due(self, step: int) -> None:
+        steps = self.task.schedule.steps
+        if self._has_held_out and (self._done() or step % self._evaluator.interval(steps) == 0):
+            self.history[-1] |= self._validate()
+        if self._evaluator.due(step, steps, last=self._done()):
+            self.history[-1] = self._evaluator.evaluate(self.task.learners[0].engine, self.history)
+
     def _save(self, step: int, timer: CheckpointTimer) -> None:
-        began, last_good = time.monotonic(), self._last_good_step(step) if self._divergence.ongoing else None
+        began = time.monotonic()
+        last_good = self._last_good_step(step) if self._divergence.ongoing else None
         with activity.phase("saving"):
-            self._checkpointer.save(self.task, self.history, step == self._shared_steps, last_good)
+            self._checkpointer.save(self.task, self.history, step == self._last_shared_step, last_good)
         timer.saved(time.monotonic() - began)
 
     def _watch_loss(self, metrics: Metrics) -> None:
@@ -137,7 +143,8 @@ class Trainer:
 
     def _last_good_step(self, step: int) -> int | None:
         """The last checkpoint from before the loss rose. A step's loss is that of the weights of the step before."""
-        before = spike.first_step - 1 if (spike := self._divergence.ongoing) else step
+        spike = self._divergence.ongoing
+        before = spike.first_step - 1 if spike else step
         return max((saved for saved in self._checkpointer.steps_saved if saved < before), default=None)
 
     def _describe_divergence(self, lasting: bool) -> str:
@@ -174,15 +181,16 @@ class Trainer:
 
     def _should_save_or_stop(self, step: int, timer: CheckpointTimer) -> list[bool]:
         """Clocks and files differ between ranks, so rank 0 decides for all."""
-        # While the store is down, train on instead of waiting for the last checkpoint to be committed.
-        postponed = self._progress.store_is_down and self._checkpointer.background.busy
-        flags = (
-            [timer.due(step) and not postponed, self._progress.stop_requested()] if self._pg.is_main else [False, False]
-        )
+        flags = [False, False]
+        if self._pg.is_main:
+            # While the store is down, train on instead of waiting for the last checkpoint to be committed.
+            postponed = self._progress.store_is_down and self._checkpointer.background.busy
+            flags = [timer.due(step) and not postponed, self._progress.stop_requested()]
         return self._control_pg.all_reduce(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
 
     def _finish(self) -> Snapshot:
-        task, history = self.task, self.history
+        task = self.task
+        history = self.history
         if self._pg.is_main and len(history) < task.schedule.steps:
             reason = task.early_stop(history[-1])
             self._progress.notify(f"Ended after step {len(history)} of {task.schedule.steps}: {reason}")
@@ -191,9 +199,10 @@ class Trainer:
         if self._stage.best:
             best_steps = self._evaluator.best_steps(history)
             metrics[BEST_STEP] = self._checkpointer.load_best(task.learners[0], best_steps, len(history))
-            metrics |= self._validate() if self._validated else {}
-        elif self._validated and self._pg.is_main and (warning := _overfitting(history)):
-            self._progress.notify(warning)
+            if self._has_held_out:
+                metrics |= self._validate()
+        elif self._has_held_out and self._pg.is_main:
+            self._warn(_overfitting_warnings(history))
         summary = task.finish()
         if self._pg.is_main:
             self._warn(task.warnings(history))
@@ -223,7 +232,8 @@ class Trainer:
         if self.task.rollouts:
             self._loggers.log_rollouts(self.task.rollouts, self.task.schedule.steps)
         warnings = self.task.warnings(self.history)
-        if (spike := self._divergence.last_divergence) and spike is self._divergence.ongoing:
+        spike = self._divergence.last_divergence
+        if spike and spike is self._divergence.ongoing:
             warnings[f"divergence {spike.first_step}"] = (
                 f"Warning: the loss is diverging. It has been high since step {spike.first_step}, "
                 f"and is {self.history[-1]['loss']:.3g} at step {step}."
@@ -240,72 +250,25 @@ class Trainer:
                 self._progress.notify(warning)
 
 
-@dataclass(frozen=True)
-class Evaluator:
-    """Evaluates a model while it trains, and finds its best checkpoint."""
-
-    stage: StageSpec
-    evaluations: Sequence[PinnedEvaluation]
-
-    def interval(self, steps: int) -> int:
-        return self.stage.every or math.ceil(steps / _DEFAULT_EVALUATIONS)
-
-    def due(self, step: int, steps: int, last: bool) -> bool:
-        if self.stage.best:
-            return last or step % self.interval(steps) == 0
-        return self.stage.every is not None and step % self.stage.every == 0
-
-    def evaluate(self, engine: Engine, history: Sequence[Metrics]) -> Metrics:
-        """Evaluate the current weights, and return the last step's metrics with the results and the best step."""
-        metrics = dict(history[-1])
-        periodic = [pinned for pinned in self.evaluations if pinned.evaluation.task.periodic]
-        if periodic:  # Under ZeRO 3, they need a whole copy of the model.
-            metrics |= self._measure(engine, periodic)
-        if self.stage.best:
-            metrics[BEST_STEP] = best_steps(self.stage.best, [*_evaluated(history[:-1]), metrics])[0]
-        return metrics
-
-    def _measure(self, engine: Engine, evaluations: Sequence[PinnedEvaluation]) -> Metrics:
-        """An evaluation shrinks its own batches. If it still runs out of memory, training's are not the cause."""
-        metrics: Metrics = {}
-        try:
-            model = EvalModel(engine.spec, engine.pg, engine.setup.dtype, live=engine.unsharded())
-            for pinned in evaluations:
-                metrics |= evaluate(pinned, model).metrics
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise BatonError(
-                f"{self.stage.name} has no memory left for the models that its evaluations load. Unset "
-                "`evaluate.every` and `best`, or make room with `resources.offload_optimizer: true` or more workers."
-            ) from None
-        return metrics
-
-    def best_steps(self, history: Sequence[Metrics]) -> list[int]:
-        assert self.stage.best
-        return best_steps(self.stage.best, _evaluated(history))
-
-
 def _on_host(metrics: StepMetrics, device: torch.device) -> Metrics:
+    """Read all the tensors in one transfer."""
     tensors = {key: value.to(device).double() for key, value in metrics.items() if isinstance(value, Tensor)}
     values = dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True)) if tensors else {}
     return {key: values.get(key, value) for key, value in metrics.items()}
 
 
-def _overfitting(history: Sequence[Metrics]) -> str | None:
+def _overfitting_warnings(history: Sequence[Metrics]) -> dict[str, str]:
     losses = {metrics["step"]: metrics["held_out_loss"] for metrics in history if "held_out_loss" in metrics}
-    best, last = min(losses, key=losses.__getitem__), max(losses)
+    best = min(losses, key=losses.__getitem__)
+    last = max(losses)
     if losses[last] <= _OVERFITTING * losses[best]:
-        return None
-    return (
+        return {}
+    warning = (
         f"Warning: the model has overfitted. Its held-out loss rose from {losses[best]:.3g} at step {best} to "
         f"{losses[last]:.3g}. Train for fewer steps, or set `best: held_out_loss`."
     )
+    return {"overfitting": warning}
 
 
 def _name_checkpoint(step: int | None) -> str:
     return f"The last good checkpoint is at step {step}." if step else "There is no good checkpoint from before that."
-
-
-def _evaluated(history: Sequence[Metrics]) -> list[Metrics]:
-    return [metrics for metrics in history if BEST_STEP in metrics]

@@ -59,7 +59,7 @@ class Task(ABC):
     def __init__(self, context: StageContext[Any]) -> None: ...
 
     @classmethod
-    def trunk(cls, context: StageContext[Any]) -> SharedSteps:
+    def shared_steps(cls, context: StageContext[Any]) -> SharedSteps:
         return SharedSteps()
 
     @abstractmethod
@@ -110,10 +110,13 @@ class Batches(Generic[T]):
         with activity.phase("encoding"):
             builder = DatasetBuilder(read_sources, encode, length, held_out, context.pg)
             dataset = builder.build(context.fingerprint, context.watch.check)
-        self.stats, self.longest, self._held_out = dataset.stats, dataset.longest, dataset.held_out
+        self.stats = dataset.stats
+        self.longest = dataset.longest
+        self._held_out = dataset.held_out
         self.stats.check(config.max_bad_rows)
         self.stats.check_most_are_kept(config.max_bad_rows)
-        self.sources, self.examples = dataset.sources, Examples.concatenate(dataset.sources)
+        self.sources = dataset.sources
+        self.examples = Examples.concatenate(dataset.sources)
         if held_out:
             split = f"`held_out: {held_out:g}` holds out {len(self._held_out):,} of the {self.stats.kept:,} rows"
             if not (self._held_out and self.examples):
@@ -128,8 +131,10 @@ class Batches(Generic[T]):
             if weights
             else ShuffledSampler(sizes, context.seed)
         )
-        self._size, self._total, self._length = config.batch_size, config.rows_to_train(sum(sizes)), length
-        self.steps = math.ceil(self._total / self._size)
+        self._batch_size = config.batch_size
+        self._total_rows = config.rows_to_train(sum(sizes))
+        self._length = length
+        self.steps = math.ceil(self._total_rows / self._batch_size)
         self._prefetcher = Prefetcher(self.load, self.steps)
 
     @timed("data")
@@ -139,8 +144,8 @@ class Batches(Generic[T]):
 
     def load(self, step: int) -> list[T]:
         """The same without prefetching. Steps past the last go on through the data, so they give spare batches."""
-        total = self._total if step <= self.steps else step * self._size
-        batch = (self._shards[shard][index] for shard, index in self._sampler.batch(step, self._size, total))
+        total = self._total_rows if step <= self.steps else step * self._batch_size
+        batch = (self._shards[shard][index] for shard, index in self._sampler.batch(step, self._batch_size, total))
         return sorted(batch, key=self._length, reverse=True)
 
     def profile(self, sequences_of: SequencesOf[T]) -> DataProfile:
@@ -153,5 +158,5 @@ class Batches(Generic[T]):
 
     def held_out(self) -> Iterator[list[T]]:
         """Yield the held-out examples, in batches like those of training."""
-        for start in range(0, len(self._held_out), self._size):
-            yield [self._held_out[index] for index in range(start, min(start + self._size, len(self._held_out)))]
+        for start in range(0, len(self._held_out), self._batch_size):
+            yield [self._held_out[index] for index in range(start, min(start + self._batch_size, len(self._held_out)))]

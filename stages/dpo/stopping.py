@@ -19,7 +19,8 @@ from pipeline.store.manifest import Metrics
 from pipeline.training.engine import Engine
 
 PROMPTS = 32
-_MIN_NEW_TOKENS, _MAX_NEW_TOKENS = 256, 4096
+_MIN_NEW_TOKENS = 256
+_MAX_NEW_TOKENS = 4096
 _MIN_FINISHED = 0.75  # Stricter than in RL, where a short `max_new_tokens` may be the cause.
 _REPLICA_HEADROOM = 1.5  # For its KV cache and activations.
 

@@ -88,7 +88,8 @@ class DPO(Task):
         self.schedule = Schedule.of(config, self.batches.steps)
         self.policy = build_learner(context, spec, self.batches.profile(lambda group: group.sequences))
         self.reference = load_reference(spec, self.policy)
-        self.learners, self.data_stats = [self.policy], self.batches.stats
+        self.learners = [self.policy]
+        self.data_stats = self.batches.stats
         self.chance_loss = math.log(2)
         self._seed = context.seed
         self._warnings: dict[str, str] = {}

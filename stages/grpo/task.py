@@ -47,7 +47,8 @@ class GRPO(RLTask):
 
     def resampled(self, groups: list[Group], step: int) -> list[Group]:
         """DAPO's dynamic sampling: replace the tied groups, which teach nothing, with groups of further prompts."""
-        size, prompts = len(groups), self.actor.prompts
+        size = len(groups)
+        prompts = self.actor.prompts
         for attempt in range(1, _MAX_RESAMPLES + 1):
             if any(map(is_tied, groups)):
                 more = self.groups(prompts.load(step + attempt * prompts.steps), (self.seed, "resample", step, attempt))

@@ -67,7 +67,8 @@ class UserTask(Task):
         self.schedule = Schedule.of(ScheduleConfig(), self.batches.steps)
         self.learner = build_learner(context, spec, self.batches.profile(lambda example: example.sequences))
         self.reference = load_reference(spec, self.learner) if stage.uses_reference else None
-        self.learners, self.data_stats = [self.learner], self.batches.stats
+        self.learners = [self.learner]
+        self.data_stats = self.batches.stats
 
     def step(self, step: int) -> StepMetrics:
         batch = self.batches.at(step)

@@ -66,7 +66,8 @@ class PPO(RLTask):
 
         if self.critic_warmup:  # The policy's learning rate warms up once the critic has.
             self.policy.lr *= min(max(step - self.critic_warmup, 0) / max(self.schedule.warmup, 1), 1)
-        policy_updates, critic_updates = [], []
+        policy_updates = []
+        critic_updates = []
         for indices in self.mini_batches(step, len(episodes)):
             term = self.policy_term(rollout, advantages, indices)
             policy_updates.append(self.policy.update(term, *self.pretraining_loss.terms()))
@@ -90,9 +91,9 @@ class PPO(RLTask):
     ) -> LossSums:
         """The critic's clipped value loss, summed over these episodes' completion tokens."""
         values = self.critic(batch)
-        old_values, returns, mask = (
-            to_device(rollout.flat(each, indices), values.device) for each in (old_values, returns, rollout.loss_mask)
-        )
+        old_values = to_device(rollout.flat(old_values, indices), values.device)
+        returns = to_device(rollout.flat(returns, indices), values.device)
+        mask = to_device(rollout.flat(rollout.loss_mask, indices), values.device)
         return {"loss": (clipped_value_loss(values, old_values, returns, self.config.value_clip) * mask).sum()}
 
 
@@ -101,9 +102,12 @@ class PretrainingLoss:
 
     def __init__(self, context: StageContext[PPOConfig], policy: Learner, length: int) -> None:
         config = context.config
-        self._weight, self._policy, self._length = config.pretrain_coef, policy, length
+        self._weight = config.pretrain_coef
+        self._policy = policy
+        self._length = length
         self._batch_size = math.ceil(config.batch_size / config.mini_batches)
-        if isinstance(corpus := context.inputs.get("corpus"), Stored):
+        corpus = context.inputs.get("corpus")
+        if isinstance(corpus, Stored):
             self._shards = Shards(corpus_for(policy.engine.spec, corpus), TRAIN, length)
             if not any(self._shards.sizes):
                 raise UsageError(f"No shard of {corpus.name} has {length + 1} tokens, which `pretrain_coef` needs.")
@@ -133,8 +137,10 @@ def _critic_spec(actor: RolloutSampler, seed: int) -> ModelSpec:
 
     Otherwise use the policy's backbone with a new value head.
     """
-    if reward_model := actor.rewards.reward_model:
-        reward, vocabulary = reward_model.spec, actor.start.chat.tokenizer.get_vocab()
+    reward_model = actor.rewards.reward_model
+    if reward_model:
+        reward = reward_model.spec
+        vocabulary = actor.start.chat.tokenizer.get_vocab()
         if reward.chat.tokenizer.get_vocab() == vocabulary and reward.context >= actor.longest:
             return reward
     return ModelSpec(actor.start.folder, "reward", new_head=True, seed=seed)

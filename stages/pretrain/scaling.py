@@ -1,4 +1,8 @@
-"""Rules for scale: the settings that follow from a model's size and its tokens. docs/scaling.md has the trials."""
+"""Rules for scale: the settings that follow from a model's size and its tokens.
+
+The rates are measured up to 124M parameters and 39M tokens, by `benchmarks.ladder` and one run on an H100. The rest is
+extrapolated.
+"""
 
 TOKENS_PER_PARAMETER = 20  # Compute-optimal, by Hoffmann et al., 2022.
 MIN_WARMUP_STEPS = 10

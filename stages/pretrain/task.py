@@ -43,17 +43,13 @@ class PretrainingSetup:
             if not has_chat_template(self.spec.folder):  # The tokenize stage added one, so use its tokenizer.
                 self.spec = replace(self.spec, vocabulary=corpus.folder())
         else:
-            base_config = (
-                read_model_config(source.folder(weights=False))
-                if (source := context.inputs.get("model.config"))
-                else None
-            )
+            base = context.inputs.get("model.config")
+            base_config = read_model_config(base.folder(weights=False)) if base else None
             hf_config = config.hf_config(corpus.snapshot.manifest.details["vocab_size"], base_config)
             self.spec = ModelSpec(corpus.folder(), "base", new=hf_config, seed=context.seed)
             # A published architecture may depend on its own initialisation, as one that scales its embeddings does.
-            if config.initialisation == "baton" and not (
-                config.model.has_full_config or "initializer_range" in hf_config
-            ):
+            has_own_initialisation = config.model.has_full_config or "initializer_range" in hf_config
+            if config.initialisation == "baton" and not has_own_initialisation:
                 self.spec = replace(self.spec, initial_stds=scaling.initial_stds(hf_config["hidden_size"]))
         self.length = config.row_length(self.spec.context)
         self.train = Shards(corpus.snapshot, TRAIN, self.length)
@@ -79,7 +75,8 @@ class Pretraining(Task):
             context.seed, [(step * config.batch_size, weights) for step, weights in self.setup.phases]
         )
         self.source_names = context.source_names
-        spec, length = self.setup.spec, self.setup.length
+        spec = self.setup.spec
+        length = self.setup.length
         self.flops_per_token = 3 * spec.dimensions.forward_flops(length)
         is_tuned_muon = config.optimizer == "muon" and config.muon == "tuned"
         self.learner = build_learner(
@@ -96,32 +93,32 @@ class Pretraining(Task):
         self.chance_loss = math.log(len(spec.chat.tokenizer))
 
     @classmethod
-    def trunk(cls, context: StageContext[PretrainConfig]) -> SharedSteps:
+    def shared_steps(cls, context: StageContext[PretrainConfig]) -> SharedSteps:
         """The steps before the learning-rate decay, which a longer run shares, as does one with another last phase."""
         setup = PretrainingSetup(context)
 
         def settings(step: int) -> dict[str, Any]:
             mixture = [list(phase) for phase in setup.phases if phase[0] < step]
-            ruled = ["batch_size", "weight_decay", "warmup_steps"] if context.config.follows_rules else []
+            by_rule = ["batch_size", "weight_decay", "warmup_steps"] if context.config.follows_rules else []
             if context.config.warmup_steps is None:
-                ruled.append("warmup_steps")
-            return {MIXTURE_SETTING: mixture, **{f"{key} by rule": getattr(setup.config, key) for key in ruled}}
+                by_rule.append("warmup_steps")
+            return {MIXTURE_SETTING: mixture, **{f"{key} by rule": getattr(setup.config, key) for key in by_rule}}
 
         return SharedSteps(setup.schedule.last_undecayed, settings)
 
     def step(self, step: int) -> StepMetrics:
         with timed("data"):
-            samples, own_sequences = self.batches.at(step)
+            samples, local_sequences = self.batches.at(step)
         tokens = len(samples) * self.setup.length
-        term = LossTerm(samples, lambda sample: [own_sequences[sample]], self.loss, count=tokens)
+        term = LossTerm(samples, lambda sample: [local_sequences[sample]], self.loss, count=tokens)
         return self.learner.update(term) | {"tokens": tokens}
 
     def read_batch(self, step: int) -> tuple[Sequence[SampleIndex], dict[SampleIndex, TokenSequence]]:
         """Return a step's global batch, and the tokens of this rank's shard of it."""
         self.setup.train.prefetch(self.sampler, (step - 1) * self.batch_size)
         batch = self.sampler.batch(step, self.batch_size, self.schedule.steps * self.batch_size)
-        own = self.learner.engine.pg.shard(batch)
-        return batch, {sample: TokenSequence.for_lm(self.setup.train.read(*sample)) for sample in own}
+        local = self.learner.engine.pg.shard(batch)
+        return batch, {sample: TokenSequence.for_lm(self.setup.train.read(*sample)) for sample in local}
 
     def loss(self, samples: Sequence[SampleIndex], batch: PackedBatch) -> LossSums:
         return {"loss": self.learner(batch)}
@@ -130,11 +127,14 @@ class Pretraining(Task):
         """Compute the loss on a fixed sample of the held-out split, and on one of each source's part of it."""
         shards = self.setup.held_out
         sizes = {"held_out_loss": shards.sizes}
-        for source, name in enumerate(self.source_names if len(self.source_names) > 1 else ()):
-            sizes[f"held_out_loss.{name}"] = [
-                size * (source == own) for size, own in zip(shards.sizes, shards.sources, strict=True)
-            ]
-        return Summary({name: self.held_out_loss(each) for name, each in sizes.items() if any(each)})
+        if len(self.source_names) > 1:
+            for source, name in enumerate(self.source_names):
+                sizes[f"held_out_loss.{name}"] = [
+                    size if shard_source == source else 0
+                    for size, shard_source in zip(shards.sizes, shards.sources, strict=True)
+                ]
+        losses = {name: self.held_out_loss(shard_sizes) for name, shard_sizes in sizes.items() if any(shard_sizes)}
+        return Summary(losses)
 
     def held_out_loss(self, shard_sizes: Sequence[int]) -> float:
         sampler = ShuffledSampler(shard_sizes, 0)

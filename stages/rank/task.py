@@ -24,11 +24,12 @@ class RankCompletions(InferenceTask):
     file = RANKINGS
 
     def __init__(self, context: StageContext[RankConfig]) -> None:
-        self._pg, samples = context.pg, context.inputs["from"]
+        self._pg = context.pg
+        samples = context.inputs["from"]
         assert isinstance(samples, Stored)
         self._items = [item for item in read_sampled_prompts(samples.snapshot) if len(item.distinct()) > 1]
         if not self._items:
-            raise UsageError(f"No prompt of {samples.name} has two different replies. Raise its `temperature`.")
+            raise UsageError(f"No prompt of {samples.name} has two different completions. Raise its `temperature`.")
         self.count = len(self._items)
         self._rewards = Rewards.load(context.config, context.inputs, context.inference_dtype, context.pg.device)
         self._micro_batch = context.resources.micro_batch or _COMPLETIONS_PER_BATCH
@@ -36,18 +37,25 @@ class RankCompletions(InferenceTask):
         self.notice = f"These rankings are {self._labels}."
 
     def part(self, indices: range) -> Part:
-        items, rewards = self._items[indices.start : indices.stop], self._rewards
+        items = self._items[indices.start : indices.stop]
+        rewards = self._rewards
         samples = [(item.row(), item.samples[index]) for item in items for index in item.distinct()]
         by_name = rewards.by_name(samples, self._pg, self._micro_batch)
-        counts: Metrics = {unscored_metric(name): sum(each[name] is None for each in by_name) for name in rewards.names}
+        counts: Metrics = {}
+        for name in rewards.names:
+            counts[unscored_metric(name)] = sum(by_reward[name] is None for by_reward in by_name)
         counts[_COMPLETIONS] = len(samples)
         if len(items) >= MIN_PROMPTS:  # A judge that fails should not be asked about all the other parts first.
             rewards.check_scored(self._shares(counts), f"of prompts {indices.start + 1:,} to {indices.stop:,}")
 
-        remaining, rows = iter(by_name), []
+        remaining = iter(by_name)
+        rows = []
         for item in items:
-            by_index = {index: next(remaining) for index in item.distinct()}
-            scores = {index: rewards.total(each) for index, each in by_index.items() if rewards.is_scored(each)}
+            scores = {}
+            for index in item.distinct():
+                by_reward = next(remaining)
+                if rewards.is_scored(by_reward):
+                    scores[index] = rewards.total(by_reward)
             if len(scores) > 1:
                 rows.append(item.group(list(scores)) | {"scores": list(scores.values()), "labels": self._labels})
         return Part(rows, counts)

@@ -38,11 +38,14 @@ class ScoreScale(NamedTuple):
 def ranking_loss(rewards: Tensor, preferences: Sequence[np.ndarray], regressed: Sequence[bool] = ()) -> LossSums:
     """The Bradley-Terry loss, -log sigmoid(r_chosen - r_rejected), averaged within each group and summed over groups.
 
-    Every group therefore weighs the same, however many pairs it has. `rewards` holds the groups' responses
-    concatenated. In each preference matrix, [i, j] is true if response i is preferred to response j. The groups that
-    are `regressed` on their scores count only towards the accuracy.
+    Every group therefore weighs the same, however many pairs it has. `rewards` holds the groups' completions
+    concatenated. In each preference matrix, [i, j] is true if completion i is preferred to completion j. The groups
+    that are `regressed` on their scores count only towards the accuracy.
     """
-    chosen, rejected, weights, start = [], [], [], 0
+    chosen = []
+    rejected = []
+    weights = []  # Each pair's, in the accuracy and in the loss.
+    start = 0
     for preferred, has_own_loss in zip(preferences, regressed or [False] * len(preferences), strict=True):
         winners, losers = preferred.nonzero()
         chosen += (winners + start).tolist()
@@ -59,18 +62,18 @@ def regression_loss(rewards: Tensor, groups: Sequence[RankedGroup], scale: Score
     """(var(errors) + offset_weight * mean(errors) ** 2) / 2 for each group that has scores, summed over the groups.
 
     The errors are against the standardised scores, so with a weight of 1 this is half the mean squared error. A small
-    model needs the second term to compare responses across prompts. A large pretrained one learns more slowly with it.
+    model needs the second term to compare completions across prompts, but it slows a large pretrained model's learning
+    of the order.
     """
     sizes = np.array([len(group.rows) for group in groups], np.int64)
     has_scores = np.array([group.ratings is not None for group in groups])
-    averaging = np.diag(has_scores / sizes).repeat(sizes, 1)  # [groups, responses]
-    scores = [
-        score for group in groups for score in ([0] * len(group.rows) if group.ratings is None else group.ratings)
-    ]
-    average, targets = (
-        to_device(each.astype(np.float32), rewards.device)
-        for each in (averaging, (np.array(scores) - scale.mean) / scale.std)
-    )
+    averaging = np.diag(has_scores / sizes).repeat(sizes, 1)  # [groups, completions]
+    scores: list[float] = []
+    for group in groups:
+        scores.extend([0] * len(group.rows) if group.ratings is None else group.ratings)
+    standardised = (np.array(scores) - scale.mean) / scale.std
+    average = to_device(averaging.astype(np.float32), rewards.device)
+    targets = to_device(standardised.astype(np.float32), rewards.device)
     errors = rewards - targets
     return (average @ errors**2 - (1 - offset_weight) * (average @ errors) ** 2).sum() / 2
 
@@ -80,11 +83,18 @@ def score_scale(sources: Sequence[Examples[RankedGroup]], notify: Callable[[str]
 
     Scores of only two values, such as 0 and 1, say no more than the order does.
     """
-    by_source = [[each.ratings for each in _sample(source) if each.ratings is not None] for source in sources]
-    scores = [values for ratings in by_source if ratings and len(set(values := np.concatenate(ratings))) > 1]
-    if not scores or len(set(pooled := np.concatenate(scores))) < 3:
+    by_source = []
+    for source in sources:
+        ratings = [group.ratings for group in _sample(source) if group.ratings is not None]
+        scores = np.concatenate(ratings) if ratings else np.zeros(0)
+        if len(set(scores)) > 1:
+            by_source.append(scores)
+    if not by_source:
         return None
-    if pooled.std() > _MAX_SCALE_RATIO * min(values.std() for values in scores):
+    pooled = np.concatenate(by_source)
+    if len(set(pooled)) < 3:
+        return None
+    if pooled.std() > _MAX_SCALE_RATIO * min(scores.std() for scores in by_source):
         notify("The sources' scores are on different scales, so only their order is learned.")
         return None
     return ScoreScale(float(pooled.mean()), float(pooled.std()))
@@ -107,11 +117,12 @@ class RewardModelling(Task):
         self.learner = build_learner(context, spec, data, embedding_lr_factor=embedding_factor)
         self.offset_weight = size_scale(spec.parameters, 1)
         self.learner.engine.model.hf_model.config.score_scale = 1.0  # Reset any scale from an earlier reward model.
-        self.learners, self.data_stats = [self.learner], self.batches.stats
+        self.learners = [self.learner]
+        self.data_stats = self.batches.stats
         self.chance_loss = math.log(2)
-        self.scale = (
-            score_scale(self.batches.sources, self.batches.stats.notices.append) if context.config.use_scores else None
-        )
+        self.scale = None
+        if context.config.use_scores:
+            self.scale = score_scale(self.batches.sources, self.batches.stats.notices.append)
 
     def step(self, step: int) -> StepMetrics:
         batch = self.batches.at(step)
@@ -133,13 +144,14 @@ class RewardModelling(Task):
         return {**sums, "loss": sums["loss"] + regression_loss(rewards, groups, self.scale, self.offset_weight)}
 
     def finish(self) -> Summary:
-        """Normalise rewards to mean 0 and standard deviation 1 on training responses, since the loss fixes neither."""
+        """Normalise rewards to mean 0 and standard deviation 1 on the training data, since the loss fixes neither."""
         config = self.learner.engine.model.hf_model.config
-        responses = [row for group in _sample(self.batches.examples) for row in group.rows]
-        rewards = np.concatenate(self.learner.score(self.learner, responses, compiled=False))
+        completions = [row for group in _sample(self.batches.examples) for row in group.rows]
+        rewards = np.concatenate(self.learner.score(self.learner, completions, compiled=False))
         logits = torch.from_numpy(rewards) + getattr(config, "score_offset", 0.0)
         std = max(float(logits.std()), 1e-6)
-        config.score_offset, config.score_scale = float(logits.mean()) / std, std
+        config.score_offset = float(logits.mean()) / std
+        config.score_scale = std
         for shard, views in self.learner.engine.optimizer.shards():
             if shard.name == "score.weight":
                 views[WEIGHTS] /= std

@@ -26,7 +26,8 @@ class Sample(InferenceTask):
 
     def __init__(self, context: StageContext[SampleConfig]) -> None:
         self._config = config = context.config
-        self._seed, self._names = context.seed, list(context.input_names.values())
+        self._seed = context.seed
+        self._names = list(context.input_names.values())
         specs = [ModelSpec(model.folder(), "chat", template=CONTINUATION_TEMPLATE) for model in context.inputs.values()]
         self._models = [EvalModel(spec, context.pg, context.inference_dtype) for spec in specs]
 
@@ -38,10 +39,12 @@ class Sample(InferenceTask):
         self._prompts = read_examples(rows, encode, self._stats, context.pg)
         self._stats.check(config.max_bad_rows)
         self._stats.check_most_are_kept(config.max_bad_rows)
-        self.count, self.notice = len(self._prompts), str(self._stats)
+        self.count = len(self._prompts)
+        self.notice = str(self._stats)
 
     def part(self, indices: range) -> Part:
-        config, prompts = self._config, self._prompts[indices.start : indices.stop]
+        config = self._config
+        prompts = self._prompts[indices.start : indices.stop]
         model_indices = [slot % len(self._models) for slot in range(config.replies)]
         outputs = []
         for model_index, model in enumerate(self._models):

@@ -26,16 +26,18 @@ class SFT(Task):
         if context.config.adapter and not spec.adds_turn_tokens:
             spec = replace(spec, trained_tokens=spec.untrained_turn_tokens())
         encode = partial(encode_conversation, spec.chat, context.config.row_length(spec.context))
-        self.batches = Batches(context, encode, length=lambda sequences: max(len(each.ids) for each in sequences))
+        self.batches = Batches(context, encode, length=_longest)
         self.schedule = Schedule.of(context.config, self.batches.steps)
         factor = context.config.embedding_factor(spec.parameters, spec.adds_turn_tokens)
         data = self.batches.profile(lambda sequences: sequences)
         self.learner = build_learner(context, spec, data, embedding_lr_factor=factor, faster_head=True)
-        self.learners, self.data_stats = [self.learner], self.batches.stats
+        self.learners = [self.learner]
+        self.data_stats = self.batches.stats
         self.chance_loss = math.log(len(spec.chat.tokenizer))
 
     def step(self, step: int) -> StepMetrics:
-        term = self.term(conversations := self.batches.at(step))
+        conversations = self.batches.at(step)
+        term = self.term(conversations)
         metrics = self.learner.update(term)
         return metrics | {"tokens": sum(len(sequence.ids) for sequence in term.rows), "examples": len(conversations)}
 
@@ -50,3 +52,7 @@ class SFT(Task):
 
     def loss(self, sequences: Sequence[TokenSequence], batch: PackedBatch) -> LossSums:
         return {"loss": self.learner(batch)}
+
+
+def _longest(sequences: list[TokenSequence]) -> int:
+    return max(len(sequence.ids) for sequence in sequences)

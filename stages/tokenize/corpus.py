@@ -28,7 +28,8 @@ _CHARACTERS_PER_TOKEN = 5
 # as settled once they grow by less than this share of `max_tokens`.
 _SETTLED_GROWTH = 0.01
 _BEYOND_QUOTA = "beyond `max_tokens`"
-_MIN_HELD_OUT_TOKENS, _MAX_HELD_OUT_SHARE = 2**13, 0.1
+_MIN_HELD_OUT_TOKENS = 2**13
+_MAX_HELD_OUT_SHARE = 0.1
 
 
 @dataclass
@@ -54,7 +55,10 @@ class Corpus:
     """Tokenizes the sources in parallel, then removes duplicates and documents beyond `max_tokens`."""
 
     def __init__(self, sharder: Sharder, config: TokenizeConfig, run: StageRun, pool: TaskPool) -> None:
-        self._sharder, self._config, self._run, self._pool = sharder, config, run, pool
+        self._sharder = sharder
+        self._config = config
+        self._run = run
+        self._pool = pool
         source_files = by_source(run.files)
         weights = run.stage.weights() or [max(1.0, sum(file.size for file in files)) for files in source_files]
         self._sources = [
@@ -112,15 +116,16 @@ class Corpus:
         jobs = [(file_group, stripe, stripes, blocks) for file_group, blocks in wanted for stripe in range(stripes)]
         shards_by_group: dict[str, list[Snapshot]] = {file_group.name: [] for file_group, _ in wanted}
         ended = set()
-        for done, (index, (shards, reached_end)) in enumerate(
-            self._pool.map(self._sharder.encode, jobs, self._config.tasks), 1
-        ):
-            shards_by_group[name := jobs[index][0].name] += shards
+        results = self._pool.map(self._sharder.encode, jobs, self._config.tasks)
+        for done, (index, (shards, reached_end)) in enumerate(results, 1):
+            name = jobs[index][0].name
+            shards_by_group[name] += shards
             if reached_end:
                 ended.add(name)
             self._run.progress.report(step=done, steps=len(jobs))
         for source in sources:
-            source.shards, source.exhausted = [], True
+            source.shards = []
+            source.exhausted = True
             for file_group in source.file_groups:
                 source.shards += sorted(shards_by_group.get(file_group.name, []), key=name_of)
                 if file_group.name not in ended:
@@ -142,20 +147,21 @@ class Corpus:
         before it.
         """
         has_quotas = bool(self._config.max_tokens)
-        staying: list[ShardPrefix] = []
+        kept_so_far: list[ShardPrefix] = []
         remaining = {source.name: source.quota for source in self._sources}
-        for sources in [[source] for source in self._sources] if has_quotas else [self._sources]:
-            owned = [(source, shard) for source in sources for shard in source.shards]
-            whole = [ShardPrefix(shard, int(shard.manifest.metrics["documents"])) for _, shard in owned]
-            found = islice(self._duplicates([*staying, *whole]), len(staying), None)
-            for (source, shard), prefix, duplicates in zip(owned, whole, found, strict=True):
+        passes = [[source] for source in self._sources] if has_quotas else [self._sources]
+        for sources in passes:
+            shards = [(source, shard) for source in sources for shard in source.shards]
+            whole = [ShardPrefix(shard, int(shard.manifest.metrics["documents"])) for _, shard in shards]
+            masks = islice(self._duplicates([*kept_so_far, *whole]), len(kept_so_far), None)
+            for (source, shard), prefix, duplicates in zip(shards, whole, masks, strict=True):
                 index = index_of(shard) if has_quotas else np.zeros(prefix.documents, INDEX_ENTRY)
                 is_uncounted = np.logical_or.reduce([index["held_out"], *duplicates.values()])
                 tokens = index["tokens"].astype(np.int64) * ~is_uncounted
                 is_beyond = tokens.cumsum() > remaining[source.name]
                 remaining[source.name] -= int(tokens.sum())
                 if not is_beyond.all():
-                    staying.append(ShardPrefix(shard, int((~is_beyond).sum())))
+                    kept_so_far.append(ShardPrefix(shard, int((~is_beyond).sum())))
                 yield source, shard, {_BEYOND_QUOTA: is_beyond, **duplicates}, int(tokens.sum())
 
     def _duplicates(self, shards: Sequence[ShardPrefix]) -> Iterator[dict[str, np.ndarray]]:
@@ -171,7 +177,8 @@ class Corpus:
 
     def _filter_shards(self) -> None:
         """Drop duplicates and documents beyond the quotas, rewriting only the shards that are partly kept."""
-        final, to_filter = [], []
+        final = []
+        to_filter = []
         for source, shard, masks, _ in self._documents():
             source.stats.add(DataStats.from_json(shard.manifest.details["account"]))
             kept = np.ones(int(shard.manifest.metrics["documents"]), bool)
@@ -182,7 +189,8 @@ class Corpus:
                 final.append(shard)
             elif kept.any():
                 to_filter.append((shard, np.packbits(kept)))
-        if unread := sum(not source.exhausted for source in self._sources):
+        unread = sum(not source.exhausted for source in self._sources)
+        if unread:
             self._run.progress.notify(f"`max_tokens` is reached, so {unread} of the sources were not read to the end.")
         final += [shard for _, shard in self._pool.map(self._sharder.filter_shard, to_filter, self._config.tasks)]
         for number, source in enumerate(self._sources):
@@ -196,8 +204,10 @@ class Corpus:
         tokens = source.total("tokens")
         wanted = min(max(self._sharder.held_out * tokens, _MIN_HELD_OUT_TOKENS), _MAX_HELD_OUT_SHARE * tokens)
         enough = min(wanted, _MIN_HELD_OUT_TOKENS) / 2 if len(self._sources) > 1 else 1
-        if self._sharder.held_out and wanted >= 2 and (already := source.total("held_out_tokens")) < enough:
-            number = max(range(len(source.shards)), key=lambda each: source.shards[each].manifest.metrics["tokens"])
+        already = source.total("held_out_tokens")
+        if self._sharder.held_out and wanted >= 2 and already < enough:
+            shard_tokens = [shard.manifest.metrics["tokens"] for shard in source.shards]
+            number = shard_tokens.index(max(shard_tokens))
             source.shards[number] = self._sharder.hold_out_end(
                 source.shards[number], int(wanted - already), int(_MAX_HELD_OUT_SHARE * tokens)
             )

@@ -15,7 +15,8 @@ from pipeline.io.files import DataFile
 from stages.tokenize.ngrams import hashes_per_word, ngrams, ngrams_up_to, word_hashes
 
 # An evaluation text of fewer than `_LONGEST` words must occur whole. One of fewer than `_SHORTEST` proves nothing.
-_SHORTEST, _LONGEST = 8, 13
+_SHORTEST = 8
+_LONGEST = 13
 _FILTER_SHIFT = np.uint64(64 - 24)
 
 
@@ -27,20 +28,21 @@ class Decontaminator:
         self._lengths: set[int] = set()
         # A one-hash Bloom filter rejects nearly all of the corpus's n-grams before the slower binary search.
         self._bloom = np.zeros(2 ** (64 - int(_FILTER_SHIFT)), bool)
-        found = defaultdict(list)
+        by_task = defaultdict(list)
         for task, files in tasks.items():
             for text in texts_of(task, files):
                 words = word_hashes(text)
                 length = _overlap_needed(text, len(words))
                 if length:
-                    found[task].append(ngrams(words, length))
+                    by_task[task].append(ngrams(words, length))
                     self._lengths.add(length)
-        for task, hashes in found.items():
+        for task, hashes in by_task.items():
             self._hashes[task] = np.unique(np.concatenate(hashes))
             self._bloom[self._hashes[task] >> _FILTER_SHIFT] = True
 
     def __call__(self, outcome: RowOutcome) -> RowOutcome:
-        if outcome.kept and (tasks := self.tasks_hit(outcome.result.text)):
+        tasks = self.tasks_hit(outcome.result.text) if outcome.kept else []
+        if tasks:
             return outcome._replace(result=Dropped("overlaps " + " and ".join(f"`{task}`" for task in tasks)))
         return outcome
 
@@ -83,8 +85,10 @@ def check_test_sets(tasks: Mapping[str, Sequence[DataFile]], are_named: bool) ->
 def texts_of(task: str, files: Sequence[DataFile]) -> Iterator[str]:
     """Yield every text of a task's readable records."""
     for file in files:
-        # A text file of prompts has one on each line.
-        for by_line in {False, file.container == "text" and task != "text"}:
+        modes = [False]
+        if file.container == "text" and task != "text":  # A text file of prompts has one on each line.
+            modes.append(True)
+        for by_line in modes:
             for _, record in read_records(file, by_line):
                 with suppress(Malformed):
                     yield from _texts(record)

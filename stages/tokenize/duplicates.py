@@ -17,8 +17,8 @@ from pipeline.training.context import TaskPool
 from stages.tokenize import minhash
 from stages.tokenize.sharding import BANDS, index_of, name_of
 
-# How many document hashes the driver holds in memory at once, and how many MinHash bands a task does.
-BUCKET_DOCUMENTS, BUCKET_BANDS = 2**22, 2**18
+BUCKET_DOCUMENTS = 2**22  # How many document hashes the driver holds in memory at once.
+BUCKET_BANDS = 2**18  # How many MinHash bands a task does.
 
 
 class ShardPrefix(NamedTuple):
@@ -51,8 +51,8 @@ def near_duplicates(
     starts = _first_documents(shards)
     tasks = min(max(math.ceil(starts[-1] * minhash.BANDS / BUCKET_BANDS), 1), minhash.KEY_RANGES)
     edges = [minhash.KEY_RANGES * task // tasks for task in range(tasks + 1)]
-    found = pool.map(partial(_near_copies, shards), [(range(*pair),) for pair in pairwise(edges)], at_once)
-    return _masks((copies for _, copies in found), starts, scratch / "near")
+    results = pool.map(partial(_near_copies, shards), [(range(*pair),) for pair in pairwise(edges)], at_once)
+    return _masks((copies for _, copies in results), starts, scratch / "near")
 
 
 def _near_copies(shards: Sequence[ShardPrefix], ranges: range) -> np.ndarray:

@@ -17,9 +17,12 @@ from pipeline.core.rng import seed_of
 from stages.tokenize.ngrams import mixed, ngrams, word_hashes
 
 THRESHOLD = 0.6  # The Jaccard similarity from which two documents are near-duplicates.
-BANDS, KEY_RANGES = 32, 2**12
+BANDS = 32
+KEY_RANGES = 2**12
 
-_SHINGLE_WORDS, _ROWS, _SHINGLES_AT_ONCE = 3, 4, 2**10
+_SHINGLE_WORDS = 3
+_ROWS = 4  # The places in a band.
+_SHINGLES_AT_ONCE = 2**10
 _MULTIPLIERS = np.array([seed_of(("minhash", n)) % 2**32 | 1 for n in range(BANDS * _ROWS)], np.uint32)
 _BAND = np.dtype([("key", "<u8"), ("document", "<u8"), ("sketch", "<u8", 4)])
 _LOW_BITS = np.uint64(0x5555555555555555)
@@ -27,14 +30,17 @@ _LOW_BITS = np.uint64(0x5555555555555555)
 
 def bands_of(text: str, document: int) -> np.ndarray:
     """One record for each band of the text's signature, or none if it has no words."""
-    if not len(shingles := (ngrams(word_hashes(text), _SHINGLE_WORDS) >> np.uint64(32)).astype(np.uint32)):
+    shingles = (ngrams(word_hashes(text), _SHINGLE_WORDS) >> np.uint64(32)).astype(np.uint32)
+    if not len(shingles):
         return np.zeros(0, _BAND)
     chunks = (shingles[start : start + _SHINGLES_AT_ONCE] for start in range(0, len(shingles), _SHINGLES_AT_ONCE))
     signature = np.minimum.reduce([np.multiply.outer(chunk, _MULTIPLIERS).min(0) for chunk in chunks]).astype(np.uint64)
-    bands, keys = np.zeros(BANDS, _BAND), np.arange(BANDS, dtype=np.uint64) << np.uint64(32)
+    keys = np.arange(BANDS, dtype=np.uint64) << np.uint64(32)
     for row in signature.reshape(_ROWS, BANDS):
         keys = mixed(keys, row)
-    bands["key"], bands["document"] = keys, document
+    bands = np.zeros(BANDS, _BAND)
+    bands["key"] = keys
+    bands["document"] = document
     # A minimum's high bits are mostly zero, so the sketch takes two bits of its hash.
     bits = mixed(signature, signature)[:, None] >> np.array([63, 62], np.uint64) & np.uint64(1)
     bands["sketch"] = np.packbits(bits.astype(bool)).view("<u8")
@@ -54,7 +60,8 @@ def write_bands(path: Path, bands: Sequence[np.ndarray]) -> None:
 def read_bands(file: BinaryIO, ranges: range, first_document: int) -> np.ndarray:
     """Read the records in these ranges of keys, and number their documents from `first_document`."""
     offsets = np.frombuffer(file.read(8 * (KEY_RANGES + 1)), "<u8")
-    start, end = int(offsets[ranges.start]), int(offsets[ranges.stop])
+    start = int(offsets[ranges.start])
+    end = int(offsets[ranges.stop])
     records = np.fromfile(file, _BAND, end - start, offset=start * _BAND.itemsize)
     records["document"] += np.uint64(first_document)
     return records
@@ -66,8 +73,9 @@ def later_copies(records: np.ndarray) -> np.ndarray:
     keys = records["key"][order]
     later = np.flatnonzero(keys[1:] == keys[:-1]) + 1
     sketches = records["sketch"][order[later]]
-    others = (np.searchsorted(keys, keys[later]), later - 1)
-    similarity = np.maximum(*(_similarity(sketches, records["sketch"][order[each]]) for each in others))
+    first = records["sketch"][order[np.searchsorted(keys, keys[later])]]
+    previous = records["sketch"][order[later - 1]]
+    similarity = np.maximum(_similarity(sketches, first), _similarity(sketches, previous))
     return np.unique(records["document"][order[later[similarity >= THRESHOLD]]])
 
 

@@ -14,8 +14,10 @@ _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0
 _VOWEL_MARKS = re.compile(r"[\u0591-\u05bd\u05bf-\u05c7\u064b-\u065f\u0670]")  # Optional in Hebrew and Arabic.
 # About how many characters make a word of Thai, of kana and of Han.
 _CHARACTERS_PER_WORD = {r"[\u0e00-\u0e7f]": 4, r"[\u3040-\u30ff]": 2.5, r"[\u3400-\u9fff]": 1.5}
-_ASCII_WORDS = bytes(ord(each.lower() if re.match(r"\w", each, re.ASCII) else " ") for each in map(chr, range(128))) * 2
-_MULTIPLIER, _SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(29)
+# A table for `bytes.translate`, which lowers a word's characters, and turns any other into a space.
+_ASCII_WORDS = re.sub(rb"\W", b" ", bytes(range(256)).lower())
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_SHIFT = np.uint64(29)
 
 
 def word_hashes(text: str) -> np.ndarray:
@@ -44,10 +46,11 @@ def ngrams_up_to(words: np.ndarray, longest: int) -> Iterator[np.ndarray]:
     """Yield the hashes of the 1-grams, then of the 2-grams, and so on, for as long as there are any."""
     hashes = np.zeros(len(words) + 1, np.uint64)
     for n in range(min(longest, len(words))):
-        yield (hashes := mixed(hashes[:-1], words[n:]))
+        hashes = mixed(hashes[:-1], words[n:])
+        yield hashes
 
 
 def ngrams(words: np.ndarray, n: int) -> np.ndarray:
     """The hashes of the n-grams. A shorter text is one gram."""
-    *_, last = words, *ngrams_up_to(words, n)
-    return last
+    by_length = list(ngrams_up_to(words, n))
+    return by_length[-1] if by_length else words

@@ -29,7 +29,8 @@ from stages.tokenize.decontamination import Decontaminator
 from stages.tokenize.tokenizer import encoder
 
 # Each shard has an index of its documents, so that some can be filtered out afterwards, and may have MinHash bands.
-INDEX, BANDS = ".index.bin", ".bands.bin"
+INDEX = ".index.bin"
+BANDS = ".bands.bin"
 INDEX_ENTRY = np.dtype([("hash", "<u8"), ("tokens", "<u4"), ("bytes", "<u4"), ("held_out", "?")])
 _CHARACTERS_PER_STOP_CHECK = 2**18
 
@@ -91,19 +92,24 @@ class Sharder:
             if block >= blocks:
                 return shards, False
             if block % stripes == stripe:
-                name, stats, bands = f"{file_group.name}-{block:06d}", DataStats(), list[np.ndarray]()
+                name = f"{file_group.name}-{block:06d}"
+                stats = DataStats()
+                bands: list[np.ndarray] = []
                 documents = self._encode_documents(chunk, self.filters[source_of(name)].fresh(), stats, bands)
                 shards.append(self.work.intact_part(name) or self._write(name, name, documents, stats, bands))
         return shards, True
 
     def filter_shard(self, shard: Snapshot, keep_bits: np.ndarray) -> Snapshot:
         """Return a copy of the shard with only the documents whose bit is set in `keep_bits`."""
-        name, index = name_of(shard), index_of(shard)
+        name = name_of(shard)
+        index = index_of(shard)
 
         def documents() -> Iterator[EncodedDocument]:
             with shard.open(name + TRAIN) as train, shard.open(name + HELD_OUT) as held_out:
                 for entry, kept in zip(index.tolist(), np.unpackbits(keep_bits), strict=False):
-                    ids = (held_out if entry[3] else train).read(entry[1] * self._dtype.itemsize)
+                    _, tokens, _, is_held_out = entry
+                    split = held_out if is_held_out else train
+                    ids = split.read(tokens * self._dtype.itemsize)
                     if kept:
                         yield entry, ids
 
@@ -112,21 +118,23 @@ class Sharder:
 
     def hold_out_end(self, shard: Snapshot, tokens: int, at_most: int) -> Snapshot:
         """Return a copy with its last `tokens` held out, or its last whole documents if those are `at_most` so many."""
-        name, index, width = name_of(shard), index_of(shard), self._dtype.itemsize
+        name = name_of(shard)
+        index = index_of(shard)
+        width = self._dtype.itemsize
         from_end = index["tokens"][~index["held_out"]][::-1].astype(np.int64).cumsum()
         whole = int(from_end[min(int(np.searchsorted(from_end, tokens)), len(from_end) - 1)])
         first_held_out = int(from_end[-1]) - (whole if whole <= at_most else tokens)
 
         def documents() -> Iterator[EncodedDocument]:
             with shard.open(name + TRAIN) as train, shard.open(name + HELD_OUT) as held_out:
-                for fingerprint, length, size, was_held_out in index.tolist():
+                for digest, length, size, was_held_out in index.tolist():
                     if was_held_out:
-                        yield (fingerprint, length, size, True), held_out.read(length * width)
+                        yield (digest, length, size, True), held_out.read(length * width)
                         continue
                     trained = min(max(first_held_out - train.tell() // width, 0), length)
                     for part, is_held_out in ((trained, False), (length - trained, True)):
                         if part:
-                            yield (fingerprint, part, size * part // length, is_held_out), train.read(part * width)
+                            yield (digest, part, size * part // length, is_held_out), train.read(part * width)
 
         part = f"{shard.location.stem}+{first_held_out}"
         return self.work.intact_part(part) or self._write(part, name, documents(), DataStats())
@@ -138,7 +146,8 @@ class Sharder:
     def _encode_documents(
         self, outcomes: Iterable[RowOutcome], filters: FilterChain, stats: DataStats, bands: list[np.ndarray]
     ) -> Iterator[EncodedDocument]:
-        encode, width = encoder(self.vocabulary.path("tokenizer.json"), self._dtype), self._dtype.itemsize
+        encode = encoder(self.vocabulary.path("tokenizer.json"), self._dtype)
+        width = self._dtype.itemsize
         eos = self.vocabulary.manifest.details["eos_id"].to_bytes(width, "little")
         for _, batch in _chunk_by_size(outcomes, _CHARACTERS_PER_STOP_CHECK, _characters):
             if self.stop_requested():
@@ -148,10 +157,11 @@ class Sharder:
                 if outcome.kept:
                     if self.with_bands:
                         bands.append(minhash.bands_of(outcome.result.text, stats.kept - 1))
-                    raw, ids = outcome.result.text.encode(), encode(outcome.result.text) + eos
-                    fingerprint = int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest())
+                    raw = outcome.result.text.encode()
+                    ids = encode(outcome.result.text) + eos
+                    digest = int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest())
                     # The split is by content hash, so that no copy of a held-out document is trained on.
-                    yield (fingerprint, len(ids) // width, len(raw), fingerprint < self.held_out * 2**64), ids
+                    yield (digest, len(ids) // width, len(raw), digest < self.held_out * 2**64), ids
 
     def _write(
         self,
@@ -170,7 +180,9 @@ class Sharder:
                 index_path.open("wb") as index_file,
             ):
                 for entry, ids in documents:
-                    (held_out_file if entry[3] else train_file).write(ids)
+                    *_, is_held_out = entry
+                    split = held_out_file if is_held_out else train_file
+                    split.write(ids)
                     index_file.write(np.array(entry, INDEX_ENTRY).tobytes())
             index = np.fromfile(index_path, INDEX_ENTRY)
             if self.with_bands and bands is not None:
@@ -199,12 +211,14 @@ def _characters(outcome: RowOutcome) -> int:
 
 def _chunk_by_size(items: Iterable[T], size: int, measure: Callable[[T], int]) -> Iterator[tuple[int, Iterator[T]]]:
     """Lazily split items into numbered chunks. A chunk ends once the sum of `measure(item)` reaches `size`."""
-    number = filled = 0
+    number = 0
+    filled = 0
 
     def chunk_of(item: T) -> int:
         nonlocal number, filled
         if filled >= size:
-            number, filled = number + 1, 0
+            number += 1
+            filled = 0
         filled += measure(item)
         return number
 

@@ -31,9 +31,11 @@ def _write_corpus(run: StageRun, pool: TaskPool) -> Manifest:
     """Write the artifact's files, and return the manifest that will commit them."""
     config = run.stage.config
     assert isinstance(config, TokenizeConfig)
-    work, files = run.work, run.files
+    work = run.work
+    files = run.files
     run.progress.report(step=0, phase="encoding")
-    if not (vocabulary := work.intact_part(_VOCABULARY)):
+    vocabulary = work.intact_part(_VOCABULARY)
+    if not vocabulary:
         [(_, manifest)] = pool.map(_make_vocabulary, [(config, run)], 1)
         vocabulary = work.commit(part_slot(_VOCABULARY), manifest)
 
@@ -52,12 +54,13 @@ def _write_corpus(run: StageRun, pool: TaskPool) -> Manifest:
         config.deduplicate == "near",
     )
     started = time.perf_counter()
-    sources, stats = Corpus(sharder, config, run, pool).build(), DataStats()
+    sources = Corpus(sharder, config, run, pool).build()
+    stats = DataStats()
     for source in sources:
         stats.add(source.stats)
     stats.check(config.max_bad_rows)
     for source in sources:
-        tokens = f"`{source.name}` has {source.total('tokens'):,} tokens: " * (len(sources) > 1)
+        tokens = f"`{source.name}` has {source.total('tokens'):,} tokens: " if len(sources) > 1 else ""
         run.progress.notify(f"{tokens}{source.stats}")
 
     shards = [shard for source in sources for shard in source.shards]

@@ -25,7 +25,8 @@ _PRE_TOKEN = r"'s|'t|'re|'ve|'m|'ll|'d| ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}
 SPACE = r"\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
 _WORD = re.compile(f"[{SPACE}]*+[^{SPACE}]++|[{SPACE}]++")
 # The word cache takes about 50 MB. Common words appear early, so a full cache stops growing instead of evicting.
-_CACHED_WORDS, _LONGEST_CACHED = 2**18, 40
+_CACHED_WORDS = 2**18
+_LONGEST_CACHED = 40
 
 
 def sample_text(files: Sequence[DataFile], size: int, filters: Sequence[FilterChain] = ()) -> Iterator[str]:
@@ -34,12 +35,15 @@ def sample_text(files: Sequence[DataFile], size: int, filters: Sequence[FilterCh
     chosen = sorted(files[:: max(1, len(files) // max(needed, _MIN_SAMPLED_FILES))], key=lambda file: file.size)
     for index, file in enumerate(chosen):
         # The budget that smaller files leave unused goes to the larger ones.
-        budget, outcomes = size // (len(chosen) - index), read_outcomes(file, "text")
-        for document in (
-            each.result for each in (map(filters[file.source], outcomes) if filters else outcomes) if each.kept
-        ):
-            yield (text := document.text[:budget])
-            budget, size = budget - len(text), size - len(text)
+        budget = size // (len(chosen) - index)
+        for outcome in read_outcomes(file, "text"):
+            filtered = filters[file.source](outcome) if filters else outcome
+            if not filtered.kept:
+                continue
+            text = filtered.result.text[:budget]
+            yield text
+            budget -= len(text)
+            size -= len(text)
             if budget <= 0:
                 break
 
@@ -97,11 +101,7 @@ def encodes_word_by_word(tokenizer: Tokenizer) -> bool:
     """
     config = json.loads(tokenizer.to_str())
     pre_tokenizer = config["pre_tokenizer"] or {}
-    is_gpt2s = [pre_tokenizer.get(key) for key in ("type", "use_regex", "add_prefix_space")] == [
-        "ByteLevel",
-        True,
-        False,
-    ]
+    is_gpt2s = pre_tokenizer.items() >= {"type": "ByteLevel", "use_regex": True, "add_prefix_space": False}.items()
     return (
         (is_gpt2s or pre_tokenizer == json.loads(_pre_tokenizer().__getstate__()))
         and not config["normalizer"]

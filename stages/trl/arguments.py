@@ -39,32 +39,37 @@ _PACKAGES = {"use_vllm": "vllm", "use_liger_kernel": "liger_kernel"}
 def find_trainer(config: TRLConfig) -> tuple[Any, Any]:
     """Import the trainer's class, and the class of its config."""
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
-    path, name = config.trainer.replace(":", ".").rpartition(".")[0] or "trl", config.trainer_name
+    path = config.trainer.replace(":", ".").rpartition(".")[0] or "trl"
+    name = config.trainer_name
     try:
         with warnings.catch_warnings(action="ignore"):
-            trainer = getattr(module := import_module(path), name, None)
+            module = import_module(path)
+            trainer = getattr(module, name, None)
     except (ImportError, RuntimeError) as error:  # TRL's lazy modules raise the latter.
         raise UsageError(f"Cannot import {config.trainer}: {one_line(error)}") from None
     if not name.endswith("Trainer") or not inspect.isclass(trainer):
         folder = Path(import_module("trl").__path__[0]) / "experimental"
-        for package in (each.name for each in iter_modules([str(folder)])):
+        for _, package, _ in iter_modules([str(folder)]):
             if package.replace("_", "") == name.lower().removesuffix("trainer"):
                 raise UsageError(f"`{name}` is experimental. Name it as `trl.experimental.{package}.{name}`")
-        known = (each for each in dir(module) if each.endswith("Trainer"))
+        known = [attribute for attribute in dir(module) if attribute.endswith("Trainer")]
         raise UsageError(f"`{path}` has no trainer `{name}`. {suggest(name, known)}")
     return trainer, getattr(module, name.replace("Trainer", "Config"), None) or _annotated_config(trainer)
 
 
 def _annotated_config(trainer: Any) -> Any:
-    annotations = (_parameters(each).get("args") for each in trainer.__mro__)
-    return next(get_args(each.annotation)[0] for each in annotations if each and get_args(each.annotation))
+    """The first class in the annotation of `args`, as in `args: GRPOConfig | None`."""
+    parameters = (_parameters(base).get("args") for base in trainer.__mro__)
+    return next(get_args(args.annotation)[0] for args in parameters if args and get_args(args.annotation))
 
 
 def _parameters(trainer: Any) -> dict[str, inspect.Parameter]:
     """The constructor's named parameters, with those of the base class if it passes the rest on."""
-    own = dict(inspect.signature(trainer.__init__).parameters)
-    passes_on = any(each.kind == each.VAR_KEYWORD for each in own.values()) and trainer is not object
-    return (_parameters(trainer.__mro__[1]) if passes_on else {}) | own
+    parameters = dict(inspect.signature(trainer.__init__).parameters)
+    has_kwargs = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    if has_kwargs and trainer is not object:
+        return _parameters(trainer.__mro__[1]) | parameters
+    return parameters
 
 
 def checked_args(config: TRLConfig) -> dict[str, Any]:
@@ -80,11 +85,12 @@ def checked_args(config: TRLConfig) -> dict[str, Any]:
     if config.load_in_4bit and not find_spec("bitsandbytes"):
         raise UsageError("`load_in_4bit` needs bitsandbytes. Install `baton-lm[4bit]`")
 
-    fields, types, args = [each.name for each in dataclasses.fields(config_class) if each.init], None, {}
+    fields = [field.name for field in dataclasses.fields(config_class) if field.init]
+    types = get_type_hints(config_class) if config.args else {}
+    args = {}
     for key, value in config.args.items():
         if key not in fields:
             raise UsageError(f"`args.{key}` is not a key of {config_class.__name__}. {suggest(key, fields)}")
-        types = types or get_type_hints(config_class)
         args[key] = _as_type(key, value, types[key])
     return args
 
@@ -93,12 +99,14 @@ def check_stage(config: TRLConfig, resources: Resources) -> None:
     """Find now the mistakes that the trainer would find only once the earlier stages had trained."""
     if resources.workers and resources.worker_range:
         split_batch(config, resources, resources.worker_range[1])
-    config_class, args = find_trainer(config)[1], checked_args(config)
+    _, config_class = find_trainer(config)
+    args = checked_args(config)
     _check_packages(config, args)
     _check_keys_take_effect(config, config_class)
     if hasattr(config_class, "generation_batch_size"):
         rollout = args.get("generation_batch_size") or config.global_batch(resources)
-        if rollout % (group := args.get("num_generations", getattr(config_class, "num_generations", 1)) or 1):
+        group = args.get("num_generations", getattr(config_class, "num_generations", 1)) or 1
+        if rollout % group:
             raise UsageError(f"A rollout of {rollout} does not split into groups of {group} (`args.num_generations`)")
 
 
@@ -131,7 +139,7 @@ def _as_type(key: str, value: Any, annotation: Any) -> Any:
         return value
     # A field such as `lr_scheduler_type` is annotated `SchedulerType | str`, but takes only that enum's values.
     if isinstance(value, str):
-        annotation = next((each for each in get_args(annotation) if isinstance(each, EnumType)), annotation)
+        annotation = next((member for member in get_args(annotation) if isinstance(member, EnumType)), annotation)
     try:
         converted = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)
     except ValidationError as error:
@@ -142,7 +150,8 @@ def _as_type(key: str, value: Any, annotation: Any) -> Any:
 
 def split_batch(config: TRLConfig, resources: Resources, workers: int) -> dict[str, int]:
     """Split the global batch among the workers, and each one's share into equal micro-batches."""
-    share, left_over = divmod(batch := config.global_batch(resources), workers)
+    batch = config.global_batch(resources)
+    share, left_over = divmod(batch, workers)
     if left_over:
         raise UsageError(
             f"The global batch of {batch} does not split among {workers} workers. "
@@ -156,8 +165,10 @@ def split_batch(config: TRLConfig, resources: Resources, workers: int) -> dict[s
 def deepspeed_config(resources: Resources, zero: int) -> dict[str, Any]:
     """transformers fills in each `auto` from the trainer's config."""
     settings: dict[str, Any] = {"stage": zero, "reduce_bucket_size": "auto"}
-    settings |= {"stage3_gather_16bit_weights_on_model_save": True} if zero == 3 else {}
-    settings |= {"offload_optimizer": {"device": "cpu"}} if resources.offload_optimizer else {}
+    if zero == 3:
+        settings["stage3_gather_16bit_weights_on_model_save"] = True
+    if resources.offload_optimizer:
+        settings["offload_optimizer"] = {"device": "cpu"}
     automatic = ("train_batch_size", "train_micro_batch_size_per_gpu", ACCUMULATION, "gradient_clipping")
     return resources.deepspeed | {
         **dict.fromkeys(automatic, "auto"),

@@ -129,7 +129,7 @@ def _converted_form(config: TRLConfig) -> Form:
 
 def _in_one_form(config: TRLConfig, parts: Sequence[FileRows]) -> list[FileRows]:
     """TRL takes the form of all its rows from the first."""
-    alike = []
+    uniform = []
     for part in parts:
         if part.form not in (MESSAGES, COMPLETION) and config.rows == "chat":
             raise UsageError(
@@ -138,12 +138,12 @@ def _in_one_form(config: TRLConfig, parts: Sequence[FileRows]) -> list[FileRows]
             )
         if part.has_plain_text or part.form not in (_converted_form(config), UNPAIRED):
             part = _convert(config, part.file, because="is in another form than other rows")
-        alike.append(part)
-    if any(part.form == UNPAIRED for part in alike):
-        for part in alike:
+        uniform.append(part)
+    if any(part.form == UNPAIRED for part in uniform):
+        for part in uniform:
             if part.form == PAIR:
                 part.rows = [row for pair in part.rows for row in _split_pair(pair)]
-    return alike
+    return uniform
 
 
 def _split_pair(pair: Row) -> list[Row]:
@@ -154,8 +154,8 @@ def _split_pair(pair: Row) -> list[Row]:
 def _has_own_template_columns(config: TRLConfig, row: Row) -> bool:
     stage_kwargs = dict(config.chat_template_kwargs)
     stage_tools = stage_kwargs.pop("tools", None)
-    own_kwargs = row.get("chat_template_kwargs") or stage_kwargs
-    return own_kwargs != stage_kwargs or bool(row.get("tools") and not stage_tools and not config.tools)
+    row_kwargs = row.get("chat_template_kwargs") or stage_kwargs
+    return row_kwargs != stage_kwargs or bool(row.get("tools") and not stage_tools and not config.tools)
 
 
 def _each_record(file: DataFile, to_row: Callable[[Any, OnRepair], Row]) -> Iterator[tuple[RowOutcome, list[Row]]]:
@@ -171,11 +171,12 @@ def _each_record(file: DataFile, to_row: Callable[[Any, OnRepair], Row]) -> Iter
             result = Malformed(f"{file.name}, {where}: {error}")
         except Dropped as reason:
             result = reason
-        yield (outcome := RowOutcome(result, 1, repaired, tuple(notices))), [result] * outcome.kept
+        outcome = RowOutcome(result, 1, repaired, tuple(notices))
+        yield outcome, [result] if outcome.kept else []
         notices.clear()
 
 
 def _is_labelled(record: Any, file: DataFile) -> bool:
     fields = Fields(record, file.columns) if isinstance(record, dict) else Fields({})
-    has_reply = fields.has_column("completion") or fields.has_column("messages")
-    return has_reply and (fields.has_column("winner") or "kto_tag" in fields.values)
+    has_completion = fields.has_column("completion") or fields.has_column("messages")
+    return has_completion and (fields.has_column("winner") or "kto_tag" in fields.values)

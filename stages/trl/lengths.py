@@ -13,7 +13,8 @@ _SEQUENCES = (("prompt_ids", "chosen_ids"), ("prompt_ids", "rejected_ids"), ("pr
 
 def count_overlong(trainer: Any, rows: Sequence[Row], stats: DataStats) -> None:
     """Correct `stats` by the dataset that the trainer has prepared from `rows`."""
-    dataset, max_length = trainer.train_dataset, getattr(trainer.args, "max_length", None)
+    dataset = trainer.train_dataset
+    max_length = getattr(trainer.args, "max_length", None)
     if not max_length:
         return
     is_unpaired = "chosen" in rows[0] and "label" in dataset.column_names and "label" not in rows[0]

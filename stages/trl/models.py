@@ -33,8 +33,13 @@ def master_weights(model: Any, pg: ProcessGroup) -> dict[str, Tensor]:
     """Gather the fp32 weights to rank 0. The trainer saves their bf16 copy, in which small updates are rounded away."""
     from deepspeed.utils import safe_get_full_fp32_param
 
-    gathered = ((name, safe_get_full_fp32_param(each)) for name, each in model.named_parameters() if each.requires_grad)
-    return {name: weight.cpu() for name, weight in gathered if pg.is_main and weight is not None}
+    weights = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            weight = safe_get_full_fp32_param(parameter)  # Every rank takes part.
+            if pg.is_main and weight is not None:
+                weights[name] = weight.cpu()
+    return weights
 
 
 def save_as_ordinary(
@@ -48,7 +53,8 @@ def save_as_ordinary(
     model = load_stock(config, source.folder if config.lora else trained, dtype=torch.float32)
     model.load_state_dict(masters, strict=False)
     if config.product == "reward" and plain_text:  # It must score text in the form that it was trained on.
-        chat.tokenizer.chat_template = "{{ bos_token }}" * chat.adds_bos + CONTINUATION_TEMPLATE
+        bos = "{{ bos_token }}" if chat.adds_bos else ""
+        chat.tokenizer.chat_template = bos + CONTINUATION_TEMPLATE
     if config.lora:
         if len(chat.tokenizer) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(len(chat.tokenizer), mean_resizing=False)
@@ -60,7 +66,8 @@ def save_as_ordinary(
         if not parameter.isfinite().all():
             raise BatonError(f"`{name}` is not finite: training has diverged. Lower `args.learning_rate`.")
     if hasattr(model.config, "score_offset"):  # Training has invalidated the starting reward model's normalisation.
-        model.config.score_offset, model.config.score_scale = 0.0, 1.0
+        model.config.score_offset = 0.0
+        model.config.score_scale = 1.0
     if hasattr(source.config.get_text_config(), "use_cache"):  # The trainer switches it off.
         model.config.get_text_config().use_cache = source.config.get_text_config().use_cache
     model.save_pretrained(folder)

@@ -10,7 +10,8 @@ from pipeline.store.manifest import Metrics
 from stages.trl.rewards import TRLRewards
 
 _WINDOW = 3
-_TIED, _TRUNCATED = "frac_reward_zero_std", "completions/clipped_ratio"
+_TIED = "frac_reward_zero_std"
+_TRUNCATED = "completions/clipped_ratio"
 _MAX_TRUNCATED = 0.5
 
 
@@ -19,27 +20,28 @@ def rollout_warnings(history: Sequence[Metrics], is_last_step: bool) -> dict[str
     latest = [step for step in history if _TIED in step][-_WINDOW:]
     if not latest or (len(latest) < _WINDOW and not is_last_step):
         return {}
-    found = {}
+    warnings = {}
     steps = f"in steps {latest[0]['step']:.0f} to {latest[-1]['step']:.0f}"
     if all(step[_TIED] == 1 for step in latest):
-        found["tied"] = (
+        warnings["tied"] = (
             f"Warning: every group was tied {steps}, so the reward teaches nothing. It may be broken, or the task "
             "too hard or too easy. `args.log_completions: true` prints the completions to the run's log."
         )
     truncated = fmean(step.get(_TRUNCATED, 0) for step in latest)
     if truncated > _MAX_TRUNCATED:
-        found["truncated"] = (
+        warnings["truncated"] = (
             f"Warning: {truncated:.0%} of the completions were cut off {steps}. "
             "Unless they are meant to get shorter, raise `args.max_completion_length`."
         )
-    return found
+    return warnings
 
 
 class UnscoredWatch:
     """Keeps each step's unscored shares for an `UnscoredMonitor`, since TRL need not log every step."""
 
     def __init__(self, rewards: TRLRewards, prompts_per_step: int, pg: ProcessGroup, logged: Sequence[Metrics]) -> None:
-        self._rewards, self._pg = rewards, pg
+        self._rewards = rewards
+        self._pg = pg
         self._monitor = UnscoredMonitor(rewards.rewards, prompts_per_step)
         self._steps: list[Metrics] = []
         for metrics in logged:  # Before the stage was resumed.

@@ -13,8 +13,9 @@ from trl.trainer.utils import get_callable_name, is_async_callable
 
 from pipeline.core.distributed import ProcessGroup
 from pipeline.data.rows import Message, Prompt, message_text
-from pipeline.rewards import RewardFunction, Rewards
 from pipeline.rewards.functions import PythonReward
+from pipeline.rewards.loading import RewardFunction
+from pipeline.rewards.weighted import Rewards
 from pipeline.store.manifest import Metrics
 
 Call = Mapping[str, Any]  # The keywords with which TRL calls a reward function.
@@ -41,9 +42,9 @@ class TRLRewards:
 
     def take_unscored_shares(self, pg: ProcessGroup) -> Metrics:
         """Return the shares of what all ranks have scored since the last call. Not every step samples a rollout."""
-        own = [dict(zip(self._recorded, row, strict=True)) for row in zip(*self._recorded.values(), strict=True)]
+        local = [dict(zip(self._recorded, row, strict=True)) for row in zip(*self._recorded.values(), strict=True)]
         self._recorded = {name: [] for name in self._recorded}
-        completions = [scores for of_rank in pg.all_gather(own) for scores in of_rank]
+        completions = [scores for of_rank in pg.all_gather(local) for scores in of_rank]
         return self.rewards.unscored_shares(completions) if completions else {}
 
     def _reward_function(self, name: str) -> Callable[..., Any]:
@@ -96,7 +97,7 @@ def _as_messages(prompt: str | list[Message]) -> list[Message]:
 
 
 def _as_text(completion: str | list[Any]) -> str:
-    """With tools, a completion is several messages. The last reply is what is judged."""
+    """With tools, a completion is several messages. The assistant's last one is judged."""
     if isinstance(completion, str):
         return completion
     last = next(turn for turn in reversed(completion) if turn["role"] == "assistant")

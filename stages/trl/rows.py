@@ -21,8 +21,10 @@ from stages.trl.config import TRLConfig
 Row = dict[str, Any]
 Form = tuple[str, ...]  # The columns that it needs.
 
-MESSAGES, COMPLETION = ("messages",), ("prompt", "completion")
-PAIR, UNPAIRED = ("prompt", "chosen", "rejected"), ("prompt", "completion", "label")
+MESSAGES = ("messages",)
+COMPLETION = ("prompt", "completion")
+PAIR = ("prompt", "chosen", "rejected")
+UNPAIRED = ("prompt", "completion", "label")
 _IMAGE_COLUMNS = ("image", "images")  # Even if they are empty, TRL takes them for a vision dataset.
 _TRUNCATED = "TRL would end a truncated reply with a stop token"
 _TRUNCATED_LEFT_OUT = "a truncated reply is left out"
@@ -105,7 +107,8 @@ def _has_system_prompt(prompt: str | list[Row], system: str) -> bool:
 
 def _label(value: Any) -> bool:
     """In a CSV file `False` is text, which TRL would take to be true."""
-    if (flag := as_flag(value)) is None:
+    flag = as_flag(value)
+    if flag is None:
         raise Malformed(f"the label should be true or false, and is {brief(value)}")
     return flag
 
@@ -122,7 +125,8 @@ def unpaired_row(file: DataFile, record: Any, on_repair: OnRepair) -> Row:
 
 
 def converted_rows(config: TRLConfig, outcome: RowOutcome) -> tuple[RowOutcome, list[Row]]:
-    row, repaired = outcome.result, list(outcome.repaired)
+    row = outcome.result
+    repaired = list(outcome.repaired)
     try:
         if isinstance(row, Conversation) and config.trainer_name == "SFTTrainer":
             rows = _completions(config, row, repaired.append)
@@ -136,21 +140,21 @@ def converted_rows(config: TRLConfig, outcome: RowOutcome) -> tuple[RowOutcome, 
             return outcome, []
     except Dropped as reason:
         return outcome._replace(result=reason), []
-    return outcome._replace(repaired=repaired), [each | _template_columns(row) for each in rows]
+    return outcome._replace(repaired=repaired), [converted | _template_columns(row) for converted in rows]
 
 
 def _completions(config: TRLConfig, conversation: Conversation, on_repair: OnRepair) -> list[Row]:
-    """One row for each reply. Given `messages`, SFTTrainer would train on the prompts too."""
+    """One row for each completion. Given `messages`, SFTTrainer would train on the prompts too."""
     messages = conversation.messages
     if config.args.get("completion_only_loss") is False and any("train" in turn for turn in messages):
         raise UsageError(
             "`args.completion_only_loss: false` would train on the replies that the data marks not to be. Remove it"
         )
-    replies = [n for n, turn in enumerate(messages) if n and turn["role"] == "assistant" and is_trained(turn)]
-    finished = [n for n in replies if "truncated" not in messages[n]]
+    trained = [n for n, turn in enumerate(messages) if n > 0 and turn["role"] == "assistant" and is_trained(turn)]
+    finished = [n for n in trained if "truncated" not in messages[n]]
     if not finished:
         raise Dropped(_TRUNCATED)
-    if finished != replies:
+    if finished != trained:
         on_repair(_TRUNCATED_LEFT_OUT)
     turns = list(map(_plain, messages))
     return [{"prompt": turns[:n], "completion": [turns[n]]} for n in finished]
@@ -166,13 +170,13 @@ def _whole_conversation(conversation: Conversation) -> Row:
 
 def _pairs(config: TRLConfig, ranking: Ranking, on_repair: OnRepair) -> list[Row]:
     scored = list(zip(ranking.scores, ranking.replies, strict=True))
-    if config.product != "reward":  # A reward model is to score truncated replies too.
-        scored = [(score, reply) for score, reply in scored if "truncated" not in reply]
+    if config.product != "reward":  # A reward model is to score truncated completions too.
+        scored = [(score, turn) for score, turn in scored if "truncated" not in turn]
     if len({score for score, _ in scored}) < 2:
         raise Dropped(_TRUNCATED)
     if len(scored) < len(ranking.scores):
         on_repair(_TRUNCATED_LEFT_OUT)
-    if config.trainer_name == "KTOTrainer":  # It unpairs them, so a middle reply would be both good and bad.
+    if config.trainer_name == "KTOTrainer":  # It unpairs them, so a middle completion would be both good and bad.
         scored = [max(scored, key=itemgetter(0)), min(scored, key=itemgetter(0))]
     return [
         {"prompt": list(map(_plain, ranking.prompt)), "chosen": [_plain(chosen)], "rejected": [_plain(rejected)]}
@@ -182,8 +186,12 @@ def _pairs(config: TRLConfig, ranking: Ranking, on_repair: OnRepair) -> list[Row
 
 
 def _template_columns(row: ChatRow) -> Row:
-    tools = {"tools": json.dumps(row.tools)} if row.tools else {}
-    return tools | ({"chat_template_kwargs": row.chat_template_kwargs} if row.chat_template_kwargs else {})
+    columns: Row = {}
+    if row.tools:
+        columns["tools"] = json.dumps(row.tools)
+    if row.chat_template_kwargs:
+        columns["chat_template_kwargs"] = row.chat_template_kwargs
+    return columns
 
 
 def _plain(message: Message) -> Row:
