@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from pipeline.config.recipe import StageSpec
-from pipeline.config.rewards import RolloutConfig
+from pipeline.config.rollouts import RolloutConfig
 from pipeline.config.shapes import Dimensions
 from pipeline.config.stage import TrainingConfig
 from pipeline.core.errors import Diverged

@@ -12,7 +12,7 @@ import psutil
 
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
-from pipeline.config.rewards import RolloutConfig
+from pipeline.config.rollouts import RolloutConfig
 from pipeline.config.shapes import Dimensions, Workload
 from pipeline.config.stage import ChatDataConfig, TrainingConfig, held_out_fraction
 from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, UsageError

@@ -18,7 +18,6 @@ from pipeline.core.background import BackgroundThread
 from pipeline.core.devices import peak_bytes
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.hardware import environment
-from pipeline.models.corrections import fault_of
 from pipeline.store.manifest import (
     BEST_STEP,
     LAST_GOOD_STEP,
@@ -152,7 +151,6 @@ class Checkpointer:
         """List the shareable checkpoints of other runs, which this one would reach too."""
         if not self._shared.steps:
             return []
-        start = self._run.inputs.get("from")
         candidates = []
         for work in self._run.store.work_dirs():
             if work == self._work:
@@ -161,8 +159,7 @@ class Checkpointer:
                 if step > self._shared.steps:
                     break
                 checkpoint, _ = try_open(work, step)
-                is_same = checkpoint and checkpoint.manifest.trunk == self._fingerprint_until(step)
-                if checkpoint and is_same and not fault_of(checkpoint, start):
+                if checkpoint and checkpoint.manifest.trunk == self._fingerprint_until(step):
                     candidates.append((work, step))
         return candidates
 
@@ -212,7 +209,7 @@ class Checkpointer:
         return {
             "setup": engine.setup.model_dump(exclude={"estimated_bytes"}, exclude_none=True),
             "memory": {"peak_bytes": peak_bytes(device), "estimated_bytes": engine.setup.estimated_bytes},
-            "settings": task.learners[0].config.resolved_settings(),
+            "settings": task.resolved_settings(),
             "environment": environment(torch.cuda.get_device_name(device) if device.type == "cuda" else None),
             "parameters": engine.spec.parameters,
             WHOLE_MODEL: True,

@@ -48,8 +48,10 @@ class Trainer:
         self._config: TrainingConfig = context.config
         self._seed = context.seed
         self._control_pg = pg.on_host("control")
-        # With `best`, a run cannot start from another's checkpoint, since the best step may be one that it lacks.
-        shared = SharedSteps() if stage_run.stage.best else task_class.shared_steps(context)
+        # With `best`, the best step may be one that another run's checkpoint lacks. Work of an earlier revision
+        # resumes with settings that its fingerprint does not show.
+        can_share = not stage_run.stage.best and stage_run.origin.revision == self._config.revision
+        shared = task_class.shared_steps(context) if can_share else SharedSteps()
         self._last_shared_step = shared.steps
         self._checkpointer = Checkpointer(stage_run, pg, shared)
         checkpoint = self._checkpointer.latest()

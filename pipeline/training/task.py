@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pipeline.config.schedule import Schedule
 from pipeline.config.sources import mixture_weights
-from pipeline.config.stage import TrainingConfig, held_out_fraction
+from pipeline.config.stage import ScheduleConfig, TrainingConfig, held_out_fraction
 from pipeline.core import activity
 from pipeline.core.background import Prefetcher
 from pipeline.core.errors import UsageError
@@ -76,6 +76,14 @@ class Task(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         """The inverse of `state_dict`."""
+
+    def resolved_settings(self) -> dict[str, Any]:
+        """Return the settings with the values that rules chose. A later release resumes the checkpoint from these."""
+        config = self.learners[0].config
+        settings = config.resolved_settings()
+        if isinstance(config, ScheduleConfig):
+            settings["warmup_steps"] = self.schedule.warmup
+        return settings
 
     def warnings(self, history: Sequence[Metrics]) -> dict[str, str]:
         """Messages for the user, by kind. Each kind is shown once. It is asked after each step, and after `finish`."""

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -95,6 +96,9 @@ class PPO(RLTask):
         returns = to_device(rollout.flat(returns, indices), values.device)
         mask = to_device(rollout.flat(rollout.loss_mask, indices), values.device)
         return {"loss": (clipped_value_loss(values, old_values, returns, self.config.value_clip) * mask).sum()}
+
+    def resolved_settings(self) -> dict[str, Any]:
+        return super().resolved_settings() | {"critic_lr": self.critic.peak_lr, "critic_warmup": self.critic_warmup}
 
 
 class PretrainingLoss:

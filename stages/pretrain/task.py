@@ -123,6 +123,14 @@ class Pretraining(Task):
     def loss(self, samples: Sequence[SampleIndex], batch: PackedBatch) -> LossSums:
         return {"loss": self.learner(batch)}
 
+    def resolved_settings(self) -> dict[str, Any]:
+        settings = super().resolved_settings()
+        config = self.setup.config
+        if not config.start and not config.model.config:
+            dimensions = self.setup.spec.dimensions
+            settings["model"] |= {"layers": dimensions.layers, "width": dimensions.width, "heads": dimensions.heads}
+        return settings
+
     def finish(self) -> Summary:
         """Compute the loss on a fixed sample of the held-out split, and on one of each source's part of it."""
         shards = self.setup.held_out

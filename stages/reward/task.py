@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -112,9 +112,9 @@ class RewardModelling(Task):
         encode = partial(encode_ranking, spec.chat, context.config.row_length(spec.context))
         self.batches = Batches(context, encode, length=lambda group: group.tokens)
         self.schedule = Schedule.of(context.config, self.batches.steps)
-        embedding_factor = context.config.embedding_factor(spec.parameters)
+        self.embedding_lr_factor = context.config.embedding_factor(spec.parameters)
         data = self.batches.profile(lambda group: group.rows)
-        self.learner = build_learner(context, spec, data, embedding_lr_factor=embedding_factor)
+        self.learner = build_learner(context, spec, data, embedding_lr_factor=self.embedding_lr_factor)
         self.offset_weight = size_scale(spec.parameters, 1)
         self.learner.engine.model.hf_model.config.score_scale = 1.0  # Reset any scale from an earlier reward model.
         self.learners = [self.learner]
@@ -131,6 +131,9 @@ class RewardModelling(Task):
 
     def validate(self) -> Metrics:
         return self.learner.validate(map(self.term, self.batches.held_out()))
+
+    def resolved_settings(self) -> dict[str, Any]:
+        return super().resolved_settings() | {"embedding_lr_factor": self.embedding_lr_factor}
 
     def term(self, groups: list[RankedGroup]) -> LossTerm[RankedGroup]:
         return LossTerm(groups, lambda group: group.rows, self.loss, count=len(groups))

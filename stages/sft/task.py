@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from pipeline.config.schedule import Schedule
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
@@ -28,9 +29,11 @@ class SFT(Task):
         encode = partial(encode_conversation, spec.chat, context.config.row_length(spec.context))
         self.batches = Batches(context, encode, length=_longest)
         self.schedule = Schedule.of(context.config, self.batches.steps)
-        factor = context.config.embedding_factor(spec.parameters, spec.adds_turn_tokens)
+        self.embedding_lr_factor = context.config.embedding_factor(spec.parameters, spec.adds_turn_tokens)
         data = self.batches.profile(lambda sequences: sequences)
-        self.learner = build_learner(context, spec, data, embedding_lr_factor=factor, faster_head=True)
+        self.learner = build_learner(
+            context, spec, data, embedding_lr_factor=self.embedding_lr_factor, faster_head=True
+        )
         self.learners = [self.learner]
         self.data_stats = self.batches.stats
         self.chance_loss = math.log(len(spec.chat.tokenizer))
@@ -43,6 +46,9 @@ class SFT(Task):
 
     def validate(self) -> Metrics:
         return self.learner.validate(map(self.term, self.batches.held_out()))
+
+    def resolved_settings(self) -> dict[str, Any]:
+        return super().resolved_settings() | {"embedding_lr_factor": self.embedding_lr_factor}
 
     def term(self, conversations: list[list[TokenSequence]]) -> LossTerm[TokenSequence]:
         """A conversation is several sequences if its chat template rewrites earlier turns."""

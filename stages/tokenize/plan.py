@@ -29,8 +29,6 @@ class TokenizeKind(Kind[TaskPool]):
 
     def fingerprint(self, stage: StageSpec, origin: Origin, store: Store) -> Origin:
         """Tokenizing draws nothing at random, and the weights matter to it only where they split `max_tokens`."""
-        if origin.revision == 1:  # Its fingerprints hold both.
-            return origin
         settings = dict(origin.settings)
         if "max_tokens" not in settings:
             settings.pop("weights", None)

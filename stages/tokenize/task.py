@@ -1,12 +1,11 @@
 """Runs the tokenize stage as parallel tasks. The tokenizer and each shard are committed, so it resumes by shard."""
 
-import json
 import shutil
 import time
 from typing import Any
 
 from pipeline.core.hardware import environment
-from pipeline.data.shard_files import HELD_OUT, MIXTURE, TRAIN
+from pipeline.data.shard_files import HELD_OUT, TRAIN
 from pipeline.data.stats import DataStats
 from pipeline.store.folders import save_tokenizer
 from pipeline.store.manifest import Manifest, Snapshot
@@ -72,8 +71,6 @@ def _write_corpus(run: StageRun, pool: TaskPool) -> Manifest:
         for name in vocabulary.manifest.files:
             (staging.folder / name).parent.mkdir(exist_ok=True)
             shutil.copy(vocabulary.path(name), staging.folder / name)
-        if (weights := run.stage.weights()) and run.origin.revision == 1:
-            (staging.folder / MIXTURE).write_text(json.dumps(weights))
         artifact_files = staging.seal()
     artifact_files |= {
         name: file
@@ -86,7 +83,7 @@ def _write_corpus(run: StageRun, pool: TaskPool) -> Manifest:
         "settings": config.resolved_settings(),
         "environment": environment(),
     }
-    details["weights"] = weights if run.origin.revision > 1 else None
+    details["weights"] = run.stage.weights()
     details["sources"] = [
         {
             "name": source.name,
