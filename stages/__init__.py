@@ -43,7 +43,3 @@ _USER_KIND = UserKind(Stage, "stages.own.task:UserTask")
 
 def kind_of(stage: StageSpec) -> Kind[Any]:
     return _USER_KIND if stage.config.code else KINDS[stage.config.kind]
-
-
-def load_algorithm(config: Any) -> Any:
-    return KINDS[config.kind].load_task()

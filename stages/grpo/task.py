@@ -28,7 +28,7 @@ class GRPO(RLTask):
 
     def step(self, step: int) -> StepMetrics:
         config = self.config
-        sampled = self.groups(self.actor.prompts.at(step), (self.seed, "rollout", step))
+        sampled = self.groups(self.sampler.prompts.at(step), (self.seed, "rollout", step))
         rollout = self.rollout(self.resampled(sampled, step) if config.resample_tied else sampled)
         estimator = GROUP_ESTIMATORS[config.advantage]
         advantages = group_advantages(estimator, rollout.scores, rollout.groups, rollout.trained)
@@ -42,13 +42,13 @@ class GRPO(RLTask):
 
     def groups(self, prompts: Sequence[RolloutPrompt], key: RngKey) -> list[Group]:
         size = self.config.group_size
-        episodes = self.actor.episodes([prompt for prompt in prompts for _ in range(size)], key)
+        episodes = self.sampler.episodes([prompt for prompt in prompts for _ in range(size)], key)
         return [episodes[start : start + size] for start in range(0, len(episodes), size)]
 
     def resampled(self, groups: list[Group], step: int) -> list[Group]:
         """DAPO's dynamic sampling: replace the tied groups, which teach nothing, with groups of further prompts."""
         size = len(groups)
-        prompts = self.actor.prompts
+        prompts = self.sampler.prompts
         for attempt in range(1, _MAX_RESAMPLES + 1):
             if any(map(is_tied, groups)):
                 more = self.groups(prompts.load(step + attempt * prompts.steps), (self.seed, "resample", step, attempt))

@@ -20,7 +20,8 @@ from pipeline.data.sequences import TokenSequence
 from pipeline.data.shard_files import TRAIN
 from pipeline.data.shards import Shards
 from pipeline.models.batch import PackedBatch
-from pipeline.models.spec import ModelSpec, corpus_for
+from pipeline.models.spec import ModelSpec
+from pipeline.models.vocabulary import corpus_for
 from pipeline.rl.advantages import gae, token_rewards, whiten
 from pipeline.rl.losses import clipped_value_loss
 from pipeline.rl.rollout import Rollout, padded
@@ -41,20 +42,20 @@ class PPO(RLTask):
         self.config = config = context.config
         self.critic = build_learner(
             context,
-            _critic_spec(self.actor, context.seed),
-            self.actor.data,
+            _critic_spec(self.sampler, context.seed),
+            self.sampler.data,
             name="critic",
             lr=config.critic_lr or self.policy.peak_lr,
             setup=self.policy.engine.setup,
-            embedding_lr_factor=config.embedding_factor(self.actor.start.parameters),
+            embedding_lr_factor=config.embedding_factor(self.sampler.start.parameters),
         )
         self.learners.append(self.critic)
         self.critic_warmup = config.critic_warmup_steps(self.schedule.steps)
-        self.pretraining_loss = PretrainingLoss(context, self.policy, self.actor.longest)
+        self.pretraining_loss = PretrainingLoss(context, self.policy, self.sampler.longest)
 
     def step(self, step: int) -> StepMetrics:
         config = self.config
-        episodes = self.actor.episodes(self.actor.prompts.at(step), (self.seed, "rollout", step))
+        episodes = self.sampler.episodes(self.sampler.prompts.at(step), (self.seed, "rollout", step))
         episodes.sort(key=lambda episode: -len(episode.sequence.ids))
         rollout = self.rollout([episodes])
         values = padded(self.critic.score(self.critic, [episode.sequence for episode in episodes]))
@@ -136,15 +137,15 @@ class PretrainingLoss:
         return {"loss": self._policy(batch)}
 
 
-def _critic_spec(actor: RolloutSampler, seed: int) -> ModelSpec:
+def _critic_spec(sampler: RolloutSampler, seed: int) -> ModelSpec:
     """Start the critic from the reward model, if that has the policy's vocabulary and a long enough context.
 
     Otherwise use the policy's backbone with a new value head.
     """
-    reward_model = actor.rewards.reward_model
+    reward_model = sampler.rewards.reward_model
     if reward_model:
         reward = reward_model.spec
-        vocabulary = actor.start.chat.tokenizer.get_vocab()
-        if reward.chat.tokenizer.get_vocab() == vocabulary and reward.context >= actor.longest:
+        vocabulary = sampler.start.chat.tokenizer.get_vocab()
+        if reward.chat.tokenizer.get_vocab() == vocabulary and reward.context >= sampler.longest:
             return reward
-    return ModelSpec(actor.start.folder, "reward", new_head=True, seed=seed)
+    return ModelSpec(sampler.start.folder, "reward", new_head=True, seed=seed)

@@ -13,7 +13,8 @@ from pipeline.data.sequences import TokenSequence
 from pipeline.data.shard_files import HELD_OUT, TRAIN
 from pipeline.data.shards import Shards
 from pipeline.models.batch import PackedBatch
-from pipeline.models.spec import ModelSpec, corpus_for
+from pipeline.models.spec import ModelSpec
+from pipeline.models.vocabulary import corpus_for
 from pipeline.store.folders import has_chat_template, made_by_baton, read_model_config
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Summary

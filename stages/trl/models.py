@@ -13,6 +13,7 @@ from pipeline.core.errors import BatonError
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.models import lora
 from pipeline.models.loading import declared_stop_ids, load_chat
+from pipeline.models.saving import save_all_but_weights
 from pipeline.models.spec import ModelSpec
 from pipeline.training.context import StageContext
 from stages.trl.config import TRLConfig
@@ -71,4 +72,4 @@ def save_as_ordinary(
     if hasattr(source.config.get_text_config(), "use_cache"):  # The trainer switches it off.
         model.config.get_text_config().use_cache = source.config.get_text_config().use_cache
     model.save_pretrained(folder)
-    source.save_all_but_weights(model, folder, chat)
+    save_all_but_weights(source, model, folder, chat)

@@ -1,3 +1,0 @@
-from pipeline.planning.checks import Checks
-
-__all__ = ["Checks"]
