@@ -10,8 +10,10 @@ from typing import Any
 
 from pipeline.core.errors import UsageError
 from pipeline.core.limits import Unreadable
+from pipeline.data.readers.arrow import arrow_records
+from pipeline.data.readers.delimited import csv_records, find_dialect
 from pipeline.data.readers.json_records import json_records
-from pipeline.data.readers.tables import arrow_records, csv_records, find_dialect, xlsx_records
+from pipeline.data.readers.workbook import xlsx_records
 from pipeline.io.files import DataFile
 from pipeline.io.text import lines, text_chunks
 
@@ -40,8 +42,7 @@ def read_records(
             text = text_chunks(raw, file.encoding)
             match file.container:
                 case "text" if by_line:
-                    nonblank = ((number, line.strip()) for number, line in lines(text) if line.strip())
-                    yield from ((f"line {number}", line) for number, line in nonblank)
+                    yield from _nonblank_lines(text)
                 case "text":
                     yield from _documents(text)
                 case "json" | "jsonl":
@@ -74,17 +75,28 @@ def csv_delimiter(file: DataFile) -> str | None:
 
 
 def _first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (", …" if names[3:] else "")
+    return ", ".join(names[:3]) + (", …" if len(names) > 3 else "")
+
+
+def _nonblank_lines(text: Iterator[str]) -> Iterator[tuple[str, Any]]:
+    for number, line in lines(text):
+        if line.strip():
+            yield f"line {number}", line.strip()
 
 
 def _documents(text: Iterator[str]) -> Iterator[tuple[str, Any]]:
     parts: list[str] = []
-    size, first_line, line = 0, 1, 1
+    size = 0
+    first_line = line = 1
     for chunk in text:
         parts.append(chunk)
-        size, line = size + len(chunk), line + chunk.endswith("\n")
-        if size >= DOCUMENT_CHARACTERS * (1 if chunk.isspace() else 2):
+        size += len(chunk)
+        line += chunk.endswith("\n")
+        limit = DOCUMENT_CHARACTERS if chunk.isspace() else 2 * DOCUMENT_CHARACTERS
+        if size >= limit:
             yield f"line {first_line}", {"text": "".join(parts)}
-            parts, size, first_line = [], 0, line
+            parts = []
+            size = 0
+            first_line = line
     if parts:
         yield f"line {first_line}", {"text": "".join(parts)}

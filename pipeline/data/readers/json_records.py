@@ -1,8 +1,14 @@
-"""Streaming readers for JSON Lines, and for JSON that is a list, one object, or a list under one key."""
+"""Streaming readers for JSON Lines, and for JSON that is a list, one object, or a list under one key.
+
+The standard `json` decoder parses every row. Only the list or object around the rows is scanned here, because the
+streaming libraries read ordinary files differently. ijson refuses the NaN that Python and pandas write, silently turns
+half an emoji into "?", and either overflows at 2**63 or makes every float a Decimal. json-stream refuses a whole file
+for half an emoji in one row. Neither gives line numbers.
+"""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -26,8 +32,10 @@ def json_records(text: Iterator[str], file: DataFile) -> Iterator[tuple[str, Any
         head.append(chunk)
         if not chunk.isspace():
             break
-    first, text = (head[-1].strip() if head else ""), chain(head, text)
-    if file.container == "jsonl" and first != "{" and not (first.startswith("[") and not _is_a_conversation(first)):
+    first_line = head[-1].strip() if head else ""
+    opens_one_value = first_line == "{" or (first_line.startswith("[") and not _is_a_conversation(first_line))
+    text = chain(head, text)
+    if file.container == "jsonl" and not opens_one_value:
         return _json_lines(text)
     return _StreamingParser(text, file).records()
 
@@ -38,40 +46,48 @@ def _is_a_conversation(line: str) -> bool:
 
 def _json_lines(text: Iterator[str]) -> Iterator[tuple[str, Any]]:
     for number, line in lines(text):
-        if line := line.strip(" \t\n\ufeff\x1a"):
-            try:
-                yield f"line {number}", _check_depth(_DECODER.decode(line.removesuffix(",")), line, number)
-            except RecursionError:
-                raise limits.too_deep(number) from None
-            except ValueError as error:
-                reason = f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-                yield f"line {number}", Malformed(f"not JSON ({reason})")
+        line = line.strip(" \t\n\ufeff\x1a")
+        if not line:
+            continue
+        try:
+            record = _DECODER.decode(line.removesuffix(","))
+            _check_depth(record, line, number)
+        except RecursionError:
+            raise limits.too_deep(number) from None
+        except json.JSONDecodeError as error:
+            record = Malformed(f"not JSON ({error.msg}, at column {error.colno})")
+        except ValueError as error:  # An integer has too many digits.
+            record = Malformed(f"not JSON ({error})")
+        yield f"line {number}", record
 
 
-def _check_depth(value: Any, source: str, line: int) -> Any:
-    """Return `value`, or raise if it is nested too deeply. Counting brackets first skips the walk for most rows."""
-    if source.count("[") + source.count("{") > limits.NESTING:
-        level = [value]
-        for _ in range(limits.NESTING + 1):
-            nested = (
-                item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-            )
-            if not (level := list(chain.from_iterable(nested))):
-                return value
-        raise limits.too_deep(line)
-    return value
+def _check_depth(value: Any, source: str, line: int) -> None:
+    """Raise if a value is nested too deeply. Counting the brackets in its source skips the walk for most rows."""
+    if source.count("[") + source.count("{") <= limits.NESTING:
+        return
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        level = [child for item in level for child in _children(item)]
+        if not level:
+            return
+    raise limits.too_deep(line)
+
+
+def _children(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
 
 
 class _StreamingParser:
-    """Scans the outer list or object by hand, and parses each row with the standard `json` decoder.
-
-    ijson is avoided because it gives no line numbers, rejects the NaN that Python and pandas write, and silently turns
-    a lone surrogate into "?". Working around those takes more code than this, and is slower.
-    """
+    """Scans the outer list or object, and hands each row to the `json` decoder."""
 
     def __init__(self, text: Iterator[str], file: DataFile) -> None:
-        self._text, self._file = text, file
-        self._buffer, self._position, self._line = "", 0, 1
+        self._text = text
+        self._file = file
+        self._buffer = ""
+        self._position = 0  # In the buffer.
+        self._line = 1  # Of that position, in the file.
 
     def records(self) -> Iterator[tuple[str, Any]]:
         while opening := self._peek():
@@ -87,12 +103,20 @@ class _StreamingParser:
         if self._file.part is not None:
             raise Unreadable(f"which is one list, and has no split `{self._file.part}`. Remove `split`")
         items = self._items()
-        if first := next(items, None):
-            yield from [(first[0], self._collect(first[1], items))] if is_turn(first[1]) else chain([first], items)
+        first = next(items, None)
+        if first is None:
+            return
+        where, value = first
+        if is_turn(value):
+            yield where, self._collect(value, items)
+        else:
+            yield first
+            yield from items
 
     def _object(self) -> Iterator[tuple[str, Any]]:
         """Read a top-level object, which is either one row or a wrapper around a list of rows."""
-        where, split = f"line {self._line}", self._file.part
+        where = f"line {self._line}"
+        split = self._file.part
         record: dict[str, Any] = {}
         list_keys: list[str] = []
         mapped = {normalize_column(column) for column in self._file.columns.values()}
@@ -110,7 +134,9 @@ class _StreamingParser:
             if list_keys and split is None:
                 raise Unreadable(f"which has lists under both `{list_keys[0]}` and `{key}`. Pick one with `split`")
             list_keys.append(key)
-            yield from (item for item in chain([first], items) if split in (None, key))
+            for item in chain([first], items):  # Another split's rows must be parsed too, to get past them.
+                if split in (None, key):
+                    yield item
         if split is not None and split not in list_keys:
             raise Unreadable(f"which has no list of rows under `{split}`. {suggest(split, list_keys)[:-1]}")
         if not list_keys:
@@ -123,10 +149,13 @@ class _StreamingParser:
 
     def _collect(self, first: Any, rest: Iterator[tuple[str, Any]]) -> list[Any]:
         """Read the rest of a list that belongs to a single row, within the row size limit."""
-        values, size, line = [first], 0, self._line
+        values = [first]
+        size = 0
+        line = self._line
         for _, value in rest:
             values.append(value)
-            if (size := size + len(str(value)) + 1) > limits.ROW_CHARACTERS:
+            size += len(str(value)) + 1
+            if size > limits.ROW_CHARACTERS:
                 raise limits.too_long(line)
         return values
 
@@ -135,7 +164,8 @@ class _StreamingParser:
         self._expect(opening)
         number = 0
         while self._peek() != closing:
-            yield (number := number + 1)
+            number += 1
+            yield number
             if self._peek() != closing:
                 self._expect(",")
         self._expect(closing)
@@ -148,30 +178,35 @@ class _StreamingParser:
             except RecursionError:
                 raise limits.too_deep(self._line) from None
             except ValueError as error:
-                position, message = getattr(error, "pos", self._position), getattr(error, "msg", str(error))
-                incomplete = message.startswith("Unterminated string") or position >= len(self._buffer) - 16
-                if not (incomplete and self._fill_buffer()):
-                    raise self._error(message, position) from None
-                continue
+                position = getattr(error, "pos", self._position)
+                message = getattr(error, "msg", str(error))
+                may_continue = message.startswith("Unterminated string") or position >= len(self._buffer) - 16
+                if may_continue and self._fill_buffer():
+                    continue
+                raise self._error(message, position) from None
             # A number at the end of the buffer may have more digits to come.
-            if end < len(self._buffer) - 2 or not isinstance(value, int | float) or not self._fill_buffer():
-                value = _check_depth(value, self._buffer[self._position : end], self._line)
-                self._advance(end)
-                return value
+            may_continue = isinstance(value, int | float) and end >= len(self._buffer) - 2
+            if may_continue and self._fill_buffer():
+                continue
+            _check_depth(value, self._buffer[self._position : end], self._line)
+            self._advance(end)
+            return value
 
     def _fill_buffer(self) -> bool:
         """Read more text, and return whether there was any. Doubling the buffer keeps reparsing a long row linear."""
         buffered = len(self._buffer) - self._position
         if buffered > limits.ROW_CHARACTERS:
             raise limits.too_long(self._line)
-        added, size = [], 0
-        while size < min(max(buffered, 2**16), limits.ROW_CHARACTERS + 1 - buffered) and (
-            chunk := next(self._text, "")
-        ):
+        wanted = min(max(buffered, 2**16), limits.ROW_CHARACTERS + 1 - buffered)
+        added = []
+        for chunk in self._text:
             added.append(chunk)
-            size += len(chunk)
+            wanted -= len(chunk)
+            if wanted <= 0:
+                break
         if added:
-            self._buffer, self._position = self._buffer[self._position :] + "".join(added), 0
+            self._buffer = self._buffer[self._position :] + "".join(added)
+            self._position = 0
         return bool(added)
 
     def _peek(self) -> str:

@@ -1,30 +1,48 @@
-"""Opens an xlsx workbook with openpyxl, which has no size limits, checking each XML part before it is parsed.
+"""Reads the data sheet of an xlsx workbook, which openpyxl streams row by row.
 
-Deflate packs a gigabyte of repetitive XML into a megabyte, so the file's own size says nothing.
+python-calamine is avoided because it holds a whole sheet in memory as a dense grid, which one stray cell far from the
+data makes huge. It also reads a formula's error as an empty cell, and every integer as a float.
 """
 
+import re
 import warnings
 import zipfile
-from contextlib import suppress
-from typing import IO, Any, BinaryIO
-from xml.parsers import expat
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
 
 from pipeline.core import limits
+from pipeline.core.errors import suggest
 from pipeline.core.limits import Unreadable
+from pipeline.data.readers.checked_archive import CheckedArchive
+from pipeline.data.readers.tables import HEADER_SEARCH_ROWS, Cells, HeaderScore, find_header, rows_to_records
+from pipeline.io.files import DataFile
+from pipeline.io.text import decompressed
 
-_CHUNK_BYTES = 2**20
-# The root element of each part that openpyxl streams, and its record: the element that is freed once it is read.
-_RECORDS = {"worksheet": "row", "sst": "si"}
+_HEADER_CHARACTERS = 1000  # Enough of a cell to tell whether it names a column.
+# xlsx's escape for a character that XML cannot hold. openpyxl does not decode it.
+_ESCAPE = re.compile("_x(00[01][0-9A-Fa-f])_")
 
 
-def open_workbook(stream: BinaryIO) -> Any:
+class _Table(NamedTuple):
+    sheet: Any
+    header_row: int  # Counted from 1.
+    score: HeaderScore
+
+
+def xlsx_records(raw: BinaryIO, file: DataFile) -> Iterator[tuple[str, Any]]:
+    """Yield (location, record)."""
+    try:
+        book = _open_workbook(decompressed(raw))
+        yield from rows_to_records(_rows(_data_table(book, file)))
+    except (zipfile.BadZipFile, LookupError, SyntaxError, ValueError) as error:
+        raise Unreadable(f"which is not a valid .xlsx workbook, or has a password ({error})") from None
+
+
+def _open_workbook(stream: BinaryIO) -> Any:
     """Return a read-only openpyxl workbook, with formulas as their last values."""
     from openpyxl.reader.excel import ExcelReader
 
-    archive = _CheckedArchive(stream)
-    texts = [part for part in archive.infolist() if "worksheets/" not in part.filename]
-    if any(part.file_size > limits.WORKBOOK_TEXT_BYTES for part in texts):
-        raise Unreadable(f"whose text unpacks to over {limits.WORKBOOK_TEXT_BYTES:,} bytes. Save it as CSV")
+    archive = CheckedArchive(stream)
     # This is `load_workbook`, which cannot be given an open archive.
     reader = ExcelReader(stream, read_only=True, data_only=True, keep_links=False)
     reader.archive = archive
@@ -33,65 +51,48 @@ def open_workbook(stream: BinaryIO) -> Any:
     return reader.wb
 
 
-class _CheckedArchive(zipfile.ZipFile):
-    """Checks a part when it is first opened. Parts that openpyxl skips, such as pivot caches, may be large."""
+def _data_table(book: Any, file: DataFile) -> _Table:
+    """Choose the sheet that `split` names, or else the visible sheet with the likeliest header."""
+    if not file.part:
+        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    elif file.part in book.sheetnames:
+        sheets = [book[file.part]]
+    else:
+        raise Unreadable(f"which has no sheet `{file.part}`. {suggest(file.part, book.sheetnames)[:-1]}")
+    tables = [_find_table(sheet, file) for sheet in sheets]
+    tables = [table for table in tables if table.score.filled_cells]
+    if not tables:
+        raise Unreadable("which is empty")
 
-    def __init__(self, stream: BinaryIO) -> None:
-        super().__init__(stream)
-        self._checked: set[str] = set()
-
-    def open(self, name: Any, *args: Any, **kwargs: Any) -> IO[bytes]:
-        if name not in self._checked:
-            with super().open(name) as part:
-                _PartCheck(name).scan(part)
-            self._checked.add(name)
-        return super().open(name, *args, **kwargs)
+    best = max(tables, key=lambda table: table.score)
+    enough_columns = min(best.score.known_columns, 2)
+    titles = [table.sheet.title for table in tables if table.score.known_columns >= enough_columns]
+    if enough_columns and len(titles) > 1:
+        raise Unreadable(f"whose sheets `{titles[0]}` and `{titles[1]}` both have data. Pick one with `split`")
+    return best
 
 
-class _PartCheck:
-    """Streams through XML, and limits what openpyxl would hold at once: one record, and all that is outside records."""
+def _find_table(sheet: Any, file: DataFile) -> _Table:
+    sheet.reset_dimensions()  # Some programs write wrong dimensions, which would hide rows.
+    rows = []
+    for cells in sheet.iter_rows(max_row=HEADER_SEARCH_ROWS, values_only=True):
+        rows.append([cell[:_HEADER_CHARACTERS] if isinstance(cell, str) else cell for cell in cells])
+    score, index = find_header(rows or [[]], file)
+    return _Table(sheet, index + 1, score)
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._record: str | None = None
-        self._records = self._elements = self._freed_bytes = 0
-        self._record_start: tuple[int, int] | None = None  # The byte offset and element count where it began.
-        self._parser = expat.ParserCreate(namespace_separator=" ")
-        self._parser.StartElementHandler, self._parser.EndElementHandler = self._start, self._end
-        self._parser.EntityDeclHandler = self._reject_entity
 
-    def scan(self, part: IO[bytes]) -> None:
-        size = 0
-        while chunk := part.read(_CHUNK_BYTES):
-            with suppress(expat.ExpatError):  # The part may be an image. If it is broken XML, openpyxl reports that.
-                self._parser.Parse(chunk)
-            size += len(chunk)
-            if size - self._freed_bytes > 4 * limits.ROW_CHARACTERS:
-                raise self._too_large(f"a row or other content of over {4 * limits.ROW_CHARACTERS:,} bytes")
+def _rows(table: _Table) -> Iterator[tuple[str, Cells]]:
+    title = table.sheet.title
+    for number, cells in enumerate(table.sheet.iter_rows(min_row=table.header_row, values_only=True), table.header_row):
+        if cells.count(None) == len(cells):
+            continue
+        # Many cells can refer to one shared string, so a row may be far longer than its XML.
+        if sum(len(cell) for cell in cells if isinstance(cell, str)) > limits.ROW_CHARACTERS:
+            raise limits.too_long(number, f"{title} row")
+        yield f"{title} row {number}", list(map(_clean_cell, cells))
 
-    def _start(self, tag: str, attributes: dict[str, str]) -> None:
-        name = tag.rpartition(" ")[2]
-        if not self._elements:
-            self._record = _RECORDS.get(name)
-        elif name == self._record:
-            self._record_start = self._parser.CurrentByteIndex, self._elements
-            self._records += 1
-            limit, unit = (limits.SHEET_ROWS, "rows") if name == "row" else (limits.WORKBOOK_STRINGS, "strings")
-            # openpyxl yields an empty row for each row number that is skipped.
-            if max(self._records, float(attributes.get("r", 0))) > limit:
-                raise self._too_large(f"over {limit:,} {unit}")
-        self._elements += 1
-        if self._elements > limits.XML_ELEMENTS:
-            raise self._too_large(f"a row or other content of over {limits.XML_ELEMENTS:,} XML elements")
 
-    def _end(self, tag: str) -> None:
-        if self._record_start and tag.rpartition(" ")[2] == self._record:
-            offset, self._elements = self._record_start
-            self._freed_bytes += self._parser.CurrentByteIndex - offset
-            self._record_start = None
-
-    def _reject_entity(self, *_: Any) -> None:
-        raise Unreadable(f"whose {self._name} declares an XML entity, which no spreadsheet does. Save it again")
-
-    def _too_large(self, what: str) -> Unreadable:
-        return Unreadable(f"whose {self._name} has {what}, the most that Baton reads")
+def _clean_cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value).replace("\r\n", "\n")
+    return value
