@@ -1,4 +1,4 @@
-"""What this process is doing, and signs that it is getting on, for the watchdog and for `baton status`."""
+"""This process's current phase and its progress counter, for the watchdog and for `baton status`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,8 @@ def tick() -> None:
 @contextmanager
 def phase(name: Phase) -> Iterator[None]:
     global current_phase
-    outer, current_phase = current_phase, name
+    outer = current_phase
+    current_phase = name
     tick()
     try:
         yield

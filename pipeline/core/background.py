@@ -19,7 +19,8 @@ class BackgroundThread:
 
     def start(self, work: Callable[[], None]) -> None:
         self.wait()
-        pending = self._pending = Future()
+        pending: Future[None] = Future()
+        self._pending = pending
 
         def run() -> None:
             try:
@@ -40,7 +41,8 @@ class BackgroundThread:
             self.wait()
 
     def wait(self, seconds: float | None = None) -> None:
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending:
             pending.result(seconds)
 
@@ -49,7 +51,8 @@ class Prefetcher(Generic[T]):
     """Loads each step's batch in the background, during the step before. `load` never runs twice at once."""
 
     def __init__(self, load: Callable[[int], T], last_step: int) -> None:
-        self._load, self._last_step = load, last_step
+        self._load = load
+        self._last_step = last_step
         self._thread = BackgroundThread()
         self._loaded: dict[int, T] = {}
 
@@ -65,6 +68,7 @@ class Prefetcher(Generic[T]):
 def in_thread(function: Callable[[], T]) -> T:
     """Call it on a thread of its own. asyncio cannot start an event loop where one runs already, as in Jupyter."""
     results: list[T] = []
-    (thread := BackgroundThread()).start(lambda: results.append(function()))
+    thread = BackgroundThread()
+    thread.start(lambda: results.append(function()))
     thread.wait()
     return results[0]

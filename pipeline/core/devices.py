@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 CPU = torch.device("cpu")
+_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|ALLOC_FAILED")
 
 
 def default_device() -> torch.device:
@@ -26,19 +27,24 @@ def has_bf16(device: torch.device) -> bool:
 
 def inference_dtype(device: torch.device, precision: str | None = None) -> torch.dtype:
     """Return the dtype for `precision`. The default is bf16 on a GPU that supports it, and fp32 elsewhere."""
-    bf16 = precision == "bf16" if precision else device.type == "cuda" and has_bf16(device)
+    if precision:
+        bf16 = precision == "bf16"
+    else:
+        bf16 = device.type == "cuda" and has_bf16(device)
     return torch.bfloat16 if bf16 else torch.float32
 
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Copy to the device asynchronously, through pinned memory. A copy from pageable memory would synchronise."""
     tensor = torch.as_tensor(values)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 @contextmanager
 def any_kernels() -> Iterator[None]:
-    """Let torch use its usual kernels, for work that gives the same bits with them too."""
+    """Turn off torch's deterministic mode, for work that gives the same bits without it."""
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(False)
     try:
@@ -49,10 +55,9 @@ def any_kernels() -> Iterator[None]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an allocation has failed. torch's CPU allocator, cuBLAS, NCCL and Triton raise a plain RuntimeError."""
-    by_message = isinstance(error, RuntimeError) and re.search(
-        "can't allocate memory|out of memory|ALLOC_FAILED", str(error)
-    )
-    return bool(by_message) or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -38,7 +38,7 @@ class ProcessGroup:
         return self.rank == 0
 
     def on_host(self, purpose: str) -> Self:
-        """Return the same ranks in a gloo group of this purpose's own.
+        """Return the same ranks in a separate gloo group, of which there is one for each purpose.
 
         Its collectives neither wait for the device nor interleave with training's, so another thread may use it.
         Creating the group is itself a collective, so every rank must call this.
@@ -56,7 +56,10 @@ class ProcessGroup:
 
     def map(self, function: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], size: int) -> list[R]:
         """Apply `function` to this rank's micro-batches, and all-gather the results in the order of `items`."""
-        shards = self.all_gather([result for batch in self.micro_batches(items, size) for result in function(batch)])
+        results: list[R] = []
+        for batch in self.micro_batches(items, size):
+            results += function(batch)
+        shards = self.all_gather(results)
         return [shards[index % self.size][index // self.size] for index in range(len(items))]
 
     def all_gather(self, value: T) -> list[T]:
@@ -94,15 +97,12 @@ class ProcessGroup:
 
     def exchange(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> None:
         """Send tensors to other ranks and receive theirs in place. Each pair of ranks lists them in the same order."""
-        operations = [
-            dist.P2POp(operation, tensor, peer, self.handle)
-            for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
-            for peer, tensor in messages
-            if tensor.numel()
-        ]
+        operations = [dist.P2POp(dist.irecv, tensor, peer, self.handle) for peer, tensor in receives if tensor.numel()]
+        operations += [dist.P2POp(dist.isend, tensor, peer, self.handle) for peer, tensor in sends if tensor.numel()]
         with self._timed():
-            for request in dist.batch_isend_irecv(operations) if operations else ():
-                request.wait()
+            if operations:
+                for request in dist.batch_isend_irecv(operations):
+                    request.wait()
 
     def _timed(self) -> AbstractContextManager[None]:
         """Only the default group's collectives are part of a step."""

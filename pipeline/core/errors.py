@@ -65,7 +65,8 @@ class MicroBatchTooLarge(BatonError):
 
     def __init__(self, stage: str, rows: int) -> None:
         super().__init__(stage, rows)
-        self.stage, self.rows = stage, rows
+        self.stage = stage
+        self.rows = rows
 
     def __str__(self) -> str:
         return f"{self.stage} ran out of memory. Set `resources.micro_batch: {self.rows}`."
@@ -86,12 +87,13 @@ class Stopped(BatonError):
 
 
 def describe_error(error: BatonError) -> tuple[str, str]:
-    """The nearest class of this file, and the message, for another process to `restore_error` from."""
+    """Return the name of the error's nearest base class in this module, and its message. See `restore_error`."""
     classes = (kind for kind in type(error).__mro__ if kind.__module__ == __name__ and kind is not MicroBatchTooLarge)
     return next(classes).__name__, str(error)
 
 
 def restore_error(name: str, message: str) -> BatonError:
+    """Rebuild an error that another process has described."""
     kind = globals().get(name)
     return kind(message) if isinstance(kind, type) and issubclass(kind, BatonError) else BatonError(message)
 
@@ -116,7 +118,8 @@ def explain_os_errors() -> Iterator[None]:
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return a hint for an unknown name: the closest known name, or else the list of all of them."""
     names = sorted(known)
-    if nearest := difflib.get_close_matches(word, names, n=1):
+    nearest = difflib.get_close_matches(word, names, n=1)
+    if nearest:
         return f"Did you mean `{nearest[0]}`?"
     return f"Choose from: {', '.join(names)}." if names else "There are none."
 

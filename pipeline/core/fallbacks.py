@@ -30,7 +30,10 @@ def share(pg: ProcessGroup) -> None:
 def details() -> dict[str, Any]:
     """The entries for a manifest's details."""
     fallbacks = {path: fault for path, fault in _faults.items() if fault}
-    return {"fast_paths": sorted(_faults.keys() - fallbacks.keys())} | ({"fallbacks": fallbacks} if fallbacks else {})
+    entries: dict[str, Any] = {"fast_paths": sorted(_faults.keys() - fallbacks.keys())}
+    if fallbacks:
+        entries["fallbacks"] = fallbacks
+    return entries
 
 
 @contextmanager
@@ -38,7 +41,8 @@ def reported_to(notify: Callable[[str], None]) -> Iterator[None]:
     """Keep a separate record, such as one stage's, and send its notices to `notify`."""
     global _faults, _notify
     outer = _faults, _notify
-    _faults, _notify = {}, notify
+    _faults = {}
+    _notify = notify
     try:
         yield
     finally:

@@ -22,7 +22,8 @@ def probe(pg: ProcessGroup) -> dict[str, Any]:
         raise BatonError("The sum over the workers is wrong.")
     # The bus bandwidth, as nccl-tests defines it: what each rank sends in a ring all-reduce.
     sent = 2 * (pg.size - 1) / pg.size * message.nbytes
-    size, dtype = 8192 if on_gpu else 1024, torch.bfloat16 if has_bf16(pg.device) else torch.float32
+    size = 8192 if on_gpu else 1024
+    dtype = torch.bfloat16 if has_bf16(pg.device) else torch.float32
     matrix = torch.randn(size, size, dtype=dtype, device=pg.device)
     return {
         "hardware": environment(torch.cuda.get_device_name(pg.device) if on_gpu else None)["hardware"],

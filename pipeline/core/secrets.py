@@ -204,9 +204,10 @@ def _masked(text: str, known: re.Pattern[str] | None) -> str:
 
 def _masked_url(url: str) -> str:
     def masked_parameter(parameter: re.Match[str]) -> str:
-        if parameter[1] is None:
-            return parameter[0] if "." in parameter[0] or "/" in parameter[0] else MASK  # A glob may have a `?`.
-        return parameter[0] if parameter[1] in _PUBLIC_PARAMETERS else f"{parameter[1]}={MASK}"
+        name, value = parameter.groups()
+        if name is None:
+            return value if "." in value or "/" in value else MASK  # A glob may have a `?`.
+        return parameter[0] if name in _PUBLIC_PARAMETERS else f"{name}={MASK}"
 
     address, question_mark, query = _PASSWORD_IN_URL.sub(f"{MASK}@", url).partition("?")
     return address + _PARAMETER.sub(masked_parameter, question_mark + query)
@@ -218,8 +219,8 @@ def _unsigned(url: str) -> str:
     for parameter in filter(None, query.split("&")):
         name, _, value = parameter.partition("=")
         name = _snake_case(name)
-        signs = _SIGNATURE.search(url) and _PART_OF_SIGNATURE.fullmatch(name)
-        if not signs and not _may_be_credential((name,), value):
+        is_signature = _SIGNATURE.search(url) and _PART_OF_SIGNATURE.fullmatch(name)
+        if not is_signature and not _may_be_credential((name,), value):
             kept.append(parameter)
     return f"{address}?{'&'.join(kept)}" if kept else address
 

@@ -37,8 +37,11 @@ class StepTimer:
 
     def begin(self, part: Part) -> None:
         if self._on_gpu:
-            (event := torch.cuda.Event(enable_timing=True)).record()
-        self._marks.append((part, event if self._on_gpu else time.perf_counter()))
+            event = torch.cuda.Event(enable_timing=True)
+            event.record()
+            self._marks.append((part, event))
+        else:
+            self._marks.append((part, time.perf_counter()))
 
     def metrics(self) -> dict[str, float]:
         """The seconds spent in each part, as `PART_seconds`."""
@@ -54,7 +57,8 @@ class StepTimer:
 @contextmanager
 def timed(part: Part) -> Iterator[None]:
     """Count a block or a function towards a part of the step, and label it in a profile."""
-    if not (timer := _running.get()):
+    timer = _running.get()
+    if timer is None:
         yield
         return
     outer = timer.part

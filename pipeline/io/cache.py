@@ -47,13 +47,16 @@ def pinned_folder(prefix: str) -> Iterator[Path]:
 
 def cached_bytes(prefix: str, name: str, fetch: Callable[[], bytes]) -> bytes:
     """Return what `fetch` returns, calling it once on this machine. If the cache cannot be written, it is bypassed."""
-    content, path = None, folder_for(prefix) / name
+    path = folder_for(prefix) / name
+    content = None
     with suppress(OSError), pin(path.parent), exclusive_lock(f"{zlib.crc32(bytes(path)) % 256}.range"):
         if path.exists():
             os.utime(path.parent)
             return path.read_bytes()
-        evict_to_fit(len(content := fetch()))
-        with (partial := path.with_suffix(".partial")).open("wb") as file:
+        content = fetch()
+        evict_to_fit(len(content))
+        partial = path.with_suffix(".partial")
+        with partial.open("wb") as file:
             file.write(content)
             os.fsync(file.fileno())  # It has no checksum, so a power cut must not leave it torn.
         partial.replace(path)
@@ -61,8 +64,9 @@ def cached_bytes(prefix: str, name: str, fetch: Callable[[], bytes]) -> bytes:
 
 
 def limit_bytes() -> float:
+    value = os.environ.get("BATON_CACHE_GB") or _DEFAULT_GB
     try:
-        return float(value := os.environ.get("BATON_CACHE_GB") or _DEFAULT_GB) * 1e9
+        return float(value) * 1e9
     except ValueError:
         raise UsageError(f"BATON_CACHE_GB should be a number, and is {value!r}.") from None
 
@@ -85,7 +89,8 @@ pin_until_exit = cache(pin)
 
 @contextmanager
 def exclusive_lock(name: str) -> Iterator[None]:
-    (locks := local_folder() / "locks").mkdir(parents=True, exist_ok=True)
+    locks = local_folder() / "locks"
+    locks.mkdir(parents=True, exist_ok=True)
     with (locks / name).open("a+b") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

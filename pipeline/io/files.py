@@ -44,7 +44,9 @@ _README_OR_LICENCE = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 def container_of(location: str) -> Container | None:
     """Infer the container format from the file's extension, ignoring any compression suffix."""
     name = PurePosixPath(redact_url(location).lower())
-    return _SUFFIXES.get((name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix)
+    if name.suffix in _COMPRESSED:
+        name = name.with_suffix("")
+    return _SUFFIXES.get(name.suffix)
 
 
 @dataclass(frozen=True)
@@ -94,14 +96,14 @@ Listing = dict[str, tuple[int, str | None]]  # Maps a location to its size and v
 def readable_files(source: str, listing: Listing, container: Container | None) -> list[DataFile]:
     """Select the files of a known format, sorted by location."""
     containers = {location: container or container_of(location) for location in sorted(listing)}
-    found = [DataFile(location, kind, *listing[location]) for location, kind in containers.items() if kind]
-    if not found:
+    files = [DataFile(location, kind, *listing[location]) for location, kind in containers.items() if kind]
+    if not files:
         raise UsageError(
             f"{redact_url(source)} has no file that Baton can read. Names must end in {', '.join(_SUFFIXES)}, "
             f"optionally followed by {', '.join(_COMPRESSED[:3])}. For other names, set `format`"
         )
     skipped = tuple(redact_url(location) for location, kind in containers.items() if not kind)
-    return [replace(found[0], skipped=skipped), *found[1:]]
+    return [replace(files[0], skipped=skipped), *files[1:]]
 
 
 def _choose_files(
@@ -117,7 +119,8 @@ def _choose_files(
     `named` lists the files that `source` matches directly. `inside` lists the contents of each folder that it matches,
     among which hidden files, metadata, READMEs and licences are skipped.
     """
-    everything, visible = dict(named), set(named)
+    everything = dict(named)
+    visible = set(named)
     for folder, listing in inside.items():
         everything |= listing
         visible.update(location for location in listing if _is_data(location.removeprefix(folder).strip("/")))
@@ -181,25 +184,32 @@ def _without_stale_shards(listing: Listing, subset: Subset, read: Callable[[str]
     knows which are current, but copies a remote folder whole before it says. Also returns whether any has splits.
     """
 
-    def indexed(name: str, key: str) -> Iterable[tuple[str, list[Any]]]:
-        for location in [location for location in listing if location.endswith(f"/{name}")]:
-            with suppress(ValueError, LookupError, TypeError):  # Another program's file of that name.
-                yield location.removesuffix(name), json.loads(read(location))[key]
-
-    def keep(folder: str, prefixes: tuple[str, ...]) -> Listing:
-        return {
-            name: facts for name, facts in listing.items() if name.startswith(prefixes) or not name.startswith(folder)
-        }
-
-    saved_splits = list(indexed("dataset_dict.json", "splits"))
-    for folder, splits in saved_splits:
-        listing = keep(folder, tuple(f"{folder}{split}/" for split in subset.choose(redact_url(folder), splits)))
-    for folder, shards in indexed("state.json", "_data_files"):
+    saved_splits = _read_indexes(listing, "dataset_dict.json", "splits", read)
+    for folder, splits in saved_splits.items():
+        split_folders = tuple(f"{folder}{split}/" for split in subset.choose(redact_url(folder), splits))
+        listing = _narrow_folder(listing, folder, split_folders)
+    for folder, shards in _read_indexes(listing, "state.json", "_data_files", read).items():
         current = tuple(folder + shard["filename"] for shard in shards)
-        if missing := set(current) - listing.keys():
+        missing = set(current) - listing.keys()
+        if missing:
             raise UsageError(f"{redact_url(min(missing))} is missing from a saved dataset")
-        listing = keep(folder, current)
+        listing = _narrow_folder(listing, folder, current)
     return listing, bool(saved_splits)
+
+
+def _read_indexes(listing: Listing, name: str, key: str, read: Callable[[str], bytes]) -> dict[str, list[Any]]:
+    """Map each folder that has a JSON file of this name to the file's list under `key`."""
+    indexes = {}
+    for location in listing:
+        if location.endswith(f"/{name}"):
+            with suppress(ValueError, LookupError, TypeError):  # Another program's file of that name.
+                indexes[location.removesuffix(name)] = json.loads(read(location))[key]
+    return indexes
+
+
+def _narrow_folder(listing: Listing, folder: str, prefixes: tuple[str, ...]) -> Listing:
+    """Remove the files in `folder` whose locations start with none of the prefixes."""
+    return {name: facts for name, facts in listing.items() if name.startswith(prefixes) or not name.startswith(folder)}
 
 
 def local_files(source: str, container: Container | None, subset: Subset) -> list[DataFile]:
@@ -209,15 +219,19 @@ def local_files(source: str, container: Container | None, subset: Subset) -> lis
     if not matches:
         raise UsageError(f"there is no such file: {source}")
     real_folder = cache(Path.resolve)
-    first_path: dict[Path, Path] = {}
+    first_path: dict[Path, Path] = {}  # By real path.
 
     def listing(paths: Iterable[Path]) -> Listing:
         """A file that links to folders make reachable by several paths is listed once, by preference without links."""
-        ordered = sorted(paths, key=lambda file: (real_folder(file.parent) != file.parent, file))
-        files = [file for file in ordered if first_path.setdefault(real_folder(file.parent) / file.name, file) == file]
-        if broken := [file for file in files if container_of(file.name) and not file.exists()]:
-            raise UsageError(f"{broken[0]} is a link to a file that does not exist")
-        return {str(file): (file.stat().st_size, None) for file in files if file.is_file()}
+        files: Listing = {}
+        for file in sorted(paths, key=lambda file: (real_folder(file.parent) != file.parent, file)):
+            if first_path.setdefault(real_folder(file.parent) / file.name, file) != file:
+                continue
+            if file.is_file():
+                files[str(file)] = (file.stat().st_size, None)
+            elif container_of(file.name) and not file.exists():
+                raise UsageError(f"{file} is a link to a file that does not exist")
+        return files
 
     named = listing(match for match in matches if not match.is_dir())
     inside = {str(match): listing(_walk(match)) for match in matches if match.is_dir()}
@@ -245,12 +259,12 @@ def remote_files(url: str, container: Container | None, subset: Subset) -> list[
     def read(name: str) -> bytes:
         return with_retries(name, lambda: fs.cat_file(name))
 
-    def listing(found: dict[str, Any]) -> Listing:
-        if not found:
+    def listing(infos: dict[str, Any]) -> Listing:
+        if not infos:
             raise FileNotFoundError(url)
         return {
             f"{url.partition('://')[0]}://{path}": size_and_version(info)
-            for path, info in found.items()
+            for path, info in infos.items()
             if info["type"] == "file"
         }
 
@@ -259,8 +273,8 @@ def remote_files(url: str, container: Container | None, subset: Subset) -> list[
     elif glob.has_magic(url):
         named = with_retries(url, lambda: listing(fs.glob(url, detail=True)))
     else:
-        found = with_retries(url, lambda: listing(fs.find(url, detail=True)))
-        if url not in found:
-            return _choose_files(url, {}, {url: found}, container, subset, read)
-        named = {url: found[url]}
+        contents = with_retries(url, lambda: listing(fs.find(url, detail=True)))
+        if url not in contents:  # It is a folder.
+            return _choose_files(url, {}, {url: contents}, container, subset, read)
+        named = {url: contents[url]}
     return _choose_files(url, named, {}, container, subset, read)

@@ -17,10 +17,13 @@ from typing import Any, NamedTuple, Self
 from pipeline.core.errors import InputChanged
 
 # How coarse a file system's clock may be: where its timestamps have fractions of a second, and where they do not.
-_FINE_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
+_FINE_TICK_SECONDS = 0.02
+_COARSE_TICK_SECONDS = 2.0
 
 
 class Stamp(NamedTuple):
+    """The fields of a file's `stat` that change when it is written or replaced."""
+
     inode: int
     size: int
     mtime_ns: int
@@ -44,7 +47,9 @@ class VerifiedFile(io.RawIOBase):
     """
 
     def __init__(self, path: Path, sha256: str, stamp: Stamp) -> None:
-        self._path, self._sha256, self._stamp = path, sha256, stamp
+        self._path = path
+        self._sha256 = sha256
+        self._stamp = stamp
         self._file = path.open("rb", buffering=0)
 
     def readable(self) -> bool:
@@ -58,15 +63,16 @@ class VerifiedFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         position = self._file.tell()
-        count = self._file.readinto(buffer)
-        while (stamp := Stamp.of(os.fstat(self._file.fileno()))) != self._stamp:
+        while True:
+            count = self._file.readinto(buffer)
+            stamp = Stamp.of(os.fstat(self._file.fileno()))
+            if stamp == self._stamp:
+                return count
             self._stamp = stamp.settle()
             self._file.seek(0)
             if hashlib.file_digest(self._file, "sha256").hexdigest() != self._sha256:
                 raise InputChanged.of(self._path)
             self._file.seek(position)
-            count = self._file.readinto(buffer)
-        return count
 
     def close(self) -> None:
         with suppress(AttributeError):  # It may have failed to open.
@@ -85,7 +91,11 @@ class Watch:
 
     @classmethod
     def of(cls, paths: Iterable[Path]) -> Self:
-        return cls(tuple((path, tuple(stamp.settle() for stamp in _stamps(path))) for path in paths))
+        stamps = []
+        for path in paths:
+            settled = tuple(stamp.settle() for stamp in _stamps(path))
+            stamps.append((path, settled))
+        return cls(tuple(stamps))
 
     def check(self) -> None:
         for path, stamps in self.stamps:

@@ -68,20 +68,23 @@ class RemotePath:
         first, slash, rest = pattern.partition("/")
         if glob.has_magic(first):
             children = self._children().items()
-            matches = [
-                name for name, kind in children if fnmatchcase(name, first) and (kind == "directory" or not slash)
-            ]
+            names = [name for name, kind in children if fnmatchcase(name, first) and (kind == "directory" or not slash)]
+        elif rest or (self / first).exists():
+            names = [first]
         else:
-            matches = [first] if rest or (self / first).exists() else []
-        for name in matches:
-            yield from (self / name).glob(rest) if rest else [self / name]
+            names = []
+        for name in names:
+            if rest:
+                yield from (self / name).glob(rest)
+            else:
+                yield self / name
 
     def sizes(self) -> dict[str, int]:
         """Return the size of this file, or of every file under this folder, keyed by URL."""
-        prefix, found = self._call(lambda fs: (fs._strip_protocol(self.url), fs.find(self.url, detail=True)))
+        prefix, infos = self._call(lambda fs: (fs._strip_protocol(self.url), fs.find(self.url, detail=True)))
         # Some servers still list a folder after it has been emptied.
         return {
-            self.url + name.removeprefix(prefix): info["size"] for name, info in found.items() if info["type"] == "file"
+            self.url + name.removeprefix(prefix): info["size"] for name, info in infos.items() if info["type"] == "file"
         }
 
     def read_bytes(self) -> bytes:
@@ -246,13 +249,14 @@ def sizes(root: AnyPath) -> dict[str, int]:
     """Return the size of a file, or of every file under a folder, keyed by path or URL."""
     if isinstance(root, RemotePath):
         return root.sizes()
-    found: dict[str, int] = {}
+    size_by_path = {}
     # Unlike `rglob`, `os.walk` skips a folder that has just been removed.
     nested = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
     for path in (root, *nested):
         with suppress(FileNotFoundError):  # Another process may delete files meanwhile.
-            found |= {str(path): path.stat().st_size} if path.is_file() else {}
-    return found
+            if path.is_file():
+                size_by_path[str(path)] = path.stat().st_size
+    return size_by_path
 
 
 def modified(path: AnyPath) -> float:
@@ -269,5 +273,6 @@ def local_staging(path: AnyPath) -> Path:
 def publish(destination: AnyPath) -> None:
     """Upload the files staged for `destination`. For a local store this is a no-op."""
     if isinstance(destination, RemotePath):
-        for path in sizes(staged := local_staging(destination)):
+        staged = local_staging(destination)
+        for path in sizes(staged):
             RemotePath(destination.url + path.removeprefix(str(staged))).upload(Path(path))

@@ -55,10 +55,10 @@ class Subset:
         if self.is_whole or (not self.split and len(splits) == 1):
             return list(splits)
         wanted = [self.split] if self.split else [*_PREFERRED[self.default], "train"]
-        found = [name for name in wanted if name in splits]
-        if not found:
-            raise NoSuchSplit(f"{source} has no split `{wanted[0]}`. Set `split`. {suggest(wanted[0], [*splits, ALL])}")
-        return found[:1]
+        for name in wanted:
+            if name in splits:
+                return [name]
+        raise NoSuchSplit(f"{source} has no split `{wanted[0]}`. Set `split`. {suggest(wanted[0], [*splits, ALL])}")
 
 
 def files_in_subset(source: str, subset: Subset, paths: Sequence[str], card: str, are_documents: bool) -> list[str]:
@@ -135,7 +135,9 @@ def _card_splits(source: str, config: str | None, paths: Sequence[str], card: st
     defaults = [name for name in (*marked, "default") if name in configs]
     if not defaults and len(configs) > 1:
         raise UsageError(f"{source} has several configs. Set `config` to one of {', '.join(configs)}")
-    return configs[[*defaults, *configs][0]] if configs else {}
+    if defaults:
+        return configs[defaults[0]]
+    return next(iter(configs.values()), {})
 
 
 def _config_splits(block: dict[str, Any], paths: Sequence[str]) -> Splits:
@@ -147,8 +149,10 @@ def _config_splits(block: dict[str, Any], paths: Sequence[str]) -> Splits:
         return _named_splits(inside) or _grouped(("train", path) for path in inside)
     pairs = []
     for entry in _as_list(block["data_files"]):
-        split, patterns = (str(entry["split"]), entry["path"]) if isinstance(entry, dict) else ("train", entry)
-        for pattern in _as_list(patterns):
+        if not isinstance(entry, dict):
+            entry = {"split": "train", "path": entry}
+        split = str(entry["split"])
+        for pattern in _as_list(entry["path"]):
             matches = re.compile(glob_translate((folder + pattern).removeprefix("./"))).match
             pairs += [(split, path) for path in paths if matches(path)]
     return _grouped(pairs)
