@@ -51,14 +51,19 @@ def document(fields: Fields, on_repair: OnRepair) -> Iterator[Document]:
     yield Document(text, fields.record)
 
 
-def _full_conversation(fields: Fields) -> list[Message]:
+def _full_conversation(fields: Fields, needs_completion: bool = True) -> list[Message]:
     """Build one conversation from a row of any chat or ranked format. A preference pair gives its chosen response."""
     if is_tree(fields):
         return best_conversation(fields)
     turns = leading_turns(fields)
     answered = fields.get("messages") is not None and turns and turns[-1]["role"] == "assistant"
     if not answered and fields.has_column("completion") and (turns or fields.has_column("prompt")):
-        return turns + parse_turns(fields.get("completion"), "assistant", "the completion", literal=True)
+        try:
+            return turns + parse_turns(fields.get("completion"), "assistant", "the completion", literal=True)
+        except Malformed:
+            if needs_completion:
+                raise
+            return turns  # The column is for a reward to read, as a list of accepted answers is.
     if not answered and (chosen := fields.get("chosen")) is not None:
         reply = parse_turns(chosen, "assistant", "`chosen`")
         if reply[0]["role"] != "assistant":
@@ -133,7 +138,7 @@ def answered(fields: Fields, on_repair: OnRepair) -> Conversation:
 
 def prompt(fields: Fields, on_repair: OnRepair) -> Iterator[Prompt]:
     """Parse a prompt from any chat or ranked row: the conversation without its final assistant messages."""
-    turns = _full_conversation(fields)
+    turns = _full_conversation(fields, needs_completion=False)
     if not turns and not fields.has_column("prompt") and not fields.has_column("messages"):
         if not fields.has_column("text"):
             raise fields.missing_columns("`prompt` or `messages`")
@@ -145,11 +150,19 @@ def prompt(fields: Fields, on_repair: OnRepair) -> Iterator[Prompt]:
 
 def question(fields: Fields, on_repair: OnRepair) -> Iterator[Question]:
     row = answered(fields, on_repair)
-    # A row with a worked `solution` may also have the final `answer`, which takes precedence.
-    final_answer = fields.values.get("answer") if "solution" in fields.values else None
     reply = row.messages[-1]
-    answer = as_text(final_answer, "the answer") or reply["content"] or message_text(reply)
+    answer = _final_answer(fields) or reply["content"] or message_text(reply)
     yield Question(check_prompt(row.messages[:-1]), answer)
+
+
+def _final_answer(fields: Fields) -> str:
+    """Return the text of the `answer` column, if there is any. It takes precedence over a worked solution."""
+    value = fields.values.get("answer")
+    if value != value:  # NaN.
+        return ""
+    turns = parse_turns(value, "assistant", "the answer", literal=True)
+    text = turns[-1]["content"] if turns and turns[-1]["role"] == "assistant" else ""
+    return strip_end_token(text, on_repair=lambda _: None) if text.strip() else ""
 
 
 def multiple_choice(fields: Fields, on_repair: OnRepair) -> Iterator[Choices]:

@@ -243,3 +243,26 @@ class TestPublicData:
             "a spelled-out end token is removed": 200
         }
         assert stats("chat/axolotl_*", "chat").repaired == {"a turn with an empty reply is removed": 1}
+
+
+@pytest.mark.parametrize(
+    ("record", "answer"),
+    [
+        ({"messages": turns("Q", "10 x 3 = 30 eggs in 6 nests"), "answer": "30"}, "30"),
+        ({"question": "Q", "response": "I think there are 31", "answer": 30}, "30"),
+        ({"question": "Q", "solution": "So 30", "answer": float("nan")}, "So 30"),
+        ({"question": "Q", "answer": "30<|endoftext|>"}, "30"),
+        ({"question": "Q", "answer": [{"role": "assistant", "content": "30"}]}, "30"),
+    ],
+)
+def test_a_filled_answer_column_is_the_reference_answer(tmp_path, record, answer):
+    path = tmp_path / "questions.jsonl"
+    path.write_text(json.dumps(record))
+    assert read(path, "answers")[0] == [{"prompt": turns("Q"), "answer": answer}]
+
+
+def test_a_prompt_may_have_a_list_of_accepted_answers(tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text(json.dumps({"question": "Q", "answer": ["30", "thirty"]}))
+    assert read(path, "prompts")[0] == [{"prompt": turns("Q")}]
+    assert "the completion should be text" in read(path, "chat")[1].bad_rows[0]
