@@ -87,7 +87,7 @@ class _Constructor(SafeConstructor):
         text = self.construct_scalar(node)
         is_plain = node.style is None and node.ctag.handle is None  # It has neither quotes nor `!!str`.
         if is_plain and text in _TRUE_WORDS + _FALSE_WORDS:
-            return resolve_flags(FlagWord(text))
+            return FlagWord(text)
         # JSON escapes an emoji as a pair of surrogates, which ruamel.yaml leaves as two characters.
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
