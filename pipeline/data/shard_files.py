@@ -3,9 +3,11 @@
 from collections import Counter
 
 from pipeline.store.manifest import Snapshot
+from pipeline.store.migrations import corpus_source_names
 
 # A shard's file is named SOURCE-GROUP-BLOCK, followed by the suffix of its split.
-TRAIN, HELD_OUT = ".train.bin", ".held-out.bin"
+TRAIN = ".train.bin"
+HELD_OUT = ".held-out.bin"
 # The sources' weights, in a corpus of revision 1 that has them. Later ones leave the weights to the stage that trains.
 MIXTURE = "mixture.json"
 
@@ -20,8 +22,9 @@ def source_of(shard: str) -> int:
 
 def tokens_by_source(corpus: Snapshot) -> list[int]:
     """Each source's training tokens."""
-    width, files = token_bytes(corpus.manifest.details["vocab_size"]), corpus.manifest.files
+    width = token_bytes(corpus.manifest.details["vocab_size"])
     tokens = Counter[int]()
-    for name in filter(lambda name: name.endswith(TRAIN), files):
-        tokens[source_of(name)] += files[name].size // width
-    return [tokens[source] for source in range(len(corpus.manifest.details.get("sources", ())) or max(tokens) + 1)]
+    for name, file in corpus.manifest.files.items():
+        if name.endswith(TRAIN):
+            tokens[source_of(name)] += file.size // width
+    return [tokens[source] for source in range(len(corpus_source_names(corpus.manifest)))]

@@ -1,6 +1,5 @@
 """Reads token shards: flat files of little-endian token ids, with an EOS after each document."""
 
-import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -9,8 +8,9 @@ import numpy as np
 
 from pipeline.core.errors import BatonError
 from pipeline.data.sampler import PhasedSampler, Sampler
-from pipeline.data.shard_files import MIXTURE, source_of, token_bytes
+from pipeline.data.shard_files import source_of, token_bytes
 from pipeline.store.manifest import Snapshot
+from pipeline.store.migrations import weights_in_corpus
 
 _BLOCK_TOKENS = 2**16
 
@@ -23,7 +23,8 @@ class Shards:
     """One split of a corpus, as samples of `length` + 1 tokens. They overlap by one, so each token is a target once."""
 
     def __init__(self, corpus: Snapshot, split: str, length: int) -> None:
-        self._corpus, self._length = corpus, length
+        self._corpus = corpus
+        self._length = length
         self._dtype = token_dtype(corpus.manifest.details["vocab_size"])
         self._names = sorted(name for name in corpus.manifest.files if name.endswith(split))
         tokens = [corpus.manifest.files[name].size // self._dtype.itemsize for name in self._names]
@@ -33,10 +34,9 @@ class Shards:
 
     def sampler(self, seed: int, phases: Sequence[tuple[int, Sequence[float]]] = ()) -> Sampler:
         """Each of `phases` is a first position, and the sources' weights from there on."""
-        has_weights = MIXTURE in self._corpus.manifest.files
-        stored = json.loads(self._corpus.path(MIXTURE).read_bytes()) if has_weights else None
-        at_first = [] if phases and phases[0][0] == 0 else [(0, stored)]
-        return PhasedSampler(self.sizes, self.sources, [*at_first, *phases], seed)
+        if phases and phases[0][0] == 0:
+            return PhasedSampler(self.sizes, self.sources, phases, seed)
+        return PhasedSampler(self.sizes, self.sources, [(0, weights_in_corpus(self._corpus)), *phases], seed)
 
     def read(self, shard: int, sample: int) -> np.ndarray:
         return self._tokens(self._names[shard], sample * self._length, self._length + 1)
@@ -46,7 +46,8 @@ class Shards:
         if not self._corpus.remote:
             return
         upcoming = list(dict.fromkeys(sampler.upcoming_shards(position)))
-        if new := [self._names[shard] for shard in upcoming if shard not in self._prefetched]:
+        new = [self._names[shard] for shard in upcoming if shard not in self._prefetched]
+        if new:
             threading.Thread(target=self._fetch, args=(new,), daemon=True).start()
         self._prefetched = set(upcoming)
 
