@@ -29,6 +29,14 @@ def check_imports(function: UserFunction) -> None:
                 files += [name for name in _project_files(project, file, module) if name not in files]
 
 
+def is_importable(function: UserFunction) -> bool:
+    try:
+        check_imports(function)
+    except UsageError:
+        return False
+    return True
+
+
 def _sure_to_run(source: bytes, function: str | None) -> Iterator[ast.stmt]:
     """Yield the module's own statements, and those with which the function begins."""
     for statement in ast.parse(source).body:

@@ -4,8 +4,10 @@ from pipeline.config.recipe import StageSpec
 from pipeline.data.sources import files_of
 from pipeline.planning.checks import CheckContext
 from pipeline.planning.data_checks import check_data
+from pipeline.planning.import_checks import is_importable
 from pipeline.planning.kind import Kind
 from pipeline.store import Store
+from pipeline.store.inputs import UserFunction
 from pipeline.store.manifest import Origin
 from pipeline.training.context import TaskPool
 from stages.tokenize.config import TokenizeConfig
@@ -18,7 +20,10 @@ class TokenizeKind(Kind[TaskPool]):
         config = stage.config
         assert isinstance(config, TokenizeConfig)
         with context.at(stage, "data"):
-            filters = config.filter_chains(context.ready)
+            # A submitted job's filters may need modules that only the cluster has. Its own plan tries them there.
+            functions = [context.ready[name] for name in config.filter_roles()]
+            can_filter = all(is_importable(function) for function in functions if isinstance(function, UserFunction))
+            filters = config.filter_chains(context.ready) if can_filter else []
             context.checks.once(check_data, files_of(config.sources()), "text", config.max_bad_rows, filters)
         if stage.test_sets:
             from stages.tokenize.decontamination import check_test_sets
