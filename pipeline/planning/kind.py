@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pipeline.config.corpus import Mixture, quotas
-from pipeline.config.recipe import StageSpec
+from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.stage import DataConfig, StageConfig
 from pipeline.io.files import by_source
 from pipeline.planning.checks import CheckContext
@@ -68,6 +68,14 @@ class Kind(Generic[Compute]):
     def resolved_settings(self, stage: StageSpec, parameters: int | None) -> dict[str, Any]:
         """The settings that the stage would run with, on a model of this size if that is known."""
         return stage.config.resolved_settings()
+
+    def has_pilots(self, stage: StageSpec) -> bool:
+        """Whether `baton forecast` can predict the stage's `held_out_loss` from smaller runs."""
+        return False
+
+    def pilots(self, stage: StageSpec, recipe: Recipe, estimate: Estimate, ratio: float) -> list[dict[str, Any]]:
+        """The keys that each smaller run overrides. The largest has about 1 / `ratio` of the stage's compute."""
+        return []
 
     def check_artifact(self, stage: StageSpec, artifact: Snapshot) -> list[str]:
         """Raise if the run must not build on this artifact, whether new or cached. Otherwise return any warnings."""

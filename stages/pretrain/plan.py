@@ -7,11 +7,13 @@ from itertools import pairwise
 from typing import Any
 
 from pipeline.config.corpus import CorpusSources, Mixture, first_steps
-from pipeline.config.recipe import StageSpec
+from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.shapes import Dimensions
+from pipeline.core.errors import UsageError
 from pipeline.planning.estimates import Estimate, EstimateContext, Output
 from pipeline.planning.training import TrainingKind
 from stages.pretrain.config import PretrainConfig
+from stages.pretrain.pilots import pilot_settings
 
 _MANY_EPOCHS = 4  # Muennighoff et al., 2023.
 
@@ -37,6 +39,18 @@ class PretrainKind(TrainingKind):
 
     def mixture(self, stage: StageSpec) -> Mixture:
         return _config_of(stage).mixture
+
+    def has_pilots(self, stage: StageSpec) -> bool:
+        config = _config_of(stage)
+        return not config.start and not config.model.config
+
+    def pilots(self, stage: StageSpec, recipe: Recipe, estimate: Estimate, ratio: float) -> list[dict[str, Any]]:
+        corpus = recipe.stages.get(stage.inputs["corpus"])
+        if corpus and corpus.config.resolved_settings().get("held_out") == 0:
+            raise UsageError(
+                f"A forecast fits held-out losses, and `stages.{corpus.name}.held_out` is 0. Remove that key."
+            )
+        return pilot_settings(stage, estimate, ratio)
 
     def model_changes(self, stage: StageSpec, model_config: dict[str, Any]) -> Mapping[str, Any]:
         return _config_of(stage).model.changes_to(model_config)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jobs.experiments import forecast
+from jobs.experiments.scaling_law import ScalingLaw
 from jobs.experiments.sweep import Sweep
 from pipeline.core.errors import UsageError
 from tests.support.command import here_json
@@ -43,21 +44,19 @@ def law(parameters, tokens):
 def test_a_law_fitted_to_noisy_pilots_covers_a_larger_run_and_finds_the_best_size():
     pilots, rng, covered = list(product([1e7, 2e7, 4e7], [2e8, 4e8, 8e8])), np.random.default_rng(0), 0
     for _ in range(10):
-        fitted = forecast.ScalingLaw.fit(
-            *zip(*pilots, strict=True), [law(*each) * rng.normal(1, 0.002) for each in pilots]
-        )
+        fitted = ScalingLaw.fit(*zip(*pilots, strict=True), [law(*each) * rng.normal(1, 0.002) for each in pilots])
         predicted = fitted.predict(8e7, 1.6e9)
-        assert predicted["loss"] == pytest.approx(law(8e7, 1.6e9), rel=0.03)
-        assert predicted["high"] - predicted["low"] < 0.4
-        covered += predicted["low"] < law(8e7, 1.6e9) < predicted["high"]
+        assert predicted.median == pytest.approx(law(8e7, 1.6e9), rel=0.03)
+        assert predicted.high - predicted.low < 0.4
+        covered += predicted.low < law(8e7, 1.6e9) < predicted.high
     assert covered >= 9
     truth = min(np.geomspace(1e6, 1e10, 400), key=lambda size: law(size, 1e18 / 6 / size))
-    assert fitted.best_size(1e18)["parameters_low"] < truth < fitted.best_size(1e18)["parameters_high"]
+    assert fitted.best_size(1e18).low < truth < fitted.best_size(1e18).high
 
 
 def test_a_forecast_runs_nine_smaller_pilots_under_a_name_of_their_own(data, fresh, monkeypatch):
     monkeypatch.setattr(Sweep, "run", lambda sweep, store, *_: sweep_here(sweep, store))
-    monkeypatch.setattr(forecast, "_MIN_STEPS", 5)
+    monkeypatch.setattr("stages.pretrain.pilots._MIN_STEPS", 5)
     larger = ["stages.pretrain.model.width=96", "stages.pretrain.steps=40", "stages.pretrain.checkpoint_every=null"]
     result = here_json("forecast", data / "small.yaml", *larger, "--ratio", 4, store=(store := fresh()))
     assert [len({pilot[key] for pilot in result["pilots"]}) for key in ("parameters", "tokens", "artifact")] == [
