@@ -15,7 +15,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from itertools import product, takewhile
+from itertools import product
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -75,7 +75,9 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, special: re.Pattern[str], stops: Sequence[str]) -> None:
         """`special` matches any special token, and `stops` are the tokens that the model declares to end generation."""
-        self._tokenizer, self._special, self._declared_stops = tokenizer, special, list(stops)
+        self._tokenizer = tokenizer
+        self._special = special
+        self._declared_stops = list(stops)
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
         self._rendered_markers = lru_cache(maxsize=128)(self._render_markers)
 
@@ -85,8 +87,12 @@ class ChatTemplate:
 
     def exchanges(self, messages: Sequence[Message], args: TemplateArgs = NO_ARGS) -> Iterator[Exchange]:
         """Yield each reply that is trained on. Raises `Dropped` if the template leaves out part of the conversation."""
-        turns, escaped_args, checked = self._turns(messages), self._args(args), 0
-        for index in (index for index, message in enumerate(messages) if is_trained(message)):
+        turns = self._turns(messages)
+        escaped_args = self._args(args)
+        checked = 0  # How many messages are known to be rendered.
+        for index, message in enumerate(messages):
+            if not is_trained(message):
+                continue
             try:
                 prompt = self._apply(turns[:index], escaped_args, add_generation_prompt=True)
             except Dropped:
@@ -94,10 +100,10 @@ class ChatTemplate:
                     raise
                 continue  # The template has no prompt for an opening greeting, so that is only context.
             self.check_rendered(messages[:index], args, start=checked)
-            if prompt.rstrip().endswith("</think>") and _has_reasoning(messages[index]):
+            if prompt.rstrip().endswith("</think>") and _has_reasoning(message):
                 raise Dropped(self._describe_missing("the reasoning", args))
-            render = self._truncated_exchange if messages[index].get("truncated") else self._exchange
-            yield render(prompt, turns[:index], messages[index], escaped_args)
+            render = self._truncated_exchange if message.get("truncated") else self._exchange
+            yield render(prompt, turns[:index], message, escaped_args)
             checked = index + 1
 
     def conversation(self, messages: Sequence[Message], args: TemplateArgs = NO_ARGS) -> str:
@@ -106,11 +112,13 @@ class ChatTemplate:
         Some templates then leave out the system prompt or the last reply's reasoning. In that case this is the last
         reply's prompt and completion, which have them.
         """
-        turns, escaped_args = self._turns(messages), self._args(args)
+        turns = self._turns(messages)
+        escaped_args = self._args(args)
         text = self._apply(turns, escaped_args)
-        if messages[-1]["role"] != "assistant" or (
-            not self._left_out(messages, args, 0, False) and not self._missing_part(messages[-1], text)
-        ):
+        if messages[-1]["role"] != "assistant":
+            return text
+        missing = self._left_out(messages, args, start=0, as_prompt=False) or self._missing_part(messages[-1], text)
+        if not missing:
             return text
         self.check_rendered(messages[:-1], args)
         prompt = self._apply(turns[:-1], escaped_args, add_generation_prompt=True)
@@ -119,8 +127,11 @@ class ChatTemplate:
 
     def check_rendered(self, messages: Sequence[Message], args: TemplateArgs = NO_ARGS, start: int = 0) -> None:
         """Raise `Dropped` unless the generation prompt has the tools, and every message from `start` on."""
-        if messages and (what := self._left_out(messages, args, start, True)):
-            raise Dropped(f"the chat template leaves out {what}")
+        if not messages:
+            return
+        missing = self._left_out(messages, args, start, as_prompt=True)
+        if missing:
+            raise Dropped(f"the chat template leaves out {missing}")
 
     @cached_property
     def stops(self) -> list[str]:
@@ -133,12 +144,9 @@ class ChatTemplate:
         missing = None
         for turn in self._forms(reply, prompt):
             text, prefill = self._after_prompt(prompt, history, turn, args)
-            if stop := self._stop_pattern.search(text):
-                exchange = Exchange(prompt, text[: stop.end()], stop[0], text[stop.end() :])
-            else:
-                end = (self.call_stop if reply.get("tool_calls") else self._reply_stop) or self.stops[0]
-                exchange = Exchange(prompt, text + end, end, "")
-            if part := self._missing_part(reply, exchange.completion):
+            exchange = self._cut_at_stop(prompt, text, reply)
+            part = self._missing_part(reply, exchange.completion)
+            if part:
                 missing = missing or part
             elif opens_reasoning(prompt):
                 if "</think>" in exchange.completion:
@@ -146,6 +154,15 @@ class ChatTemplate:
             elif not (prefill.strip() and _has_reasoning(reply)):  # Such a prefill skips the reasoning.
                 return exchange
         raise Dropped(self._describe_missing(missing or "the reasoning", args))
+
+    def _cut_at_stop(self, prompt: str, text: str, reply: Message) -> Exchange:
+        """End the completion at the first stop token in a reply's rendered text. If it has none, add one."""
+        match = self._stop_pattern.search(text)
+        if match:
+            return Exchange(prompt, text[: match.end()], match[0], text[match.end() :])
+        stop = self.call_stop if reply.get("tool_calls") else self._reply_stop
+        stop = stop or self.stops[0]
+        return Exchange(prompt, text + stop, stop, "")
 
     def _truncated_exchange(self, prompt: str, history: list[Turn], reply: Message, args: TemplateArgs) -> Exchange:
         """End where the reply breaks off. A stop token or a `</think>` there would teach the model to break off too."""
@@ -169,7 +186,8 @@ class ChatTemplate:
         """Yield ways to give the template a reply: as it is, with think tags hidden, and with a think block added."""
         [turn] = self._turns([reply])
         yield turn
-        content, reasoning = self._escape(reply["content"]), self._escape(reply.get("reasoning_content", ""))
+        content = self._escape(reply["content"])
+        reasoning = self._escape(reply.get("reasoning_content", ""))
         if _THINK_TAG.search(content):
             yield turn | {"content": _hide_think_tags(content), "reasoning_content": reasoning or None}
         if opens_reasoning(prompt) or (reasoning and "</think>" in str(self._tokenizer.chat_template)):
@@ -178,18 +196,20 @@ class ChatTemplate:
 
     def _after_prompt(self, prompt: str, history: list[Turn], reply: Turn, args: TemplateArgs) -> tuple[str, str]:
         """Return the text that the reply adds to its prompt, and any prefill: an ending that only the prompt has."""
-        if (text := self._apply([*history, reply], args)).startswith(prompt):
+        text = self._apply([*history, reply], args)
+        if text.startswith(prompt):
             return text[len(prompt) :], ""
         # The template writes the history differently once a reply follows it, or its generation prompt begins the
         # reply. So compare only what comes after the last turn of the history.
         if history:
             marked = [*history[:-1], history[-1] | {"content": (history[-1].get("content") or "") + _MARK}]
-            _, found, prompt = self._apply(marked, args, add_generation_prompt=True).rpartition(_MARK)
-            _, found_again, text = self._apply([*marked, reply], args).rpartition(_MARK)
-            if not (found and found_again):
+            prompt = self._apply(marked, args, add_generation_prompt=True)
+            text = self._apply([*marked, reply], args)
+            if _MARK not in prompt or _MARK not in text:
                 raise Dropped("the chat template rewrites the replies")
-        pairs = zip(_TAG_OR_WORD.finditer(prompt), _TAG_OR_WORD.finditer(text), strict=False)
-        shared = sum(len(one[0]) for one, _ in takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))
+            prompt = prompt.rpartition(_MARK)[2]
+            text = text.rpartition(_MARK)[2]
+        shared = _common_prefix_length(prompt, text)
         return text[shared:], prompt[shared:]
 
     def _missing_part(self, reply: Message, text: str) -> str | None:
@@ -213,14 +233,15 @@ class ChatTemplate:
         """Name something that the template does not render. Looking for the texts themselves would miss short ones."""
         probe = [_as_probe(message, index) for index, message in enumerate(messages)]
         tools = [_TOOL] if args.get("tools") else None
-        found = self._rendered_markers(json.dumps([probe, {**args, "tools": tools}, as_prompt]))
-        if tools and "Tool" not in found and not _lists_tools(messages[0], args["tools"]):
+        rendered = self._rendered_markers(json.dumps([probe, {**args, "tools": tools}, as_prompt]))
+        if tools and "Tool" not in rendered and not _lists_tools(messages[0], args["tools"]):
             return "the tools"
         for index, message in enumerate(messages[start:], start):
-            if calls := message.get("tool_calls"):  # Text beside an earlier call is often dropped on purpose.
-                if not all(f"Call{index}x{number}" in found for number in range(len(calls))):
+            calls = message.get("tool_calls")
+            if calls:  # Text beside an earlier call is often dropped on purpose.
+                if not all(f"Call{index}x{number}" in rendered for number in range(len(calls))):
                     return "a tool call"
-            elif message["content"].strip() and f"Turn{index}" not in found:
+            elif message["content"].strip() and f"Turn{index}" not in rendered:
                 return {"system": "the system prompt", "tool": "a tool's result"}.get(message["role"], "a turn")
         return None
 
@@ -257,15 +278,15 @@ class ChatTemplate:
     def _needs_reasoning_field(self) -> bool:
         """Whether the template has its own form for reasoning, and does not take a think block in the content as it."""
         as_field = self._probe({"role": "assistant", "content": "Hi", "reasoning_content": _MARK})
-        return _MARK in as_field and as_field != self._probe(
-            {"role": "assistant", "content": think_block(_MARK) + "Hi"}
-        )
+        as_block = self._probe({"role": "assistant", "content": think_block(_MARK) + "Hi"})
+        return _MARK in as_field and as_field != as_block
 
     @cached_property
     def _reply_stop(self) -> str | None:
         """The special token that the template writes after a reply, or else a stop token that opens the next turn."""
         after = self._probe(_REPLY).partition(_MARK)[2]
-        if end := self._special.match(after.lstrip()):
+        end = self._special.match(after.lstrip())
+        if end:
             return end[0]
         return _first_of(self._declared_stops, after) or self._opening_stop(_REPLY, _USER)
 
@@ -273,7 +294,8 @@ class ChatTemplate:
     def call_stop(self) -> str | None:
         """The token that ends a reply with a tool call. It may differ from the one that ends a plain reply."""
         [call] = self._turns([_CALL])
-        if not (after := self._probe(call).partition(_MARK)[2].rstrip()):
+        after = self._probe(call).partition(_MARK)[2].rstrip()
+        if not after:
             return None
         ending = next((token[0] for token in self._special.finditer(after) if token.end() == len(after)), None)
         if ending and self._probe(call | {"tool_calls": call["tool_calls"] * 2}).count(ending) > 1:
@@ -282,7 +304,9 @@ class ChatTemplate:
         return stop or self._opening_stop(call, _RESULT) or ending
 
     def _opening_stop(self, reply: Any, next_turn: Message) -> str | None:
-        after, with_next = (self._probe(*turns).partition(_MARK)[2] for turns in ([reply], [reply, next_turn]))
+        """The declared stop token with which the template opens the next turn, if it does."""
+        after = self._probe(reply).partition(_MARK)[2]
+        with_next = self._probe(reply, next_turn).partition(_MARK)[2]
         added = with_next.removeprefix(after).lstrip()
         return next((stop for stop in self._declared_stops if added.startswith(stop)), None)
 
@@ -305,8 +329,9 @@ class ChatTemplate:
         return turns
 
     def _args(self, args: TemplateArgs) -> TemplateArgs:
-        for name in sorted(self._reserved.intersection(args) - {"tools"}):
-            raise Dropped(f"`chat_template_kwargs` cannot set `{name}`")
+        reserved = self._reserved.intersection(args) - {"tools"}
+        if reserved:
+            raise Dropped(f"`chat_template_kwargs` cannot set `{min(reserved)}`")
         return self._escape(dict(args))
 
     def _escape(self, value: Any) -> Any:
@@ -347,19 +372,31 @@ def _as_turn(message: Message, arguments_as_string: bool, empty_content: str | N
 def _as_probe(message: Message, index: int) -> Message:
     """Replace a message's texts with markers. Conversations of the same shape then share one rendering."""
     probe = Message(role=message["role"], content=f"ProbeTurn{index}End" if message["content"].strip() else "")
-    if calls := message.get("tool_calls"):
+    calls = message.get("tool_calls")
+    if calls:
         functions = [
             FunctionCall(name="probe", arguments={"key": f"ProbeCall{index}x{n}End"}) for n in range(len(calls))
         ]
         probe["tool_calls"] = [ToolCall(id="call00001", type="function", function=function) for function in functions]
     elif message["role"] == "tool":
-        probe["tool_call_id"], probe["name"] = "call00001", "probe"
+        probe["tool_call_id"] = "call00001"
+        probe["name"] = "probe"
     return probe
 
 
 def _lists_tools(message: Message, tools: Sequence[Any]) -> bool:
     """Whether this is a system prompt that names every tool itself, as in datasets made for plain templates."""
     return message["role"] == "system" and all(tool["function"]["name"] in message["content"] for tool in tools)
+
+
+def _common_prefix_length(first: str, second: str) -> int:
+    """How many characters two texts begin with alike, without ending inside a tag or a word."""
+    length = 0
+    for piece, other in zip(_TAG_OR_WORD.finditer(first), _TAG_OR_WORD.finditer(second), strict=False):
+        if piece[0] != other[0]:
+            break
+        length += len(piece[0])
+    return length
 
 
 def _hide_think_tags(text: str) -> str:

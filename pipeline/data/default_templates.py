@@ -1,6 +1,8 @@
 """The chat templates and special tokens that Baton gives a tokenizer that has none."""
 
-EOS, PAD, END_OF_TURN = "<|endoftext|>", "<|pad|>", "<|end|>"
+EOS = "<|endoftext|>"
+PAD = "<|pad|>"
+END_OF_TURN = "<|end|>"
 TURN_TOKENS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", END_OF_TURN]
 
 DEFAULT_CHAT_TEMPLATE = (

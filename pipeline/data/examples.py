@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, Generic, Self, TypeVar
+from typing import Any, BinaryIO, Generic, NamedTuple, Self, TypeVar
 
 import pyarrow as pa
 
@@ -54,8 +54,9 @@ def encode_rows(rows: Iterable[Any], encode: Encoder[T], stats: DataStats, pg: P
             if isinstance(result, str):
                 stats.drop_kept(result)
             else:
-                examples.append(result[0])
-                stats.truncated += result[1]
+                example, truncated = result
+                examples.append(example)
+                stats.truncated += truncated
         yield examples
 
 
@@ -68,7 +69,8 @@ class Examples(Generic[T]):
     """Examples in memory-mapped Arrow files, each deserialized when it is asked for."""
 
     def __init__(self, chunks: Sequence[pa.Array]) -> None:
-        self.chunks, self._column = chunks, pa.chunked_array(chunks, pa.large_binary())
+        self.chunks = chunks
+        self._column = pa.chunked_array(chunks, pa.large_binary())
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -83,6 +85,12 @@ class Examples(Generic[T]):
 
     def __getitem__(self, index: int) -> T:
         return deserialize(self._column[int(index)].as_py())
+
+
+class _Serialized(NamedTuple):
+    content: bytes
+    length: int
+    is_held_out: bool
 
 
 class _Summary(Record):
@@ -133,32 +141,38 @@ class DatasetBuilder(Generic[T]):
 
     def _encode(self, folder: Path | None, check_inputs: Callable[[], None]) -> None:
         """Encode every row. One rank of each node has the folder, and writes."""
-        stats, longest = DataStats(), 0
+        stats = DataStats()
+        longest = 0
         sources = self.read_sources(stats)
         paths = [folder / f"{index}.arrow" for index in range(len(sources) + 1)] if folder else []
         with ExitStack() as stack:
             files = [stack.enter_context(_written_whole(path)) for path in paths]
             writers = [stack.enter_context(pa.ipc.new_file(file, _SCHEMA)) for file in files]
             for source, rows in enumerate(sources):
-                for chunk in encode_rows(rows, self._serialise, stats, self.pg):
-                    longest = max([longest, *(length for _, length, _ in chunk)])
-                    for side, writer in enumerate((writers[source], writers[-1]) if writers else ()):
-                        examples = [example for example, _, held_out in chunk if held_out == side]
-                        writer.write_batch(pa.record_batch([examples], _SCHEMA))
+                for chunk in encode_rows(rows, self._serialize, stats, self.pg):
+                    longest = max([longest, *(example.length for example in chunk)])
+                    if writers:
+                        _write(writers[source], [example for example in chunk if not example.is_held_out])
+                        _write(writers[-1], [example for example in chunk if example.is_held_out])
             check_inputs()
         if folder:
             checksums = {path.name: _checksum(path) for path in paths}
             _Summary(checksums=checksums, longest=longest, stats=stats.as_json()).replace(folder / _SUMMARY)
 
-    def _serialise(self, row: Any) -> tuple[tuple[bytes, int, bool], bool]:
+    def _serialize(self, row: Any) -> tuple[_Serialized, bool]:
         example, truncated = self.encode(row)
-        held_out = self.held_out > 0 and row.split_point < self.held_out
-        return (serialize(example), self.length(example), held_out), truncated
+        is_held_out = self.held_out > 0 and row.split_point < self.held_out
+        return _Serialized(serialize(example), self.length(example), is_held_out), truncated
+
+
+def _write(writer: pa.RecordBatchFileWriter, examples: Sequence[_Serialized]) -> None:
+    writer.write_batch(pa.record_batch([[example.content for example in examples]], _SCHEMA))
 
 
 def _is_intact(folder: Path) -> bool:
     with suppress(OSError):
-        if summary := _Summary.read_if_intact(folder / _SUMMARY):
+        summary = _Summary.read_if_intact(folder / _SUMMARY)
+        if summary:
             return all(_checksum(folder / name) == checksum for name, checksum in summary.checksums.items())
     return False
 

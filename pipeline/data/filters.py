@@ -19,7 +19,7 @@ from typing import Any
 from pipeline.config.conditions import RULE_SETS, Condition, Constant
 from pipeline.config.sources import normalize_column
 from pipeline.core.errors import UsageError, suggest
-from pipeline.data.layouts.fields import Fields, as_flag, as_number, brief
+from pipeline.data.layouts.fields import Fields, as_flag, as_number, brief, is_missing
 from pipeline.data.rows import Document
 from pipeline.data.stats import Dropped, Malformed, RowOutcome
 from pipeline.store.code.loading import LoadedCode
@@ -93,7 +93,8 @@ def _apply_rules(name: str, rules: Sequence[Any], document: Document) -> Documen
 
     page = Page(document.text, id="")
     for rule in rules:
-        if (verdict := rule.filter(page)) is not True:
+        verdict = rule.filter(page)  # True, or else (False, reason).
+        if verdict is not True:
             raise Dropped(f"{name}: {verdict[1].removeprefix(f'{name}_')}")
     return replace(document, text=page.text)
 
@@ -104,12 +105,14 @@ def _apply_condition(text: str, condition: Condition, document: Document) -> Doc
     except Malformed:
         hint = suggest(condition.column, map(str, document.columns))
         raise Malformed(f"the filter `{text}` needs the column `{condition.column}`. {hint}") from None
-    if value is None or value != value or value == "":
+    if is_missing(value) or value == "":
         raise Dropped(f"no value for `{text}`")
     if isinstance(value, list | dict):
         raise Malformed(f"the filter `{text}` needs one value, and found {brief(value)}. Use a function")
-    if compare := _ORDERINGS.get(condition.operator):
-        number, limit = _number(value, f"`{condition.column}`"), _number(condition.constants[0].text, "the limit")
+    if condition.operator in _ORDERINGS:
+        compare = _ORDERINGS[condition.operator]
+        number = _number(value, f"`{condition.column}`")
+        limit = _number(condition.constants[0].text, "the limit")
         passes = compare(limit if _same_number(number, limit) else number, limit)
     else:
         is_listed = any(_equal(value, constant) for constant in condition.constants)
@@ -142,7 +145,7 @@ def _same_number(value: float, constant: float) -> bool:
 
 
 def _is_verdict(result: Any) -> bool:
-    """Whether its truth is what the function meant, as with a count or a regex's matches, and unlike a score."""
+    """Whether a filter's result can be taken as true or false. A count or a regex's matches can, and a score cannot."""
     if isinstance(result, list):
         return all(isinstance(match, str | tuple) for match in result)
     is_score_or_label = isinstance(result, Real | str | tuple | dict) and not isinstance(result, Integral)
@@ -159,7 +162,10 @@ class _UserFilter:
         self._function: Any = getattr(self._code.module, source.attribute, None)
         if not callable(self._function):
             raise UsageError(f"{source.name} is not a function.")
-        self._parameters = list(inspect.signature(self._function).parameters.values())
+        parameters = inspect.signature(self._function).parameters.values()
+        variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+        self._parameters = [parameter for parameter in parameters if parameter.kind not in variadic]
+        self._takes_any_column = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
 
     def __call__(self, document: Document) -> Document:
         arguments = self._arguments(document)
@@ -186,15 +192,15 @@ class _UserFilter:
     def _arguments(self, document: Document) -> dict[str, Any]:
         """`text` is the document, whatever its column is called. So is a first parameter such as `doc`."""
         columns = {normalize_column(name): value for name, value in document.columns.items()}
-        named = [each for each in self._parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-        names = [each.name for each in named]
+        names = [parameter.name for parameter in self._parameters]
         is_alias = "text" not in names and names and names[0] in _TEXT_ALIASES and names[0] not in columns
-        takes_text = names[0] if is_alias else "text"
-        columns[normalize_column(takes_text)] = document.text
-        arguments = dict(columns) if any(each.kind == each.VAR_KEYWORD for each in self._parameters) else {}
-        for each in named:
-            if normalize_column(each.name) in columns:
-                arguments[each.name] = columns[normalize_column(each.name)]
-            elif each.default is each.empty:
-                raise Malformed(f"{self._name} needs the column `{each.name}`. {suggest(each.name, columns)}")
+        columns[names[0] if is_alias else "text"] = document.text
+        arguments = dict(columns) if self._takes_any_column else {}
+        for parameter in self._parameters:
+            column = normalize_column(parameter.name)
+            if column in columns:
+                arguments[parameter.name] = columns[column]
+            elif parameter.default is parameter.empty:
+                hint = suggest(parameter.name, columns)
+                raise Malformed(f"{self._name} needs the column `{parameter.name}`. {hint}")
         return arguments

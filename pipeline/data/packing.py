@@ -47,7 +47,8 @@ class Packing:
     ) -> Self:
         """Pack the sequences in one row, which is padded from its number of tokens to `padded_size` of that."""
         order, shared = prefix_order(sequences)
-        shared *= share_prefixes
+        if not share_prefixes:
+            shared[:] = 0
         tokens = sum(map(len, sequences)) - int(shared.sum())
         size = padded_size(tokens)
         ids = np.zeros(size, np.int64)

@@ -17,7 +17,8 @@ from pipeline.store.labels import Judgement, LabelStore
 from pipeline.store.manifest import Snapshot, raise_if_damaged
 from pipeline.store.runs import UNRANKED
 
-SAMPLES, RANKINGS = "samples.jsonl", "rankings.jsonl"
+SAMPLES = "samples.jsonl"
+RANKINGS = "rankings.jsonl"
 
 
 class Unranked(UsageError):
@@ -76,13 +77,14 @@ def to_jsonl(rows: Sequence[dict[str, Any]]) -> bytes:
 
 def human_rankings(samples: Snapshot, store: Store) -> Iterator[tuple[dict[str, Any], Judgement]]:
     """Yield a rankings row, and the judgement behind it, for each rater of each prompt."""
-    items, judgements = read_sampled_prompts(samples), LabelStore(store.root, samples.manifest.digest).current()
+    prompts = read_sampled_prompts(samples)
+    judgements = LabelStore(store.root, samples.manifest.digest).current()
     for judgement in sorted(judgements, key=lambda judgement: (judgement.item, judgement.rater)):
-        if ranked := [index for index, rank in enumerate(judgement.ranks) if rank]:
-            yield (
-                items[judgement.item].group(ranked) | {"ranks": [judgement.ranks[index] for index in ranked]},
-                judgement,
-            )
+        ranked = [index for index, rank in enumerate(judgement.ranks) if rank]
+        if ranked:
+            row = prompts[judgement.item].group(ranked)
+            row["ranks"] = [judgement.ranks[index] for index in ranked]
+            yield row, judgement
 
 
 def rankings_file(
@@ -99,14 +101,17 @@ def rankings_file(
     pinned = pinned_in / f"{snapshot.manifest.digest}.jsonl" if pinned_in else None
     if pinned and pinned.exists():
         content = pinned.read_bytes()
-    elif not (content := to_jsonl([row for row, _ in human_rankings(snapshot, store)])):
-        raise Unranked(f"{UNRANKED} {source.name} yet. Run `baton label {source.name}`, and then the recipe again.")
-    elif pinned and not create(pinned, content):
-        content = pinned.read_bytes()
+    else:
+        content = to_jsonl([row for row, _ in human_rankings(snapshot, store)])
+        if not content:
+            raise Unranked(f"{UNRANKED} {source.name} yet. Run `baton label {source.name}`, and then the recipe again.")
+        if pinned and not create(pinned, content):  # Another process has pinned them first.
+            content = pinned.read_bytes()
     if for_scoring:
         content = _without_truncation_marks(content)
     digest = hashlib.sha256(content).hexdigest()
-    if not (path := store.root / "labels" / snapshot.manifest.digest / digest[:32] / RANKINGS).exists():
+    path = store.root / "labels" / snapshot.manifest.digest / digest[:32] / RANKINGS
+    if not path.exists():
         create(path, content)
     return DataFile(str(path), "jsonl", len(content), sha256=digest)
 

@@ -1,4 +1,8 @@
-"""The row types that data files are parsed into, whatever their columns are called."""
+"""The row types that data files are parsed into, whatever their columns are called.
+
+A reply is one of the assistant's messages, with any reasoning and tool calls. A completion is text: what a model
+generates, or what a chat template makes of a reply. A response is one of the alternatives that preference data ranks.
+"""
 
 import hashlib
 import json
@@ -135,15 +139,13 @@ class Ranking(ChatRow):
     scores: list[float]  # Higher is better.
     response_messages: list[Message] = field(default_factory=list)  # Only if some have more than text.
     dispute: str | None = field(default=None, compare=False)  # How the row's own ratings contradict its order.
-    ratings: list[float] | None = field(
-        default=None, compare=False
-    )  # The data's own scores, if it has more than ranks.
+    ratings: list[float] | None = field(default=None, compare=False)  # The data's scores, if it has more than ranks.
 
     @classmethod
     def of(cls, prompt: list[Message], replies: list[Message], scores: list[float], **fields: Any) -> Self:
         responses = list(map(message_text, replies))
-        is_cut = any("truncated" in reply for reply in replies)
-        is_plain = responses == [reply["content"] for reply in replies] and not is_cut
+        has_truncated = any("truncated" in reply for reply in replies)
+        is_plain = responses == [reply["content"] for reply in replies] and not has_truncated
         return cls(prompt, responses, scores, [] if is_plain else replies, **fields)
 
     @property

@@ -72,24 +72,26 @@ class _PooledSource(Sampler):
     """One source's samples, in the order in which the pooled sources visit them."""
 
     def __init__(self, sizes: Sequence[int], shards: Sequence[int], seed: int) -> None:
-        self._pooled, self._own_shards = ShuffledSampler(sizes, seed), {shard: n for n, shard in enumerate(shards)}
-        self._own_sizes = np.array([size * (shard in self._own_shards) for shard, size in enumerate(sizes)])
+        self._pooled = ShuffledSampler(sizes, seed)
+        self._own_shards = {shard: index for index, shard in enumerate(shards)}  # Each one's index within the source.
+        self._own_sizes = np.array([size if shard in self._own_shards else 0 for shard, size in enumerate(sizes)])
         self.epoch = int(self._own_sizes.sum())
         self._in_window = lru_cache(maxsize=2)(self._pooled_positions)
-        self._own_starts = lru_cache(maxsize=2)(
-            lambda epoch: np.append(0, self._own_sizes[self._pooled.shard_order(epoch)[0]].cumsum())
-        )
+        self._own_starts = lru_cache(maxsize=2)(self._make_own_starts)
 
     def __getitem__(self, position: int) -> tuple[int, int]:
         epoch, position = divmod(position, self.epoch)
-        window = _window_of(position, starts := self._own_starts(epoch))
+        starts = self._own_starts(epoch)
+        window = _window_of(position, starts)
         pooled_position = int(self._in_window(epoch, window)[position - starts[window * WINDOW]])
         shard, sample = self._pooled[epoch * self._pooled.epoch + pooled_position]
         return self._own_shards[shard], sample
 
     def upcoming_shards(self, position: int) -> list[int]:
         epoch, position = divmod(position, self.epoch)
-        later = self._pooled.shard_order(epoch)[0][_window_of(position, self._own_starts(epoch)) * WINDOW :]
+        shards, _ = self._pooled.shard_order(epoch)
+        window = _window_of(position, self._own_starts(epoch))
+        later = shards[window * WINDOW :]
         return [self._own_shards[shard] for shard in later[self._own_sizes[later] > 0][:WINDOW].tolist()]
 
     def drawn(self, pooled_position: int) -> int:
@@ -98,6 +100,11 @@ class _PooledSource(Sampler):
         window = _window_of(position, self._pooled.shard_order(epoch)[1])
         in_window = np.searchsorted(self._in_window(epoch, window), position)
         return int(epoch * self.epoch + self._own_starts(epoch)[window * WINDOW] + in_window)
+
+    def _make_own_starts(self, epoch: int) -> np.ndarray:
+        """How many of this source's samples come before each of an epoch's shuffled shards."""
+        shards, _ = self._pooled.shard_order(epoch)
+        return np.append(0, self._own_sizes[shards].cumsum())
 
     def _pooled_positions(self, epoch: int, window: int) -> np.ndarray:
         shards, starts = self._pooled.shard_order(epoch)
@@ -126,26 +133,27 @@ class MixtureSampler(Sampler):
         drawn: Sequence[int] = (),
         pooled: int = 0,
     ) -> None:
-        self._shards = [
-            [shard for shard, owner in enumerate(sources) if owner == source] for source in range(len(weights))
-        ]
-        self._samplers = [
-            _PooledSource(sizes, shards, seed)
-            if pooled
-            else ShuffledSampler([sizes[shard] for shard in shards], seed_of((seed, source)))
-            for source, shards in enumerate(self._shards)
-        ]
-        if empty := [n + 1 for n, sampler in enumerate(self._samplers) if weights[n] and not sampler.epoch]:
-            raise UsageError(f"Source number {empty[0]} has a weight, but no data left to train on.")
-        self._counts = [max(1, round(_CYCLE_LENGTH * weight / sum(weights))) if weight else 0 for weight in weights]
-        self._before = list(drawn) or [
-            each.drawn(pooled) if isinstance(each, _PooledSource) else 0 for each in self._samplers
-        ]
-        # A source's draws are spaced evenly over [0, 1), so sorting all draws interleaves the sources.
-        draws = (
-            ((draw + 0.5) / count, source, draw) for source, count in enumerate(self._counts) for draw in range(count)
-        )
-        self._cycle = [(source, draw) for _, source, draw in sorted(draws)]
+        self._shards: list[list[int]] = []
+        self._samplers: list[_PooledSource | ShuffledSampler] = []
+        self._counts: list[int] = []  # Each source's draws in one cycle.
+        self._before: list[int] = []  # Each source's draws before this phase.
+        for source, weight in enumerate(weights):
+            shards = [shard for shard, owner in enumerate(sources) if owner == source]
+            sampler: _PooledSource | ShuffledSampler
+            if pooled:
+                sampler = _PooledSource(sizes, shards, seed)
+            else:
+                sampler = ShuffledSampler([sizes[shard] for shard in shards], seed_of((seed, source)))
+            if weight and not sampler.epoch:
+                raise UsageError(f"Source number {source + 1} has a weight, but no data left to train on.")
+            self._shards.append(shards)
+            self._samplers.append(sampler)
+            self._counts.append(max(1, round(_CYCLE_LENGTH * weight / sum(weights))) if weight else 0)
+            if drawn:
+                self._before.append(drawn[source])
+            else:
+                self._before.append(sampler.drawn(pooled) if isinstance(sampler, _PooledSource) else 0)
+        self._cycle = _interleave(self._counts)
 
     def __getitem__(self, position: int) -> tuple[int, int]:
         cycle, offset = divmod(position, len(self._cycle))
@@ -160,12 +168,21 @@ class MixtureSampler(Sampler):
         return [self._before[source] + cycle * count + in_cycle[source] for source, count in enumerate(self._counts)]
 
     def upcoming_shards(self, position: int) -> list[int]:
-        sources = zip(self._shards, self._samplers, self._counts, self._before, strict=True)
-        return [
-            shards[index]
-            for shards, sampler, count, before in sources
-            for index in (sampler.upcoming_shards(before + position * count // len(self._cycle)) if count else ())
-        ]
+        upcoming = []
+        for source, count in enumerate(self._counts):
+            if count:
+                source_position = self._before[source] + position * count // len(self._cycle)
+                indices = self._samplers[source].upcoming_shards(source_position)
+                upcoming += [self._shards[source][index] for index in indices]
+        return upcoming
+
+
+def _interleave(counts: Sequence[int]) -> list[tuple[int, int]]:
+    """Order every (source, draw). Each source's draws are spaced evenly over [0, 1), and then all are sorted."""
+    draws = []
+    for source, count in enumerate(counts):
+        draws += [((draw + 0.5) / count, source, draw) for draw in range(count)]
+    return [(source, draw) for _, source, draw in sorted(draws)]
 
 
 class PhasedSampler(Sampler):
@@ -178,17 +195,20 @@ class PhasedSampler(Sampler):
         phases: Sequence[tuple[int, Sequence[float] | None]],
         seed: int,
     ) -> None:
-        self._starts, self._samplers = [start for start, _ in phases], list[Sampler]()
+        self._starts = [start for start, _ in phases]
+        self._samplers: list[Sampler] = []
+        ends = [*self._starts[1:], self._starts[-1]]  # Nothing follows the last phase, so its end does not matter.
+        first_weights = phases[0][1]
+        pooled = self._starts[1] if len(phases) > 1 and not first_weights else 0
         drawn: Sequence[int] = ()
-        pooled = 0 if phases[0][1] or len(phases) == 1 else self._starts[1]
-        for (start, weights), end in zip(phases, [*self._starts[1:], self._starts[-1]], strict=True):
-            sampler = (
-                MixtureSampler(sizes, sources, weights, seed, drawn, pooled)
-                if weights
-                else ShuffledSampler(sizes, seed)
-            )
-            drawn = sampler.drawn(end - start) if isinstance(sampler, MixtureSampler) else ()
-            self._samplers.append(sampler)
+        for (start, weights), end in zip(phases, ends, strict=True):
+            if weights:
+                mixture = MixtureSampler(sizes, sources, weights, seed, drawn, pooled)
+                self._samplers.append(mixture)
+                drawn = mixture.drawn(end - start)
+            else:
+                self._samplers.append(ShuffledSampler(sizes, seed))
+                drawn = ()
 
     def __getitem__(self, position: int) -> tuple[int, int]:
         phase = bisect_right(self._starts, position) - 1

@@ -48,14 +48,18 @@ def encode_prompt(chat: ChatTokenizer, row: Prompt | Ranking, max_length: int) -
 def encode_conversation(chat: ChatTokenizer, max_length: int, row: Conversation) -> tuple[list[TokenSequence], bool]:
     """Encode for SFT. A truncated reply gets no stop token, so it does not teach the model to stop early."""
     encoded, truncated = chat.with_loss_mask(row.messages, max_length, row.template_args)
-    sequences = [
-        TokenSequence(np.array(each.ids[:max_length], np.int32), positions.astype(np.int32))
-        for each in encoded
-        if len(positions := np.flatnonzero(each.loss_mask[1:max_length]))
-    ]
+    if not encoded:
+        raise Dropped("there is no reply to train")
+    sequences = []
+    for sequence in encoded:
+        positions = np.flatnonzero(sequence.loss_mask[1:max_length])
+        if len(positions):
+            sequences.append(TokenSequence(np.array(sequence.ids[:max_length], np.int32), positions.astype(np.int32)))
+        if any(sequence.loss_mask[max_length:]):
+            truncated = True
     if not sequences:
-        raise Dropped(f"the prompt is longer than {max_length - 1} tokens" if encoded else "there is no reply to train")
-    return sequences, truncated or any(any(each.loss_mask[max_length:]) for each in encoded)
+        raise Dropped(f"the prompt is longer than {max_length - 1} tokens")
+    return sequences, truncated
 
 
 @dataclass(frozen=True)
@@ -91,8 +95,11 @@ def encode_completions(chat: ChatTokenizer, max_length: int, ranking: Ranking) -
 
 def _group(rows: list[TokenSequence], ranking: Ranking, max_length: int) -> RankedGroup:
     """Responses that are identical after truncation count as tied."""
-    scores, texts = np.array(ranking.scores), [row.ids.tobytes() for row in rows]
-    preferred = (scores[:, None] > scores) & np.array([[one != other for other in texts] for one in texts])
+    scores = np.array(ranking.scores)
+    contents = [row.ids.tobytes() for row in rows]
+    differ = np.array([[first != second for second in contents] for first in contents])
+    preferred = (scores[:, None] > scores) & differ
     if not preferred.any():
         raise Dropped(f"the responses do not differ within {max_length} tokens")
-    return RankedGroup(rows, preferred, np.array(ranking.ratings) if ranking.ratings and not ranking.dispute else None)
+    ratings = np.array(ranking.ratings) if ranking.ratings and not ranking.dispute else None
+    return RankedGroup(rows, preferred, ratings)

@@ -27,12 +27,12 @@ def list_files(source: Source) -> list[DataFile]:
     if source.stored:
         return []
     if source.source.startswith(HUB):
-        found = _hub_files(source.source, _commit_of(source.source, source.revision), source.format, source.subset)
+        files = _hub_files(source.source, _commit_of(source.source, source.revision), source.format, source.subset)
     elif is_remote(source.source) and not source.source.endswith(LISTING):
-        found = remote_files(source.source, source.format, source.subset)
+        files = remote_files(source.source, source.format, source.subset)
     else:
-        found = source.local_files()
-    return source.with_options(found)
+        files = source.local_files()
+    return source.with_options(files)
 
 
 def files_of(sources: Sequence[Source]) -> list[DataFile]:
@@ -89,10 +89,10 @@ def _hub_files(source: str, commit: str, container: Container | None, subset: Su
     listing: Listing = {}
     for start in range(0, len(paths), _PATHS_PER_REQUEST):
         batch = paths[start : start + _PATHS_PER_REQUEST]
-        found = with_retries(
-            source, partial(HfApi().get_paths_info, repository, batch, revision=commit, repo_type="dataset")
-        )
-        listing |= {root + info.path: (info.size, info.blob_id) for info in found if isinstance(info, RepoFile)}
+        request = partial(HfApi().get_paths_info, repository, batch, revision=commit, repo_type="dataset")
+        for info in with_retries(source, request):
+            if isinstance(info, RepoFile):
+                listing[root + info.path] = (info.size, info.blob_id)
     return readable_files(source, listing, container)
 
 

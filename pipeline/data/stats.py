@@ -113,11 +113,16 @@ class DataStats:
             )
 
     def _remedies(self) -> str:
-        return "".join(remedy for words, remedy in _REMEDIES.items() if any(words in each for each in self.dropped))
+        return "".join(remedy for words, remedy in _REMEDIES.items() if any(words in reason for reason in self.dropped))
 
     def __str__(self) -> str:
-        parts = [f"read {self.records:,} rows" + (f" as {self.read:,} groups" if self.read != self.records else "")]
-        parts += [f"kept {self.kept:,}" + (f" ({self.truncated:,} truncated)" if self.truncated else "")]
+        read = f"read {self.records:,} rows"
+        if self.read != self.records:
+            read += f" as {self.read:,} groups"
+        kept = f"kept {self.kept:,}"
+        if self.truncated:
+            kept += f" ({self.truncated:,} truncated)"
+        parts = [read, kept]
         parts += [f"repaired {count:,} ({how})" for how, count in self.repaired.most_common()]
         parts += [f"dropped {count:,} ({reason})" for reason, count in self.dropped.most_common()]
         return "\n    ".join([", ".join(parts), *self.bad_rows, *self.notices])
@@ -130,7 +135,12 @@ class DataStats:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        counters = Counter(saved["mended"]), Counter(saved["dropped"])
         return cls(
-            saved["records"], saved["kept"], saved["cut"], *counters, saved["bad_rows"], saved.get("notices", [])
+            records=saved["records"],
+            kept=saved["kept"],
+            truncated=saved["cut"],
+            repaired=Counter(saved["mended"]),
+            dropped=Counter(saved["dropped"]),
+            bad_rows=saved["bad_rows"],
+            notices=saved.get("notices", []),
         )

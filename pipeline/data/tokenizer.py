@@ -94,22 +94,32 @@ class ChatTokenizer:
         Encoding ends at the first prompt that is longer than `max_length`. Also returns whether it ended so.
         """
         sequences: list[Encoded] = []
-        continued, stop, tail = None, "", ""  # The text of the last sequence, if it may be continued, and its end.
+        continued = None  # The text of the last sequence, if it may be continued.
+        stop = tail = ""  # Those of the last exchange.
         for exchange in self.template.exchanges(messages, args):
             if continued and exchange.prompt.startswith(continued):
-                anchor, prompt = stop, exchange.prompt[len(continued) :]
+                anchor = stop
+                prompt = exchange.prompt[len(continued) :]
             else:
-                anchor, prompt = "", exchange.prompt
+                anchor = ""
+                prompt = exchange.prompt
                 sequences.append(Encoded())
-            sequence, stop, tail = sequences[-1], exchange.stop, exchange.tail
-            sequence.extend(prompt_ids := self._encode_after(anchor, prompt, max_length), trained=False)
+            sequence = sequences[-1]
+            stop = exchange.stop
+            tail = exchange.tail
+
+            prompt_ids = self._encode_after(anchor, prompt, max_length)
+            sequence.extend(prompt_ids, trained=False)
             if max_length and len(sequence.ids) > max_length:
                 return sequences, True
+
             ids = self._encode_after(anchor, prompt + exchange.completion, max_length)
             if ids[: len(prompt_ids)] == prompt_ids:
-                continued, completion_ids = exchange.prompt + exchange.completion, ids[len(prompt_ids) :]
+                completion_ids = ids[len(prompt_ids) :]
+                continued = exchange.prompt + exchange.completion
             else:  # A token spans the prompt's end, which in generation none can. Later prompts will have that token.
-                continued, completion_ids = None, self._encode_after(stop, exchange.completion, max_length)
+                completion_ids = self._encode_after(stop, exchange.completion, max_length)
+                continued = None
             sequence.extend(completion_ids, trained=True)
         if tail:
             sequences[-1].extend(self._encode_after(stop, tail, max_length), trained=False)
@@ -148,13 +158,17 @@ class ChatTokenizer:
 
     def _encode_after(self, token: str, text: str, max_length: int | None) -> list[int]:
         """Encode text as it follows a special token, if one is given. At the very start it might gain a space."""
-        return self._encode(token + text, max_length and max_length + 1)[bool(token) :]
+        ids = self._encode(token + text, max_length + 1 if max_length else max_length)
+        return ids[1:] if token else ids
 
     def _tokenize_escaped(self, text: str) -> Tokens:
-        ids, offsets = [], []
+        """Tokenize the template's special tokens as such, and the segments between them as plain text."""
+        ids = []
+        offsets = []
         edges = [0, *(edge for match in self._special_pattern.finditer(text) for edge in match.span()), len(text)]
         for start, end in pairwise(edges):
-            if (segment := text[start:end]) in self._special_ids:
+            segment = text[start:end]
+            if segment in self._special_ids:
                 ids.append(self._special_ids[segment])
                 offsets.append((start, end))
                 continue
@@ -188,17 +202,20 @@ def _tokenize(encoder: Tokenizer, text: str, add_special_tokens: bool = False) -
 
 def _first_tokens(tokenize: Callable[[str], Tokens], text: str, max_length: int | None) -> list[int]:
     """Tokenize a text. Of a very long one, return `max_length + 1` tokens, as a tokenizer needs 500 bytes for each."""
-    if max_length is None or len(text) <= (limit := limits.tokenized_characters(max_length)):
+    if max_length is None or len(text) <= limits.tokenized_characters(max_length):
         return tokenize(text)[0]
 
     def cut_at(end: int) -> list[int] | None:
         # How a run of whitespace is split can depend on what follows it, however long it is.
-        ids, offsets = tokenize(head := text[:end].rstrip())
+        head = text[:end].rstrip()
+        ids, offsets = tokenize(head)
         if len(ids) <= max_length + 1 or offsets[max_length][1] > len(head) - _CUT_MARGIN:
             return None
         return ids[: max_length + 1]
 
+    limit = limits.tokenized_characters(max_length)
+    ids = cut_at(limit)
     # Some tokenizers split a long run, such as of digits, from its end. Then moving the cut moves every token.
-    if (ids := cut_at(limit)) is None or ids != cut_at(limit - 1):
+    if ids is None or ids != cut_at(limit - 1):
         raise TooLong(f"it is longer than {limit:,} characters, and cannot be truncated at a token")
     return ids

@@ -12,7 +12,7 @@ from pipeline.data.layouts import chat, ranked
 from pipeline.data.layouts.fields import Fields
 from pipeline.data.layouts.marks import OnRepair, check_no_media, check_weight
 from pipeline.data.layouts.messages import parse_template_kwargs, parse_tools
-from pipeline.data.layouts.ranked import Sheet, from_arena, is_sheet_row
+from pipeline.data.layouts.sheet import Sheet, is_sheet_row
 from pipeline.data.readers import read_records
 from pipeline.data.rows import ChatRow, Ranking
 from pipeline.data.stats import DataStats, Dropped, Excluded, Malformed, RowOutcome
@@ -27,7 +27,8 @@ _PARSERS: dict[Layout, Callable[[Fields, OnRepair], Iterator[Any]]] = {
     "choices": chat.multiple_choice,
 }
 _DEFAULTS = RowOptions()
-_CHECKED_DOCUMENTS, _CHECKED_FILES = 1000, 8
+_CHECKED_DOCUMENTS = 1000
+_CHECKED_FILES = 8
 
 
 def read_rows(
@@ -51,7 +52,8 @@ def rows_to_check(files: Sequence[DataFile], layout: Layout) -> list[tuple[DataF
 def read_outcomes(file: DataFile, layout: Layout, options: RowOptions = _DEFAULTS) -> Iterator[RowOutcome]:
     """Yield the outcome of each row. A sheet's rankings come last, as their records may be anywhere in the file."""
     notices: list[str] = []
-    for outcome in _parse_records(read_records(file, layout == "prompts", notices.append), file, layout, options):
+    records = read_records(file, by_line=layout == "prompts", on_notice=notices.append)
+    for outcome in _parse_records(records, file, layout, options):
         yield outcome._replace(notices=tuple(notices)) if notices else outcome
         notices.clear()
 
@@ -59,7 +61,8 @@ def read_outcomes(file: DataFile, layout: Layout, options: RowOptions = _DEFAULT
 def _parse_records(
     records: Iterator[tuple[str, Any]], file: DataFile, layout: Layout, options: RowOptions
 ) -> Iterator[RowOutcome]:
-    sheet, seen_prompts = Sheet(), set()
+    sheet = Sheet()
+    seen_prompts = set()
     for where, record in records:
         activity.tick()
         repaired: list[str] = []
@@ -68,7 +71,7 @@ def _parse_records(
                 raise record
             fields = Fields(record, file.columns, file.reward_columns)
             check_marks(fields, layout, repaired.append)
-            fields = from_arena(fields)
+            fields = ranked.from_arena(fields)
             if layout == "ranked" and is_sheet_row(fields):
                 parse_template_kwargs(fields)  # To report a malformed value with its line.
                 sheet.add(fields)
@@ -76,7 +79,8 @@ def _parse_records(
             rows = _PARSERS[layout](fields, repaired.append)
             results = [_with_options(row, fields, options, repaired.append) for row in rows]
             if layout == "prompts" and is_sheet_row(fields):
-                if (prompt := repr(results)) in seen_prompts:
+                prompt = repr(results)
+                if prompt in seen_prompts:
                     raise Excluded("the sheet repeats a prompt")
                 seen_prompts.add(prompt)
         except Malformed as error:

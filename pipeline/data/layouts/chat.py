@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from string import ascii_uppercase
 from typing import Any
 
-from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, parse_embedded
+from pipeline.data.layouts.fields import Fields, as_list, as_number, as_text, brief, is_missing, parse_embedded
 from pipeline.data.layouts.marks import OnRepair, check_label, is_unfinished, winning_side
 from pipeline.data.layouts.turns import (
     best_conversation,
@@ -37,16 +37,18 @@ _REASONING_SETTINGS = {"", "on", "off", "true", "false", "yes", "no", "none", "l
 
 def strip_end_token(reply: str, on_repair: OnRepair) -> str:
     """Remove a spelled-out stop token, which older fine-tuning files append. The chat template adds the real one."""
-    if (end := _TRAILING_END_TOKEN.search(reply, max(0, len(reply) - 40))) and (end[1] != "</s>" or "<s>" not in reply):
-        on_repair("a spelled-out end token is removed")
-        return reply[: end.start()]
-    return reply
+    end = _TRAILING_END_TOKEN.search(reply, max(0, len(reply) - 40))
+    if not end or (end[1] == "</s>" and "<s>" in reply):  # The latter closes an HTML tag.
+        return reply
+    on_repair("a spelled-out end token is removed")
+    return reply[: end.start()]
 
 
 def document(fields: Fields, on_repair: OnRepair) -> Iterator[Document]:
     if not fields.has_column("text"):
         raise fields.missing_columns("`text`")
-    if not (text := as_text(fields.get("text"), "the text")).strip():
+    text = as_text(fields.get("text"), "the text")
+    if not text.strip():
         raise Dropped("the text is empty")
     yield Document(text, fields.record)
 
@@ -56,30 +58,43 @@ def _full_conversation(fields: Fields, needs_completion: bool = True) -> list[Me
     if is_tree(fields):
         return best_conversation(fields)
     turns = leading_turns(fields)
-    answered = fields.get("messages") is not None and turns and turns[-1]["role"] == "assistant"
-    if not answered and fields.has_column("completion") and (turns or fields.has_column("prompt")):
+    if fields.get("messages") is not None and turns and turns[-1]["role"] == "assistant":
+        return turns
+    if fields.has_column("completion") and (turns or fields.has_column("prompt")):
         try:
             return turns + parse_turns(fields.get("completion"), "assistant", "the completion", literal=True)
         except Malformed:
             if needs_completion:
                 raise
             return turns  # The column is for a reward to read, as a list of accepted answers is.
-    if not answered and (chosen := fields.get("chosen")) is not None:
-        reply = parse_turns(chosen, "assistant", "`chosen`")
-        if reply[0]["role"] != "assistant":
-            return with_system(reply, fields)
-        if not turns and not fields.has_column("prompt") and isinstance(rejected := fields.get("rejected"), str):
-            turns, [better, _] = implicit_prompt([reply[0]["content"], rejected])
-            return with_reply(with_system(turns, fields), better)
-        return turns + reply
-    if not turns and isinstance(side := fields.get(winning_side(fields)), list):
-        return with_system(parse_turns(side, "assistant", "a response"), fields)
-    return turns or with_system(_transcript(fields), fields)
+    if fields.get("chosen") is not None:
+        return _with_chosen(turns, fields)
+    if turns:
+        return turns
+    winner = fields.get(winning_side(fields))
+    if isinstance(winner, list):
+        return with_system(parse_turns(winner, "assistant", "a response"), fields)
+    return with_system(_transcript(fields), fields)
+
+
+def _with_chosen(turns: list[Message], fields: Fields) -> list[Message]:
+    chosen = parse_turns(fields.get("chosen"), "assistant", "`chosen`")
+    if chosen[0]["role"] != "assistant":  # It is a whole conversation.
+        return with_system(chosen, fields)
+    rejected = fields.get("rejected")
+    if not turns and not fields.has_column("prompt") and isinstance(rejected, str):
+        turns, [completion, _] = implicit_prompt([chosen[0]["content"], rejected])
+        return with_reply(with_system(turns, fields), completion)
+    return turns + chosen
 
 
 def _transcript(fields: Fields) -> list[Message]:
+    """Return the turns of a `text` column that holds a conversation."""
     text = fields.get("text")
-    return turns if isinstance(text, str) and len(turns := parse_turns(text, "assistant", "the text")) > 1 else []
+    if not isinstance(text, str):
+        return []
+    turns = parse_turns(text, "assistant", "the text")
+    return turns if len(turns) > 1 else []
 
 
 def _clean_turns(turns: list[Message], on_repair: OnRepair) -> list[Message]:
@@ -158,7 +173,7 @@ def question(fields: Fields, on_repair: OnRepair) -> Iterator[Question]:
 def _final_answer(fields: Fields) -> str:
     """Return the text of the `answer` column, if there is any. It takes precedence over a worked solution."""
     value = fields.values.get("answer")
-    if value != value:  # NaN.
+    if is_missing(value):
         return ""
     turns = parse_turns(value, "assistant", "the answer", literal=True)
     text = turns[-1]["content"] if turns and turns[-1]["role"] == "assistant" else ""
@@ -168,19 +183,22 @@ def _final_answer(fields: Fields) -> str:
 def multiple_choice(fields: Fields, on_repair: OnRepair) -> Iterator[Choices]:
     if not fields.has_column("choices") or not fields.has_column("prompt"):
         raise fields.missing_columns("`query`, `choices` and `gold`")
-    raw_choices, labels = parse_embedded(fields.get("choices")), []
+    raw_choices = parse_embedded(fields.get("choices"))
+    labels = []
     if isinstance(raw_choices, dict):  # The format of the ARC dataset.
         labels = as_list(raw_choices.get("label", []), "the choices' labels")
         raw_choices = raw_choices.get("text")
     choices = [as_text(choice, "a choice").strip() for choice in as_list(raw_choices, "`choices`")]
-    if not (query := as_text(fields.get("prompt"), "the query")).strip():
+    query = as_text(fields.get("prompt"), "the query")
+    if not query.strip():
         raise Dropped("the query is empty")
     if len(choices) < 2 or not all(choices):
         raise Dropped("a choice is empty, or there is only one")
     candidates = (fields.get("gold"), fields.values.get("answer"), fields.values.get("label"))
     gold = next((value for value in candidates if value is not None), None)
     index = _gold_index(gold, choices, [as_text(label, "a label") for label in labels])
-    if candidates[0] is None and isinstance(gold, str) and gold.isdigit() and gold in set(choices) - {choices[index]}:
+    is_another_choice = isinstance(gold, str) and gold.isdigit() and gold in choices and gold != choices[index]
+    if is_another_choice and fields.get("gold") is None:
         raise Malformed(f"the answer {brief(gold)} may be a choice's text or its number. Give its number as `gold`")
     yield Choices(query, choices, index)
 

@@ -46,8 +46,12 @@ class Fields:
         mapped = {field: column for field, column in columns.items() if column is not None}
         mapped_values = {field: self.at_path(column) for field, column in mapped.items()}
         # A column that is mapped to one field does not also stand for another.
-        overridden = {*columns, *(_ORDERING_FIELDS if _ORDERING_FIELDS & mapped.keys() else ())}
-        hidden = {*map(normalize_column, mapped.values()), *(name for field in overridden for name in FIELDS[field])}
+        hidden = set(map(normalize_column, mapped.values()))
+        overridden = set(columns)
+        if _ORDERING_FIELDS & mapped.keys():
+            overridden |= _ORDERING_FIELDS
+        for field in overridden:
+            hidden.update(FIELDS[field])
         self.values = {name: value for name, value in self.values.items() if name not in hidden} | mapped_values
 
     def with_mapped_columns(self) -> dict[str, Any]:
@@ -57,11 +61,13 @@ class Fields:
 
     def at_path(self, path: str) -> Any:
         """Return a column's value, or the value at a dotted path such as `response.choices.0.message`."""
-        if (name := normalize_column(path)) in self.values:
-            return self.values[name]
+        column = normalize_column(path)
+        if column in self.values:
+            return self.values[column]
         value: Any = self.record
         for key in map(normalize_column, path.split(".")):
-            if isinstance(value := parse_embedded(value), list):
+            value = parse_embedded(value)
+            if isinstance(value, list):
                 value = {str(index): item for index, item in enumerate(value)}
             if value is None:
                 return None
@@ -79,25 +85,33 @@ class Fields:
         return any(name in self.values for name in FIELDS[field])
 
     def get(self, field: str) -> Any:
-        """Return the field's value, or None if it is missing. Tables store missing values as null or NaN."""
+        """Return the field's value, or None if it is missing."""
         for name in FIELDS[field]:
-            if (value := self.values.get(name)) is not None and value == value:
+            value = self.values.get(name)
+            if not is_missing(value):
                 return value
         return None
 
     def texts(self, field: str) -> list[str]:
         """Return the non-blank text of each of the field's columns, skipping any that an earlier one contains."""
-        found: list[str] = []
+        texts: list[str] = []
         for name in FIELDS[field]:
             value = self.values.get(name)
-            text = as_text(value, f"the {field}") if value == value else ""
-            if text.strip() and not any(text in earlier for earlier in found):
-                found.append(text)
-        return found
+            if is_missing(value):
+                continue
+            text = as_text(value, f"the {field}")
+            if text.strip() and not any(text in earlier for earlier in texts):
+                texts.append(text)
+        return texts
 
     def missing_columns(self, expected: str) -> Unrecognised:
         """Build the error for a record that lacks the expected columns."""
         return Unrecognised(f"expected {expected}, and found {self.column_names}. Map other names with `columns`")
+
+
+def is_missing(value: Any) -> bool:
+    """Tables store a missing value as null or as NaN, which differs from itself."""
+    return value is None or value != value
 
 
 def brief(value: Any) -> str:
@@ -130,7 +144,8 @@ def as_number(value: Any, what: str) -> float:
     if isinstance(value, str):
         text = value.strip().removeprefix("'").replace("\N{MINUS SIGN}", "-").removesuffix("%").strip()
         if _THOUSANDS_OR_DECIMAL.fullmatch(text):
-            as_thousands, as_decimal = text.replace(",", ""), text.replace(",", ".")
+            as_thousands = text.replace(",", "")
+            as_decimal = text.replace(",", ".")
             raise Malformed(f"{what} is {text}, which may mean {as_thousands} or {as_decimal}. Write one of those")
         if _NUMBER.fullmatch(text):
             value = float(text.replace(",", ".")) / (100 if value.strip().endswith("%") else 1)
@@ -159,6 +174,7 @@ def parse_embedded(value: Any) -> Any:
 
 
 def as_list(value: Any, what: str) -> list[Any]:
-    if not isinstance(value := parse_embedded(value), list):
+    value = parse_embedded(value)
+    if not isinstance(value, list):
         raise Malformed(f"{what} should be a list, and is {brief(value)}")
     return value

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from pipeline.config.sources import FIELDS, normalize_column
-from pipeline.data.layouts.fields import Fields, as_flag, as_number, parse_embedded
+from pipeline.data.layouts.fields import Fields, as_flag, as_number, is_missing, parse_embedded
 from pipeline.data.stats import Dropped, Excluded, Malformed
 
 OnRepair = Callable[[str], None]  # Called with a description of each repair made to a row.
@@ -46,7 +46,8 @@ def check_weight(fields: Fields, on_repair: OnRepair) -> None:
             raise Dropped(f"its `{name}` is a list, and Baton reads such marks only on the messages. {advice}")
         if name == "mask" and flag is not None and _as_boolean(value) is None:
             raise Dropped(f"its `mask` is not true or false, so it may mean either. {advice}")
-        if flag is (name in FIELDS["mask"]):
+        excluding_flag = name in FIELDS["mask"]  # A mask excludes a row if it is true, and a weight if it is false.
+        if flag is excluding_flag:
             raise Excluded(f"its `{name}` says not to train on it. {advice}")
         if flag is None:
             with suppress(Malformed):
@@ -100,4 +101,4 @@ def _is_filled(value: Any) -> bool:
     value = parse_embedded(value)
     if isinstance(value, list | dict):
         return any(map(_is_filled, value.values() if isinstance(value, dict) else value))
-    return value is not None and value == value and value not in ("", b"", "null", "None")
+    return not is_missing(value) and value not in ("", b"", "null", "None")

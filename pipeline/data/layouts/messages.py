@@ -30,6 +30,8 @@ _TEXT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _SPAN_KEYS = ("train_detail", "training_detail")  # Marks on ranges of characters.
 
+Parts = dict[str, list[dict[str, Any]]]  # A turn's content parts, by kind.
+
 
 def parse_turn(raw: Any) -> list[Message]:
     """Parse a turn. It is one message, unless tool results are among its parts: each of those is one too."""
@@ -37,7 +39,8 @@ def parse_turn(raw: Any) -> list[Message]:
         raise Malformed(f"a turn should have `role` and `content`, or `from` and `value`, and is {brief(raw)}")
     turn = {normalize_column(key): value for key, value in raw.items() if value is not None}
     speaker = turn.get("role", turn.get("from"))
-    if (role := ROLES.get(normalize_column(str(speaker)))) is None:
+    role = ROLES.get(normalize_column(str(speaker)))
+    if role is None:
         raise Malformed(f"the role {brief(speaker)} is not system, user, assistant or tool")
     if has_media(turn):
         raise Dropped(_NOT_TEXT)
@@ -45,29 +48,48 @@ def parse_turn(raw: Any) -> list[Message]:
     if role == "tool":
         return [_tool_result(turn)]
     if normalize_column(str(speaker)) in _CALL_ROLES:
-        turn, content = turn | _call_turn(content), None
+        turn |= _call_turn(content)
+        content = None
     parts = _parts(content, "a turn")
     message = Message(role=role, content=_joined(parts["text"]))
     results = list(map(_tool_result, parts["result"]))
     if role != "assistant":
         return results if results and not message["content"] else [*results, message]
 
-    # Only text is reasoning. A value such as `thinking: false` is a setting of the request.
-    reasoning = next((turn[key] for key in _REASONING_KEYS if isinstance(turn.get(key), str)), "")
-    if (reasoning := as_text(reasoning, "the reasoning") or _joined(parts["reasoning"])).strip():
+    reasoning = _reasoning_of(turn, parts)
+    if reasoning.strip():
         message["reasoning_content"] = reasoning
-    calls = [] if turn.get("tool_calls") == "null" else as_list(turn.get("tool_calls") or [], "`tool_calls`")
-    if calls := calls + _calls_in(turn.get("function_call")) + [part.get("value") or part for part in parts["call"]]:
-        message["tool_calls"] = list(map(parse_tool_call, calls))
-    spans = as_list(_first(turn, _SPAN_KEYS) or [], "`train_detail`")
-    trained = {is_marked_to_train(part) for part in spans or parts["text"] if isinstance(part, dict)}
-    if len(trained) > 1:
-        raise Dropped("only part of a reply is marked to be trained on")
-    if not is_marked_to_train(turn) or trained == {False}:
+    calls = _tool_calls_of(turn, parts)
+    if calls:
+        message["tool_calls"] = calls
+    if not _is_trained_turn(turn, parts):
         message["train"] = False
     if as_flag(turn.get("truncated")):
         message["truncated"] = True
     return [message, *results]
+
+
+def _reasoning_of(turn: Mapping[str, Any], parts: Parts) -> str:
+    """Only text is reasoning. A value such as `thinking: false` is a setting of the request."""
+    reasoning = next((turn[key] for key in _REASONING_KEYS if isinstance(turn.get(key), str)), "")
+    return as_text(reasoning, "the reasoning") or _joined(parts["reasoning"])
+
+
+def _tool_calls_of(turn: Mapping[str, Any], parts: Parts) -> list[ToolCall]:
+    calls = []
+    if turn.get("tool_calls") not in (None, "null"):
+        calls += as_list(turn["tool_calls"] or [], "`tool_calls`")
+    calls += _calls_in(turn.get("function_call"))
+    calls += [part.get("value") or part for part in parts["call"]]
+    return list(map(parse_tool_call, calls))
+
+
+def _is_trained_turn(turn: Mapping[str, Any], parts: Parts) -> bool:
+    spans = as_list(_first(turn, _SPAN_KEYS) or [], "`train_detail`")
+    marks = {is_marked_to_train(part) for part in spans or parts["text"] if isinstance(part, dict)}
+    if len(marks) > 1:
+        raise Dropped("only part of a reply is marked to be trained on")
+    return is_marked_to_train(turn) and False not in marks
 
 
 def join_replies(messages: list[Message]) -> list[Message]:
@@ -95,15 +117,16 @@ def _first(values: Mapping[str, Any], keys: Iterable[str]) -> Any:
     return next((values[key] for key in keys if values.get(key) is not None), None)
 
 
-def _parts(content: Any, what: str) -> dict[str, list[dict[str, Any]]]:
+def _parts(content: Any, what: str) -> Parts:
     """Sort content parts by kind. A string is one text part."""
     if not isinstance(content, list):
         content = [{"type": "text", "text": as_text(content, what)}]
     if not all(isinstance(part, dict) and "type" in part for part in content):
         raise Malformed(f"{what} should be text or a list of turns, and is {brief(content)}")
-    parts: dict[str, list[dict[str, Any]]] = {kind: [] for kind in _PARTS.values()}
+    parts: Parts = {kind: [] for kind in _PARTS.values()}
     for part in content:
-        if (kind := _PARTS.get(str(part["type"]))) is None:
+        kind = _PARTS.get(str(part["type"]))
+        if kind is None:
             raise Dropped(_NOT_TEXT)
         parts[kind].append(part)
     return parts
@@ -119,9 +142,11 @@ def _tool_result(turn: Mapping[str, Any]) -> Message:
     is_parts = isinstance(content, list) and content and all(_is_content_part(part) for part in content)
     is_json = isinstance(content, dict | list | bool) and not is_parts
     message = Message(role="tool", content=as_json(content) if is_json else text_of(content, "a tool's result"))
-    if call_id := as_text(_first(turn, ("tool_call_id", "tool_use_id")), "a tool call's id"):
+    call_id = as_text(_first(turn, ("tool_call_id", "tool_use_id")), "a tool call's id")
+    if call_id:
         message["tool_call_id"] = call_id
-    if name := as_text(turn.get("name"), "a tool's name"):
+    name = as_text(turn.get("name"), "a tool's name")
+    if name:
         message["name"] = name
     return message
 
@@ -135,14 +160,23 @@ def _call_turn(content: Any) -> dict[str, Any]:
     block = THINK_BLOCK.fullmatch(content) if isinstance(content, str) else None
     rest = block[2] if block else content
     tagged = TOOL_CALL_BLOCK.findall(rest) if isinstance(rest, str) else []
-    if not (calls := _calls_in(rest) or tagged):
+    calls = _calls_in(rest) or tagged
+    if not calls:
         raise Dropped("a tool call is not JSON with a `name`")
-    return {"tool_calls": calls} | ({"reasoning_content": block[1].strip()} if block else {})
+    turn: dict[str, Any] = {"tool_calls": calls}
+    if block:
+        turn["reasoning_content"] = block[1].strip()
+    return turn
+
+
+def _one_or_many(value: Any) -> list[Any]:
+    value = parse_embedded(value)
+    return value if isinstance(value, list) else [value]
 
 
 def _calls_in(value: Any) -> list[Any]:
     """Return the calls in a value that holds one or several, perhaps as JSON. Any other value has none."""
-    calls = value if isinstance(value := parse_embedded(value), list) else [value]
+    calls = _one_or_many(value)
     return calls if all(isinstance(call, dict) and call.keys() & {"name", "function"} for call in calls) else []
 
 
@@ -150,13 +184,15 @@ def parse_tool_call(raw: Any) -> ToolCall:
     """Parse a tool call. Its arguments become an object, though OpenAI's format has them as a JSON string."""
     call = parse_embedded(raw)
     function = parse_embedded(call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not (name := as_text(function.get("name"), "a tool's name")):
+    if not isinstance(function, dict) or function.get("name") in (None, ""):
         raise Malformed(f"a tool call should have `name` and `arguments`, and is {brief(raw)}")
+    name = as_text(function["name"], "a tool's name")
     arguments = parse_embedded(_first(function, ("arguments", "parameters", "input", "args")) or {})
     if not isinstance(arguments, dict):
         raise Dropped("a tool call's arguments are not a JSON object")
     parsed = ToolCall(type="function", function=FunctionCall(name=name, arguments=json.loads(as_json(arguments))))
-    if call_id := as_text(call.get("id"), "a tool call's id"):
+    call_id = as_text(call.get("id"), "a tool call's id")
+    if call_id:
         parsed["id"] = call_id
     return parsed
 
@@ -173,10 +209,10 @@ def reply_from_text(text: str, tools: list[Tool]) -> Message:
 
 def parse_tools(value: Any) -> list[Tool]:
     """Parse function definitions, with or without OpenAI's wrapper, perhaps as JSON. Any other value has none."""
-    tools = value if isinstance(value := parse_embedded(value), list) else [value]
-    functions = [
-        tool.get("function") or tool if isinstance(tool, dict) else None for tool in map(parse_embedded, tools)
-    ]
+    tools = [parse_embedded(tool) for tool in _one_or_many(value)]
+    if not all(isinstance(tool, dict) for tool in tools):
+        return []
+    functions = [tool.get("function") or tool for tool in tools]
     if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
         return []
     return [{"type": "function", "function": _function(_without_nulls(function))} for function in functions]
@@ -190,7 +226,8 @@ def _function(definition: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse_template_kwargs(fields: Fields) -> dict[str, Any]:
-    if not isinstance(kwargs := parse_embedded(fields.get("chat_template_kwargs") or {}), dict):
+    kwargs = parse_embedded(fields.get("chat_template_kwargs") or {})
+    if not isinstance(kwargs, dict):
         raise Malformed(f"`chat_template_kwargs` should be an object, and is {brief(kwargs)}")
     return json.loads(as_json(_without_nulls(kwargs))) if kwargs else {}
 

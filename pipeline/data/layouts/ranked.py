@@ -1,14 +1,11 @@
-"""Parses preference data: chosen/rejected pairs, scored lists, winner columns, message trees and rating sheets.
+"""Parses preference data: chosen/rejected pairs, scored lists, winner columns and message trees.
 
 Every format becomes a `Ranking`, in which a higher score is better.
 """
 
 import re
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any
 
 from pipeline.config.sources import NUMBERED_RESPONSE, is_known_column, is_turn
@@ -37,26 +34,19 @@ _IDENTIFYING = re.compile(r"(.*_)?(id|idx|index|number|seed|temperature|tokens|l
 
 _ARENA_WINNERS = {"winner_model_a": "a", "winner_model_b": "b", "winner_tie": "tie"}
 
-_SPLIT_BY_SYSTEM = (
-    "there is only one response for each value of the `system` column. "
-    "If that is not a system prompt, ignore it with `columns: {system: null}`"
-)
-
-# A group must fit in one micro-batch, so a sheet's prompt with more responses is split into several groups.
-MAX_GROUP_SIZE = 32
-
 
 def ranking(fields: Fields, on_repair: OnRepair) -> Iterator[Ranking | Dropped]:
     """Parse a record in any preference format but a sheet's. A message tree may yield several rankings."""
     if is_tree(fields):
-        if not (groups := list(tree_rankings(fields))):
+        groups = list(tree_rankings(fields))
+        if not groups:
             raise Dropped("no message has two ranked replies")
     elif fields.get("chosen") is not None or fields.get("rejected") is not None:
         groups = [_from_pair(fields)]
     elif fields.get("responses") is not None:
         groups = [_from_list(fields)]
-    elif sides := _sides(fields):
-        groups = [_from_winner(fields, sides)]
+    elif _sides(fields):
+        groups = [_from_winner(fields)]
     else:
         raise fields.missing_columns(
             "`chosen` and `rejected`; `responses`; `response` with `score` or `rank`; or two responses and a `winner`"
@@ -69,21 +59,23 @@ def validate_ranking(group: Ranking, on_repair: OnRepair) -> Ranking | Dropped:
     if len(group.responses) > limits.RESPONSES:
         raise Malformed(f"{len(group.responses)} responses, and the most that Baton reads is {limits.RESPONSES}")
     replies = [Message(**reply | {"content": strip_end_token(reply["content"], on_repair)}) for reply in group.replies]
-    kept = [(reply, score) for reply, score in zip(replies, group.scores, strict=True) if not is_empty(reply)]
+    kept = [index for index, reply in enumerate(replies) if not is_empty(reply)]
+    replies = [replies[index] for index in kept]
+    scores = [group.scores[index] for index in kept]
+    ratings = [group.ratings[index] for index in kept] if group.ratings else None
+    has_empty = len(kept) < len(group.responses)
     try:
         check_prompt(group.prompt)
         if len(kept) < 2:
-            raise Dropped("a response is empty" if len(kept) < len(group.responses) else "there is only one response")
-        if len({message_text(reply).strip() for reply, _ in kept}) == 1:
+            raise Dropped("a response is empty" if has_empty else "there is only one response")
+        if len({message_text(reply).strip() for reply in replies}) == 1:
             raise Dropped("the responses are identical")
-        if len({score for _, score in kept}) == 1:
+        if len(set(scores)) == 1:
             raise Dropped("the responses are tied")
     except Dropped as reason:
         return reason
-    if len(kept) < len(group.responses):
+    if has_empty:
         on_repair("an empty response is removed")
-    ratings = group.ratings and [r for reply, r in zip(replies, group.ratings, strict=True) if not is_empty(reply)]
-    replies, scores = [reply for reply, _ in kept], [score for _, score in kept]
     return Ranking.of(group.prompt, replies, scores, dispute=group.dispute, ratings=ratings)
 
 
@@ -95,19 +87,22 @@ def _split_prompt(fields: Fields, responses: list[Any]) -> tuple[list[Message], 
         raise Dropped("a response does not end with the assistant")
     if any(side[:-1] != sides[0][:-1] for side in sides):
         raise Dropped("the conversations differ before the last reply")
-    prefix, replies = sides[0][:-1] if sides else [], [side[-1] for side in sides]
+    prefix = sides[0][:-1] if sides else []
+    replies = [side[-1] for side in sides]
     if len(prefix) == 1 and prefix[0]["role"] == "system":
         return with_system(prefix + [turn for turn in leading if turn["role"] != "system"], fields), replies
     if prefix and prefix[0]["role"] != "assistant":
         return with_system(prefix, fields), replies
     if not leading and not fields.has_column("prompt"):
         prose = (name for name, value in fields.values.items() if isinstance(value, str) and " " in value.strip())
-        if unmapped := next((name for name in prose if not is_known_column(name)), None):
+        unmapped = next((name for name in prose if not is_known_column(name)), None)
+        if unmapped:
             raise Malformed(f"there is no `prompt`. If `{unmapped}` is it, map that with `columns`, or else remove it")
         prompt, texts = implicit_prompt(list(map(message_text, replies)))
         return with_system(prompt, fields), [Message(role="assistant", content=text) for text in texts]
-    # Some files have the chosen conversation in `messages` as well.
-    return (leading[:-1] if leading and leading[-1]["role"] == "assistant" else leading) + prefix, replies
+    if leading and leading[-1]["role"] == "assistant":  # Some files have the chosen conversation in `messages` too.
+        leading = leading[:-1]
+    return leading + prefix, replies
 
 
 def _from_pair(fields: Fields) -> Ranking:
@@ -125,32 +120,30 @@ def _pair_ratings(fields: Fields) -> list[float] | None:
 
 def _dispute(fields: Fields) -> str | None:
     """Say how a pair's own scores or margin deny that `chosen` is better, if they do."""
-    if (ratings := _pair_ratings(fields)) and ratings[0] <= ratings[1]:
+    ratings = _pair_ratings(fields)
+    if ratings and ratings[0] <= ratings[1]:
         return "chosen and rejected have the same score" if len(set(ratings)) == 1 else "rejected has the higher score"
     with suppress(Malformed):
-        if (margin := as_number(fields.get("margin"), "the margin")) <= 0:
+        margin = as_number(fields.get("margin"), "the margin")
+        if margin <= 0:
             return "the margin is negative" if margin else "the margin is 0"
     return None
 
 
 def _from_list(fields: Fields) -> Ranking:
     """Parse a `responses` list. Without scores or ranks, it is taken to be ordered best first."""
-    responses, rated = as_list(fields.get("responses"), "`responses`"), False
+    responses = as_list(fields.get("responses"), "`responses`")
     if responses and all(isinstance(response, dict) and not is_turn(response) for response in responses):
         objects = [Fields(response) for response in responses]
-        (responses, scores), rated = _scored_objects(objects), any(each.get("score") is not None for each in objects)
-    elif (
-        fields.has_column("scores")
-        or fields.has_column("ranks")
-        or isinstance(parse_embedded(fields.get("score")), list)
-    ):
-        scores, rated = _score_list(fields, len(responses)), _list_field(fields) != "ranks"
-    elif unmapped := next((name for name, value in fields.values.items() if _may_order(name, value)), None):
-        raise Malformed(_unknown_order(unmapped))
-    elif "answers" in fields.values:
-        raise Malformed("`answers` may all be right. If they are listed best first, map them to `responses`")
+        responses, scores = _scored_objects(objects)
+        rated = any(item.get("score") is not None for item in objects)
+    elif _has_score_list(fields):
+        scores = _score_list(fields, len(responses))
+        rated = _list_field(fields) != "ranks"
     else:
-        scores = [float(len(responses) - index) for index in range(1, len(responses) + 1)]
+        _check_may_be_best_first(fields)
+        scores = _best_first(len(responses))
+        rated = False
     prompt, replies = _split_prompt(fields, responses)
     finished = parse_embedded(fields.values.get("finished"))
     if isinstance(finished, list) and len(finished) == len(replies):
@@ -160,20 +153,34 @@ def _from_list(fields: Fields) -> Ranking:
     return Ranking.of(prompt, replies, scores, ratings=scores if rated else None)
 
 
+def _best_first(count: int) -> list[float]:
+    return [float(score) for score in reversed(range(count))]
+
+
+def _check_may_be_best_first(fields: Fields) -> None:
+    unmapped = next((name for name, value in fields.values.items() if _may_order(name, value)), None)
+    if unmapped:
+        raise Malformed(
+            f"`{unmapped}` may order the responses, but not in a way that Baton knows. Map it with `columns` to "
+            "`scores` (higher is better) or `ranks` (lower is better), or remove it if the best is listed first"
+        )
+    if "answers" in fields.values:
+        raise Malformed("`answers` may all be right. If they are listed best first, map them to `responses`")
+
+
 def _may_order(column: str, value: Any) -> bool:
-    is_number_list = (
-        isinstance(value := parse_embedded(value), list)
-        and value
-        and all(isinstance(item, int | float) for item in value)
-    )
-    return bool((is_number_list and column != "finished") or _ORDERING.search(column))
+    if _ORDERING.search(column):
+        return True
+    value = parse_embedded(value)
+    if column == "finished" or not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(item, int | float) for item in value)
 
 
-def _unknown_order(column: str) -> str:
-    return (
-        f"`{column}` may order the responses, but not in a way that Baton knows. Map it with `columns` to "
-        "`scores` (higher is better) or `ranks` (lower is better), or remove it if the best is listed first"
-    )
+def _has_score_list(fields: Fields) -> bool:
+    if fields.has_column("scores") or fields.has_column("ranks"):
+        return True
+    return isinstance(parse_embedded(fields.get("score")), list)
 
 
 def _list_field(fields: Fields) -> str:
@@ -195,27 +202,28 @@ def _scored_objects(objects: list[Fields]) -> tuple[list[Any], list[float]]:
     if not any(item.has_column("completion") or item.has_column("text") for item in objects):
         raise objects[0].missing_columns("each response to have `response` or `text`")
     if any(item.has_column("score") or item.has_column("rank") for item in objects):
-        field = _rating_field(*objects)
-        return texts, [_score_of(item, field) for item in objects]
+        field = rating_field(*objects)
+        return texts, [score_of(item, field) for item in objects]
     columns = ((name, value) for item in objects for name, value in item.values.items())
-    if unmapped := next((name for name, value in columns if _may_rate(name, value)), None):
+    unmapped = next((name for name, value in columns if _may_rate(name, value)), None)
+    if unmapped:
         raise Malformed(
             f"each response has `{unmapped}`. Call it `score` (higher is better) or `rank` (lower is better)"
         )
-    return texts, [float(len(objects) - index) for index in range(1, len(objects) + 1)]
+    return texts, _best_first(len(objects))
 
 
 def _may_rate(column: str, value: Any) -> bool:
     return bool(_ORDERING.search(column) or (isinstance(value, int | float) and not _IDENTIFYING.fullmatch(column)))
 
 
-def _rating_field(*rated: Fields) -> str:
+def rating_field(*rated: Fields) -> str:
     """Choose between the `score` and `rank` fields. Scores carry more information, so they win if any is filled in."""
     scored = any(fields.get("score") is not None for fields in rated)
     return "score" if scored or not any(fields.has_column("rank") for fields in rated) else "rank"
 
 
-def _score_of(fields: Fields, field: str) -> float:
+def score_of(fields: Fields, field: str) -> float:
     """Read a score, or a rank negated so that higher is better."""
     number = as_number(fields.get(field), f"the {field}")
     return number if field == "score" else 0 - number
@@ -229,20 +237,25 @@ def _sides(fields: Fields) -> dict[str, Any]:
         return {"a": fields.get("response_a"), "b": fields.get("response_b")}
     if {"a", "b"} <= fields.values.keys():
         return {side: fields.values[side] for side in "ab"}
-    numbered = {
-        match[1]: value for name, value in fields.values.items() if (match := NUMBERED_RESPONSE.fullmatch(name))
-    }
+    numbered = {}
+    for name, value in fields.values.items():
+        match = NUMBERED_RESPONSE.fullmatch(name)
+        if match:
+            numbered[match[1]] = value
     return dict(sorted(numbered.items())) if len(numbered) > 1 else {}
 
 
-def _from_winner(fields: Fields, sides: dict[str, Any]) -> Ranking:
+def _from_winner(fields: Fields) -> Ranking:
     """Score the winner 1 and the rest 0. The `winner` column may hold a label, a response's text or a tie."""
-    verdict, labels = as_text(fields.get("winner"), "the winner"), list(sides)
+    sides = _sides(fields)
+    labels = list(sides)
+    verdict = as_text(fields.get("winner"), "the winner")
     if not verdict.strip():
         raise Dropped("no winner is given")
     named = winner_label(verdict)
     index_by_label = {"a": 0, "b": 1, "left": 0, "right": 1, "first": 0, "second": 1}
-    index_by_label |= {} if labels[0].isdigit() else {"1": 0, "2": 1}
+    if not labels[0].isdigit():
+        index_by_label |= {"1": 0, "2": 1}
     index_by_label |= {label: index for index, label in enumerate(labels)}
     if named == "0" and named not in index_by_label:
         # The file may count from 0, so a 1 in another row could mean either response.
@@ -255,9 +268,8 @@ def _from_winner(fields: Fields, sides: dict[str, Any]) -> Ranking:
             f"the winner {brief(verdict)} names one response and quotes another. Write `response {labels[0]}`, say"
         )
     winner = index_by_label.get(named, quoted[0] if quoted else None)
-    return Ranking.of(
-        *_split_prompt(fields, list(sides.values())), [float(index == winner) for index in range(len(sides))]
-    )
+    prompt, replies = _split_prompt(fields, list(sides.values()))
+    return Ranking.of(prompt, replies, [float(index == winner) for index in range(len(sides))])
 
 
 def from_arena(fields: Fields) -> Fields:
@@ -268,70 +280,9 @@ def from_arena(fields: Fields) -> Fields:
     if len(won) != 1:
         raise Malformed(f"exactly one of {', '.join(_ARENA_WINNERS)} should be 1")
     prompts = as_list(fields.get("prompt"), "the prompt")
-    sides = {
-        side: [
-            {"role": role, "content": content}
-            for exchange in zip(prompts, as_list(fields.get(side), f"`{side}`"), strict=False)
-            for role, content in zip(("user", "assistant"), exchange, strict=True)
-        ]
-        for side in ("response_a", "response_b")
-    }
-    return Fields(sides | {"winner": won[0]})
-
-
-def is_sheet_row(fields: Fields) -> bool:
-    """Whether a record is one rated response, which must be grouped with the others for its prompt."""
-    rated = fields.has_column("score") or fields.has_column("rank")
-    return (
-        rated and fields.has_column("completion") and fields.get("chosen") is None and fields.get("responses") is None
-    )
-
-
-@dataclass
-class _Group:
-    prompt: list[Message]
-    fields: Fields  # Its first record.
-    ratings: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-
-
-class Sheet:
-    """Groups a rating sheet, which has one response per record, into rankings by prompt.
-
-    Scores for the same response are averaged over raters. Ranks compare only within a rater, so each gets a group.
-    """
-
-    def __init__(self) -> None:
-        self._groups: dict[tuple[tuple[str, ...], str | None, str], _Group] = {}  # By prompt, rater and group.
-
-    def add(self, fields: Fields) -> None:
-        if not (prompt := leading_turns(fields)):
-            if not fields.has_column("prompt"):
-                raise fields.missing_columns("`prompt`")
-            raise Malformed(
-                "the prompt is blank. If cells are merged, or a blank means the same as above, fill them in"
-            )
-        if fields.get(kind := _rating_field(fields)) is None:
-            raise Dropped("the response is not rated")
-        if not (response := as_text(fields.get("completion"), "the response")).strip():
-            raise Dropped("a response is empty")
-        score = _score_of(fields, kind)
-        rater = as_text(fields.get("rater"), "the rater").strip().lower() if kind == "rank" else None
-        prompt_key = tuple(" ".join(turn["content"].split()) for turn in prompt)
-        key = (prompt_key, rater, as_text(fields.get("group"), "the group"))
-        group = self._groups.setdefault(key, _Group(prompt, fields))
-        group.ratings[response].append(score)
-
-    def rankings(self) -> Iterator[tuple[Ranking | Dropped, Fields, int]]:
-        """Yield each ranking, with its first record and the number of records that went into it."""
-        keys = (key for key, group in self._groups.items() if group.fields.get("system"))
-        sharing_prompt = Counter((prompt[1:], *rest) for prompt, *rest in keys)  # But for the system prompt.
-        for (prompt, *rest), group in self._groups.items():
-            responses, parts = list(group.ratings), -(-len(group.ratings) // MAX_GROUP_SIZE)
-            if len(responses) == 1 and sharing_prompt[prompt[1:], *rest] > 1:
-                yield Dropped(_SPLIT_BY_SYSTEM), group.fields, len(group.ratings[responses[0]])
-                continue
-            for subset in (responses[part::parts] for part in range(parts)):
-                ratings = [group.ratings[response] for response in subset]
-                scores, rated = list(map(fmean, ratings)), _rating_field(group.fields) == "score"
-                ranking = Ranking(group.prompt, subset, scores, ratings=scores if rated else None)
-                yield ranking, group.fields, sum(map(len, ratings))
+    record: dict[str, Any] = {}
+    for side in ("response_a", "response_b"):
+        record[side] = []
+        for prompt, response in zip(prompts, as_list(fields.get(side), f"`{side}`"), strict=False):
+            record[side] += [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+    return Fields(record | {"winner": won[0]})

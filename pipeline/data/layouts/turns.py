@@ -21,8 +21,10 @@ def parse_turns(value: Any, role: str, what: str, *, literal: bool = False) -> l
 
     If `literal`, a string is always plain text, and is never parsed as JSON or as a transcript.
     """
-    if isinstance(value, str) and not literal and _is_turns(inner := parse_embedded(value)):
-        value = inner
+    if isinstance(value, str) and not literal:
+        embedded = parse_embedded(value)
+        if _is_turns(embedded):
+            value = embedded
     if isinstance(value, dict) and not is_turn(value):  # OpenAI's preference layout nests the conversation.
         return leading_turns(Fields(value))
     if is_turn(value) or _is_turns(value):
@@ -30,7 +32,8 @@ def parse_turns(value: Any, role: str, what: str, *, literal: bool = False) -> l
     text = text_of(value, what)
     if literal or not _TRANSCRIPT.match(text):
         return [Message(role=role, content=text)]
-    _, *parts = (_SPEAKER if "\n\nAssistant:" in text else _ONE_LINE_SPEAKER).split(text)
+    separator = _SPEAKER if "\n\nAssistant:" in text else _ONE_LINE_SPEAKER
+    _, *parts = separator.split(text)
     messages = [
         Message(role=ROLES[speaker.lower()], content=body.strip())
         for speaker, body in zip(parts[::2], parts[1::2], strict=True)
@@ -49,33 +52,43 @@ def _parse_all(turns: list[Any]) -> list[Message]:
 
 def leading_turns(fields: Fields) -> list[Message]:
     """Build the conversation from a row's columns, leaving out its completion column and any ranked responses."""
-    prompt, input_value = fields.get("prompt"), fields.get("input")
-    if (messages := fields.get("messages")) is not None:
-        if isinstance(messages, str) and _TRANSCRIPT.match(messages):
-            turns = parse_turns(messages, "user", "the conversation")
-        else:
-            turns = _parse_all(as_list(messages, "the conversation"))
-        # Some files repeat the conversation's prompt and completion in columns. In others the columns continue it.
-        contents, completion = {turn["content"].strip() for turn in turns}, fields.get("completion")
-        if (
-            isinstance(prompt, str)
-            and isinstance(completion, str)
-            and not contents & {prompt.strip(), completion.strip()}
-        ):
-            turns.append(Message(role="user", content=prompt))
-    elif prompt is None and (fields.has_column("prompt") or input_value is None):
-        turns = []
+    turns = _from_prompt(fields) if fields.get("messages") is None else _from_messages(fields)
+    if not turns:
+        return []
+    start = 1 if turns[0]["role"] == "system" else 0
+    return with_system(turns[:start] + _history(fields.get("history")) + turns[start:], fields)
+
+
+def _from_messages(fields: Fields) -> list[Message]:
+    messages = fields.get("messages")
+    if isinstance(messages, str) and _TRANSCRIPT.match(messages):
+        turns = parse_turns(messages, "user", "the conversation")
     else:
-        turns = parse_turns(input_value if prompt is None else prompt, "user", "the prompt")
-        if prompt is None:
-            extra = fields.texts("input") if isinstance(input_value, str) else []
-        else:
-            extra = (fields.texts("prompt") if isinstance(prompt, str) else []) + fields.texts("input")
-        first = input_value if prompt is None else prompt
-        extra = extra[1:] if extra[:1] == [first] else extra
-        turns[-1]["content"] = "\n\n".join(filter(None, [turns[-1]["content"], *extra]))
-    system_turns = int(bool(turns) and turns[0]["role"] == "system")
-    return with_system(turns and turns[:system_turns] + _history(fields.get("history")) + turns[system_turns:], fields)
+        turns = _parse_all(as_list(messages, "the conversation"))
+    # Some files repeat the conversation's prompt and completion in columns. In others the columns continue it.
+    prompt = fields.get("prompt")
+    completion = fields.get("completion")
+    if isinstance(prompt, str) and isinstance(completion, str):
+        contents = {turn["content"].strip() for turn in turns}
+        if prompt.strip() not in contents and completion.strip() not in contents:
+            turns.append(Message(role="user", content=prompt))
+    return turns
+
+
+def _from_prompt(fields: Fields) -> list[Message]:
+    """Parse the prompt, and append the text of any further prompt or input column, as in Alpaca's format."""
+    field = "prompt" if fields.has_column("prompt") else "input"
+    value = fields.get(field)
+    if value is None:
+        return []
+    turns = parse_turns(value, "user", "the prompt")
+    texts = fields.texts(field) if isinstance(value, str) else []
+    if field == "prompt":
+        texts += fields.texts("input")
+    if texts and texts[0] == value:
+        del texts[0]
+    turns[-1]["content"] = "\n\n".join(filter(None, [turns[-1]["content"], *texts]))
+    return turns
 
 
 def _history(history: Any) -> list[Message]:
@@ -92,13 +105,21 @@ def with_system(turns: list[Message], fields: Fields) -> list[Message]:
     if not turns:
         return turns
     has_system = turns[0]["role"] == "system"
-    own = turns[0]["content"] if has_system else ""
-    column = as_text(fields.get("system"), "the system prompt")
-    parts = [own] if column.strip() in own else [column] if own.strip() in column else [column, own]
-    if parse_embedded(tools := fields.get("tools")) and tools != "null" and not parse_tools(tools):
+    in_turns = turns[0]["content"] if has_system else ""
+    in_column = as_text(fields.get("system"), "the system prompt")
+    if in_column.strip() in in_turns:
+        parts = [in_turns]
+    elif in_turns.strip() in in_column:
+        parts = [in_column]
+    else:
+        parts = [in_column, in_turns]
+    tools = fields.get("tools")
+    if parse_embedded(tools) and tools != "null" and not parse_tools(tools):
         parts.append(f"You may call these tools: {tools if isinstance(tools, str) else as_json(tools)}")
+
     system = "\n\n".join(part for part in parts if part.strip())
-    return ([Message(role="system", content=system)] if system else []) + turns[has_system:]
+    rest = turns[1:] if has_system else turns[:]
+    return [Message(role="system", content=system), *rest] if system else rest
 
 
 def check_prompt(turns: list[Message]) -> list[Message]:
@@ -127,7 +148,8 @@ Node = dict[str, Any]
 
 
 def is_tree(fields: Fields) -> bool:
-    return isinstance(root := fields.get("prompt"), dict) and "replies" in root
+    root = fields.get("prompt")
+    return isinstance(root, dict) and "replies" in root
 
 
 def _tree_turn(node: Node) -> Message:
@@ -148,9 +170,11 @@ def _rank(node: Node) -> float:
 
 def best_conversation(fields: Fields) -> list[Message]:
     """Follow the best-ranked reply at each level of a message tree."""
-    turns = [_tree_turn(node := fields.get("prompt"))]
+    node = fields.get("prompt")
+    turns = [_tree_turn(node)]
     while replies := _replies(node):
-        turns.append(_tree_turn(node := min(replies, key=_rank)))
+        node = min(replies, key=_rank)
+        turns.append(_tree_turn(node))
     return turns
 
 
@@ -159,10 +183,11 @@ def tree_rankings(fields: Fields) -> Iterator[Ranking]:
     stack: list[tuple[list[Message], Node]] = [([], fields.get("prompt"))]
     while stack:
         ancestors, node = stack.pop()
-        turns, replies = [*ancestors, _tree_turn(node)], _replies(node)
+        turns = [*ancestors, _tree_turn(node)]
+        replies = _replies(node)
         ranked = [reply for reply in replies if _tree_turn(reply)["role"] == "assistant" and _rank(reply) < math.inf]
         if len(ranked) > 1:
-            yield Ranking(
-                turns, [_tree_turn(reply)["content"] for reply in ranked], [0 - _rank(reply) for reply in ranked]
-            )
+            responses = [_tree_turn(reply)["content"] for reply in ranked]
+            scores = [0 - _rank(reply) for reply in ranked]  # Negating would give -0.0.
+            yield Ranking(turns, responses, scores)
         stack += [(turns, reply) for reply in reversed(replies)]
