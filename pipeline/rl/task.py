@@ -37,7 +37,6 @@ class RLTask(Task):
         self._config = config
         self.seed = context.seed
         self.sampler = RolloutSampler(context)
-        self.actor = self.sampler
         self.policy = self.sampler.policy
         self.learners = [self.policy]
         self.data_stats = self.sampler.prompts.stats
@@ -209,6 +208,15 @@ class RLTask(Task):
         if budget and metrics["kl"] >= budget:
             return f"the KL is {metrics['kl']:.3g} nats per completion, and `kl_budget` is {budget:g}."
         return None
+
+    def resolved_settings(self) -> dict[str, Any]:
+        return super().resolved_settings() | {
+            "max_new_tokens": self.sampler.max_new_tokens,
+            "embedding_lr_factor": self._config.embedding_factor(self.sampler.start.parameters),
+            "hold_length": self._length is not None,
+            "kl_target": self.kl.target,
+            "kl_coef": None if self.kl.target else self.kl.coef,  # An adaptive coefficient is state, not a setting.
+        }
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"kl_coef": self.kl.coef, "before": self._initial_completions}
