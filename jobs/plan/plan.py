@@ -3,10 +3,8 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from jobs.plan.fingerprints import fingerprint_stage, mixture_of, revision_notices, with_corpus_sources
-from jobs.plan.regrading import misread_by
+from jobs.plan.fingerprints import fingerprint_stage, mixture_of, with_corpus_sources
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.sources import Source
 from pipeline.config.values import Problems
@@ -15,21 +13,19 @@ from pipeline.data.preferences import Unranked
 from pipeline.data.sources import pin_source
 from pipeline.evaluation.results import Baseline, PinnedEvaluation
 from pipeline.io.paths import AnyPath
-from pipeline.io.urls import is_remote
-from pipeline.models.corrections import Faulty, fault_of
 from pipeline.planning.checks import CheckContext, Checks
 from pipeline.planning.evaluation_checks import check_evaluation
 from pipeline.planning.import_checks import check_imports
 from pipeline.planning.reward_checks import check_judge
 from pipeline.store import Store
 from pipeline.store.folders import check_labels
-from pipeline.store.inputs import AnyFunction, Folder, HubModel, Input, Judge, Stored, UserFunction, find_input
+from pipeline.store.inputs import AnyFunction, Input, Judge, Stored, UserFunction, find_input
 from pipeline.store.lineage import differences
-from pipeline.store.manifest import InputRef, Manifest, Origin, Snapshot, raise_if_damaged
-from pipeline.store.names import ArtifactRef
+from pipeline.store.manifest import Manifest, Origin, Snapshot, raise_if_damaged
 from pipeline.store.runs import Run
 from pipeline.store.work import checkpoint_slot
 from stages import kind_of
+from stages.upgrades import Faulty, check_input
 
 
 @dataclass(frozen=True)
@@ -177,37 +173,12 @@ def _find_external_inputs(
                     source = find_input(versions.get(name, name), store, pin=True, refresh=refresh)
                 external[name] = source
                 if isinstance(source, Stored):
-                    _check_unless_pinned(name, source, store)
+                    check_input(name, source, store)
                 if spec.accepts:
                     spec.check(name, source.product())
                     if source.product() == "reward" and not isinstance(source, AnyFunction | Judge):
                         check_labels(source.folder(weights=False))
     return external
-
-
-def _check_unless_pinned(name: str, found: Stored, store: Store) -> None:
-    """A model that was trained wrongly, or from one that was, is used only if the recipe names its version."""
-    reference = ArtifactRef.parse(name)
-    if not reference or reference.label not in (None, "latest") or reference.step is not None:
-        return
-    model: Snapshot | None = found.snapshot
-    described = name
-    while model and "from" in model.manifest.origin.inputs:
-        start = model.manifest.origin.inputs["from"]
-        fault = fault_of(model, None if start.fingerprint else _published_source(start))
-        fault = fault or misread_by(model.manifest.origin, store)
-        if fault:
-            raise Faulty(
-                f"An earlier version of Baton trained {described} wrongly: {fault}. Run its recipe with `--upgrade`, "
-                f"or name `{found.name}` to build on it as it is."
-            )
-        model = store.open_input(start)
-        described = f"{start.name}, which {name} descends from,"
-
-
-def _published_source(start: InputRef) -> Input:
-    is_folder = Path(start.name).is_absolute() or is_remote(start.name)
-    return Folder(start.name) if is_folder else HubModel(start.name, start.digest)
 
 
 def _plan_stage(
@@ -224,7 +195,7 @@ def _plan_stage(
     except Faulty as error:
         return PlannedStage(stage, "was trained wrongly", notices=[str(error)], blocker=str(error))
     work = store.work(found.origin.fingerprint())
-    notices = revision_notices(found.stage, recipe)
+    notices = list(found.notices)
     artifact = work.open()
     if artifact:
         number = versions.find(artifact)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
-from jobs.plan.fingerprints import fingerprint_stage, revision_notices, stored_rankings
+from jobs.plan.fingerprints import fingerprint_stage, stored_rankings
 from jobs.plan.plan import Plan, PlannedStage
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.core.errors import Damaged, GateFailed, MicroBatchTooLarge, Stopped
@@ -48,7 +48,7 @@ class Job:
         fingerprint = pinned.origin.fingerprint()
         progress = Progress(self.run, stage.name)
         progress.report(state="running", fingerprint=fingerprint)
-        for notice in revision_notices(pinned.stage, self.recipe):
+        for notice in pinned.notices:
             progress.notify(notice)
         return StageRun(
             stage=pinned.stage,

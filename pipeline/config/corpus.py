@@ -14,6 +14,8 @@ from pipeline.config.sources import Source
 from pipeline.config.values import BaseConfig, NonNegative, Text, one_or_more, resolve_reference
 from pipeline.core.errors import UsageError, suggest
 from pipeline.core.secrets import redact_url
+from pipeline.store.manifest import Manifest
+from pipeline.store.migrations import corpus_source_names
 from pipeline.store.names import BUILTIN, FUNCTION
 
 MIXTURE_SETTING = "mixture"  # Its key in an origin's settings.
@@ -103,10 +105,9 @@ class CorpusSources:
     weights: list[float] | None = None  # None means that the sources are pooled.
 
     @classmethod
-    def of(cls, details: dict[str, Any], count: int) -> Self:
-        """Those that a stored corpus of `count` sources was made with. An early one has only numbers."""
-        names = [source["name"] for source in details.get("sources", ())]
-        return cls(names or [str(number) for number in range(1, count + 1)], details.get("weights"))
+    def of(cls, corpus: Manifest) -> Self:
+        """Those that a stored corpus was made with."""
+        return cls(corpus_source_names(corpus), corpus.details.get("weights"))
 
     def phases(self, mixture: Sequence[MixturePhase]) -> Phases:
         """Resolve a stage's `mixture`. Until its first phase, the sources' own weights hold."""

@@ -1,8 +1,8 @@
 """A validated recipe, with each stage wired to its inputs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Protocol
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -14,7 +14,7 @@ from pipeline.config.inputs import InputSpec
 from pipeline.config.resources import Resources
 from pipeline.config.shapes import Shape
 from pipeline.config.sources import Source, mixture_weights
-from pipeline.config.stage import DataConfig, Revision, StageConfig
+from pipeline.config.stage import DataConfig, StageConfig
 from pipeline.config.values import BaseConfig, Duration, Name, NonNegativeInt, TemplateKwargs, Text, parse_duration
 from pipeline.config.yaml_loader import resolve_flags
 from pipeline.core.errors import UsageError, suggest
@@ -23,15 +23,14 @@ from pipeline.store.manifest import BEST_STEP
 from pipeline.store.names import JUDGE
 
 
-@dataclass(frozen=True)
-class Kind:
-    """A kind of stage. Its algorithm imports torch, so it is named as `module:attribute` and imported lazily."""
+class HasConfig(Protocol):
+    """What the parser needs of a kind of stage."""
 
-    config: type[StageConfig]
-    algorithm: str
+    @property
+    def config(self) -> type[StageConfig]: ...
 
 
-Kinds = Mapping[str, Kind]
+Kinds = Mapping[str, HasConfig]
 
 
 def _check_endpoint(url: str) -> str:
@@ -104,37 +103,8 @@ class StageSpec:
     every: int | None  # The interval in steps between evaluations during training.
     gates: list[Gate]
     best: Criterion | None = None
-    earlier_revision: int | None = None  # Set where the stage goes on with what an earlier revision made.
     corpus_sources: CorpusSources | None = None  # Of its `corpus` input, once they are known.
     test_sets: Mapping[str, list[Source]] = field(default_factory=dict)  # What it is decontaminated against, by task.
-
-    @property
-    def revision(self) -> int:
-        return self.earlier_revision or self.config.revision
-
-    def revisions(self) -> Iterator[Self]:
-        """Yield the stage, and then the stage as each earlier revision would have run it, newest first."""
-        yield self
-        revision, changes = self.config.revision, []
-        while change := self.config.revision_history.get(revision):
-            revision -= 1
-            changes.append(change)
-            yield replace(self, config=self.config.without_revisions(changes), earlier_revision=revision)
-
-    def later_revisions(self) -> dict[int, Revision]:
-        """Return what has changed since its revision, oldest first."""
-        later = range(self.revision + 1, self.config.revision + 1)
-        return {number: self.config.revision_history[number] for number in later}
-
-    def fingerprinted_settings(self) -> dict[str, Any]:
-        """Return the settings that decide the result, where they differ from the defaults of its revision."""
-        settings, resolved = self.config.fingerprinted_settings(), self.config.resolved_settings()
-        for change in reversed(self.later_revisions().values()):
-            for key, default in change.previous_defaults.items():
-                settings.pop(key, None)
-                if key in resolved and getattr(self.config, key) != default:
-                    settings[key] = resolved[key]
-        return settings | self.config.implied_settings(self.resources)
 
     @property
     def evaluates_in_training(self) -> bool:

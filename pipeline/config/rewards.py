@@ -72,9 +72,3 @@ class RewardsConfig(StageConfig):
     def fingerprinted_settings(self) -> dict[str, Any]:
         weights = list(self.reward_weights().values())
         return super().fingerprinted_settings() | ({} if weights == [1] else {"reward_weights": weights})
-
-
-def __getattr__(name: str) -> Any:
-    if name != "RolloutConfig":
-        raise AttributeError(name)
-    return __import__("pipeline.config.rollouts", fromlist=[name]).RolloutConfig

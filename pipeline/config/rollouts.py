@@ -77,7 +77,7 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
 
     def kl_control(self, learned_reward: bool, holds_length: bool) -> tuple[float, float | None]:
         """Return the first KL coefficient, and the target if it adapts."""
-        if self.kl_coef is not None and not self.kl_target:
+        if self.kl_coef is not None:
             return self.kl_coef, None
         return self.initial_kl_coef, self.kl_target or (self.kl_target_at_held_length if holds_length else _KL_TARGET)
 

@@ -1,8 +1,7 @@
 """The base classes of every stage's config."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -56,25 +55,10 @@ class Lora(BaseConfig):
     """The modules to adapt, such as `[q_proj, v_proj]`. Defaults to every linear layer in the transformer blocks."""
 
 
-@dataclass(frozen=True)
-class Revision:
-    """What changed when a kind of stage went to a new revision."""
-
-    # The defaults before it, of the keys whose default changed. A new key has the value that gives the old behaviour.
-    previous_defaults: Mapping[str, Any] = field(default_factory=dict)
-    corrects: str | None = None  # What was wrong with the results before it, if anything.
-    previous_lr_rule: tuple[float, float] | None = None  # `tuned_lr` and `lr_falloff` before it, if they changed.
-
-
-# What was wrong in revision 1 of each stage that renders prompts with a chat template.
-PROMPTS_CORRECTED = "Tools and tool calls were written as plain text, and a template could leave out a turn."
-
-
 class StageConfig(BaseConfig):
     """The base config of every stage. Users subclass it through `baton.Stage`, so its members' names are public."""
 
-    revision: ClassVar[int]  # Bump it when the same settings give a different result, as when a default changes.
-    revision_history: ClassVar[Mapping[int, Revision]] = {}  # With an entry for a revision, the one before is reused.
+    revision: ClassVar[int]  # Raise it when the same recipe gives a different result, as when a default changes.
     product: ClassVar[Product]
     layout: ClassVar[Layout | None] = None  # The row layout that `data` is parsed into.
     metrics: ClassVar[tuple[str, ...]] = ()  # The metrics that the stage itself reports, which gates may name.
@@ -139,11 +123,6 @@ class StageConfig(BaseConfig):
     def implied_settings(self, resources: Resources) -> dict[str, Any]:
         """Return anything else that decides the result, for the fingerprint."""
         return {}
-
-    def without_revisions(self, changes: Sequence[Revision]) -> Self:
-        """Return a copy with the defaults from before these changes, which are listed newest first."""
-        defaults = {key: value for change in changes for key, value in change.previous_defaults.items()}
-        return self.model_copy(update={key: defaults[key] for key in defaults.keys() - self.model_fields_set})
 
     def fingerprinted_settings(self) -> dict[str, Any]:
         """Return the fingerprinted settings: those that affect the result and differ from their defaults."""
@@ -224,12 +203,6 @@ class ScheduleConfig(BaseConfig):
         return {"decay": 1.0} | raw if isinstance(raw, dict) and raw.get("schedule") else raw
 
 
-PREFERENCES_REVISION = Revision(
-    {"keep_disputed_pairs": True},
-    corrects=f"Reasoning was thrown away, and pairs with tied or reversed scores counted as wins. {PROMPTS_CORRECTED}",
-)
-
-
 class TrainingConfig(StageConfig):
     """The base config of a stage that runs in the training loop."""
 
@@ -238,7 +211,6 @@ class TrainingConfig(StageConfig):
     tuned_lr: ClassVar[float]
     lr_falloff: ClassVar[float]  # The default lr is tuned_lr * size_scale(parameters, lr_falloff).
     lengths: ClassVar[tuple[str, ...]] = ("steps", "epochs")  # Mutually exclusive ways to set the training length.
-    _previous_lr_rule: tuple[float, float] | None = None
 
     start: ModelReference | None = Field(None, alias="from")
     """The model to start from: a stage, an artifact, a checkpoint, a folder or a Hub model."""
@@ -286,21 +258,16 @@ class TrainingConfig(StageConfig):
 
     def learning_rate(self, parameters: int) -> float:
         """Return `lr` if it is set, or else the default for a model of this size."""
-        tuned_lr, falloff = self._previous_lr_rule or (self.tuned_lr, self.lr_falloff)
-        scale = size_scale(parameters, falloff)
+        if self.lr:
+            return self.lr
+        scale = size_scale(parameters, self.lr_falloff)
         if self.adapter:
-            return self.lr or tuned_lr * min(_LORA_LR_FACTOR * scale, _LORA_LR_LIMIT)
-        return self.lr or tuned_lr * scale * self._default_lr_multiplier(parameters)
+            return self.tuned_lr * min(_LORA_LR_FACTOR * scale, _LORA_LR_LIMIT)
+        return self.tuned_lr * scale * self._default_lr_multiplier(parameters)
 
     def _default_lr_multiplier(self, parameters: int) -> float:
         """How the stage's other settings change the default rate, when all weights are trained."""
         return 1.0
-
-    def without_revisions(self, changes: Sequence[Revision]) -> Self:
-        config = super().without_revisions(changes)
-        for change in changes:
-            config._previous_lr_rule = change.previous_lr_rule or config._previous_lr_rule
-        return config
 
     @property
     def adapter(self) -> Lora | None:

@@ -131,14 +131,14 @@ class Builtin:
     """One of Baton's own reward functions, named as `builtin:NAME`."""
 
     attribute: str
-    earlier_revision: int | None = None  # Set to find what that revision scored.
+    revision: int | None = None  # By default the current one.
 
     @property
     def name(self) -> str:
         return BUILTIN + self.attribute
 
     def input_ref(self, store: Store) -> InputRef:
-        revision = self.earlier_revision or BUILTIN_REWARDS[self.attribute]
+        revision = self.revision or BUILTIN_REWARDS[self.attribute]
         return InputRef(name=self.name, digest=digest_of([self.name, revision]))
 
     def product(self) -> Product:

@@ -5,19 +5,19 @@ from types import MappingProxyType
 from typing import Literal
 
 from pipeline.config.shapes import Workload
-from pipeline.config.stage import PREFERENCES_REVISION, FineTuningConfig, PreferenceDataConfig, Revision, ScheduleConfig
+from pipeline.config.stage import FineTuningConfig, PreferenceDataConfig, ScheduleConfig
 from pipeline.config.values import Positive
 
 
 class DPOConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
     revision = 3
-    revision_history = MappingProxyType({2: PREFERENCES_REVISION, 3: Revision(previous_lr_rule=(2e-4, 0.7))})
     product = "chat"
     layout = "ranked"
     final_metrics = ("eos_share",)
     metrics = (*FineTuningConfig.metrics, "examples_per_second", "accuracy", "margin", *final_metrics)
     placeholders = MappingProxyType({"reference": "from"})
-    tuned_lr, lr_falloff = 5e-5, 0.5
+    tuned_lr = 5e-5
+    lr_falloff = 0.5
 
     beta: Positive = 0.1
     """The strength of the implicit KL penalty. Higher keeps the policy closer to the reference model."""

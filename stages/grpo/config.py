@@ -1,14 +1,12 @@
 """The recipe keys of a `grpo` stage."""
 
 from dataclasses import replace
-from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from pipeline.config.rollouts import RolloutConfig
 from pipeline.config.shapes import Workload
-from pipeline.config.stage import PROMPTS_CORRECTED, Revision
 from pipeline.config.values import BatchSize, Count, GroupSize
 from pipeline.core import limits
 
@@ -18,22 +16,8 @@ _GSPO_CLIPS = {"clip": 3e-4, "clip_high": 4e-4}
 
 class GRPOConfig(RolloutConfig):
     revision = 3
-    revision_history = MappingProxyType(
-        {
-            2: Revision(corrects=PROMPTS_CORRECTED),
-            3: Revision(
-                {
-                    "kl_coef": _CHECKABLE_KL_COEF,
-                    "hold_length": False,
-                    "unfinished": "penalty",
-                    "unfinished_penalty": 0.0,
-                    "importance_cap": 0.0,
-                    "embedding_lr_factor": 1.0,
-                }
-            ),
-        }
-    )
-    tuned_lr, lr_falloff = 2e-4, 0.6
+    tuned_lr = 2e-4
+    lr_falloff = 0.6
     initial_kl_coef = 0.15
     kl_target_at_held_length = 4.0
 

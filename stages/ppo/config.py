@@ -1,7 +1,6 @@
 """The recipe keys of a `ppo` stage."""
 
 from dataclasses import replace
-from types import MappingProxyType
 from typing import Self
 
 from pydantic import model_validator
@@ -9,31 +8,16 @@ from pydantic import model_validator
 from pipeline.config.inputs import InputSpec
 from pipeline.config.rollouts import RolloutConfig
 from pipeline.config.shapes import Workload
-from pipeline.config.stage import PROMPTS_CORRECTED, Revision
 from pipeline.config.values import BatchSize, Count, Fraction, ModelReference, NonNegative, NonNegativeInt, Positive
 from pipeline.core.errors import UsageError
 
 
 class PPOConfig(RolloutConfig):
     revision = 3
-    revision_history = MappingProxyType(
-        {
-            2: Revision(corrects=PROMPTS_CORRECTED),
-            3: Revision(
-                {
-                    "hold_length": False,
-                    "unfinished": "penalty",
-                    "importance_cap": 0.0,
-                    "embedding_lr_factor": 1.0,
-                    "critic_warmup": 0,
-                    "gae_lambda": 0.95,
-                }
-            ),
-        }
-    )
     metrics = (*RolloutConfig.metrics, "value_loss")
     unfingerprinted = RolloutConfig.unfingerprinted | {"corpus"}
-    tuned_lr, lr_falloff = 1e-4, 0.6
+    tuned_lr = 1e-4
+    lr_falloff = 0.6
     initial_kl_coef = 0.2
     kl_target_at_held_length = 6.0  # KL is summed over a completion, and the policy may not save on it by ending early.
 

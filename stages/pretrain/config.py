@@ -1,7 +1,7 @@
 """The recipe keys of a `pretrain` stage."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self
@@ -12,7 +12,7 @@ from pipeline.config.corpus import Mixture, check_phase_order
 from pipeline.config.inputs import InputSpec
 from pipeline.config.schedule import Schedule
 from pipeline.config.shapes import Dimensions, Shape, Workload
-from pipeline.config.stage import Revision, ScheduleConfig, TrainingConfig
+from pipeline.config.stage import ScheduleConfig, TrainingConfig
 from pipeline.config.values import (
     BatchSize,
     Count,
@@ -34,30 +34,14 @@ _CONTINUED_PRETRAINING_LR_FACTOR = 0.05
 
 class PretrainConfig(ScheduleConfig, TrainingConfig):
     revision = 3
-    revision_history = MappingProxyType(
-        {
-            2: Revision(
-                {
-                    "initialisation": "transformers",
-                    "muon": "plain",
-                    "beta2": 0.95,
-                    "embedding_lr_factor": 1.0,
-                    "weight_decay": 0.1,
-                    "warmup_steps": 20,
-                    "decay": 0.4,
-                }
-            ),
-            3: Revision({"warmup_steps": 10}),
-        }
-    )
     product = "base"
     final_metrics = ("held_out_loss",)
     metrics = (*TrainingConfig.metrics, *final_metrics)
     unfingerprinted = TrainingConfig.unfingerprinted | {"corpus", "mixture"}
     lengths = ("steps", "epochs", "tokens")
     shorthands = MappingProxyType({"data": {"description": "With `from`: text, for which a tokenize stage is added."}})
-    tuned_lr, lr_falloff = 6e-3, 0.3
-    _has_rules_for_wide_models: bool = True  # From revision 3 on: heads of 128, and a longer warmup.
+    tuned_lr = 6e-3
+    lr_falloff = 0.3
 
     corpus: ModelReference | None = None
     """The tokenize stage or artifact to train on. By default the nearest earlier one."""
@@ -115,19 +99,11 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
         if context := self.model.known_context:
             self.row_length(context)
         vocab_size, base_config = inputs["corpus"].vocab_size, inputs.get("model.config", Shape()).config
-        config = self.hf_config(vocab_size, base_config) if vocab_size else {}
+        config = self.model.hf_config(vocab_size, base_config) if vocab_size else {}
         return Shape(vocab_size, context, Dimensions.of(config))
 
     def hf_config(self, vocab_size: int, base_config: dict[str, Any] | None) -> dict[str, Any]:
-        model = self.model if self._has_rules_for_wide_models else self.model.with_narrow_heads()
-        return model.hf_config(vocab_size, base_config)
-
-    def without_revisions(self, changes: Sequence[Revision]) -> Self:
-        config = super().without_revisions(changes)
-        config._has_rules_for_wide_models = self.revision_history[3] not in changes
-        # An earlier default is not the user's choice, so a rule for scale still overrides it.
-        config.model_fields_set.intersection_update(self.model_fields_set)
-        return config
+        return self.model.hf_config(vocab_size, base_config)
 
     @model_validator(mode="after")
     def _check_optimal(self) -> Self:
@@ -163,11 +139,10 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
         return self.model_copy(update=values)
 
     def _warmup_steps(self, steps: int, width: int) -> int:
-        is_chosen = "warmup_steps" in self.model_fields_set
-        if self.warmup_steps is not None and (is_chosen or not self.follows_rules):
+        if self.warmup_steps is not None:
             return self.warmup_steps
         warmup = scaling.warmup_steps(steps) if self.follows_rules else scaling.MIN_WARMUP_STEPS
-        if self._has_rules_for_wide_models and not self.start and width >= WIDE:
+        if not self.start and width >= WIDE:
             return max(warmup, scaling.wide_model_warmup_steps(steps))
         return warmup
 

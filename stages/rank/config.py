@@ -1,23 +1,15 @@
 """The recipe keys of a `rank` stage."""
 
-from types import MappingProxyType
-
 from pydantic import Field
 
 from pipeline.config.inputs import InputSpec
 from pipeline.config.rewards import RewardsConfig
-from pipeline.config.stage import Revision, StageConfig
+from pipeline.config.stage import StageConfig
 from pipeline.config.values import ModelReference
-
-_CORRECTED = (
-    "Any truncated completions were not marked, so DPO gave them a stop token, "
-    "and the stage succeeded however few completions were scored."
-)
 
 
 class RankConfig(RewardsConfig):
     revision = 2
-    revision_history = MappingProxyType({2: Revision(corrects=_CORRECTED)})
     product = "rankings"
     metrics = ("groups", "score", "tied_share")
     unfingerprinted = StageConfig.unfingerprinted | {"reward"}

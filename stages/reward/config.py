@@ -1,15 +1,12 @@
 """The recipe keys of a `reward` stage."""
 
 from dataclasses import replace
-from types import MappingProxyType
 
 from pipeline.config.inputs import InputSpec
 from pipeline.config.shapes import Workload
 from pipeline.config.stage import (
-    PREFERENCES_REVISION,
     FineTuningConfig,
     PreferenceDataConfig,
-    Revision,
     ScheduleConfig,
     size_scale,
 )
@@ -20,13 +17,11 @@ _EMBEDDING_LR_FACTOR = 25.0
 
 class RewardConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
     revision = 3
-    revision_history = MappingProxyType(
-        {2: PREFERENCES_REVISION, 3: Revision({"use_scores": False, "embedding_lr_factor": 1.0})}
-    )
     product = "reward"
     layout = "ranked"
     metrics = (*FineTuningConfig.metrics, "examples_per_second", "accuracy")
-    tuned_lr, lr_falloff = 1e-3, 0.65
+    tuned_lr = 1e-3
+    lr_falloff = 0.65
 
     use_scores: bool = True
     """Learn from the responses' scores, where the data has them, and not only from their order."""

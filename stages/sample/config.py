@@ -1,12 +1,11 @@
 """The recipe keys of a `sample` stage."""
 
-from types import MappingProxyType
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from pipeline.config.inputs import InputSpec
-from pipeline.config.stage import PROMPTS_CORRECTED, ChatDataConfig, Revision, StageConfig
+from pipeline.config.stage import ChatDataConfig, StageConfig
 from pipeline.config.values import Count, ModelReference, Positive, one_or_more
 from pipeline.core.limits import RESPONSES
 
@@ -15,7 +14,6 @@ Models = Annotated[list[ModelReference], one_or_more(str)]
 
 class SampleConfig(ChatDataConfig, StageConfig):
     revision = 2
-    revision_history = MappingProxyType({2: Revision(corrects=PROMPTS_CORRECTED)})
     product = "samples"
     layout = "prompts"
     metrics = ("prompts", "replies", "distinct_share", "eos_share")

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from itertools import chain
-from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, field_validator, model_validator
@@ -12,7 +11,7 @@ from pipeline.config.corpus import CorpusSource, CorpusSources, FilterBlock, def
 from pipeline.config.inputs import InputSpec
 from pipeline.config.shapes import Shape
 from pipeline.config.sources import DecontaminationSource, mixture_weights
-from pipeline.config.stage import DataConfig, Revision, StageConfig
+from pipeline.config.stage import DataConfig, StageConfig
 from pipeline.config.values import Count, Fraction, ModelReference, VocabSize, one_or_more
 from pipeline.data.filters import FilterChain, rules_version
 from pipeline.store.inputs import Input, UserFunction
@@ -38,7 +37,6 @@ def _flag_or_sources(raw: Any, info: ValidationInfo) -> Any:
 
 class TokenizeConfig(FilterBlock, DataConfig, StageConfig):
     revision = 2
-    revision_history = MappingProxyType({2: Revision()})
     product = "tokens"
     layout = "text"
     metrics = ("documents", "tokens", "held_out_tokens", "bytes_per_token", "megabytes_per_second")

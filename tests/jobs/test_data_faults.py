@@ -6,7 +6,7 @@ import pytest
 
 from jobs.plan.plan import make_plan
 from pipeline.config.sources import Source
-from pipeline.data.corrections import reading_fault
+from pipeline.data.misreads import reading_fault
 from pipeline.data.sources import list_files
 from pipeline.store import Store
 from pipeline.store.digests import pin_file

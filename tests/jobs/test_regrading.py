@@ -10,7 +10,9 @@ from pipeline.core.errors import UsageError
 from pipeline.data.layouts.fields import Fields
 from pipeline.data.stats import DataStats
 from pipeline.grading import grader
+from pipeline.planning.fingerprints import BEST_BY, grading_settings
 from pipeline.store.inputs import BUILTIN_REWARDS
+from stages.upgrades import lookup
 from tests.support.small import recipe_of, run_here, write_rows
 
 ROWS = [{"prompt": f"Where does the {who} live?", "answer": "987", "key": "654"} for who in ("fox", "owl")]
@@ -29,13 +31,17 @@ def recipe(tmp_path):
     return lambda name="old", **stages: recipe_of(tmp_path, f"name={name}", **stages)
 
 
+def settings_before_the_corrections(*arguments):
+    return {key: value for key, value in grading_settings(*arguments).items() if key == BEST_BY}
+
+
 @contextmanager
 def before_the_corrections(**checks):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(BUILTIN_REWARDS, "number", 1)
         patch.setitem(BUILTIN_REWARDS, "math", 1)
-        patch.setattr(fingerprints, "grading_settings", lambda *_: {})
-        patch.setattr(fingerprints, "grading_fault", lambda *_: None)
+        patch.setattr(fingerprints, "grading_settings", settings_before_the_corrections)
+        patch.setattr(lookup, "stage_fault", lambda *_: None)
         patch.setattr(Fields, "with_mapped_columns", lambda fields: fields.record)
         patch.setattr(DataStats, "as_json", lambda stats: {k: v for k, v in AS_JSON(stats).items() if k != "revision"})
         for name, check in checks.items():

@@ -1,6 +1,5 @@
 """What happens to an old store when a stage's revision rises."""
 
-import pickle
 import shutil
 from pathlib import Path
 
@@ -8,9 +7,12 @@ import pytest
 
 from jobs.plan.plan import make_plan
 from pipeline.config.parser import load_recipe
-from pipeline.config.stage import Revision
+from pipeline.core.errors import UsageError
 from pipeline.store import Store
+from pipeline.store.migrations import stored_settings
+from pipeline.store.work import ARTIFACT, checkpoint_slot
 from stages import KINDS
+from stages.upgrades import faults
 from tests.support.command import here, here_json
 from tests.support.small import checksums, run_here, small_recipe, snapshot
 
@@ -24,10 +26,11 @@ def raise_revision():
     with pytest.MonkeyPatch.context() as patch:
 
         def raise_revision(kind, corrects=None, **defaults):
-            configs.append(config := KINDS[kind].config)
-            change = Revision({key: config.model_fields[key].default for key in defaults}, corrects)
+            config = KINDS[kind].config
+            configs.append(config)
+            if corrects:
+                patch.setitem(faults.POSSIBLE_FAULTS, (kind, config.revision), corrects)
             patch.setattr(config, "revision", config.revision + 1)
-            patch.setattr(config, "revision_history", {**config.revision_history, config.revision: change})
             for key, value in defaults.items():
                 patch.setattr(config.model_fields[key], "default", value)
             config.model_rebuild(force=True)
@@ -54,11 +57,70 @@ def test_a_released_store_is_all_cached_and_its_ppo_resumes_with_its_own_default
     assert all("--upgrade" in stage.notices[0] for name, stage in stages.items() if name != "own")
 
 
-@pytest.mark.parametrize(("overrides", "expected"), [((), [5e-4, 1e-3, 1e-3]), (("stages.sft.lr=3e-4",), [3e-4] * 3)])
-def test_earlier_revisions_keep_their_default_learning_rate(data, overrides, expected):
-    revisions = list(small_recipe(data, *overrides).stages["sft"].revisions())
-    sent_to_a_worker = pickle.loads(pickle.dumps(revisions))
-    assert [stage.config.learning_rate(10**6) for stage in sent_to_a_worker] == expected
+@pytest.fixture
+def old(tmp_path):
+    return Store(shutil.copytree(OLD_STORE, tmp_path / "old") / "store")
+
+
+def old_plan(store, *overrides, upgrade=False):
+    recipe = load_recipe(store.root.parent / "full.yaml", KINDS, overrides)
+    return {planned.stage.name: planned for planned in make_plan(recipe, store, upgrade=upgrade).stages}
+
+
+@pytest.mark.parametrize(("name", "lr"), [("sft", 1e-3), ("lora", 3e-3), ("dpo", 2e-4)])
+def test_the_first_releases_learning_rates_are_filled_in(old, name, lr):
+    assert stored_settings(snapshot(old, f"full/{name}").manifest)["lr"] == pytest.approx(lr)
+
+
+def test_a_wide_model_of_an_earlier_release_keeps_its_heads_of_64(old):
+    manifest = snapshot(old, "full/pretrain").manifest
+    manifest.details["settings"]["model"] |= {"layers": 12, "width": None, "heads": None}
+    assert stored_settings(manifest)["model"]["heads"] == 12
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "action"),
+    [
+        ("pretrain", "muon=plain", "skip"),
+        ("pretrain", "muon=tuned", "run"),
+        ("pretrain", "warmup_steps=null", "run"),
+        ("pretrain", "model.tied=false", "run"),
+        ("sft", "lr=1e-3", "skip"),
+        ("sft", "held_out=0.2", "run"),
+        ("sft", "lora={}", "run"),
+        ("lora", "lora.rank=8", "run"),
+        ("grpo", "kl_coef=0.04", "skip"),
+        ("grpo", "kl_target=4", "run"),
+        ("grpo", "unfinished=last", "run"),
+    ],
+)
+def test_earlier_work_is_reused_only_if_it_has_every_value_that_the_recipe_sets(old, name, setting, action):
+    planned = old_plan(old, f"stages.{name}.{setting}")[name]
+    assert ("skip" if planned.artifact else "run") == action
+
+
+def test_a_recipe_does_not_get_the_earlier_work_of_another(old):
+    assert not old_plan(old, "name=other")["tokenize"].artifact
+
+
+def test_dpo_trains_on_unmarked_truncations_only_if_their_version_is_pinned(old):
+    assert (
+        "did not mark the truncated completions in full/rank:v1" in old_plan(old, "stages.dpo.beta=0.3")["dpo"].blocker
+    )
+    pinned = old_plan(old, "stages.dpo.beta=0.3", "stages.dpo.data=full/rank:v1")["dpo"]
+    assert (pinned.action, pinned.blocker) == ("run", None)
+
+
+def test_a_stage_that_was_retrained_for_one_fault_is_checked_for_the_next(data, store, monkeypatch):
+    recipe = small_recipe(data).until("sft")
+    faulty = set()
+    monkeypatch.setattr(faults, "FAULTS", [lambda work: "it is wrong" if work.snapshot.fingerprint in faulty else None])
+    for version in (1, 2):
+        faulty.add(snapshot(store, "sft").fingerprint)
+        with pytest.raises(UsageError, match=f"it is wrong.*`small/sft:v{version}`"):
+            run_here(recipe, store)
+        assert run_here(recipe, store, upgrade=True).stages["sft"].artifact == f"small/sft:v{version + 1}"
+    assert make_plan(recipe, store).stages[-1].version == "small/sft:v3"
 
 
 def test_plan_and_run_say_what_is_reused_and_what_was_wrong_with_it(data, store, raise_revision):
@@ -100,3 +162,21 @@ def test_an_artifact_is_found_across_several_revisions(data, store, raise_revisi
     raise_revision("sft", weight_decay=1.0)
     raise_revision("sft", weight_decay=2.0, max_grad_norm=3.0)
     assert {planned.action for planned in make_plan(small_recipe(data), store).stages} == {"skip"}
+
+
+@pytest.mark.parametrize("kind", ["pretrain", "sft", "reward", "ppo"])
+def test_a_checkpoint_resumes_with_the_values_that_earlier_rules_chose(data, store, raise_revision, monkeypatch, kind):
+    settings = [f"stages.{kind}.{setting}" for setting in ("steps=3", "lr=null", "checkpoint_every=1")]
+    recipe = small_recipe(data, *settings).until(kind)
+    work = store.work(run_here(recipe, store).stages[kind].fingerprint)
+    unbroken = checksums(store, kind)
+    for slot in (ARTIFACT, checkpoint_slot(3), checkpoint_slot(2)):
+        work.remove(slot)
+
+    raise_revision(kind, max_grad_norm=1e-3)
+    monkeypatch.setattr(KINDS[kind].config, "tuned_lr", 0.1)
+    monkeypatch.setattr("pipeline.config.rollouts._KL_TARGET", 0.01)
+    monkeypatch.setattr("pipeline.config.rollouts._EMBEDDING_LR_FACTOR", 2.0)
+    monkeypatch.setattr("stages.reward.config._EMBEDDING_LR_FACTOR", 2.0)
+    assert run_here(small_recipe(data, *settings).until(kind), store).stages[kind].resumed_from == 1
+    assert checksums(store, kind) == unbroken

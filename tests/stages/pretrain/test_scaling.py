@@ -1,25 +1,22 @@
 """The settings that follow from a model's size and its tokens."""
 
 import json
-import pickle
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
 
-from pipeline.config.parser import parse_recipe
 from pipeline.config.shapes import Dimensions
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.models.architecture import Architecture
 from pipeline.store import Store
 from pipeline.training.muon import equalise_neurons
-from stages import KINDS
 from stages.pretrain.config import PretrainConfig
 from tests.support.command import here_json
 from tests.support.resuming import assert_same_bits, run_until_step
-from tests.support.small import SMALL, history, run_here, small_recipe
+from tests.support.small import history, run_here, small_recipe
 
 BY_RULE = ("stages.pretrain.steps=null", "stages.pretrain.batch_size=optimal")
 
@@ -81,17 +78,6 @@ def test_a_new_wide_model_warms_up_for_40_steps_in_a_run_that_is_long_enough(wid
 )
 def test_a_new_wide_model_has_heads_of_128_where_they_divide(model, head_dim):
     assert Architecture(**model).hf_config(100)["head_dim"] == head_dim
-
-
-@pytest.mark.parametrize(("length", "warmup"), [(("stages.pretrain.steps=1000",), 10), (BY_RULE, 47)])
-def test_a_wide_run_of_revision_2_keeps_its_heads_its_warmup_and_its_fingerprint(data, length, warmup):
-    overrides = ("stages.pretrain.model={layers: 12}", *(() if len(length) == 1 else ["stages.pretrain.tokens=2.48B"]))
-    document = SMALL | {"stages": SMALL["stages"] | {"pretrain": {}}}
-    current, earlier, _ = parse_recipe(document, KINDS, (*overrides, *length), data).stages["pretrain"].revisions()
-    config = pickle.loads(pickle.dumps(earlier.config))
-    dims = Dimensions.of(config.hf_config(100, None))
-    assert (dims.heads, config.resolved(dims, 1024, 0, published=False).warmup_steps) == (12, warmup)
-    assert earlier.fingerprinted_settings() == current.fingerprinted_settings()
 
 
 def test_an_optimal_batch_needs_the_tokens(data):

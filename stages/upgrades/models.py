@@ -1,0 +1,69 @@
+"""The faults of models that were not loaded and saved through transformers' own conversion."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pipeline.core.errors import UsageError
+from pipeline.models.architecture import FAMILIES
+from pipeline.store.folders import ADAPTER_CONFIG, read_json
+from pipeline.store.inputs import Stored
+from pipeline.store.migrations import predates_conversion
+from pipeline.store.work import ARTIFACT
+from stages.upgrades.work import StoredWork
+
+
+def misloaded_source(work: StoredWork) -> str | None:
+    if not _is_unconverted(work) or not work.start:
+        return None
+    config = _config(work)
+    with suppress(UsageError):  # A model must stay usable once its source is out of reach.
+        source = work.start.folder(weights=False)
+        source_config = read_json(source / "config.json")
+        if "quantization_config" in source_config:
+            return "its source's quantised weights were read without their scales"
+        if (source / ADAPTER_CONFIG).exists():
+            return "its source's adapter was left out"
+        if "vision_config" in source_config and "vision_config" not in config:
+            return "its source's vision tower was left out"
+    return None
+
+
+def ignored_positions(work: StoredWork) -> str | None:
+    if not _is_unconverted(work):
+        return None
+    config = _config(work)
+    requested = work.manifest.origin.settings.get("model") or {}
+    rope = config.get("rope_parameters") or {}
+    actual = {"context": config.get("max_position_embeddings"), "rope_base": rope.get("rope_theta")}
+    if any(value and requested.get(key) not in (None, value) for key, value in actual.items()):
+        return "`model.context` and `model.rope_base` were ignored"
+    return None
+
+
+def lost_buffers(work: StoredWork) -> str | None:
+    """This imports torch, unless the model is of a family that Baton itself pretrains."""
+    is_checkpoint = work.snapshot.location.stem != ARTIFACT  # Resuming takes the buffers from the source.
+    if not _is_unconverted(work) or is_checkpoint or _config(work).get("model_type") in FAMILIES:
+        return None
+
+    from pipeline.models.conversion import persistent_buffers
+    from pipeline.models.spec import ModelSpec
+
+    buffers = list(persistent_buffers(ModelSpec(_folder(work), work.manifest.product).skeleton))
+    return f"it was saved without its buffers, such as `{buffers[0]}`" if buffers else None
+
+
+def _is_unconverted(work: StoredWork) -> bool:
+    """Whether Baton itself loaded another model and saved this one. In a `trl` stage, TRL did."""
+    origin = work.manifest.origin
+    is_model = work.manifest.product in ("base", "chat", "reward")
+    return is_model and "from" in origin.inputs and origin.kind != "trl" and predates_conversion(work.manifest)
+
+
+def _folder(work: StoredWork) -> Path:
+    return Stored("", work.snapshot).folder(weights=False)
+
+
+def _config(work: StoredWork) -> dict[str, Any]:
+    return read_json(_folder(work) / "config.json")

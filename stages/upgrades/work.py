@@ -1,0 +1,38 @@
+"""What a check for a fault is given."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.config.recipe import Recipe
+from pipeline.planning.fingerprints import Fingerprinted
+from pipeline.store import Store
+from pipeline.store.inputs import Input
+from pipeline.store.manifest import Manifest, Snapshot
+from pipeline.store.migrations import is_from_first_reader
+
+
+@dataclass(frozen=True)
+class StoredWork:
+    """An artifact, a checkpoint or a part."""
+
+    snapshot: Snapshot
+    store: Store
+    start: Input | None  # Its `from`, if that is at hand.
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.snapshot.manifest
+
+    @property
+    def first_reader_stats(self) -> dict[str, Any] | None:
+        """The stats of its data, if the first reader read that."""
+        stats = self.manifest.details.get("account")
+        return stats if stats is not None and is_from_first_reader(stats) else None
+
+
+@dataclass(frozen=True)
+class StoredStage(StoredWork):
+    """Stored work of a stage of the recipe that is being planned. Its data and rewards are at hand too."""
+
+    current: Fingerprinted
+    recipe: Recipe
