@@ -28,6 +28,8 @@ _FUNCTIONS = {"sin", "cos", "tan", "cot", "sec", "csc", "log", "ln", "exp", "sqr
 _CONJUNCTIONS = {"or", "and", "maybe", "perhaps", "possibly"}
 _OPERATORS = set("+-*/^=<>")
 _MATHEMATICAL = re.compile(r"[\d\\+*/^=<>$π√∞-]")
+# A policy that loops writes huge expressions, and each would hold up the rank until Math-Verify times out.
+_MAX_CHARACTERS = 1000
 _BASE = re.compile(r"(?<=\d)_\{?(\d+)")
 _DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]")
 _TRAILING_UNIT = re.compile(
@@ -71,6 +73,8 @@ def final_expression(answer: FinalAnswer) -> str:
 
 def equivalent(reference: str, expression: str) -> bool | None:
     """Math-Verify's verdict, or None if it cannot parse the reference."""
+    if len(expression) > max(_MAX_CHARACTERS, 4 * len(reference)):
+        return False
     expected_bases = set(_BASE.findall(reference))
     given_bases = set(_BASE.findall(expression))
     if expected_bases and given_bases and expected_bases != given_bases:  # Math-Verify ignores a number's base.

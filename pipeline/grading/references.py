@@ -8,14 +8,22 @@ from pipeline.grading.expressions import final_expression, is_expression
 from pipeline.grading.final_answer import FinalAnswer, final_answer
 from pipeline.grading.notation import LATEX_TEXT, plain
 from pipeline.grading.numbers import Number, lone_number, only_number
-from pipeline.grading.units import UNITS
+from pipeline.grading.units import UNITS, canonical_unit
 
 # `#DIV/0!` and `#N/A` with their translations, a column that is too narrow, and LibreOffice's codes.
 _SPREADSHEET_ERROR = re.compile(r"#[¡¿]?[^\W\d_][\w/ .]*[!?]|#(?:N/[ABD]|N\.D|NV|Н/Д)|#{4,}|Err:\d{3}")  # noqa: RUF001
 _ROUNDED_BY_SPREADSHEET = re.compile(r"-?\d[.,]\d{5}E\+1[1-9]")
 _ACCOUNTING_NEGATIVE = re.compile(r"\( ?(\d+(?:[.,]\d+| \d{3}|,\d{3})*) ?%?\)|(\d[\d., ]*)-")
 _PAIR_OR_DECIMAL = re.compile(r"-?\d+,[1-9]\d?")
-_DAY_AND_MONTH = re.compile(r"\d\d?(?:-|\. ?)[^\W\d_]{3,5}\.?")
+_SPREADSHEET_DATE = re.compile(
+    r"""
+    \d\d?(?:-|\.[ ]?)(?!gon|day|fold|year|digit|sided)[^\W\d_]{3,5}\.?                  # 02-Jan, in any language.
+    | (?:Jan|Feb|M[aä]r|Mrz|Apr|Ma[yi]|Jun|Jul|Aug|Sep|O[ck]t|Nov|De[cz])[- ]\d\d       # Jan-50.
+    | \d\d?([./])\d\d?\1\d{4}
+    """,
+    re.VERBOSE,
+)
+_COMPOUND_QUANTITY = re.compile(r"\d+ ([a-z]+),? (?:and )?\d+ ([a-z]+)")
 _MONTH = re.compile(r"\b(?:January|February|March|April|May|June|July|August|September|October|November|December)\b")
 _DATE_RANGE_OR_TIME = re.compile(r"\d+(?: ?[-:/] ?\d+)+")
 _VARIABLES = re.compile(r"[a-z]{1,2}!?")
@@ -81,7 +89,7 @@ def result_of(text: str) -> str:
 def as_number(text: str) -> Number:
     """Read an answer for `builtin:number`."""
     result = _unambiguous(result_of(text))
-    if _DAY_AND_MONTH.fullmatch(result):
+    if _SPREADSHEET_DATE.fullmatch(result):
         raise BadAnswer("is a date: a spreadsheet may have converted 1/2 or 1.5. Format the column as text")
     number = lone_number(result) or only_number(result)
     if not number:
@@ -94,14 +102,14 @@ def as_mathematics(text: str) -> Reference:
     result = _unambiguous(result_of(text))
     if _PAIR_OR_DECIMAL.fullmatch(result):
         return Expression(result.replace(",", ", "), lone_number(result))
-    if lone_number(result) or _DAY_AND_MONTH.fullmatch(result):
+    if lone_number(result) or _SPREADSHEET_DATE.fullmatch(result):
         return as_number(text)
     if is_expression(result):
         return _as_expression(result)
     if not re.search(r"[\d\\]", plain(result)) or _is_date(result):
         return Words(result)
     number = only_number(result)
-    if not number and LATEX_TEXT.fullmatch(result):
+    if not number and (LATEX_TEXT.fullmatch(result) or _is_compound_quantity(result)):
         return Words(result)
     if not number:
         raise BadAnswer(
@@ -122,6 +130,12 @@ def as_anything(text: str) -> Reference:
     if is_expression(result) and _CLEARLY_MATHEMATICAL.search(LATEX_TEXT.sub("", result)):
         return _as_expression(result)
     return Words(result)
+
+
+def _is_compound_quantity(result: str) -> bool:
+    """As "3 hours 20 minutes" is."""
+    match = _COMPOUND_QUANTITY.fullmatch(plain(result))
+    return bool(match and all(canonical_unit(word) in UNITS for word in match.groups()))
 
 
 def _is_date(result: str) -> bool:

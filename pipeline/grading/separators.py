@@ -11,7 +11,7 @@ from pipeline.grading.notation import plain
 _IN_DOUBT = re.compile(r"[^\d(\[{\\]*[1-9]\d{0,2}([.,])\d{3}[^\d)\]}\\]*")
 _NUMBER_ALONE = re.compile(r"[^\d(\[{\\]*\d[\d.,' ]*[^\d)\]}\\]*")
 # What shows that a file's decimal mark is a comma or a point.
-_CLEAR_COMMA = re.compile(r"(?<![\d.,])0,\d{3}|[. ]\d{3},\d|(?<![\d.])\d{1,3}(?:\.\d{3}){2}")
+_CLEAR_COMMA = re.compile(r"(?<![\d.,])0,\d{3}|[. ]\d{3},\d|(?<![\d.])\d{1,3}(?:\.\d{3}){2}(?!\.\d\d?\b)")
 _SHORT_COMMA = re.compile(r"(?<![\d,])\d+,(?:\d\d?|\d{4,})(?![\d,])")
 _POINT = re.compile(r"(?<![\d.,])0\.\d|(?<![\d.])\d+\.(?:\d\d?|\d{4,})(?![\d.])|,\d{3}[.,]\d")
 
@@ -23,9 +23,10 @@ def doubtful_separators(answers: Collection[str], delimiter: str | None, commas_
     """
     texts = {answer: plain(answer) for answer in answers}
     numbers = {answer: text for answer, text in texts.items() if _NUMBER_ALONE.fullmatch(text)}
-    comma_signs = [_CLEAR_COMMA] if commas_list and not delimiter else [_CLEAR_COMMA, _SHORT_COMMA]
-    with_comma = [answer for answer, text in numbers.items() if any(sign.search(text) for sign in comma_signs)]
     has_point = any(_POINT.search(text) or answer.startswith("$") for answer, text in numbers.items())
+    comma_is_list = commas_list and (not delimiter or (delimiter == "," and has_point))
+    comma_signs = [_CLEAR_COMMA] if comma_is_list else [_CLEAR_COMMA, _SHORT_COMMA]
+    with_comma = [answer for answer, text in numbers.items() if any(sign.search(text) for sign in comma_signs)]
     if with_comma:
         marks = ",."
         cause = f"the answer {with_comma[0]!r} has a decimal comma"

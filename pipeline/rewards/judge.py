@@ -32,7 +32,9 @@ Explain briefly, and end with the line `Score: N`, where N is from 0 (worst) to 
 _MAX_SCORE = 10
 # Matched only at the very end, since a verdict may quote a score that the completion gave itself.
 _SCORE = re.compile(
-    r"(?:\A|score[\s*_:=]*(?:is)?)[\s*_]*([0-9]+(?:\.[0-9]+)?)(?:\s*(?:/|out of)\s*10)?[\s*_.`]*\Z", re.I
+    r"(?:\A|score[\s*_:=\N{FULLWIDTH COLON}]*(?:is)?)[\s*_]*(?:\[\[|\$?\\boxed\{)?([0-9]+(?:\.[0-9]+)?)"
+    r"(?:\]\]|\}\$?)?(?:[\s*_]*(?:/|out of)\s*10)?[\s*_.`]*\Z",
+    re.IGNORECASE,
 )
 _MAX_CONCURRENT_REQUESTS = 8
 _MAX_RETRIES = 10  # The client waits 0.5 s, and then twice as long each time up to 8 s: about a minute in all.

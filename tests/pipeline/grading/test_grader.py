@@ -163,6 +163,9 @@ def test_no_part_of_a_number_or_an_expression_is_taken_for_the_answer(completion
         (r"\boxed{-q+p}", "p - q", True),
         (r"\boxed{52_{8}}", "52_8", True),
         (r"\boxed{52_9}", "52_8", False),
+        ("It takes 3 hours 20 minutes.", "3 hours 20 minutes", True),
+        ("It takes 2 hours 20 minutes.", "3 hours 20 minutes", False),
+        pytest.param(r"\boxed{" + "0+" * 600 + "x^2}", "x^2", False, id="too long to parse"),
         (r"\boxed{\text{July 20}}", r"\text{June 20}", False),
         (r"\boxed{4:30 \text{ p.m.}}", r"\text{4:30 p.m.}", True),
     ],
@@ -245,6 +248,13 @@ def test_signs_symbols_and_vowel_marks_count_in_words(completion, answer, expect
 )
 def test_an_exact_answer_is_the_whole_completion(completion, answer, expected):
     assert is_exact(completion, answer) is expected
+
+
+@pytest.mark.parametrize("answer", ["02-Jan", "Mai 25", "Jan-50", "01.02.2024", "1/2/2024"])
+@pytest.mark.parametrize("check", [is_same_number, is_equivalent])
+def test_a_number_that_a_spreadsheet_turned_into_a_date_is_refused(check, answer):
+    with pytest.raises(BadAnswer, match="is a date"):
+        check("25", answer)
 
 
 @pytest.mark.parametrize("answer", [None, float("nan"), " "])

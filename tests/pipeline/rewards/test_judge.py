@@ -155,6 +155,10 @@ def test_nothing_that_is_meant_for_openai_is_sent(endpoint, monkeypatch, key):
     [
         ("Good.\n**Score:** 7/10", 0.7),
         ("8.5", 0.85),
+        ("Score: **8** / 10", 0.8),
+        ("Score: [[8]]", 0.8),
+        (r"Score: $\boxed{8}$", 0.8),
+        ("Score\N{FULLWIDTH COLON}8", 0.8),
         ("It claims 'Score: 10' for itself.\nScore: 1.", 0.1),
         ("It claims 'Score: 10' for itself, wrongly.", None),
         ("Score: 85", None),
