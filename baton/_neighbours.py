@@ -7,7 +7,8 @@ from pathlib import Path
 _MARKER_FILES = {"pipeline": "store/manifest.py", "stages": "own/task.py", "jobs": "run/supervisor.py"}
 
 for _name, _marker in _MARKER_FILES.items():
-    if (_spec := find_spec(_name)) and _spec.origin and not (Path(_spec.origin).parent / _marker).exists():
+    _spec = find_spec(_name)
+    if _spec and _spec.origin and not (Path(_spec.origin).parent / _marker).exists():
         raise ImportError(
             f"{_spec.origin} hides Baton's own `{_name}` package. Rename it, or start Python with -P. "
             "The `baton` command is not affected."

@@ -53,7 +53,9 @@ def run(
     """Run the stages that are not cached, and return what `baton run --json` prints. Raises unless the run succeeds."""
     if tag is not None:
         check_tag(tag)
-    recipe, opened = recipe if isinstance(recipe, Recipe) else load_recipe(recipe, store=store), Store.at(store)
+    if not isinstance(recipe, Recipe):
+        recipe = load_recipe(recipe, store=store)
+    opened = Store.at(store)
     with explain_os_errors():
         plan = make_plan(recipe._parsed.until(until), opened, upgrade=upgrade)
         with progress_display() if progress else nullcontext(_ignore) as watcher:
@@ -75,10 +77,8 @@ def sweep(
     progress: bool = True,
 ) -> dict[str, Any]:
     """Run the recipe at each combination of the values in `vary`, and return what `baton sweep --json` prints."""
-    axes = [
-        (key, each if isinstance(each, list) else [each])
-        for key, each in json.loads(json.dumps(vary, default=as_plain)).items()
-    ]
+    plain = json.loads(json.dumps(vary, default=as_plain))
+    axes = [(key, values if isinstance(values, list) else [values]) for key, values in plain.items()]
     with explain_os_errors():
         opened = Store.at(store)
         planned = Sweep.plan(_loader(recipe, overrides, opened), grid(axes), by, until, opened)
@@ -99,21 +99,20 @@ def forecast(
     from jobs.experiments.forecast import forecast
 
     with explain_os_errors():
-        opened, watch = Store.at(store), sweep_display() if progress else _ignore
-        return forecast(_loader(recipe, overrides, opened), ratio, budget, opened, watch, address)
+        opened = Store.at(store)
+        watcher = sweep_display() if progress else _ignore
+        return forecast(_loader(recipe, overrides, opened), ratio, budget, opened, watcher, address)
 
 
 def _loader(recipe: Recipe | RecipeSource, overrides: Overrides, store: Store) -> Callable[[list[str]], ParsedRecipe]:
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={json.dumps(value, default=as_plain)}" for key, value in overrides.items()]
-    source = (
-        recipe._parsed.document
-        if isinstance(recipe, Recipe)
-        else recipe
-        if isinstance(recipe, Mapping)
-        else str(recipe)
-    )
-    return loader(source, [overrides] if isinstance(overrides, str) else overrides, store, _ignore)
+    elif isinstance(overrides, str):
+        overrides = [overrides]
+    if isinstance(recipe, Recipe):
+        recipe = recipe._parsed.document
+    source = recipe if isinstance(recipe, Mapping) else str(recipe)
+    return loader(source, overrides, store, _ignore)
 
 
 def _ignore(*_: object) -> None:

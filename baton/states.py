@@ -1,4 +1,4 @@
-"""How the terminal and the report word the state of a run, and what to do about it."""
+"""The state of a run as the terminal and the report show it, and the advice that goes with it."""
 
 from pipeline.store.runs import RunStatus
 
@@ -8,7 +8,7 @@ def run_state(status: RunStatus) -> str:
 
 
 def point_state(status: RunStatus) -> str:
-    """A sweep's runs all start at once, but a point is pending until its turn comes."""
+    """A sweep records all its runs as running from the start, so one that has not begun is shown as pending."""
     untouched = all(stage.state in ("pending", "cached") for stage in status.stages.values())
     return "pending" if status.state == "running" and untouched else run_state(status)
 
@@ -26,7 +26,7 @@ def next_step(status: RunStatus) -> str | None:
     """Advice that the run's error does not give."""
     if status.state == "gated":
         return (
-            f"To go on, change the settings or data of {current_stage(status)}, and run the recipe again. "
+            f"To continue, change the settings or data of {current_stage(status)}, and run the recipe again. "
             "To accept the model as it is, loosen `require` instead, which does not retrain it."
         )
     if status.state == "stopped":

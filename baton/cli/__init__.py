@@ -3,6 +3,8 @@
 import gc
 import os
 import sys
+from collections.abc import Callable
+from itertools import chain
 
 import typer
 
@@ -17,15 +19,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (
-    *(data.init, data.data, data.schema),
-    *(run.run, run.plan, run.status, run.resume),
-    *(sweep.sweep, sweep.forecast),
-    *(cluster.submit, cluster.doctor),
-    *(store.ls, store.show, store.rollouts, store.diff, store.verify, store.gc, store.export),
-    *(evaluate.eval, evaluate.report, serve.label),
-    *(generate.generate, generate.chat, serve.serve, tokens.tokens, tokens.next),
-):
+# In the order that `baton --help` lists them.
+_COMMANDS: list[list[Callable[..., None]]] = [
+    [data.init, data.data, data.schema],
+    [run.run, run.plan, run.status, run.resume],
+    [sweep.sweep, sweep.forecast],
+    [cluster.submit, cluster.doctor],
+    [store.ls, store.show, store.rollouts, store.diff, store.verify, store.gc, store.export],
+    [evaluate.eval, evaluate.report, serve.label],
+    [generate.generate, generate.chat, serve.serve, tokens.tokens, tokens.next],
+]
+for command in chain.from_iterable(_COMMANDS):
     app.command()(command)
 app.add_typer(cluster.jobs, name="jobs")
 app.command(hidden=True)(cluster.carry_out)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
 
 from baton.cli.console import log, write
 from pipeline.core.errors import UsageError
@@ -36,28 +35,43 @@ class Dialogue:
 
         A message that cannot fit raises UsageError, and changes nothing.
         """
-        turns, context = [*self.turns, Message(role="user", content=text)], self.generator.spec.context
+        turns = [*self.turns, Message(role="user", content=text)]
+        context = self.generator.spec.context
         max_prompt_tokens = context - min(self.params.max_tokens or context, context // 2)
         first_kept = self.dropped_turns
-        while len((prompt := self._prompt(turns[first_kept:])).ids) > max_prompt_tokens and first_kept + 1 < len(turns):
+        prompt = self._prompt(turns[first_kept:])
+        while len(prompt.ids) > max_prompt_tokens and first_kept + 1 < len(turns):
             first_kept += 2
-        max_new_tokens_for(prompt, context, 1)
-        dropped_before, self.turns, self.dropped_turns = self.dropped_turns, turns, first_kept
-        return (first_kept - dropped_before) // 2
+            prompt = self._prompt(turns[first_kept:])
+        max_new_tokens_for(prompt, context, 1)  # Raises if not even one token fits.
+        dropped_exchanges = (first_kept - self.dropped_turns) // 2
+        self.turns = turns
+        self.dropped_turns = first_kept
+        return dropped_exchanges
+
+    def reset(self) -> None:
+        self.turns = []
+        self.dropped_turns = 0
 
     def stream_reply(self) -> Iterator[ReplyDelta]:
-        """Stream the reply. If the caller stops early, the history keeps the part that was yielded."""
+        """Stream the assistant's message. If the caller stops early, the history keeps the part that was yielded."""
         params = replace(self.params, seed=self.params.seed + len(self.turns) // 2, skip_special_tokens=False)
         prompt = self._prompt(self.turns[self.dropped_turns :])
         parser = self._reply_format.parser(prompt.ids, tools=[])
-        self.turns.append(reply := Message(role="assistant", content=""))
-        for chunk in chain(self.generator.stream(self.generator.requests([prompt], params)), [None]):
-            delta = parser.feed(*chunk) if chunk else parser.feed("", "stop")
-            delta.content = delta.content if reply["content"] else delta.content.lstrip()
-            reply["content"] += delta.content
+        message = Message(role="assistant", content="")
+        self.turns.append(message)
+
+        def record(delta: ReplyDelta) -> ReplyDelta:
+            if not message["content"]:
+                delta.content = delta.content.lstrip()
+            message["content"] += delta.content
             if delta.reasoning:
-                reply["reasoning_content"] = reply.get("reasoning_content", "") + delta.reasoning
-            yield delta
+                message["reasoning_content"] = message.get("reasoning_content", "") + delta.reasoning
+            return delta
+
+        for [text] in self.generator.stream(self.generator.requests([prompt], params)):
+            yield record(parser.feed(text))
+        yield record(parser.feed("", "stop"))  # Flush whatever the parser has held back.
 
     @cached_property
     def _reply_format(self) -> ReplyFormat:
@@ -68,7 +82,7 @@ class Dialogue:
 
 
 def chat_loop(dialogues: Mapping[str, Dialogue], to_stderr: bool) -> None:
-    """Send each line of stdin to every model, and stream the replies. Their reasoning always goes to stderr."""
+    """Send each line of stdin to every model, and stream the completions. Reasoning always goes to stderr."""
     for name, dialogue in dialogues.items():
         if dialogue.generator.spec.product == "base":
             log(f"{name} is a base model, so it continues a plain transcript.", "dim")
@@ -77,9 +91,10 @@ def chat_loop(dialogues: Mapping[str, Dialogue], to_stderr: bool) -> None:
             return
         for name, dialogue in dialogues.items():
             if text.strip() == "/reset":
-                dialogue.turns, dialogue.dropped_turns = [], 0
+                dialogue.reset()
             elif text.strip():
-                _exchange(name, dialogue, text, f"{name}: " if len(dialogues) > 1 else "", to_stderr)
+                label = f"{name}: " if len(dialogues) > 1 else ""
+                _exchange(name, dialogue, text, label, to_stderr)
 
 
 def _exchange(name: str, dialogue: Dialogue, text: str, label: str, to_stderr: bool) -> None:
@@ -95,13 +110,13 @@ def _exchange(name: str, dialogue: Dialogue, text: str, label: str, to_stderr: b
             "dim",
         )
     write(label, to_stderr)
-    with suppress(KeyboardInterrupt):  # Ctrl-C ends the reply, not the conversation.
+    with suppress(KeyboardInterrupt):  # Ctrl-C ends the completion, not the conversation.
         thinking = False
         for delta in dialogue.stream_reply():
-            write(delta.reasoning, True)
+            write(delta.reasoning, to_stderr=True)
             thinking |= bool(delta.reasoning)
             if thinking and delta.content:
-                write("\n\n", True)
+                write("\n\n", to_stderr=True)
                 thinking = False
             write(delta.content, to_stderr)
     write("\n", to_stderr)

@@ -15,12 +15,14 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def _console(stderr: bool) -> Console:
     console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, force_jupyter=False)
-    if not (sys.stderr if stderr else sys.stdout).isatty():
+    stream = sys.stderr if stderr else sys.stdout
+    if not stream.isatty():
         console.width = 200  # Otherwise Rich wraps piped tables at 80 columns.
     return console
 
 
-out, err = _console(stderr=False), _console(stderr=True)
+out = _console(stderr=False)
+err = _console(stderr=True)
 
 
 def sanitise(text: str) -> str:

@@ -1,10 +1,10 @@
 """Commands that inspect data, and help to write a recipe."""
 
-import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
+from pydantic import BaseModel
 from typer import Argument, Option
 
 from baton.cli.console import echo, log, print_json
@@ -20,6 +20,8 @@ from pipeline.store.names import FUNCTION
 
 if TYPE_CHECKING:
     from pipeline.data.filters import FilterChain
+
+Config = TypeVar("Config", bound=BaseModel)
 
 
 def data(
@@ -78,23 +80,31 @@ def data(
     if filters and layout not in (None, "text"):
         raise UsageError("`--filter` is for documents, so it needs `--as text`.")
     options = RowOptions(chat_template_kwargs or {}, keep_disputed_pairs)
-    inspection = Inspection("text" if filters else layout or guess_layout(files[0]), options)
     if filters:
-        inspection.filters, inspection.sample = _parse_filters(filters, Store.at(store)), sample
+        inspection = Inspection("text", options, filters=_parse_filters(filters, Store.at(store)), sample=sample)
+    else:
+        inspection = Inspection(layout or guess_layout(files[0]), options)
     row_tokenizer = RowTokenizer(find_input(model, Store.at(store)), inspection.layout, max_length) if model else None
     dumped = []
     for row, tokenized in inspection.rows(files, row_tokenizer):
-        if dump:
-            line = row_as_json(row) | ({"sequences": tokenized.as_json()} if tokenized else {})
-            if as_json:
-                dumped.append(line)
-            else:
-                print(json.dumps(line))
+        if not dump:
+            continue
+        line = row_as_json(row)
+        if tokenized:
+            line = line | {"sequences": tokenized.as_json()}
+        if as_json:
+            dumped.append(line)
+        else:
+            print_json(line, indent=None)
     if as_json:
-        print_json(inspection_as_json(inspection) | ({"rows": dumped} if dump else {}))
+        result = inspection_as_json(inspection)
+        if dump:
+            result["rows"] = dumped
+        print_json(result)
     elif inspection.stats.kept or inspection.dropped:
         print_inspection(inspection, log if dump else echo)
-    if not inspection.dropped or inspection.stats.kept:  # A filter that keeps none of the sample is no fault.
+    filtered_everything = inspection.dropped and not inspection.stats.kept  # That is a finding, not an error.
+    if not filtered_everything:
         inspection.stats.check(max_bad_rows)
 
 
@@ -119,8 +129,10 @@ def init(
     if output.exists() or output.is_symlink():
         raise UsageError(f"{output} already exists. Choose another name with `--output`.")
     folder = output.absolute().parent
-    if start and isinstance(model := find_input(start, Store.at(store)), Folder):
-        start = model.name
+    if start:
+        model = find_input(start, Store.at(store))
+        if isinstance(model, Folder):
+            start = model.name
     summaries = [summary for file in files for summary in summarise_source(_parse_source({"source": file}))]
     for summary in summaries:
         log(f"{summary.source}: {summary.layout}")
@@ -148,11 +160,15 @@ def schema() -> None:
 
 
 def _parse_source(raw: dict[str, Any]) -> Source:
-    problems = Problems("The data cannot be read")
-    source = problems.validate(Source, raw, "data")
+    return _validated(Source, raw, "data", "The data cannot be read")
+
+
+def _validated(schema: type[Config], raw: dict[str, Any], location: str, heading: str) -> Config:
+    problems = Problems(heading)
+    config = problems.validate(schema, raw, location)
     problems.raise_any()
-    assert source
-    return source
+    assert config
+    return config
 
 
 def _parse_filters(filters: list[str], store: Store) -> "FilterChain":
@@ -160,12 +176,10 @@ def _parse_filters(filters: list[str], store: Store) -> "FilterChain":
     from pipeline.data.filters import FilterChain
     from pipeline.store.inputs import UserFunction, find_input
 
-    problems = Problems("The filters cannot be used")
-    block = problems.validate(FilterBlock, {"filter": filters}, "")
-    problems.raise_any()
-    assert block
-    inputs = {name: find_input(name, store) for name in filter(FUNCTION.fullmatch, block.filter)}
-    return FilterChain(block.filter, {name: each for name, each in inputs.items() if isinstance(each, UserFunction)})
+    block = _validated(FilterBlock, {"filter": filters}, "", "The filters cannot be used")
+    inputs = {name: find_input(name, store) for name in block.filter if FUNCTION.fullmatch(name)}
+    functions = {name: source for name, source in inputs.items() if isinstance(source, UserFunction)}
+    return FilterChain(block.filter, functions)
 
 
 def _parse_columns(options: list[str]) -> dict[str, str | None]:
@@ -178,6 +192,6 @@ def _parse_columns(options: list[str]) -> dict[str, str | None]:
         for pair in option.split(","):
             field, equals, column = pair.partition("=")
             if not equals:
-                raise UsageError(f"`--columns {pair}` should be FIELD=COLUMN, as in `--columns prompt=Frage`.")
+                raise UsageError(f"`--columns {pair}` should be FIELD=COLUMN, as in `--columns prompt=Question`.")
             columns[field.strip()] = None if column in ("", "null") else column
     return columns

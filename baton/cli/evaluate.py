@@ -17,11 +17,11 @@ _NOT_RECIPE_KEYS = ("model", "output", "precision", "store", "as_json")
 def eval(
     model: ModelArgument,
     text: Annotated[Files, Option(metavar="FILE", help="Documents, for bits per byte and perplexity.")] = None,
-    chat: Annotated[Files, Option(metavar="FILE", help="Conversations, for the loss on their replies.")] = None,
+    chat: Annotated[Files, Option(metavar="FILE", help="Conversations, for the loss on the assistant's turns.")] = None,
     last_word: Annotated[Files, Option(metavar="FILE", help="Passages for last-word prediction (LAMBADA).")] = None,
     choices: Annotated[Files, Option(metavar="FILE", help="Multiple choice: `query`, `choices`, `gold`.")] = None,
     answers: Annotated[Files, Option(metavar="FILE", help="Questions with known answers.")] = None,
-    rankings: Annotated[Files, Option(metavar="FILE", help="Ranked responses, for a reward model.")] = None,
+    rankings: Annotated[Files, Option(metavar="FILE", help="Ranked completions, for a reward model.")] = None,
     prompts: Annotated[Files, Option(metavar="FILE", help="Prompts: reward, KL, win rate, length, diversity.")] = None,
     memorisation: Annotated[
         bool, Option("--memorisation", help="Measure how often the model continues the corpus verbatim.")
@@ -46,7 +46,7 @@ def eval(
         str | None, Option(help="A reward model, a classifier, a function file.py:name, or builtin:NAME.")
     ] = None,
     reference: Annotated[str | None, Option(metavar="MODEL", help="The reference model for KL.")] = None,
-    versus: Annotated[str | None, Option(metavar="MODEL", help="The baseline model for the win rate.")] = None,
+    versus: Annotated[str | None, Option(metavar="MODEL", help="The opponent for the win rate.")] = None,
     corpus: Annotated[
         Files, Option(metavar="FILE", help="For --memorisation and --overlap. Default: the model's pretraining data.")
     ] = None,
@@ -63,6 +63,7 @@ def eval(
 
     Example: baton eval openai-community/gpt2 --text wiki.txt --choices arc.jsonl
     """
+    # This comes first, while `locals()` holds only the arguments. They are named as a recipe's `evaluate` keys are.
     options = {key: value for key, value in locals().items() if key not in _NOT_RECIPE_KEYS}
     from jobs.run.evaluate import evaluate_model
     from pipeline.store import Store
@@ -81,7 +82,7 @@ def report(
     ] = None,
     output: Annotated[Path, Option("--output", "-o", help="The file to write.")] = Path("report.html"),
     prompt: Annotated[
-        Files, Option(metavar="TEXT", help="A prompt for every model to answer. May be repeated.")
+        list[str] | None, Option(metavar="TEXT", help="A prompt for every model to answer. May be repeated.")
     ] = None,
     samples: Annotated[
         int, Option(min=0, help="Without --prompt, how many of the recipe's prompts to use. 0 loads no model.")

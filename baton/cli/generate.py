@@ -1,6 +1,5 @@
 """Commands that generate text: `baton generate` and `baton chat`."""
 
-import secrets
 from typing import Annotated
 
 from typer import Argument, Option
@@ -9,6 +8,7 @@ from baton.cli.console import print_json, write
 from baton.cli.options import (
     JsonOption,
     ModelArgument,
+    ModelsArgument,
     PrecisionOption,
     Raw,
     StoreOption,
@@ -17,6 +17,7 @@ from baton.cli.options import (
     TopK,
     TopP,
     finite,
+    seed_or_random,
 )
 from pipeline.store import Store
 from pipeline.store.inputs import find_language_model
@@ -67,7 +68,7 @@ def generate(
     if temperature is None:
         temperature = 0.0 if beams else 1.0
     sampling = SamplingParams(temperature, top_k, top_p, repetition_penalty)
-    params = GenerationParams(sampling, max_tokens, _seed(seed), tuple(stop or ()), samples)
+    params = GenerationParams(sampling, max_tokens, seed_or_random(seed), tuple(stop or ()), samples)
     spec = spec_of(source)
     encoded_prompts = [encode_text(spec, prompt, raw, args=chat_template_kwargs or {}) for prompt in prompts]
     if (beams or 1) > 1 or spec.config.is_encoder_decoder:
@@ -90,7 +91,7 @@ def generate(
 
 
 def chat(
-    models: Annotated[list[str], Argument(help="One or more artifacts, checkpoints, folders or Hub models.")],
+    models: ModelsArgument,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
     temperature: Temperature = 0.7,
     top_k: TopK = 0,
@@ -114,18 +115,13 @@ def chat(
     from pipeline.generation.generator import GenerationParams, TextGenerator
     from pipeline.generation.sampling import SamplingParams
 
-    params = GenerationParams(
-        SamplingParams(temperature, top_k, top_p, repetition_penalty), max_tokens, _seed(seed), tuple(stop or ())
-    )
+    sampling = SamplingParams(temperature, top_k, top_p, repetition_penalty)
+    params = GenerationParams(sampling, max_tokens, seed_or_random(seed), tuple(stop or ()))
     system_messages = [Message(role="system", content=system)] if system else []
     dialogues = {
         name: Dialogue(TextGenerator.load(source, precision), params, system_messages, chat_template_kwargs or {})
         for name, source in sources.items()
     }
-    chat_loop(dialogues, as_json)
+    chat_loop(dialogues, to_stderr=as_json)
     if as_json:
         print_json({name: dialogue.system + dialogue.turns for name, dialogue in dialogues.items()})
-
-
-def _seed(seed: int | None) -> int:
-    return secrets.randbits(32) if seed is None else seed

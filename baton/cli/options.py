@@ -2,6 +2,7 @@
 
 import json
 import math
+import secrets
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,7 @@ ArtifactArgument = Annotated[
     str, Argument(help="NAME/STAGE, optionally with :vN, :latest or :TAG, and @STEP for a checkpoint.")
 ]
 ModelArgument = Annotated[str, Argument(help="An artifact, a checkpoint, a folder or a Hub model.")]
+ModelsArgument = Annotated[list[str], Argument(help="One or more artifacts, checkpoints, folders or Hub models.")]
 PrecisionOption = Annotated[Literal["fp32", "bf16"] | None, Option(help="Default: fp32 on CPU, bf16 on GPU.")]
 Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on. 0 picks a free port.")]
 Host = Annotated[str, Option(help="The address to listen on. Any address other than loopback needs an API key.")]
@@ -37,9 +39,14 @@ TopK = Annotated[int, Option(min=0, help="Top-k sampling. 0 disables it.")]
 TopP = Annotated[float, Option(min=0, max=1, callback=finite, help="Top-p (nucleus) sampling. 1 disables it.")]
 
 
+def seed_or_random(seed: int | None) -> int:
+    return secrets.randbits(32) if seed is None else seed
+
+
 def _json_object(text: str) -> dict[str, Any]:
     with suppress(ValueError):
-        if isinstance(value := json.loads(text), dict) and "tools" not in value:
+        value = json.loads(text)
+        if isinstance(value, dict) and "tools" not in value:
             return value
     raise BadParameter("""it must be a JSON object without `tools`, such as '{"enable_thinking": false}'.""")
 

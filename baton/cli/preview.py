@@ -12,7 +12,7 @@ from pipeline.config.sources import Layout, RowOptions
 from pipeline.core.errors import UsageError
 from pipeline.data.filters import FilterChain
 from pipeline.data.layouts import read_outcomes, read_rows
-from pipeline.data.rows import Conversation, Document, Ranking, message_text, row_as_json
+from pipeline.data.rows import Conversation, Document, Message, Ranking, message_text, row_as_json
 from pipeline.data.stats import DataStats, Dropped, Malformed, Unrecognised
 from pipeline.io.files import DataFile
 from pipeline.store.inputs import Input
@@ -23,12 +23,14 @@ Spans = list[dict[str, Any]]
 _SAMPLE_ROWS = 3
 _GUESS_ROWS = 50
 
-_MAX_SAMPLE_CHARACTERS, _MAX_SPAN_CHARACTERS = 200, 600
+_MAX_SAMPLE_CHARACTERS = 200
+_MAX_SPAN_CHARACTERS = 600
+_MAX_TURNS_SHOWN = 8
 
 
 def guess_layout(file: DataFile) -> Layout:
     """Return the most structured layout that can parse over half of the file's first rows."""
-    errors = []
+    errors = {}
     for layout in ("ranked", "chat", "text", "prompts"):
         outcomes = list(islice(read_outcomes(file, layout), _GUESS_ROWS))
         malformed = [outcome.result for outcome in outcomes if isinstance(outcome.result, Malformed)]
@@ -37,17 +39,23 @@ def guess_layout(file: DataFile) -> Layout:
         # The columns match this layout, so falling back to a simpler one would hide the error in their values.
         if malformed and not isinstance(malformed[0], Unrecognised):
             raise UsageError(str(malformed[0]))
-        errors += malformed[:1]
-    raise UsageError(f"Cannot detect the data's layout. {errors[1]}" if errors else f"{file.name} has no rows.")
+        if malformed:
+            errors[layout] = malformed[0]
+    if not errors:
+        raise UsageError(f"{file.name} has no rows.")
+    raise UsageError(f"Cannot detect the data's layout. {errors['chat']}")
 
 
 def character_length(row: Any) -> int:
     """Return the length, in characters, of the row's longest sequence."""
     if isinstance(row, Document):
         return len(row.text)
-    turns = row.messages if isinstance(row, Conversation) else row.prompt
-    longest_response = max(map(len, row.responses)) if isinstance(row, Ranking) else 0
-    return sum(len(message_text(turn)) for turn in turns) + longest_response
+    longest_completion = max(map(len, row.responses)) if isinstance(row, Ranking) else 0
+    return sum(len(message_text(turn)) for turn in _turns(row)) + longest_completion
+
+
+def _turns(row: Any) -> Sequence[Message]:
+    return row.messages if isinstance(row, Conversation) else row.prompt
 
 
 @dataclass(frozen=True)
@@ -67,10 +75,13 @@ class TokenizedRow:
 
     def _spans(self, ids: list[int], trained_positions: Sequence[int]) -> Spans:
         spans: Spans = []
-        for trained, group in groupby(range(len(ids)), set(trained_positions).__contains__):
-            # Decode after the tokens before, since some tokenizers drop the space that begins a text.
-            start, *rest = group
-            before, end = ids[max(0, start - 4) : start], start + 1 + len(rest)
+        loss_positions = set(trained_positions)
+        for trained, group in groupby(range(len(ids)), key=lambda position: position in loss_positions):
+            positions = list(group)
+            start = positions[0]
+            end = positions[-1] + 1
+            # Decode with a few preceding tokens, since some tokenizers drop a text's leading space.
+            before = ids[max(0, start - 4) : start]
             text = self.decode(before + ids[start:end])[len(self.decode(before)) :]
             spans.append({"text": text, "trained": trained})
         return spans
@@ -96,19 +107,24 @@ class Inspection:
         for index, file in enumerate(chosen):
             share = math.ceil((self.sample - self.stats.read) / (len(chosen) - index))
             for outcome in islice(read_outcomes(file, "text"), share):
-                self.stats.count(filtered := filters(outcome))
+                filtered = filters(outcome)
+                self.stats.count(filtered)
                 if filtered.kept:
                     yield filtered.result
                 elif outcome.kept and isinstance(filtered.result, Dropped):
                     texts = self.dropped.setdefault(str(filtered.result), [])
-                    texts += [_shortened(outcome.result.text, _MAX_SPAN_CHARACTERS)] * (len(texts) < _SAMPLE_ROWS)
+                    if len(texts) < _SAMPLE_ROWS:
+                        texts.append(_shortened(outcome.result.text, _MAX_SPAN_CHARACTERS))
 
     def rows(
         self, files: list[DataFile], row_tokenizer: "RowTokenizer | None" = None
     ) -> Iterator[tuple[Any, TokenizedRow | None]]:
         """Yield the rows that are kept, and record their stats."""
-        all_rows = read_rows(files, self.layout, self.stats, self.options)
-        for row in self._filtered(files, self.filters) if self.filters else all_rows:
+        if self.filters:
+            rows = self._filtered(files, self.filters)
+        else:
+            rows = read_rows(files, self.layout, self.stats, self.options)
+        for row in rows:
             tokenized = None
             if row_tokenizer:
                 try:
@@ -118,19 +134,22 @@ class Inspection:
                     continue
                 self.stats.truncated += tokenized.truncated
                 self.lengths.setdefault("tokens", []).append(tokenized.longest)
-                self.sequences = self.sequences or tokenized.as_json()
+                if not self.sequences:
+                    self.sequences = tokenized.as_json()
             self.lengths["characters"].append(character_length(row))
             if len(self.samples) < _SAMPLE_ROWS:
                 self.samples.append(row)
             yield row, tokenized
 
     def statistics(self) -> dict[str, dict[str, int]]:
-        quantiles = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
-        return {
-            unit: {name: ordered[round(quantile * (len(ordered) - 1))] for name, quantile in quantiles.items()}
-            for unit, lengths in self.lengths.items()
-            if (ordered := sorted(lengths))
-        }
+        """The quantiles of the rows' lengths, in each unit."""
+        return {unit: _quantiles(lengths) for unit, lengths in self.lengths.items() if lengths}
+
+
+def _quantiles(lengths: list[int]) -> dict[str, int]:
+    ordered = sorted(lengths)
+    quantiles = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
+    return {name: ordered[round(quantile * (len(ordered) - 1))] for name, quantile in quantiles.items()}
 
 
 class RowTokenizer:
@@ -141,11 +160,11 @@ class RowTokenizer:
         from pipeline.models.spec import ModelSpec
 
         folder = model.folder(weights=False)
-        spec = ModelSpec(
-            folder, "chat", template={"text": None, "prompts": CONTINUATION_TEMPLATE}.get(layout, DEFAULT_CHAT_TEMPLATE)
-        )
+        template = {"text": None, "prompts": CONTINUATION_TEMPLATE}.get(layout, DEFAULT_CHAT_TEMPLATE)
+        spec = ModelSpec(folder, "chat", template=template)
         self._chat = spec.chat
-        self._max_length = max_length or (spec.context if (folder / "config.json").exists() else 2**62)
+        context = spec.context if (folder / "config.json").exists() else 2**62  # A bare tokenizer sets no limit.
+        self._max_length = max_length or context
 
     def tokenize(self, row: Any) -> TokenizedRow:
         from pipeline.data.sequences import encode_conversation, encode_prompt, encode_ranking
@@ -157,10 +176,10 @@ class RowTokenizer:
             sequences = [(ids, range(len(ids)))]
         elif isinstance(row, Conversation):
             encoded, truncated = encode_conversation(self._chat, self._max_length, row)
-            sequences = [(each.ids.tolist(), (each.loss_positions + 1).tolist()) for each in encoded]
+            sequences = [(sequence.ids.tolist(), (sequence.loss_positions + 1).tolist()) for sequence in encoded]
         elif isinstance(row, Ranking):
             group, truncated = encode_ranking(self._chat, self._max_length, row)
-            sequences = [(each.ids.tolist(), each.loss_positions.tolist()) for each in group.rows]
+            sequences = [(sequence.ids.tolist(), sequence.loss_positions.tolist()) for sequence in group.rows]
         else:
             sequences = [(list(encode_prompt(self._chat, row, self._max_length - 1)), ())]
         return TokenizedRow(sequences, truncated, partial(self._chat.decode, skip_special_tokens=False))
@@ -169,8 +188,9 @@ class RowTokenizer:
 def inspection_as_json(inspection: Inspection) -> dict[str, Any]:
     result = {"layout": inspection.layout, **inspection.stats.as_json(), "lengths": inspection.statistics()}
     result["samples"] = [row_as_json(row) for row in inspection.samples]
-    if inspection.samples and isinstance(first := inspection.samples[0], Ranking):
-        result |= {side: response for side, (_, response) in _winner_and_loser(first).items()}
+    if inspection.samples and isinstance(inspection.samples[0], Ranking):
+        for side, (_, completion) in _winner_and_loser(inspection.samples[0]).items():
+            result[side] = completion
     if inspection.filters:
         result["dropped_samples"] = inspection.dropped
     if inspection.sequences:
@@ -206,16 +226,15 @@ def _winner_and_loser(ranking: Ranking) -> dict[str, tuple[float, str]]:
 def _labelled_texts(row: Any) -> list[tuple[str, str]]:
     if isinstance(row, Document):
         return [("text", row.text)]
-    turns = [
-        (turn["role"], message_text(turn)) for turn in (row.messages if isinstance(row, Conversation) else row.prompt)
-    ]
+    texts = [(turn["role"], message_text(turn)) for turn in _turns(row)]
     if isinstance(row, Ranking):
-        turns += [
-            (f"{side} {format_number(score)}", response) for side, (score, response) in _winner_and_loser(row).items()
-        ]
-    return turns[-8:]
+        for side, (score, completion) in _winner_and_loser(row).items():
+            texts.append((f"{side} {format_number(score)}", completion))
+    return texts[-_MAX_TURNS_SHOWN:]
 
 
 def _shortened(text: str, limit: int) -> str:
     """Elide the middle of a long text, and escape its newlines."""
-    return (text if len(text) <= limit else f"{text[: limit * 3 // 4]} … {text[-limit // 4 :]}").replace("\n", "\\n")
+    if len(text) > limit:
+        text = f"{text[: limit * 3 // 4]} … {text[-limit // 4 :]}"
+    return text.replace("\n", "\\n")

@@ -19,7 +19,8 @@ class _ProgressDisplay:
     """Displays each status update of a run, as progress bars or, if `bars` is None, as lines."""
 
     def __init__(self, bars: Progress | None, prefix: str = "") -> None:
-        self._bars, self._prefix = bars, prefix
+        self._bars = bars
+        self._prefix = prefix
         self._tasks: dict[str, TaskID] = {}
         self._printed_notices: set[tuple[str, str]] = set()
         self._first_seen: dict[str, tuple[int, float]] = {}  # The first (step, seconds) seen, for the ETA.
@@ -31,34 +32,39 @@ class _ProgressDisplay:
                 if (name, notice) not in self._printed_notices:
                     self._printed_notices.add((name, notice))
                     log(f"{self._prefix}{name}: {notice}")
-            (self._draw if self._bars else self._print)(name, stage)
+            if self._bars:
+                self._draw(self._bars, name, stage)
+            else:
+                self._print(name, stage)
 
-    def _draw(self, name: str, stage: StageStatus) -> None:
-        assert self._bars
+    def _draw(self, bars: Progress, name: str, stage: StageStatus) -> None:
         if name not in self._tasks:
-            self._tasks[name] = self._bars.add_task(name, total=1, text="")
+            self._tasks[name] = bars.add_task(name, total=1, text="")
         done = 1.0 if stage.finished else (stage.step or 0) / (stage.steps or 1)
-        self._bars.update(self._tasks[name], completed=done, text=self._describe(name, stage))
+        bars.update(self._tasks[name], completed=done, text=self._describe(name, stage))
 
     def _print(self, name: str, stage: StageStatus) -> None:
         last_state, last_text, last_time = self._last_line.get(name, ("pending", "", 0.0))
         line = self._describe(name, stage)
-        if stage.state != last_state or (
-            line != last_text and line != "pending" and time.monotonic() - last_time > _LINE_INTERVAL_SECONDS
-        ):
+        has_news = line not in (last_text, "pending")
+        is_due = time.monotonic() - last_time > _LINE_INTERVAL_SECONDS
+        if stage.state != last_state or (has_news and is_due):
             self._last_line[name] = (stage.state, line, time.monotonic())
             log(f"{self._prefix}{name}: {line}")
 
     def _describe(self, name: str, stage: StageStatus) -> str:
         if stage.state != "running":
-            elapsed = f" in {format_duration(stage.seconds)}" if stage.state == "done" and stage.seconds else ""
-            return stage.state + elapsed + (f", {stage.artifact}" if stage.artifact else "")
+            text: str = stage.state
+            if stage.state == "done" and stage.seconds:
+                text += f" in {format_duration(stage.seconds)}"
+            return f"{text}, {stage.artifact}" if stage.artifact else text
         if not stage.step or not stage.steps:
             return stage.phase or "starting"
         parts = [stage.phase or "", f"{stage.step}/{stage.steps}"]
         parts.append(format_metrics({key: stage.metrics[key] for key in _LIVE_METRICS if key in stage.metrics}))
-        if rate := stage.metrics.get("tokens_per_second"):
-            parts.append(f"{format_number(round(rate))} tokens/s")
+        throughput = stage.metrics.get("tokens_per_second")
+        if throughput:
+            parts.append(f"{format_number(round(throughput))} tokens/s")
         seconds = stage.seconds or 0.0
         first_step, first_seconds = self._first_seen.setdefault(name, (stage.step, seconds))
         if stage.step < first_step or seconds < first_seconds:  # The workers were restarted.
@@ -88,4 +94,10 @@ def progress_display() -> Iterator[Watcher]:
 def sweep_display() -> Callable[[str, RunStatus], None]:
     """Return a watcher that prints each point's progress as lines, under its tag."""
     displays: dict[str, _ProgressDisplay] = {}
-    return lambda tag, status: displays.setdefault(tag, _ProgressDisplay(None, f"[{tag}] "))(status)
+
+    def watch(tag: str, status: RunStatus) -> None:
+        if tag not in displays:
+            displays[tag] = _ProgressDisplay(None, f"[{tag}] ")
+        displays[tag](status)
+
+    return watch

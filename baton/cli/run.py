@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 
 from baton.cli.console import echo, log, print_json
 from baton.cli.options import JsonOption, StoreOption
-from baton.cli.tables import print_status
+from baton.cli.tables import plan_as_json, print_plan, print_status
 from baton.states import next_step
 from pipeline.core.errors import BatonError, GateFailed, explain_os_errors
 from pipeline.store import Store
@@ -25,8 +25,8 @@ Overrides = Annotated[list[str] | None, Argument(help="KEY=VALUE overrides, such
 Until = Annotated[str | None, Option(metavar="STAGE", help="Stop after this stage.")]
 Tag = Annotated[str | None, Option(help="Also name the artifacts NAME/STAGE:TAG.")]
 Refresh = Annotated[bool, Option("--refresh", help="Use the latest Hub revisions instead of the pinned ones.")]
-Upgrade = Annotated[bool, Option("--upgrade", help="Make anew what an earlier revision of a stage made.")]
-Profile = Annotated[bool, Option("--profile", help="Write a trace of a few steps of each stage that trains.")]
+Upgrade = Annotated[bool, Option("--upgrade", help="Retrain the stages that an older version of Baton trained.")]
+Profile = Annotated[bool, Option("--profile", help="Write a profiler trace of a few steps of each training stage.")]
 Address = Annotated[str | None, Option(metavar="RAY", help="HOST:PORT of a Ray head node. Default: start Ray locally.")]
 
 
@@ -74,11 +74,13 @@ def resume(
     with errors_as_json(as_json):
         last_run = opened.latest_run(name)
         header = last_run.header()
-        until = until or (header.until if last_run.heartbeat().state != "succeeded" else None)
+        if not until and last_run.heartbeat().state != "succeeded":
+            until = header.until
         planned = plan_rerun(last_run, overrides or [], until, opened)
     # A tag names one set of settings, so it is kept only if the overrides change nothing but resources.
     same_settings = all(re.match(r"(stages\.[^=]+\.)?resources[.=]", override) for override in overrides or [])
-    tag, sweep = (header.tag, header.sweep) if same_settings else (None, None)
+    tag = header.tag if same_settings else None
+    sweep = header.sweep if same_settings else None
     run_planned(planned, opened, until, tag, address, as_json, sweep=sweep)
 
 
@@ -119,7 +121,8 @@ def run_planned(
         print_status(outcome.status, store)
     if outcome.status.error:
         log(outcome.status.error, None if outcome.status.waiting else "red")
-    if outcome.exit_status in (1, GateFailed.exit_status) and (advice := next_step(outcome.status)):
+    advice = next_step(outcome.status)
+    if advice and outcome.exit_status in (1, GateFailed.exit_status):
         log(advice)
     raise Exit(outcome.exit_status)
 
@@ -136,7 +139,6 @@ def plan(
 
     Example: baton plan recipe.yaml stages.sft.epochs=3
     """
-    from baton.cli.tables import plan_as_json, print_plan
     from jobs.plan.recipes import plan_recipe
 
     planned = plan_recipe(recipe, overrides or [], until, Store.at(store), log, lenient=True, upgrade=upgrade)
@@ -166,5 +168,6 @@ def status(
             echo(f"{stage_name}: {stage.notices[-1]}")
     if latest.error:
         echo(latest.error)
-    if advice := next_step(latest):
+    advice = next_step(latest)
+    if advice:
         echo(advice)

@@ -39,13 +39,14 @@ def serve(
     from pipeline.config.inputs import PRODUCTS
 
     with Server.open(host, port, api_key, max_request_bytes) as server:
-        if (found := find_input(model, Store.at(store))).product() not in ("base", "chat", "reward"):
-            raise UsageError(f"`{model}` is {PRODUCTS[found.product()]}. Name a model.")
+        source = find_input(model, Store.at(store))
+        if source.product() not in ("base", "chat", "reward"):
+            raise UsageError(f"`{model}` is {PRODUCTS[source.product()]}. Name a model.")
         from baton.serve.app import model_app
         from pipeline.models.frozen import load_for_inference, spec_of
 
-        names = [name] if name else [model, found.name]
-        app = model_app(load_for_inference(spec_of(found), precision), names, max_batch, max_queue)
+        names = [name] if name else [model, source.name]
+        app = model_app(load_for_inference(spec_of(source), precision), names, max_batch, max_queue)
         if as_json:
             # A single line, because the server keeps stdout open and a reader cannot wait for EOF.
             print_json({"url": f"{server.url}/v1", "model": names[0]}, indent=None)
@@ -64,7 +65,7 @@ def label(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Serve a page on which people rank sampled replies.
+    """Serve a page on which people rank sampled completions.
 
     Example: baton label mine/sample
     """
@@ -72,13 +73,17 @@ def label(
     from pipeline.data.preferences import read_sampled_prompts
     from pipeline.store.labels import LabelStore
 
-    name, snapshot = _find_samples(samples, opened := Store.at(store))
+    opened = Store.at(store)
+    name, snapshot = _find_samples(samples, opened)
     digest = snapshot.manifest.digest
-    queue = LabelQueue(
-        read_sampled_prompts(snapshot), LabelStore(opened.root, digest), _instructions(name, snapshot, opened)
-    )
+    instructions = _instructions(name, snapshot, opened)
+    queue = LabelQueue(read_sampled_prompts(snapshot), LabelStore(opened.root, digest), instructions)
     if status:
-        return print_json(queue.tally()) if as_json else _print_tally(queue.tally())
+        if as_json:
+            print_json(queue.tally())
+        else:
+            _print_tally(queue.tally())
+        return
     from baton.label.app import PAGES, label_app
     from baton.serve.server import Server
 
@@ -87,25 +92,27 @@ def label(
             print_json({"url": server.url}, indent=None)
         else:
             echo(f"Rank {name} at {server.url}. Ctrl-C stops.")
-        return server.serve(label_app(queue, str(name), digest, rater))
+        server.serve(label_app(queue, str(name), digest, rater))
 
 
 def _find_samples(text: str | None, store: Store) -> tuple[ArtifactRef, Snapshot]:
     """Return the samples that `text` names, or else those that the recipe, or any recipe, last used."""
-    if text and (reference := ArtifactRef.parse(text)):
-        found = [store.open(reference)]
+    reference = ArtifactRef.parse(text) if text else None
+    if reference:
+        artifacts = [store.open(reference)]
     else:  # It may be a recipe's name.
-        found = [(name, snapshot) for name, snapshot in store.artifacts() if text in (None, name.name)]
-    if not (found := [(name, snapshot) for name, snapshot in found if snapshot.manifest.product == "samples"]):
+        artifacts = [(name, snapshot) for name, snapshot in store.artifacts() if text in (None, name.name)]
+    candidates = [(name, snapshot) for name, snapshot in artifacts if snapshot.manifest.product == "samples"]
+    if not candidates:
         raise UsageError(
             f"There are no sampled replies in {text or store.root}. Run a recipe that has a `sample` stage."
         )
-    by_name = {str(name): (name, snapshot) for name, snapshot in found}
+    by_name = {str(name): (name, snapshot) for name, snapshot in candidates}
     for run in store.plain_runs():
         for stage in reversed(run.status().stages.values()):
             if stage.artifact in by_name:
                 return by_name[stage.artifact]
-    return max(found, key=lambda pair: pair[1].manifest.created)  # Only sweeps have used them.
+    return max(candidates, key=lambda pair: pair[1].manifest.created)  # Only sweeps have used them.
 
 
 def _instructions(name: ArtifactRef, snapshot: Snapshot, store: Store) -> str:
@@ -125,5 +132,6 @@ def _print_tally(tally: dict[str, Any]) -> None:
 
     overall = f" Raters agree on {agreement(tally)}." if tally["pairs"] else ""
     echo(f"{tally['ranked']:,} of {tally['items']:,} ranked.{overall}")
-    if rows := [(row["rater"], str(row["ranked"]), str(row["skipped"]), agreement(row)) for row in tally["raters"]]:
+    rows = [(row["rater"], str(row["ranked"]), str(row["skipped"]), agreement(row)) for row in tally["raters"]]
+    if rows:
         out.print(table(("rater", "ranked", "skipped", "agrees with others"), rows))

@@ -24,7 +24,8 @@ from pipeline.store.verify import discard_damaged, verify_store
 
 
 def _existing_store(uri: str | None) -> Store:
-    if not (store := Store.at(uri)).root.exists():
+    store = Store.at(uri)
+    if not store.root.exists():
         raise UsageError(f"There is no store at {store.root}. Give `--store`, or set BATON_STORE.")
     return store
 
@@ -44,10 +45,12 @@ def ls(
     Example: baton ls demo
     """
     opened = Store.at(store)
-    tags, current = defaultdict(list), set()
+    tags = defaultdict(list)
+    current = set()
     for index in opened.version_indexes():
-        if number := opened.current_version(index):
-            current.add(index.reference(number))
+        current_number = opened.current_version(index)
+        if current_number:
+            current.add(index.reference(current_number))
         for tag, number in index.tags().items():
             tags[index.reference(number)].append(tag)
     entries = [
@@ -68,17 +71,19 @@ def ls(
     if as_json:
         print_json(entries)
     elif entries:
-        out.print(
-            table(("artifact", "tags", "created (UTC)", "size", "checkpoints", "metrics"), map(_artifact_row, entries))
-        )
+        headers = ("artifact", "tags", "created (UTC)", "size", "checkpoints", "metrics")
+        out.print(table(headers, map(_artifact_row, entries)))
         if any(entry["current"] for entry in entries):
             log("* The version that its recipe last used, which NAME/STAGE means.")
+    elif name:
+        log(f"The store {opened.root} has no artifacts of `{name}`.")
     else:
-        log(f"The store {opened.root} has no artifacts" + (f" of `{name}`." if name else "."))
+        log(f"The store {opened.root} has no artifacts.")
 
 
 def _artifact_row(entry: dict) -> tuple[str, ...]:
-    created, steps = entry["created"][:16].replace("T", " "), " ".join(map(str, entry["checkpoints"]))
+    created = entry["created"][:16].replace("T", " ")
+    steps = " ".join(map(str, entry["checkpoints"]))
     metrics = {
         key: value for key, value in summary_metrics(entry["metrics"]).items() if not key.endswith("_per_second")
     }
@@ -98,7 +103,12 @@ def show(artifact: ArtifactArgument, store: StoreOption = None, as_json: JsonOpt
     Example: baton show demo/ppo:v1
     """
     opened = _existing_store(store)
-    (print_json if as_json else print_lineage)(lineage(*_open(artifact, opened), opened))
+    name, snapshot = _open(artifact, opened)
+    root = lineage(name, snapshot, opened)
+    if as_json:
+        print_json(root)
+    else:
+        print_lineage(root)
 
 
 def diff(a: ArtifactArgument, b: ArtifactArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
@@ -107,7 +117,8 @@ def diff(a: ArtifactArgument, b: ArtifactArgument, store: StoreOption = None, as
     Example: baton diff demo/ppo:v1 demo/ppo:v2
     """
     opened = _existing_store(store)
-    (name_a, snapshot_a), (name_b, snapshot_b) = _open(a, opened), _open(b, opened)
+    name_a, snapshot_a = _open(a, opened)
+    name_b, snapshot_b = _open(b, opened)
     used = (snapshot.manifest.details.get("settings", {}) for snapshot in (snapshot_a, snapshot_b))
     changes = differences(snapshot_a.manifest.origin, snapshot_b.manifest.origin, *used)
     if not changes and snapshot_a.manifest.step != snapshot_b.manifest.step:
@@ -120,7 +131,7 @@ def diff(a: ArtifactArgument, b: ArtifactArgument, store: StoreOption = None, as
     if as_json:
         print_json({"a": name_a, "b": name_b, "differences": changes, "metrics": metrics})
         return
-    echo("\n".join(changes) or "The same settings and inputs made both.")
+    echo("\n".join(changes) or "Both have the same settings and inputs.")
     if metrics:
         echo("")
         out.print(
@@ -141,7 +152,8 @@ def verify(
     Example: baton verify
     """
     opened = _existing_store(store)
-    findings = list(verify_store(opened, opened.manifest_of(ArtifactRef.of(artifact)) if artifact else None))
+    manifest = opened.manifest_of(ArtifactRef.of(artifact)) if artifact else None
+    findings = list(verify_store(opened, manifest))
     damaged = [finding for finding in findings if finding.faults]
     if discard:
         for finding in damaged:
@@ -150,8 +162,9 @@ def verify(
         entries = [{"name": finding.name, "faults": finding.faults} for finding in damaged]
         print_json({"checked": len(findings), "damaged": entries, "discarded": discard})
     else:
+        state = "damaged, and is discarded" if discard else "damaged"
         for finding in damaged:
-            echo(f"{finding.name} is damaged{', and is discarded' if discard else ''}: {'; '.join(finding.faults)}")
+            echo(f"{finding.name} is {state}: {'; '.join(finding.faults)}")
         echo(f"Checked {len(findings)}: {len(damaged) or 'none'} damaged.")
     if damaged and not discard:
         raise Damaged("Restore the damaged files from a backup, or run `baton verify --discard` and rerun the recipe.")
@@ -173,17 +186,18 @@ def gc(
     for item in garbage:
         show_line(f"{format_bytes(item.size):>9}  {item.what}")
     total = format_bytes(sum(item.size for item in garbage))
-    can_ask = bool(garbage) and sys.stdin.isatty()
-    confirmed = not dry_run and (yes or (can_ask and confirm(f"Remove {total}?", err=True)))
+    confirmed = yes and not dry_run
+    if garbage and not yes and not dry_run and sys.stdin.isatty():
+        confirmed = confirm(f"Remove {total}?", err=True)
     removed = remove_garbage(opened, garbage) if confirmed else []
     if as_json:
         print_json([{"what": item.what, "size": item.size, "removed": item in removed} for item in garbage])
     if removed:
         show_line(f"Removed {format_bytes(sum(item.size for item in removed))}.")
+    elif garbage:
+        show_line(f"Nothing was removed. `baton gc --yes` would free {total}.")
     else:
-        show_line(
-            f"Nothing was removed. `baton gc --yes` would free {total}." if garbage else "There is nothing to remove."
-        )
+        show_line("There is nothing to remove.")
 
 
 def export(
@@ -229,14 +243,18 @@ def rollouts(
     Example: baton rollouts demo/ppo --step 1
     """
     reference = ArtifactRef.of(stage)
-    work, step = _existing_store(store).work_of(reference), step or reference.step
-    if not (steps := kept_steps(work)):
+    work = _existing_store(store).work_of(reference)
+    step = step or reference.step
+    steps = kept_steps(work)
+    if not steps:
         raise UsageError(f"{stage} has no rollouts. PPO and GRPO keep them, once their first step has ended.")
     if step and step not in steps:
         nearest = min(steps, key=lambda kept: abs(kept - step))
         raise UsageError(f"The rollouts of step {step} are not kept. The nearest are those of step {nearest}.")
     if as_json:
-        print_json([each.model_dump() for kept in ([step] if step else steps) for each in read_step(work, kept)])
+        chosen = [step] if step else steps
+        print_json([rollout.model_dump() for number in chosen for rollout in read_step(work, number)])
     else:
-        log(f"Step {step or steps[-1]}. Steps from {steps[0]} to {steps[-1]} are kept.")
-        print_rollouts(read_step(work, step or steps[-1]))
+        step = step or steps[-1]
+        log(f"Step {step}. Steps from {steps[0]} to {steps[-1]} are kept.")
+        print_rollouts(read_step(work, step))

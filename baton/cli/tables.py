@@ -15,8 +15,10 @@ from baton.formatting import (
     format_change,
     format_count,
     format_duration,
+    format_first_few,
     format_metrics,
     format_number,
+    is_worth_showing,
     verdict,
 )
 from baton.states import run_state, stage_state
@@ -44,30 +46,33 @@ def plan_as_json(plan: Plan) -> dict[str, Any]:
 
 
 def _stage_as_json(planned: PlannedStage) -> dict[str, Any]:
+    data_bytes = None
+    if not planned.unreachable_data:
+        data_bytes = sum(file.size for file in files_of(planned.stage.config.sources()))
     return {
         "action": planned.action,
         "reason": planned.reason,
         "notices": list(planned.notices),
         "artifact": planned.version,
         "inputs": planned.stage.inputs,
-        "data_bytes": None
-        if planned.unreachable_data
-        else sum(file.size for file in files_of(planned.stage.config.sources())),
+        "data_bytes": data_bytes,
     }
 
 
 def print_plan(plan: Plan) -> None:
     stages = plan_as_json(plan)["stages"]
-    out.print(table(("stage", "action", "why", "data", "tokens", "parameters"), map(_action_row, stages.items())))
-    if costs := [_cost_row(name, stage) for name, stage in stages.items() if stage["memory_bytes"]]:
+    actions = [_action_row(name, stage) for name, stage in stages.items()]
+    out.print(table(("stage", "action", "why", "data", "tokens", "parameters"), actions))
+    costs = [_cost_row(name, stage) for name, stage in stages.items() if stage["memory_bytes"]]
+    if costs:
         echo("\nEstimates. Memory is per worker, and * marks the ZeRO stage that would run.\n")
         zero_headers = (f"ZeRO {zero}" for zero in ZERO_STAGES)
         out.print(table(("stage", "workers", "FLOPs", "time", *zero_headers, "checkpoint"), costs))
         echo("")
     for name, stage in stages.items():
-        if settings := stage["settings"]:
+        if stage["settings"]:
             epochs = {f"epochs of {source}": count for source, count in (stage["epochs"] or {}).items()}
-            echo(f"{name}: {format_metrics(settings | epochs, ', ')}")
+            echo(f"{name}: {format_metrics(stage['settings'] | epochs, ', ')}")
     for name, stage in stages.items():
         for notice in stage["notices"]:
             echo(f"\n{name}: {notice}", "yellow")
@@ -76,8 +81,7 @@ def print_plan(plan: Plan) -> None:
         echo(f"\nWarning: {warning}", "yellow")
 
 
-def _action_row(named_stage: tuple[str, dict[str, Any]]) -> list[str]:
-    name, stage = named_stage
+def _action_row(name: str, stage: dict[str, Any]) -> list[str]:
     reason = stage["reason"] + (f" ({stage['artifact']})" if stage["artifact"] else "")
     sizes = (
         _format_if_known(format_bytes, stage["data_bytes"]),
@@ -91,8 +95,14 @@ def _cost_row(name: str, stage: dict[str, Any]) -> list[str]:
     memory = (
         format_bytes(nbytes) + ("*" if zero == stage["zero"] else "") for zero, nbytes in stage["memory_bytes"].items()
     )
-    compute = _format_if_known("{:.1e}".format, stage["flops"]), _format_if_known(format_duration, stage["seconds"])
-    return [name, f"{stage['workers']} {stage['hardware']}", *compute, *memory, format_bytes(stage["checkpoint_bytes"])]
+    return [
+        name,
+        f"{stage['workers']} {stage['hardware']}",
+        _format_if_known("{:.1e}".format, stage["flops"]),
+        _format_if_known(format_duration, stage["seconds"]),
+        *memory,
+        format_bytes(stage["checkpoint_bytes"]),
+    ]
 
 
 def _format_if_known(formatter: Callable[[float], str], value: float | None) -> str:
@@ -104,46 +114,59 @@ def summary_metrics(metrics: Metrics) -> Metrics:
     evaluated = {
         key: value for key, value in metrics.items() if "." in key and key.split(".")[1] not in _DETAIL_METRICS
     }
-    if len(rewards := [key for key in evaluated if key.startswith(REWARD_METRIC)]) == 1:
-        del evaluated[rewards[0]]  # `score` says as much.
+    rewards = [key for key in evaluated if key.startswith(REWARD_METRIC)]
+    if len(rewards) == 1:
+        del evaluated[rewards[0]]  # With a single reward, it duplicates `score`.
     return {key: metrics[key] for key in _SUMMARY_METRICS if key in metrics} | evaluated
 
 
 def print_status(status: RunStatus, store: Store) -> None:
-    rows = [
-        (
-            name,
-            f"{stage.state} ({stage.phase})" if stage.phase else stage_state(status, name),
-            stage.artifact or "",
-            "" if stage.step is None else str(stage.step) if stage.finished else f"{stage.step}/{stage.steps or '?'}",
-            format_duration(stage.seconds) if stage.seconds else "",
-            format_metrics(summary_metrics(stage.metrics), "\n"),
-        )
-        for name, stage in status.stages.items()
-    ]
+    rows = [_status_row(status, name) for name in status.stages]
     out.print(table(("stage", "state", "artifact", "step", "time", "metrics"), rows))
-    changes = [
-        (
-            name,
-            metric,
-            *map(format_number, (change.start, stage.metrics[metric])),
-            format_change(change),
-            verdict(metric, change),
-        )
-        for name, stage in status.stages.items()
-        for metric, change in stage.baseline.items()
-        if metric in summary_metrics(stage.metrics) and (change.low is not None or metric.startswith("benchmarks."))
-    ]
-    if changes:
-        echo("")
-        out.print(table(("stage", "metric", "start", "end", "change (95% interval)", ""), changes))
-    for name, stage in status.stages.items():
-        artifact = store.work(stage.fingerprint).open() if stage.artifact and stage.fingerprint else None
-        if artifact and (samples := artifact.manifest.details.get("samples")):
-            echo("")
-            sample_rows = [[sample[key][:300] for key in ("prompt", "before", "after")] for sample in samples]
-            out.print(table(("prompt", f"before {name}", f"after {name}"), sample_rows))
+    _print_changes(status)
+    _print_samples(status, store)
     echo(f"\n{status.name}: {run_state(status)}")
+
+
+def _status_row(status: RunStatus, name: str) -> list[str]:
+    stage = status.stages[name]
+    state = f"{stage.state} ({stage.phase})" if stage.phase else stage_state(status, name)
+    if stage.step is None:
+        step = ""
+    elif stage.finished:
+        step = str(stage.step)
+    else:
+        step = f"{stage.step}/{stage.steps or '?'}"
+    elapsed = _format_if_known(format_duration, stage.seconds)
+    return [name, state, stage.artifact or "", step, elapsed, format_metrics(summary_metrics(stage.metrics), "\n")]
+
+
+def _print_changes(status: RunStatus) -> None:
+    """Print how each stage's evaluations differ from those of its starting model."""
+    rows = []
+    for name, stage in status.stages.items():
+        metrics = summary_metrics(stage.metrics)
+        for metric, change in stage.baseline.items():
+            if metric in metrics and is_worth_showing(metric, change):
+                start = format_number(change.start)
+                end = format_number(metrics[metric])
+                rows.append((name, metric, start, end, format_change(change), verdict(metric, change)))
+    if rows:
+        echo("")
+        out.print(table(("stage", "metric", "start", "end", "change (95% interval)", ""), rows))
+
+
+def _print_samples(status: RunStatus, store: Store) -> None:
+    """Print the completions that a stage sampled before and after its training."""
+    for name, stage in status.stages.items():
+        if not stage.artifact or not stage.fingerprint:
+            continue
+        artifact = store.work(stage.fingerprint).open()
+        samples = artifact.manifest.details.get("samples") if artifact else None
+        if samples:
+            echo("")
+            rows = [[sample[key][:300] for key in ("prompt", "before", "after")] for sample in samples]
+            out.print(table(("prompt", f"before {name}", f"after {name}"), rows))
 
 
 def print_doctor_report(report: dict[str, Any]) -> None:
@@ -187,7 +210,7 @@ def print_rollouts(rollouts: list[KeptRollout]) -> None:
     for prompt, group in groupby(rollouts, key=lambda rollout: rollout.prompt):
         echo(f"\n{prompt}", "bold")
         for rollout in sorted(group, key=lambda rollout: -rollout.advantage):
-            parts = (f"{name} {'-' if value is None else f'{value:.3g}'}" for name, value in rollout.rewards.items())
+            parts = [f"{name} -" if value is None else f"{name} {value:.3g}" for name, value in rollout.rewards.items()]
             detail = f" ({', '.join(parts)})" if len(rollout.rewards) > 1 else ""
             echo(f"  reward {rollout.reward:.3g}{detail}, advantage {rollout.advantage:+.2f}", "dim")
             echo(indent(rollout.completion, "    "))
@@ -211,26 +234,28 @@ def _add_lineage(tree: Tree, stage: dict[str, Any], seen: set[str]) -> Tree:
 
 
 def _lineage_facts(stage: dict[str, Any]) -> list[str]:
-    if "kind" not in stage:
+    if "kind" not in stage:  # An input that is not in the store.
         return [f"digest    {stage['digest']}"]
-    environment, sources = stage.get("environment", {}), stage.get("sources", [])
+    files = [f"{file['name']} {file['digest'][:12]}" for file in stage["data"]]
     facts = {
         "made": f"{stage['created']} by {stage['kind']}, seed {stage['seed']}, step {stage['step']}",
         "path": f"{stage['path']} ({format_bytes(stage['size'])})",
         "digest": stage["digest"],
         "settings": _format_pairs(stage["settings"]),
-        "data": "  ".join(f"{file['name']} {file['digest'][:12]}" for file in stage["data"][:_MAX_FILES_SHOWN])
-        + (f"  and {len(stage['data']) - _MAX_FILES_SHOWN} more" if len(stage["data"]) > _MAX_FILES_SHOWN else ""),
-        "rows": str(DataStats.from_json(stage["account"])) if "account" in stage else "",
-        **{
-            f"source {number}": f"`{source['name']}` has {source['tokens']:,} tokens: {DataStats.from_json(source)}"
-            for number, source in enumerate(sources if len(sources) > 1 else [], 1)
-        },
-        "labels": stage.get("labels", ""),
-        "metrics": format_metrics(stage["metrics"]),
-        "versions": _format_pairs(environment.get("versions", {})),
-        "hardware": f"{environment.get('hardware', '')}  {_format_pairs(stage.get('setup', {}))}",
+        "data": format_first_few(files, _MAX_FILES_SHOWN, "  "),
     }
+    if "account" in stage:
+        facts["rows"] = str(DataStats.from_json(stage["account"]))
+    sources = stage.get("sources", [])
+    if len(sources) > 1:
+        for number, source in enumerate(sources, 1):
+            stats = DataStats.from_json(source)
+            facts[f"source {number}"] = f"`{source['name']}` has {source['tokens']:,} tokens: {stats}"
+    environment = stage.get("environment", {})
+    facts["labels"] = stage.get("labels", "")
+    facts["metrics"] = format_metrics(stage["metrics"])
+    facts["versions"] = _format_pairs(environment.get("versions", {}))
+    facts["hardware"] = f"{environment.get('hardware', '')}  {_format_pairs(stage.get('setup', {}))}"
     return [f"{name:10}{text}" for name, text in facts.items() if text.strip()]
 
 

@@ -8,7 +8,17 @@ from rich.columns import Columns
 from typer import Argument, Option
 
 from baton.cli.console import echo, out, print_json, sanitise, table
-from baton.cli.options import JsonOption, ModelArgument, PrecisionOption, Raw, StoreOption, Temperature, TopK, TopP
+from baton.cli.options import (
+    JsonOption,
+    ModelArgument,
+    ModelsArgument,
+    PrecisionOption,
+    Raw,
+    StoreOption,
+    Temperature,
+    TopK,
+    TopP,
+)
 from pipeline.core.errors import UsageError
 from pipeline.store import Store
 from pipeline.store.inputs import find_input, find_language_model
@@ -36,12 +46,12 @@ def tokens(
     spec = ModelSpec(folder, "chat")
     if chat and not spec.chat.tokenizer.chat_template:
         raise UsageError(f"`{model}` has no chat template. Leave out `--chat`.")
-    ids = (
-        list(encode_text(spec, text, raw=False).ids)
-        if chat
-        else spec.chat.raw(check_unicode(text), add_special_tokens=False)
-    )
-    token_texts = list(map(TokenBytes(spec.chat.tokenizer.backend_tokenizer).text, ids))
+    if chat:
+        ids = list(encode_text(spec, text, raw=False).ids)
+    else:
+        ids = spec.chat.raw(check_unicode(text), add_special_tokens=False)
+    token_bytes = TokenBytes(spec.chat.tokenizer.backend_tokenizer)
+    token_texts = [token_bytes.text(token) for token in ids]
     if as_json:
         print_json({"ids": ids, "tokens": token_texts})
     else:
@@ -49,7 +59,7 @@ def tokens(
 
 
 def next(
-    models: Annotated[list[str], Argument(help="One or more artifacts, checkpoints, folders or Hub models.")],
+    models: ModelsArgument,
     text: Annotated[str, Argument(help="The user's message, or the text to continue.")],
     raw: Raw = False,
     temperature: Temperature = 1.0,
@@ -69,16 +79,18 @@ def next(
     from pipeline.generation.generator import TextGenerator, encode_text
     from pipeline.generation.sampling import SamplingParams
 
+    # Greedy decoding has no distribution. A top-p of 0 gives its equivalent: all the mass on the top token.
     sampling = SamplingParams(temperature, top_k, top_p) if temperature else SamplingParams(top_p=0)
     candidates = {}
     for name, source in sources.items():
         generator = TextGenerator.load(source, precision)
         token_bytes = TokenBytes(generator.spec.chat.tokenizer.backend_tokenizer)
         logits = generator.next_logits(encode_text(generator.spec, text, raw))
-        before, after = logits.softmax(-1)[0], sampling.distribution(logits).exp()[0]
+        before = logits.softmax(-1)[0]
+        after = sampling.distribution(logits).exp()[0]
+        top_ids = before.argsort(descending=True, stable=True)[:count].tolist()
         candidates[name] = [
-            Candidate(id=i, token=token_bytes.text(i), before=float(before[i]), after=float(after[i]))
-            for i in before.argsort(descending=True, stable=True)[:count].tolist()
+            Candidate(id=i, token=token_bytes.text(i), before=float(before[i]), after=float(after[i])) for i in top_ids
         ]
     if as_json:
         print_json(candidates)
@@ -117,6 +129,7 @@ def print_candidates(candidates: Mapping[str, Sequence[Candidate]], show_after: 
         rows = [(_quoted(entry["token"]), _bar(entry["before"]), _bar(entry["after"])) for entry in entries]
         headers = ("token", "before", "after") if show_after else ("token", "probability")
         model_table = table(headers, (row[: len(headers)] for row in rows))
-        model_table.title, model_table.title_justify = sanitise(name), "left"
+        model_table.title = sanitise(name)
+        model_table.title_justify = "left"
         tables.append(model_table)
     out.print(Columns(tables, padding=(1, 4)))

@@ -1,1 +1,1 @@
-"""`baton label`: a web page on which human raters rank sampled replies."""
+"""`baton label`: a web page on which human raters rank sampled completions."""

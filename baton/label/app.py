@@ -68,7 +68,8 @@ def _check_same_origin(request: Request) -> None:
 
 def label_app(queue: LabelQueue, title: str, digest: str, rater: str | None) -> FastAPI:
     """Build the app. `digest` identifies the samples, and `rater` is the default rater's name."""
-    app, lock = FastAPI(openapi_url=None), threading.Lock()
+    app = FastAPI(openapi_url=None)
+    lock = threading.Lock()
     api = APIRouter(prefix="/api", dependencies=[Depends(_check_same_origin)])
 
     def view(body: RaterRequest, number: int | None = None) -> dict[str, Any]:
@@ -118,7 +119,8 @@ async def _error_response(_: Request, error: Exception) -> Response:
         case APIError():
             return error.response()
         case RequestValidationError():
-            return APIError(400, f"{error.errors()[0]['loc'][-1]}: {error.errors()[0]['msg']}.").response()
+            first = error.errors()[0]
+            return APIError(400, f"{first['loc'][-1]}: {first['msg']}.").response()
         case UsageError() if error.exit_status == 2:
             return APIError(400, str(error)).response()
     return APIError(500, f"The store failed, so this may not have been saved: {error}").response()

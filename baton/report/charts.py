@@ -7,8 +7,13 @@ from statistics import fmean
 
 from baton.formatting import format_count, format_number
 
-WIDTH, HEIGHT = 340, 190
-LEFT, RIGHT, TOP, BOTTOM = 46, WIDTH - 14, 10, HEIGHT - 36
+# In pixels: the chart's size, and the edges of its plot area.
+WIDTH = 340
+HEIGHT = 190
+LEFT = 46
+RIGHT = WIDTH - 14
+TOP = 10
+BOTTOM = HEIGHT - 36
 _MAX_POINTS = 300
 _MAX_DOTTED_POINTS = 25
 
@@ -55,12 +60,13 @@ def chart(title: str, x_label: str, series: Sequence[Series], joined: bool = Tru
     if not drawn:
         return None
     xs, ys = zip(*(point for _, points in drawn for point in points), strict=True)
-    x, y = _Axis.covering(xs, LEFT, RIGHT), _Axis.covering(ys, BOTTOM, TOP)
+    x_axis = _Axis.covering(xs, LEFT, RIGHT)
+    y_axis = _Axis.covering(ys, BOTTOM, TOP)
     traces = [
-        Trace(curve.runs, [(x.pixel(a), y.pixel(b)) for a, b in points], joined, curve.held_out)
+        Trace(curve.runs, [(x_axis.pixel(x), y_axis.pixel(y)) for x, y in points], joined, curve.held_out)
         for curve, points in drawn
     ]
-    return Chart(title, x_label, traces, x.ticks(), y.ticks())
+    return Chart(title, x_label, traces, x_axis.ticks(), y_axis.ticks())
 
 
 def _downsample(points: list[Point]) -> list[Point]:
@@ -70,7 +76,8 @@ def _downsample(points: list[Point]) -> list[Point]:
     first, *middle, last = points
     bucket_size = math.ceil(len(middle) / (_MAX_POINTS - 2))
     buckets = (middle[start : start + bucket_size] for start in range(0, len(middle), bucket_size))
-    return [first, *((fmean(x for x, _ in bucket), fmean(y for _, y in bucket)) for bucket in buckets), last]
+    means = [(fmean(x for x, _ in bucket), fmean(y for _, y in bucket)) for bucket in buckets]
+    return [first, *means, last]
 
 
 @dataclass(frozen=True)
@@ -94,9 +101,8 @@ class _Axis:
         return cls(first, max(math.ceil(high / unit), first + 1), unit, start, end)
 
     def pixel(self, value: float) -> float:
-        return round(
-            self.start + (value / self.unit - self.first) / (self.last - self.first) * (self.end - self.start), 1
-        )
+        fraction = (value / self.unit - self.first) / (self.last - self.first)
+        return round(self.start + fraction * (self.end - self.start), 1)
 
     def ticks(self) -> list[tuple[float, str]]:
         values = (number * self.unit for number in range(self.first, self.last + 1))

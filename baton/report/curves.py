@@ -1,4 +1,4 @@
-"""Chooses the charts of each stage, so that every run's curve can be read."""
+"""Chooses each stage's charts. Where some runs diverge, the rest also get a chart without them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from pipeline.store.manifest import Metrics
 
 _TRAINING_CURVES = ("loss", "accuracy", "score", "reward", "kl", "length", "diversity", "tokens_per_second")
 _HELD_OUT_CURVES = ("held_out_loss", "held_out_accuracy")
-_BLOW_UP_RATIO = 2  # Of how much worse a curve gets to the range of the others.
+_BLOW_UP_RATIO = 2  # A curve has blown up if it worsens by this multiple of the other curves' range.
 _POINTS_FOR_A_RANGE = 5  # Curves that have only just begun are nearly flat, and any other would seem to blow up.
 
 # A stage's metrics at each step, by the indices of the runs that share them.
@@ -31,7 +31,8 @@ class StageCurves:
 def curves(runs: Sequence[RunView]) -> Iterator[StageCurves]:
     for name in stage_names(runs):
         histories = _histories(runs, name)
-        charts = [chart("reward against KL", "KL, in nats per completion", _series(histories, "kl", "score"), False)]
+        reward_by_kl = _series(histories, "kl", "score")
+        charts = [chart("reward against KL", "KL, in nats per completion", reward_by_kl, joined=False)]
         notes = [f"One curve is shared by {_labels(group, runs)}." for group in histories if len(group) > 1]
         for key in _plotted(histories):
             series = _series(histories, "step", key)
@@ -49,7 +50,9 @@ def _histories(runs: Sequence[RunView], name: str) -> Histories:
     for index, run in enumerate(runs):
         if name in run.status.stages and run.stage(name).history:
             status = run.stage(name).status
-            sharing.setdefault((status.artifact and status.fingerprint) or index, []).append(index)
+            # Runs share a curve only if they finished with the same artifact.
+            key = status.fingerprint if status.artifact and status.fingerprint else index
+            sharing.setdefault(key, []).append(index)
     return {tuple(group): _with_final_loss(runs[group[0]].stage(name)) for group in sharing.values()}
 
 
@@ -95,9 +98,9 @@ def _charts_of(key: str, series: list[Series], histories: Histories, runs: Seque
 def blown_up(series: Sequence[Series], better: int) -> list[Series]:
     """Return the curves that get so much worse than the common start that the others would look flat beside them.
 
-    `better` is 1 if higher is better, and -1 if lower is. With 0 a rise counts, but only in a minority of the curves.
+    `better` is 1 if higher is better, and -1 if lower is. With 0, a rise counts as worse if only a minority has it.
     """
-    sign = -1 if better > 0 else 1
+    sign = -1 if better > 0 else 1  # So that higher is worse.
     curves = [(curve, [sign * y for _, y in curve.finite_points]) for curve in series if curve.finite_points]
     if not curves:
         return []

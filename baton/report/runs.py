@@ -94,32 +94,43 @@ class RunView:
 
 
 def find_run(store: Store, text: str | None) -> Run:
-    """Resolve NAME, NAME:TAG, NAME/RUN or an artifact to a run.
-
-    An artifact's tag resolves to the run with that tag, and a version to the run that made it.
-    """
-    name, _, tag = (text or "").partition(":")
-    if not (reference := ArtifactRef.parse(text or "")):
-        latest = store.latest_run(name or None)
-        if not tag or tag == "latest":
-            return latest
-        tagged = {run.header().tag or "": run for run in reversed(store.runs(name))}
-        if tag not in tagged:
-            raise UsageError(f"No run of {name} has the tag `{tag}`. {suggest(tag, filter(None, tagged))}")
-        return tagged[tag]
+    """Resolve NAME, NAME:TAG, NAME/RUN or an artifact to a run."""
+    text = text or ""
+    reference = ArtifactRef.parse(text)
+    if not reference:
+        name, _, tag = text.partition(":")
+        return _run_with_tag(store, name, tag)
     runs = store.runs(reference.name)
-    if by_id := [run for run in runs if run.id == reference.stage]:
-        return by_id[0]
-    fingerprint = store.open(reference)[1].fingerprint
-    if not (matching := [run for run in runs if run.stage(reference.stage).fingerprint == fingerprint]):
-        raise UsageError(f"The store has no record of a run that made {text}.")
-    tagged_runs = (run for run in matching if reference.label and run.header().tag == reference.label)
-    makers = (run for run in matching if run.stage(reference.stage).state in ("done", "gated"))
-    return next(chain(tagged_runs, makers), matching[-1])
+    for run in runs:
+        if run.id == reference.stage:
+            return run
+    return _run_of_artifact(store, reference, runs)
+
+
+def _run_with_tag(store: Store, name: str, tag: str) -> Run:
+    latest = store.latest_run(name or None)  # Raises if the recipe has no run.
+    if not tag or tag == "latest":
+        return latest
+    by_tag = {run.header().tag or "": run for run in reversed(store.runs(name))}
+    if tag not in by_tag:
+        raise UsageError(f"No run of {name} has the tag `{tag}`. {suggest(tag, filter(None, by_tag))}")
+    return by_tag[tag]
+
+
+def _run_of_artifact(store: Store, reference: ArtifactRef, runs: list[Run]) -> Run:
+    """Prefer the run with the reference's tag, then the run that trained the artifact, then the first that used it."""
+    _, snapshot = store.open(reference)
+    matching = [run for run in runs if run.stage(reference.stage).fingerprint == snapshot.fingerprint]
+    if not matching:
+        raise UsageError(f"The store has no record of a run that made {reference}.")
+    tagged = (run for run in matching if reference.label and run.header().tag == reference.label)
+    producers = (run for run in matching if run.stage(reference.stage).state in ("done", "gated"))
+    return next(chain(tagged, producers), matching[-1])
 
 
 def view_of(store: Store, run: Run, label: str) -> RunView:
-    header, status = run.header(), run.status()
+    header = run.header()
+    status = run.status()
     stages = [_stage_view(store, run, status, name, header.recipe["stages"][name]) for name in status.stages]
     return RunView(label, run, header, status, stages)
 
@@ -150,9 +161,12 @@ def _latest_snapshot(store: Store, status: StageStatus) -> Snapshot | None:
 
 
 def _rollouts(store: Store, status: StageStatus) -> list[KeptRollout]:
-    """Evenly spaced in order of reward, so that they show its range."""
-    work, chosen = store.work(status.fingerprint or "none"), []
+    """Pick a few rollouts of the first and last kept steps, evenly spaced by reward so that they show its range."""
+    if not status.fingerprint:
+        return []
+    work = store.work(status.fingerprint)
     steps = kept_steps(work)
+    chosen = []
     for step in dict.fromkeys(steps[:1] + steps[-1:]):
         ranked = sorted(read_step(work, step), key=lambda rollout: -rollout.reward)
         places = {round(place * (len(ranked) - 1) / (_ROLLOUTS_SHOWN - 1)) for place in range(_ROLLOUTS_SHOWN)}

@@ -23,7 +23,8 @@ from pipeline.store.results import EvalResult, result_path, stored_result
 from stages import KINDS
 
 _MAX_ROWS_READ = 200
-MAX_TOKENS, _TEMPERATURE = 96, 0.7
+MAX_TOKENS = 96
+_TEMPERATURE = 0.7
 
 
 def recipe_prompts(run: RunView, count: int) -> list[Prompt]:
@@ -48,47 +49,56 @@ def _prompt_sources(run: RunView) -> Iterator[tuple[Any, Any]]:
     """Yield the recipe's sources of prompts, each after the type that parses it, in order of preference."""
     recipe = run.run.recipe_with_secrets() or run.header.recipe
     blocks = [recipe["stages"][stage.name] for stage in reversed(run.stages)]
-    for evaluate in (block.get("evaluate", {}) for block in (*blocks, recipe)):
+    for block in (*blocks, recipe):
+        evaluate = block.get("evaluate", {})
         for key in ("prompts", "answers"):
             if evaluate.get(key):
                 yield EvaluationData, evaluate[key]
     for block in blocks:
-        if (kind := KINDS.get(block["kind"])) and kind.config.layout in ("prompts", "chat"):
+        kind = KINDS.get(block["kind"])
+        if kind and kind.config.layout in ("prompts", "chat"):
             yield Data, block["data"]
 
 
 def models_of(runs: Sequence[RunView], store: Store) -> Iterator[tuple[str, Input, str]]:
-    """Yield each language model's heading, source and digest, after any model from outside that it started from."""
+    """Yield each language model's heading, source and digest, preceded by any external model it started from."""
     stages = [(heading, stage, stage.artifact) for heading, stage in columns(runs) if stage.artifact]
     seen = {artifact.manifest.digest for *_, artifact in stages}
     for heading, stage, artifact in stages:
-        if artifact.manifest.product in ("base", "chat"):
-            if (start := artifact.manifest.origin.inputs.get("from")) and start.digest not in seen:
-                seen.add(start.digest)
-                if source := _starting_model(start, store):
-                    yield f"before {heading}", source, start.digest
-            yield heading, Stored(stage.status.artifact or stage.name, artifact), artifact.manifest.digest
+        if artifact.manifest.product not in ("base", "chat"):
+            continue
+        start = artifact.manifest.origin.inputs.get("from")
+        if start and start.digest not in seen:
+            seen.add(start.digest)
+            source = _starting_model(start, store)
+            if source:
+                yield f"before {heading}", source, start.digest
+        yield heading, Stored(stage.status.artifact or stage.name, artifact), artifact.manifest.digest
 
 
 def _starting_model(start: InputRef, store: Store) -> Input | None:
-    """None if it has gone or changed."""
+    """Find a stage's starting model again. None if it has been removed or changed."""
     if start.fingerprint:
-        return Stored(start.name, snapshot) if (snapshot := store.open_input(start)) else None
+        snapshot = store.open_input(start)
+        return Stored(start.name, snapshot) if snapshot else None
     if not start.name.startswith("/") and "://" not in start.name:
         return HubModel(start.name, start.digest)
     with suppress(BatonError, OSError):
-        return Folder(start.name) if Folder(start.name).input_ref(store).digest == start.digest else None
+        folder = Folder(start.name)
+        if folder.input_ref(store).digest == start.digest:
+            return folder
     return None
 
 
-def replies_of(
+def completions_of(
     source: Input, digest: str, prompts: Sequence[Prompt], store: Store, log: Callable[[str], None]
 ) -> list[str]:
     """Return the model's completion of each prompt, loading it only on a cache miss."""
     asked = [[row.prompt, row.template_args] if row.template_args else row.prompt for row in prompts]
     key = f"replies-{digest_of([asked, MAX_TOKENS, _TEMPERATURE])[:32]}"
     cache_path = result_path(store.root, digest, key)
-    if not (result := stored_result(cache_path)):
+    result = stored_result(cache_path)
+    if not result:
         log(f"{source.name}: answering {len(prompts)} prompts")
         try:
             result = EvalResult(metrics={}, replies=_generate(source, prompts))
@@ -104,16 +114,16 @@ def _generate(source: Input, prompts: Sequence[Prompt]) -> list[str]:
     from pipeline.generation.generator import GenerationParams, TextGenerator, encode_chat, encode_text
     from pipeline.generation.sampling import SamplingParams
 
-    generator, replies = TextGenerator.load(source, None), []
+    generator = TextGenerator.load(source)
+    completions = []
     for seed, prompt in enumerate(prompts):
         try:
             if generator.spec.product == "base":
                 encoded = encode_text(generator.spec, prompt.prompt[-1]["content"], raw=True)
             else:
                 encoded = encode_chat(generator.spec, prompt.prompt, args=prompt.template_args)
-            replies += generator.generate(
-                generator.requests([encoded], GenerationParams(SamplingParams(_TEMPERATURE), MAX_TOKENS, seed))
-            )
+            params = GenerationParams(SamplingParams(_TEMPERATURE), MAX_TOKENS, seed)
+            completions += generator.generate(generator.requests([encoded], params))
         except UsageError as error:
-            replies.append(f"({error})")
-    return replies
+            completions.append(f"({error})")
+    return completions

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from baton.formatting import format_change, format_count, format_number, format_with_intervals
+from baton.formatting import format_change, format_count, format_first_few, format_number, format_with_intervals
 from baton.report.runs import RunView, StageView
 from baton.states import point_state
 from jobs.experiments.sweep import Leaderboard, RankedPoint
@@ -15,8 +15,16 @@ from pipeline.store.manifest import BEST_STEP
 from pipeline.store.rollouts import KeptRollout
 
 _STAGE_METRICS = (
-    *("loss", "held_out_loss", "accuracy", "held_out_accuracy", "score", "reward", "kl", "unscored_share"),
-    *(BEST_STEP, "tokens_per_second"),
+    "loss",
+    "held_out_loss",
+    "accuracy",
+    "held_out_accuracy",
+    "score",
+    "reward",
+    "kl",
+    "unscored_share",
+    BEST_STEP,
+    "tokens_per_second",
 )
 _HEADLINE_METRICS = ("loss", "bits_per_byte", "accuracy", "right", "reward", "win_rate", "diversity", "rate")
 _MAX_FILES_SHOWN = 4
@@ -39,11 +47,11 @@ def columns(runs: Sequence[RunView]) -> list[tuple[str, StageView]]:
                 state = "" if stage.status.finished else stage.state
                 key = (name, stage.status.fingerprint or run.label, state, str(stage.status.metrics))
                 groups.setdefault(key, ([], stage))[0].append(run.label)
-    return [(_heading(stage, labels if len(labels) < len(runs) else []), stage) for labels, stage in groups.values()]
+    return [(_heading(stage, labels, len(runs)), stage) for labels, stage in groups.values()]
 
 
-def _heading(stage: StageView, labels: list[str]) -> str:
-    heading = f"{stage.name} ({', '.join(labels)})" if labels else stage.name
+def _heading(stage: StageView, labels: list[str], run_count: int) -> str:
+    heading = f"{stage.name} ({', '.join(labels)})" if len(labels) < run_count else stage.name
     return heading if stage.status.finished else f"{heading}, {stage.state}"
 
 
@@ -74,18 +82,21 @@ def metrics_table(runs: Sequence[RunView]) -> Table:
 
 
 def rollouts_table(runs: Sequence[RunView]) -> Table:
-    def reward(rollout: KeptRollout) -> str:
-        parts = (
-            f"\n{name} {'none' if part is None else format_number(part)}" for name, part in rollout.rewards.items()
-        )
-        return format_number(rollout.reward) + ("".join(parts) if len(rollout.rewards) > 1 else "")
-
     rows = [
-        [f"{heading}, step {each.step}", shortened(each.prompt), shortened(each.completion), reward(each)]
+        [f"{heading}, step {rollout.step}", shortened(rollout.prompt), shortened(rollout.completion), _reward(rollout)]
         for heading, stage in columns(runs)
-        for each in stage.rollouts
+        for rollout in stage.rollouts
     ]
     return Table(["stage", "prompt", "completion", "reward"], rows)
+
+
+def _reward(rollout: KeptRollout) -> str:
+    """The total reward, followed by its parts if there are several."""
+    lines = [format_number(rollout.reward)]
+    if len(rollout.rewards) > 1:
+        for name, part in rollout.rewards.items():
+            lines.append(f"{name} none" if part is None else f"{name} {format_number(part)}")
+    return "\n".join(lines)
 
 
 def shortened(text: str) -> str:
@@ -93,7 +104,8 @@ def shortened(text: str) -> str:
 
 
 def sweep_table(ranking: Leaderboard) -> Table:
-    metric, keys = ranking.criterion.metric, list(ranking.points[0].settings)
+    metric = ranking.criterion.metric
+    keys = list(ranking.points[0].settings)
     rows = [
         [
             point.tag,
@@ -164,24 +176,30 @@ def _for_display(value: Any) -> Any:
 def data_stats_table(runs: Sequence[RunView]) -> Table:
     rows = []
     for heading, stage in columns(runs):
-        if (stats := stage.details.get("account")) and stage.snapshot:
-            names = [PurePosixPath(file.name).name for file in stage.snapshot.manifest.origin.data]
-            more = f" and {len(names) - _MAX_FILES_SHOWN} more" if len(names) > _MAX_FILES_SHOWN else ""
-            counts = [format_number(stats[key]) for key in ("read", "kept", "cut")]
-            reasons = [
-                ", ".join(f"{n:,} ({reason})" for reason, n in stats[key].items()) for key in ("mended", "dropped")
-            ]
-            rows.append(
-                [heading, ", ".join(names[:_MAX_FILES_SHOWN]) + more, *counts, *(text or "0" for text in reasons)]
-            )
+        stats = stage.details.get("account")
+        if not stats or not stage.snapshot:
+            continue
+        names = [PurePosixPath(file.name).name for file in stage.snapshot.manifest.origin.data]
+        counts = [format_number(stats[key]) for key in ("read", "kept", "cut")]
+        reasons = [_counts_by_reason(stats[key]) for key in ("mended", "dropped")]
+        rows.append([heading, format_first_few(names, _MAX_FILES_SHOWN), *counts, *reasons])
     return Table(["stage", "files", "read", "kept", "truncated", "repaired", "dropped"], rows)
 
 
+def _counts_by_reason(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} ({reason})" for reason, count in counts.items()) or "0"
+
+
 def lineage_facts(stage: StageView) -> list[str]:
-    snapshot, status = stage.snapshot, stage.status
-    facts = [f"{role}: {source.name}" for role, source in snapshot.manifest.origin.inputs.items()] if snapshot else []
-    if parameters := stage.details.get("parameters"):
+    status = stage.status
+    facts = []
+    if stage.snapshot:
+        facts += [f"{role}: {source.name}" for role, source in stage.snapshot.manifest.origin.inputs.items()]
+    parameters = stage.details.get("parameters")
+    if parameters:
         facts.append(f"{format_count(parameters)} parameters")
     if status.step and stage.history:
         facts.append(f"{status.step:,} steps" if status.artifact else stage.progress)
-    return facts + ([f"{format_count(status.metrics['tokens'])} tokens"] if "documents" in status.metrics else [])
+    if "documents" in status.metrics:
+        facts.append(f"{format_count(status.metrics['tokens'])} tokens")
+    return facts

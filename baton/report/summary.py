@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from baton.formatting import format_change, format_number, format_with_intervals, verdict
+from baton.formatting import format_change, format_number, format_with_intervals, is_worth_showing, verdict
 from baton.report.runs import RunView, StageView
 from baton.report.sections import columns, is_headline, is_unscored_share
 from pipeline.store.manifest import BEST_STEP, Metrics
@@ -29,13 +29,15 @@ def summary(runs: Sequence[RunView]) -> list[StageSummary]:
 
 def _evaluations(stage: StageView) -> list[str]:
     """The stage's results, each beside its starting model's where that was measured."""
-    metrics, changes, values = stage.status.metrics, [], []
+    metrics = stage.status.metrics
+    changes = []
+    values = []
     for name, text in format_with_intervals(metrics).items():
         change = stage.status.baseline.get(name)
         if is_unscored_share(name):
             if metrics[name]:
                 values.append(f"{name}: {text}")
-        elif change and (change.low is not None or name.startswith("benchmarks.")):
+        elif change and is_worth_showing(name, change):
             ends = f"{name}: {format_number(change.start)} to {format_number(metrics[name])}"
             parts = (ends, f"a change of {format_change(change)}", verdict(name, change))
             changes.append(", ".join(filter(None, parts)))
@@ -47,14 +49,15 @@ def _evaluations(stage: StageView) -> list[str]:
 def _training(stage: StageView) -> list[str]:
     is_rl = any("score" in row or "reward" in row for row in stage.history)  # TRL's name for it is `reward`.
     keys = ("score", "reward", "length") if is_rl else ("loss", "accuracy")
-    lines = [line for key in keys if (line := _first_and_last(stage.history, key))]
+    trends = (_first_and_last(stage.history, key) for key in keys)
+    lines = [trend for trend in trends if trend]
     if stage.artifact and BEST_STEP in stage.status.metrics:
         lines.append(f"The model is that of its best step, {stage.status.metrics[BEST_STEP]:,.0f}.")
     return lines
 
 
 def _first_and_last(history: Sequence[Metrics], key: str) -> str | None:
-    """One step's value is noisy, so the mean of the last tenth of the steps follows."""
+    """Give the first and last values and, since one step is noisy, the mean over the last tenth of the steps."""
     rows = [row for row in history if key in row]
     if len(rows) < 2:
         return None

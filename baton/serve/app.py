@@ -76,15 +76,18 @@ def _as_api_error(request: Request, error: Exception) -> APIError:
             return error
         case RequestValidationError():
             first = error.errors()[0]
-            if len(path := first["loc"][1:]) and first["type"] != "json_invalid":
+            path = first["loc"][1:]
+            if path and first["type"] != "json_invalid":
                 return APIError(400, f"{'.'.join(map(str, path))}: {first['msg']}.", param=str(path[0]))
             return APIError(400, "The body must be a JSON object, sent as application/json.")
         case HTTPException():
             return APIError(error.status_code, f"{request.method} {request.url.path}: {error.detail}.")
         case QueueFull():
             return APIError(429, "The queue is full. Try again shortly.", "rate_limit_exceeded")
+        case PromptTooLong():
+            return APIError(400, str(error), "context_length_exceeded")
         case UsageError():
-            return APIError(400, str(error), "context_length_exceeded" if isinstance(error, PromptTooLong) else None)
+            return APIError(400, str(error))
     return APIError(500, "Internal server error. See the server's log.")
 
 
@@ -93,7 +96,9 @@ def scoring_routes(
 ) -> APIRouter:
     """Build the reward model's route. Requests are scored one at a time, and up to `max_queue` may wait."""
     spec = reward_model.spec
-    router, lock, in_flight = APIRouter(), asyncio.Lock(), 0
+    router = APIRouter()
+    lock = asyncio.Lock()
+    in_flight = 0
 
     def encode(messages: list[Message], args: TemplateArgs) -> list[int]:
         check_unicode(json.dumps([messages, args], ensure_ascii=False))
@@ -111,7 +116,9 @@ def scoring_routes(
 
     def logits(body: ScoreRequest) -> tuple[list[float], int]:
         row = body.prompt()
-        conversations = [with_reply(row.prompt, response) for response in body.responses or ()] or [row.prompt]
+        conversations = [row.prompt]
+        if body.responses:
+            conversations = [with_reply(row.prompt, completion) for completion in body.responses]
         rows = [encode(conversation, row.template_args) for conversation in conversations]
         return reward_model.logits(rows), sum(map(len, rows))
 

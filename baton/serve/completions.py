@@ -23,13 +23,15 @@ T = TypeVar("T")
 def completion_routes(
     generator: TextGenerator, scheduler: Scheduler, resolve_model: Callable[[str | None], str]
 ) -> APIRouter:
-    router, spec = APIRouter(), generator.spec
+    router = APIRouter()
+    spec = generator.spec
     token_bytes = TokenBytes(spec.chat.tokenizer.backend_tokenizer)
     reply_format = ReplyFormat(spec)
     vocab_size = generator.model.hf_model.get_input_embeddings().num_embeddings
 
-    # Tokenizing takes far more memory than the text, so long prompts take turns. Short ones do not wait behind them.
-    short_prompts, long_prompts = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+    # Tokenizing takes far more memory than the text, so long prompts go one at a time, on their own thread.
+    short_prompts = ThreadPoolExecutor(1)
+    long_prompts = ThreadPoolExecutor(1)
 
     async def in_thread(request: Request, work: Callable[[], T]) -> T:
         executor = long_prompts if len(await request.body()) > SMALL_BODY_BYTES else short_prompts
@@ -44,7 +46,8 @@ def completion_routes(
 
     @router.post("/v1/completions")
     async def complete(body: CompletionRequest, request: Request) -> Response:
-        model, prompts = resolve_model(body.model), body.prompts()
+        model = resolve_model(body.model)
+        prompts = body.prompts()
         scheduler.check_size(len(prompts) * body.n)
         encoded = await in_thread(request, lambda: [encode(prompt) for prompt in prompts])
         text_requests = generator.requests(encoded, body.params())
@@ -63,7 +66,8 @@ def completion_routes(
         model = resolve_model(body.model)
         encoded, parsers = await in_thread(request, prepare)
         builder = ChatResponse(model, token_bytes, len(encoded.ids), parsers, body.parallel_tool_calls)
-        return await _respond(_submit(scheduler, generator.requests([encoded], body.params()), request), builder, body)
+        text_requests = generator.requests([encoded], body.params())
+        return await _respond(_submit(scheduler, text_requests, request), builder, body)
 
     return router
 
@@ -73,10 +77,13 @@ def _submit(scheduler: Scheduler, text_requests: Sequence[TextRequest], request:
 
     Submission is eager, so that a full queue raises before a streaming response has sent its HTTP status.
     """
-    loop, queue = asyncio.get_running_loop(), asyncio.Queue[Delta | Exception]()
+    loop = asyncio.get_running_loop()
+    queue = asyncio.Queue[Delta | Exception]()
 
     def deliver(item: Delta | Exception) -> None:
         loop.call_soon_threadsafe(queue.put_nowait, item)
+
+    group = RequestGroup(text_requests, deliver)
 
     async def cancel_on_disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":  # Also arrives once the response is sent.
@@ -87,13 +94,16 @@ def _submit(scheduler: Scheduler, text_requests: Sequence[TextRequest], request:
     async def deltas() -> AsyncIterator[Delta]:
         active = len(text_requests)
         while active:
-            if isinstance(item := await queue.get(), Exception):
-                raise item if isinstance(item, APIError) else APIError(500, f"Decoding failed: {item!r:.300}")
+            item = await queue.get()
+            if isinstance(item, APIError):
+                raise item
+            if isinstance(item, Exception):
+                raise APIError(500, f"Decoding failed: {item!r:.300}")
             if item.finish_reason is not None:
                 active -= 1
             yield item
 
-    scheduler.submit(group := RequestGroup(text_requests, deliver))
+    scheduler.submit(group)
     request.state.watcher = loop.create_task(cancel_on_disconnect())  # asyncio holds tasks only weakly.
     return deltas()
 

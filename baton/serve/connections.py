@@ -17,18 +17,18 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._due = self.loop.time() + REQUEST_SECONDS
+        self._deadline = self.loop.time() + REQUEST_SECONDS
         self._check_deadline()
         if self.limit_concurrency and len(self.connections) >= self.limit_concurrency:
             self._evict_one()
 
     def data_received(self, data: bytes) -> None:
-        # A slow upload earns time as it arrives, but a trickle does not keep up.
-        self._due = min(self._due + len(data) / _MIN_BYTES_PER_SECOND, self.loop.time() + REQUEST_SECONDS)
+        # Each byte extends the deadline, so only an upload below the minimum rate times out.
+        self._deadline = min(self._deadline + len(data) / _MIN_BYTES_PER_SECOND, self.loop.time() + REQUEST_SECONDS)
         super().data_received(data)
 
     def on_response_complete(self) -> None:
-        self._due = self.loop.time() + REQUEST_SECONDS
+        self._deadline = self.loop.time() + REQUEST_SECONDS
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -40,7 +40,7 @@ class Connection(H11Protocol):
         return not self.cycle or self.cycle.response_complete or self.cycle.more_body
 
     def _check_deadline(self) -> None:
-        if self._awaits_request and self.loop.time() >= self._due:
+        if self._awaits_request and self.loop.time() >= self._deadline:
             self.transport.close()
         else:
             self._timer = self.loop.call_later(REQUEST_SECONDS / 10, self._check_deadline)
@@ -48,7 +48,8 @@ class Connection(H11Protocol):
     def _evict_one(self) -> None:
         """Make room by closing the connection that has waited longest for a request. With none, uvicorn answers 503."""
         others = (other for other in self.connections if isinstance(other, Connection) and other is not self)
-        if waiting := [other for other in others if other._awaits_request]:
-            oldest = min(waiting, key=lambda other: other._due)
+        waiting = [other for other in others if other._awaits_request]
+        if waiting:
+            oldest = min(waiting, key=lambda other: other._deadline)
             oldest.transport.abort()
             self.connections.discard(oldest)  # asyncio reports the loss later, after it may have accepted many more.

@@ -69,8 +69,9 @@ class ChatMessage(Body):
         return self
 
     def message(self) -> Message:
-        with _invalid("messages"):
-            return parse_turn(self.model_dump() | {"content": "\n".join(part.text for part in self.content)})[0]
+        content = "\n".join(part.text for part in self.content)
+        with _as_bad_request("messages"):
+            return parse_turn(self.model_dump() | {"content": content})[0]
 
 
 Messages = Annotated[Items[ChatMessage], Field(min_length=1, max_length=_MAX_MESSAGES)]
@@ -84,8 +85,9 @@ class ConversationBody(Body):
     chat_template_kwargs: dict[str, Any] = {}
 
     def prompt(self) -> Prompt:
-        with _invalid("tools"):
-            if (tools := parse_tools(self.tools)) == [] and self.tools:
+        with _as_bad_request("tools"):
+            tools = parse_tools(self.tools)
+            if self.tools and tools == []:
                 raise Malformed("each tool must be a function with a `name`")
         if "tools" in self.chat_template_kwargs:
             raise APIError(400, "Give `tools` beside `chat_template_kwargs`, not in it.", param="chat_template_kwargs")
@@ -94,7 +96,8 @@ class ConversationBody(Body):
 
 
 @contextmanager
-def _invalid(param: str) -> Iterator[None]:
+def _as_bad_request(param: str) -> Iterator[None]:
+    """Turn a data parser's error into a 400 for the field `param`."""
     try:
         yield
     except (Malformed, Dropped) as reason:

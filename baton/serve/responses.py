@@ -21,7 +21,8 @@ class ResponseBuilder(ABC):
     """Builds the response to one request, either as a single object or as a stream of chunks."""
 
     id_prefix: ClassVar[str]
-    object_names: ClassVar[tuple[str, str]]  # The `object` field of a full response, and of a chunk.
+    response_object: ClassVar[str]  # The `object` field of a full response.
+    chunk_object: ClassVar[str]  # The `object` field of a streamed chunk.
 
     def __init__(self, model: str, token_bytes: TokenBytes, prompt_tokens: int, prefixes: Sequence[str]) -> None:
         """`prefixes` holds the text that each choice starts with: its prompt with `echo`, and otherwise nothing."""
@@ -30,23 +31,18 @@ class ResponseBuilder(ABC):
             "created": int(time.time()),
             "model": model,
         }
-        self._token_bytes, self._prompt_tokens, self._completion_tokens = token_bytes, prompt_tokens, 0
+        self._token_bytes = token_bytes
+        self._prompt_tokens = prompt_tokens
+        self._completion_tokens = 0
         self._prefixes = prefixes
 
     def full_response(self, deltas: Sequence[Delta]) -> Json:
-        self._completion_tokens, choices = len(deltas), []
+        self._completion_tokens = len(deltas)
+        choices = []
         for index, prefix in enumerate(self._prefixes):
-            choice_deltas = [delta for delta in deltas if delta.index == index]
-            token_logprobs = (
-                None
-                if choice_deltas[0].token_logprobs is None
-                else [entry for delta in choice_deltas for entry in delta.token_logprobs or ()]
-            )
-            text = prefix + "".join(delta.text for delta in choice_deltas)
-            choices.append(
-                self._choice(Delta(index, text, token_logprobs, choice_deltas[-1].finish_reason), streamed=False)
-            )
-        return {**self._common_fields, "object": self.object_names[0], "choices": choices, "usage": self._usage()}
+            merged = _merge([delta for delta in deltas if delta.index == index], prefix)
+            choices.append(self._choice(merged, streamed=False))
+        return {**self._common_fields, "object": self.response_object, "choices": choices, "usage": self._usage()}
 
     def first_chunks(self) -> Iterator[Json]:
         return (self._chunk(Delta(index, text, None, None)) for index, text in enumerate(self._prefixes) if text)
@@ -57,10 +53,10 @@ class ResponseBuilder(ABC):
             yield self._chunk(delta)
 
     def usage_chunk(self) -> Json:
-        return {**self._common_fields, "object": self.object_names[1], "choices": [], "usage": self._usage()}
+        return {**self._common_fields, "object": self.chunk_object, "choices": [], "usage": self._usage()}
 
     def _chunk(self, delta: Delta) -> Json:
-        return {**self._common_fields, "object": self.object_names[1], "choices": [self._choice(delta, streamed=True)]}
+        return {**self._common_fields, "object": self.chunk_object, "choices": [self._choice(delta, streamed=True)]}
 
     def _usage(self) -> Json:
         counts = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._completion_tokens}
@@ -79,7 +75,9 @@ class ResponseBuilder(ABC):
 
 
 class CompletionResponse(ResponseBuilder):
-    id_prefix, object_names = "cmpl", ("text_completion", "text_completion")
+    id_prefix = "cmpl"
+    response_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, model: str, token_bytes: TokenBytes, prompt_tokens: int, prefixes: Sequence[str]) -> None:
         super().__init__(model, token_bytes, prompt_tokens, prefixes)
@@ -89,7 +87,9 @@ class CompletionResponse(ResponseBuilder):
         return {"text": delta.text}
 
     def _logprobs(self, delta: Delta) -> Json:
-        token_text, entries, offsets = self._token_bytes.text, delta.token_logprobs or [], []
+        token_text = self._token_bytes.text
+        entries = delta.token_logprobs or []
+        offsets = []
         for entry in entries:
             offsets.append(self._offsets[delta.index])
             # Offsets count characters, so UTF-8 continuation bytes (0b10xxxxxx) are skipped.
@@ -104,13 +104,17 @@ class CompletionResponse(ResponseBuilder):
 
 
 class ChatResponse(ResponseBuilder):
-    id_prefix, object_names = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    id_prefix = "chatcmpl"
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(
         self, model: str, token_bytes: TokenBytes, prompt_tokens: int, parsers: list[ReplyParser], parallel_calls: bool
     ) -> None:
         super().__init__(model, token_bytes, prompt_tokens, [""] * len(parsers))
-        self._parsers, self._parallel_calls, self._calls = parsers, parallel_calls, [0] * len(parsers)
+        self._parsers = parsers
+        self._parallel_calls = parallel_calls
+        self._call_counts = [0] * len(parsers)  # How many tool calls each choice has made so far.
 
     def first_chunks(self) -> Iterator[Json]:
         for index in range(len(self._prefixes)):
@@ -119,16 +123,25 @@ class ChatResponse(ResponseBuilder):
             yield chunk
 
     def _text(self, delta: Delta, streamed: bool) -> Json:
-        reply, earlier = self._parsers[delta.index].feed(delta.text, delta.finish_reason), self._calls[delta.index]
-        calls = [_call_as_json(call) for call in reply.tool_calls[: None if self._parallel_calls else 1 - earlier]]
-        self._calls[delta.index] += len(calls)
+        parsed = self._parsers[delta.index].feed(delta.text, delta.finish_reason)
+        earlier_calls = self._call_counts[delta.index]
+        calls = [_call_as_json(call) for call in parsed.tool_calls]
+        if not self._parallel_calls:
+            calls = [] if earlier_calls else calls[:1]
+        self._call_counts[delta.index] += len(calls)
         if streamed:
-            calls = [{"index": index, **call} for index, call in enumerate(calls, earlier)]
-        parts = {"content": reply.content, "reasoning_content": reply.reasoning, "tool_calls": calls}
-        parts = {name: value for name, value in parts.items() if value}
-        blank = {"role": "assistant", "content": None if calls else "", "refusal": None}
-        ending = {"finish_reason": "tool_calls"} if delta.finish_reason == "stop" and self._calls[delta.index] else {}
-        return ({"delta": parts} if streamed else {"message": blank | parts}) | ending
+            calls = [{"index": index, **call} for index, call in enumerate(calls, earlier_calls)]
+
+        fields = {"content": parsed.content, "reasoning_content": parsed.reasoning, "tool_calls": calls}
+        fields = {name: value for name, value in fields.items() if value}
+        choice: Json
+        if streamed:
+            choice = {"delta": fields}
+        else:
+            choice = {"message": {"role": "assistant", "content": None if calls else "", "refusal": None, **fields}}
+        if delta.finish_reason == "stop" and self._call_counts[delta.index]:
+            choice["finish_reason"] = "tool_calls"
+        return choice
 
     def _logprobs(self, delta: Delta) -> Json:
         def as_json(token: int, logprob: float) -> Json:
@@ -140,6 +153,15 @@ class ChatResponse(ResponseBuilder):
             for entry in delta.token_logprobs or ()
         ]
         return {"content": content, "refusal": None}
+
+
+def _merge(deltas: Sequence[Delta], prefix: str) -> Delta:
+    """Join all of one choice's deltas into one."""
+    text = prefix + "".join(delta.text for delta in deltas)
+    token_logprobs = None
+    if deltas[0].token_logprobs is not None:
+        token_logprobs = [entry for delta in deltas for entry in delta.token_logprobs or ()]
+    return Delta(deltas[0].index, text, token_logprobs, deltas[-1].finish_reason)
 
 
 def _call_as_json(call: ToolCall) -> Json:

@@ -32,7 +32,9 @@ class APIError(Exception):
 
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
 
     @property
     def body(self) -> dict[str, Any]:
@@ -49,6 +51,13 @@ def _is_loopback(host: str | None) -> bool:
     with suppress(ValueError):
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     return False
+
+
+def _is_loopback_url(url: str) -> bool:
+    try:
+        return _is_loopback(urlsplit(url).hostname)
+    except ValueError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -76,8 +85,8 @@ class Server:
         with listener:
             # Otherwise Nagle's algorithm delays each streamed chunk until the one before it is acknowledged.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # Linux then drops a client that stops reading.
-                listener.setsockopt(socket.IPPROTO_TCP, option, 1000 * _UNREAD_RESPONSE_SECONDS)
+            if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that stops reading.
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREAD_RESPONSE_SECONDS)
             yield cls(listener, key or None, max_bytes, public)
 
     @property
@@ -131,10 +140,9 @@ class Server:
                 raise APIError(401, "The API key is wrong, or missing.", "invalid_api_key")
             return
         # Any web page can make a browser call loopback: cross-origin, or under its own host name by DNS rebinding.
-        for address in (f"//{headers.get('host', 'localhost')}", headers.get("origin", "//localhost")):
-            with suppress(ValueError):
-                if _is_loopback(urlsplit(address).hostname):
-                    continue
+        host = headers.get("host", "localhost")
+        origin = headers.get("origin", "//localhost")
+        if not (_is_loopback_url(f"//{host}") and _is_loopback_url(origin)):
             raise APIError(403, "Without an API key, this server accepts only a loopback Host and Origin.")
 
     async def _read_body(self, receive: Receive) -> Message:
