@@ -22,11 +22,12 @@ from baton.formatting import (
     verdict,
 )
 from baton.states import run_state, stage_state
-from jobs.plan.estimates import ZERO_STAGES, estimates
+from jobs.plan.estimates import estimates
 from jobs.plan.plan import Plan, PlannedStage
 from pipeline.config.rewards import REWARD_METRIC
 from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats
+from pipeline.planning.training_estimates import ZERO_STAGES
 from pipeline.store import Store
 from pipeline.store.manifest import Metrics
 from pipeline.store.rollouts import KeptRollout

@@ -21,7 +21,7 @@ from pipeline.data.stats import DataStats
 from pipeline.evaluation.context import EvalContext
 from pipeline.evaluation.likelihood import is_greedy
 from pipeline.evaluation.metrics import rate
-from pipeline.models.spec import corpus_for
+from pipeline.models.vocabulary import corpus_for
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Metrics
 
