@@ -46,5 +46,6 @@ def evaluate(pinned: PinnedEvaluation, model: EvalModel) -> EvalResult:
         account=context.stats.as_json(),
         by_example=by_example,
         precision=str(model.dtype).removeprefix("torch."),
+        on_gpu=model.pg.device.type != "cpu",
         samples=context.samples,
     )

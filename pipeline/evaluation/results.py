@@ -1,5 +1,6 @@
 """The cache of evaluation results. This module imports no torch, so that `baton plan` can use it."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from typing import Self
 from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import StageSpec
 from pipeline.core.errors import UsageError
+from pipeline.core.hardware import local_gpus
 from pipeline.data.corrections import reading_fault
 from pipeline.data.sources import files_of
 from pipeline.evaluation.comparisons import changes
@@ -25,6 +27,7 @@ from pipeline.store.records import digest_of
 from pipeline.store.results import BASELINE_SUFFIX, Change, EvalResult, Provenance, result_path, stored_result
 
 _COMPARED_ROLES = {"reference", "versus"}
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class PinnedEvaluation:
     identity: str  # A digest of what is measured: the data, the options and the inputs.
     key: str  # The identity, plus how it is measured. With the model's digest, it addresses the cached result.
     watch: Watch
-    on_cpu: bool = False  # Whether the recipe says so.
+    precision: str | None  # The precision that it would run in. None if that depends on a cluster's hardware.
+    on_gpu: bool
     needs_pairing: bool = False  # Results without per-example values can't be paired, so they are recomputed.
     gated: frozenset[str] = frozenset()  # The metrics of this evaluation that a gate checks.
 
@@ -46,7 +50,7 @@ class PinnedEvaluation:
     def of(
         cls, evaluation: Evaluation, store: Store, sources: Mapping[str, Input], precision: str | None = None
     ) -> Self:
-        """`sources` is keyed by the names in the recipe. No `precision` means the automatic one."""
+        """`sources` is keyed by the names in the recipe. No `precision` means this machine's default."""
         inputs = {role: sources[source] for role, source in evaluation.inputs.items()}
         task_files = [path for task in evaluation.benchmarks for path in _task_files(task)]
         watch = Watch.of([*unverified_paths(inputs.values()), *task_files])
@@ -63,7 +67,9 @@ class PinnedEvaluation:
         identity = f"{evaluation.name}-{digest_of(measured)[:32]}"
         key = f"{evaluation.name}-{digest_of([measured, method])[:32]}" if method else identity
         sets = dict(zip(evaluation.sets, set_files, strict=True))
-        return cls(evaluation, files, sets, inputs, identity, key, watch)
+        on_gpu = _has_gpu()
+        default_precision = "bf16" if on_gpu else "fp32"
+        return cls(evaluation, files, sets, inputs, identity, key, watch, precision or default_precision, on_gpu)
 
     def for_baseline(self) -> Self:
         """This evaluation, for a stage's starting model. That is the reference and opponent, so those roles go."""
@@ -95,7 +101,7 @@ class PinnedEvaluation:
 
     def _is_reusable(self, result: EvalResult) -> bool:
         if result.precision:
-            return not self.on_cpu or result.precision == "float32"
+            return self._has_same_precision(result)
         # The result is from an early release.
         if self.needs_pairing and not result.by_example:
             return False
@@ -103,6 +109,13 @@ class PinnedEvaluation:
         if not all(scored):  # Its mean reward silently left out the unscored completions.
             return False
         return self.gated <= result.metrics.keys()
+
+    def _has_same_precision(self, result: EvalResult) -> bool:
+        """The key has only a precision that the user set. The default differs between a CPU and a GPU."""
+        if self.precision is None or result.precision == _DTYPES[self.precision]:
+            return True
+        # A GPU without bf16 defaults to fp32, and measuring again would give fp32 again.
+        return self.on_gpu and bool(result.on_gpu)
 
     def _has_same_rows(self, result: EvalResult) -> bool:
         if result.provenance and result.provenance.readers == readers_digest():
@@ -127,17 +140,31 @@ class PinnedEvaluation:
 
 
 def pin_evaluations(stage: StageSpec, store: Store, sources: Mapping[str, Input]) -> list[PinnedEvaluation]:
-    on_cpu = stage.resources.device == "cpu"
-    precision = None if on_cpu else stage.resources.precision  # A CPU evaluates in fp32, whatever it trains in.
+    resources = stage.resources
+    requested = resources.precision
+    on_gpu = False
+    precision = None
+    if resources.device == "cpu":  # A CPU evaluates in fp32, whatever it trains in.
+        requested = None
+        precision = "fp32"
+    elif stage.evaluations and (resources.on_gpus or _has_gpu()):
+        on_gpu = True
+        precision = requested or "bf16"
     return [
         replace(
-            PinnedEvaluation.of(evaluation, store, sources, precision),
-            on_cpu=on_cpu,
+            PinnedEvaluation.of(evaluation, store, sources, requested),
+            precision=precision,
+            on_gpu=on_gpu,
             needs_pairing=any(gate.uses_baseline for gate in stage.gates),
             gated=frozenset(gate.metric for gate in stage.gates if gate.metric in evaluation.metrics),
         )
         for evaluation in stage.evaluations
     ]
+
+
+def _has_gpu() -> bool:
+    """Whether this process can see a GPU. It does not import torch, which a cached evaluation never needs."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and bool(local_gpus())
 
 
 def _method(

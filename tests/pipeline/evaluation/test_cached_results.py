@@ -35,8 +35,17 @@ def pin(tmp_path, empty):
     return pinned
 
 
-def measured(pinned, store, precision="float32"):
-    pinned.save(EvalResult(metrics={"any": 1}, precision=precision), store, MODEL)
+@pytest.fixture(autouse=True)
+def gpus(monkeypatch):
+    """This machine's GPUs. There are none, unless a test adds some."""
+    present = []
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(results, "local_gpus", lambda: present)
+    return present
+
+
+def measured(pinned, store, precision="float32", on_gpu=False):
+    pinned.save(EvalResult(metrics={"any": 1}, precision=precision, on_gpu=on_gpu), store, MODEL)
     assert pinned.cached_result(store, MODEL)
 
 
@@ -81,6 +90,32 @@ def test_a_stage_is_evaluated_in_the_precision_of_its_resources(tmp_path, empty)
     assert not pinned("cpu", "null").cached_result(empty, MODEL)
     measured(pinned("cpu", "fp32"), empty)
     assert pinned("cpu", "bf16").cached_result(empty, MODEL)
+    assert not pinned("gpu", "null").cached_result(empty, MODEL)
+
+
+@pytest.mark.parametrize("precision", ["null", "bf16"])
+def test_a_stage_that_was_evaluated_on_a_cpu_is_evaluated_again_on_a_gpu(tmp_path, empty, gpus, precision):
+    path = str(write_rows(tmp_path / "rows.jsonl", [QUESTION]))
+    sft = {"from": "a/b", "data": path, "evaluate": {"chat": path}}
+    stage = recipe_of(tmp_path, "resources.device=null", f"resources.precision={precision}", sft=sft).stages["sft"]
+    measured(pin_evaluations(stage, empty, {})[0], empty)
+    gpus.append("H100")
+    assert not pin_evaluations(stage, empty, {})[0].cached_result(empty, MODEL)
+
+
+def test_the_default_precision_of_a_cpu_and_a_gpu_are_not_mixed(pin, empty, gpus, monkeypatch):
+    measured(pin("chat"), empty)
+    gpus.append("H100")
+    assert not pin("chat").cached_result(empty, MODEL)
+    measured(pin("chat"), empty, "bfloat16", on_gpu=True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert not pin("chat").cached_result(empty, MODEL)
+
+
+def test_a_gpu_without_bf16_reuses_its_own_result(pin, empty, gpus):
+    gpus.append("T4")
+    measured(pin("chat"), empty, "float32", on_gpu=True)
+    assert pin("chat").cached_result(empty, MODEL)
 
 
 def test_a_corrected_reader_makes_a_result_stale_only_if_it_gives_other_rows(pin, empty, monkeypatch):
