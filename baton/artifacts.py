@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pipeline.evaluation.outdated import outdated_metrics
 from pipeline.store import Store
 from pipeline.store.manifest import HISTORY, Snapshot, is_part_of_model, raise_if_damaged
 from pipeline.store.names import ArtifactRef
@@ -20,6 +21,7 @@ class Artifact:
     metrics: dict[str, float]
     _snapshot: Snapshot = field(repr=False)
     store: str | None = field(default=None, repr=False)
+    outdated_metrics: tuple[str, ...] = ()  # The names in `metrics` that an earlier, faulty grader measured.
 
     @property
     def path(self) -> Path:
@@ -40,7 +42,15 @@ class Artifact:
 
 def open_artifact(name: str, *, store: str | Path | None = None) -> Artifact:
     """Open the NAME/STAGE that its recipe last used. Append :vN, :latest or :TAG, and @STEP for a checkpoint."""
-    resolved, snapshot = (opened := Store.at(store)).open(ArtifactRef.of(name))
+    opened = Store.at(store)
+    resolved, snapshot = opened.open(ArtifactRef.of(name))
+    return artifact_of(str(resolved), snapshot, opened)
+
+
+def artifact_of(name: str, snapshot: Snapshot, store: Store) -> Artifact:
+    """Wrap a snapshot, with the metrics of its training and of all its cached evaluations."""
     manifest = snapshot.manifest
-    metrics = manifest.metrics | stored_metrics(opened.root, manifest.digest)
-    return Artifact(str(resolved), manifest.origin.kind, manifest.step, metrics, snapshot, str(opened.root))
+    metrics = manifest.metrics | stored_metrics(store.root, manifest.digest)
+    input_names = [source.name for source in manifest.origin.inputs.values()]
+    outdated = outdated_metrics(store, manifest.digest, input_names)
+    return Artifact(name, manifest.origin.kind, manifest.step, metrics, snapshot, str(store.root), tuple(outdated))

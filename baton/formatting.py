@@ -1,7 +1,7 @@
 """Number formatting for the terminal and the HTML report."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from pipeline.config.gates import direction
 from pipeline.store.results import Change
@@ -49,8 +49,13 @@ def verdict(metric: str, change: Change) -> str:
     return "better" if direction(metric) * change.change > 0 else "worse"
 
 
-def format_metrics(metrics: Mapping[str, float], separator: str = "  ") -> str:
-    return separator.join(f"{name} {text}" for name, text in format_with_intervals(metrics).items())
+def format_metrics(metrics: Mapping[str, float], separator: str = "  ", outdated: Collection[str] = ()) -> str:
+    texts = format_with_intervals(metrics)
+    return separator.join(f"{name} {mark_outdated(text, name in outdated)}" for name, text in texts.items())
+
+
+def mark_outdated(text: str, is_outdated: bool) -> str:
+    return f"{text} (outdated)" if is_outdated else text
 
 
 def format_count(number: float, unit: str = "", prefixes: tuple[str, ...] = ("", "K", "M", "B", "T")) -> str:

@@ -2,25 +2,29 @@
 
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, confirm
 
+from baton.artifacts import Artifact, artifact_of
 from baton.cli.console import echo, log, out, print_json, table
 from baton.cli.options import ArtifactArgument, JsonOption, StoreOption
 from baton.cli.tables import print_lineage, print_rollouts, summary_metrics
-from baton.formatting import format_bytes, format_metrics, format_number
+from baton.formatting import format_bytes, format_metrics, format_number, mark_outdated
 from pipeline.core.errors import Damaged, UsageError
+from pipeline.evaluation.outdated import outdated_metrics
 from pipeline.io.files import HUB
 from pipeline.store import Store
 from pipeline.store.gc import find_garbage, remove_garbage
 from pipeline.store.lineage import differences, lineage
 from pipeline.store.manifest import Snapshot
 from pipeline.store.names import ArtifactRef
-from pipeline.store.results import stored_metrics
 from pipeline.store.rollouts import kept_steps, read_step
 from pipeline.store.verify import discard_damaged, verify_store
+
+_OUTDATED_NOTE = "An outdated metric is from an earlier, faulty grader. `baton run` or `baton eval` measures it again."
 
 
 def _existing_store(uri: str | None) -> Store:
@@ -53,21 +57,24 @@ def ls(
             current.add(index.reference(current_number))
         for tag, number in index.tags().items():
             tags[index.reference(number)].append(tag)
-    entries = [
-        {
-            "artifact": str(reference),
-            "kind": artifact.manifest.origin.kind,
+    entries: list[dict[str, Any]] = []
+    for reference, snapshot in sorted(opened.artifacts(warn=log), key=lambda pair: pair[1].manifest.created):
+        if name not in (None, reference.name, f"{reference.name}/{reference.stage}"):
+            continue
+        artifact = artifact_of(str(reference), snapshot, opened)
+        entry = {
+            "artifact": artifact.name,
+            "kind": artifact.kind,
             "current": reference in current,
             "tags": tags[reference],
-            "created": artifact.manifest.created.isoformat(timespec="seconds"),
-            "size": artifact.size,
-            "path": str(artifact.directory),
-            "checkpoints": opened.work(artifact.fingerprint).checkpoint_steps(),
-            "metrics": artifact.manifest.metrics | stored_metrics(opened.root, artifact.manifest.digest),
+            "created": snapshot.manifest.created.isoformat(timespec="seconds"),
+            "size": snapshot.size,
+            "path": str(snapshot.directory),
+            "checkpoints": opened.work(snapshot.fingerprint).checkpoint_steps(),
+            "metrics": artifact.metrics,
+            "outdated_metrics": artifact.outdated_metrics,
         }
-        for reference, artifact in sorted(opened.artifacts(warn=log), key=lambda pair: pair[1].manifest.created)
-        if name in (None, reference.name, f"{reference.name}/{reference.stage}")
-    ]
+        entries.append(entry)
     if as_json:
         print_json(entries)
     elif entries:
@@ -75,6 +82,8 @@ def ls(
         out.print(table(headers, map(_artifact_row, entries)))
         if any(entry["current"] for entry in entries):
             log("* The version that its recipe last used, which NAME/STAGE means.")
+        if any(entry["outdated_metrics"] for entry in entries):
+            log(_OUTDATED_NOTE)
     elif name:
         log(f"The store {opened.root} has no artifacts of `{name}`.")
     else:
@@ -93,7 +102,7 @@ def _artifact_row(entry: dict) -> tuple[str, ...]:
         created,
         format_bytes(entry["size"]),
         steps,
-        format_metrics(metrics, "\n"),
+        format_metrics(metrics, "\n", entry["outdated_metrics"]),
     )
 
 
@@ -105,10 +114,24 @@ def show(artifact: ArtifactArgument, store: StoreOption = None, as_json: JsonOpt
     opened = _existing_store(store)
     name, snapshot = _open(artifact, opened)
     root = lineage(name, snapshot, opened)
+    stages = list(_stages_in(root))
+    for stage in stages:
+        input_names = [source["name"] for source in stage["inputs"].values()]
+        stage["outdated_metrics"] = outdated_metrics(opened, stage["digest"], input_names)
     if as_json:
         print_json(root)
-    else:
-        print_lineage(root)
+        return
+    print_lineage(root)
+    if any(stage["outdated_metrics"] for stage in stages):
+        log(_OUTDATED_NOTE)
+
+
+def _stages_in(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Walk a lineage, but for the inputs that are not in the store."""
+    if "kind" in node:
+        yield node
+        for source in node["inputs"].values():
+            yield from _stages_in(source)
 
 
 def diff(a: ArtifactArgument, b: ArtifactArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
@@ -123,20 +146,25 @@ def diff(a: ArtifactArgument, b: ArtifactArgument, store: StoreOption = None, as
     changes = differences(snapshot_a.manifest.origin, snapshot_b.manifest.origin, *used)
     if not changes and snapshot_a.manifest.step != snapshot_b.manifest.step:
         changes = [f"step: {snapshot_a.manifest.step} -> {snapshot_b.manifest.step}"]
-    metrics_a, metrics_b = (
-        snapshot.manifest.metrics | stored_metrics(opened.root, snapshot.manifest.digest)
-        for snapshot in (snapshot_a, snapshot_b)
-    )
-    metrics = {key: [metrics_a[key], metrics_b[key]] for key in summary_metrics(metrics_a) if key in metrics_b}
+    first = artifact_of(name_a, snapshot_a, opened)
+    second = artifact_of(name_b, snapshot_b, opened)
+    keys = [key for key in summary_metrics(first.metrics) if key in second.metrics]
+    outdated = [key for key in keys if key in first.outdated_metrics or key in second.outdated_metrics]
     if as_json:
-        print_json({"a": name_a, "b": name_b, "differences": changes, "metrics": metrics})
+        metrics = {key: [first.metrics[key], second.metrics[key]] for key in keys}
+        print_json({"a": name_a, "b": name_b, "differences": changes, "metrics": metrics, "outdated_metrics": outdated})
         return
     echo("\n".join(changes) or "Both have the same settings and inputs.")
-    if metrics:
+    if keys:
         echo("")
-        out.print(
-            table(("metric", name_a, name_b), ((key, *map(format_number, pair)) for key, pair in metrics.items()))
-        )
+        rows = [(key, _metric_cell(first, key), _metric_cell(second, key)) for key in keys]
+        out.print(table(("metric", name_a, name_b), rows))
+    if outdated:
+        log(_OUTDATED_NOTE)
+
+
+def _metric_cell(artifact: Artifact, key: str) -> str:
+    return mark_outdated(format_number(artifact.metrics[key]), key in artifact.outdated_metrics)
 
 
 def verify(

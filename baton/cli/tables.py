@@ -254,7 +254,7 @@ def _lineage_facts(stage: dict[str, Any]) -> list[str]:
             facts[f"source {number}"] = f"`{source['name']}` has {source['tokens']:,} tokens: {stats}"
     environment = stage.get("environment", {})
     facts["labels"] = stage.get("labels", "")
-    facts["metrics"] = format_metrics(stage["metrics"])
+    facts["metrics"] = format_metrics(stage["metrics"], outdated=stage["outdated_metrics"])
     facts["versions"] = _format_pairs(environment.get("versions", {}))
     facts["hardware"] = f"{environment.get('hardware', '')}  {_format_pairs(stage.get('setup', {}))}"
     return [f"{name:10}{text}" for name, text in facts.items() if text.strip()]
