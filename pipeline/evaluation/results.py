@@ -13,7 +13,7 @@ from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import StageSpec
 from pipeline.core.errors import UsageError
 from pipeline.core.hardware import local_gpus
-from pipeline.data.corrections import reading_fault
+from pipeline.data.misreads import reading_fault
 from pipeline.data.sources import files_of
 from pipeline.evaluation.comparisons import changes
 from pipeline.evaluation.parsed_rows import ParsedRows, readers_digest
