@@ -19,8 +19,9 @@ from pipeline.evaluation.results import pin_evaluations
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Snapshot, raise_if_damaged
 from pipeline.training.checkpoint_store import verify_checksums
-from pipeline.training.context import StageRun, Workers
+from pipeline.training.context import StageRun
 from pipeline.training.loggers import MetricLoggers
+from pipeline.training.workers import Workers
 from stages import kind_of
 
 

@@ -2,7 +2,8 @@
 
 from pipeline.planning.kind import Kind
 from pipeline.store.manifest import Snapshot
-from pipeline.training.context import StageRun, Workers
+from pipeline.training.context import StageRun
+from pipeline.training.workers import Workers
 
 
 class InferenceKind(Kind[Workers]):

@@ -18,7 +18,8 @@ from pipeline.planning.data_checks import check_stage_data
 from pipeline.planning.estimates import Estimate, EstimateContext, Output, tokens_in
 from pipeline.store import Store
 from pipeline.store.manifest import Origin, Snapshot
-from pipeline.training.context import StageRun, TaskPool, Workers
+from pipeline.training.context import StageRun, TaskPool
+from pipeline.training.workers import Workers
 
 Compute = TypeVar("Compute", Workers, TaskPool)
 

@@ -16,7 +16,8 @@ from pipeline.planning.model_checks import check_starting_model
 from pipeline.planning.reward_checks import check_rewards
 from pipeline.planning.training_estimates import estimate_training
 from pipeline.store.manifest import DIVERGENCE, Snapshot
-from pipeline.training.context import StageRun, Workers
+from pipeline.training.context import StageRun
+from pipeline.training.workers import Workers
 
 
 class TrainingKind(Kind[Workers]):

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     import torch
 
     from pipeline.core.distributed import ProcessGroup
-    from pipeline.training.loggers import MetricLoggers
 
 C = TypeVar("C", bound=StageConfig, covariant=True)
 R = TypeVar("R")
@@ -95,14 +94,6 @@ class StageRun:
             source_names=self.stage.corpus_sources.names if self.stage.corpus_sources else (),
             mixture=self.origin.settings.get(MIXTURE_SETTING, []) if self.stage.corpus_sources else [],
         )
-
-
-@dataclass(frozen=True)
-class Workers:
-    """What a stage runs on, as one of its ranks sees it."""
-
-    pg: ProcessGroup
-    loggers: MetricLoggers
 
 
 class TaskPool(Protocol):

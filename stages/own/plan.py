@@ -6,7 +6,8 @@ from pipeline.planning.training import TrainingKind
 from pipeline.store import Store
 from pipeline.store.code.files import PinnedFiles
 from pipeline.store.manifest import Origin, Snapshot
-from pipeline.training.context import StageRun, Workers
+from pipeline.training.context import StageRun
+from pipeline.training.workers import Workers
 
 
 class UserKind(TrainingKind):

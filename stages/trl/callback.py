@@ -20,7 +20,8 @@ from pipeline.training.checkpoint_store import (
     prune_checkpoints,
     read_history,
 )
-from pipeline.training.context import StageRun, Workers
+from pipeline.training.context import StageRun
+from pipeline.training.workers import Workers
 from stages.trl.config import TRLConfig
 from stages.trl.monitors import UnscoredWatch, rollout_warnings
 from stages.trl.rewards import TRLRewards

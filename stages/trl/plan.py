@@ -7,7 +7,7 @@ from pipeline.planning.checks import CheckContext
 from pipeline.planning.kind import Kind
 from pipeline.planning.reward_checks import check_rewards
 from pipeline.store.inputs import UserFunction
-from pipeline.training.context import Workers
+from pipeline.training.workers import Workers
 from stages.trl.arguments import check_stage
 from stages.trl.config import TRLConfig
 from stages.trl.data import read_dataset

@@ -39,7 +39,8 @@ from pipeline.store.lineage import flatten_dict
 from pipeline.store.manifest import Snapshot
 from pipeline.store.work import ARTIFACT, new_prefix
 from pipeline.training.checkpoint_store import latest_checkpoint
-from pipeline.training.context import StageContext, StageRun, Workers
+from pipeline.training.context import StageContext, StageRun
+from pipeline.training.workers import Workers
 from stages.trl.arguments import checked_args, deepspeed_config, find_trainer, split_batch
 from stages.trl.callback import StoreCallback
 from stages.trl.config import ACCUMULATION, MICRO_BATCH, TRLConfig
