@@ -4,7 +4,6 @@ from jobs.plan.fingerprints import with_corpus_sources
 from jobs.plan.plan import Plan
 from pipeline.data.sources import files_of
 from pipeline.planning.estimates import Estimate, EstimateContext, Output
-from pipeline.planning.training_estimates import ZERO_STAGES  # noqa: F401
 from pipeline.store.inputs import Stored
 from stages import kind_of
 
