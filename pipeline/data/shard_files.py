@@ -8,8 +8,6 @@ from pipeline.store.migrations import corpus_source_names
 # A shard's file is named SOURCE-GROUP-BLOCK, followed by the suffix of its split.
 TRAIN = ".train.bin"
 HELD_OUT = ".held-out.bin"
-# The sources' weights, in a corpus of revision 1 that has them. Later ones leave the weights to the stage that trains.
-MIXTURE = "mixture.json"
 
 
 def token_bytes(vocab_size: int) -> int:
