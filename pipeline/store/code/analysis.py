@@ -11,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 _FOLDER = "\0"  # Stands for the project's folder. No path has this character.
 _MAX_PATH_LENGTH = 1024
@@ -21,6 +22,7 @@ _LISTS = {"iterdir", "listdir", "scandir", "walk"}
 _PROBES = {"exists", "is_file", "isfile", "glob", "rglob", *_LISTS}
 _READS = re.compile("open|load|read|pretrained")
 _RUNS = re.compile("^([Pp]open|system|run|check_call|check_output|getoutput)$")
+_REDIRECTION = re.compile(r">+\s*\S+")
 _WRITES = {"write_text", "write_bytes", "touch", "mkdir", "makedirs", "FileHandler", "RotatingFileHandler"}
 
 
@@ -72,14 +74,30 @@ class ModuleAnalysis:
                 yield Import(name.lstrip("."), len(name) - len(name.lstrip(".")))
 
     def paths(self) -> Iterator[PathPattern]:
-        opened, commands = self._first_arguments(_READS), self._first_arguments(_RUNS)
+        opened = self._first_arguments(_READS)
+        commands = self._first_arguments(_RUNS)
         for node, value in self._values.items():
-            if node in commands:
-                for word in _unescape(value).split():
-                    yield from self._patterns(word.strip("'\""), is_glob=False)
+            if node in commands and not isinstance(node, ast.List | ast.Tuple):
+                for word in self._words(node):
+                    yield from self._patterns(word, is_glob=False)
             # A bare word, such as the key in `row["data"]`, is a path only where it is opened.
             elif node not in self._operands and (node in opened or "/" in value or "." in value):
                 yield from self._patterns(value, isinstance(node, ast.Call) and _callee(node).endswith("glob"))
+
+    def scripts(self) -> Iterator[str]:
+        """Yield the Python files that the module may run in a subprocess, relative to the project's folder."""
+        for command in self._first_arguments(_RUNS):
+            for before, word in pairwise(["", *self._words(command)]):
+                path = word.replace(".", "/") + ".py" if before == "-m" else word.removeprefix(_FOLDER + "/")
+                if path.endswith(".py") and "*" not in path and not posixpath.isabs(path):
+                    yield posixpath.normpath(path)
+
+    def _words(self, command: ast.AST) -> list[str]:
+        """The words of a command, but for the files that its output is redirected to."""
+        if isinstance(command, ast.List | ast.Tuple):
+            return [self._value(word) for word in command.elts]
+        text = _REDIRECTION.sub("", _unescape(self._value(command)))
+        return [word.strip("'\"") for word in text.split()]
 
     def _first_arguments(self, callee: re.Pattern[str]) -> set[ast.AST]:
         return {call.args[0] for call in self._calls if call.args and callee.search(_callee(call))}

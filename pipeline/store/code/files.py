@@ -8,6 +8,7 @@ file, and finding a dependency retrains nothing.
 
 import errno
 import os
+import posixpath
 import re
 import sysconfig
 from collections.abc import Iterator
@@ -31,6 +32,9 @@ _ABSENT = "absent"
 _MAX_GUESSED_BYTES = 32 * 10**6
 _CREDENTIALS = re.compile(r"\.env(\..*|rc)?|.*\.env|\.netrc|.*\.pem")
 _MAY_BE_SECRET = re.compile(r"secret|credential|password|(?<![a-z])(token|(api)?key)s?(?![a-z])", re.IGNORECASE)
+_SECRET = re.compile(
+    r".*(secret|credential|password|(api|access|auth|hf).?(token|key)).*|(token|key)(\..*)?", re.IGNORECASE
+)
 _TOOL_FOLDERS = {".git", ".cache", "__pycache__", "site-packages", "dist-packages", "node_modules"}
 _SYSTEM_FOLDERS = {Path(name) for name in ("/bin", "/dev", "/etc", "/proc", "/run", "/sys", "/usr", "/var/run")}
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -82,15 +86,22 @@ class PinnedFiles:
 
     def to_upload(self) -> list[Path]:
         names = {*self.project.sources, *self.digests, *self._records("read"), *self._matches(guesses=True)}
-        paths = [absolute(self.folder, name) for name in names - self._records("written").keys() if name[0] != "/"]
+        names -= self._records("written").keys()
+        paths = [absolute(self.folder, name) for name in names if name[0] != "/" and not self._may_be_secret(name)]
         return sorted(filter(_is_file, paths))
+
+    def _may_be_secret(self, name: str) -> bool:
+        """Such a file, like `../answer_key.json`, is fingerprinted in case it is data, but stays on this machine."""
+        is_outside = name.startswith("../") and name not in self.project.sources
+        return is_outside and bool(_MAY_BE_SECRET.search(posixpath.basename(name)))
 
     def check_unchanged(self) -> None:
         """Check the files that the source names, since a C library may read them unseen."""
         written = self._records("written") if self.digests else {}
         for name, digest in self.digests.items():
-            if name not in written and self._digest(name) not in (digest, _ABSENT):
-                self.check_read(absolute(self.folder, name))
+            path = absolute(self.folder, name)
+            if name not in written and _is_file(path) and self._digest(name) != digest:
+                self.check_read(path)
 
     def check_read(self, path: Path) -> None:
         """Record that the code reads a file, and raise unless it has the content that the fingerprint stands for."""
@@ -100,6 +111,14 @@ class PinnedFiles:
         digest = self._digest(name)
         if digest != (self.digests.get(name) or self._record("read", name, digest)):
             raise InputChanged.of(path)
+
+    def note_listing(self, folder: Path) -> None:
+        """Record which files a folder has, unless the source shows which of them the code wants."""
+        name = self._name_of(folder)
+        globs = [pattern.glob for pattern in self.project.patterns if "*" in pattern.glob and pattern.glob[0] != "/"]
+        is_shown = name == "." or any(fnmatchcase(name, posixpath.dirname(glob)) for glob in globs)
+        if not is_shown and self._is_tracked(folder / "any"):
+            self._record("read", name, self._digest(name))
 
     def note_write(self, path: Path) -> None:
         """A new file needs a record only if it would be taken for an input."""
@@ -121,7 +140,11 @@ class PinnedFiles:
 
     def _digest(self, name: str) -> str:
         path = absolute(self.folder, name)
-        return content_digest(path, self.store_root) if _is_file(path) else _ABSENT
+        if _is_file(path):
+            return content_digest(path, self.store_root)
+        if os.path.isdir(path):  # noqa: PTH112
+            return digest_of([entry.name for entry in matching(path, "*") if entry.name not in _TOOL_FOLDERS])
+        return _ABSENT
 
     def _matches(self, guesses: bool) -> set[str]:
         patterns = (pattern for pattern in self.project.patterns if pattern.is_guess == guesses)
@@ -130,8 +153,8 @@ class PinnedFiles:
     def _expand(self, pattern: PathPattern) -> Iterator[str]:
         if not _names_a_file(pattern):
             return
-        if pattern.glob.startswith("/"):  # A folder is likely to be scratch space, and an empty file a flag.
-            paths = [path for path in [Path(pattern.glob)] if _is_file(path) and path.stat().st_size]
+        if pattern.glob.startswith("/"):
+            paths = _absolute_inputs(Path(pattern.glob))
         else:
             paths = matching(self.folder, pattern.glob, recursive=not pattern.is_guess)
             if pattern.is_guess:
@@ -149,7 +172,7 @@ class PinnedFiles:
     def _is_tracked(self, path: Path) -> bool:
         folders = (folder for folder in path.parents if not self.folder.is_relative_to(folder))
         is_outside = not path.is_relative_to(self.folder)
-        is_secret = _CREDENTIALS.fullmatch(path.name) or (is_outside and _MAY_BE_SECRET.search(path.name))
+        is_secret = _CREDENTIALS.fullmatch(path.name) or (is_outside and _SECRET.fullmatch(path.name))
         return not is_secret and not any(map(self._is_excluded, folders))
 
     def _is_excluded(self, folder: Path) -> bool:
@@ -188,6 +211,13 @@ class PinnedFiles:
 def _names_a_file(pattern: PathPattern) -> bool:
     """The project's folder, and those above it, are only where paths start from."""
     return bool(pattern.glob.strip("./"))
+
+
+def _absolute_inputs(path: Path) -> list[Path]:
+    """A folder is likely to be scratch space, unless it holds a model. An empty file is likely to be a flag."""
+    if _is_file(path / "config.json"):
+        return matching(path, "*")
+    return [path] if _is_file(path) and path.stat().st_size else []
 
 
 def _is_file(path: Path) -> bool:

@@ -26,6 +26,7 @@ from pipeline.store.code.files import PinnedFiles
 from pipeline.store.code.project import BATON_PACKAGES, PACKAGE_FILE, Project, absolute, find_neighbour
 from pipeline.store.code.tracing import Tracer
 
+_PACKAGE_PREFIX = "_baton_code_"
 _DOT = "|"  # Stands in a module's name for a dot in its path.
 
 
@@ -34,8 +35,8 @@ class LoadedCode:
 
     def __init__(self, project: Project, files: PinnedFiles | None = None, key: str | None = None) -> None:
         """With a `key`, the modules have the same names in every process, so that their objects can be pickled."""
-        self.package = f"_baton_code_{key or uuid.uuid4().hex}"
-        self.tracer = Tracer(self.package, files.folder if files else project.folder())
+        self.package = f"{_PACKAGE_PREFIX}{key or uuid.uuid4().hex}"
+        self.tracer = Tracer(self.package, project, files.folder if files else project.folder())
         importer = _Importer(self.package, project, self.tracer)
         self.unload = weakref.finalize(self, importer.unload)
         self.unload.atexit = False
@@ -70,8 +71,10 @@ class LoadedCode:
 
 class _Importer(MetaPathFinder, Loader):
     def __init__(self, package: str, project: Project, tracer: Tracer) -> None:
-        self._package, self._tracer = package, tracer
-        self._entry, self._root = tracer.folder / project.entry, project.root(tracer.folder)
+        self._package = package
+        self._tracer = tracer
+        self._entry = tracer.folder / project.entry
+        self._root = project.root(tracer.folder)
         self._sources = {absolute(tracer.folder, name): source for name, source in project.sources.items()}
         self._folders: dict[str, Path | None] = {
             name: absolute(tracer.folder, folder) for name, folder in project.neighbours.items()
@@ -79,6 +82,8 @@ class _Importer(MetaPathFinder, Loader):
         self._traced: set[str] = set()
         self._importlib = ModuleType("importlib")  # Its `import_module` would bypass `__import__`.
         vars(self._importlib).update(__getattr__=partial(getattr, importlib), import_module=self._import_module)
+        self._aliases: dict[str, ModuleType] = {}
+        tracer.on_unpickle = self._alias
         sys.meta_path.insert(0, self)
 
     def unload(self) -> None:
@@ -86,6 +91,9 @@ class _Importer(MetaPathFinder, Loader):
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
         for name in _modules_of(self._package):
             del sys.modules[name]
+        for name, module in self._aliases.items():
+            if sys.modules.get(name) is module:
+                del sys.modules[name]
         self._tracer.close()
 
     def name_of(self, path: Path) -> str:
@@ -138,7 +146,8 @@ class _Importer(MetaPathFinder, Loader):
         # C code passes an empty list, and then looks the module up under the name that it gave.
         if level or fromlist == []:
             return builtins.__import__(name, globals, locals, fromlist, level)
-        if private := self._private_name(top):
+        private = self._private_name(top)
+        if private:
             module = builtins.__import__(private + name.removeprefix(top), fromlist=fromlist)
             return module if fromlist else sys.modules[private]
         module = builtins.__import__(name, globals, locals, fromlist)
@@ -149,6 +158,15 @@ class _Importer(MetaPathFinder, Loader):
         if name.startswith("."):
             return importlib.import_module(name, package)
         return self._import(name, fromlist=("__name__",))
+
+    def _alias(self, name: str) -> None:
+        """Make a neighbour importable by its plain name, by which a pickle refers to its classes."""
+        top = name.partition(".")[0]
+        is_taken = top in sys.modules and not sys.modules[top].__name__.startswith(_PACKAGE_PREFIX)
+        if not is_taken and self._private_name(top):
+            for alias in (top, name):
+                self._aliases[alias] = self._import_module(alias)
+                sys.modules[alias] = self._aliases[alias]
 
     def _private_name(self, top: str) -> str | None:
         if top not in self._folders:

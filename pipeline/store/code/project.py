@@ -59,6 +59,10 @@ class Project:
         """The file's folder on this machine. An upload is downloaded."""
         return local_copy(self.file).parent
 
+    def names_folder_of(self, path: Path) -> bool:
+        """Whether the source names a folder that holds this file, by its absolute path."""
+        return any(path.is_relative_to(pattern.glob) for pattern in self.patterns if pattern.glob.strip("./"))
+
     def root(self, folder: Path) -> Path:
         """The nearest folder that has all that the code imports."""
         paths = [*map(os.path.dirname, self.sources), *self.neighbours.values()]
@@ -131,6 +135,9 @@ class _Crawler:
         for statement in module.imports():
             for imported in self._files_of(statement, path):
                 self._add(imported)
+        for script in module.scripts():
+            for script_path in matching(self._folder, script):
+                self._add(script_path)
 
     def _files_of(self, statement: Import, importer: Path) -> Iterator[Path]:
         parts = statement.module.split(".") if statement.module else []

@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import source_from_cache
@@ -15,9 +15,10 @@ from typing import Any
 from pipeline.core.errors import BatonError, InputChanged, explain_os_errors
 from pipeline.io.integrity import Stamp
 from pipeline.store.code.files import PinnedFiles
-from pipeline.store.code.project import BATON_PACKAGES, absolute
+from pipeline.store.code.project import BATON_PACKAGES, Project, absolute
 
-_EVENTS = {"open", "os.rename", "sqlite3.connect"}
+_LISTINGS = {"os.listdir", "os.scandir"}
+_EVENTS = {"open", "os.rename", "sqlite3.connect", "pickle.find_class", *_LISTINGS}
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
 
 _tracers: dict[str, "Tracer"] = {}  # By the package that the code is loaded as.
@@ -28,11 +29,16 @@ _own_directory = Path()  # The working directory while there is none.
 class Tracer:
     """Checks each file that one loaded project opens against the fingerprint."""
 
-    def __init__(self, package: str, folder: Path) -> None:
-        self.folder, self._package, self._started_ns = folder, package, time.time_ns()
+    def __init__(self, package: str, project: Project, folder: Path) -> None:
+        self.project = project
+        self.folder = folder
+        self.on_unpickle: Callable[[str], None] = lambda module: None
+        self._package = package
+        self._started_ns = time.time_ns()
         self._files: PinnedFiles | None = None
         self._read: dict[Path, Stamp | None] = {}
         self._written: set[Path] = set()
+        self._listed: set[Path] = set()
         self._error: BatonError | None = None
         _install_hook()
         _tracers[package] = self
@@ -46,10 +52,14 @@ class Tracer:
 
     def check_against(self, files: PinnedFiles) -> None:
         """Check what the code has opened so far, and all that it opens from here on."""
-        self._files, self._error = files, None
+        self._files = files
+        self._error = None
         for path in self._written:
             files.note_write(path)
-        if changed := self.changed_files():
+        for folder in self._listed:
+            files.note_listing(folder)
+        changed = self.changed_files()
+        if changed:
             raise InputChanged.of(changed[0])
         for path in self._read:
             files.check_read(path)
@@ -84,7 +94,18 @@ class Tracer:
             self._error = error
             raise
 
+    def on_list(self, folder: Path) -> None:
+        if folder in self._listed or not folder.is_dir() or self._is_scratch(folder):
+            return
+        self._listed.add(folder)
+        if any(path.parent == folder for path in self._written):
+            self._on_write(folder)
+        elif self._files:
+            self._files.note_listing(folder)
+
     def _on_write(self, path: Path) -> None:
+        if path.parent in self._listed:  # The folder's listing is an output too.
+            self._on_write(path.parent)
         self._written.add(path)
         self._read.pop(path, None)
         if self._files:
@@ -149,6 +170,9 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     tracer, through_library = _caller(sys._getframe().f_back)
     if not tracer or not isinstance(name, str | bytes | os.PathLike):
         return
+    if event == "pickle.find_class":
+        tracer.on_unpickle(str(name))
+        return
     if tracer in _running and tracer is not _running[-1]:  # Async calls of two projects take turns.
         _running.sort(key=lambda running: running is tracer)
         _change_directory()
@@ -156,12 +180,22 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if path.parent.name == "__pycache__":
         with suppress(ValueError):  # Python reads a module's bytecode in place of its source.
             path = Path(source_from_cache(path)) if event == "open" else path
-    if through_library and not path.is_relative_to(tracer.folder):  # Such as the library's own settings and caches.
+    # A library opens its own settings and caches by absolute paths that the code does not name.
+    is_users_path = path.is_relative_to(tracer.folder) or not Path(os.fsdecode(name)).is_absolute()
+    if through_library and not is_users_path and not tracer.project.names_folder_of(path):
         return
-    if event == "open":
+    if event in _LISTINGS:
+        if not _is_importing(sys._getframe(1)):
+            tracer.on_list(path)
+    elif event == "open":
         tracer.on_open(path, writes=bool(arguments[2] & _WRITE_FLAGS))
     else:
         tracer.on_open(path, writes=event == "os.rename" or not _stamp(path))
+
+
+def _is_importing(frame: FrameType) -> bool:
+    """The import system lists each folder on its path."""
+    return _package_of(frame) == "importlib"
 
 
 def _caller(frame: FrameType | None) -> tuple[Tracer | None, bool]:

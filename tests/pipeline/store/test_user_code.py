@@ -100,6 +100,18 @@ DEPENDENCIES = {
         {"lib/__init__.py": "", "lib/n": "1"},
     ),
     "glob": (reward("return sum(int(p.read_text()) for p in HERE.glob('*.list'))"), {"a.list": "1"}),
+    "script": (
+        reward("return int(subprocess.check_output([sys.executable, '-B', 'check.py']))", "import subprocess"),
+        {"check.py": "import n; print(n.N)", "n.py": "N = 1"},
+    ),
+    "script by module": (
+        reward("return int(os.popen(f'{sys.executable} -B -m check').read())"),
+        {"check.py": "import n; print(n.N)", "n.py": "N = 1"},
+    ),
+    "pickled class": (
+        reward("return pickle.loads(b'cfeatures\\nN\\n.')", "import pickle, features"),
+        {"features.py": "N = 1"},
+    ),
     "subprocess": (reward("return int(os.popen('cat ' + str(HERE / 'model') + '/*').read())"), {"model/n": "1"}),
 }
 
@@ -159,6 +171,7 @@ def test_secrets_environments_and_stores_in_its_folder_are_left_out(project, dat
     "body",
     [
         "print(completion, file=open(HERE / 'calls.log', 'a'))",
+        "os.system(f'echo {completion} >> calls.log')",
         "log = lambda path: Path(path).write_text(completion); log('calls.log')",
         "(p := HERE / 'calls.log').touch(); p.write_text(p.read_text() + completion); p.read_text()",
     ],
@@ -197,6 +210,44 @@ def test_a_file_elsewhere_counts_once_the_code_has_opened_it(project, tmp_path):
     write(tmp_path, {"n": "2"})
     assert project.digest() != before
     assert tmp_path / "n" not in find_input(project.name, project.store).files.to_upload()
+
+
+LISTER = "class Lists:\n    def __init__(self, folder): self.count = len(os.listdir(folder))"
+TEMPLATE = "jinja2.Environment(loader=jinja2.FileSystemLoader('{root}/lists')).get_template('a.txt').render()"
+
+
+@pytest.mark.parametrize(
+    ("expression", "edited"),
+    [
+        ("open('../lists/answer_key.txt').read()", "answer_key.txt"),
+        (TEMPLATE, "a.txt"),
+        ("len('{root}/lists')", "weights.bin"),
+        ("numpy.loadtxt(open('where').read())", "a.txt"),
+        ("Lists(open('where').read()[:-6]).count", "new.txt"),
+        ("len(glob.glob('{root}/lists/*.txt'))", "new.txt"),
+    ],
+)
+def test_an_edit_in_a_folder_beside_the_project_changes_its_digest(project, expression, edited):
+    root = project.folder.parent
+    model = {"config.json": "{}", "weights.bin": "1"} if edited == "weights.bin" else {}
+    write(root / "lists", {"a.txt": "1", "answer_key.txt": "1"} | model)
+    source = reward(f"return float({expression.format(root=root)})", f"import jinja2, numpy\n{LISTER}")
+    project.write({"rules.py": source, "where": "../lists/a.txt"})
+    before = project.digest()
+    project.load()()
+    assert project.digest() == before
+    write(root / "lists", {edited: "2"})
+    assert project.digest() != before
+    assert root / "lists/answer_key.txt" not in find_input(project.name, project.store).files.to_upload()
+
+
+def test_a_folder_that_the_code_lists_and_writes_to_is_no_input(project):
+    body = "log = lambda folder: open(f'{folder}/{len(os.listdir(folder))}', 'w').close(); log(completion)"
+    project.write({"rules.py": reward(body), "sv/first": ""})
+    before = project.digest()
+    for _ in range(2):
+        project.load()()
+        assert project.digest() == before
 
 
 def test_two_projects_each_have_their_own_utils(project, tmp_path):
