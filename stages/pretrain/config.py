@@ -113,6 +113,13 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
             )
         return self
 
+    def fingerprinted_settings(self) -> dict[str, Any]:
+        """A `weight_decay` that is written out overrides the rule for scale, even if it equals the default."""
+        settings = super().fingerprinted_settings()
+        if self.follows_rules and "weight_decay" in self.model_fields_set:
+            settings["weight_decay"] = self.weight_decay
+        return settings
+
     def _default_lr_multiplier(self, parameters: int) -> float:
         is_tuned = self.optimizer == "muon" and self.muon == "tuned" and not self.start
         return scaling.small_model_lr_factor(parameters) if is_tuned else 1.0

@@ -80,6 +80,12 @@ def test_a_new_wide_model_has_heads_of_128_where_they_divide(model, head_dim):
     assert Architecture(**model).hf_config(100)["head_dim"] == head_dim
 
 
+def test_the_default_weight_decay_written_out_has_another_fingerprint_than_the_rule(data):
+    by_rule = small_recipe(data, *BY_RULE).stages["pretrain"].config
+    written_out = small_recipe(data, *BY_RULE, "stages.pretrain.weight_decay=0.2").stages["pretrain"].config
+    assert by_rule.fingerprinted_settings() != written_out.fingerprinted_settings()
+
+
 def test_an_optimal_batch_needs_the_tokens(data):
     with pytest.raises(UsageError, match="give `tokens` or `epochs`"):
         small_recipe(data, "stages.pretrain.batch_size=optimal")
