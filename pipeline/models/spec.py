@@ -38,8 +38,7 @@ from pipeline.models.loading import ChosenTemplate, declared_stop_ids, load_chat
 from pipeline.models.model import Model
 from pipeline.models.rewriting import merged_folder, rewritten_folder
 from pipeline.store.folders import ADAPTER_CONFIG, has_chat_template, trust_remote_code
-from pipeline.store.inputs import Stored
-from pipeline.store.manifest import Product, Snapshot
+from pipeline.store.manifest import Product
 
 _CONTEXT_IF_UNBOUNDED = 4096
 # The formats that transformers can dequantise as it loads them, on any device.
@@ -281,11 +280,6 @@ class ModelSpec:
         auto_class = AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else self.auto_class
         return load_model(auto_class, self.folder, device=device, dtype=dtype).eval()
 
-    def save_all_but_weights(self, model: PreTrainedModel, folder: Path, chat: ChatTokenizer | None = None) -> None:
-        from pipeline.models.saving import save_all_but_weights
-
-        save_all_but_weights(self, model, folder, chat)
-
 
 def _change_positions(config: PreTrainedConfig, changes: Mapping[str, Any]) -> None:
     if not changes:
@@ -297,12 +291,6 @@ def _change_positions(config: PreTrainedConfig, changes: Mapping[str, Any]) -> N
     if "rope_theta" in changes:
         # If each layer type has its own RoPE base, only the full-attention layers need a larger one.
         rope.get("full_attention", rope)["rope_theta"] = changes["rope_theta"]
-
-
-def corpus_for(model: ModelSpec, corpus: Stored) -> Snapshot:
-    from pipeline.models import vocabulary
-
-    return vocabulary.corpus_for(model, corpus)
 
 
 @contextmanager
