@@ -155,12 +155,6 @@ class Architecture(BaseConfig):
         config_sets_heads = any("head" in key for key in self.config or ())
         return self._width >= WIDE and not remainder and heads % (self.kv_heads or 1) == 0 and not config_sets_heads
 
-    def with_narrow_heads(self) -> Self:
-        """The same, with heads of 64 by default at any width."""
-        if self.heads or self.has_full_config:
-            return self
-        return self.model_copy(update={"heads": max(1, self._width // _HEAD_DIM)})
-
     @property
     def _kv_heads(self) -> int:
         return self.kv_heads or self._heads
