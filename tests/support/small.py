@@ -16,7 +16,7 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.store.manifest import HISTORY
 from pipeline.store.names import ArtifactRef
 from pipeline.training.learner import LossTerm
-from stages import KINDS
+from stages import KINDS, kind_of
 
 TRAINING = ("pretrain", "sft", "reward", "ppo")
 SHARED = Path(__file__).parents[3] / "shared"
@@ -93,7 +93,7 @@ def run_stages(pg, recipe, store, **options):
     state = "failed"
     try:
         for stage in recipe.stages.values():
-            if not stage.on_workers:
+            if not kind_of(stage).on_workers:
                 pg.broadcast(lambda: run_task_stage(job, stage, InlinePool()))  # noqa: B023
             else:
                 worker.run_stages(job, [stage], pg)
