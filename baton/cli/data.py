@@ -4,13 +4,12 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel
 from typer import Argument, Option
 
 from baton.cli.console import echo, log, print_json
 from baton.cli.options import JsonOption, StoreOption, TemplateKwargs
 from pipeline.config.sources import MAX_BAD_ROWS, RowOptions, Source
-from pipeline.config.values import Problems
+from pipeline.config.values import BaseConfig, Problems
 from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import row_as_json
@@ -21,7 +20,7 @@ from pipeline.store.names import FUNCTION
 if TYPE_CHECKING:
     from pipeline.data.filters import FilterChain
 
-Config = TypeVar("Config", bound=BaseModel)
+Config = TypeVar("Config", bound=BaseConfig)
 
 
 def data(

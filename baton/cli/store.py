@@ -127,7 +127,7 @@ def show(artifact: ArtifactArgument, store: StoreOption = None, as_json: JsonOpt
 
 
 def _stages_in(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Walk a lineage, but for the inputs that are not in the store."""
+    """Walk a lineage, skipping the inputs that are not in the store."""
     if "kind" in node:
         yield node
         for source in node["inputs"].values():
@@ -283,6 +283,6 @@ def rollouts(
         chosen = [step] if step else steps
         print_json([rollout.model_dump() for number in chosen for rollout in read_step(work, number)])
     else:
-        step = step or steps[-1]
-        log(f"Step {step}. Steps from {steps[0]} to {steps[-1]} are kept.")
-        print_rollouts(read_step(work, step))
+        shown = step or steps[-1]
+        log(f"Step {shown}. Steps from {steps[0]} to {steps[-1]} are kept.")
+        print_rollouts(read_step(work, shown))
