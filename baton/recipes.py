@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +101,7 @@ def forecast(
     with explain_os_errors():
         opened = Store.at(store)
         watcher = sweep_display() if progress else _ignore
-        return forecast(_loader(recipe, overrides, opened), ratio, budget, opened, watcher, address)
+        return asdict(forecast(_loader(recipe, overrides, opened), ratio, budget, opened, watcher, address))
 
 
 def _loader(recipe: Recipe | RecipeSource, overrides: Overrides, store: Store) -> Callable[[list[str]], ParsedRecipe]:

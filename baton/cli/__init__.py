@@ -8,7 +8,7 @@ from itertools import chain
 
 import typer
 
-from baton.cli import cluster, data, evaluate, generate, run, serve, store, sweep, tokens
+from baton.cli import cluster, data, doctor, evaluate, generate, run, serve, store, sweep, tokens
 from baton.cli.console import log
 from pipeline.core.errors import BatonError, explain_os_errors
 from pipeline.core.secrets import RedactingStream, remember_assignment
@@ -24,7 +24,7 @@ _COMMANDS: list[list[Callable[..., None]]] = [
     [data.init, data.data, data.schema],
     [run.run, run.plan, run.status, run.resume],
     [sweep.sweep, sweep.forecast],
-    [cluster.submit, cluster.doctor],
+    [cluster.submit, doctor.doctor],
     [store.ls, store.show, store.rollouts, store.diff, store.verify, store.gc, store.export],
     [evaluate.eval, evaluate.report, serve.label],
     [generate.generate, generate.chat, serve.serve, tokens.tokens, tokens.next],
@@ -33,7 +33,7 @@ for command in chain.from_iterable(_COMMANDS):
     app.command()(command)
 app.add_typer(cluster.jobs, name="jobs")
 app.command(hidden=True)(cluster.carry_out)
-app.command(hidden=True)(cluster.examine)
+app.command(hidden=True)(doctor.examine)
 
 
 def main() -> None:

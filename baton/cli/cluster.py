@@ -1,4 +1,4 @@
-"""Commands that use a Ray cluster's job server, and the two hidden commands that its jobs run."""
+"""Commands that use a Ray cluster's job server, and the hidden command that its jobs run."""
 
 import time
 from dataclasses import asdict
@@ -12,14 +12,10 @@ from baton.cli.console import echo, log, out, print_json, table, write
 from baton.cli.options import JsonOption, StoreOption
 from baton.cli.run import Overrides, RecipeArgument, Refresh, Tag, Until, Upgrade, errors_as_json, run_planned
 from baton.cli.sweep import finish_sweep, run_sweep
-from baton.cli.tables import print_doctor_report
-from pipeline.core.errors import BatonError, UsageError
 from pipeline.store import Store
 from pipeline.store.names import check_tag
 
 if TYPE_CHECKING:
-    from jobs.doctor.diagnosis import DoctorReport
-    from jobs.plan.plan import Plan
     from jobs.submit.client import JobInfo
 
 
@@ -28,7 +24,7 @@ Address = Annotated[
 ]
 JobArgument = Annotated[str, Argument(help="The job id that `baton submit` printed.")]
 
-_relay_log = partial(write, to_stderr=True)
+relay_log = partial(write, to_stderr=True)
 
 jobs = Typer(help="List, follow and stop the jobs on a cluster.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -55,26 +51,27 @@ def submit(
     """
     from jobs.plan.recipes import plan_recipe
     from jobs.submit.client import JobClient
-    from jobs.submit.submission import Submission, portable, submit_and_wait, submit_job
+    from jobs.submit.portable import portable
+    from jobs.submit.submission import Submission, submit_and_wait, submit_job
     from pipeline.store.store import check_store
 
     with errors_as_json(as_json):
         if tag is not None:
             check_tag(tag)
-        opened, cluster = Store.at(store), JobClient(address)
+        opened = Store.at(store)
+        cluster = JobClient(address)
         planned = plan_recipe(recipe, overrides or [], until, opened, log, refresh, upgrade=upgrade, submitted=True)
         cluster.check()
         check_store(opened.root)
         submission = Submission(recipe=portable(planned, opened, log), until=until, tag=tag, upgrade=upgrade)
-        if wait or retries:
-            finished_job = submit_and_wait(submission, cluster, opened, retries, log, _relay_log)
-        else:
+        if not wait and not retries:
             job = submit_job(submission, cluster, opened)
             if as_json:
                 print_json({"job": job, "address": cluster.address})
             else:
                 echo(job)
             return
+        finished_job = submit_and_wait(submission, cluster, opened, retries, log, relay_log)
     _exit_with_job_status(finished_job, planned.recipe.name, opened, as_json)
 
 
@@ -97,7 +94,9 @@ def list_jobs(address: Address = None, store: StoreOption = None, as_json: JsonO
     """
     from jobs.submit.client import JobClient
 
-    infos = [info for info in JobClient(address).jobs() if not store or info.store == str(Store.at(store).root)]
+    infos = JobClient(address).jobs()
+    if store:
+        infos = [info for info in infos if info.store == str(Store.at(store).root)]
     if as_json:
         print_json(list(map(asdict, infos)))
     else:
@@ -117,7 +116,7 @@ def logs(
     Example: baton jobs logs mine-1f2e3d4c --follow
     """
     from jobs.submit.client import JobClient
-    from jobs.submit.submission import follow_job
+    from jobs.submit.following import follow_job
 
     cluster = JobClient(address)
     cluster.job(job)  # Raises if there is no such job.
@@ -135,64 +134,15 @@ def stop(job: JobArgument, address: Address = None, as_json: JsonOption = False)
     """
     from jobs.submit.client import JobClient
 
-    (cluster := JobClient(address)).stop(job)
-    while not (info := cluster.job(job)).finished:
+    cluster = JobClient(address)
+    cluster.stop(job)
+    while not cluster.job(job).finished:
         time.sleep(1)
+    info = cluster.job(job)
     if as_json:
         print_json(asdict(info))
     else:
         echo(f"{job}: {info.state}")
-
-
-def doctor(
-    recipe: Annotated[str | None, Argument(help="Also check this recipe's data and resources.")] = None,
-    overrides: Overrides = None,
-    address: Annotated[
-        str | None,
-        Option(envvar="RAY_ADDRESS", help="A dashboard URL, or a head node's HOST:PORT. Default: this machine."),
-    ] = None,
-    train: Annotated[
-        bool, Option("--train", help="Also try every stage, a kill and resume, and the fast paths. It takes minutes.")
-    ] = False,
-    store: StoreOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Run the preflight checks. Every node must have the same store, data and versions, and pass a test collective.
-
-    Example: baton doctor recipe.yaml --address http://head:8265 --store s3://bucket/baton
-    """
-    from jobs.doctor.diagnosis import diagnose
-    from jobs.plan.recipes import plan_recipe
-
-    opened = Store.at(store)
-    with errors_as_json(as_json):
-        submitted = bool(address and "://" in address)
-        planned = plan_recipe(recipe, overrides or [], None, opened, log, submitted=submitted) if recipe else None
-        report = (
-            _diagnose_as_job(planned, opened, address, train)
-            if address and "://" in address
-            else diagnose(planned, opened, address, train, log)
-        )
-    failed = bool(report.trial and report.trial.faults)
-    if as_json:
-        print_json({"state": "failed" if failed else "succeeded", **report.model_dump()})
-    else:
-        print_doctor_report(report.model_dump())
-    raise Exit(int(failed))
-
-
-def _diagnose_as_job(planned: "Plan | None", store: Store, address: str, train: bool) -> "DoctorReport":
-    from jobs.doctor.diagnosis import DoctorReport
-    from jobs.submit.client import JobClient
-    from jobs.submit.submission import Submission, follow_job, portable, submit_job
-
-    (cluster := JobClient(address)).check()
-    submission = Submission(recipe=planned and portable(planned, store, log), train=train)
-    job = submit_job(submission, cluster, store, "examine")
-    finished_job = follow_job(cluster, job, _relay_log)
-    if report := DoctorReport.read(store.root / "submissions" / f"{job}.findings.json"):
-        return report
-    raise (UsageError if finished_job.exit_status == 2 else BatonError)(finished_job.message or "Preflight failed.")
 
 
 def carry_out(job: JobArgument, store: StoreOption = None) -> None:
@@ -202,7 +152,8 @@ def carry_out(job: JobArgument, store: StoreOption = None) -> None:
     from jobs.submit.submission import Submission
     from pipeline.planning.checks import Checks
 
-    submission = Submission.find(job, opened := Store.at(store))
+    opened = Store.at(store)
+    submission = Submission.find(job, opened)
     if submission.sweep:
         checks = Checks()
         points = [
@@ -213,15 +164,3 @@ def carry_out(job: JobArgument, store: StoreOption = None) -> None:
         finish_sweep(run_sweep(planned_sweep, opened, "auto", job), as_json=False)
     planned = plan_document(submission.recipe or {}, submission.until, opened, submission.upgrade)
     run_planned(planned, opened, submission.until, submission.tag, "auto", as_json=False, job=job)
-
-
-def examine(job: JobArgument, store: StoreOption = None) -> None:
-    """Run the preflight checks and store the report. This is the entry point of the job that `baton doctor` starts."""
-    from jobs.doctor.diagnosis import diagnose
-    from jobs.plan.recipes import plan_document
-    from jobs.submit.submission import Submission
-
-    submission = Submission.find(job, opened := Store.at(store))
-    planned = plan_document(submission.recipe, None, opened) if submission.recipe else None
-    report = diagnose(planned, opened, "auto", submission.train, log)
-    report.replace(opened.root / "submissions" / f"{job}.findings.json")

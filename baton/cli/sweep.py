@@ -1,7 +1,8 @@
 """Commands that compare several runs: `baton sweep` and `baton forecast`."""
 
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
@@ -10,10 +11,13 @@ from baton.cli.options import JsonOption, StoreOption, finite
 from baton.cli.run import Address, Overrides, RecipeArgument, Until
 from baton.formatting import format_count, format_number
 from pipeline.core.errors import BatonError
+from pipeline.io.urls import is_remote
 from pipeline.store import Store
 
 if TYPE_CHECKING:
-    from jobs.experiments.sweep import Leaderboard, Sweep
+    from jobs.experiments.forecast import Forecast
+    from jobs.experiments.leaderboard import Leaderboard
+    from jobs.experiments.sweep import Sweep
 
 
 def sweep(
@@ -39,13 +43,17 @@ def sweep(
 
     if output:
         check_output(output)
-    opened, points = Store.at(store), grid(list(map(parse_axis, vary)))
-    submitted = bool(address and "://" in address)
+    opened = Store.at(store)
+    points = grid([parse_axis(option) for option in vary])
+    submitted = is_remote(address or "")
     planned = Sweep.plan(loader(recipe, overrides or [], opened, log), points, by, until, opened, submitted)
-    ranking = _submit(planned, opened, address) if address and "://" in address else run_sweep(planned, opened, address)
+    if address and submitted:
+        leaderboard = _submit(planned, opened, address)
+    else:
+        leaderboard = run_sweep(planned, opened, address)
     if output:
-        write_report(opened, [], output, [], 0, log, ranking)
-    finish_sweep(ranking, as_json)
+        write_report(opened, [], output, [], 0, log, leaderboard)
+    finish_sweep(leaderboard, as_json)
 
 
 def run_sweep(planned: "Sweep", store: Store, address: str | None, job: str | None = None) -> "Leaderboard":
@@ -54,40 +62,39 @@ def run_sweep(planned: "Sweep", store: Store, address: str | None, job: str | No
     return planned.run(store, sweep_display(), address, job)
 
 
-def finish_sweep(ranking: "Leaderboard", as_json: bool) -> None:
+def finish_sweep(leaderboard: "Leaderboard", as_json: bool) -> None:
     from baton.report.sections import sweep_table
 
     if as_json:
-        print_json(ranking.as_json())
+        print_json(leaderboard.as_json())
     else:
-        ranked = sweep_table(ranking)
+        ranked = sweep_table(leaderboard)
         out.print(table(ranked.headers, ranked.rows))
         echo("")
-    for point in ranking.points:
+    for point in leaderboard.points:
         if point.status.error:
             log(f"{point.tag}: {point.status.error}", "red")
-    (log if as_json else echo)(ranking.conclusion())
-    raise Exit(0 if ranking.ranked else 1)
+    say = log if as_json else echo
+    say(leaderboard.conclusion())
+    raise Exit(0 if leaderboard.ranked else 1)
 
 
 def _submit(planned: "Sweep", store: Store, address: str) -> "Leaderboard":
-    from jobs.experiments.sweep import Leaderboard
+    from jobs.experiments.leaderboard import Leaderboard
     from jobs.submit.client import JobClient
-    from jobs.submit.submission import Submission, portable, submit_and_wait
+    from jobs.submit.portable import Uploader
+    from jobs.submit.submission import Submission, submit_and_wait
     from pipeline.store.runs import SweepPoint
     from pipeline.store.store import check_store
 
-    (cluster := JobClient(address)).check()
+    cluster = JobClient(address)
+    cluster.check()
     check_store(store.root)
-    uploads: dict[Any, Any] = {}
-    points = [
-        (
-            point.tag,
-            SweepPoint(sweep="", by=planned.by, settings=dict(point.settings)),
-            portable(point.plan, store, log, uploads),
-        )
-        for point in planned.points
-    ]
+    uploader = Uploader(store, log)
+    points = []
+    for point in planned.points:
+        membership = SweepPoint(sweep="", by=planned.by, settings=dict(point.settings))
+        points.append((point.tag, membership, uploader.portable(point.plan)))
     submission = Submission(recipe=points[0][2], until=planned.until, sweep=points)
     info = submit_and_wait(submission, cluster, store, 0, log, lambda text: write(text, to_stderr=True))
     runs = [run for run in reversed(store.runs(planned.points[0].plan.recipe.name)) if run.header().job == info.job]
@@ -120,22 +127,23 @@ def forecast(
     opened = Store.at(store)
     result = forecast(loader(recipe, overrides or [], opened, log), ratio, budget, opened, sweep_display(), address)
     if as_json:
-        print_json(result)
+        print_json(asdict(result))
     else:
         _print_forecast(result)
 
 
-def _print_forecast(result: dict[str, Any]) -> None:
-    def size(each: dict[str, Any]) -> list[str]:
-        return [format_count(each["parameters"]), format_count(each["tokens"])]
-
-    run, best = result["run"], result["best_for_budget"]
-    rows = [[pilot["artifact"], *size(pilot), format_number(pilot["loss"], 4), ""] for pilot in result["pilots"]]
-    for name, each in (("the run", run), (f"the best for {best['flops']:.2g} FLOPs", best)):
-        loss = f"{each['loss']:.4g} ({each['low']:.4g} to {each['high']:.4g})"
-        rows.append([name, *size(each), loss, f"{each['extrapolation']:.3g} times the largest pilot's compute"])
+def _print_forecast(result: "Forecast") -> None:
+    rows = []
+    for pilot in result.pilots:
+        loss = format_number(pilot.loss, 4)
+        rows.append([pilot.artifact or "", format_count(pilot.parameters), format_count(pilot.tokens), loss, ""])
+    best = result.best_for_budget
+    for name, run in (("the run", result.run), (f"the best for {best.flops:.2g} FLOPs", best)):
+        loss = f"{run.loss:.4g} ({run.low:.4g} to {run.high:.4g})"
+        extrapolation = f"{run.extrapolation:.3g} times the largest pilot's compute"
+        rows.append([name, format_count(run.parameters), format_count(run.tokens), loss, extrapolation])
     out.print(table(("", "parameters", "tokens", "held-out loss (95% interval)", "extrapolated to"), rows))
-    low, high = (format_count(best[f"parameters_{end}"]) for end in ("low", "high"))
-    echo(f"\nThe best size is between {low} and {high}. The intervals assume that the law holds so far.")
-    for warning in result["warnings"]:
+    sizes = f"{format_count(best.parameters_low)} and {format_count(best.parameters_high)}"
+    echo(f"\nThe best size is between {sizes}. The intervals assume that the law holds so far.")
+    for warning in result.warnings:
         echo(f"Warning: {warning}", "yellow")

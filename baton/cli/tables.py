@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import asdict
-from itertools import groupby, starmap
+from itertools import groupby
 from textwrap import indent
 from typing import Any
 
@@ -168,42 +168,6 @@ def _print_samples(status: RunStatus, store: Store) -> None:
             echo("")
             rows = [[sample[key][:300] for key in ("prompt", "before", "after")] for sample in samples]
             out.print(table(("prompt", f"before {name}", f"after {name}"), rows))
-
-
-def print_doctor_report(report: dict[str, Any]) -> None:
-    nodes, collective = report["nodes"], report["collective"]
-    out.print(table(("node", "CPUs", "GPUs"), ([str(value) for value in node.values()] for node in nodes)))
-    echo(f"\nEvery node reaches {report['store']}, and has {_format_pairs(report['versions'])}")
-    echo(f"A test collective across {collective['workers']} workers succeeded, over {collective['backend']}.")
-    echo(f"One worker ({collective['hardware']}) multiplies matrices at {collective['flops'] / 1e12:.3g} TFLOP/s.")
-    if bandwidth := collective["bytes_per_second"]:
-        echo(f"The all-reduce's bus bandwidth is {bandwidth / 1e9:.3g} GB/s.")
-    for warning in report["warnings"]:
-        echo(f"Warning: {warning}", "yellow")
-    if report["trial"]:
-        _print_trial(report["trial"])
-
-
-def _print_trial(trial: dict[str, Any]) -> None:
-    columns = ("stage", "state", "ZeRO", "precision", "tokens/s", "MFU", "peak memory", "estimate")
-    echo("")
-    out.print(table(columns, starmap(_trial_row, trial["stages"].items())))
-    echo("")
-    for path, fault in trial["fast_paths"].items():
-        echo(f"{'FAILED' if fault else 'ok':7}{path}")
-    for fault in trial["faults"]:
-        echo(f"\n{fault}", "red")
-    if not trial["faults"]:
-        echo(f"{'ok':7}a run that was killed and resumed from step {trial['resumed_from']} has the same weights")
-        echo("\nThe trial passed.")
-
-
-def _trial_row(name: str, stage: dict[str, Any]) -> list[str]:
-    if not (setup := stage["setup"]):
-        return [name, stage["state"]]
-    speed = format_count(stage["tokens_per_second"]), f"{stage['mfu']:.1%}"
-    memory = map(format_bytes, (stage["peak_bytes"], stage["estimated_bytes"]))
-    return [name, stage["state"], str(setup["zero"]), setup["precision"], *speed, *memory]
 
 
 def print_rollouts(rollouts: list[KeptRollout]) -> None:

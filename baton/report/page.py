@@ -16,7 +16,7 @@ from baton.report.samples import MAX_TOKENS, completions_of, models_of, recipe_p
 from baton.report.sections import Table
 from baton.report.summary import summary
 from baton.states import next_step
-from jobs.experiments.sweep import Leaderboard
+from jobs.experiments.leaderboard import Leaderboard
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import Message, Prompt
 from pipeline.io.outputs import check_writable

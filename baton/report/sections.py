@@ -8,7 +8,7 @@ from typing import Any
 from baton.formatting import format_change, format_count, format_first_few, format_number, format_with_intervals
 from baton.report.runs import RunView, StageView
 from baton.states import point_state
-from jobs.experiments.sweep import Leaderboard, RankedPoint
+from jobs.experiments.leaderboard import Leaderboard, RankedPoint
 from pipeline.config.evaluation import EVALUATIONS
 from pipeline.store.lineage import flatten_dict
 from pipeline.store.manifest import BEST_STEP

@@ -5,47 +5,29 @@ from collections.abc import Callable
 from typing import Any
 
 from configs import demo_data
+from jobs.doctor.report import Collective, StageResult, Trial
 from jobs.plan.estimates import estimates
 from jobs.plan.plan import Plan, make_plan
 from jobs.plan.recipes import plan_document, write_generated
 from jobs.run.supervisor import run_plan
-from jobs.submit.submission import portable
+from jobs.submit.portable import portable
 from pipeline.config.parser import parse_recipe
 from pipeline.core.errors import Stopped
 from pipeline.io.paths import local_staging, remove
 from pipeline.store import Store
 from pipeline.store.manifest import Manifest
 from pipeline.store.names import ArtifactRef
-from pipeline.store.records import Record
 from pipeline.store.runs import RunStatus, StageStatus
 from stages import KINDS
 
-_KILLED, _UNBROKEN = "sft-killed", "sft"
+_KILLED = "sft-killed"
+_UNBROKEN = "sft"
 
 
-class StageResult(Record):
-    """What a stage of the trial measured. The memory is rank 0's: its GPU's or, on CPU, its process's peak so far."""
-
-    state: str
-    setup: dict[str, Any] | None = None
-    tokens_per_second: float | None = None
-    mfu: float | None = None
-    peak_bytes: int | None = None
-    estimated_bytes: int | None = None
-
-
-class Trial(Record):
-    """The results of a trial. It has passed if there are no faults."""
-
-    stages: dict[str, StageResult]
-    fast_paths: dict[str, str | None]  # The reason for which each one fell back, if it did.
-    resumed_from: int | None
-    faults: list[str]
-
-
-def trial_recipe(collective: dict[str, Any]) -> dict[str, Any]:
+def trial_recipe(collective: Collective) -> dict[str, Any]:
     """On GPUs the model has GPT-2's size, so that its MFU means something. The stages use all three ZeRO stages."""
-    on_gpus, workers = collective["backend"] == "nccl", collective["workers"]
+    on_gpus = collective.backend == "nccl"
+    workers = collective.workers
     layers, width, context = (12, 768, 1024) if on_gpus else (2, 128, 64)
     short = {"steps": 8, "batch_size": 8 * workers, "stop_on_divergence": False}
     rollouts = short | {"from": _UNBROKEN, "data": "prompts.jsonl", "reward": "reward", "max_new_tokens": 40}
@@ -61,7 +43,7 @@ def trial_recipe(collective: dict[str, Any]) -> dict[str, Any]:
                 "model": {"layers": layers, "width": width, "context": context},
                 "steps": 40,
                 "batch_size": 64 * workers,
-                "resources": {"compile": collective["can_compile"]},
+                "resources": {"compile": collective.can_compile},
             },
             # `max_length` changes the fingerprint and not the result, so the two must give the same weights.
             _KILLED: sft | {"max_length": context},
@@ -77,18 +59,21 @@ def trial_recipe(collective: dict[str, Any]) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def run_trial(store: Store, address: str | None, collective: dict[str, Any], log: Callable[[str], None]) -> Trial:
+def run_trial(store: Store, address: str | None, collective: Collective, log: Callable[[str], None]) -> Trial:
     """Run the trial in a scratch store within `store`. It is removed unless the run fails, which leaves its logs."""
     scratch = Store(store.root / f"doctor-{uuid.uuid4().hex[:8]}")
-    write_generated(demo_data.files(), folder := local_staging(scratch.root / "demo"))
+    folder = local_staging(scratch.root / "demo")
+    write_generated(demo_data.files(), folder)
     plan = make_plan(parse_recipe(trial_recipe(collective), KINDS, folder=folder), scratch)
     document = portable(plan, scratch, lambda _: None) if address else plan.recipe.document
-    announced, kill = set[str](), Stopped("Killed.")
+    announced: set[str] = set()
+    kill = Stopped("Killed.")
 
     def announce(status: RunStatus) -> None:
-        for name in {name for name, stage in status.stages.items() if stage.state == "running"} - announced:
-            announced.add(name)
-            log(f"Trying {name}")
+        for name, stage in status.stages.items():
+            if stage.state == "running" and name not in announced:
+                announced.add(name)
+                log(f"Trying {name}")
 
     def kill_after_a_checkpoint(status: RunStatus) -> None:
         announce(status)
@@ -99,7 +84,7 @@ def run_trial(store: Store, address: str | None, collective: dict[str, Any], log
     if outcome.failure is kill:
         log("Killed the run. Resuming it")
         outcome = run_plan(plan_document(document, None, scratch), scratch, announce, address=address)
-    trial = _results(plan, outcome.status, scratch, collective["flops"] * collective["workers"])
+    trial = _results(plan, outcome.status, scratch, collective.flops * collective.workers)
     if not outcome.failure or isinstance(outcome.failure, Stopped):
         remove(scratch.root)
     return trial
@@ -111,14 +96,15 @@ def _results(plan: Plan, status: RunStatus, store: Store, matmul_flops: float) -
         for name, stage in status.stages.items()
         if stage.finished and stage.artifact
     }
-    flops_per_token = {name: (each.flops or 0) / (each.tokens or 1) for name, each in estimates(plan).items()}
+    flops_per_token = {name: (cost.flops or 0) / (cost.tokens or 1) for name, cost in estimates(plan).items()}
     stages = {
         name: _stage_result(stage, manifests.get(name), flops_per_token[name] / matmul_flops)
         for name, stage in status.stages.items()
     }
-    details = [manifest.details for manifest in manifests.values()]
-    fast_paths = dict.fromkeys(path for each in details for path in each.get("fast_paths", ()))
-    fast_paths |= {path: reason for each in details for path, reason in each.get("fallbacks", {}).items()}
+    fast_paths: dict[str, str | None] = {}
+    for manifest in manifests.values():
+        fast_paths = dict.fromkeys(manifest.details.get("fast_paths", ())) | fast_paths
+        fast_paths |= manifest.details.get("fallbacks", {})
     faults = [f"Running without {path}: {reason}." for path, reason in fast_paths.items() if reason]
     resumed_from = status.stages[_KILLED].resumed_from
     if status.error:

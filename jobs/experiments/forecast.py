@@ -1,11 +1,11 @@
 """Forecasting a recipe's pretraining: run small pilots of it, and extrapolate by the scaling law that fits them."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
+from jobs.experiments.leaderboard import Leaderboard
 from jobs.experiments.scaling_law import ScalingLaw
-from jobs.experiments.sweep import Leaderboard, Sweep, Watcher
+from jobs.experiments.sweep import Sweep, Watcher
 from jobs.plan.estimates import estimates
 from jobs.plan.plan import make_plan
 from pipeline.config.recipe import Recipe, StageSpec
@@ -62,7 +62,7 @@ def forecast(
     store: Store,
     watch: Watcher,
     address: str | None,
-) -> dict[str, Any]:
+) -> Forecast:
     """Run pilots, of which the largest has about 1 / `ratio` of the real run's compute, and forecast that run."""
     recipe = load([])
     stage = _stage_with_pilots(recipe)
@@ -89,7 +89,7 @@ def forecast(
     flops = 6 * estimate.parameters * estimate.tokens
     loss = law.predict(estimate.parameters, estimate.tokens)
     run = Prediction(estimate.parameters, estimate.tokens, flops, loss.median, loss.low, loss.high, flops / pilot_flops)
-    return asdict(Forecast(pilots, run, _best_for_budget(law, budget or flops, pilot_flops), estimate.warnings))
+    return Forecast(pilots, run, _best_for_budget(law, budget or flops, pilot_flops), estimate.warnings)
 
 
 def _stage_with_pilots(recipe: Recipe) -> StageSpec:

@@ -118,10 +118,9 @@ def _start(role: Role, actors: Sequence[Any], scratch: Path) -> list[_Worker]:
         rendezvous = str(scratch / f"{uuid.uuid4().hex}.rendezvous")
     else:
         [rendezvous] = _get_at_start([actors[0].listen.remote(locations[0].host)])
-    if role.placement.gpu:
-        # NCCL needs to see a node's other GPUs. This is a call of its own, as unpickling `main` may start CUDA.
-        visible = [[peer.gpu for peer in locations if peer.node == location.node] for location in locations]
-        _get_at_start([actor.show_gpus.remote(gpus) for actor, gpus in zip(actors, visible, strict=True)])
+    # NCCL needs to see a node's other GPUs. This is a call of its own, as unpickling `main` may start CUDA.
+    visible = [[peer.gpu for peer in locations if peer.gpu and peer.node == location.node] for location in locations]
+    _get_at_start([actor.show_gpus.remote(gpus) for actor, gpus in zip(actors, visible, strict=True)])
 
     main = ray.put(role.main)
     max_silent_seconds = max(role.placement.timeout, _MIN_SILENT_SECONDS)

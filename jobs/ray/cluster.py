@@ -4,7 +4,6 @@ Capacity is asked for as placement groups, which an autoscaler sees, and which e
 """
 
 import os
-import re
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from tenacity import RetryCallState, Retrying, retry_if_exception_message, stop_after_attempt
 
 from jobs.ray import internals
 from jobs.run.driver_process import LIBRARY_ENVIRONMENT, kill_session
@@ -49,16 +49,19 @@ def connect(address: str | None, scratch: Path, max_workers: int, variables: Map
 
 def _start_embedded(scratch: Path, cpus: int) -> None:
     """On a busy machine Ray may give up waiting for its own processes, with an error of no particular type."""
-    for attempts_left in reversed(range(_START_ATTEMPTS)):
-        try:
-            return internals.init_embedded(scratch, num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES)
-        except Exception as error:
-            if not attempts_left or not re.search("timed out|failed to (connect|start)", str(error), re.IGNORECASE):
-                raise
-            print(f"Ray did not start, so trying again: {error}", flush=True)
-            ray.shutdown()
-            kill_session(os.getpid())  # Whatever of Ray did start.
-    return None
+
+    def clean_up(attempt: RetryCallState) -> None:
+        print(f"Ray did not start, so trying again: {attempt.outcome and attempt.outcome.exception()}", flush=True)
+        ray.shutdown()
+        kill_session(os.getpid())  # Whatever of Ray did start.
+
+    retrying = Retrying(
+        retry=retry_if_exception_message(match="(?is).*(timed out|failed to (connect|start))"),
+        stop=stop_after_attempt(_START_ATTEMPTS),
+        before_sleep=clean_up,
+        reraise=True,
+    )
+    retrying(internals.init_embedded, scratch, num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES)
 
 
 def nodes() -> list[Node]:
@@ -79,9 +82,11 @@ def check_capacity(resources: Resources, ask_autoscaler: bool) -> None:
     except InsufficientCapacity as error:
         if resources.wait_for_nodes:
             return
-        autoscaling = internals.has_autoscaler()
-        # With no autoscaler, nodes that were there at the first check have been lost since, and may come back.
-        if (autoscaling and not _autoscaler_offers(error.min_bundles)) if ask_autoscaler else not autoscaling:
+        if not internals.has_autoscaler():
+            if ask_autoscaler:  # Nodes that were there at the first check have been lost since, and may come back.
+                return
+            raise
+        if ask_autoscaler and not _autoscaler_offers(error.min_bundles):
             raise
 
 

@@ -46,13 +46,18 @@ def _send_heartbeats(runs: Sequence[Run]) -> None:
 
 
 def run_doctor(request: DoctorRequest, scratch: Path) -> dict[str, Any]:
-    """Run the preflight checks, and time an all-reduce among as many workers as a stage gets by default."""
+    """Run the preflight checks, and time an all-reduce among as many workers as a stage gets by default.
+
+    Returns a `ClusterReport`, as JSON for the supervisor.
+    """
     launcher = RayLauncher.connect(request.stages, request.address, scratch, {TRUST_VARIABLE: "0"})
     launcher.check_capacity(request.stages)
     preflight = Preflight.of(request.marker, request.stages, request.outside)
     nodes = healthy_nodes(preflight)
     # On CPUs the default would leave most nodes untried, so put one worker on each.
-    workers = None if any(node.gpus for node in nodes) or len(nodes) < 2 else sum(node.cpus > 0 for node in nodes)
+    workers = None
+    if len(nodes) > 1 and not any(node.gpus for node in nodes):
+        workers = sum(node.cpus > 0 for node in nodes)
     placement = choose_placement(Resources(workers=workers or None, timeout="2min"), nodes)
     try:
         results = launcher.launch({"probes": Role(placement, partial(_probe_main, placement.timeout))})

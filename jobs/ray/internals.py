@@ -26,12 +26,14 @@ def init_embedded(scratch: Path, **options: Any) -> None:
     Even with the dashboard and usage statistics off, Ray starts the dashboard's process, whose one remaining job is to
     ask the cloud metadata addresses where it is running. No setting turns that off.
     """
-    start_api_server, start_monitor = Node.start_api_server, Node.start_monitor
+    start_api_server = Node.start_api_server
+    start_monitor = Node.start_monitor
     Node.start_api_server = Node.start_monitor = lambda *_, **__: None
     try:
         ray.init("local", include_dashboard=False, _temp_dir=str(scratch), **options)
     finally:
-        Node.start_api_server, Node.start_monitor = start_api_server, start_monitor
+        Node.start_api_server = start_api_server
+        Node.start_monitor = start_monitor
 
 
 def has_autoscaler() -> bool:
@@ -40,12 +42,14 @@ def has_autoscaler() -> bool:
 
 def autoscaler_can_place(group: Any, seconds: int) -> bool:
     """Whether the autoscaler can fit the placement group. It publishes no limits, only which groups are infeasible."""
-    deadline, pending_since = time.monotonic() + seconds, None
+    deadline = time.monotonic() + seconds
+    pending_since = None
     while time.monotonic() < deadline:
         if group.wait(1):
             return True
         status = GetClusterStatusReply.FromString(_gcs().get_cluster_status(timeout_s=_REQUEST_SECONDS))
-        cluster, autoscaler = status.cluster_resource_state, status.autoscaling_state
+        cluster = status.cluster_resource_state
+        autoscaler = status.autoscaling_state
         if pending_since is None and _among(group, cluster.pending_gang_resource_requests):
             pending_since = cluster.cluster_resource_state_version
         if pending_since is not None and autoscaler.last_seen_cluster_resource_state_version > pending_since:

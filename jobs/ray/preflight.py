@@ -57,15 +57,21 @@ class Preflight:
 
     def check_late_node(self) -> None:
         """Check a node that may have joined after preflight. Data is skipped, since reading it reveals any fault."""
-        if str(self.marker) not in _passed and (faults := replace(self, files=[], inputs=[]).failures()):
+        if str(self.marker) in _passed:
+            return
+        faults = replace(self, files=[], inputs=[]).failures()
+        if faults:
             raise UsageError(f"Preflight failed on {socket.gethostname()}, {faults[0]}.")
         _passed.add(str(self.marker))
 
     def failures(self) -> list[str]:
         """Run the checks on this node, and describe each one that fails."""
-        faults, software = [], _software()
+        faults = []
+        software = _software()
         for name in sorted(software.keys() | self.software.keys()):
-            if (version := software.get(name, "missing")) != (head_version := self.software.get(name, "missing")):
+            version = software.get(name, "missing")
+            head_version = self.software.get(name, "missing")
+            if version != head_version:
                 faults.append(
                     f"{name} is {version}, and on the head it is {head_version}. Install the same on every node"
                 )
@@ -110,7 +116,8 @@ def healthy_nodes(preflight: Preflight) -> list[Node]:
         node: check.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)).remote(preflight)
         for node in nodes()
     }
-    answering, hosts = [], defaultdict(list)
+    answering = []
+    hosts = defaultdict(list)  # By fault.
     for node, result in pending.items():
         try:
             faults = ray.get(result, timeout=_TIMEOUT_SECONDS)

@@ -108,7 +108,8 @@ class DriverProcess:
     def result(self) -> Any:
         """Return what the driver returned, or raise what it raised."""
         assert self._process.stdout
-        if self._process.poll() is not None or not (line := self._process.stdout.readline()):
+        line = self._process.stdout.readline() if self._process.poll() is None else b""
+        if not line:
             raise DriverDied("Ray's driver died. Run the same command to resume.")
         failure, result = json.loads(line)
         if failure:
@@ -127,9 +128,10 @@ def kill_session(session: int) -> None:
 
 
 def _session_members(session: int) -> list[psutil.Process]:
-    found = []
+    members = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process.pid != os.getpid() and os.getsid(process.pid) == session:
-                found += [process] if process.status() != psutil.STATUS_ZOMBIE else []
-    return found
+            is_member = process.pid != os.getpid() and os.getsid(process.pid) == session
+            if is_member and process.status() != psutil.STATUS_ZOMBIE:
+                members.append(process)
+    return members

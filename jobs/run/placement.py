@@ -74,9 +74,9 @@ def groups_that_fit(stages: Sequence[Resources], nodes: Sequence[Node]) -> int:
     counts = []
     for resources in stages:
         try:
-            each = choose_placement(resources, nodes)
+            placement = choose_placement(resources, nodes)
         except InsufficientCapacity:
             return 1
-        workers = sum(min(node.cpus // each.cpus, node.gpus if each.gpu else node.cpus) for node in nodes)
-        counts.append(workers // each.workers)
+        workers = sum(min(node.cpus // placement.cpus, node.gpus if placement.gpu else node.cpus) for node in nodes)
+        counts.append(workers // placement.workers)
     return max(1, min(counts, default=1))

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import starmap
 from typing import Any
 
@@ -44,11 +44,12 @@ class _Signals:
 
     first: int | None = None
     forced: bool = False
-    _since: float = field(default=0.0)
+    _since: float = 0.0
 
     def _receive(self, number: int, _: object) -> None:
         if self.first is None:
-            self.first, self._since = number, time.monotonic()
+            self.first = number
+            self._since = time.monotonic()
         self.forced = time.monotonic() - self._since > _DEBOUNCE_SECONDS
 
     @contextmanager
@@ -86,28 +87,37 @@ def run_plans(
     plans: Sequence[Plan], start: Callable[[Plan], Job], watch: Watcher, address: str | None
 ) -> list[RunOutcome]:
     """Run the plans under one driver, which starts only if a stage has work to do. One may fail, and the rest go on."""
-    signals, outcomes = _Signals(), dict[str, RunOutcome]()
+    signals = _Signals()
+    outcomes: dict[str, RunOutcome] = {}
 
     def end(job: Job, failure: BatonError | None) -> None:
         heartbeat = Heartbeat(state=_state_after(failure), error=str(failure) if failure else None)
         with suppress(OSError, BatonError):  # The disk may be full, and the user must still be told.
             job.run.write_heartbeat(heartbeat.state, heartbeat.error)
             publish(job.run.root / "logs")
-        exit_status = failure.exit_status if failure else 0
-        exit_status = 128 + (signals.first or signal.SIGTERM) if isinstance(failure, Stopped) else exit_status
-        outcomes[job.run.id] = RunOutcome(job.run.status(heartbeat), exit_status, failure)
+        outcomes[job.run.id] = RunOutcome(job.run.status(heartbeat), _exit_status(failure, signals), failure)
         watch(outcomes[job.run.id].status)
 
     with signals.caught(), explain_os_errors():
-        jobs = list(map(start, plans))
+        jobs = [start(plan) for plan in plans]
         for job, plan in zip(jobs, plans, strict=True):
-            if (failure := _failure_of(_skip_cached_stages, job, plan)) or not job.unfinished():
+            failure = _failure_of(_skip_cached_stages, job, plan)
+            if failure or not job.unfinished():
                 end(job, failure)
-        if running := [job for job in jobs if job.run.id not in outcomes]:
+        running = [job for job in jobs if job.run.id not in outcomes]
+        if running:
             failure = _failure_of(_supervise, running, address, watch, signals, end)
-            for job in (job for job in running if job.run.id not in outcomes):
-                end(job, (len(running) > 1 and job.run.failure()) or failure)
+            for job in running:
+                if job.run.id not in outcomes:
+                    own_failure = job.run.failure() if len(running) > 1 else None
+                    end(job, own_failure or failure)
     return [outcomes[job.run.id] for job in jobs]
+
+
+def _exit_status(failure: BatonError | None, signals: _Signals) -> int:
+    if isinstance(failure, Stopped):
+        return 128 + (signals.first or signal.SIGTERM)
+    return failure.exit_status if failure else 0
 
 
 def _failure_of(function: Callable[..., None], *arguments: Any) -> BatonError | None:
@@ -131,7 +141,9 @@ def _skip_cached_stages(job: Job, plan: Plan) -> None:
 def _state_after(failure: BatonError | None) -> RunState:
     if failure is None:
         return "succeeded"
-    return "stopped" if isinstance(failure, Stopped) else "gated" if isinstance(failure, GateFailed) else "failed"
+    if isinstance(failure, Stopped):
+        return "stopped"
+    return "gated" if isinstance(failure, GateFailed) else "failed"
 
 
 def _supervise(
@@ -148,16 +160,20 @@ def _supervise(
         while driver.running(jobs[0].run.poll_seconds * math.ceil(len(running) / _JOBS_PER_POLL)):
             if signals.forced:
                 raise Stopped("Stopped at once. The run resumes from its last checkpoint.")
-            before, beat = _positions(running), time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS
-            last_heartbeat = time.monotonic() if beat else last_heartbeat
+            before = _positions(running)
+            beat = time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS
+            if beat:
+                last_heartbeat = time.monotonic()
             running = [(job, _poll(job, status, watch, beat, bool(signals.first))) for job, status in running]
-            if all(map(_is_finished, (status for _, status in running))):
+            if all(_is_finished(status) for _, status in running):
                 return  # All that is left is for the workers to wind down.
-            for job, status in list(running) if len(running) > 1 else ():
-                with suppress(StoreUnavailable):
-                    if (failure := job.run.failure()) or _is_finished(status):
-                        running.remove((job, status))
-                        end(job, failure)
+            if len(running) > 1:
+                for job, status in list(running):
+                    with suppress(StoreUnavailable):
+                        failure = job.run.failure()
+                        if failure or _is_finished(status):
+                            running.remove((job, status))
+                            end(job, failure)
             if not signals.first or _positions(running) != before:
                 last_advance = time.monotonic()
             if signals.first and not any(state in ("running", "gated") for state, _ in _positions(running)):
@@ -180,7 +196,8 @@ def _poll(job: Job, last: RunStatus, watch: Watcher, beat: bool, stop: bool) -> 
             job.run.request_stop()
         if beat:
             job.run.write_heartbeat()
-        watch(last := job.run.status(Heartbeat()))
+        last = job.run.status(Heartbeat())
+        watch(last)
     except StoreUnavailable:
         watch(_with_notice(last, "The store does not answer. The run goes on, and saves when it is back."))
     return last
@@ -198,10 +215,12 @@ def _seconds_to_stop(job: Job, status: RunStatus) -> float:
     """How long the workers get after a signal: enough for two of their steps, or, once they are saving, the timeout."""
     seconds = _STOP_SECONDS
     for name, stage in status.stages.items():
-        if stage.state == "running" and stage.phase == "saving":
+        if stage.state != "running":
+            continue
+        if stage.phase == "saving":
             seconds += parse_duration(job.recipe.stages[name].resources.timeout)
-        elif stage.state == "running" and (rate := stage.metrics.get("tokens_per_second")):
-            seconds += 2 * stage.metrics.get("tokens", 0) / rate
+        elif stage.metrics.get("tokens_per_second"):
+            seconds += 2 * stage.metrics.get("tokens", 0) / stage.metrics["tokens_per_second"]
     return seconds
 
 

@@ -28,8 +28,11 @@ from pipeline.training.context import StageRun
 
 _POLL_SECONDS = 0.5
 # These phases are spent inside libraries, which report no progress. There, I/O or a change in memory counts as some.
-_SILENT_PHASES, _MIN_SILENT_SECONDS, _PROGRESS_BYTES = ("loading", "compiling", "saving"), 600, 2**20
-_FRAMES_SHOWN, _STACKS_SHOWN = 6, 4
+_SILENT_PHASES = ("loading", "compiling", "saving")
+_MIN_SILENT_SECONDS = 600
+_PROGRESS_BYTES = 2**20
+_FRAMES_SHOWN = 6
+_STACKS_SHOWN = 4
 
 
 class Stall(Record):
@@ -53,34 +56,61 @@ def watching(stage_run: StageRun, rank: int) -> Iterator[None]:
 
 
 def _watch(stage_run: StageRun, rank: int, thread: int, done: threading.Event) -> None:
-    progress, timeout = stage_run.progress, parse_duration(stage_run.stage.resources.timeout)
+    progress = stage_run.progress
     record = progress.run.root / "stalls" / f"{rank}.json"
-    # Polls are counted instead of seconds, so that a process that was suspended does not seem to have hung.
-    ticks, moved, idle, state = activity.ticks, _bytes_moved(), 0.0, "quiet"
+    clock = _IdleClock(parse_duration(stage_run.stage.resources.timeout))
+    state = "quiet"  # Then "recorded", and on rank 0 "warned".
     while not done.wait(_POLL_SECONDS):
-        phase, before, moved = activity.current_phase, moved, _bytes_moved()
-        silent = phase in _SILENT_PHASES
-        limit = max(timeout, _MIN_SILENT_SECONDS) if silent else timeout
-        busy = ticks != activity.ticks or (silent and abs(moved - before) > _PROGRESS_BYTES)
-        ticks, idle = activity.ticks, 0.0 if busy else idle + _POLL_SECONDS
+        clock.poll()
         with suppress(BatonError, OSError):  # A full disk must not stop the watchdog.
-            if rank == 0 and phase != progress.status.phase:
-                progress.report(phase=phase)
-            if busy and state != "quiet":
+            if rank == 0 and clock.phase != progress.status.phase:
+                progress.report(phase=clock.phase)
+            if not clock.seconds and state != "quiet":
                 state = "quiet"
                 remove(record)
-            elif state == "quiet" and idle >= limit / 2:
+            elif state == "quiet" and clock.seconds >= clock.limit / 2:
                 state = "recorded"
-                _stall(rank, phase, thread).replace(record)
-            elif state == "recorded" and rank == 0 and idle >= limit * 0.6:  # By now the others have recorded theirs.
-                state = "warned"
-                progress.notify(f"Warning: no progress for {idle:.0f}s. {describe_stalls(read_stalls(progress.run))}")
-        if idle >= limit:
+                _stall(rank, clock.phase, thread).replace(record)
+            elif state == "recorded" and rank == 0 and clock.seconds >= clock.limit * 0.6:
+                state = "warned"  # By now the other ranks have recorded their stacks.
+                stalls = describe_stalls(read_stalls(progress.run))
+                progress.notify(f"Warning: no progress for {clock.seconds:.0f}s. {stalls}")
+        if clock.seconds >= clock.limit:
             faulthandler.dump_traceback(sys.__stderr__ or 2)
             os._exit(1)
     with suppress(BatonError, OSError):
-        if state != "quiet" and ticks != activity.ticks:
+        if state != "quiet" and clock.has_ticked:
             remove(record)
+
+
+class _IdleClock:
+    """The time since the last sign of progress. It counts polls, so a process that was suspended has not hung."""
+
+    def __init__(self, timeout: float) -> None:
+        self.seconds = 0.0
+        self.phase = activity.current_phase
+        self._timeout = timeout
+        self._ticks = activity.ticks
+        self._bytes = _bytes_moved()
+
+    @property
+    def limit(self) -> float:
+        return max(self._timeout, _MIN_SILENT_SECONDS) if self.phase in _SILENT_PHASES else self._timeout
+
+    @property
+    def has_ticked(self) -> bool:
+        return self._ticks != activity.ticks
+
+    def poll(self) -> None:
+        self.phase = activity.current_phase
+        moved = _bytes_moved()
+        has_moved = self.phase in _SILENT_PHASES and abs(moved - self._bytes) > _PROGRESS_BYTES
+        if self.has_ticked or has_moved:
+            self.seconds = 0.0
+        else:
+            self.seconds += _POLL_SECONDS
+        self._ticks = activity.ticks
+        self._bytes = moved
 
 
 def _bytes_moved() -> int:
@@ -91,7 +121,8 @@ def _bytes_moved() -> int:
 
 def _stall(rank: int, phase: str, thread: int) -> Stall:
     stacks = {ident: _stack(frame) for ident, frame in sys._current_frames().items()}
-    stack, in_user_code = stacks[thread], tracing.is_running()
+    stack = stacks[thread]
+    in_user_code = tracing.is_running()
     if in_user_code:  # An async function is on the event loop's thread or, while it awaits, on none.
         candidates = chain([stack], _awaiting_stacks(), stacks.values())
         stack = next((frames for frames in candidates if any(map(tracing.is_users, frames))), stack)

@@ -143,7 +143,9 @@ def _folder_of(package: str) -> str:
 
 
 def _job_info(details: Any) -> JobInfo:
-    state, status, metadata = details.status.value.lower(), details.driver_exit_code, details.metadata or {}
+    state = details.status.value.lower()
+    status = details.driver_exit_code
+    metadata = details.metadata or {}
     return JobInfo(
         job=details.submission_id,
         name=metadata.get("baton"),

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from jobs.plan.plan import make_plan
-from jobs.submit.submission import portable
+from jobs.submit.portable import portable
 from pipeline.config.parser import parse_recipe
 from pipeline.core.errors import UsageError
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE

@@ -15,7 +15,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from jobs.plan.plan import make_plan
-from jobs.submit.submission import portable
+from jobs.submit.portable import portable
 from pipeline.config.parser import parse_recipe
 from pipeline.core.errors import BatonError, UsageError, explain_os_errors
 from pipeline.data.filters import FilterChain
