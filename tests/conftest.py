@@ -19,6 +19,7 @@ import pytest
 from hypothesis import settings
 
 from pipeline.store import Store
+from tests.support.forked_driver import ForkedDriver
 from tests.support.small import run_here, small_recipe, write_small_data
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -72,6 +73,12 @@ def fresh(tokenized, tmp_path_factory):
 def store(trained, tmp_path):
     """A copy of `trained`, to do anything to."""
     return Store(shutil.copytree(trained.root, tmp_path / "store"))
+
+
+@pytest.fixture
+def forked_driver(monkeypatch):
+    """Commands that run in this process train on forked ranks, and start no Ray."""
+    monkeypatch.setattr("jobs.run.supervisor.DriverProcess", ForkedDriver)
 
 
 @pytest.fixture(scope="session")

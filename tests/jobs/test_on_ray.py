@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,19 +15,17 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
-from pipeline.config.parser import load_recipe
 from pipeline.store import Store
 from pipeline.store.runs import HEARTBEAT_TIMEOUT_SECONDS, Heartbeat
-from stages import KINDS
 from tests.support.command import BATON, baton, baton_json, here, here_json, start, wait_until
-from tests.support.ranks import on_ranks
-from tests.support.resuming import assert_same_bits
-from tests.support.small import TRAINING, checksums, distance, run_stages, tensors
+from tests.support.small import TRAINING, checksums, distance, tensors
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]  # One Ray at a time.
 
 TWO_WORKERS = ("resources.engine=deepspeed", "resources.workers=2", "resources.zero=2")
 ONE_WORKER = ("resources.engine=torch",)
+# The command, giving a step one second to end after a signal.
+IMPATIENT_BATON = "import baton.cli, jobs.run.supervisor; jobs.run.supervisor._STOP_SECONDS = 1; baton.cli.main()"
 
 
 def descendants(process):
@@ -62,8 +61,8 @@ def store(tmp_path):
 def launch(pause, store):
     started = []
 
-    def launched(*overrides):
-        started.append(start("run", pause.recipe, *overrides, store=store))
+    def launched(*overrides, **options):
+        started.append(start("run", pause.recipe, *overrides, store=store, **options))
         return started[-1]
 
     yield launched
@@ -83,13 +82,6 @@ def paused_workers(pause, store):
         return list(map(psutil.Process, pids))
 
     return wait
-
-
-def assert_same_as_unbroken(pause, store, workers, overrides):
-    pause.disable()
-    unbroken = Store(store.root.with_name("unbroken"))
-    on_ranks(workers, run_stages, load_recipe(pause.recipe, KINDS, overrides), unbroken)
-    assert_same_bits(store, unbroken, ["paused"])
 
 
 @dataclass
@@ -175,35 +167,35 @@ def test_signals_and_kills_lose_nothing_and_leave_no_process(launch, pause, paus
     wait_until(lambda: not alive(tree), seconds=20)
     assert baton_json("status", store=store)["state"] == "failed"
     assert baton_json("resume", "small", store=store)["stages"]["paused"]["resumed_from"] == 10
-    assert_same_as_unbroken(pause, store, 1, ONE_WORKER)
+    pause.assert_same_as_unbroken(store, 1, ONE_WORKER)
 
 
-def test_dead_and_hung_workers_are_replaced_while_a_second_run_waits(launch, pause, paused_workers, store):
-    """A limit of one restart survives two faults, as a checkpoint comes between them."""
-    first = launch(*TWO_WORKERS, "resources.max_restarts=1", "resources.timeout=15s")
-    (old := paused_workers(first, 2, 2))[0].kill()
+def test_a_dead_worker_is_replaced_while_a_second_run_waits(launch, pause, paused_workers, store):
+    first = launch(*TWO_WORKERS, "resources.max_restarts=1")
+    old = paused_workers(first, 2, 2)
+    old[0].kill()
     second = launch(*ONE_WORKER)
     wait_until(lambda: not alive(old), first)
     pause.release()
-    (hung := paused_workers(first, 2, 4)[1]).suspend()
+    paused_workers(first, 2, 4)
     wait_until(lambda: store.runs()[0].stage("paused").notices, second)
     pause.disable()
 
     report, progress = finish(first)
-    assert progress.count("restart 1 of 1") == 2
+    assert progress.count("restart 1 of 1") == 1
     assert report["stages"]["paused"]["state"] == "done"
-    assert not alive([hung])
     report, progress = finish(second)
     assert f"process {first.pid}" in progress
     assert (report["stages"]["paused"]["state"], report["stages"]["paused"]["artifact"]) == (
         "cached",
         "small/paused:v1",
     )
-    assert_same_as_unbroken(pause, store, 2, TWO_WORKERS)
+    pause.assert_same_as_unbroken(store, 2, TWO_WORKERS)
 
 
 def test_a_suspended_commands_run_is_alive_and_sigterm_ends_a_stuck_one(launch, paused_workers, store):
-    paused_workers(process := launch(*ONE_WORKER), 1, 2)
+    process = launch(*ONE_WORKER, program=(sys.executable, "-P", "-c", IMPATIENT_BATON))
+    paused_workers(process, 1, 2)
     wait_until(lambda: here_json("status", store=store)["stages"]["paused"]["phase"] == "training", process)
     process.send_signal(signal.SIGSTOP)
     Heartbeat(time=time.time() - 2 * HEARTBEAT_TIMEOUT_SECONDS).replace(store.latest_run().root / "pulse.json")

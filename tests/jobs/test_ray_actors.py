@@ -45,6 +45,12 @@ def test_a_launch_that_cannot_finish_ends_and_says_why(outcomes, launch, outcome
     assert outcomes[launch] == outcome
 
 
+@pytest.mark.slow
+@on_ray
+def test_a_suspended_worker_does_not_outlive_its_launch(outcomes):
+    assert outcomes["suspended worker ended"]
+
+
 def test_a_nodes_ranks_are_consecutive_and_follow_its_gpus():
     placed = [("b", "10"), ("a", "1"), ("b", "2"), ("a", "0")]
     order = rank_order([Location(node, "10.0.0.1", gpu) for node, gpu in placed])

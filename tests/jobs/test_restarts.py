@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
+import psutil
 import pytest
 
 from jobs.run.job import Job
@@ -15,6 +16,7 @@ from jobs.run.scheduling import run_unfinished
 from pipeline.config.parser import load_recipe
 from pipeline.core.errors import BatonError
 from pipeline.store import Store
+from pipeline.store.runs import Run
 from pipeline.store.work import WorkDir
 from stages import KINDS
 from tests.support.command import wait_until
@@ -50,6 +52,30 @@ def test_with_no_restart_left_a_dead_worker_fails_the_run(drive, pause):
     os.kill(pause.wait(1)[0], signal.SIGKILL)
     with pytest.raises(BatonError, match=r"A worker died in paused, and `resources.max_restarts` \(0\) is used up"):
         driver.result()
+
+
+def test_a_limit_of_one_restart_survives_a_dead_and_a_hung_worker_if_a_checkpoint_comes_between(
+    drive, pause, store, monkeypatch
+):
+    notices = []
+    monkeypatch.setattr(Run, "notify", lambda run, stage, notice: notices.append(notice))
+    launcher = ForkedLauncher()
+    run, driver = drive(launcher, *TWO_WORKERS, "resources.max_restarts=1", "resources.timeout=6s")
+    old = pause.wait(2)
+    wait_until(lambda: run.stage("paused").checkpoint_step == 2)
+    os.kill(old[0], signal.SIGKILL)
+    wait_until(lambda: not any(map(psutil.pid_exists, old)))
+    pause.release()
+
+    _, hung = pause.wait(2)
+    wait_until(lambda: run.stage("paused").checkpoint_step == 4)
+    os.kill(hung, signal.SIGSTOP)
+    pause.disable()
+    driver.result()
+
+    assert (run.stage("paused").state, launcher.launches) == ("done", 3)
+    assert sum("restart 1 of 1" in notice for notice in notices) == 2
+    pause.assert_same_as_unbroken(store, 2, TWO_WORKERS)
 
 
 def test_an_error_that_would_come_again_is_not_retried(data, fresh):

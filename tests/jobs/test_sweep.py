@@ -11,7 +11,7 @@ from jobs.run.placement import Node, groups_that_fit
 from pipeline.config.resources import Resources
 from pipeline.core.errors import UsageError
 from pipeline.io.files import DataFile
-from tests.support.command import baton_json, here, start, wait_until
+from tests.support.command import here, here_json, start, wait_until
 from tests.support.small import distance, recipe_of, run_here, small_recipe, tensors, write_rows
 from tests.support.sweeping import sweep_here
 
@@ -133,7 +133,9 @@ def test_points_run_side_by_side_where_there_is_room():
 @pytest.mark.slow
 @pytest.mark.xdist_group("ray")
 @pytest.mark.parametrize("cpus", ["null", pytest.param("1", marks=pytest.mark.exhaustive)])
-def test_a_sweep_survives_a_kill_and_a_failing_point_and_gives_the_weights_of_plain_runs(data, fresh, cpus):
+def test_a_sweep_survives_a_kill_and_a_failing_point_and_gives_the_weights_of_plain_runs(
+    data, fresh, forked_driver, cpus
+):
     command = ["sweep", data / "small.yaml", EVALUATE, f"resources.cpus_per_worker={cpus}", "--until", "sft"]
     command += ["stages.sft.steps=30", "--vary", "stages.sft.lr=1e-3,1e9,1e-2", "--by", "sft.chat.loss"]
     process = start(*command, store=(store := fresh()))
@@ -143,7 +145,7 @@ def test_a_sweep_survives_a_kill_and_a_failing_point_and_gives_the_weights_of_pl
         process.kill()
         process.communicate()
 
-    result = baton_json(*command, store=store)
+    result = here_json(*command, store=store)
     assert [(point["tag"], point["state"]) for point in result["points"]] == [
         ("sft.lr-0.01", "succeeded"),
         ("sft.lr-0.001", "succeeded"),

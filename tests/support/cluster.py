@@ -28,6 +28,7 @@ class Cluster:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+            "RAY_health_check_period_ms": "500",  # Five checks must fail before a node counts as lost.
             "RAY_worker_niceness": "0",
         }
 

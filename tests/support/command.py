@@ -25,8 +25,8 @@ def baton_json(*arguments, **options):
     return json.loads(baton(*arguments, "--json", **options).stdout)
 
 
-def start(*arguments, store=None, **options):
-    command = [BATON, *map(str, arguments), *(["--store", str(store.root)] if store else []), "--json"]
+def start(*arguments, store=None, program=(BATON,), **options):
+    command = [*program, *map(str, arguments), *(["--store", str(store.root)] if store else []), "--json"]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, text=True, start_new_session=True, **pipes, **options)
 

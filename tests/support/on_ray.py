@@ -5,8 +5,10 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
+import psutil
 import ray
 
 from jobs.ray import actors, internals
@@ -26,8 +28,19 @@ def fail_on_rank_one(rank):
     time.sleep(600)
 
 
-def suspend(rank):
+def suspend(pid_file, rank):
+    pid_file.write_text(str(os.getpid()))
     os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def ends(pid):
+    try:
+        psutil.Process(pid).wait(30)
+    except psutil.TimeoutExpired:
+        return False
+    except psutil.NoSuchProcess:
+        pass
+    return True
 
 
 def on_gpus(workers, main):
@@ -50,7 +63,9 @@ if __name__ == "__main__":
     # These need every GPU, so the failed launch must have let go of its own.
     outcomes["roles"] = outcome(trainers=on_gpus(2, describe), generators=on_gpus(1, describe))
     actors._MIN_SILENT_SECONDS = 0
-    outcomes["suspended"] = outcome(trainers=on_gpus(1, suspend))
+    pid_file = Path(sys.argv[1]) / "suspended.pid"
+    outcomes["suspended"] = outcome(trainers=on_gpus(1, partial(suspend, pid_file)))
+    outcomes["suspended worker ended"] = ends(int(pid_file.read_text()))
     actors._START_SECONDS = 1
     outcomes["too many"] = outcome(trainers=on_gpus(4, describe))
     print(json.dumps(outcomes), flush=True)

@@ -3,7 +3,13 @@
 import json
 import shutil
 
+from pipeline.config.parser import load_recipe
+from pipeline.store import Store
+from stages import KINDS
 from tests.support.command import wait_until
+from tests.support.ranks import on_ranks
+from tests.support.resuming import assert_same_bits
+from tests.support.small import run_stages
 
 STEPS, STEPS_BEFORE_PAUSE = 12, 3
 
@@ -67,3 +73,9 @@ class Pause:
     def disable(self):
         """Let the paused workers go on, and pause no more."""
         shutil.rmtree(self._hold, ignore_errors=True)
+
+    def assert_same_as_unbroken(self, store, workers, overrides):
+        self.disable()
+        unbroken = Store(store.root.with_name("unbroken"))
+        on_ranks(workers, run_stages, load_recipe(self.recipe, KINDS, overrides), unbroken)
+        assert_same_bits(store, unbroken, ["paused"])

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers.utils import get_json_schema
 
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE, TURN_TOKENS
-from tests.support.command import baton_json, start, wait_until
+from tests.support.command import here_json, start, wait_until
 from tests.support.ranks import on_ranks
 from tests.support.small import (
     distance,
@@ -77,7 +77,9 @@ def stages(data, tmp_path):
 @pytest.mark.parametrize(
     "name", ["rloo", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("grpo", "kto", "distil"))]
 )
-def test_a_trainer_is_killed_resumes_hands_its_model_on_and_is_then_cached(name, stages, data, store, tmp_path):
+def test_a_trainer_is_killed_resumes_hands_its_model_on_and_is_then_cached(
+    name, stages, data, store, tmp_path, forked_driver
+):
     later = {"kind": "sft", "from": name, "data": str(data / "sft.jsonl"), "steps": 1}
     later["resources"] = {"engine": "torch", "workers": 1}
     recipe = {"resources": {"workers": 2}, "stages": {name: stages[name] | {"checkpoint_every": 2}, "later": later}}
@@ -91,7 +93,7 @@ def test_a_trainer_is_killed_resumes_hands_its_model_on_and_is_then_cached(name,
         process.communicate()
     (tmp_path / "hold").unlink()
 
-    done = baton_json("run", path, store=store)["stages"]
+    done = here_json("run", path, store=store)["stages"]
     assert 2 <= done[name]["resumed_from"] < done[name]["step"]
     assert [step["step"] for step in history(store, f"mine/{name}")] == list(range(1, done[name]["step"] + 1))
     assert any(
@@ -99,7 +101,7 @@ def test_a_trainer_is_killed_resumes_hands_its_model_on_and_is_then_cached(name,
         for file in snapshot(store, f"mine/{name}@{(done[name]['step'] - 1) // 2 * 2}").manifest.files
     )
     assert done["later"]["state"] == "done"
-    assert {stage["state"] for stage in baton_json("run", path, store=store)["stages"].values()} == {"cached"}
+    assert {stage["state"] for stage in here_json("run", path, store=store)["stages"].values()} == {"cached"}
 
 
 def weights_on_this_rank(pg, recipe, store):
