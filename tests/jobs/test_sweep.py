@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import baton
-from jobs.experiments.sweep import Leaderboard, Sweep, grid, parse_axis
+from jobs.experiments.leaderboard import Leaderboard
+from jobs.experiments.sweep import Sweep, grid, parse_axis
 from jobs.run.placement import Node, groups_that_fit
 from pipeline.config.resources import Resources
 from pipeline.core.errors import UsageError

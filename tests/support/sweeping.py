@@ -3,7 +3,7 @@
 import uuid
 from contextlib import suppress
 
-from jobs.experiments.sweep import Leaderboard
+from jobs.experiments.leaderboard import Leaderboard
 from pipeline.core.errors import BatonError
 from pipeline.store.runs import SweepPoint
 from tests.support.small import run_here

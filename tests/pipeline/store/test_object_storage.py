@@ -12,7 +12,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from jobs.plan.plan import make_plan
-from jobs.submit.submission import portable
+from jobs.submit.portable import portable
 from pipeline.config.parser import parse_recipe
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import WAIT_OUT_OUTAGES, Damaged, UsageError
