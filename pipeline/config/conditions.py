@@ -35,8 +35,10 @@ class Condition:
                 f"`{text:.80}` is not a filter. Write `file.py:name`, a condition such as `score >= 3`, "
                 f"or one of {', '.join(RULE_SETS)}"
             )
-        column, operator, value = match["column"], match["operator"].strip(), match["value"].strip()
-        takes_list, is_list = operator.endswith("in"), value[:1] + value[-1:] in _BRACKETS
+        operator = match["operator"].strip()
+        value = match["value"].strip()
+        takes_list = operator.endswith("in")
+        is_list = value[:1] + value[-1:] in _BRACKETS
         if is_list and not takes_list:
             raise ValueError(
                 f"`{operator}` compares with one value, and `{value:.80}` is a list. "
@@ -56,16 +58,18 @@ class Condition:
             )
         if operator[0] in "<>" and not _NUMBER.fullmatch(constants[0].text):
             raise ValueError(f"`{operator}` compares with a number, and `{value:.80}` is not one")
-        return cls(column, "==" if operator == "=" else operator, constants)
+        return cls(match["column"], "==" if operator == "=" else operator, constants)
 
 
 def _parse_constants(text: str) -> list[Constant]:
     """Split at the commas outside quotes. Returns none if the text is malformed."""
-    constants, text = [], text.strip()
+    constants = []
+    text = text.strip()
     while text:
         item = _ITEM.match(text)
         if not item:
             return []
-        constants.append(Constant((item["unquoted"] or item["quoted"][1:-1]).strip(), bool(item["quoted"])))
+        value = item["quoted"][1:-1] if item["quoted"] else item["unquoted"]
+        constants.append(Constant(value.strip(), quoted=bool(item["quoted"])))
         text = text[item.end() :]
     return constants

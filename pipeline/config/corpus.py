@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from pipeline.config.conditions import RULE_SETS, Condition
 from pipeline.config.sources import Source
-from pipeline.config.values import BaseConfig, NonNegative, Text, one_or_more, resolve_reference
+from pipeline.config.values import BaseConfig, NonNegative, Text, number_repeats, one_or_more, resolve_reference
 from pipeline.core.errors import UsageError, suggest
 from pipeline.core.secrets import redact_url
 from pipeline.store.manifest import Manifest
@@ -25,7 +25,8 @@ _SOURCE_NAME = r"[\w-]{1,60}"
 def _check_filter(text: str, info: ValidationInfo) -> str:
     if FUNCTION.fullmatch(text):
         return resolve_reference(text, info)
-    if (name := text.lower().removeprefix(BUILTIN)) in RULE_SETS:
+    name = text.lower().removeprefix(BUILTIN)
+    if name in RULE_SETS:
         return name
     Condition.parse(text)
     return text
@@ -49,8 +50,9 @@ def default_names(sources: Sequence[Source]) -> list[str]:
     names = []
     for source in sources:
         parts = [part for part in PurePosixPath(redact_url(source.source)).parts if not re.search(r"[*?]", part)]
-        names.append(re.sub(r"[^\w-]", "_", parts[-1].lstrip(".").partition(".")[0])[:50] or "source")
-    return [f"{name}_{names[: n + 1].count(name)}" if names.count(name) > 1 else name for n, name in enumerate(names)]
+        stem = parts[-1].lstrip(".").partition(".")[0]
+        names.append(re.sub(r"[^\w-]", "_", stem)[:50] or "source")
+    return number_repeats(names)
 
 
 def _check_start(at: Any) -> int | str:
@@ -70,9 +72,11 @@ class MixturePhase(BaseConfig):
 def _as_phases(raw: Any) -> Any:
     """A mapping of weights is one phase."""
     items = raw if isinstance(raw, list) else [raw]
-    return [
-        item if not isinstance(item, dict) or {"weights", "at"} & item.keys() else {"weights": item} for item in items
-    ]
+    phases = []
+    for item in items:
+        is_weights = isinstance(item, dict) and not {"weights", "at"} & item.keys()
+        phases.append({"weights": item} if is_weights else item)
+    return phases
 
 
 def _check_distinct_starts(mixture: list[MixturePhase]) -> list[MixturePhase]:
@@ -111,22 +115,29 @@ class CorpusSources:
 
     def phases(self, mixture: Sequence[MixturePhase]) -> Phases:
         """Resolve a stage's `mixture`. Until its first phase, the sources' own weights hold."""
-        for name in sorted({name for phase in mixture for name in phase.weights} - set(self.names)):
+        unknown = {name for phase in mixture for name in phase.weights} - set(self.names)
+        if unknown:
+            name = min(unknown)
             raise UsageError(
                 f"`mixture` names `{name}`, and the corpus has no such source. {suggest(name, self.names)}"
             )
         if not all(any(phase.weights.values()) for phase in mixture):
             raise UsageError("each phase of `mixture` needs a source with a weight above 0")
         phases: Phases = [(phase.at, [phase.weights.get(name, 0.0) for name in self.names]) for phase in mixture]
-        return [(0, self.weights), *phases] if self.weights and not (phases and phases[0][0] == 0) else phases
+        begins_at_once = bool(mixture) and mixture[0].at == 0
+        if self.weights and not begins_at_once:
+            phases.insert(0, (0, self.weights))
+        return phases
 
 
 def quotas(total: float, weights: Sequence[float], available: Sequence[float]) -> list[float]:
     """Split `total` in proportion to `weights`. A source's shortfall is redistributed to the others."""
-    amounts, weight_left = [0.0] * len(weights), sum(weights)
+    amounts = [0.0] * len(weights)
+    weight_left = sum(weights)
     for source in sorted(range(len(weights)), key=lambda source: available[source] / weights[source]):
         amounts[source] = min(available[source], total * weights[source] / weight_left)
-        total, weight_left = total - amounts[source], weight_left - weights[source]
+        total -= amounts[source]
+        weight_left -= weights[source]
     return amounts
 
 

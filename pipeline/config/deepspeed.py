@@ -40,16 +40,24 @@ def check_deepspeed(settings: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(zero, dict):
         raise ValueError(f"`{_ZERO}` must be a mapping of settings")
     for section, keys in (("", settings.keys() - {_ZERO}), (_ZERO, zero.keys())):
-        allowed = _ALLOWED[section].split()
-        for key in sorted(keys - set(allowed), key=str):
-            if reason := next((reason for reason, refused in _REFUSED.items() if key in refused.split()), None):
-                raise ValueError(f"`{key}` cannot be passed to DeepSpeed: {reason}")
-            if not section and key in _ALLOWED[_ZERO].split():
-                raise ValueError(f"`{key}` belongs under `{_ZERO}`")
-            known = allowed if section else [*allowed, _ZERO]
-            raise ValueError(f"`{key}` is not a setting that Baton passes to DeepSpeed. {suggest(str(key), known)}")
+        disallowed = keys - set(_ALLOWED[section].split())
+        if disallowed:
+            raise ValueError(_explain_refusal(min(disallowed, key=str), section))
     if settings.get("communication_data_type", "fp32") not in ("fp32", "bf16"):
         raise ValueError("`communication_data_type` must be fp32 or bf16: in fp16, gradients would need loss scaling")
-    if isinstance(offload := zero.get("offload_param"), dict) and offload.get("device") == "nvme":
+    offload = zero.get("offload_param")
+    if isinstance(offload, dict) and offload.get("device") == "nvme":
         raise ValueError("`offload_param` cannot use NVMe, since a checkpoint reads the weights from memory")
     return settings
+
+
+def _explain_refusal(key: str, section: str) -> str:
+    for reason, refused in _REFUSED.items():
+        if key in refused.split():
+            return f"`{key}` cannot be passed to DeepSpeed: {reason}"
+    known = _ALLOWED[section].split()
+    if not section:
+        if key in _ALLOWED[_ZERO].split():
+            return f"`{key}` belongs under `{_ZERO}`"
+        known.append(_ZERO)
+    return f"`{key}` is not a setting that Baton passes to DeepSpeed. {suggest(str(key), known)}"

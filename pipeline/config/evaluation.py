@@ -1,7 +1,7 @@
 """The `evaluate` block, and its evaluation tasks: the models that each applies to, its inputs and its metrics."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,7 +46,8 @@ NAMED_ROLES = ("judge", "reference", "versus")
 def _resolve_task_path(task: str, info: ValidationInfo) -> str:
     if not task.endswith((".yaml", ".yml")):
         return task
-    if not (path := base_folder(info) / Path(task).expanduser()).is_file():
+    path = base_folder(info) / Path(task).expanduser()
+    if not path.is_file():
         raise ValueError(f"there is no such file: {path}")
     return str(path)
 
@@ -114,7 +115,8 @@ def task_name(task: str) -> str:
     if not Path(task).is_absolute():
         return task
     match = re.search(r"^task:(.*)$", Path(task).read_text(errors="replace"), re.MULTILINE)
-    if not match or not isinstance(name := parse_yaml(match[1], task), str):
+    name = parse_yaml(match[1], task) if match else None
+    if not isinstance(name, str):
         raise UsageError(f"{task} does not define one task: it has no line `task: NAME`.")
     return name
 
@@ -194,15 +196,17 @@ class Evaluation:
     @property
     def metrics(self) -> list[str]:
         """The full names of the metrics that it will report, including the bounds of confidence intervals."""
-        rates, figures = (
-            [name for name in names if _REQUIRED_ROLES.get(name, set()) <= self.inputs.keys()]
-            for names in ((*self.task.rates, *self.sets), self.task.figures)
-        )
+        rates = self._measurable([*self.task.rates, *self.sets])
+        figures = self._measurable(self.task.figures)
         rates += [f"pass@{k}" for k in pass_at_ks(self.options.get("samples", 1))]
         for task in map(task_name, self.benchmarks):
             rates += [f"{task}.{metric}" for metric in _HARNESS_METRICS]
         metrics = [*(name + suffix for name in rates for suffix in ("", ".low", ".high")), *figures]
         return [f"{self.name}.{metric}" for metric in metrics]
+
+    def _measurable(self, metrics: Iterable[str]) -> list[str]:
+        """Those of the metrics whose judge or reference it has."""
+        return [name for name in metrics if _REQUIRED_ROLES.get(name, set()) <= self.inputs.keys()]
 
     def with_sources(self, transform: Callable[[Source], Source]) -> Self:
         sets = {name: list(map(transform, data)) for name, data in self.sets.items()}
@@ -215,40 +219,49 @@ class Evaluation:
 
 def evaluations_for(product: Product, config: Evaluate, inputs: Mapping[str, str] | None = None) -> list[Evaluation]:
     """Return the requested evaluations that apply to `product`. `inputs` maps roles such as `judge` to their names."""
-    evaluations, inputs = [], dict(inputs or {})
+    inputs = dict(inputs or {})
     if "reference" in inputs:
         inputs.setdefault("versus", inputs["reference"])
-    for name, task in EVALUATIONS.items():
-        if product not in task.fits or not getattr(config, name):
-            continue
-        task_inputs = {role: source for role, source in inputs.items() if role in task.roles}
-        data = getattr(config, name) if name in _TASKS_WITH_DATA else []
-        if "corpus" in task.roles:
-            data, task_inputs = (config.corpus, {}) if config.corpus else ([], task_inputs)
-            if not data and not task_inputs:
-                raise UsageError(f"`{name}` needs a corpus, and this model was not pretrained here. Give `corpus`.")
-        sets = {
-            other: getattr(config, other) for other in _TASKS_WITH_DATA if name == "overlap" and getattr(config, other)
-        }
-        if name == "overlap" and not sets:
+    requested = [name for name, task in EVALUATIONS.items() if product in task.fits and getattr(config, name)]
+    return [_evaluation(name, config, inputs) for name in requested]
+
+
+def _evaluation(name: str, config: Evaluate, inputs: Mapping[str, str]) -> Evaluation:
+    task = EVALUATIONS[name]
+    task_inputs = {role: source for role, source in inputs.items() if role in task.roles}
+    data = getattr(config, name) if name in _TASKS_WITH_DATA else []
+    if "corpus" in task.roles and config.corpus:
+        data = config.corpus
+        task_inputs = {}
+    elif "corpus" in task.roles and not task_inputs:
+        raise UsageError(f"`{name}` needs a corpus, and this model was not pretrained here. Give `corpus`.")
+
+    sets = {}
+    if name == "overlap":
+        sets = {other: getattr(config, other) for other in _TASKS_WITH_DATA if getattr(config, other)}
+        if not sets:
             raise UsageError("`overlap` looks for the other evaluations' data in the corpus, and there is none.")
-        options = {key: getattr(config, key) for key in task.options}
-        if name == "answers" and config.samples > 1:
-            options["samples"] = config.samples
-        if config.chat_template_kwargs and task.layout not in ("text", "choices"):
-            options["chat_template_kwargs"] = config.chat_template_kwargs
-        evaluations.append(Evaluation(name, data, options, task_inputs, sets))
-    return evaluations
+
+    options = {key: getattr(config, key) for key in task.options}
+    if name == "answers" and config.samples > 1:
+        options["samples"] = config.samples
+    if config.chat_template_kwargs and task.layout not in ("text", "choices"):
+        options["chat_template_kwargs"] = config.chat_template_kwargs
+    return Evaluation(name, data, options, task_inputs, sets)
 
 
 def pass_at_ks(samples: int) -> list[int]:
     """The values of k to report: the powers of two below the number of samples, and that number."""
-    return [*(2**power for power in range((samples - 1).bit_length())), samples] if samples > 1 else []
+    if samples <= 1:
+        return []
+    powers = [2**exponent for exponent in range((samples - 1).bit_length())]
+    return [*powers, samples]
 
 
 def resolve_stride(stride: int | None, context: int) -> int:
     """Return the sliding window's stride, and check that it does not exceed the window."""
-    if (stride or 0) > (window := min(context, MAX_WINDOW)):
+    window = min(context, MAX_WINDOW)
+    if stride and stride > window:
         raise UsageError(f"A `stride` of {stride} would skip tokens, as the window is {window}. Lower it.")
     return stride or window
 

@@ -47,14 +47,11 @@ class Gate:
 
 def parse_gate(text: str, known: Collection[str], any_metric: bool = False) -> Gate:
     """With `any_metric`, a name without a dot need not be known."""
-    if match := _NO_WORSE.fullmatch(text):
-        _check_known(metric := match["metric"], known)
-        if START + metric not in known:
-            raise UsageError(f"`{metric}` is not measured on a model that this stage starts from")
-        if not (sign := direction(metric)):
-            raise UsageError(f"`{metric}` has no better direction. Compare it with `{START}{metric}` instead")
-        return Gate(text.strip(), metric, ">=" if sign > 0 else "<=", 1.0, START + metric, within_noise=True)
-    if not (match := _GATE.fullmatch(text)):
+    match = _NO_WORSE.fullmatch(text)
+    if match:
+        return _no_worse_gate(text, match["metric"], known)
+    match = _GATE.fullmatch(text)
+    if not match:
         raise UsageError(
             f"`{text}` is not a gate. Write one like `rankings.accuracy > 0.6`, "
             "`text.bits_per_byte < 1.05 * sft.text.bits_per_byte` or `choices.accuracy no worse than the start`."
@@ -64,6 +61,16 @@ def parse_gate(text: str, known: Collection[str], any_metric: bool = False) -> G
             _check_known(metric, known)
     factor = float(match["number"] or match["factor"] or 1)
     return Gate(text.strip(), match["metric"], match["sign"], factor, match["other"])
+
+
+def _no_worse_gate(text: str, metric: str, known: Collection[str]) -> Gate:
+    _check_known(metric, known)
+    if START + metric not in known:
+        raise UsageError(f"`{metric}` is not measured on a model that this stage starts from")
+    sign = direction(metric)
+    if not sign:
+        raise UsageError(f"`{metric}` has no better direction. Compare it with `{START}{metric}` instead")
+    return Gate(text.strip(), metric, ">=" if sign > 0 else "<=", 1.0, START + metric, within_noise=True)
 
 
 @dataclass(frozen=True)
@@ -76,25 +83,28 @@ class Criterion:
 
 def parse_criterion(text: str, known: Collection[str], of_stage: bool = False) -> Criterion:
     """With `of_stage`, the metric begins with a stage's name."""
-    if not (match := _CRITERION.fullmatch(text)):
+    match = _CRITERION.fullmatch(text)
+    if not match:
         raise UsageError(f"`{text}` is not a metric. Write one like `rankings.accuracy` or `min text.bits_per_byte`.")
-    _check_known(metric := match["metric"], known)
-    if not (
-        sign := {"max": 1, "min": -1}.get(match["direction"])
-        or direction(metric.partition(".")[2] if of_stage else metric)
-    ):
+    metric = match["metric"]
+    _check_known(metric, known)
+    if match["direction"]:
+        return Criterion(metric, 1 if match["direction"] == "max" else -1)
+    sign = direction(metric.partition(".")[2] if of_stage else metric)
+    if not sign:
         raise UsageError(f"`{metric}` has no default direction. Write `min {metric}` or `max {metric}`.")
     return Criterion(metric, sign)
 
 
 def direction(metric: str) -> int:
     """1 if higher is better, -1 if lower is, and 0 if that depends."""
-    *before, name = metric.removesuffix(".low").removesuffix(".high").split(".")
-    if before[-1:] == ["rewards"] or name.startswith("pass@"):
+    prefix, _, name = metric.removesuffix(".low").removesuffix(".high").rpartition(".")
+    group = prefix.rpartition(".")[2]
+    if group == "rewards" or name.startswith("pass@"):
         return 1
-    if before[-1:] in (["held_out_loss"], ["unscored_share"]) or f"_{name}".endswith(_LOWER_IS_BETTER):
+    if group in ("held_out_loss", "unscored_share") or f"_{name}".endswith(_LOWER_IS_BETTER):
         return -1
-    return int(f"_{name}".endswith(_HIGHER_IS_BETTER))
+    return 1 if f"_{name}".endswith(_HIGHER_IS_BETTER) else 0
 
 
 def _check_known(metric: str, known: Collection[str]) -> None:

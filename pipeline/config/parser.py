@@ -35,6 +35,7 @@ from pipeline.store.manifest import Product
 from pipeline.store.names import FUNCTION
 
 _RANKABLE = ("samples", "rankings")
+_WITHOUT_BASELINE = (".kl", ".win_rate", ".low", ".high")
 
 
 def load_recipe(path: Path, kinds: Kinds, overrides: Sequence[str] = (), folder: Path | None = None) -> Recipe:
@@ -55,13 +56,11 @@ def parse_recipe(
         remember_assignment(override)
         document = _apply_override(document, override)
         remember(document)
-    blocks = _expand_shorthands(document["stages"], kinds) if isinstance(document.get("stages"), dict) else {}
-    document = document | ({"stages": blocks} if blocks else {})
-    rankable = [
-        name
-        for name, block in blocks.items()
-        if (config_class := _config_class(name, block, kinds)) and config_class.product in _RANKABLE
-    ]
+    blocks = {}
+    if isinstance(document.get("stages"), dict):
+        blocks = _expand_shorthands(document["stages"], kinds)
+        document = document | {"stages": blocks}
+    rankable = [name for name, block in blocks.items() if _is_rankable(name, block, kinds)]
     problems = Problems(f"{where} cannot run", {"folder": folder, "stages": list(blocks), "rankable": rankable})
     top_level = problems.validate(RecipeConfig, document, "")
     configs = {name: _parse_stage(name, block, kinds, folder, problems) for name, block in blocks.items()}
@@ -92,7 +91,10 @@ def _test_sets(config: Any, top_level: RecipeConfig, stages: Iterable[StageSpec]
     tasks: dict[str, list[Source]] = {}
     for block in (top_level.evaluate, *(stage.config.evaluate for stage in stages)):
         for task in EVALUATIONS:
-            for source in data if isinstance(data := getattr(block, task), list) else ():
+            data = getattr(block, task)
+            if not isinstance(data, list):
+                continue
+            for source in data:
                 if isinstance(source, Source) and source not in tasks.get(task, ()):
                     tasks.setdefault(task, []).append(source)
     if not tasks:
@@ -116,7 +118,8 @@ def _apply_override(document: dict[str, Any], override: str) -> dict[str, Any]:
             return parse_yaml(text, f"The override `{override}`")
         if not isinstance(block, dict | None):
             raise UsageError(f"`{override}` cannot set `{path[0]}` inside {block!r}. Override that whole value.")
-        return {**(block or {}), path[0]: put((block or {}).get(path[0]), path[1:])}
+        block = block or {}
+        return block | {path[0]: put(block.get(path[0]), path[1:])}
 
     return put(document, key.split("."))
 
@@ -134,6 +137,11 @@ def _config_class(name: str, block: Any, kinds: Kinds) -> type[StageConfig] | No
     return kind.config if kind else None
 
 
+def _is_rankable(name: str, block: Any, kinds: Kinds) -> bool:
+    config_class = _config_class(name, block, kinds)
+    return config_class is not None and config_class.product in _RANKABLE
+
+
 def _parse_stage(name: str, block: Any, kinds: Kinds, folder: Path, problems: Problems) -> StageConfig | None:
     where = f"stages.{name}"
     try:
@@ -144,24 +152,29 @@ def _parse_stage(name: str, block: Any, kinds: Kinds, folder: Path, problems: Pr
     if not isinstance(block, dict | None):
         problems.add(where, f"expected a mapping of settings, and found {block!r}")
         return None
-    kind = str((block or {}).get("kind") or name)
-    if custom := FUNCTION.fullmatch(kind):
-        file = custom[1] if is_remote(custom[1]) else str((folder / Path(custom[1]).expanduser()).resolve())
+    block = block or {}
+    kind = str(block.get("kind") or name)
+    custom = FUNCTION.fullmatch(kind)
+    if custom:
+        file, class_name = custom.groups()
+        if not is_remote(file):
+            file = str((folder / Path(file).expanduser()).resolve())
         with problems.at(f"{where}.kind"):
-            config_class = UserCode.read(file, custom[2]).kind()
-            return problems.validate(config_class, {**(block or {}), "kind": f"{file}:{custom[2]}"}, where)
+            config_class = UserCode.read(file, class_name).kind()
+            return problems.validate(config_class, block | {"kind": f"{file}:{class_name}"}, where)
         return None
     if kind not in kinds:
         problems.add(where, f"`{kind}` is not a kind of stage. Set one with `kind:`. {suggest(kind, kinds)}")
         return None
-    return problems.validate(kinds[kind].config, {**(block or {}), "kind": kind}, where)
+    return problems.validate(kinds[kind].config, block | {"kind": kind}, where)
 
 
 def _wire_stage(
     name: str, config: StageConfig, top_level: RecipeConfig, earlier: dict[str, StageSpec], problems: Problems
 ) -> StageSpec:
     """Resolve a stage's inputs, shape, resources and evaluations, given the stages before it."""
-    where, later = f"stages.{name}", top_level.stages.keys() - earlier.keys()
+    where = f"stages.{name}"
+    later = top_level.stages.keys() - earlier.keys()
     inputs = {}
     for role, spec in config.all_needs().items():
         with problems.at(f"{where}.{role}"):
@@ -177,14 +190,16 @@ def _wire_stage(
     if resources.engine == "deepspeed" and not find_spec("deepspeed"):
         problems.add("resources", "DeepSpeed is not installed. Install it, or set `engine: torch`")
 
-    corpus = inputs.get("corpus") or (earlier[start].corpus if (start := inputs.get("from", "")) in earlier else None)
-    defaults = {role: inputs.get(stage_role) for role, stage_role in config.usable_stand_ins().items()} | {
-        "corpus": corpus
-    }
-    evaluations, products = [], {other.name: other.config.product for other in earlier.values()}
+    corpus = inputs.get("corpus")
+    if not corpus and inputs.get("from") in earlier:
+        corpus = earlier[inputs["from"]].corpus
+    defaults = {role: inputs[source] for role, source in config.usable_placeholders().items() if source in inputs}
+    if corpus:
+        defaults["corpus"] = corpus
+    products = {other.name: other.config.product for other in earlier.values()}
+    evaluations = []
     with problems.at(f"{where}.evaluate"):
-        given = {role: source for role, source in defaults.items() if source}
-        evaluations = _stage_evaluations(config, top_level, given, products, later)
+        evaluations = _stage_evaluations(config, top_level, defaults, products, later)
         for evaluation in evaluations:
             resolve_stride(evaluation.options.get("stride"), shape.context or MAX_WINDOW)
     every = config.evaluate.every or top_level.evaluate.every
@@ -195,24 +210,31 @@ def _wire_stage(
 
 
 def _with_gates(stage: StageSpec, earlier: dict[str, StageSpec], problems: Problems) -> StageSpec:
-    where, config = f"stages.{stage.name}", stage.config
+    where = f"stages.{stage.name}"
+    config = stage.config
     if isinstance(config, TrainingConfig) and config.best:
         with problems.at(f"{where}.best"):
             per_step = [name for name in config.reported() if name not in config.final_metrics]
-            periodic = [
-                name for evaluation in stage.evaluations if evaluation.task.periodic for name in evaluation.metrics
-            ]
-            stage = replace(stage, best=parse_criterion(config.best, per_step + periodic))
+            for evaluation in stage.evaluations:
+                if evaluation.task.periodic:
+                    per_step += evaluation.metrics
+            stage = replace(stage, best=parse_criterion(config.best, per_step))
     metrics = stage.metrics() + [f"{other.name}.{metric}" for other in earlier.values() for metric in other.metrics()]
-    start = earlier.get(stage.inputs.get("from", ""))
-    for evaluation in stage.evaluations if "from" in stage.inputs else ():
-        if evaluation.task.has_baseline and (not start or start.config.product in evaluation.task.fits):
-            relative = (".kl", ".win_rate", ".low", ".high")
-            metrics += [START + name for name in evaluation.metrics if not name.endswith(relative)]
+    if "from" in stage.inputs:
+        metrics += _baseline_metrics(stage, earlier.get(stage.inputs["from"]))
     for text in config.require:
         with problems.at(f"{where}.require"):
             stage.gates.append(parse_gate(text, metrics, config.reports_any_metric()))
     return stage
+
+
+def _baseline_metrics(stage: StageSpec, start: StageSpec | None) -> list[str]:
+    """The metrics that are also measured on the starting model. `start` is None for one from outside the recipe."""
+    metrics = []
+    for evaluation in stage.evaluations:
+        if evaluation.task.has_baseline and (not start or start.config.product in evaluation.task.fits):
+            metrics += [START + name for name in evaluation.metrics if not name.endswith(_WITHOUT_BASELINE)]
+    return metrics
 
 
 def _resolve_input(spec: InputSpec, earlier: dict[str, StageSpec], later: set[str]) -> str:
@@ -249,7 +271,8 @@ def _stage_evaluations(
 
     An evaluation that does not apply to the stage is skipped if the recipe requested it, and an error if the stage did.
     """
-    stage_keys, merged = config.evaluate.model_fields_set, top_level.evaluate.overlaid(config.evaluate)
+    stage_keys = config.evaluate.model_fields_set
+    merged = top_level.evaluate.overlaid(config.evaluate)
     inherited = (config if isinstance(config, ChatDataConfig) else top_level).chat_template_kwargs
     merged = merged.model_copy(update={"chat_template_kwargs": inherited | merged.chat_template_kwargs})
     check_harness(merged)
@@ -261,7 +284,8 @@ def _stage_evaluations(
 
     inputs = dict(defaults)
     for role in NAMED_ROLES:
-        if (named := getattr(merged, role)) in later and role in stage_keys:
+        named = getattr(merged, role)
+        if named in later and role in stage_keys:
             raise UsageError(f"`{role}` names `{named}`, which does not come before this stage")
         if named in earlier:
             ROLES[role].check(named, earlier[named])

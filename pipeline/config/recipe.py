@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Annotated, Any, Protocol
 from urllib.parse import urlsplit
 
@@ -119,13 +120,12 @@ class StageSpec:
     def uses(self) -> list[tuple[str, str, InputSpec]]:
         """List the dependencies of the stage and its evaluations, as (recipe key, name, requirements)."""
         needs = self.config.all_needs()
-        code = [("kind", self.config.kind, InputSpec(None, ()))] if self.config.code else []
-        eval_inputs = [(role, source) for evaluation in self.evaluations for role, source in evaluation.inputs.items()]
-        return (
-            [(role, source, needs[role]) for role, source in self.inputs.items()]
-            + [(f"evaluate.{role}", source, ROLES[role]) for role, source in eval_inputs]
-            + code
-        )
+        uses = [(role, source, needs[role]) for role, source in self.inputs.items()]
+        for evaluation in self.evaluations:
+            uses += [(f"evaluate.{role}", source, ROLES[role]) for role, source in evaluation.inputs.items()]
+        if self.config.code:
+            uses.append(("kind", self.config.kind, InputSpec(None, ())))
+        return uses
 
     def sources(self) -> list[str]:
         """Return the distinct names of its dependencies."""
@@ -133,19 +133,25 @@ class StageSpec:
 
     def data(self) -> list[Source]:
         """Return the data sources of the stage, except those in the store, and of its evaluations."""
-        own = [source for source in self.config.sources() if not source.stored]
-        own += [source for sources in self.test_sets.values() for source in sources]
-        return own + [source for evaluation in self.evaluations for data in evaluation.sources for source in data]
+        sources = [source for source in self.config.sources() if not source.stored]
+        sources += chain(*self.test_sets.values())
+        for evaluation in self.evaluations:
+            sources += chain(*evaluation.sources)
+        return sources
 
     def weights(self) -> list[float] | None:
         return mixture_weights(self.config.sources())
 
     def metrics(self) -> list[str]:
         """Return the name of every metric that the finished stage will have."""
-        own = [*self.config.reported(), *([BEST_STEP] if self.best else [])]
-        if "held_out_loss" in own and self.corpus_sources and len(names := self.corpus_sources.names) > 1:
-            own += [f"held_out_loss.{name}" for name in names]
-        return own + [name for evaluation in self.evaluations for name in evaluation.metrics]
+        metrics = list(self.config.reported())
+        if self.best:
+            metrics.append(BEST_STEP)
+        if "held_out_loss" in metrics and self.corpus_sources and len(self.corpus_sources.names) > 1:
+            metrics += [f"held_out_loss.{name}" for name in self.corpus_sources.names]
+        for evaluation in self.evaluations:
+            metrics += evaluation.metrics
+        return metrics
 
 
 @dataclass(frozen=True)
@@ -182,10 +188,11 @@ class Recipe:
 
     def downstream_of(self, name: str) -> list[str]:
         """Return the stages that are made from this one, directly or not."""
-        found = [name]
+        downstream: list[str] = []
         for stage in self.stages.values():
-            found += [stage.name] if set(stage.inputs.values()) & set(found) else []
-        return found[1:]
+            if {name, *downstream} & set(stage.inputs.values()):
+                downstream.append(stage.name)
+        return downstream
 
     def until(self, last: str | None) -> "Recipe":
         """Return a copy without the stages after `last`."""

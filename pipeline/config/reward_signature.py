@@ -11,7 +11,8 @@ from pipeline.config.sources import normalize_column
 from pipeline.store.inputs import UserFunction
 
 T = TypeVar("T")
-_COMPLETION, _PROMPT = ("completion", "completions"), ("prompt", "prompts")
+_COMPLETION = ("completion", "completions")
+_PROMPT = ("prompt", "prompts")
 
 
 @dataclass(frozen=True)
@@ -26,27 +27,26 @@ class RewardSignature:
     @classmethod
     def read(cls, function: UserFunction) -> Self | None:
         """Return None unless it is a plain `def`, since a decorator may change the parameters."""
-        found = [node for node in ast.parse(decode_source(function.source)).body if _defines(node, function.attribute)]
-        if (
-            not found
-            or not isinstance(node := found[-1], ast.FunctionDef | ast.AsyncFunctionDef)
-            or node.decorator_list
-        ):
+        module = ast.parse(decode_source(function.source))
+        definitions = [node for node in module.body if _defines(node, function.attribute)]
+        node = definitions[-1] if definitions else None
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or node.decorator_list:
             return None
         positional = node.args.posonlyargs + node.args.args
         defaults = [None] * (len(positional) - len(node.args.defaults)) + node.args.defaults + node.args.kw_defaults
-        return cls(
-            [
-                Parameter(each.arg, Parameter.POSITIONAL_OR_KEYWORD, default=default or Parameter.empty)
-                for each, default in zip(positional + node.args.kwonlyargs, defaults, strict=True)
-            ]
-        )
+        parameters = [
+            Parameter(argument.arg, Parameter.POSITIONAL_OR_KEYWORD, default=default or Parameter.empty)
+            for argument, default in zip(positional + node.args.kwonlyargs, defaults, strict=True)
+        ]
+        return cls(parameters)
 
     @property
     def leading(self) -> list[str]:
         """The names of the parameters that take the prompt and the completion."""
         names = [parameter.name for parameter in self.parameters[:2]]
-        return names[:1] if len(names) == 2 and names[0] in _COMPLETION and names[1] not in _PROMPT else names
+        if len(names) == 2 and names[0] in _COMPLETION and names[1] not in _PROMPT:
+            return names[:1]
+        return names
 
     def positional(self, prompt: T, completion: T) -> Sequence[T]:
         if self.leading and self.leading[0] in _COMPLETION:
@@ -74,7 +74,7 @@ class RewardSignature:
     def batched_columns(self, records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
         """The same for a batch. A parameter that defaults to None gets a list even if no row has its column."""
         rows = [self.columns(record) for record in records]
-        defaults = {each.name: each.default for each in self.parameters if each.default is not each.empty}
+        defaults = {parameter.name: parameter.default for parameter in self.parameters if _has_default(parameter)}
         optional = [name for name, default in defaults.items() if default is None and name not in self.leading]
         names = dict.fromkeys([*optional, *(name for row in rows for name in row)])
         return {name: [row.get(name, defaults.get(name)) for row in rows] for name in names}
@@ -82,12 +82,13 @@ class RewardSignature:
     def missing(self, record: Mapping[str, Any]) -> list[str]:
         """The required parameters for which this row has no column."""
         given = self.columns(record)
-        return [
-            each.name
-            for each in self.parameters[len(self.leading) :]
-            if each.default is each.empty and each.name not in given and each.kind < each.VAR_KEYWORD
-            if each.kind != each.VAR_POSITIONAL
-        ]
+        variadic = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+        named = [parameter for parameter in self.parameters[len(self.leading) :] if parameter.kind not in variadic]
+        return [parameter.name for parameter in named if not _has_default(parameter) and parameter.name not in given]
+
+
+def _has_default(parameter: Parameter) -> bool:
+    return parameter.default is not Parameter.empty
 
 
 def _defines(node: ast.stmt, name: str) -> bool:

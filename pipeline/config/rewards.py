@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from pipeline.config.inputs import InputSpec
 from pipeline.config.stage import StageConfig
 from pipeline.config.unscored import UNSCORED, unscored_metric
-from pipeline.config.values import ModelReference, Number
+from pipeline.config.values import ModelReference, Number, number_repeats
 from pipeline.store.names import RULE_OR_JUDGE
 
 REWARD_METRIC = "rewards."  # The prefix of each reward's own metric.
@@ -57,10 +57,7 @@ class RewardsConfig(StageConfig):
 
     def reward_names(self) -> list[str]:
         """Return each reward's short name, such as `brief` for `rules.py:brief`. Repeated ones are numbered."""
-        names = [_short_name(reference) for reference in self.reward or ["reward"]]
-        return [
-            f"{name}_{names[: n + 1].count(name)}" if names.count(name) > 1 else name for n, name in enumerate(names)
-        ]
+        return number_repeats([_short_name(reference) for reference in self.reward or ["reward"]])
 
     def unscored_metrics(self) -> tuple[str, ...]:
         return (UNSCORED, *map(unscored_metric, self.reward_names()))
@@ -70,5 +67,8 @@ class RewardsConfig(StageConfig):
         return {role: InputSpec(name, ("reward",), ("reward",)) for role, name in named}
 
     def fingerprinted_settings(self) -> dict[str, Any]:
+        settings = super().fingerprinted_settings()
         weights = list(self.reward_weights().values())
-        return super().fingerprinted_settings() | ({} if weights == [1] else {"reward_weights": weights})
+        if weights != [1]:
+            settings["reward_weights"] = weights
+        return settings

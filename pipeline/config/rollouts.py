@@ -79,11 +79,13 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
         """Return the first KL coefficient, and the target if it adapts."""
         if self.kl_coef is not None:
             return self.kl_coef, None
-        return self.initial_kl_coef, self.kl_target or (self.kl_target_at_held_length if holds_length else _KL_TARGET)
+        default_target = self.kl_target_at_held_length if holds_length else _KL_TARGET
+        return self.initial_kl_coef, self.kl_target or default_target
 
     @property
     def has_reward_model(self) -> bool:
-        return any(not RULE_OR_JUDGE.fullmatch(reference) for reference in self.reward or [""])
+        """Without `reward`, the stage uses the reward stage's model."""
+        return not self.reward or any(not RULE_OR_JUDGE.fullmatch(reference) for reference in self.reward)
 
     def embedding_factor(self, parameters: int) -> float:
         """A small model learns what a reward model likes mostly as a choice of words, and so in its embeddings."""
@@ -95,8 +97,8 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
         return max(self.embedding_factor(parameters), 1.0) ** -0.5
 
     def reported(self) -> tuple[str, ...]:
-        own = [name for name in self.metrics if name != "kl" or self.needs_reference]
-        return (*own, *(REWARD_METRIC + name for name in self.reward_names()), *self.unscored_metrics())
+        metrics = [name for name in self.metrics if name != "kl" or self.needs_reference]
+        return (*metrics, *(REWARD_METRIC + name for name in self.reward_names()), *self.unscored_metrics())
 
     def idle_keys(self) -> dict[str, str]:
         """Return the keys that the other settings leave without effect, each with the reason.
@@ -112,13 +114,15 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
 
     def frozen_models(self) -> int:
         """The reference model, unless it is the policy without its adapter, and any reward model."""
-        return (self.needs_reference and not self.lora) + self.has_reward_model
+        loads_reference = self.needs_reference and not self.lora
+        return int(loads_reference) + int(self.has_reward_model)
 
     def needs(self) -> dict[str, InputSpec]:
         return FineTuningConfig.needs(self) | RewardsConfig.needs(self)
 
     def shape(self, inputs: Mapping[str, Shape]) -> Shape:
-        if context := inputs["from"].context:
+        context = inputs["from"].context
+        if context:
             self.completion_length(context)
         return inputs["from"]
 

@@ -18,8 +18,9 @@ def recipe_schema(kinds: Kinds) -> dict[str, Any]:
     # Users' schemas may refer to these definitions, so they are published under the stable names `*Settings`.
     published = {name: kind.config.__name__.replace("Config", "Settings") for name, kind in kinds.items()}
     for name, kind in kinds.items():
-        block = blocks[published[name]] = blocks.pop(kind.config.__name__) | {"title": published[name]}
+        block = blocks.pop(kind.config.__name__) | {"title": published[name]}
         block["properties"] |= dict(kind.config.shorthands)
+        blocks[published[name]] = block
     for name, block in blocks.items():
         block["required"] = [key for key in block.get("required", ()) if key not in ("kind", "name")]
         block["properties"] = {key: _or_automatic(field_schema) for key, field_schema in block["properties"].items()}

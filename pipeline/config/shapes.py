@@ -42,53 +42,69 @@ class Dimensions:
     def of(cls, config: dict[str, Any]) -> Self | None:
         """Read a Hugging Face config. Return None if it leaves a dimension to transformers' defaults."""
         config = config | (config.get("text_config") or {})  # A multimodal model's language model.
-        given = [next((config[key] for key in keys if config.get(key)), None) for keys in _CONFIG_KEYS.values()]
-        if len(sizes := [size for size in given if isinstance(size, int)]) < len(given):
+        sizes = [_first_set(config, *keys) for keys in _CONFIG_KEYS.values()]
+        if not all(size and isinstance(size, int) for size in sizes):
             return None
         layers, width, heads, context, vocab_size = sizes
-        family, head_dim = config.get("model_type"), config.get("head_dim") or width // heads
+        family = config.get("model_type")
+        head_dim = config.get("head_dim") or width // heads
+        query_width = heads * head_dim
         kv_width = (config.get("num_key_value_heads") or heads) * head_dim
-        experts = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts") or 0
-        active = (config.get("num_experts_per_tok") or 1) if experts else 0
-        dense_width = config.get("intermediate_size") or 4 * width
-        dense_width = max(dense_width) if isinstance(dense_width, list) else dense_width
-        mlp_width = (experts and config.get("moe_intermediate_size")) or dense_width
-        mlp_width = max(mlp_width) if isinstance(mlp_width, list) else mlp_width
-        shared_width = (
-            config.get("shared_expert_intermediate_size") or (config.get("n_shared_experts") or 0) * mlp_width
-        )
-        matrices = 2 if family in _UNGATED_MLP_FAMILIES else 3
-        expert_layers = _expert_layers(config, layers) if experts else 0
+
+        dense_width = _widest(config.get("intermediate_size") or 4 * width)
+        experts = _first_set(config, "num_local_experts", "num_experts", "n_routed_experts")
+        experts_per_token = 0
+        expert_layers = 0
+        mlp_width = dense_width
+        if experts:
+            experts_per_token = config.get("num_experts_per_tok") or 1
+            expert_layers = _expert_layers(config, layers)
+            mlp_width = _widest(config.get("moe_intermediate_size") or dense_width)
+        shared_experts = config.get("n_shared_experts") or 0
+        shared_width = config.get("shared_expert_intermediate_size") or shared_experts * mlp_width
         mlp_widths = expert_layers * (experts * mlp_width + shared_width) + (layers - expert_layers) * dense_width
-        block = 2 * width * (heads * head_dim + kv_width) + 2 * width
-        block += 11 * width if family == "gpt2" else 2 * head_dim if family == "qwen3" else 0  # Biases and norms.
-        outside_blocks = vocab_size * width * (1 if config.get("tie_word_embeddings", True) else 2) + width
-        outside_blocks += (context + 1) * width if family == "gpt2" else 0
-        parameters = outside_blocks + layers * block + matrices * width * mlp_widths
-        active_width = (active or 1) * mlp_width + shared_width
+        mlp_matrices = 2 if family in _UNGATED_MLP_FAMILIES else 3
+
+        attention_and_norms = 2 * width * (query_width + kv_width) + 2 * width
+        embedding_matrices = 1 if config.get("tie_word_embeddings", True) else 2
+        outside_blocks = embedding_matrices * vocab_size * width + width
+        if family == "gpt2":  # Its biases, and its position embeddings.
+            attention_and_norms += 11 * width
+            outside_blocks += (context + 1) * width
+        elif family == "qwen3":  # The norms of its queries and keys.
+            attention_and_norms += 2 * head_dim
         return cls(
-            layers,
-            width,
-            heads,
-            context,
-            vocab_size,
-            kv_width,
-            parameters,
-            family,
-            heads * head_dim,
-            active_width,
-            active,
-            idle_parameters=expert_layers * (experts - active) * matrices * width * mlp_width,
+            layers=layers,
+            width=width,
+            heads=heads,
+            context=context,
+            vocab_size=vocab_size,
+            kv_width=kv_width,
+            parameters=outside_blocks + layers * attention_and_norms + mlp_matrices * width * mlp_widths,
+            family=family,
+            query_width=query_width,
+            mlp_width=max(experts_per_token, 1) * mlp_width + shared_width,
+            experts_per_token=experts_per_token,
+            idle_parameters=expert_layers * (experts - experts_per_token) * mlp_matrices * width * mlp_width,
         )
+
+
+def _first_set(config: dict[str, Any], *keys: str) -> Any:
+    """The value of the first of these keys that is set, or 0. Families have different names for one size."""
+    return next((config[key] for key in keys if config.get(key)), 0)
+
+
+def _widest(width: int | list[int]) -> int:
+    """Some configs give a width for each layer."""
+    return max(width) if isinstance(width, list) else width
 
 
 def _expert_layers(config: dict[str, Any], layers: int) -> int:
     """How many layers of a mixture have experts. The families each have their own way to make some layers dense."""
-    if kinds := config.get("mlp_layer_types"):
-        return sum(kind != "dense" for kind in kinds)
-    first = config.get("first_k_dense_replace") or config.get("num_dense_layers") or 0
-    step = config.get("decoder_sparse_step") or config.get("interleave_moe_layer_step") or 1
-    step = config.get("expert_layer_period") or step
+    if config.get("mlp_layer_types"):
+        return sum(kind != "dense" for kind in config["mlp_layer_types"])
+    first = _first_set(config, "first_k_dense_replace", "num_dense_layers")
+    step = _first_set(config, "expert_layer_period", "decoder_sparse_step", "interleave_moe_layer_step") or 1
     dense = config.get("mlp_only_layers") or ()
     return sum((layer + 1) % step == 0 and layer not in dense for layer in range(first, layers))
 
@@ -125,5 +141,5 @@ class Workload:
 
         A token count derived from steps is doubled. One derived from the data's size already includes both completions.
         """
-        tokens = self.tokens and self.tokens * (2 if counted_by_steps else 1)
+        tokens = 2 * self.tokens if self.tokens and counted_by_steps else self.tokens
         return replace(self, tokens=tokens, row_tokens=2 * self.length)

@@ -147,12 +147,14 @@ class Source(BaseConfig):
     @field_validator("source")
     @classmethod
     def _resolve_path(cls, source: str, info: ValidationInfo) -> str:
-        if is_remote(source := source.removeprefix("file://")):
+        source = source.removeprefix("file://")
+        if is_remote(source):
             return source
-        folder, path = base_folder(info), Path(source).expanduser()
-        # Escape the recipe's folder, so that brackets in its name are not read as a glob.
-        is_glob = glob.has_magic(source) and not (folder / path).exists()
-        return str((Path(glob.escape(str(folder))) if is_glob else folder) / path)
+        folder = base_folder(info)
+        path = Path(source).expanduser()
+        if glob.has_magic(source) and not (folder / path).exists():
+            folder = Path(glob.escape(str(folder)))  # Brackets in the recipe folder's name are no part of the glob.
+        return str(folder / path)
 
     @field_validator("columns")
     @classmethod
@@ -169,8 +171,10 @@ class Source(BaseConfig):
     @field_validator("encoding")
     @classmethod
     def _check_encoding(cls, encoding: str | None) -> str | None:
+        if not encoding:
+            return encoding
         try:
-            return encoding and codecs.lookup(io.TextIOWrapper(io.BytesIO(), encoding).encoding).name
+            return codecs.lookup(io.TextIOWrapper(io.BytesIO(), encoding).encoding).name
         except LookupError:
             raise ValueError(f"`{encoding}` is not a text encoding. Try utf-8, cp1252 or shift_jis") from None
 
@@ -254,14 +258,16 @@ def with_stored(raw: Any, info: ValidationInfo) -> Any:
         return raw | {"source": with_stored(raw["source"], info)}
     if not isinstance(raw, str):
         return raw
-    context, reference = info.context or {}, ArtifactRef.parse(raw)
+    context = info.context or {}
+    reference = ArtifactRef.parse(raw)
     if raw in context.get("rankable", ()):
         return _STORE_SCHEME + raw
     if (base_folder(info) / raw).exists():
         return raw
     if reference and not reference.label and "." not in raw:
         raise ValueError(f"there is no such file or folder. For an artifact, give its version, as in `{raw}:v1`")
-    return _STORE_SCHEME + raw if raw in context.get("stages", ()) or (reference and reference.label) else raw
+    is_stored = raw in context.get("stages", ()) or (reference and reference.label)
+    return _STORE_SCHEME + raw if is_stored else raw
 
 
 def data_role(index: int) -> str:
@@ -271,6 +277,6 @@ def data_role(index: int) -> str:
 
 def mixture_weights(data: Sequence[Source]) -> list[float] | None:
     """Return the mixture weights, in which a missing weight is 1, or None if the sources are simply pooled."""
-    return (
-        [source.weight or 1.0 for source in data] if len(data) > 1 and any(source.weight for source in data) else None
-    )
+    if len(data) > 1 and any(source.weight for source in data):
+        return [source.weight or 1.0 for source in data]
+    return None

@@ -38,7 +38,8 @@ from pipeline.store.manifest import Product
 # The model size at which the default learning rates were tuned.
 _TUNED_PARAMETERS = 2.6e6
 # LoRA needs a higher learning rate than full fine-tuning: lr = min(10 * lr, 3 * tuned_lr).
-_LORA_LR_FACTOR, _LORA_LR_LIMIT = 10, 3
+_LORA_LR_FACTOR = 10
+_LORA_LR_LIMIT = 3
 
 
 def size_scale(parameters: int, falloff: float) -> float:
@@ -64,9 +65,8 @@ class StageConfig(BaseConfig):
     metrics: ClassVar[tuple[str, ...]] = ()  # The metrics that the stage itself reports, which gates may name.
     # Maps an evaluation role, such as `judge`, to the input that it defaults to.
     placeholders: ClassVar[Mapping[str, str]] = {}
-    shorthands: ClassVar[
-        Mapping[str, Any]
-    ] = {}  # The keys that `expand_shorthands` expands, each with its JSON Schema.
+    # The keys that `expand_shorthands` expands, each with its JSON Schema.
+    shorthands: ClassVar[Mapping[str, Any]] = {}
     code: ClassVar[UserCode | None] = None  # The source code of a user-defined stage.
     # Settings that are excluded from the fingerprint. Data and inputs enter it by their content digests instead.
     unfingerprinted: ClassVar[frozenset[str]] = frozenset(
@@ -104,7 +104,7 @@ class StageConfig(BaseConfig):
         """Return `metrics`, plus any metrics that the settings enable."""
         return self.metrics
 
-    def usable_stand_ins(self) -> Mapping[str, str]:
+    def usable_placeholders(self) -> Mapping[str, str]:
         """Return `placeholders`, less any that the settings rule out."""
         return self.placeholders
 
@@ -166,7 +166,7 @@ class ChatDataConfig(DataConfig):
 
 
 class SupervisedDataConfig(ChatDataConfig):
-    """The settings of a stage that learns from its data's own replies, and so can be validated on some of them."""
+    """The settings of a stage that learns from its data's own completions, and so can be validated on some of them."""
 
     held_out: Annotated[Fraction, Field(le=0.5)] | None = None
     """The fraction of the prompts to keep out of training, and to report `held_out_loss` on."""
@@ -174,11 +174,13 @@ class SupervisedDataConfig(ChatDataConfig):
 
 def held_out_fraction(config: BaseConfig) -> float:
     """The fraction of a stage's prompts that it validates on. A `held_out` key of a user's own stage does not count."""
-    return (config.held_out or 0.0) if isinstance(config, SupervisedDataConfig) else 0.0
+    if isinstance(config, SupervisedDataConfig) and config.held_out:
+        return config.held_out
+    return 0.0
 
 
 class PreferenceDataConfig(SupervisedDataConfig):
-    """The settings of a stage that learns from ranked responses."""
+    """The settings of a stage that learns from ranked completions."""
 
     keep_disputed_pairs: bool = False
     """Keep a pair whose own scores or margin say that it is a tie, or that `rejected` is better."""
@@ -200,7 +202,9 @@ class ScheduleConfig(BaseConfig):
     @model_validator(mode="before")
     @classmethod
     def _decay_throughout(cls, raw: Any) -> Any:
-        return {"decay": 1.0} | raw if isinstance(raw, dict) and raw.get("schedule") else raw
+        if isinstance(raw, dict) and raw.get("schedule"):
+            return {"decay": 1.0} | raw
+        return raw
 
 
 class TrainingConfig(StageConfig):
@@ -241,12 +245,14 @@ class TrainingConfig(StageConfig):
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
-        if len(given := [key for key in self.lengths if getattr(self, key) is not None]) > 1:
+        given = [key for key in self.lengths if getattr(self, key) is not None]
+        if len(given) > 1:
             raise ValueError(f"give only one of {' and '.join(given)}; `{given[-1]}=null` in an override unsets it")
         return self
 
     def shape(self, inputs: Mapping[str, Shape]) -> Shape:
-        if context := inputs["from"].context:
+        context = inputs["from"].context
+        if context:
             self.row_length(context)
         return inputs["from"]
 
@@ -284,10 +290,12 @@ class TrainingConfig(StageConfig):
     def workload(self, context: int, data_tokens: int | None) -> Workload:
         """Describe the stage's workload, for time and memory estimates."""
         length = self.max_length or context
-        tokens = (
-            self.steps * self.batch_size * length if self.steps else data_tokens and (self.epochs or 1) * data_tokens
-        )
-        return Workload(int(tokens) if tokens else None, length, self.batch_size, length)
+        tokens = None
+        if self.steps:
+            tokens = self.steps * self.batch_size * length
+        elif data_tokens:
+            tokens = int((self.epochs or 1) * data_tokens)
+        return Workload(tokens, length, self.batch_size, length)
 
 
 class FineTuningConfig(TrainingConfig):

@@ -39,7 +39,9 @@ class UserCode:
 
     def kind(self) -> Any:
         """Return the validated `baton.Stage` subclass."""
-        file, name, members = self.project.file, self.name, vars(self.loaded.module)
+        file = self.project.file
+        name = self.name
+        members = vars(self.loaded.module)
         stage_class: Any = members.get(name)
         if not isinstance(stage_class, type):
             classes = (member for member, value in members.items() if inspect.isclass(value))
@@ -51,7 +53,8 @@ class UserCode:
         try:
             stage_class.check_definition()  # type: ignore[attr-defined]
         except (NameError, TypeError, ValueError) as error:
-            raise UsageError(f"In `{name}`: {str(error).partition(chr(10))[0]}") from None
+            first_line = str(error).partition("\n")[0]
+            raise UsageError(f"In `{name}`: {first_line}") from None
         stage_class.code = self  # type: ignore[attr-defined]
         return stage_class
 

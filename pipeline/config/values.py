@@ -59,9 +59,9 @@ class BaseConfig(BaseModel):
         """Return the block's keys as they are written in a recipe."""
         return [field.alias or name for name, field in cls.model_fields.items()]
 
-    def overlaid(self, own: Self) -> Self:
-        """Return a copy in which the keys that `own` sets explicitly are overridden."""
-        return self.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
+    def overlaid(self, overrides: Self) -> Self:
+        """Return a copy with the values that `overrides` sets explicitly."""
+        return self.model_copy(update={key: getattr(overrides, key) for key in overrides.model_fields_set})
 
 
 def _reject_bool(value: Any) -> Any:
@@ -72,9 +72,10 @@ def _reject_bool(value: Any) -> Any:
 
 def _parse_count(value: Any) -> Any:
     """Parse a count that may have a suffix, such as `10B` or `1.5M`."""
-    if isinstance(value, str) and (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([KMBT]?)", value.upper())):
-        return Decimal(match[1]) * _COUNT_SUFFIXES[match[2]]
-    return _reject_bool(value)
+    if not isinstance(value, str):
+        return _reject_bool(value)
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([KMBT]?)", value.upper())
+    return Decimal(match[1]) * _COUNT_SUFFIXES[match[2]] if match else value
 
 
 def _number_to_text(value: Any) -> Any:
@@ -110,6 +111,15 @@ def check_name(value: Any) -> str:
     return str(value)
 
 
+def number_repeats(names: Sequence[str]) -> list[str]:
+    """Make names distinct, so that `[a, b, a]` becomes `[a_1, b, a_2]`."""
+    numbered = []
+    for index, name in enumerate(names):
+        occurrence = names[: index + 1].count(name)
+        numbered.append(f"{name}_{occurrence}" if names.count(name) > 1 else name)
+    return numbered
+
+
 def base_folder(info: ValidationInfo) -> Path:
     """Return the folder that relative paths are resolved against."""
     return Path((info.context or {}).get("folder", ".")).absolute()
@@ -120,7 +130,8 @@ def resolve_reference(value: str, info: ValidationInfo) -> str:
     if "://" in value or value in (info.context or {}).get("stages", ()):
         return value
     path = base_folder(info) / Path(value).expanduser()
-    return str(path.resolve()) if path.exists() or FUNCTION.fullmatch(value) or value.startswith((".", "~")) else value
+    is_path = path.exists() or FUNCTION.fullmatch(value) or value.startswith((".", "~"))
+    return str(path.resolve()) if is_path else value
 
 
 def one_or_more(item: Any) -> BeforeValidator:
@@ -193,7 +204,9 @@ class Problems:
         self._messages: list[str] = []
 
     def add(self, key: str, message: str) -> None:
-        line = f"{key}: {message}" + ("" if message.endswith((".", "?")) else ".")
+        line = f"{key}: {message}"
+        if not line.endswith((".", "?")):
+            line += "."
         if line not in self._messages:
             self._messages.append(line)
 

@@ -42,7 +42,8 @@ class CachedFile:
             self._download()
 
     def _fetch(self) -> Path:
-        if not (path := self._folder / self.name).exists():
+        path = self._folder / self.name
+        if not path.exists():
             # Download once: a machine's workers all request the same file at about the same time.
             with exclusive_lock(self.sha256[:2]):
                 if not path.exists():
@@ -52,7 +53,8 @@ class CachedFile:
 
     def _download(self) -> None:
         evict_to_fit(self.size)
-        (path := self._folder / self.name).parent.mkdir(parents=True, exist_ok=True)
+        path = self._folder / self.name
+        path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             self.source.download(partial)

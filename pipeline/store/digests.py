@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.core.errors import Damaged, InputChanged, UsageError
+from pipeline.core.errors import InputChanged, UsageError
 from pipeline.io.files import DataFile
 from pipeline.io.integrity import Stamp
 from pipeline.io.paths import AnyPath
@@ -43,9 +43,9 @@ def _digest_and_stamp(path: Path, store_root: AnyPath) -> tuple[str, Stamp]:
                 return _small_digests[path, stamp], stamp
             memo = store_root / "digests" / f"{digest_of([str(path), *stamp])}.json"
             large = stamp.size >= MEMOISE_FROM_BYTES
-            with suppress(Damaged):
-                if large and (memoised := Digest.read(memo)):
-                    return memoised.sha256, stamp
+            memoised = Digest.read_if_intact(memo) if large else None
+            if memoised:
+                return memoised.sha256, stamp
             digest = Digest(sha256=hashlib.file_digest(file, "sha256").hexdigest())
             if Stamp.of(os.fstat(file.fileno())) != stamp:
                 raise InputChanged.of(path)
@@ -79,7 +79,8 @@ def data_ref(pinned: DataFile) -> InputRef:
     # A web server's ETag may be just a timestamp, which distinguishes versions of a file but not different files.
     content = pinned.sha256 or [pinned.size, pinned.version, pinned.name if is_web(pinned.location) else None]
     options = [pinned.container, pinned.columns, pinned.part, pinned.source]
-    options += [pinned.encoding] if pinned.encoding else []
+    if pinned.encoding:
+        options.append(pinned.encoding)
     return InputRef(name=pinned.name, digest=digest_of([content, *options]))
 
 
@@ -95,6 +96,8 @@ def pinned_revision(store_root: AnyPath, name: str, latest_revision: Callable[[]
     path = store_root / "pins" / f"{digest_of(name)[:32]}.json"
     if refresh:
         Pin(name=name, revision=latest_revision()).replace(path)
-    while not (pin := Pin.read(path)):
+    pin = Pin.read(path)
+    while not pin:
         Pin(name=name, revision=latest_revision()).create(path)
+        pin = Pin.read(path)  # Another process's, if that came first.
     return pin.revision

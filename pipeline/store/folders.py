@@ -52,15 +52,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_model_config(path: Path) -> dict[str, Any]:
     """Read a model's config, given its folder or the JSON file itself."""
-    if "model_type" not in (config := read_json(path if path.is_file() else path / "config.json")):
+    config = read_json(path if path.is_file() else path / "config.json")
+    if "model_type" not in config:
         raise UsageError(f"{path} is not a model: it has no config.json with a `model_type`.")
     return config
 
 
 def has_chat_template(folder: Path) -> bool:
-    return (folder / "chat_template.jinja").exists() or bool(
-        read_json(folder / "tokenizer_config.json").get("chat_template")
-    )
+    if (folder / "chat_template.jinja").exists():
+        return True
+    return bool(read_json(folder / "tokenizer_config.json").get("chat_template"))
 
 
 def infer_product(folder: Path) -> Product:
@@ -73,7 +74,8 @@ def infer_product(folder: Path) -> Product:
 
 def check_labels(folder: Path) -> None:
     """Reject a classifier that has too many labels to serve as a reward model."""
-    if (labels := len(read_model_config(folder).get("id2label") or ())) > 2:
+    labels = len(read_model_config(folder).get("id2label") or ())
+    if labels > 2:
         raise UsageError(f"{folder} has {labels} labels, and a reward model must have one or two.")
 
 
@@ -97,6 +99,8 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     try:
         tokenizer.save_pretrained(folder)
     except Exception as error:
-        if code := re.search(r"\(os error (\d+)\)", str(error)):
-            raise OSError(int(code[1]), os.strerror(int(code[1])), str(folder)) from None
-        raise
+        match = re.search(r"\(os error (\d+)\)", str(error))
+        if not match:
+            raise
+        code = int(match[1])
+        raise OSError(code, os.strerror(code), str(folder)) from None

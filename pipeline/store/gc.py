@@ -27,7 +27,9 @@ class Garbage:
 
 def find_garbage(store: Store) -> Iterator[Garbage]:
     """Yield what can be deleted. Artifacts are kept, as is all of a stage that is running or has a corrupt manifest."""
-    names, idle, branch_points = display_names(store), {}, store.branch_points()
+    names = display_names(store)
+    branch_points = store.branch_points()
+    idle = {}
     for work in store.work_dirs():
         # In this order: if no run holds the lease after the listing, whoever wrote those files has committed or died.
         files = sorted_glob(work.files_root, "*")
@@ -35,7 +37,7 @@ def find_garbage(store: Store) -> Iterator[Garbage]:
             files += sorted_glob(work.root, ".*.draft") + sorted_glob(work.root, "*/.*.draft")
         running = lease_holder(work)
         with suppress(Damaged):
-            snapshots = {slot: snapshot for slot in work.slots() if (snapshot := work.open(slot))}
+            snapshots = _snapshots(work)
             inputs = (ref for snapshot in snapshots.values() for ref in snapshot.manifest.origin.inputs.values())
             branch_points |= {(ref.fingerprint, checkpoint_slot(ref.step)) for ref in inputs if ref.step is not None}
             if not running:
@@ -46,18 +48,26 @@ def find_garbage(store: Store) -> Iterator[Garbage]:
             yield from _garbage_in(work, files, snapshots, pinned, names)
 
 
+def _snapshots(work: WorkDir) -> dict[str, Snapshot]:
+    """Open every slot. A run may prune one meanwhile."""
+    snapshots = {slot: work.open(slot) for slot in work.slots()}
+    return {slot: snapshot for slot, snapshot in snapshots.items() if snapshot}
+
+
 def _garbage_in(
     work: WorkDir, files: list[AnyPath], snapshots: dict[str, Snapshot], pinned: set[str], names: dict[str, str]
 ) -> Iterator[Garbage]:
     checkpoints = [slot for slot in snapshots if slot.startswith("checkpoints/")]
     if ARTIFACT in snapshots and not (checkpoints and snapshots[ARTIFACT].faults()):
-        needed, reason = set(), "a checkpoint of a finished stage"
+        needed = set()
+        reason = "a checkpoint of a finished stage"
     else:
         # An unfinished or damaged stage resumes from its last intact checkpoint, so verify before deleting the rest.
         last_intact = next((slot for slot in reversed(checkpoints) if not snapshots[slot].faults()), None)
         details = snapshots[last_intact].manifest.details if last_intact else {}
         kept = {checkpoint_slot(details[key]) for key in (BEST_STEP, LAST_GOOD_STEP) if details.get(key)}
-        needed, reason = {last_intact, *kept}, "not the last intact checkpoint"
+        needed = {last_intact, *kept}
+        reason = "not the last intact checkpoint"
     for slot in checkpoints:
         checkpoint = snapshots[slot]
         if slot not in needed | pinned and not checkpoint.manifest.trunk:
@@ -65,7 +75,8 @@ def _garbage_in(
             yield Garbage(f"{display_name(work, slot, names)}: {reason}", checkpoint.size, paths)
 
     used = {file.prefix for snapshot in snapshots.values() for file in snapshot.manifest.files.values()}
-    if orphans := [path for path in files if path.name not in used]:
+    orphans = [path for path in files if path.name not in used]
+    if orphans:
         size = sum(size for path in orphans for size in sizes(path).values())
         yield Garbage(f"{display_name(work, ARTIFACT, names)}: files that no manifest lists", size, orphans)
 

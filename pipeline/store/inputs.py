@@ -116,8 +116,8 @@ class UserFunction:
         return f"{self.file}:{self.attribute}"
 
     def input_ref(self, store: Store) -> InputRef:
-        own = digest_of([hashlib.sha256(self.source).hexdigest(), self.attribute])
-        return InputRef(name=self.name, digest=self.files.extend(own))
+        digest = digest_of([hashlib.sha256(self.source).hexdigest(), self.attribute])
+        return InputRef(name=self.name, digest=self.files.extend(digest))
 
     def product(self) -> Product:
         return "reward"
@@ -194,14 +194,18 @@ Input = Stored | Folder | HubModel | AnyFunction | Judge | Unmade
 def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = False) -> Input:
     """Resolve a name to an input. With `pin`, a Hub model keeps the revision first used here, until `refresh`."""
     if text.startswith(BUILTIN):
-        if (name := text.removeprefix(BUILTIN)) not in BUILTIN_REWARDS:
+        name = text.removeprefix(BUILTIN)
+        if name not in BUILTIN_REWARDS:
             raise UsageError(f"There is no built-in reward `{name}`. {suggest(name, BUILTIN_REWARDS)}")
         return Builtin(name)
     if text.startswith(JUDGE):
         raise UsageError(f"`{text}` must be defined under `judges`, in a recipe.")
-    if function := FUNCTION.fullmatch(text):
-        file = function[1]
-        return _find_function(file if is_remote(file) else str(Path(file).expanduser().resolve()), function[2], store)
+    function = FUNCTION.fullmatch(text)
+    if function:
+        file, attribute = function.groups()
+        if not is_remote(file):
+            file = str(Path(file).expanduser().resolve())
+        return _find_function(file, attribute, store)
     if is_remote(text):
         return Folder(text)
     path = Path(text).expanduser()
@@ -233,8 +237,12 @@ def unverified_paths(inputs: Iterable[Input]) -> Iterator[Path]:
 
 def stored_inputs(result: Stored, store: Store) -> dict[str, Stored]:
     """Return those of a result's inputs that are in the store, keyed by role."""
-    inputs = result.snapshot.manifest.origin.inputs.items()
-    return {role: Stored(ref.name, snapshot) for role, ref in inputs if (snapshot := store.open_input(ref))}
+    inputs = {}
+    for role, ref in result.snapshot.manifest.origin.inputs.items():
+        snapshot = store.open_input(ref)
+        if snapshot:
+            inputs[role] = Stored(ref.name, snapshot)
+    return inputs
 
 
 def _find_function(file: str, name: str, store: Store) -> UserFunction:
@@ -295,6 +303,7 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
 
 def find_language_model(name: str, store: Store) -> Input:
     """Resolve a name to an input, and check that it is a base or chat model."""
-    if (found := find_input(name, store)).product() not in ("base", "chat"):
+    model = find_input(name, store)
+    if model.product() not in ("base", "chat"):
         raise UsageError(f"`{name}` does not generate text. Name a pretrained, SFT or PPO model.")
-    return found
+    return model

@@ -27,13 +27,16 @@ class LabelStore:
     """The judgements of one samples artifact, numbered in order of arrival across all processes."""
 
     def __init__(self, store_root: AnyPath, digest: str) -> None:
-        self.root, self._lock = store_root / "labels" / digest, threading.Lock()
+        self.root = store_root / "labels" / digest
+        self._lock = threading.Lock()
         self._log: list[Judgement] = []
         self._latest: dict[tuple[str, int], Judgement] = {}
         self._count = max((int(path.stem) for path in self.root.glob("[0-9]*.json")), default=0)
+        paths = [self._path(number) for number in range(1, self._count + 1)]
         with ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS) as threads:
-            for judgement in filter(None, threads.map(Judgement.read, map(self._path, range(1, self._count + 1)))):
-                self._apply(judgement)
+            for judgement in threads.map(Judgement.read, paths):
+                if judgement:
+                    self._apply(judgement)
 
     def current(self) -> list[Judgement]:
         """Return each rater's latest judgement of each item, oldest first."""

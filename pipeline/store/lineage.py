@@ -17,10 +17,12 @@ _DETAILS = ("parameters", "account", "sources", "labels", "setup", "environment"
 
 def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:
     """Return a result's manifest as plain data, recursing into each input that is still in the store."""
-    manifest, origin = snapshot.manifest, snapshot.manifest.origin
+    manifest = snapshot.manifest
+    origin = manifest.origin
     inputs = {}
     for role, input_ref in origin.inputs.items():
-        if parent := store.open_input(input_ref):
+        parent = store.open_input(input_ref)
+        if parent:
             inputs[role] = lineage(input_ref.name, parent, store)
         else:
             inputs[role] = {"name": input_ref.name, "digest": input_ref.digest}
@@ -48,24 +50,30 @@ def differences(
     old: Origin, new: Origin, old_used: Mapping[str, Any] = _UNKNOWN, new_used: Mapping[str, Any] = _UNKNOWN
 ) -> list[str]:
     """Describe each setting, data file and input that differs. The settings `used` give the defaults."""
-    before, after = dict(flatten_dict(_comparable_fields(old))), dict(flatten_dict(_comparable_fields(new)))
-    was, now = (
-        dict(flatten_dict({key: value for key, value in used.items() if value is not None})) | given
-        for used, given in ((old_used, before), (new_used, after))
-    )
-    changes = [
-        f"{key}: {was.get(key, 'default')} -> {now.get(key, 'default')}"
-        for key in before | after
-        if before.get(key) != after.get(key)
-    ]
+    before = dict(flatten_dict(_comparable_fields(old)))
+    after = dict(flatten_dict(_comparable_fields(new)))
+    old_values = _known_values(old_used) | before
+    new_values = _known_values(new_used) | after
+    changes = []
+    for key in before | after:
+        if before.get(key) != after.get(key):
+            changes.append(f"{key}: {old_values.get(key, 'default')} -> {new_values.get(key, 'default')}")
     if [file.digest for file in old.data] != [file.digest for file in new.data]:
         changes.append(f"data: {_data_change(old.data, new.data)}")
     for role in old.inputs | new.inputs:
-        old_input, new_input = old.inputs.get(role), new.inputs.get(role)
-        if not old_input or not new_input or old_input.digest != new_input.digest:
-            same_name = old_input and new_input and old_input.name == new_input.name
-            changes.append(f"{role}: {_name(old_input)} " + ("has changed" if same_name else f"-> {_name(new_input)}"))
+        old_input = old.inputs.get(role)
+        new_input = new.inputs.get(role)
+        if old_input and new_input and old_input.digest == new_input.digest:
+            continue
+        if old_input and new_input and old_input.name == new_input.name:
+            changes.append(f"{role}: {old_input.name} has changed")
+        else:
+            changes.append(f"{role}: {_name(old_input)} -> {_name(new_input)}")
     return changes
+
+
+def _known_values(settings: Mapping[str, Any]) -> dict[str, str]:
+    return dict(flatten_dict({key: value for key, value in settings.items() if value is not None}))
 
 
 def _comparable_fields(origin: Origin) -> dict[str, Any]:
@@ -91,11 +99,12 @@ def _data_change(old: list[InputRef], new: list[InputRef]) -> str:
         digests = {file.digest for file in others}
         return {PurePosixPath(file.name).name for file in files if file.digest not in digests}
 
-    only_old, only_new = only_in(old, new), only_in(new, old)
+    only_old = only_in(old, new)
+    only_new = only_in(new, old)
     groups = {"changed": only_old & only_new, "added": only_new - only_old, "removed": only_old - only_new}
-    changes = [
-        f"{', '.join(sorted(names)[:3])}{' and more' if len(names) > 3 else ''} {verb}"
-        for verb, names in groups.items()
-        if names
-    ]
+    changes = []
+    for verb, names in groups.items():
+        if names:
+            more = " and more" if len(names) > 3 else ""
+            changes.append(f"{', '.join(sorted(names)[:3])}{more} {verb}")
     return "; ".join(changes) or "the same files, in another order or number"

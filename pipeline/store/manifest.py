@@ -159,19 +159,26 @@ class Snapshot:
 
     def path(self, name: str) -> Path:
         """Return a file's local path. A remote file is downloaded, and pinned in the cache until the process exits."""
-        return file if isinstance(file := self._file(name), Path) else file.path()
+        file = self._file(name)
+        return file if isinstance(file, Path) else file.path()
 
     def open(self, name: str) -> BinaryIO:
         """Open a file. Unlike `path`, this lets the cache evict it afterwards."""
-        return file.open("rb") if isinstance(file := self._file(name), Path) else file.open()
+        file = self._file(name)
+        return file.open("rb") if isinstance(file, Path) else file.open()
 
     def faults(self, names: Iterable[str] | None = None, *, checksums: bool = True) -> list[str]:
         """Verify the named files, or all files, and describe each one that is missing or corrupt."""
-        files = {name: self.manifest.files[name] for name in (self.manifest.files if names is None else names)}
-        all_own = all(file.prefix == self.manifest.prefix for file in files.values())
-        actual_sizes, faults = sizes(self.directory if all_own else self.files_root), []
+        files = self.manifest.files
+        if names is not None:
+            files = {name: files[name] for name in names}
+        in_one_directory = all(file.prefix == self.manifest.prefix for file in files.values())
+        actual_sizes = sizes(self.directory if in_one_directory else self.files_root)
+        faults = []
         for name, expected in files.items():
-            if (size := actual_sizes.get(path := str(self.files_root / expected.prefix / name))) is None:
+            path = str(self.files_root / expected.prefix / name)
+            size = actual_sizes.get(path)
+            if size is None:
                 faults.append(f"{path} is missing")
             elif size != expected.size:
                 faults.append(f"{path} has {size} bytes, not {expected.size}")
@@ -180,7 +187,8 @@ class Snapshot:
         return faults
 
     def _checksum_matches(self, name: str) -> bool:
-        if isinstance(file := self._file(name), Path):
+        file = self._file(name)
+        if isinstance(file, Path):
             return digest_of_file(file) == self.manifest.files[name].sha256
         try:
             file.redownload()

@@ -32,7 +32,8 @@ class ArtifactRef:
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        if not (match := _REFERENCE.fullmatch(text)):
+        match = _REFERENCE.fullmatch(text)
+        if not match:
             return None
         name, stage, label, step = match.groups()
         return cls(name, stage, label, int(step) if step else None)
@@ -40,13 +41,15 @@ class ArtifactRef:
     @classmethod
     def of(cls, text: str) -> Self:
         """Like `parse`, but raise UsageError if the text is not a reference."""
-        if not (reference := cls.parse(text)):
+        reference = cls.parse(text)
+        if not reference:
             raise UsageError(f"`{text}` does not name an artifact. Write NAME/STAGE:vN, as `baton ls` lists them.")
         return reference
 
     def __str__(self) -> str:
         label = f":{self.label}" if self.label else ""
-        return f"{self.name}/{self.stage}{label}" + ("" if self.step is None else f"@{self.step}")
+        step = "" if self.step is None else f"@{self.step}"
+        return f"{self.name}/{self.stage}{label}{step}"
 
 
 class Version(Record):
@@ -100,17 +103,18 @@ class VersionIndex:
     def find(self, artifact: Snapshot) -> int | None:
         """Return the artifact's version number, or None if it has none."""
         wanted = Version(fingerprint=artifact.fingerprint, digest=artifact.manifest.digest)
-        versions = (
-            (number, Version.read_if_intact(self.root / f"v{number}.json")) for number in reversed(self.numbers())
-        )
-        return next((number for number, version in versions if version == wanted), None)
+        for number in reversed(self.numbers()):
+            if Version.read_if_intact(self.root / f"v{number}.json") == wanted:
+                return number
+        return None
 
     def add(self, artifact: Snapshot) -> int:
         """Return the artifact's version number, assigning the next free one if it has none."""
         version = Version(fingerprint=artifact.fingerprint, digest=artifact.manifest.digest)
         while True:
             next_number = max(self.numbers(), default=0) + 1
-            if existing := self.find(artifact):
+            existing = self.find(artifact)
+            if existing:
                 return existing
             if version.create(self.root / f"v{next_number}.json"):
                 return next_number
@@ -130,6 +134,7 @@ class VersionIndex:
             labels["latest"] = numbers[-1]
         if label in labels:
             return labels[label]
-        if tag := Tag.read_if_intact(self.root / "tags" / f"{label}.json"):
+        tag = Tag.read_if_intact(self.root / "tags" / f"{label}.json")
+        if tag:
             return tag.version
         raise UsageError(f"{self.bare_name} has no version `{label}`. {suggest(label, labels | self.tags())}")

@@ -18,10 +18,14 @@ class Progress:
     """
 
     def __init__(self, run: Run, stage: str) -> None:
-        self.run, self.stage = run, stage
-        self._began, self._lock, self._changed = time.time(), threading.RLock(), threading.Event()
+        self.run = run
+        self.stage = stage
+        self._began = time.time()
+        self._lock = threading.RLock()
+        self._changed = threading.Event()
         self._thread: threading.Thread | None = None
-        self._closed = self._stop_requested = False
+        self._closed = False
+        self._stop_requested = False
         self._syncing_since: float | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -29,7 +33,7 @@ class Progress:
 
     @cached_property
     def status(self) -> StageStatus:
-        """At first what earlier workers left, so that their notices are kept."""
+        """It starts as the stored status, so that a restart keeps the notices of the workers before it."""
         return self.run.stage(self.stage)
 
     @property
@@ -66,7 +70,8 @@ class Progress:
 
     def _sync(self) -> None:
         while not self._closed:
-            changed, self._syncing_since = self._changed.is_set(), time.monotonic()
+            changed = self._changed.is_set()
+            self._syncing_since = time.monotonic()
             self._changed.clear()
             with suppress(BatonError, OSError):  # A fault that lasts is raised by the next commit, or by `close`.
                 if changed:

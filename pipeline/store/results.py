@@ -1,11 +1,9 @@
 """Cached evaluation results, keyed by model and data, so that adding an evaluation retrains nothing."""
 
-from contextlib import suppress
 from typing import Any
 
 from pydantic import Field
 
-from pipeline.core.errors import Damaged
 from pipeline.io.paths import AnyPath, modified, sorted_glob
 from pipeline.store.manifest import InputRef, Metrics
 from pipeline.store.records import Record, RedactedSettings
@@ -54,9 +52,7 @@ def result_path(store_root: AnyPath, model_digest: str, evaluation_key: str) -> 
 
 def stored_result(path: AnyPath) -> EvalResult | None:
     """Read a cached result. A damaged one counts as missing, so it is recomputed."""
-    with suppress(Damaged):
-        return EvalResult.read(path)
-    return None
+    return EvalResult.read_if_intact(path)
 
 
 def stored_results(store_root: AnyPath, model_digest: str) -> list[EvalResult]:

@@ -5,7 +5,7 @@ They are in no manifest, so they are no part of the artifact or its digest, and 
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Self
 
 from pydantic import BaseModel
@@ -15,7 +15,9 @@ from pipeline.store.records import Record
 from pipeline.store.work import WorkDir
 
 MAX_STEPS = 100
-_MAX_EPISODES, _MAX_STEP_CHARACTERS, _MAX_TEXT_CHARACTERS = 64, 2**18, 2**14
+_MAX_EPISODES = 64
+_MAX_STEP_CHARACTERS = 2**18
+_MAX_TEXT_CHARACTERS = 2**14
 
 
 class KeptRollout(BaseModel):
@@ -32,8 +34,14 @@ class KeptRollout(BaseModel):
     def of(
         cls, step: int, prompt: str, text: str, reward: float, rewards: Mapping[str, float | None], advantage: float
     ) -> Self:
-        prompt, text = _shortened(prompt), _shortened(text)
-        return cls(step=step, prompt=prompt, completion=text, reward=reward, rewards=dict(rewards), advantage=advantage)
+        return cls(
+            step=step,
+            prompt=_shortened(prompt),
+            completion=_shortened(text),
+            reward=reward,
+            rewards=dict(rewards),
+            advantage=advantage,
+        )
 
 
 class _Step(Record):
@@ -42,12 +50,15 @@ class _Step(Record):
 
 def keep(work: WorkDir, rollouts: Sequence[KeptRollout], steps: int) -> None:
     """Store one step's rollouts. Of the earlier steps, the first and about `MAX_STEPS` evenly spaced ones remain."""
-    step, interval = rollouts[0].step, math.ceil(steps / MAX_STEPS)
-    sizes = accumulate(len(each.prompt) + len(each.completion) for each in islice(rollouts, _MAX_EPISODES))
-    _Step(rollouts=list(rollouts[: sum(size <= _MAX_STEP_CHARACTERS for size in sizes)])).replace(_path(work, step))
-    for earlier in kept_steps(work) if interval > 1 else ():
-        if 1 < earlier < step and earlier % interval:
-            remove(_path(work, earlier))
+    step = rollouts[0].step
+    sizes = [len(rollout.prompt) + len(rollout.completion) for rollout in rollouts[:_MAX_EPISODES]]
+    fitting = sum(total <= _MAX_STEP_CHARACTERS for total in accumulate(sizes))
+    _Step(rollouts=list(rollouts[:fitting])).replace(_path(work, step))
+    interval = math.ceil(steps / MAX_STEPS)
+    if interval > 1:
+        for earlier in kept_steps(work):
+            if 1 < earlier < step and earlier % interval:
+                remove(_path(work, earlier))
 
 
 def kept_steps(work: WorkDir) -> list[int]:

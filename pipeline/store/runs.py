@@ -31,7 +31,7 @@ HEARTBEAT_TIMEOUT_SECONDS = 60
 # The driver writes its record from several threads.
 _DRIVER_LOCK = threading.Lock()
 
-# A heartbeat keeps only the message of a failure. These mark the two kinds that are no verdict on the recipe.
+# A heartbeat keeps only a failure's message. After these two, running the recipe again can succeed.
 KILLED = "The run was killed, or lost its machine. Run it again to resume."
 UNRANKED = "Nobody has ranked"
 
@@ -210,9 +210,10 @@ class Run:
         return None
 
     def _stored_header(self) -> RunHeader:
-        if header := RunHeader.read(self.root / "run.json"):
-            return header
-        raise Damaged(f"{self.root / 'run.json'} is missing.")
+        header = RunHeader.read(self.root / "run.json")
+        if not header:
+            raise Damaged(f"{self.root / 'run.json'} is missing.")
+        return header
 
     def write_heartbeat(self, state: RunState = "running", error: str | None = None) -> None:
         Heartbeat(state=state, error=error).replace(self.root / "pulse.json")
@@ -221,7 +222,8 @@ class Run:
         """Return the last heartbeat, or a failed one if the run has died. It lives for as long as its driver does."""
         dead = Heartbeat(state="failed", error=KILLED)
         try:
-            heartbeat, header = Heartbeat.read(self.root / "pulse.json"), self._stored_header()
+            heartbeat = Heartbeat.read(self.root / "pulse.json")
+            header = self._stored_header()
         except Damaged:  # Heartbeats are not fsynced, so a power cut may leave a torn write.
             return dead
         if heartbeat is None or heartbeat.state != "running":
@@ -238,11 +240,14 @@ class Run:
     def write_driver_record(self, stage: str = "", notice: str | None = None, error: BatonError | None = None) -> None:
         """Renew the driver's heartbeat, with any notice for the user or the run's error. Only it calls this."""
         with _DRIVER_LOCK:
-            notices = record.notices if (record := self._driver_record()) else {}
+            record = self._driver_record()
+            notices = record.notices if record else {}
+            failure = record.failure if record else None
             if notice and notice not in notices.get(stage, ()):
                 notices = notices | {stage: [*notices.get(stage, ()), notice]}
-            failure = describe_error(error) if error else record and record.failure
-            DriverRecord(notices=notices, failure=failure or None).replace(self.root / "driver.json")
+            if error:
+                failure = describe_error(error)
+            DriverRecord(notices=notices, failure=failure).replace(self.root / "driver.json")
 
     def failure(self) -> BatonError | None:
         record = self._driver_record()
@@ -283,10 +288,13 @@ class Run:
     def status(self, heartbeat: Heartbeat | None = None) -> RunStatus:
         """Return the status of the run and its stages. If the run died or stopped, so did any running stage."""
         heartbeat = heartbeat or self.heartbeat()
-        header, driver, stages = self._stored_header(), self._driver_record(), {}
+        header = self._stored_header()
+        driver = self._driver_record()
+        driver_notices = driver.notices if driver else {}
+        stages = {}
         for name in header.stages:
             stage = self.stage(name)
-            notices = [*header.notices.get(name, ()), *(driver.notices.get(name, ()) if driver else ()), *stage.notices]
+            notices = [*header.notices.get(name, ()), *driver_notices.get(name, ()), *stage.notices]
             changes: dict[str, Any] = {"notices": list(dict.fromkeys(notices))}
             if stage.state == "running" and heartbeat.state in ("failed", "stopped"):
                 changes |= {"state": heartbeat.state, "phase": None}

@@ -76,24 +76,26 @@ class Store:
             with suppress(Damaged):  # `verify` reports it.
                 run.header()
                 return run
-        if name and (names := self.recipe_names()):
+        names = self.recipe_names()
+        if name and names:
             raise UsageError(f"The store {self.root} has no run of `{name}`. {suggest(name, names)}")
         raise UsageError(f"The store {self.root} has no runs. Start one with `baton run`, or give `--store`.")
 
     def branch_points(self) -> set[tuple[str | None, str]]:
         """Return the fingerprint and slot of every checkpoint that some run has started from."""
-        found = set()
+        points = set()
         for run in self.runs():
             with suppress(Damaged):
-                found |= {(ref.fingerprint, checkpoint_slot(ref.step)) for ref in run.header().outside if ref.step}
-        return found
+                points |= {(ref.fingerprint, checkpoint_slot(ref.step)) for ref in run.header().outside if ref.step}
+        return points
 
     def artifacts(self, warn: Callable[[str], None] | None = None) -> Iterator[tuple[ArtifactRef, Snapshot]]:
         """Yield every artifact that has a version. One with a damaged record is left out, with a warning."""
         for index in self.version_indexes():
             for number in index.numbers():
                 try:
-                    if artifact := self.artifact(index, number):
+                    artifact = self.artifact(index, number)
+                    if artifact:
                         yield index.reference(number), artifact
                 except Damaged as error:
                     if warn:
@@ -104,7 +106,8 @@ class Store:
         if reference.step is not None:
             return reference, self._checkpoint(reference, reference.step)
         index, number = self._resolve(reference)
-        if artifact := self.artifact(index, number):
+        artifact = self.artifact(index, number)
+        if artifact:
             return index.reference(number), artifact
         raise UsageError(f"{index.reference(number)} has been discarded. Run its recipe to rebuild it.")
 
@@ -122,7 +125,8 @@ class Store:
 
     def _resolve(self, reference: ArtifactRef) -> tuple[VersionIndex, int]:
         index = self.version_index(reference.name, reference.stage)
-        name, numbers = str(index.bare_name), index.numbers()
+        name = str(index.bare_name)
+        numbers = index.numbers()
         if not numbers:
             known = [str(other.bare_name) for other in self.version_indexes()]
             raise UsageError(f"The store {self.root} has no artifact of {name}. {suggest(name, known)}")
@@ -151,9 +155,11 @@ class Store:
         numbers = {str(index.reference(number)): number for number in index.numbers()}
         if not numbers:
             return Current(version=None)
-        name, stage = index.bare_name.name, index.bare_name.stage
+        name = index.bare_name.name
+        stage = index.bare_name.stage
         for run in self.plain_runs(name):
-            if number := numbers.get(run.stage(stage).artifact or ""):
+            number = numbers.get(run.stage(stage).artifact or "")
+            if number:
                 return Current(version=number)
         # Only sweeps' runs name a version. One that they do not name is from a plain run whose record was deleted.
         swept = {run.stage(stage).artifact for run in self.runs(name)}
@@ -163,20 +169,26 @@ class Store:
     def artifact(self, index: VersionIndex, number: int) -> Snapshot | None:
         """Open a numbered version, or return None if it has been discarded."""
         version = index.version(number)
-        artifact = self.work(version.fingerprint).open() if version else None
-        return artifact if artifact and version and artifact.manifest.digest == version.digest else None
+        if not version:
+            return None
+        artifact = self.work(version.fingerprint).open()
+        return artifact if artifact and artifact.manifest.digest == version.digest else None
 
     def open_input(self, ref: InputRef) -> Snapshot | None:
         """Open a result's input, or return None unless it is in this store and unchanged."""
+        if not ref.fingerprint:
+            return None
         slot = ARTIFACT if ref.step is None else checkpoint_slot(ref.step)
         with suppress(Damaged):
-            found = self.work(ref.fingerprint).open(slot) if ref.fingerprint else None
-            return found if found and found.manifest.digest == ref.digest else None
+            snapshot = self.work(ref.fingerprint).open(slot)
+            if snapshot and snapshot.manifest.digest == ref.digest:
+                return snapshot
         return None
 
     def _checkpoint(self, reference: ArtifactRef, step: int) -> Snapshot:
         work = self.work_of(reference)
-        if checkpoint := work.open(checkpoint_slot(step)):
+        checkpoint = work.open(checkpoint_slot(step))
+        if checkpoint:
             return checkpoint
         steps = ", ".join(map(str, work.checkpoint_steps())) or "none"
         raise UsageError(f"{replace(reference, step=None)} has no checkpoint at step {step}. Available steps: {steps}.")
@@ -188,7 +200,8 @@ class Store:
         """
         if reference.label is None:
             for run in self.plain_runs(reference.name):
-                if fingerprint := run.stage(reference.stage).fingerprint:
+                fingerprint = run.stage(reference.stage).fingerprint
+                if fingerprint:
                     resolved = (ref.fingerprint for ref in run.header().outside if ref.name == str(reference))
                     return self.work(next(resolved, None) or fingerprint)
         _, artifact = self.open(replace(reference, step=None))
@@ -200,7 +213,8 @@ def check_store(root: AnyPath) -> None:
     if isinstance(root, Path):
         check_writable(root)
         return
-    probe, has_conditional_writes = root / f".{uuid.uuid4().hex}.probe", False
+    probe = root / f".{uuid.uuid4().hex}.probe"
+    has_conditional_writes = False
     if probe.has_native_create():
         try:
             has_conditional_writes = probe.create(b"first") and not probe.create(b"second")
@@ -225,14 +239,15 @@ def display_names(store: Store) -> dict[str, str]:
     names: dict[str, str] = {}
     for run in reversed(store.runs()):
         with suppress(Damaged):
-            stages = {stage: run.stage(stage).fingerprint for stage in run.header().stages}
-            names |= {
-                fingerprint: str(ArtifactRef(run.name, stage)) for stage, fingerprint in stages.items() if fingerprint
-            }
+            for stage in run.header().stages:
+                fingerprint = run.stage(stage).fingerprint
+                if fingerprint:
+                    names[fingerprint] = str(ArtifactRef(run.name, stage))
     for index in store.version_indexes():
         for number in index.numbers():
             with suppress(Damaged):
-                if version := index.version(number):
+                version = index.version(number)
+                if version:
                     names[version.fingerprint] = str(index.reference(number))
     return names
 

@@ -42,20 +42,23 @@ def upload_data(files: Sequence[DataFile], store_root: AnyPath) -> str:
     """Upload data files, and return the location of their listing, which serves as a recipe's `source`."""
     entries = []
     for file in files:
-        digest = content_digest(path := Path(file.location), store_root)
+        path = Path(file.location)
+        digest = content_digest(path, store_root)
         # Reuse an earlier upload of the same content: only the name's suffix affects how it is read.
         uploaded_names = (name.rpartition("/")[2] for name in sizes(store_root / "uploads" / digest))
         name = next((name for name in uploaded_names if Path(name).suffix == path.suffix), _url_safe(path.name))
         entries.append(UploadedFile(folder=digest, name=name, size=file.size, sha256=digest, container=file.container))
         _upload_file(path, entries[-1], store_root)
     listing = Listing(entries=entries)
-    listing.create(listing_path := store_root / "uploads" / (digest_of(listing.model_dump()) + LISTING))
+    listing_path = store_root / "uploads" / (digest_of(listing.model_dump()) + LISTING)
+    listing.create(listing_path)
     return str(listing_path)
 
 
 def uploaded_data(source: str) -> list[DataFile]:
     """Return the data files of a listing that `upload_data` wrote."""
-    uploads = (listing_path := any_path(source)).parent
+    listing_path = any_path(source)
+    uploads = listing_path.parent
     return [
         DataFile(str(uploads / entry.folder / entry.name), entry.container, entry.size, sha256=entry.sha256)
         for entry in _read_listing(listing_path).entries
@@ -84,18 +87,21 @@ def local_copy(location: str) -> Path:
     """Download an uploaded folder, and return the local path of it or of a file in it. A local path is unchanged."""
     if not is_remote(location):
         return Path(location)
-    if not (match := _UPLOADED_FOLDER.fullmatch(location)):
+    match = _UPLOADED_FOLDER.fullmatch(location)
+    if not match:
         raise UsageError(f"A model is an artifact, a local folder or a Hub name, and {location} is none of those.")
-    uploads, folder, name = RemotePath(match[1]), match[2], match[3]
+    uploads_url, folder, name = match.groups()
+    uploads = RemotePath(uploads_url)
     for entry in _read_listing(uploads / (folder + LISTING)).entries:
         CachedFile(uploads / folder / entry.name, folder, entry.name, entry.size, entry.sha256).path()
     return folder_for(folder) / (name or "")
 
 
 def _read_listing(path: AnyPath) -> Listing:
-    if listing := Listing.read(path):
-        return listing
-    raise UsageError(f"{path} is not in the store. Submit the recipe again")
+    listing = Listing.read(path)
+    if not listing:
+        raise UsageError(f"{path} is not in the store. Submit the recipe again")
+    return listing
 
 
 def _url_safe(name: str) -> str:
@@ -113,7 +119,8 @@ def _upload_file(path: Path, entry: UploadedFile, store_root: AnyPath, keep_mode
         destination.parent.mkdir(parents=True, exist_ok=True)
         temp = destination.with_name(f".{uuid.uuid4().hex}.draft")
         try:
-            temp.touch(path.stat().st_mode & 0o777 | 0o600 if keep_mode else 0o666)
+            mode = (path.stat().st_mode & 0o777) | 0o600 if keep_mode else 0o666
+            temp.touch(mode)
             sync(shutil.copyfile(path, temp))
             temp.replace(destination)
         finally:

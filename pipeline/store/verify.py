@@ -51,7 +51,12 @@ def verify_store(store: Store, only: AnyPath | None = None) -> Iterator[Finding]
                 faults = [str(error)]
             if location.exists():  # Otherwise a run in progress has just pruned it.
                 yield Finding(display_name(work, slot, names), location, faults)
-    for pattern, record in () if only else _OTHER_RECORDS.items():
+    if not only:
+        yield from _damaged_records(store)
+
+
+def _damaged_records(store: Store) -> Iterator[Finding]:
+    for pattern, record in _OTHER_RECORDS.items():
         for path in sorted_glob(store.root, pattern):
             try:
                 record.read(path)

@@ -97,10 +97,10 @@ class WorkDir:
 
     def slots(self) -> list[str]:
         """List the committed slots: the artifact, then the checkpoints in order of step, then the parts."""
-        nested = (
-            f"{kind}/{path.stem}" for kind in ("checkpoints", "parts") for path in self.root.glob(f"{kind}/*.json")
-        )
-        return ([ARTIFACT] if self.location(ARTIFACT).exists() else []) + sorted(nested)
+        slots = [ARTIFACT] if self.location(ARTIFACT).exists() else []
+        for folder in ("checkpoints", "parts"):
+            slots += sorted(f"{folder}/{path.stem}" for path in self.root.glob(f"{folder}/*.json"))
+        return slots
 
     def open(self, slot: str = ARTIFACT) -> Snapshot | None:
         manifest = Manifest.read(self.location(slot))
@@ -161,7 +161,8 @@ class WorkDir:
 
         def remove_if_unused(slot: str) -> None:
             with suppress(Damaged):
-                if (part := self.open(slot)) and part.manifest.prefix not in used:
+                part = self.open(slot)
+                if part and part.manifest.prefix not in used:
                     self.remove(slot)
 
         with ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS) as threads:  # A large corpus has tens of thousands of parts.
@@ -187,11 +188,11 @@ def _last_lease_number(work: WorkDir) -> int:
 
 
 def _live_holder(work: WorkDir, number: int) -> Run | None:
-    with suppress(Damaged):
-        if lease := Lease.read(work.root / "leases" / f"{number}.json"):
-            run = Run(work.root.parent.parent / "runs" / lease.name / lease.run)
-            return run if run.heartbeat().state == "running" else None
-    return None
+    lease = Lease.read_if_intact(work.root / "leases" / f"{number}.json")
+    if not lease:
+        return None
+    run = Run(work.root.parent.parent / "runs" / lease.name / lease.run)
+    return run if run.heartbeat().state == "running" else None
 
 
 def lease_holder(work: WorkDir) -> Run | None:
@@ -203,7 +204,8 @@ def claim_lease(work: WorkDir, run: Run) -> Run:
     """Acquire the lease unless a live run holds it. Return the holder."""
     while True:
         number = _last_lease_number(work)
-        if current := _live_holder(work, number):
-            return current
+        holder = _live_holder(work, number)
+        if holder:
+            return holder
         if Lease(name=run.name, run=run.id).create(work.root / "leases" / f"{number + 1}.json"):
             return run

@@ -41,11 +41,14 @@ class GRPOConfig(RolloutConfig):
             return raw
         if "dr_grpo" in (raw.get("advantage"), raw.get("loss")):
             raw = {"advantage": "dr_grpo", "loss": "dr_grpo"} | raw
-        return _GSPO_CLIPS | raw if raw.get("loss") == "gspo" and "clip" not in raw else raw
+        if raw.get("loss") == "gspo" and "clip" not in raw:
+            raw = _GSPO_CLIPS | raw
+        return raw
 
     @model_validator(mode="after")
     def _check_rollout_size(self) -> Self:
-        if (episodes := self.batch_size * self.group_size) > limits.BATCH_SIZE:
+        episodes = self.batch_size * self.group_size
+        if episodes > limits.BATCH_SIZE:
             raise ValueError(f"`batch_size * group_size` is {episodes:,}, and may be at most {limits.BATCH_SIZE:,}")
         return self
 
@@ -63,7 +66,14 @@ class GRPOConfig(RolloutConfig):
         return _CHECKABLE_KL_COEF, None
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
-        work = super().workload(context, data_tokens and 2 * data_tokens)
-        episodes, tokens = self.batch_size * self.group_size, work.tokens and work.tokens * self.group_size
-        work = replace(work, tokens=tokens, rows=episodes, sampled=episodes, passes=3 + 3 * self.iterations)
-        return replace(work, utilisation=0.15, frozen=self.frozen_models())
+        workload = super().workload(context, 2 * data_tokens if data_tokens else None)
+        episodes = self.batch_size * self.group_size
+        return replace(
+            workload,
+            tokens=workload.tokens * self.group_size if workload.tokens else None,
+            rows=episodes,
+            passes=3 + 3 * self.iterations,
+            utilisation=0.15,
+            frozen=self.frozen_models(),
+            sampled=episodes,
+        )

@@ -67,15 +67,22 @@ class PPOConfig(RolloutConfig):
         return self.critic_warmup
 
     def needs(self) -> dict[str, InputSpec]:
-        corpus = {"corpus": InputSpec(self.corpus, ("tokens",), ("tokenize",))} if self.pretrain_coef else {}
-        return super().needs() | corpus
+        needs = super().needs()
+        if self.pretrain_coef:
+            needs["corpus"] = InputSpec(self.corpus, ("tokens",), ("tokenize",))
+        return needs
 
     def reported(self) -> tuple[str, ...]:
         return (*super().reported(), "pretrain_loss") if self.pretrain_coef else super().reported()
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
         """Four models run forward on each episode, and two train on it. Prompts are taken to be half of the tokens."""
-        work = super().workload(context, data_tokens and 2 * data_tokens)
-        rows, passes = self.batch_size // self.mini_batches, 4 + 2 * 3 * self.ppo_epochs
-        work = replace(work, rows=rows, passes=passes, utilisation=0.15, sampled=self.batch_size)
-        return replace(work, trained=2, frozen=self.frozen_models())
+        return replace(
+            super().workload(context, 2 * data_tokens if data_tokens else None),
+            rows=self.batch_size // self.mini_batches,
+            passes=4 + 2 * 3 * self.ppo_epochs,
+            utilisation=0.15,
+            trained=2,
+            frozen=self.frozen_models(),
+            sampled=self.batch_size,
+        )

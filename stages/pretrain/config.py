@@ -93,17 +93,16 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
         if self.start:
             start = inputs["from"]
             if self.model.context:
-                dimensions = start.dimensions and replace(start.dimensions, context=self.model.context)
+                dimensions = replace(start.dimensions, context=self.model.context) if start.dimensions else None
                 start = replace(start, context=self.model.context, dimensions=dimensions)
             return super().shape({"from": start})
-        if context := self.model.known_context:
+        context = self.model.known_context
+        if context:
             self.row_length(context)
-        vocab_size, base_config = inputs["corpus"].vocab_size, inputs.get("model.config", Shape()).config
+        vocab_size = inputs["corpus"].vocab_size
+        base_config = inputs.get("model.config", Shape()).config
         config = self.model.hf_config(vocab_size, base_config) if vocab_size else {}
         return Shape(vocab_size, context, Dimensions.of(config))
-
-    def hf_config(self, vocab_size: int, base_config: dict[str, Any] | None) -> dict[str, Any]:
-        return self.model.hf_config(vocab_size, base_config)
 
     @model_validator(mode="after")
     def _check_optimal(self) -> Self:
@@ -131,7 +130,9 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
     def resolved(self, dims: Dimensions, length: int, corpus_tokens: int, published: bool) -> Self:
         """Return a copy with a value for each setting that depends on the model, its sequence length or the corpus."""
         parameters = dims.parameters
-        lr = self.lr or self.learning_rate(parameters) * (_CONTINUED_PRETRAINING_LR_FACTOR if published else 1)
+        lr = self.learning_rate(parameters)
+        if published and not self.lr:
+            lr *= _CONTINUED_PRETRAINING_LR_FACTOR
         values: dict[str, Any] = {"lr": lr, "batch_size": self.batch_size}
         if self.tokens == OPTIMAL:
             values["tokens"] = scaling.TOKENS_PER_PARAMETER * parameters

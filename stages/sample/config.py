@@ -41,5 +41,8 @@ class SampleConfig(ChatDataConfig, StageConfig):
         return self
 
     def needs(self) -> dict[str, InputSpec]:
-        names = enumerate(self.start or [None], 1)
-        return {f"from.{number}" if number > 1 else "from": InputSpec(name, ("chat", "base")) for number, name in names}
+        needs = {}
+        for number, name in enumerate(self.start or [None], 1):
+            role = "from" if number == 1 else f"from.{number}"
+            needs[role] = InputSpec(name, ("chat", "base"))
+        return needs

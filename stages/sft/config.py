@@ -23,5 +23,8 @@ class SFTConfig(SupervisedDataConfig, ScheduleConfig, FineTuningConfig):
 
     def embedding_factor(self, parameters: int, new_tokens: bool) -> float:
         """At a large model's rate, a short run would not learn new turn tokens, and so not learn to stop."""
-        faster = min(max(self.tuned_lr / self.learning_rate(parameters), 1.0), _MAX_EMBEDDING_LR_FACTOR)
-        return self.embedding_lr_factor or (faster if new_tokens and not self.adapter else 1.0)
+        if self.embedding_lr_factor:
+            return self.embedding_lr_factor
+        if not new_tokens or self.adapter:
+            return 1.0
+        return min(max(self.tuned_lr / self.learning_rate(parameters), 1.0), _MAX_EMBEDDING_LR_FACTOR)

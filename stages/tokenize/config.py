@@ -80,7 +80,8 @@ class TokenizeConfig(FilterBlock, DataConfig, StageConfig):
     def _name_sources(cls, sources: list[CorpusSource]) -> list[CorpusSource]:
         defaults = iter(default_names([source for source in sources if not source.name]))
         names = [source.name or next(defaults) for source in sources]
-        if repeated := [name for name in names if names.count(name) > 1]:
+        repeated = [name for name in names if names.count(name) > 1]
+        if repeated:
             raise ValueError(f"two sources have the name `{repeated[0]}`")
         return [source.model_copy(update={"name": name}) for source, name in zip(sources, names, strict=True)]
 
@@ -112,12 +113,15 @@ class TokenizeConfig(FilterBlock, DataConfig, StageConfig):
         return {function: f"filter.{number}" for number, function in enumerate(functions, 1)}
 
     def needs(self) -> dict[str, InputSpec]:
-        functions = {role: InputSpec(function, ()) for function, role in self.filter_roles().items()}
-        return functions | ({"tokenizer": InputSpec(self.tokenizer, ())} if self.tokenizer else {})
+        needs = {role: InputSpec(function, ()) for function, role in self.filter_roles().items()}
+        if self.tokenizer:
+            needs["tokenizer"] = InputSpec(self.tokenizer, ())
+        return needs
 
     def fingerprinted_settings(self) -> dict[str, Any]:
         """A function counts by its role, and so by its source and not its path."""
-        roles, settings = self.filter_roles(), super().fingerprinted_settings()
+        settings = super().fingerprinted_settings()
+        roles = self.filter_roles()
         if any(self.filters()):
             settings["filter"] = [[roles.get(name, name) for name in names] for names in self.filters()]
         if set(chain(*self.filters())) & set(RULE_SETS):

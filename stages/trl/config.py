@@ -17,7 +17,8 @@ from pipeline.config.values import BatchSize, Count, Interval, ModelReference, o
 from pipeline.store.manifest import Product
 from pipeline.store.names import FUNCTION
 
-MICRO_BATCH, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
+MICRO_BATCH = "per_device_train_batch_size"
+ACCUMULATION = "gradient_accumulation_steps"
 _DEFAULT_MICRO_BATCH = 8  # As in transformers.
 
 # What a trainer learns from, if not prompts. These tables let a recipe be read without importing TRL.
@@ -85,10 +86,12 @@ class TRLConfig(ChatDataConfig, RewardsConfig):
     @field_validator("args")
     @classmethod
     def _check_args(cls, args: dict[str, Any]) -> dict[str, Any]:
-        for key in sorted(args.keys() & _OWNED.keys()):
-            raise ValueError(f"Baton sets `{key}` itself. {_OWNED[key]}")
+        owned = sorted(args.keys() & _OWNED.keys())
+        if owned:
+            raise ValueError(f"Baton sets `{owned[0]}` itself. {_OWNED[owned[0]]}")
         loading = args.get("model_init_kwargs")
-        for key in sorted(_OWNED_IN_LOADING & loading.keys()) if isinstance(loading, dict) else ():
+        if isinstance(loading, dict) and _OWNED_IN_LOADING & loading.keys():
+            key = min(_OWNED_IN_LOADING & loading.keys())
             raise ValueError(f"Baton sets `model_init_kwargs.{key}` itself, from the recipe and its `resources`")
         for key in args.keys() & {MICRO_BATCH, ACCUMULATION}:
             if type(args[key]) is not int or args[key] < 1:
@@ -120,7 +123,7 @@ class TRLConfig(ChatDataConfig, RewardsConfig):
         """The layout into which data is parsed if it is not in one of TRL's forms."""
         return _LAYOUTS.get(self.trainer_name, "prompts")
 
-    def usable_stand_ins(self) -> Mapping[str, str]:
+    def usable_placeholders(self) -> Mapping[str, str]:
         """A function is not the default judge, since it may expect TRL's arguments."""
         return {"reference": "from"} if any(map(FUNCTION.fullmatch, self.reward or ())) else self.placeholders
 
@@ -137,8 +140,10 @@ class TRLConfig(ChatDataConfig, RewardsConfig):
     def needs(self) -> dict[str, InputSpec]:
         starts: tuple[Product, ...] = ("base", "chat", "reward") if self.product == "reward" else ("base", "chat")
         needs = {"from": InputSpec(self.start, starts, ("sft", "pretrain"))}
-        needs |= super().needs() if self.has_rewards else {}
-        needs |= {"teacher": InputSpec(self.teacher, ("base", "chat"))} if self.teacher else {}
+        if self.has_rewards:
+            needs |= super().needs()
+        if self.teacher:
+            needs["teacher"] = InputSpec(self.teacher, ("base", "chat"))
         return needs | {role: InputSpec(tool, ()) for role, tool in zip(self.tool_roles(), self.tools, strict=True)}
 
     def global_batch(self, resources: Resources) -> int:

@@ -109,7 +109,8 @@ class ModuleAnalysis:
         folders = {""}
         if path.startswith("*/") and not anchor:  # An unknown folder may be the project's, or the module's.
             folders.add(posixpath.dirname(self._name))
-            path, is_glob = re.sub(r"^(\*/)+", "", path), False
+            path = re.sub(r"^(\*/)+", "", path)
+            is_glob = False
         for folder in folders:
             pattern = posixpath.normpath(posixpath.join(folder, path))
             first = next((part for part in pattern.split("/") if part != ".."), "")
@@ -219,7 +220,8 @@ def _is_main_guard(node: ast.stmt) -> bool:
 
 def _assigned_once(nodes: list[ast.AST]) -> dict[str, ast.expr]:
     """The value of each variable that has only one in the whole module."""
-    bindings, values = Counter[str](), {}
+    bindings = Counter[str]()
+    values = {}
     for node in nodes:
         match node:
             case ast.Name(name, ast.Store()) | ast.arg(name):

@@ -32,6 +32,7 @@ _ABSENT = "absent"
 _MAX_GUESSED_BYTES = 32 * 10**6
 _CREDENTIALS = re.compile(r"\.env(\..*|rc)?|.*\.env|\.netrc|.*\.pem")
 _MAY_BE_SECRET = re.compile(r"secret|credential|password|(?<![a-z])(token|(api)?key)s?(?![a-z])", re.IGNORECASE)
+# Of those, the names that surely are not data.
 _SECRET = re.compile(
     r".*(secret|credential|password|(api|access|auth|hf).?(token|key)).*|(token|key)(\..*)?", re.IGNORECASE
 )
@@ -167,7 +168,10 @@ class PinnedFiles:
     def _files_under(self, folder: Path) -> Iterator[Path]:
         if not self._is_excluded(folder):
             for path in matching(folder, "*"):
-                yield from self._files_under(path) if path.is_dir() else [path]
+                if path.is_dir():
+                    yield from self._files_under(path)
+                else:
+                    yield path
 
     def _is_tracked(self, path: Path) -> bool:
         folders = (folder for folder in path.parents if not self.folder.is_relative_to(folder))

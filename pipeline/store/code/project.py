@@ -85,7 +85,8 @@ def find_neighbour(name: str, folders: Sequence[Path], entry: Path) -> Path | No
     if name == "baton" or name in sys.stdlib_module_names:
         return None
     for folder in folders:
-        module, package = folder / f"{name}.py", folder / name
+        module = folder / f"{name}.py"
+        package = folder / name
         is_regular = module.is_file() or (package / PACKAGE_FILE).is_file()
         is_own_name = entry == module or entry.is_relative_to(package)  # As when `emoji.py` imports `emoji`.
         if is_regular and not is_own_name:
@@ -97,8 +98,8 @@ def find_neighbour(name: str, folders: Sequence[Path], entry: Path) -> Path | No
 
 def _is_installed(name: str, besides: Path) -> bool:
     spec = None if name in BATON_PACKAGES else find_spec(name)
-    own = besides / f"{name}.py", besides / name / PACKAGE_FILE
-    return bool(spec and spec.origin and Path(spec.origin) not in own)
+    local_files = (besides / f"{name}.py", besides / name / PACKAGE_FILE)
+    return bool(spec and spec.origin and Path(spec.origin) not in local_files)
 
 
 class _Crawler:
@@ -109,7 +110,8 @@ class _Crawler:
         self.neighbours: dict[str, str] = {}
         self.patterns: set[PathPattern] = set()
         self.tests_existence = False
-        self._entry, self._folder = entry, entry.parent
+        self._entry = entry
+        self._folder = entry.parent
         self._outside_packages = next(
             (folder for folder in entry.parents if not (folder / PACKAGE_FILE).exists()), entry.parent
         )
@@ -141,12 +143,13 @@ class _Crawler:
 
     def _files_of(self, statement: Import, importer: Path) -> Iterator[Path]:
         parts = statement.module.split(".") if statement.module else []
+        folder = None
         if statement.level:
             folder = absolute(importer, "../" * statement.level)
             yield from matching(folder, PACKAGE_FILE)
-        elif parts and (found := self._folder_of(parts[0])):
-            folder = found
-        else:
+        elif parts:
+            folder = self._folder_of(parts[0])
+        if not folder:
             return
         submodules = [[*parts, name] for name in statement.names if name != "*"]
         for module in [*(parts[:length] for length in range(1, len(parts) + 1)), *submodules]:

@@ -114,7 +114,7 @@ class Tracer:
     def _on_read(self, path: Path) -> None:
         stamp = _stamp(path)
         if path not in self._read or self._read[path] != stamp:
-            self._read[path] = stamp and stamp.settle()
+            self._read[path] = stamp.settle() if stamp else None
             if self._files:
                 self._files.check_read(path)
 
@@ -177,9 +177,9 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         _running.sort(key=lambda running: running is tracer)
         _change_directory()
     path = absolute(Path.cwd(), os.fsdecode(name))
-    if path.parent.name == "__pycache__":
+    if event == "open" and path.parent.name == "__pycache__":
         with suppress(ValueError):  # Python reads a module's bytecode in place of its source.
-            path = Path(source_from_cache(path)) if event == "open" else path
+            path = Path(source_from_cache(path))
     # A library opens its own settings and caches by absolute paths that the code does not name.
     is_users_path = path.is_relative_to(tracer.folder) or not Path(os.fsdecode(name)).is_absolute()
     if through_library and not is_users_path and not tracer.project.names_folder_of(path):
