@@ -59,9 +59,9 @@ class BaseConfig(BaseModel):
         """Return the block's keys as they are written in a recipe."""
         return [field.alias or name for name, field in cls.model_fields.items()]
 
-    def overlaid(self, overrides: Self) -> Self:
-        """Return a copy with the values that `overrides` sets explicitly."""
-        return self.model_copy(update={key: getattr(overrides, key) for key in overrides.model_fields_set})
+    def overlaid(self, own: Self) -> Self:
+        """Return a copy with the values that `own` sets explicitly."""
+        return self.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
 
 
 def _reject_bool(value: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 
 from jobs.plan.plan import make_plan
 from jobs.plan.recipes import plan_document
-from jobs.submit.submission import portable
+from jobs.submit.portable import portable
 from pipeline.core.errors import InputChanged, UsageError
 from pipeline.data.rows import Prompt
 from pipeline.rewards.functions import PythonReward
