@@ -112,11 +112,6 @@ class StageSpec:
         is_scheduled = self.every is not None or self.best is not None
         return is_scheduled and any(evaluation.task.periodic for evaluation in self.evaluations)
 
-    @property
-    def on_workers(self) -> bool:
-        """Whether the stage runs on the training workers. Tokenizing runs as Ray tasks instead."""
-        return self.config.product != "tokens"
-
     def uses(self) -> list[tuple[str, str, InputSpec]]:
         """List the dependencies of the stage and its evaluations, as (recipe key, name, requirements)."""
         needs = self.config.all_needs()
