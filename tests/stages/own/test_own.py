@@ -9,7 +9,7 @@ import pytest
 
 from jobs.plan.plan import make_plan
 from jobs.plan.recipes import plan_document
-from jobs.submit.submission import portable
+from jobs.submit.portable import portable
 from pipeline.core.errors import UsageError
 from tests.support.ranks import on_ranks
 from tests.support.small import distance, history, on_deepspeed, recipe_of, run_here, run_stages, tensors
