@@ -3,6 +3,7 @@ import logging
 import os
 import shutil
 import signal
+import threading
 import uuid
 
 os.environ.update(
@@ -26,6 +27,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # A shell's background job ignores SIGINT, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Only a power cut shows whether a file was flushed, and a small run flushes 200. A real command still does.
+os.fsync = lambda descriptor: None
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -83,21 +86,26 @@ def forked_driver(monkeypatch):
 
 @pytest.fixture(scope="session")
 def s3():
-    """The environment that leads to a real S3 server on loopback, which has a bucket called `bucket`."""
-    import boto3
-    from moto.server import ThreadedMotoServer
+    """The environment that leads to a real S3 server on loopback."""
+    from moto.server import create_backend_app
+    from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
-    url, keys = f"http://127.0.0.1:{server.get_host_and_port()[1]}", ("a-key", "a-secret-key")
-    boto3.Session(*keys, region_name="us-east-1").client("s3", endpoint_url=url).create_bucket(Bucket="bucket")
-    yield {"AWS_ENDPOINT_URL": url, "AWS_ACCESS_KEY_ID": keys[0], "AWS_SECRET_ACCESS_KEY": keys[1]}
-    server.stop()
+    # moto's own server takes longer to find out which service a request is for than to answer it.
+    server = make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    url = f"http://127.0.0.1:{server.port}"
+    yield {"AWS_ENDPOINT_URL": url, "AWS_ACCESS_KEY_ID": "a-key", "AWS_SECRET_ACCESS_KEY": "a-secret-key"}
+    server.shutdown()
 
 
 @pytest.fixture
 def bucket(s3, tmp_path, monkeypatch):
-    """An empty store there."""
+    """An empty store there. It has a bucket to itself, since moto goes through all of a bucket's keys to list some."""
+    import boto3
+
     for name, value in (s3 | {"BATON_CACHE": str(tmp_path / "cache")}).items():
         monkeypatch.setenv(name, value)
-    return Store.at(f"s3://bucket/{uuid.uuid4().hex}")
+    name = uuid.uuid4().hex
+    boto3.client("s3", region_name="us-east-1", endpoint_url=s3["AWS_ENDPOINT_URL"]).create_bucket(Bucket=name)
+    return Store.at(f"s3://{name}/store")

@@ -15,4 +15,5 @@ import tests.support.ranks
 import tests.support.resuming  # noqa: F401
 
 get_checkpoint_conversion_mapping("qwen3")  # The first call compiles every architecture's patterns.
+os.fsync = lambda descriptor: None  # As in conftest.py.
 gc.freeze()

@@ -131,7 +131,7 @@ def test_evaluation_data_that_changes_while_it_is_read_stores_no_result(mine, st
     assert not list(store.root.glob("results/*/*"))
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(3, 40))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(1, 40))])
 def test_whenever_inputs_change_the_next_run_gives_what_a_clean_store_gives(mine, tmp_path, monkeypatch, seed):
     rng, judge = random.Random(seed), mine / "judge.py"
     judge.write_text(JUDGE.format("len(completion)"))
