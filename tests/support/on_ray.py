@@ -31,6 +31,7 @@ def fail_on_rank_one(rank):
 def suspend(pid_file, rank):
     pid_file.write_text(str(os.getpid()))
     os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(600)  # Another thread may take the signal, and this one run on for a moment.
 
 
 def ends(pid):

@@ -13,6 +13,7 @@ from jobs.run.job import start_job
 from jobs.run.scheduling import run_task_stage
 from pipeline.config.parser import parse_recipe
 from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import explain_os_errors
 from pipeline.store.manifest import HISTORY
 from pipeline.store.names import ArtifactRef
 from pipeline.training.learner import LossTerm
@@ -94,7 +95,8 @@ def run_stages(pg, recipe, store, **options):
     try:
         for stage in recipe.stages.values():
             if not kind_of(stage).on_workers:
-                pg.broadcast(lambda: run_task_stage(job, stage, InlinePool()))  # noqa: B023
+                with explain_os_errors():
+                    pg.broadcast(lambda: run_task_stage(job, stage, InlinePool()))  # noqa: B023
             else:
                 worker.run_stages(job, [stage], pg)
         state = "succeeded"
