@@ -1,5 +1,6 @@
 """The kinds of stage. Each is a folder, with its recipe keys in `config.py` and its algorithm in `task.py`.
 
+The task imports torch, which planning does without, so it is reached through `load_task` in the folder's `__init__.py`.
 A kind that has checks, estimates or a fingerprint of its own has them in `plan.py`.
 """
 
@@ -9,6 +10,7 @@ from pipeline.config.recipe import StageSpec
 from pipeline.planning.inference import InferenceKind
 from pipeline.planning.kind import Kind
 from pipeline.planning.training import RolloutKind, TrainingKind
+from stages import dpo, grpo, own, ppo, pretrain, rank, reward, sample, sft, tokenize, trl
 from stages.dpo.config import DPOConfig
 from stages.grpo.config import GRPOConfig
 from stages.own.config import Stage
@@ -27,18 +29,18 @@ from stages.trl.config import TRLConfig
 from stages.trl.plan import TRLKind
 
 KINDS: dict[str, Kind[Any]] = {
-    "tokenize": TokenizeKind(TokenizeConfig, "stages.tokenize.task:tokenize"),
-    "pretrain": PretrainKind(PretrainConfig, "stages.pretrain.task:Pretraining"),
-    "sft": TrainingKind(SFTConfig, "stages.sft.task:SFT"),
-    "reward": TrainingKind(RewardConfig, "stages.reward.task:RewardModelling"),
-    "ppo": RolloutKind(PPOConfig, "stages.ppo.task:PPO"),
-    "dpo": TrainingKind(DPOConfig, "stages.dpo.task:DPO"),
-    "grpo": RolloutKind(GRPOConfig, "stages.grpo.task:GRPO"),
-    "sample": InferenceKind(SampleConfig, "stages.sample.task:Sample"),
-    "rank": RankKind(RankConfig, "stages.rank.task:RankCompletions"),
-    "trl": TRLKind(TRLConfig, "stages.trl.task:train"),
+    "tokenize": TokenizeKind(TokenizeConfig, tokenize.load_task),
+    "pretrain": PretrainKind(PretrainConfig, pretrain.load_task),
+    "sft": TrainingKind(SFTConfig, sft.load_task),
+    "reward": TrainingKind(RewardConfig, reward.load_task),
+    "ppo": RolloutKind(PPOConfig, ppo.load_task),
+    "dpo": TrainingKind(DPOConfig, dpo.load_task),
+    "grpo": RolloutKind(GRPOConfig, grpo.load_task),
+    "sample": InferenceKind(SampleConfig, sample.load_task),
+    "rank": RankKind(RankConfig, rank.load_task),
+    "trl": TRLKind(TRLConfig, trl.load_task),
 }
-_USER_KIND = UserKind(Stage, "stages.own.task:UserTask")
+_USER_KIND = UserKind(Stage, own.load_task)
 
 
 def kind_of(stage: StageSpec) -> Kind[Any]:

@@ -1,4 +1,4 @@
-"""Starting and ending the process that runs `jobs/ray/driver.py`.
+"""Starting and ending the driver's process, which begins in `jobs/__main__.py` and runs `jobs/ray/driver.py`.
 
 A process of its own keeps Ray's signal handlers, its output and its changes to the import path away from the user's.
 The request goes down its standard input, whose closing tells it that the supervisor has died. The outcome comes back
@@ -47,6 +47,8 @@ _KILL_SECONDS = 10
 
 @dataclass(frozen=True)
 class RunRequest:
+    """The arguments of `jobs.ray.driver.run_jobs`, which `jobs.__main__.main` calls in the driver's process."""
+
     jobs: Sequence[Job]
     address: str | None  # A Ray head's address, or None to start an embedded Ray.
 
@@ -82,7 +84,7 @@ class DriverProcess:
             tempfile.TemporaryDirectory(prefix="baton-", dir=temp_root, ignore_cleanup_errors=True) as scratch,
             (logs / "driver.log").open("ab") as log,
             subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "jobs"],
+                [sys.executable, "-P", "-u", "-m", "jobs"],  # jobs/__main__.py, which unpickles the request.
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

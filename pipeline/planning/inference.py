@@ -10,8 +10,8 @@ class InferenceKind(Kind[Workers]):
     """Its task is an `InferenceTask`."""
 
     def run(self, stage_run: StageRun, workers: Workers) -> Snapshot:
-        from pipeline.data.writer import RowWriter
+        from pipeline.data.writer import InferenceTask, RowWriter
 
-        task = self.load_task()(stage_run.context(workers.pg))
+        task: InferenceTask = self.load_task()(stage_run.context(workers.pg))
         config = stage_run.stage.config
         return RowWriter(task, config, stage_run.origin, stage_run.work, stage_run.progress, workers.pg).write()

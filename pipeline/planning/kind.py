@@ -5,8 +5,8 @@ a stage that reads rows. One that needs more subclasses `Kind`, `TrainingKind` o
 These methods are not on the config, since users subclass that, and their keys would shadow them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pipeline.config.corpus import Mixture, quotas
@@ -26,10 +26,10 @@ Compute = TypeVar("Compute", Workers, TaskPool)
 
 @dataclass(frozen=True)
 class Kind(Generic[Compute]):
-    """A kind of stage. Its task imports torch, so it is named as `module:attribute`, and imported when it runs."""
+    """A kind of stage. `stages.KINDS` has one for each built-in stage."""
 
     config: type[StageConfig]
-    task: str
+    load_task: Callable[[], Any]  # Imports the stage's algorithm, and with it torch. Only `run` calls it.
 
     on_workers: ClassVar[bool] = True  # Whether `run` gets `Workers`, on every rank, or a `TaskPool`, in the driver.
     shares_workers: ClassVar[bool] = True  # Whether its workers may also run the stages before and after it.
@@ -57,10 +57,8 @@ class Kind(Generic[Compute]):
 
     def run(self, stage_run: StageRun, compute: Compute) -> Snapshot:
         """Go on from whatever `stage_run.work` holds, and return the committed artifact."""
-        return self.load_task()(stage_run, compute)
-
-    def load_task(self) -> Any:
-        return resolve_name(self.task)
+        task = self.load_task()
+        return task(stage_run, compute)
 
     def mixture(self, stage: StageSpec) -> Mixture:
         """The phases in which the stage draws from its corpus's sources. With none, the corpus's own weights apply."""

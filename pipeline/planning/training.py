@@ -44,8 +44,10 @@ class TrainingKind(Kind[Workers]):
 
     def run(self, stage_run: StageRun, workers: Workers) -> Snapshot:
         from pipeline.training.loop import Trainer
+        from pipeline.training.task import Task
 
-        return Trainer(self.load_task(), stage_run, workers.pg, workers.loggers).train()
+        task_class: type[Task] = self.load_task()
+        return Trainer(task_class, stage_run, workers.pg, workers.loggers).train()
 
     def resolved_settings(self, stage: StageSpec, parameters: int | None) -> dict[str, Any]:
         settings = super().resolved_settings(stage, parameters)

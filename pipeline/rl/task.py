@@ -43,12 +43,12 @@ class RLTask(Task):
         self.schedule = Schedule.of(config, self.sampler.prompts.steps, max_default_warmup=20)
         rewards = self.sampler.rewards
         # A single reward model's scores are standardised already. Any other reward may have any scale.
-        self.scale = None if rewards.reward_model else RunningScale()
+        self.reward_scale = None if rewards.reward_model else RunningScale()
         # A base model that just continues its prompt has no end-of-turn token, so it is not penalised for lacking one.
         self._can_finish = not self.sampler.start.chat.continues
         hold_length = rewards.is_learned if config.hold_length is None else config.hold_length
         self._length = LengthController() if hold_length else None
-        self.kl = KLController(*config.kl_control(rewards.is_learned, hold_length))
+        self.kl_controller = KLController(*config.kl_control(rewards.is_learned, hold_length))
         self._unscored = UnscoredMonitor(rewards, config.batch_size)
         self._initial_completions = [] if context.checkpoint else self._example_completions()
 
@@ -87,9 +87,9 @@ class RLTask(Task):
         """Reward shaping: the [B] scores with the length bonus and the penalties for truncation."""
         scores = torch.tensor([episode.score for episode in episodes])
         std = 1.0
-        if self.scale:
-            self.scale.update(scores[trained])
-            std = self.scale.std
+        if self.reward_scale:
+            self.reward_scale.update(scores[trained])
+            std = self.reward_scale.std
         if self._length:
             lengths = torch.tensor([float(len(episode.completion.ids)) for episode in episodes])
             scores += std * self._length.bonus(lengths)
@@ -106,14 +106,18 @@ class RLTask(Task):
     def policy_term(
         self, rollout: Rollout, advantages: Tensor, indices: Sequence[int], loss: str = "dapo", kl_coef: float = 0.0
     ) -> LossTerm[int]:
-        """The policy's loss on these episodes. `advantages` is [B, T] or [B, 1], and `kl_coef` adds a KL term."""
+        """The policy's loss on these episodes, for `Learner.update`, which calls `_policy_loss` on each micro-batch.
+
+        `advantages` is [B, T] or [B, 1], and `kl_coef` adds a KL term. `loss` is a key of `POLICY_LOSSES`. Its default,
+        DAPO's, is PPO's clipped loss as a plain mean over the tokens.
+        """
         trained = [index for index in indices if rollout.trained[index]]
         lengths = rollout.mask.sum(1).float()
         weights = torch.zeros(len(rollout.episodes))
         if trained:
             weights[trained] = POLICY_LOSSES[loss].weights(lengths[trained], self.sampler.max_new_tokens)
-        sums = partial(self._policy_loss, rollout, advantages, weights[:, None], loss, kl_coef)
-        return LossTerm(indices, rollout.sequences_of, sums, count=max(1, int(lengths[trained].sum())))
+        loss_function = partial(self._policy_loss, rollout, advantages, weights[:, None], loss, kl_coef)
+        return LossTerm(indices, rollout.sequences_of, loss_function, count=max(1, int(lengths[trained].sum())))
 
     def _policy_loss(
         self,
@@ -163,11 +167,11 @@ class RLTask(Task):
     def end_step(self, step: int, sampled: Sequence[Group], rollout: Rollout, advantages: Tensor) -> Metrics:
         """Adapt the KL coefficient, keep the episodes with their [B] advantages, and return the rollout's metrics."""
         self.rollouts = self._kept_rollouts(step, rollout.episodes, advantages.tolist())
-        metrics = monitors.rollout_metrics(sampled) | {"kl_coef": self.kl.coef}
+        metrics = monitors.rollout_metrics(sampled) | {"kl_coef": self.kl_controller.coef}
         metrics |= self.sampler.rewards.unscored_shares([episode.rewards for group in sampled for episode in group])
         if self.sampler.reference:
             metrics["kl"] = float(rollout.kl.sum(1).mean())
-            self.kl.update(metrics["kl"])
+            self.kl_controller.update(metrics["kl"])
         return metrics
 
     def _kept_rollouts(self, step: int, episodes: Sequence[Episode], advantages: Sequence[float]) -> list[KeptRollout]:
@@ -210,18 +214,19 @@ class RLTask(Task):
         return None
 
     def resolved_settings(self) -> dict[str, Any]:
+        kl = self.kl_controller
         return super().resolved_settings() | {
             "max_new_tokens": self.sampler.max_new_tokens,
             "embedding_lr_factor": self._config.embedding_factor(self.sampler.start.parameters),
             "hold_length": self._length is not None,
-            "kl_target": self.kl.target,
-            "kl_coef": None if self.kl.target else self.kl.coef,  # An adaptive coefficient is state, not a setting.
+            "kl_target": kl.target,
+            "kl_coef": None if kl.target else kl.coef,  # An adaptive coefficient is state, not a setting.
         }
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"kl_coef": self.kl.coef, "before": self._initial_completions}
-        if self.scale:
-            state["scale"] = asdict(self.scale)
+        state: dict[str, Any] = {"kl_coef": self.kl_controller.coef, "before": self._initial_completions}
+        if self.reward_scale:
+            state["scale"] = asdict(self.reward_scale)
         if self._length:
             state["length"] = asdict(self._length)
         if self.sampler.generation_batch.has_shrunk:
@@ -229,10 +234,10 @@ class RLTask(Task):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.kl.coef = state.get("kl_coef", self.kl.coef)
+        self.kl_controller.coef = state.get("kl_coef", self.kl_controller.coef)
         self._initial_completions = state.get("before", [])
-        if self.scale:
-            self.scale = RunningScale(**state.get("scale", {}))
+        if self.reward_scale:
+            self.reward_scale = RunningScale(**state.get("scale", {}))
         if self._length:
             self._length = LengthController(**state["length"])
         if "generation_batch" in state:

@@ -71,8 +71,15 @@ class Learner:
         coefficient = balancing_coefficient(engine.spec.config)
         self.balancer = None if coefficient is None else LoadBalancer(engine.model, coefficient, engine.pg)
 
-    def __call__(self, *arguments: Any) -> Tensor:
-        return self.engine(*arguments)
+    def __call__(self, batch: PackedBatch, temperature: float | None = None) -> Tensor:
+        """The forward pass, through the engine: `LanguageModel.forward` or `ScoreModel.forward`.
+
+        A language model returns each target's log-probability at `temperature`, or without one the summed
+        cross-entropy. A reward model or a critic returns a score for each loss position.
+        """
+        if temperature is None:
+            return self.engine(batch)
+        return self.engine(batch, temperature)
 
     def update(self, term: LossTerm[Any], *others: LossTerm[Any]) -> dict[str, Tensor]:
         """One optimizer step on the sum of the terms. Returns their metrics over the global batch, on the device."""
@@ -116,7 +123,7 @@ class Learner:
         size = 0  # In tokens, with the padding.
         tokens = 0
         for rows, batch in self.micro_batches(term.rows, term.sequences_of):
-            sums = term.loss(rows, batch)
+            sums = term.loss(rows, batch)  # The stage's own function, which runs the forward pass.
             loss = sums["loss"]
             if balancer:
                 loss = loss + balancer.loss()

@@ -145,7 +145,7 @@ class ZeroEngine(Engine):
         self._engine.backward(loss * self.pg.size, scale_wrt_gas=False)
 
     def step(self) -> Tensor:
-        # Besides calling the optimizer, it reduces the last gradients and their norm, and all-gathers the weights.
+        # DeepSpeed reduces the last gradients, clips them, calls `PartitionedOptimizer.step`, and gathers the weights.
         with timed("communication" if self.pg.size > 1 else "optimizer"):
             self._engine.step()
         # DeepSpeed reports a non-finite norm as an overflow, or in bf16 as -1.

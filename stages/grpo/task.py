@@ -32,7 +32,8 @@ class GRPO(RLTask):
         rollout = self.rollout(self.resampled(sampled, step) if config.resample_tied else sampled)
         estimator = GROUP_ESTIMATORS[config.advantage]
         advantages = group_advantages(estimator, rollout.scores, rollout.groups, rollout.trained)
-        term = self.policy_term(rollout, advantages[:, None], range(len(advantages)), config.loss, self.kl.coef)
+        indices = range(len(advantages))
+        term = self.policy_term(rollout, advantages[:, None], indices, config.loss, self.kl_controller.coef)
         updates = [self.policy.update(term) for _ in range(config.iterations)]
         return {
             **mean_over(updates),

@@ -58,22 +58,28 @@ class PPO(RLTask):
         episodes = self.sampler.episodes(self.sampler.prompts.at(step), (self.seed, "rollout", step))
         episodes.sort(key=lambda episode: -len(episode.sequence.ids))
         rollout = self.rollout([episodes])
-        values = padded(self.critic.score(self.critic, [episode.sequence for episode in episodes]))
+        sequences = [episode.sequence for episode in episodes]
+        values = padded(self.critic.score(forward=self.critic, sequences=sequences))
 
-        scores = (rollout.scores - self.scale.mean) / self.scale.std if self.scale else rollout.scores
-        rewards = token_rewards(scores, rollout.kl, rollout.mask, self.kl.coef)
+        scores = rollout.scores
+        if self.reward_scale:
+            scores = (scores - self.reward_scale.mean) / self.reward_scale.std
+        rewards = token_rewards(scores, rollout.kl, rollout.mask, self.kl_controller.coef)
         advantages = gae(rewards, values, rollout.mask, config.gamma, config.gae_lambda)
-        value_loss = partial(self.value_loss, rollout, values, advantages + values)
+        returns = advantages + values
+        value_loss = partial(self.value_loss, rollout, values, returns)
         advantages = whiten(advantages, rollout.loss_mask)
 
         if self.critic_warmup:  # The policy's learning rate warms up once the critic has.
-            self.policy.lr *= min(max(step - self.critic_warmup, 0) / max(self.schedule.warmup, 1), 1)
+            policy_steps = max(step - self.critic_warmup, 0)
+            self.policy.lr *= min(policy_steps / max(self.schedule.warmup, 1), 1)
         policy_updates = []
         critic_updates = []
         for indices in self.mini_batches(step, len(episodes)):
-            term = self.policy_term(rollout, advantages, indices)
-            policy_updates.append(self.policy.update(term, *self.pretraining_loss.terms()))
-            critic_updates.append(self.critic.update(replace(term, loss=value_loss)))
+            policy_term = self.policy_term(rollout, advantages, indices)
+            policy_updates.append(self.policy.update(policy_term, *self.pretraining_loss.terms()))
+            value_term = replace(policy_term, loss=value_loss)  # The same episodes, and the same count of tokens.
+            critic_updates.append(self.critic.update(value_term))
         return {
             **mean_over(policy_updates),
             "value_loss": mean_over(critic_updates)["loss"],

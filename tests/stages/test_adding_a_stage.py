@@ -23,10 +23,11 @@ def toy(tmp_path, monkeypatch):
     files = dict(re.findall(r"```python\n# stages/(\S+)\n(.*?)```", PAGE.read_text(), re.DOTALL))
     line = files.pop("__init__.py")
     (tmp_path / "unlearn").mkdir()
-    for name, code in {"unlearn/__init__.py": "", **files}.items():
+    for name, code in files.items():
         (tmp_path / name).write_text(code)
     monkeypatch.setattr(stages, "__path__", [*stages.__path__, str(tmp_path)])
-    names = vars(stages) | vars(import_module("stages.unlearn.config"))
+    config = import_module("stages.unlearn.config")
+    names = vars(stages) | vars(config)
     [(name, kind)] = eval(f"{{{line}}}", names).items()
     monkeypatch.setitem(stages.KINDS, name, kind)
     yield
