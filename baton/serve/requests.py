@@ -23,6 +23,17 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
+    # Those of vLLM, llama.cpp and transformers.
+    **dict.fromkeys(("min_p", "top_a", "min_tokens", "min_new_tokens", "no_repeat_ngram_size", "mirostat"), (0,)),
+    **dict.fromkeys(("typical_p", "length_penalty", "repeat_penalty", "num_beams"), (1,)),
+    **dict.fromkeys(
+        ("ignore_eos", "use_beam_search", "include_stop_str_in_output", "continue_final_message"), (False,)
+    ),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "do_sample"), (True,)),
+    **dict.fromkeys(("stop_token_ids", "bad_words", "documents"), ([],)),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
+    **dict.fromkeys(("grammar", "json_schema", "allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("chat_template", "max_new_tokens", "n_predict"), ()),
 }
 
 _MAX_MESSAGES = 10_000

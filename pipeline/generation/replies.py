@@ -94,7 +94,8 @@ class ReplyFormat:
             tokenizer = self._chat.tokenizer
             known = tokenizer.response_template or _known_to_trl(tokenizer)
             if known:
-                return known | {"fields": {name: _at_start_only(rule) for name, rule in known["fields"].items()}}
+                rules = {name: _keeping_whitespace(_at_start_only(rule)) for name, rule in known["fields"].items()}
+                return known | {"fields": rules}
         fields: dict[str, Any] = {_CONTENT: {"content": "text"}}
         if "<tool_call>" in self._chat_template:
             fields[_CALLS] = _TAGGED_CALLS
@@ -139,6 +140,18 @@ def _at_start_only(rule: dict[str, Any]) -> dict[str, Any]:
     if rule.get("open") != "<think>":
         return rule
     return {key: value for key, value in rule.items() if key != "open"} | {"open_pattern": r"\A\s*<think>"}
+
+
+def _keeping_whitespace(rule: dict[str, Any]) -> dict[str, Any]:
+    """Keep the whitespace around an argument that is written as XML, such as the indentation of code.
+
+    TRL's rules strip it all. Only the newline after the opening tag and that before the closing tag are the format's.
+    """
+    args = rule.get("content_args", {})
+    if rule.get("content") != "xml-inline" or args.get("value_parser") != {"name": "text"}:
+        return rule
+    pattern = args["tag_pattern"].replace(r"\s*(?P<value>.*?)\s*", r"\n?(?P<value>.*?)\n?")
+    return rule | {"content_args": args | {"tag_pattern": pattern, "value_parser": None}}
 
 
 def _known_to_trl(tokenizer: Any) -> dict[str, Any] | None:

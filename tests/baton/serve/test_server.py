@@ -157,6 +157,7 @@ def test_a_full_queue_gets_a_429_and_a_client_that_hangs_up_frees_its_place(fold
         (CHAT | {"temperature": float("nan")}, 400, None),
         (CHAT | {"n": 9}, 400, None),
         (CHAT | {"functions": [{"name": "f"}]}, 400, "unsupported_parameter"),
+        (CHAT | {"min_p": 0.1}, 400, "unsupported_parameter"),
         ("{", 400, None),
         ("[]", 400, None),
         (None, 405, None),

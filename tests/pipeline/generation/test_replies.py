@@ -42,6 +42,15 @@ def test_what_is_trained_is_parsed_back(tmp_path, name):
         assert parsed(spec, exchange.prompt, exchange.completion.removesuffix(exchange.stop)) == expected
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_think", "glm4moe"])
+def test_an_argument_that_is_written_as_xml_keeps_its_whitespace(tmp_path, name):
+    spec = ModelSpec(template_model(tmp_path, name), "chat")
+    function = {"name": "tide", "arguments": {"port": "    return 1\n"}}
+    reply = TOOL_TURNS[1] | {"tool_calls": [CALL | {"function": function}]}
+    [exchange] = spec.chat.template.exchanges([PLAIN[0], reply], {"tools": TOOLS})
+    assert parsed(spec, exchange.prompt, exchange.completion.removesuffix(exchange.stop))[2] == [function]
+
+
 def test_reasoning_that_the_prompt_opens_is_parsed_without_a_known_response_template(tmp_path):
     spec = ModelSpec(template_model(tmp_path, "deepseek_r1_distill"), "chat")
     assert parsed(spec, spec.chat.template.prompt(PLAIN[:1]), "Hm.\n</think>\n\nFour.", tools=[]) == (
