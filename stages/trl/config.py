@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from importlib.metadata import version
+from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, Self
 
@@ -14,8 +15,10 @@ from pipeline.config.shapes import Shape
 from pipeline.config.sources import Data, Layout, mixture_weights, with_stored
 from pipeline.config.stage import ChatDataConfig, Lora, StageConfig
 from pipeline.config.values import BatchSize, Count, Interval, ModelReference, one_or_more
+from pipeline.store.folders import is_weight_file, model_files
 from pipeline.store.manifest import Product
 from pipeline.store.names import FUNCTION
+from pipeline.store.records import digest_of_file
 
 MICRO_BATCH = "per_device_train_batch_size"
 ACCUMULATION = "gradient_accumulation_steps"
@@ -153,7 +156,22 @@ class TRLConfig(ChatDataConfig, RewardsConfig):
         return self.batch_size or args.get(MICRO_BATCH, _DEFAULT_MICRO_BATCH) * args.get(ACCUMULATION, 1) * workers
 
     def implied_settings(self, resources: Resources) -> dict[str, Any]:
-        return {"trl_version": version("trl"), "global_batch": self.global_batch(resources)}
+        settings = {"trl_version": version("trl"), "global_batch": self.global_batch(resources)}
+        digests = self._digests_of_named_files()
+        return settings | {"args_files": digests} if digests else settings
+
+    def _digests_of_named_files(self) -> dict[str, list[str]]:
+        """The trainer opens these itself, from the working folder. A name that is no file or folder is the Hub's."""
+        digests = {}
+        for key, value in self.args.items():
+            names_a_path = key.endswith("_path") or key == "accelerator_config"
+            if not (names_a_path and value and isinstance(value, str)):
+                continue
+            path = Path(value)
+            if path.exists():
+                files = model_files(path) if path.is_dir() else [path]
+                digests[key] = [digest_of_file(file) for file in files if not is_weight_file(file.name)]
+        return digests
 
     def reports_any_metric(self) -> bool:
         return True
