@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ from pipeline.io.outputs import check_writable
 from pipeline.planning.evaluation_checks import check_evaluation
 from pipeline.planning.reward_checks import check_judge
 from pipeline.store import Store
+from pipeline.store.classifiers import is_pair_model
 from pipeline.store.inputs import Input, Stored, find_input, stored_inputs, unverified_paths
 from pipeline.store.manifest import Metrics
 from stages import KINDS
@@ -56,6 +58,8 @@ def evaluate_model(
     watch = Watch.of(unverified_paths([model]))
     digest = model.input_ref(store).digest
     pins = [PinnedEvaluation.of(evaluation, store, sources, precision) for evaluation in evaluations]
+    if is_pair_model(model):  # Under the plain keys are the results of giving it no prompts.
+        pins = [replace(pinned, key=f"{pinned.key}-pairs") for pinned in pins]
     rerun = _GENERATIVE if output else ()
     results = [None if pinned.evaluation.name in rerun else pinned.cached_result(store, digest) for pinned in pins]
     if output:

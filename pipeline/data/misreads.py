@@ -10,7 +10,7 @@ from pipeline.config.sources import Layout, is_turn, normalize_column
 from pipeline.core.errors import Outage, UsageError
 from pipeline.data.layouts import check_marks, rows_to_check
 from pipeline.data.layouts.fields import Fields, as_text, parse_embedded
-from pipeline.data.layouts.marks import check_label, has_media, is_marked_to_train, winning_side
+from pipeline.data.layouts.marks import Weighted, check_label, has_media, is_marked_to_train, winning_side
 from pipeline.data.layouts.messages import ROLES, parse_turn
 from pipeline.data.readers import read_records
 from pipeline.data.rows import is_trained
@@ -79,10 +79,10 @@ def _readable_rows(file: DataFile) -> Iterator[tuple[str, Fields]]:
 
 def _ignored_part(fields: Fields, layout: Layout, was_unparsed: bool) -> str | None:
     try:
-        check_marks(fields, layout, lambda _: None)
+        check_marks(fields, layout)
         if was_unparsed and layout == "chat":
             check_label(fields)
-    except Dropped:
+    except (Dropped, Weighted):
         return "a row's marks or images"
     if layout == "text":
         return None

@@ -21,6 +21,7 @@ from pipeline.grading import GRADER_REVISION
 from pipeline.io.files import DataFile
 from pipeline.io.integrity import Watch
 from pipeline.store import Store
+from pipeline.store.classifiers import is_pair_model
 from pipeline.store.digests import content_digest, data_ref, pin_file
 from pipeline.store.inputs import Builtin, Input, Judge, unverified_paths
 from pipeline.store.records import digest_of
@@ -175,6 +176,7 @@ def _method(
         "versions": _versions(evaluation, judge),
         "precision": precision,
         "judge_url": judge.url if isinstance(judge, Judge) else None,  # Two servers may use one name for two models.
+        "pair_judge": is_pair_model(judge),
         "reward_columns": judge and [file.reward_columns for file in files if file.reward_columns],
     }
     return {name: value for name, value in method.items() if value}

@@ -10,12 +10,14 @@ from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.grading.grader import CHECKS
 from pipeline.io.files import DataFile
 from pipeline.io.integrity import Watch
+from pipeline.store.classifiers import is_pair_model
 from pipeline.store.inputs import Builtin, Input, UserFunction
 from pipeline.store.manifest import Origin
 
 # Keys in an origin's settings.
 BEST_BY = "best_by"
 BEST_GRADER = "best_grader"
+PAIR_MODEL = "pair_model"
 REWARD_COLUMNS = "reward_columns"
 
 _ANSWER_COLUMNS = ("answer", "solution")
@@ -44,11 +46,15 @@ def grading_settings(
     columns = [_columns_read(rewards, source.columns) for source in stage.config.sources()]
     if any(columns):
         settings[REWARD_COLUMNS] = columns
+    if any(map(is_pair_model, rewards)):
+        settings[PAIR_MODEL] = True
     if stage.best:  # An evaluation then picks the checkpoint that becomes the artifact.
         deciding = [pinned for pinned in evaluations if stage.best.metric in pinned.evaluation.metrics]
         settings[BEST_BY] = {"every": stage.every, "evaluation": [pinned.identity for pinned in deciding]}
         if any(pinned.evaluation.name == "answers" for pinned in deciding):
             settings[BEST_GRADER] = 2
+        if any(is_pair_model(pinned.inputs.get("judge")) for pinned in deciding):
+            settings[PAIR_MODEL] = True
     return settings
 
 

@@ -10,13 +10,14 @@ from transformers import AutoModelForSequenceClassification
 
 from pipeline.core.errors import UsageError
 from pipeline.data.layouts.messages import reply_from_text
-from pipeline.data.rows import Prompt, PromptCompletion, with_reply
+from pipeline.data.rows import Prompt, PromptCompletion, message_text, with_reply
 from pipeline.data.sequences import TokenSequence
 from pipeline.data.stats import Dropped
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.loading import load_config, load_model
 from pipeline.models.spec import ModelSpec
-from pipeline.store.folders import check_labels, has_chat_template
+from pipeline.store.classifiers import check_labels
+from pipeline.store.folders import has_chat_template
 
 
 def reads_conversations(spec: ModelSpec) -> bool:
@@ -62,7 +63,10 @@ class RewardModel:
 
 
 class ClassifierReward:
-    """Scores the completion alone. The score is the classifier's one logit, or the log-odds of label 1 of two."""
+    """A model with one label is a reward model: its logit scores the prompt and the completion as a pair.
+
+    One with two labels classifies the completion alone, and the score is the log-odds of the second.
+    """
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
         check_labels(spec.folder)
@@ -71,14 +75,18 @@ class ClassifierReward:
         config.pad_token_id = self._tokenizer.pad_token_id
         model = load_model(AutoModelForSequenceClassification, spec.folder, device=device, config=config, dtype=dtype)
         self._model = model.requires_grad_(False).eval()
+        self._reads_pairs = config.num_labels == 1
         # In RoBERTa-style models, `max_position_embeddings` includes two reserved positions.
         self._max_length = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 514) - 2)
 
     def __call__(self, samples: Sequence[PromptCompletion]) -> list[float | None]:
         if not samples:
             return []
+        completions = [completion or " " for _, completion in samples]
+        prompts = ["\n\n".join(map(message_text, row.prompt)) for row, _ in samples]
         inputs = self._tokenizer(
-            [completion or " " for _, completion in samples],
+            text=prompts if self._reads_pairs else completions,
+            text_pair=completions if self._reads_pairs else None,
             padding=True,
             padding_side="right",
             truncation=True,

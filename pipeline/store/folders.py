@@ -72,13 +72,6 @@ def infer_product(folder: Path) -> Product:
     return "chat" if has_chat_template(folder) and not config.get("only_pretrained") else "base"
 
 
-def check_labels(folder: Path) -> None:
-    """Reject a classifier that has too many labels to serve as a reward model."""
-    labels = len(read_model_config(folder).get("id2label") or ())
-    if labels > 2:
-        raise UsageError(f"{folder} has {labels} labels, and a reward model must have one or two.")
-
-
 def trust_remote_code() -> bool:
     """Return whether a model's custom code may run. Ray tasks and workers inherit the environment variable."""
     return os.environ.get(TRUST_VARIABLE) == "1"

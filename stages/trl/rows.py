@@ -54,7 +54,7 @@ def checked_row(config: TRLConfig, form: Form, record: Any, on_repair: OnRepair)
     if not record.keys() >= set(form) or not is_in_form(record, form):
         raise Malformed(f"expected {', '.join(form)}, as in the file's first row, and found {brief(record)}")
     fields = Fields(record)
-    _check_marks(config, fields, form, on_repair)
+    _check_marks(config, fields, form)
     parse_template_kwargs(fields)  # To report a malformed value with its line.
     if form == MESSAGES and "completion" not in record:  # Beside a `prompt`, TRL would look for its completion.
         record.pop("prompt", None)
@@ -62,14 +62,14 @@ def checked_row(config: TRLConfig, form: Form, record: Any, on_repair: OnRepair)
     return row | {"label": _label(row["label"])} if "label" in form else row
 
 
-def _check_marks(config: TRLConfig, fields: Fields, form: Form, on_repair: OnRepair) -> None:
+def _check_marks(config: TRLConfig, fields: Fields, form: Form) -> None:
     """Raise if the record says anything about how it is to be trained on, since TRL reads only its texts."""
     if form == ("input_ids",):  # Its masks are TRL's own.
         return
     if config.rows == "chat" and form not in (MESSAGES, COMPLETION):
-        check_marks(fields, "text", on_repair)
+        check_marks(fields, "text")
         return
-    check_marks(fields, config.rows, on_repair)
+    check_marks(fields, config.rows)
     if any(map(_has_media, _turns_in(fields, form))):
         raise Dropped("a turn has an image or another part that is not text")
     if config.rows == "chat":
@@ -115,7 +115,7 @@ def _label(value: Any) -> bool:
 
 def unpaired_row(file: DataFile, record: Any, on_repair: OnRepair) -> Row:
     fields = Fields(record, file.columns)
-    check_marks(fields, "chat", on_repair)
+    check_marks(fields, "chat")
     messages = chat.answered(fields, on_repair).messages
     if "truncated" in messages[-1]:
         raise Dropped(_TRUNCATED)

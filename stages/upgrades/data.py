@@ -32,6 +32,13 @@ def misread_rows(work: StoredStage) -> str | None:
     return reading_fault(stats, work.current.files, config.layout) if config.layout else None
 
 
+def ignored_weights(work: StoredStage) -> str | None:
+    repairs = work.manifest.details.get("account", {}).get("mended", ())
+    if any(repair.endswith("a row can only weigh 0 or 1") for repair in repairs):
+        return "rows with a weight other than 0 or 1 counted as 1"
+    return None
+
+
 def dropped_copies(work: StoredStage) -> str | None:
     """A source was cut by its quota, and a later one lost duplicates, whose originals may have been cut."""
     if work.first_reader_stats is None:

@@ -29,10 +29,12 @@ FAULTS: list[Callable[[StoredWork], str | None]] = [
 # These need the stage's recipe.
 STAGE_FAULTS: list[Callable[[StoredStage], str | None]] = [
     data.misread_rows,
+    data.ignored_weights,
     data.dropped_copies,
     data.missed_contamination,
     data.misapplied_filter,
     grading.ignored_columns,
+    grading.scored_without_prompts,
     grading.misgraded_best_step,
     grading.samples_without_answers,
 ]

@@ -1,7 +1,8 @@
 """The faults in how earlier releases scored completions.
 
 The first grader misread some answers, in `builtin:number`, `builtin:math` and the `answers` evaluation that `best` may
-go by. And `columns` did not reach the rewards. Each correction changed the fingerprints of the stages that it touches.
+go by. `columns` did not reach the rewards, and a reward model with no chat template did not get the prompt. Each
+correction changed the fingerprints of the stages that it touches.
 """
 
 import json
@@ -18,6 +19,7 @@ from pipeline.grading.references import BadAnswer
 from pipeline.planning.fingerprints import (
     BEST_BY,
     BEST_GRADER,
+    PAIR_MODEL,
     REWARD_COLUMNS,
     Fingerprinted,
     grading_settings,
@@ -41,6 +43,7 @@ def origin_with_first_grader(current: Fingerprinted, store: Store) -> Origin:
     settings = dict(current.origin.settings)
     settings.pop(REWARD_COLUMNS, None)
     settings.pop(BEST_GRADER, None)
+    settings.pop(PAIR_MODEL, None)
     if stage.best and builtins:
         sources = {**current.sources, **builtins}
         settings[BEST_BY] = grading_settings(stage, sources, pin_evaluations(stage, store, sources))[BEST_BY]
@@ -84,6 +87,12 @@ def misread_answers(work: StoredWork) -> str | None:
 def ignored_columns(work: StoredStage) -> str | None:
     if REWARD_COLUMNS in work.current.origin.settings and REWARD_COLUMNS not in work.manifest.origin.settings:
         return "its rewards did not get the columns that `columns` names"
+    return None
+
+
+def scored_without_prompts(work: StoredStage) -> str | None:
+    if PAIR_MODEL in work.current.origin.settings and PAIR_MODEL not in work.manifest.origin.settings:
+        return "its reward model was given the completions without their prompts"
     return None
 
 

@@ -70,7 +70,7 @@ def _parse_records(
             if isinstance(record, Malformed):
                 raise record
             fields = Fields(record, file.columns, file.reward_columns)
-            check_marks(fields, layout, repaired.append)
+            check_marks(fields, layout)
             fields = ranked.from_arena(fields)
             if layout == "ranked" and is_sheet_row(fields):
                 parse_template_kwargs(fields)  # To report a malformed value with its line.
@@ -97,10 +97,10 @@ def _parse_records(
         yield RowOutcome(_with_options(result, fields, options, repaired.append), count, repaired)
 
 
-def check_marks(fields: Fields, layout: Layout, on_repair: OnRepair) -> None:
+def check_marks(fields: Fields, layout: Layout) -> None:
     """A prompt's weight is for its reward to use, and a document is whole without its images."""
     if layout in ("text", "chat", "ranked"):
-        check_weight(fields, on_repair)
+        check_weight(fields)
     if layout != "text":
         check_no_media(fields)
 

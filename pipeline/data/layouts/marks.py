@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from pipeline.config.sources import FIELDS, normalize_column
@@ -22,6 +21,10 @@ _TRAIN_BOOLEANS = ("loss", "label")
 _SIDE_WORDS = re.compile(r"(response|answer|reply|output|completion|option|model)_?")
 
 
+class Weighted(Malformed):
+    """A row with a loss weight other than 0 or 1."""
+
+
 def is_marked_to_train(turn: Mapping[str, Any]) -> bool:
     """Whether the marks of a turn, or of one of its parts, let it be trained on. Raises `Dropped` if unclear."""
     flags = {key: as_flag(turn[key]) for key in _TRAIN_FLAGS.keys() & turn.keys() if _is_filled(turn[key])}
@@ -34,7 +37,7 @@ def is_marked_to_train(turn: Mapping[str, Any]) -> bool:
     return all(flag == _TRAIN_FLAGS[key] for key, flag in flags.items())
 
 
-def check_weight(fields: Fields, on_repair: OnRepair) -> None:
+def check_weight(fields: Fields) -> None:
     """Drop a row whose columns say that all or part of it is not to be trained on."""
     for name in (*FIELDS["weight"], *FIELDS["mask"]):
         value = fields.values.get(name)
@@ -49,11 +52,20 @@ def check_weight(fields: Fields, on_repair: OnRepair) -> None:
         excluding_flag = name in FIELDS["mask"]  # A mask excludes a row if it is true, and a weight if it is false.
         if flag is excluding_flag:
             raise Excluded(f"its `{name}` says not to train on it. {advice}")
-        if flag is None:
-            with suppress(Malformed):
-                if as_number(value, name) <= 0:
-                    raise Excluded(f"its `{name}` says not to train on it. {advice}")
-                on_repair(f"its `{name}` is ignored, as a row can only weigh 0 or 1")
+        if flag is not None:
+            continue
+        try:
+            weight = as_number(value, name)
+        except Malformed:  # Such as "12 kg", which is no loss weight.
+            continue
+        if weight <= 0:
+            raise Excluded(f"its `{name}` says not to train on it. {advice}")
+        if weight == 1:
+            continue
+        raise Weighted(
+            f"its `{name}` is {weight:g}, and a row can only weigh 0 or 1. To train on all rows alike, set "
+            f"`columns: {{{name}: null}}`. To weight some, put them in a source of their own, and give that a `weight`"
+        )
 
 
 def check_label(fields: Fields) -> None:

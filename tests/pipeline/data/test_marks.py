@@ -67,10 +67,18 @@ def test_a_row_that_is_marked_not_to_be_trained_on_is_dropped_unless_the_column_
     assert parsed(ROWS[layout] | mark, layout, columns={name: None})[0] == parsed(ROWS[layout], layout)[0]
 
 
-@pytest.mark.parametrize(("mark", "notes"), [({"weight": 1}, 0), ({"mask": "User"}, 0), ({"weight": 0.5}, 1)])
-def test_a_row_with_another_weight_is_kept_and_one_that_is_not_applied_is_counted(parsed, mark, notes):
-    rows, stats = parsed(CHAT | mark)
-    assert (rows, stats.repaired.total()) == ([CHAT], notes)
+@pytest.mark.parametrize("mark", [{"weight": 1}, {"weight": "1.00"}, {"weight": "12 kg"}, {"mask": "User"}])
+def test_a_row_is_kept_if_its_weight_is_1_or_is_no_loss_weight(parsed, mark):
+    assert parsed(CHAT | mark)[0] == [CHAT]
+
+
+@pytest.mark.parametrize("weight", [0.3, 2])
+def test_a_row_with_another_weight_is_refused_unless_the_column_is_ignored(parsed, weight):
+    rows, stats = parsed(CHAT | {"weight": weight})
+    assert rows == []
+    assert f"its `weight` is {weight}" in stats.bad_rows[0]
+    assert "columns: {weight: null}" in stats.bad_rows[0]
+    assert parsed(CHAT | {"weight": weight}, columns={"weight": None})[0] == [CHAT]
 
 
 @pytest.mark.parametrize("layout", ["chat", "ranked", "prompts", "answers"])
