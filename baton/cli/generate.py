@@ -63,13 +63,13 @@ def generate(
     from pipeline.core.devices import default_device, inference_dtype
     from pipeline.generation.generator import GenerationParams, TextGenerator, encode_text, generate_with_transformers
     from pipeline.generation.sampling import SamplingParams
-    from pipeline.models.frozen import load_for_inference, spec_of
+    from pipeline.models.frozen import load_for_inference, spec_for_inference
 
     if temperature is None:
         temperature = 0.0 if beams else 1.0
     sampling = SamplingParams(temperature, top_k, top_p, repetition_penalty)
     params = GenerationParams(sampling, max_tokens, seed_or_random(seed), tuple(stop or ()), samples)
-    spec = spec_of(source)
+    spec = spec_for_inference(source)
     encoded_prompts = [encode_text(spec, prompt, raw, args=chat_template_kwargs or {}) for prompt in prompts]
     if (beams or 1) > 1 or spec.config.is_encoder_decoder:
         device = default_device()

@@ -43,10 +43,10 @@ def serve(
         if source.product() not in ("base", "chat", "reward"):
             raise UsageError(f"`{model}` is {PRODUCTS[source.product()]}. Name a model.")
         from baton.serve.app import model_app
-        from pipeline.models.frozen import load_for_inference, spec_of
+        from pipeline.models.frozen import load_for_inference, spec_for_inference
 
         names = [name] if name else [model, source.name]
-        app = model_app(load_for_inference(spec_of(source), precision), names, max_batch, max_queue)
+        app = model_app(load_for_inference(spec_for_inference(source), precision), names, max_batch, max_queue)
         if as_json:
             # A single line, because the server keeps stdout open and a reader cannot wait for EOF.
             print_json({"url": f"{server.url}/v1", "model": names[0]}, indent=None)

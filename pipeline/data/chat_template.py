@@ -31,6 +31,7 @@ from pipeline.data.rows import (
     think_block,
 )
 from pipeline.data.stats import Dropped
+from pipeline.data.template_variables import with_fixed_date
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -73,8 +74,12 @@ class Exchange(NamedTuple):
 class ChatTemplate:
     """A tokenizer's chat template. The text that it returns has `ESCAPE` in any special token that a user wrote."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, special: re.Pattern[str], stops: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, special: re.Pattern[str], stops: Sequence[str], defaults: TemplateArgs
+    ) -> None:
         """`special` matches any special token, and `stops` are the tokens that the model declares to end generation."""
+        self.defaults = dict(defaults)  # The variables that the model is trained with. A row's own take precedence.
+        self.tells_real_date = False
         self._tokenizer = tokenizer
         self._special = special
         self._declared_stops = list(stops)
@@ -332,7 +337,7 @@ class ChatTemplate:
         reserved = self._reserved.intersection(args) - {"tools"}
         if reserved:
             raise Dropped(f"`chat_template_kwargs` cannot set `{min(reserved)}`")
-        return self._escape(dict(args))
+        return self._escape({**self.defaults, **args})
 
     def _escape(self, value: Any) -> Any:
         """Break up the special tokens in all the value's text, so that only the template's own are special."""
@@ -350,9 +355,12 @@ class ChatTemplate:
         if not self._tokenizer.chat_template:
             raise UsageError("The model has no chat template, so it cannot be given a conversation.")
         try:
+            template = self._tokenizer.get_chat_template(tools=args.get("tools"))
+            if not self.tells_real_date:
+                template = with_fixed_date(template)
             # As a batch of one, since transformers cannot tell that an empty conversation is not an empty batch.
             [text] = self._tokenizer.apply_chat_template(
-                [turns], tokenize=False, add_generation_prompt=add_generation_prompt, **args
+                [turns], chat_template=template, tokenize=False, add_generation_prompt=add_generation_prompt, **args
             )
         except Exception as error:  # A template is a program, and fails on what it does not expect in any way.
             raise Dropped(f"the chat template refuses it: {error!s:.200}") from None

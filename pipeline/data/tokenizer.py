@@ -50,7 +50,12 @@ class ChatTokenizer:
     Given a `max_length`, a method may stop after `max_length + 1` tokens, which is enough to tell that there are more.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, stop_ids: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerFast,
+        stop_ids: Sequence[int] = (),
+        template_defaults: TemplateArgs = NO_ARGS,
+    ) -> None:
         """`stop_ids` are the tokens besides EOS that the model's generation config stops at."""
         self.tokenizer = tokenizer
         self._encoder = self._copy_encoder()
@@ -61,7 +66,7 @@ class ChatTokenizer:
         self._declared_stop_ids = [stop for stop in (tokenizer.eos_token_id, *stop_ids) if stop is not None]
         # Only an added token is sure to be one token wherever its text stands.
         stops = [added[stop].content for stop in self._declared_stop_ids if stop in added]
-        self.template = ChatTemplate(tokenizer, self._special_pattern, stops)
+        self.template = ChatTemplate(tokenizer, self._special_pattern, stops, template_defaults)
 
     def text(self, text: str, max_length: int | None = None) -> list[int]:
         """Encode plain text. No special tokens are added, and any that the text spells out are treated as text."""

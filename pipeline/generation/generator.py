@@ -21,7 +21,7 @@ from pipeline.data.tokenizer import TooLong
 from pipeline.generation.detokenizer import Detokenizer
 from pipeline.generation.engine import Completion, DecodeBatch, Request
 from pipeline.generation.sampling import SamplingParams
-from pipeline.models.frozen import load_for_inference, spec_of
+from pipeline.models.frozen import load_for_inference, spec_for_inference
 from pipeline.models.kv_cache import kv_cache_for
 from pipeline.models.model import LanguageModel
 from pipeline.models.spec import ModelSpec
@@ -139,7 +139,7 @@ class TextGenerator:
 
     @classmethod
     def load(cls, source: Input, precision: str | None = None) -> Self:
-        frozen = load_for_inference(spec_of(source), precision)
+        frozen = load_for_inference(spec_for_inference(source), precision)
         return cls(frozen.spec, frozen.model)
 
     def requests(self, prompts: Sequence[EncodedPrompt], params: GenerationParams) -> list[TextRequest]:

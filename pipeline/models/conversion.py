@@ -64,14 +64,17 @@ class StoredWeights:
                 self.shapes[name] = tensor.shape
 
     @classmethod
-    def in_folder(cls, skeleton: PreTrainedModel, folder: Path) -> Self:
+    def in_folder(cls, skeleton: PreTrainedModel, folder: Path, with_rows: int | None = None) -> Self:
+        """`with_rows` keeps only the matrices that have so many rows."""
         files = {}
         shapes = {}
         for path in weight_files(folder):
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118  It is not a mapping.
-                    files[key] = path
-                    shapes[key] = torch.Size(file.get_slice(key).get_shape())
+                    shape = torch.Size(file.get_slice(key).get_shape())
+                    if with_rows is None or shape[:-1] == (with_rows,):
+                        files[key] = path
+                        shapes[key] = shape
 
         def read(key: str) -> Tensor:
             with safe_open(files[key], "pt") as file:

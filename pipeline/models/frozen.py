@@ -58,6 +58,13 @@ def spec_of(source: Input) -> ModelSpec:
     return ModelSpec(source.folder(), source.product())
 
 
+def spec_for_inference(source: Input) -> ModelSpec:
+    """The spec of a model that answers users. Unlike in training and evaluation, its template gets the real date."""
+    spec = spec_of(source)
+    spec.chat.template.tells_real_date = True
+    return spec
+
+
 def load_for_inference(spec: ModelSpec, precision: str | None = None) -> FrozenModel:
     """Load a model on this machine's best device, for use outside a training run."""
     device = default_device()

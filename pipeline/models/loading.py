@@ -14,7 +14,10 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from pipeline.core.devices import CPU
 from pipeline.core.errors import UsageError
+from pipeline.data.chat_template import NO_ARGS
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE, PLAIN_CHAT_TEMPLATE, TURN_TOKENS
+from pipeline.data.rows import TemplateArgs
+from pipeline.data.template_variables import split_defaults, variables_read_by
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.store.folders import load_error, trust_remote_code
 
@@ -42,9 +45,16 @@ class ChosenTemplate:
 
 
 def load_chat(
-    folder: Path, template: str | None = None, stop_ids: Sequence[int] = (), chosen: ChosenTemplate | None = None
+    folder: Path,
+    template: str | None = None,
+    stop_ids: Sequence[int] = (),
+    chosen: ChosenTemplate | None = None,
+    variables: TemplateArgs = NO_ARGS,
 ) -> ChatTokenizer:
-    """Load the folder's tokenizer. `template` is the chat template to use if it has none, and none is `chosen`."""
+    """Load the folder's tokenizer. `template` is the chat template to use if it has none, and none is `chosen`.
+
+    `variables` are a stage's `chat_template_kwargs`, which are added to the defaults that the model was saved with.
+    """
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code())
     except (OSError, ValueError) as error:
@@ -53,7 +63,9 @@ def load_chat(
         tokenizer.pad_token = tokenizer.eos_token
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UsageError(f"{folder} has a tokenizer that the `tokenizers` library cannot run. Baton needs one.")
+    tokenizer.chat_template, defaults = split_defaults(tokenizer.chat_template)
     if chosen:
+        defaults = {}
         tokenizer.add_tokens(list(chosen.tokens), special_tokens=True)
         tokenizer.chat_template = chosen.text
         tokenizer.response_template = None  # It belongs to the chat template that has been replaced.
@@ -64,7 +76,8 @@ def load_chat(
         tokenizer.chat_template = bos + template
     if isinstance(tokenizer.chat_template, str):
         tokenizer.chat_template = tokenizer.chat_template.replace(PLAIN_CHAT_TEMPLATE, DEFAULT_CHAT_TEMPLATE)
-    return ChatTokenizer(tokenizer, stop_ids)
+    defaults |= variables_read_by(tokenizer.chat_template, variables)
+    return ChatTokenizer(tokenizer, stop_ids, defaults)
 
 
 def generation_settings(folder: Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from pipeline.data.template_variables import with_defaults
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.classes import set_pad_token
 from pipeline.models.loading import generation_settings, load_config
@@ -50,7 +51,9 @@ def save_all_but_weights(
     source = None if spec.new else spec.folder
     if not getattr(model, "is_quantized", False):  # A quantised model keeps the config that transformers wrote.
         _save_config(config, source, folder)
-    _save_tokenizer(spec.vocabulary or spec.folder, chat.tokenizer, folder)
+    tokenizer = copy.copy(chat.tokenizer)
+    tokenizer.chat_template = with_defaults(tokenizer.chat_template, chat.template.defaults)
+    _save_tokenizer(spec.vocabulary or spec.folder, tokenizer, folder)
     # Not by `save_pretrained`, which refuses settings that many published models have.
     tokens = GenerationConfig(eos_token_id=chat.stop_ids, pad_token_id=config.pad_token_id).to_diff_dict()
     settings = json.dumps(generation_settings(spec.folder) | tokens, indent=2, sort_keys=True)

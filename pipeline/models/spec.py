@@ -63,6 +63,7 @@ class ModelSpec:
     seed: int = 0
     template: str | None = None  # The chat template to use if the model has none.
     chosen_template: ChosenTemplate | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)  # The stage's `chat_template_kwargs`.
     vocabulary: Path | None = None  # A folder whose tokenizer replaces the one in `folder`.
     config_changes: Mapping[str, Any] = field(default_factory=dict)  # To the source's context and RoPE base.
     lora: Lora | None = None
@@ -73,7 +74,8 @@ class ModelSpec:
     @cached_property
     def chat(self) -> ChatTokenizer:
         stop_ids = declared_stop_ids(self.folder)
-        return load_chat(self.vocabulary or self.folder, self.template, stop_ids, self.chosen_template)
+        folder = self.vocabulary or self.folder
+        return load_chat(folder, self.template, stop_ids, self.chosen_template, self.template_variables)
 
     @property
     def stop_ids(self) -> list[int]:
@@ -124,14 +126,17 @@ class ModelSpec:
 
     def untrained_turn_tokens(self) -> tuple[int, ...]:
         """The chat template's tokens whose input or output embedding the source has never trained."""
-        if not self.stored:
+        if self.new:
             return ()
+        # Quantisers leave the embeddings as they are, so these can be read even where the other tensors cannot.
+        vocab_size = self.config.get_text_config().vocab_size
+        stored = self.stored or StoredWeights.in_folder(self.skeleton, self.weights_folder, with_rows=vocab_size)
         names = {parameter: name for name, parameter in self.skeleton.named_parameters()}
         layers = [self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()]
         candidates = turn_tokens.turn_tokens(self.chat)
         untrained: set[int] = set()
         for name in {names[layer.weight] for layer in layers if layer}:
-            embeddings = self.stored.read(name)
+            embeddings = stored.read(name)
             if embeddings is not None:
                 untrained.update(turn_tokens.untrained(candidates, embeddings))
         return tuple(sorted(untrained))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from pipeline.config.stage import FineTuningConfig
+from pipeline.config.stage import ChatDataConfig, FineTuningConfig
 from pipeline.core.errors import UsageError
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.models.loading import ChosenTemplate
@@ -19,7 +19,10 @@ def starting_model(
 
     `template` is the fallback, for when neither the stage nor the model has a chat template.
     """
-    spec = ModelSpec(context.inputs["from"].folder(), product, template=template, **options)
+    folder = context.inputs["from"].folder()
+    assert isinstance(context.config, ChatDataConfig)
+    variables = context.config.chat_template_kwargs
+    spec = ModelSpec(folder, product, template=template, template_variables=variables, **options)
     if not context.config.chat_template:
         return spec
     if "chat_template" in context.inputs:

@@ -50,7 +50,10 @@ def save_as_ordinary(
     config = context.config
     source = stock_spec(config, context.inputs["from"].folder())
     stop_ids = [*declared_stop_ids(source.folder), *declared_stop_ids(trained)]
-    chat = load_chat(trained, CONTINUATION_TEMPLATE if config.product == "chat" else None, stop_ids)
+    args: dict[str, Any] = config.args
+    variables = source.chat.template.defaults | (args.get("chat_template_kwargs") or config.chat_template_kwargs)
+    template = CONTINUATION_TEMPLATE if config.product == "chat" else None
+    chat = load_chat(trained, template, stop_ids, variables=variables)
     model = load_stock(config, source.folder if config.lora else trained, dtype=torch.float32)
     model.load_state_dict(masters, strict=False)
     if config.product == "reward" and plain_text:  # It must score text in the form that it was trained on.

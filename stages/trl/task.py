@@ -7,6 +7,7 @@ import socket
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from pipeline.core.secrets import redacted
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE, DEFAULT_RESPONSE_TEMPLATE
 from pipeline.data.layouts.fields import Fields
 from pipeline.data.layouts.messages import parse_template_kwargs
+from pipeline.data.template_variables import default_lines, with_fixed_date
 from pipeline.io.paths import remove
 from pipeline.models.classes import freeze_other_modalities
 from pipeline.models.loading import load_chat
@@ -213,10 +215,17 @@ def _build_trainer(
 
 def _tokenizer(folder: Path, config: TRLConfig) -> Any:
     """TRL knows how to parse the tool calls of published chat templates, and must be told for Baton's own."""
-    tokenizer = load_chat(folder, None if config.rows == "chat" else CONTINUATION_TEMPLATE).tokenizer
+    chat = load_chat(folder, None if config.rows == "chat" else CONTINUATION_TEMPLATE)
+    tokenizer = chat.tokenizer
+    # TRL applies the template itself, and recognises it by `tokenizer.chat_template`, which must stay as it is.
+    tokenizer.get_chat_template = partial(_template_to_apply, tokenizer.get_chat_template, chat.template.defaults)
     if DEFAULT_CHAT_TEMPLATE in str(tokenizer.chat_template) and config.tools:
         tokenizer.response_template = DEFAULT_RESPONSE_TEMPLATE
     return tokenizer
+
+
+def _template_to_apply(choose: Callable[..., str], defaults: dict[str, Any], *args: Any, **kwargs: Any) -> str:
+    return with_fixed_date(default_lines(defaults) + choose(*args, **kwargs))
 
 
 def _tick(*_: object) -> None:

@@ -21,6 +21,7 @@ from pipeline.store.migrations import origin_at_revision, stored_settings
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot
 from stages.upgrades.faults import POSSIBLE_FAULTS, Faulty, check_rankings, check_splits, stage_fault
 from stages.upgrades.grading import origin_with_first_grader
+from stages.upgrades.models import unsaved_template_variables
 
 Config = TypeVar("Config", bound=BaseConfig)
 
@@ -37,9 +38,16 @@ def choose_work(current: Fingerprinted, recipe: Recipe, store: Store, upgrade: b
             chosen = _continuing(*earlier, current, recipe, store)
         else:
             check_splits(current, recipe, store)
-    if not store.work(chosen.origin.fingerprint()).location(ARTIFACT).exists():
+    artifact = store.work(chosen.origin.fingerprint()).open()
+    if not artifact:
         check_rankings(current, store)
-    return chosen
+        return chosen
+    warnings = [
+        f"Warning: an earlier version of Baton did not save `{name}` as this model's default. "
+        "Pass it in `chat_template_kwargs` wherever you use the model."
+        for name in unsaved_template_variables(artifact)
+    ]
+    return replace(chosen, notices=(*chosen.notices, *warnings))
 
 
 def _faultless_origin(current: Fingerprinted, recipe: Recipe, store: Store) -> Origin:

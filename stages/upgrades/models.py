@@ -1,16 +1,20 @@
-"""The faults of models that were not loaded and saved through transformers' own conversion."""
+"""The faults in how earlier releases loaded and saved models."""
 
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pipeline.core.errors import UsageError
+from pipeline.data.template_variables import split_defaults, variables_read_by
 from pipeline.models.architecture import FAMILIES
 from pipeline.store.folders import ADAPTER_CONFIG, read_json
 from pipeline.store.inputs import Stored
+from pipeline.store.manifest import Snapshot
 from pipeline.store.migrations import predates_conversion
 from pipeline.store.work import ARTIFACT
 from stages.upgrades.work import StoredWork
+
+_TEMPLATE = "chat_template.jinja"
 
 
 def misloaded_source(work: StoredWork) -> str | None:
@@ -52,6 +56,15 @@ def lost_buffers(work: StoredWork) -> str | None:
 
     buffers = list(persistent_buffers(ModelSpec(_folder(work), work.manifest.product).skeleton))
     return f"it was saved without its buffers, such as `{buffers[0]}`" if buffers else None
+
+
+def unsaved_template_variables(artifact: Snapshot) -> list[str]:
+    """The `chat_template_kwargs` that a model was trained with and does not default to. Its weights are right."""
+    trained_with = artifact.manifest.origin.settings.get("chat_template_kwargs")
+    if not trained_with or _TEMPLATE not in artifact.manifest.files or artifact.faults([_TEMPLATE]):
+        return []
+    template, defaults = split_defaults(artifact.path(_TEMPLATE).read_text(encoding="utf-8"))
+    return sorted(variables_read_by(template, trained_with).keys() - defaults.keys())
 
 
 def _is_unconverted(work: StoredWork) -> bool:

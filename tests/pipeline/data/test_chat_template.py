@@ -1,9 +1,12 @@
 import json
+from datetime import datetime
 from functools import cache
 from itertools import compress, groupby
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import AddedToken
+from transformers.utils import chat_template_utils
 
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE, PLAIN_CHAT_TEMPLATE
 from pipeline.data.rows import Conversation, Prompt, Ranking, is_trained, message_text
@@ -81,7 +84,8 @@ def check_rule(chat, row):
 
 
 @pytest.mark.parametrize("name", ["own", *TEMPLATES])
-def test_every_template_follows_the_rule_or_drops_the_row_with_a_reason(name):
+def test_every_template_follows_the_rule_or_drops_the_row_with_a_reason(name, monkeypatch):
+    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2026, 1, 1)))
     reasons = {}
     for case, row in CASES.items():
         try:
