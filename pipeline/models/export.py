@@ -12,6 +12,7 @@ from pipeline.data.preferences import RANKINGS, human_rankings, to_jsonl
 from pipeline.data.shard_files import HELD_OUT, TRAIN
 from pipeline.io.outputs import check_writable
 from pipeline.models.card import basename, model_card
+from pipeline.models.licences import copy_licences
 from pipeline.store import Store
 from pipeline.store.lineage import lineage
 from pipeline.store.manifest import HISTORY, Snapshot, raise_if_damaged
@@ -54,7 +55,8 @@ def export_model(name: str, snapshot: Snapshot, store: Store, target: Path, prec
             cast_folder(staging, _DTYPES[precision])
         origin = lineage(name, snapshot, store)
         adapter_note = _name_base_model(staging, origin) if (staging / ADAPTER_CONFIG).exists() else ""
-        (staging / "README.md").write_text(model_card(origin, store) + adapter_note, encoding="utf-8")
+        licence_note = copy_licences(origin, staging) if snapshot.manifest.product in MODEL_PRODUCTS else ""
+        (staging / "README.md").write_text(model_card(origin, store) + adapter_note + licence_note, encoding="utf-8")
         if target.exists():  # It may be the working directory, which cannot be replaced.
             for path in staging.iterdir():
                 shutil.move(path, target)

@@ -3,14 +3,16 @@
 import hashlib
 import re
 import symtable
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import decode_source
 from pathlib import Path
 
 from pipeline.core.errors import UsageError, suggest
 from pipeline.io import cache
+from pipeline.io.paths import AnyPath
 from pipeline.io.urls import is_remote
 from pipeline.store.code.files import PinnedFiles
 from pipeline.store.code.project import Project
@@ -84,6 +86,7 @@ class HubModel:
 
     name: str
     revision: str
+    store_root: AnyPath | None = field(default=None, compare=False)  # Where an adapter's base is pinned.
 
     def input_ref(self, store: Store) -> InputRef:
         return InputRef(name=self.name, digest=self.revision)
@@ -93,7 +96,14 @@ class HubModel:
 
     def folder(self, weights: bool = True) -> Path:
         """Download the model to the calling node, and return its folder."""
-        return _with_base(_download(self.name, self.revision, weights), weights)
+        return _with_base(_download(self.name, self.revision, weights), weights, self._base_revision)
+
+    def _base_revision(self, base: str) -> str | None:
+        """An adapter's revision keeps the base that it was first used with, so it stands for both in a fingerprint."""
+        if not self.store_root:
+            return None
+        pin_name = f"{base} under {self.name}@{self.revision}"
+        return pinned_revision(self.store_root, pin_name, partial(_latest_revision, base))
 
 
 @dataclass(frozen=True)
@@ -220,11 +230,9 @@ def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = Fa
         raise UsageError(f"Name the function too, as in `{text}:score`.")
     if not _HUB_NAME.fullmatch(text):
         raise UsageError(f"There is no such folder: {text}")
-
-    def latest_revision() -> str:
-        return _download(text, None, weights=False).name
-
-    return HubModel(text, pinned_revision(store.root, text, latest_revision, refresh) if pin else latest_revision())
+    if not pin:
+        return HubModel(text, _latest_revision(text))
+    return HubModel(text, pinned_revision(store.root, text, partial(_latest_revision, text), refresh), store.root)
 
 
 def unverified_paths(inputs: Iterable[Input]) -> Iterator[Path]:
@@ -255,7 +263,7 @@ def _find_function(file: str, name: str, store: Store) -> UserFunction:
     return UserFunction(name, PinnedFiles.of(project, store.root))
 
 
-def _with_base(folder: Path, weights: bool) -> Path:
+def _with_base(folder: Path, weights: bool, pinned: Callable[[str], str | None] = lambda base: None) -> Path:
     """Given a PEFT adapter alone, return a folder of links that has it beside its base model's files."""
     # Without its weights, a Hub model that has both cannot be told from an adapter that has its base's config.
     has_base = any(folder.glob("model*.safetensors")) if weights else (folder / "config.json").exists()
@@ -267,7 +275,7 @@ def _with_base(folder: Path, weights: bool) -> Path:
     if local:
         base = local[0]
     elif _HUB_NAME.fullmatch(name):
-        base = _download(name, adapter.get("revision"), weights)
+        base = _download(name, adapter.get("revision") or pinned(name), weights)
     else:
         raise UsageError(
             f"{folder} is an adapter, and its base model `{name}` is neither a folder nor a Hub name. "
@@ -285,6 +293,10 @@ def _with_base(folder: Path, weights: bool) -> Path:
         with suppress(FileExistsError):
             (linked / name).symlink_to(path)
     return linked
+
+
+def _latest_revision(name: str) -> str:
+    return _download(name, None, weights=False).name
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:
