@@ -16,7 +16,7 @@ from jobs.run.job import Job, start_job
 from jobs.run.supervisor import run_plans
 from pipeline.config.gates import Criterion, parse_criterion
 from pipeline.config.recipe import Recipe, RecipeConfig
-from pipeline.config.yaml_loader import parse_yaml
+from pipeline.config.yaml_loader import dump_yaml, parse_yaml
 from pipeline.core.errors import Stopped, UsageError
 from pipeline.core.secrets import redacted
 from pipeline.planning.checks import Checks
@@ -79,7 +79,7 @@ class Sweep:
         planned: dict[str, Point] = {}
         checks = Checks()
         for settings in points:
-            recipe = load([f"{key}={json.dumps(value)}" for key, value in settings.items()]).until(until)
+            recipe = load([f"{key}={dump_yaml(value)}" for key, value in settings.items()]).until(until)
             criterion = _criterion(by, recipe)
             typed = {key: _as_parsed(recipe, key, value) for key, value in settings.items()}
             tag = _tag_of(typed)
@@ -122,7 +122,7 @@ def _criterion(by: str, recipe: Recipe) -> Criterion:
 
 
 def _as_parsed(recipe: Recipe, key: str, value: Any) -> Any:
-    """A number as the recipe understood it, since YAML reads `1e-4` as text, and does not know `10B`."""
+    """A number or a flag as the recipe understood it, since YAML alone reads `10B` and `no` as text."""
     parsed: Any = recipe.document
     for name in key.split("."):
         parsed = parsed.get(name) if isinstance(parsed, dict) else None

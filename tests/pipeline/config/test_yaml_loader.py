@@ -2,6 +2,7 @@ from typing import Any
 
 import pytest
 
+from jobs.experiments.sweep import Sweep, grid, parse_axis
 from pipeline.config.values import BaseConfig, TemplateKwargs
 from pipeline.config.yaml_loader import dump_yaml, parse_yaml
 from pipeline.core.errors import UsageError
@@ -38,6 +39,14 @@ def test_no_means_false_in_a_recipe_and_never_names_a_wandb_project(data):
     assert with_words == small_recipe(data, *(f"{key}=false" for key in keys))
     with pytest.raises(UsageError, match="wandb: expected a valid string"):
         small_recipe(data, "logging.wandb=no")
+
+
+def test_yes_and_no_are_flags_in_a_sweep_too(data, trained):
+    key = "chat_template_kwargs.enable_thinking"
+    settings = grid([parse_axis(f"{key}=yes,no")])
+    on, off = Sweep.plan(lambda more: small_recipe(data, *more), settings, "sft.loss", "sft", trained).points
+    assert (on.settings, off.settings) == ({key: True}, {key: False})
+    assert off.plan.recipe.stages["sft"].config.chat_template_kwargs == {"enable_thinking": False}
 
 
 def test_an_emoji_survives_being_escaped_as_json():
