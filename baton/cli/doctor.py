@@ -126,8 +126,8 @@ def _trial_row(name: str, stage: "StageResult") -> list[str]:
     return [
         name,
         stage.state,
-        str(stage.setup["zero"]),
-        stage.setup["precision"],
+        str(stage.setup.zero),
+        stage.setup.precision,
         format_count(stage.tokens_per_second or 0),
         f"{stage.mfu:.1%}",
         format_bytes(stage.peak_bytes or 0),

@@ -186,7 +186,7 @@ class RowTokenizer:
 
 
 def inspection_as_json(inspection: Inspection) -> dict[str, Any]:
-    result = {"layout": inspection.layout, **inspection.stats.as_json(), "lengths": inspection.statistics()}
+    result = {"layout": inspection.layout, **inspection.stats.stored().model_dump(), "lengths": inspection.statistics()}
     result["samples"] = [row_as_json(row) for row in inspection.samples]
     if inspection.samples and isinstance(inspection.samples[0], Ranking):
         for side, (_, completion) in _winner_and_loser(inspection.samples[0]).items():

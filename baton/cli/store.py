@@ -142,10 +142,13 @@ def diff(a: ArtifactArgument, b: ArtifactArgument, store: StoreOption = None, as
     opened = _existing_store(store)
     name_a, snapshot_a = _open(a, opened)
     name_b, snapshot_b = _open(b, opened)
-    used = (snapshot.manifest.details.get("settings", {}) for snapshot in (snapshot_a, snapshot_b))
-    changes = differences(snapshot_a.manifest.origin, snapshot_b.manifest.origin, *used)
-    if not changes and snapshot_a.manifest.step != snapshot_b.manifest.step:
-        changes = [f"step: {snapshot_a.manifest.step} -> {snapshot_b.manifest.step}"]
+    manifest_a = snapshot_a.manifest
+    manifest_b = snapshot_b.manifest
+    changes = differences(
+        manifest_a.origin, manifest_b.origin, manifest_a.details.settings, manifest_b.details.settings
+    )
+    if not changes and manifest_a.step != manifest_b.step:
+        changes = [f"step: {manifest_a.step} -> {manifest_b.step}"]
     first = artifact_of(name_a, snapshot_a, opened)
     second = artifact_of(name_b, snapshot_b, opened)
     keys = [key for key in summary_metrics(first.metrics) if key in second.metrics]

@@ -29,6 +29,7 @@ from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats
 from pipeline.planning.training_estimates import ZERO_STAGES
 from pipeline.store import Store
+from pipeline.store.lineage import details_in
 from pipeline.store.manifest import Metrics
 from pipeline.store.rollouts import KeptRollout
 from pipeline.store.runs import RunStatus
@@ -163,10 +164,10 @@ def _print_samples(status: RunStatus, store: Store) -> None:
         if not stage.artifact or not stage.fingerprint:
             continue
         artifact = store.work(stage.fingerprint).open()
-        samples = artifact.manifest.details.get("samples") if artifact else None
+        samples = artifact.manifest.details.samples if artifact else None
         if samples:
             echo("")
-            rows = [[sample[key][:300] for key in ("prompt", "before", "after")] for sample in samples]
+            rows = [[text[:300] for text in (sample.prompt, sample.before, sample.after)] for sample in samples]
             out.print(table(("prompt", f"before {name}", f"after {name}"), rows))
 
 
@@ -209,18 +210,19 @@ def _lineage_facts(stage: dict[str, Any]) -> list[str]:
         "settings": _format_pairs(stage["settings"]),
         "data": format_first_few(files, _MAX_FILES_SHOWN, "  "),
     }
-    if "account" in stage:
-        facts["rows"] = str(DataStats.from_json(stage["account"]))
-    sources = stage.get("sources", [])
-    if len(sources) > 1:
-        for number, source in enumerate(sources, 1):
-            stats = DataStats.from_json(source)
-            facts[f"source {number}"] = f"`{source['name']}` has {source['tokens']:,} tokens: {stats}"
-    environment = stage.get("environment", {})
-    facts["labels"] = stage.get("labels", "")
+    details = details_in(stage)
+    if details.account:
+        facts["rows"] = str(DataStats.from_stored(details.account))
+    if len(details.sources) > 1:
+        for number, source in enumerate(details.sources, 1):
+            stats = DataStats.from_stored(source)
+            facts[f"source {number}"] = f"`{source.name}` has {source.tokens:,} tokens: {stats}"
+    facts["labels"] = details.labels or ""
     facts["metrics"] = format_metrics(stage["metrics"], outdated=stage["outdated_metrics"])
-    facts["versions"] = _format_pairs(environment.get("versions", {}))
-    facts["hardware"] = f"{environment.get('hardware', '')}  {_format_pairs(stage.get('setup', {}))}"
+    if details.environment:
+        setup = details.setup.model_dump() if details.setup else {}
+        facts["versions"] = _format_pairs(details.environment.versions)
+        facts["hardware"] = f"{details.environment.hardware}  {_format_pairs(setup)}"
     return [f"{name:10}{text}" for name, text in facts.items() if text.strip()]
 
 

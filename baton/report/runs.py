@@ -10,6 +10,7 @@ from baton.states import current_stage, point_state, run_state, stage_state
 from pipeline.core.errors import Damaged, UsageError, suggest
 from pipeline.io.paths import AnyPath
 from pipeline.store import Store
+from pipeline.store.details import Details
 from pipeline.store.manifest import HISTORY, Metrics, Snapshot
 from pipeline.store.names import ArtifactRef
 from pipeline.store.rollouts import KeptRollout, kept_steps, read_step
@@ -32,8 +33,8 @@ class StageView:
     rollouts: list[KeptRollout]  # A few of the first kept step, and of the last.
 
     @property
-    def details(self) -> dict[str, Any]:
-        return self.snapshot.manifest.details if self.snapshot else {}
+    def details(self) -> Details:
+        return self.snapshot.manifest.details if self.snapshot else Details()
 
     @property
     def artifact(self) -> Snapshot | None:

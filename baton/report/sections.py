@@ -148,11 +148,11 @@ def _differences(stages: dict[str, StageView]) -> dict[str, dict[str, str]]:
     The defaults of a stage that saved nothing are unknown, so it differs only in keys that some recipe sets.
     """
     given = {key for stage in stages.values() for key in _flat(stage.recipe_block)}
-    settings = {label: _flat(stage.details.get("settings", {}) | stage.recipe_block) for label, stage in stages.items()}
+    settings = {label: _flat(stage.details.settings | stage.recipe_block) for label, stage in stages.items()}
     differences = {}
     for key in dict.fromkeys(key for flat in settings.values() for key in flat):
         by_label = {label: flat.get(key, "default") for label, flat in settings.items()}
-        compared = {value for label, value in by_label.items() if key in given or "settings" in stages[label].details}
+        compared = {value for label, value in by_label.items() if key in given or stages[label].details.settings}
         if len(compared) > 1:
             differences[key] = by_label
     return differences
@@ -176,12 +176,12 @@ def _for_display(value: Any) -> Any:
 def data_stats_table(runs: Sequence[RunView]) -> Table:
     rows = []
     for heading, stage in columns(runs):
-        stats = stage.details.get("account")
+        stats = stage.details.account
         if not stats or not stage.snapshot:
             continue
         names = [PurePosixPath(file.name).name for file in stage.snapshot.manifest.origin.data]
-        counts = [format_number(stats[key]) for key in ("read", "kept", "cut")]
-        reasons = [_counts_by_reason(stats[key]) for key in ("mended", "dropped")]
+        counts = [format_number(count) for count in (stats.read, stats.kept, stats.cut)]
+        reasons = [_counts_by_reason(stats.mended), _counts_by_reason(stats.dropped)]
         rows.append([heading, format_first_few(names, _MAX_FILES_SHOWN), *counts, *reasons])
     return Table(["stage", "files", "read", "kept", "truncated", "repaired", "dropped"], rows)
 
@@ -195,7 +195,7 @@ def lineage_facts(stage: StageView) -> list[str]:
     facts = []
     if stage.snapshot:
         facts += [f"{role}: {source.name}" for role, source in stage.snapshot.manifest.origin.inputs.items()]
-    parameters = stage.details.get("parameters")
+    parameters = stage.details.parameters
     if parameters:
         facts.append(f"{format_count(parameters)} parameters")
     if status.step and stage.history:

@@ -63,7 +63,8 @@ def measure(workload: Workload, folder: Path, overrides: list[str]) -> dict[str,
             "kernels": _busiest_kernels(profile),
             **means,
             **gpu_metrics(pg, task.flops_per_token * rate),
-            **fallbacks.details(),
+            "fast_paths": fallbacks.in_use(),
+            "fallbacks": fallbacks.faults(),
         }
 
 

@@ -1,9 +1,8 @@
 """What `baton doctor` finds. These records are its JSON."""
 
-from typing import Any
-
 from pydantic import Field
 
+from pipeline.store.details import StoredSetup
 from pipeline.store.records import Record
 
 
@@ -36,7 +35,7 @@ class StageResult(Record):
     """What a stage of the trial measured. The memory is rank 0's: its GPU's or, on CPU, its process's peak so far."""
 
     state: str
-    setup: dict[str, Any] | None = None
+    setup: StoredSetup | None = None
     tokens_per_second: float | None = None
     mfu: float | None = None
     peak_bytes: int | None = None

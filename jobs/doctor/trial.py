@@ -103,8 +103,8 @@ def _results(plan: Plan, status: RunStatus, store: Store, matmul_flops: float) -
     }
     fast_paths: dict[str, str | None] = {}
     for manifest in manifests.values():
-        fast_paths = dict.fromkeys(manifest.details.get("fast_paths", ())) | fast_paths
-        fast_paths |= manifest.details.get("fallbacks", {})
+        fast_paths = dict.fromkeys(manifest.details.fast_paths) | fast_paths
+        fast_paths |= manifest.details.fallbacks
     faults = [f"Running without {path}: {reason}." for path, reason in fast_paths.items() if reason]
     resumed_from = status.stages[_KILLED].resumed_from
     if status.error:
@@ -119,12 +119,20 @@ def _results(plan: Plan, status: RunStatus, store: Store, matmul_flops: float) -
 def _stage_result(stage: StageStatus, manifest: Manifest | None, matmul_seconds_per_token: float) -> StageResult:
     """MFU is against the GPU's published peak where a stage logs it, and otherwise against the measured matmul."""
     state = "done" if stage.finished else stage.state
-    if not manifest or "setup" not in manifest.details:
+    if not manifest or not manifest.details.setup:
         return StageResult(state=state)
     rate = manifest.metrics["tokens_per_second"]
     mfu = manifest.metrics.get("mfu", rate * matmul_seconds_per_token)
-    setup, memory = manifest.details["setup"], manifest.details["memory"]
-    return StageResult(state=state, setup=setup, tokens_per_second=rate, mfu=mfu, **memory)
+    memory = manifest.details.memory
+    assert memory
+    return StageResult(
+        state=state,
+        setup=manifest.details.setup,
+        tokens_per_second=rate,
+        mfu=mfu,
+        peak_bytes=memory.peak_bytes,
+        estimated_bytes=memory.estimated_bytes,
+    )
 
 
 def _weights(manifest: Manifest) -> dict[str, str]:

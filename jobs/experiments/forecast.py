@@ -107,7 +107,8 @@ def _finished_pilots(leaderboard: Leaderboard, stage: str, store: Store) -> list
         status = point.status.stages[stage]
         artifact = store.work(status.fingerprint or "").open()
         assert artifact
-        parameters = artifact.manifest.details["parameters"]
+        parameters = artifact.manifest.details.parameters
+        assert parameters
         tokens = round((status.step or 0) * status.metrics["tokens"])
         pilots.append(Pilot(status.artifact, parameters, tokens, status.metrics["held_out_loss"]))
     if len(pilots) < _MIN_PILOTS:

@@ -235,9 +235,9 @@ def _plan_stage(
 def _changes(last: Manifest, stage: StageSpec, origin: Origin) -> str:
     # Some defaults depend on the model's size, which is known here only if the model is the same as last time.
     is_same_model = "model" not in stage.config.resolved_settings() and last.origin.inputs == origin.inputs
-    parameters = last.details.get("parameters") if is_same_model else None
+    parameters = last.details.parameters if is_same_model else None
     settings = kind_of(stage).resolved_settings(stage, parameters)
-    return "; ".join(differences(last.origin, origin, last.details.get("settings", {}), settings))
+    return "; ".join(differences(last.origin, origin, last.details.settings, settings))
 
 
 def _abandoned_progress(stage: StageSpec, recipe: Recipe, store: Store, origin: Origin) -> list[str]:

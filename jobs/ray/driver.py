@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -79,4 +80,4 @@ def _probe_main(timeout_seconds: float, rank: Rank) -> dict[str, Any]:
     from pipeline.core.probe import probe
     from pipeline.models.compilation import can_compile
 
-    return probe(pg) | {"can_compile": all(pg.all_gather(can_compile(pg.device.type)))}
+    return asdict(probe(pg)) | {"can_compile": all(pg.all_gather(can_compile(pg.device.type)))}

@@ -17,7 +17,7 @@ from jobs.run.job import Job
 from jobs.run.placement import Node
 from pipeline.config.recipe import StageSpec
 from pipeline.core.errors import BatonError, UsageError
-from pipeline.core.hardware import environment
+from pipeline.core.hardware import library_versions
 from pipeline.data.sources import list_files
 from pipeline.io.files import DataFile
 from pipeline.io.paths import AnyPath
@@ -104,7 +104,7 @@ def _software() -> dict[str, str]:
 
     A suffix such as `+cpu` is ignored, since a head node often has torch's CPU build.
     """
-    versions = {name: version.partition("+")[0] for name, version in environment()["versions"].items()}
+    versions = {name: version.partition("+")[0] for name, version in library_versions().items()}
     sources = [path for name in _PACKAGES for path in sorted(Path(import_module(name).__path__[0]).rglob("*.py"))]
     return versions | {"baton-lm": hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]}
 

@@ -85,8 +85,8 @@ def evaluate_model(
         if not result.provenance:  # Saving adds it. The model card needs it, to name the data.
             with suppress(OSError):  # The store may be read-only.
                 pinned.save(result, store, digest)
-        if result.account["read"]:
-            log(f"{evaluation.name}: {DataStats.from_json(result.account)}")
+        if result.account.read:
+            log(f"{evaluation.name}: {DataStats.from_stored(result.account)}")
         metrics |= result.metrics
         samples += [{"evaluation": evaluation.name, **sample} for sample in result.samples]
     if output:

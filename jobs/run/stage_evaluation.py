@@ -36,7 +36,7 @@ def evaluate_artifact(
         metrics |= result.metrics
         if pg.is_main:
             pinned.save(result, store, digest)
-            stats = DataStats.from_json(result.account)
+            stats = DataStats.from_stored(result.account)
             if stats.dropped or stats.truncated or stats.repaired or stats.notices:
                 stage_run.progress.notify(f"evaluate.{pinned.evaluation.name} {stats}")
     return metrics

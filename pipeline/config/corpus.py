@@ -111,7 +111,7 @@ class CorpusSources:
     @classmethod
     def of(cls, corpus: Manifest) -> Self:
         """Those that a stored corpus was made with."""
-        return cls(corpus_source_names(corpus), corpus.details.get("weights"))
+        return cls(corpus_source_names(corpus), corpus.details.weights)
 
     def phases(self, mixture: Sequence[MixturePhase]) -> Phases:
         """Resolve a stage's `mixture`. Until its first phase, the sources' own weights hold."""

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from pipeline.core.distributed import ProcessGroup
 
@@ -22,18 +21,19 @@ def record(fast_path: str, fault: str | None) -> None:
 
 def share(pg: ProcessGroup) -> None:
     """Add the other ranks' verdicts, since a fault may be on one GPU alone."""
-    for faults in pg.all_gather(dict(_faults)):
-        for fast_path, fault in faults.items():
+    for verdicts in pg.all_gather(dict(_faults)):
+        for fast_path, fault in verdicts.items():
             record(fast_path, fault)
 
 
-def details() -> dict[str, Any]:
-    """The entries for a manifest's details."""
-    fallbacks = {path: fault for path, fault in _faults.items() if fault}
-    entries: dict[str, Any] = {"fast_paths": sorted(_faults.keys() - fallbacks.keys())}
-    if fallbacks:
-        entries["fallbacks"] = fallbacks
-    return entries
+def in_use() -> list[str]:
+    """The fast paths that have passed their checks."""
+    return sorted(fast_path for fast_path, fault in _faults.items() if not fault)
+
+
+def faults() -> dict[str, str]:
+    """The fast paths that have been turned off, each with the reason."""
+    return {fast_path: fault for fast_path, fault in _faults.items() if fault}
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
@@ -61,6 +61,7 @@ def local_gpus() -> list[LocalGpu]:
     return gpus
 
 
+@cache
 def _processor() -> str:
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
@@ -69,11 +70,15 @@ def _processor() -> str:
     return platform.machine()
 
 
+def hardware_name(gpu: str | None) -> str:
+    """Return the name of the GPU or, if there is none, of the CPU."""
+    return gpu or _processor()
+
+
 @cache
-def environment(gpu: str | None = None) -> dict[str, Any]:
-    """Return the library versions and the GPU or CPU model, for a manifest."""
+def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for library in _LIBRARIES:
         with suppress(PackageNotFoundError):
             versions[library] = version(library)
-    return {"versions": versions, "hardware": gpu or _processor()}
+    return versions

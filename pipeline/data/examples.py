@@ -24,6 +24,7 @@ from pipeline.data.serialization import deserialize, serialize
 from pipeline.data.stats import DataStats, Dropped
 from pipeline.io import cache
 from pipeline.io.paths import sync, temp_file_beside
+from pipeline.store.details import StoredStats
 from pipeline.store.records import Record, digest_of, digest_of_file
 
 T = TypeVar("T")
@@ -98,7 +99,7 @@ class _Summary(Record):
 
     checksums: dict[str, str]  # Of each source's file, and then of the held-out examples' file.
     longest: int
-    stats: dict[str, Any]
+    stats: StoredStats
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Dataset(Generic[T]):
         summary = _Summary.read(folder / _SUMMARY)
         assert summary
         *sources, held_out = (Examples[T].open(folder / name) for name in summary.checksums)
-        return cls(sources, held_out, summary.longest, DataStats.from_json(summary.stats))
+        return cls(sources, held_out, summary.longest, DataStats.from_stored(summary.stats))
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,7 @@ class DatasetBuilder(Generic[T]):
             check_inputs()
         if folder:
             checksums = {path.name: _checksum(path) for path in paths}
-            _Summary(checksums=checksums, longest=longest, stats=stats.as_json()).replace(folder / _SUMMARY)
+            _Summary(checksums=checksums, longest=longest, stats=stats.stored()).replace(folder / _SUMMARY)
 
     def _serialize(self, row: Any) -> tuple[_Serialized, bool]:
         example, truncated = self.encode(row)

@@ -17,6 +17,7 @@ from pipeline.data.rows import is_trained
 from pipeline.data.stats import Dropped, Malformed
 from pipeline.io import cache
 from pipeline.io.files import DataFile
+from pipeline.store.details import StoredStats
 from pipeline.store.digests import data_ref
 from pipeline.store.migrations import is_from_first_reader
 from pipeline.store.records import digest_of
@@ -27,16 +28,14 @@ _TRL_COLUMNS = ("messages", "prompt", "chosen")
 _HONOURED_MARKS = {"train", "training", "trainable", "weight", "loss_weight", "loss_mask", "masked"}
 
 
-def reading_fault(
-    account: Mapping[str, Any], files: Sequence[DataFile], layout: Layout, for_trl: bool = False
-) -> str | None:
-    """Say what was misread in these pinned files, by the reader that left this account of them.
+def reading_fault(stats: StoredStats, files: Sequence[DataFile], layout: Layout, for_trl: bool = False) -> str | None:
+    """Say what was misread in these pinned files, by the reader that left these stats of them.
 
     Rows `for_trl` that were in its own forms were passed on unparsed, so all their marks were ignored.
     """
-    if not is_from_first_reader(account):
+    if not is_from_first_reader(stats):
         return None
-    for notice in account.get("notices", ()):
+    for notice in stats.notices:
         guess = _GUESSED_ENCODING.match(notice)
         if guess:
             return f"the encoding of {guess[1]} was guessed to be {guess[2]}, and must be named with `encoding`"

@@ -20,7 +20,7 @@ def source_of(shard: str) -> int:
 
 def tokens_by_source(corpus: Snapshot) -> list[int]:
     """Each source's training tokens."""
-    width = token_bytes(corpus.manifest.details["vocab_size"])
+    width = token_bytes(corpus.manifest.details.vocabulary.size)
     tokens = Counter[int]()
     for name, file in corpus.manifest.files.items():
         if name.endswith(TRAIN):

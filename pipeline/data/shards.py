@@ -25,7 +25,7 @@ class Shards:
     def __init__(self, corpus: Snapshot, split: str, length: int) -> None:
         self._corpus = corpus
         self._length = length
-        self._dtype = token_dtype(corpus.manifest.details["vocab_size"])
+        self._dtype = token_dtype(corpus.manifest.details.vocabulary.size)
         self._names = sorted(name for name in corpus.manifest.files if name.endswith(split))
         tokens = [corpus.manifest.files[name].size // self._dtype.itemsize for name in self._names]
         self.sizes = [max(count - 1, 0) // length for count in tokens]

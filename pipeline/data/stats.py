@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from pipeline.core.errors import UsageError
+from pipeline.store.details import StoredStats
 
 MALFORMED = "malformed"
 _MAX_REPORTED_ROWS = 5
@@ -127,20 +128,27 @@ class DataStats:
         parts += [f"dropped {count:,} ({reason})" for reason, count in self.dropped.most_common()]
         return "\n    ".join([", ".join(parts), *self.bad_rows, *self.notices])
 
-    def as_json(self) -> dict[str, Any]:
-        counts = {"records": self.records, "read": self.read, "kept": self.kept, "cut": self.truncated}
-        reasons = {"mended": dict(self.repaired), "dropped": dict(self.dropped), "bad_rows": self.bad_rows}
-        notices = {"notices": self.notices} if self.notices else {}
-        return counts | reasons | notices | {"revision": _READER_REVISION}
+    def stored(self) -> StoredStats:
+        return StoredStats(
+            records=self.records,
+            read=self.read,
+            kept=self.kept,
+            cut=self.truncated,
+            mended=dict(self.repaired),
+            dropped=dict(self.dropped),
+            bad_rows=self.bad_rows,
+            notices=self.notices,
+            revision=_READER_REVISION,
+        )
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> Self:
+    def from_stored(cls, stored: StoredStats) -> Self:
         return cls(
-            records=saved["records"],
-            kept=saved["kept"],
-            truncated=saved["cut"],
-            repaired=Counter(saved["mended"]),
-            dropped=Counter(saved["dropped"]),
-            bad_rows=saved["bad_rows"],
-            notices=saved.get("notices", []),
+            records=stored.records,
+            kept=stored.kept,
+            truncated=stored.cut,
+            repaired=Counter(stored.mended),
+            dropped=Counter(stored.dropped),
+            bad_rows=list(stored.bad_rows),
+            notices=list(stored.notices),
         )

@@ -11,8 +11,8 @@ from pipeline.config.stage import StageConfig
 from pipeline.core import activity, fallbacks
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import Stopped, UsageError
-from pipeline.core.hardware import environment
 from pipeline.data.preferences import to_jsonl
+from pipeline.store.details import Environment
 from pipeline.store.manifest import Manifest, Metrics, Origin, Snapshot, Summary
 from pipeline.store.progress import Progress
 from pipeline.store.work import ARTIFACT, WorkDir, part_slot
@@ -90,8 +90,11 @@ class RowWriter:
             for part in parts:  # Or a rerun would fail on the same parts, even once the cause is gone.
                 self.work.remove(part_slot(part.location.stem))
             raise
-        details = {"settings": self.config.resolved_settings(), "environment": environment(), **summary.details}
-        details |= fallbacks.details()
+        details = summary.details.model_copy()
+        details.settings = self.config.resolved_settings()
+        details.environment = Environment.current()
+        details.fast_paths = fallbacks.in_use()
+        details.fallbacks = fallbacks.faults()
         artifact = self._commit(ARTIFACT, content, step=len(parts), metrics=summary.metrics, details=details)
         self.work.remove_unused_parts(artifact)
         return artifact

@@ -29,7 +29,7 @@ def _margin_of_change(metric: str, before: EvalResult, after: EvalResult) -> flo
         return math.inf
     first = _influences(*before.by_example[metric])
     second = _influences(*after.by_example[metric])
-    is_paired = len(first) == len(second) and before.account.get("dropped") == after.account.get("dropped")
+    is_paired = len(first) == len(second) and before.account.dropped == after.account.dropped
     if is_paired:
         return _margin([b - a for a, b in zip(first, second, strict=True)])
     return math.hypot(_margin(first), _margin(second))

@@ -43,7 +43,7 @@ def evaluate(pinned: PinnedEvaluation, model: EvalModel) -> EvalResult:
     by_example = {f"{name}.{key}": parts for key, parts in context.by_example.items()}
     return EvalResult(
         metrics=metrics,
-        account=context.stats.as_json(),
+        account=context.stats.stored(),
         by_example=by_example,
         precision=str(model.dtype).removeprefix("torch."),
         on_gpu=model.pg.device.type != "cpu",

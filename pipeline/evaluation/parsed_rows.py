@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from pipeline.config.evaluation import Evaluation
 from pipeline.data.layouts import read_rows
 from pipeline.data.rows import ChatRow
 from pipeline.data.stats import DataStats
 from pipeline.io.files import DataFile
+from pipeline.store.details import StoredStats
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,10 @@ class ParsedRows:
             are_plain &= _is_plain(row)
         return cls(digest.hexdigest(), stats.records, are_plain and not (stats.dropped or stats.repaired))
 
-    def agree_with(self, account: dict[str, Any]) -> bool:
+    def agree_with(self, stats: StoredStats) -> bool:
         """For a result with no digest of its rows: whether both readings took every record unchanged."""
-        was_read_plainly = not (account.get("mended") or account.get("dropped") or account.get("notices"))
-        return self.are_plain and was_read_plainly and account.get("records") == self.records
+        was_read_plainly = not (stats.mended or stats.dropped or stats.notices)
+        return self.are_plain and was_read_plainly and stats.records == self.records
 
 
 @cache

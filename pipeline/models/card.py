@@ -69,7 +69,7 @@ def _evaluations(model_digest: str, store: Store) -> list[dict[str, Any]]:
         options = provenance.options | {"benchmarks": list(map(basename, provenance.options.get("benchmarks", [])))}
         measured_on = {
             "data": list(map(_name_and_digest, provenance.data[:_MAX_FILES_LISTED])),
-            "rows": result.account.get("kept") or None,
+            "rows": result.account.kept or None,
             "options": _without_empty(options),
             "inputs": {role: _name_and_digest(source) for role, source in provenance.inputs.items()},
             "precision": result.precision,

@@ -49,7 +49,7 @@ class Output:
     def of(cls, source: Input) -> Self:
         if isinstance(source, Stored) and source.product() == "tokens":
             manifest = source.snapshot.manifest
-            shape = Shape(manifest.details["vocab_size"], tokens=int(manifest.metrics["tokens"]))
+            shape = Shape(manifest.details.vocabulary.size, tokens=int(manifest.metrics["tokens"]))
             return cls(shape, source, tokens_by_source(source.snapshot))
         with suppress(UsageError):  # It may be a tokenizer alone, or a function.
             config = read_model_config(source.folder(weights=False))

@@ -15,7 +15,7 @@ from pipeline.planning.kind import Kind
 from pipeline.planning.model_checks import check_starting_model
 from pipeline.planning.reward_checks import check_rewards
 from pipeline.planning.training_estimates import estimate_training
-from pipeline.store.manifest import DIVERGENCE, Snapshot
+from pipeline.store.manifest import Snapshot
 from pipeline.training.context import StageRun
 from pipeline.training.workers import Workers
 
@@ -34,8 +34,8 @@ class TrainingKind(Kind[Workers]):
         output = Output(context.shape, context.tokenizer)
         dimensions = context.shape.dimensions
         if not dimensions:
-            details = context.artifact.snapshot.manifest.details if context.artifact else {}
-            return Estimate(parameters=details.get("parameters")), output
+            parameters = context.artifact.snapshot.manifest.details.parameters if context.artifact else None
+            return Estimate(parameters=parameters), output
         config = self.resolved_config(stage, dimensions, context)
         values = {key: getattr(config, key) for key in self.shown_settings}
         settings = {key: value for key, value in values.items() if value is not None}
@@ -56,12 +56,12 @@ class TrainingKind(Kind[Workers]):
         return settings
 
     def check_artifact(self, stage: StageSpec, artifact: Snapshot) -> list[str]:
-        divergence = artifact.manifest.details.get(DIVERGENCE)
+        divergence = artifact.manifest.details.divergence
         if not divergence:
             return []
-        if divergence["lasting"] and _config_of(stage).stop_on_divergence:
-            raise Diverged.of(divergence["message"])
-        return [f"Warning: {divergence['message']}"]
+        if divergence.lasting and _config_of(stage).stop_on_divergence:
+            raise Diverged.of(divergence.message)
+        return [f"Warning: {divergence.message}"]
 
     def model_changes(self, stage: StageSpec, model_config: dict[str, Any]) -> Mapping[str, Any]:
         """What the stage changes in the config of its starting model."""

@@ -20,6 +20,7 @@ from pipeline.rl.controllers import KLController, LengthController, RunningScale
 from pipeline.rl.losses import POLICY_LOSSES, clipped_policy_loss, importance_weights, kl_penalty
 from pipeline.rl.rollout import Episode, Group, Rollout, RolloutPrompt, padded
 from pipeline.rl.sampler import RolloutSampler
+from pipeline.store.details import BeforeAndAfter, Details
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.store.rollouts import KeptRollout
 from pipeline.training.context import StageContext
@@ -247,10 +248,10 @@ class RLTask(Task):
         """Show a few prompts' completions before and after training, with the same sampling noise."""
         examples = zip(self._example_prompts(), self._initial_completions, self._example_completions(), strict=False)
         samples = [
-            {"prompt": prompt.row.prompt[-1]["content"], "before": before, "after": after}
+            BeforeAndAfter(prompt=prompt.row.prompt[-1]["content"], before=before, after=after)
             for prompt, before, after in examples
         ]
-        return Summary(details={"samples": samples})
+        return Summary(details=Details(samples=samples))
 
     def _example_prompts(self) -> list[RolloutPrompt]:
         first_batch = self.sampler.prompts.load(1)

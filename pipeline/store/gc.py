@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pipeline.core.errors import Damaged
 from pipeline.io.paths import AnyPath, remove, sizes, sorted_glob
-from pipeline.store.manifest import BEST_STEP, LAST_GOOD_STEP, Snapshot
+from pipeline.store.details import Details
+from pipeline.store.manifest import Snapshot
 from pipeline.store.store import Store, display_name, display_names
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot, lease_holder
 
@@ -64,8 +65,8 @@ def _garbage_in(
     else:
         # An unfinished or damaged stage resumes from its last intact checkpoint, so verify before deleting the rest.
         last_intact = next((slot for slot in reversed(checkpoints) if not snapshots[slot].faults()), None)
-        details = snapshots[last_intact].manifest.details if last_intact else {}
-        kept = {checkpoint_slot(details[key]) for key in (BEST_STEP, LAST_GOOD_STEP) if details.get(key)}
+        details = snapshots[last_intact].manifest.details if last_intact else Details()
+        kept = {checkpoint_slot(step) for step in (details.best_step, details.last_good_step) if step}
         needed = {last_intact, *kept}
         reason = "not the last intact checkpoint"
     for slot in checkpoints:

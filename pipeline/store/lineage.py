@@ -7,12 +7,13 @@ from types import MappingProxyType
 from typing import Any
 
 from pipeline.core.secrets import redacted
+from pipeline.store.details import Details
 from pipeline.store.manifest import InputRef, Origin, Snapshot
 from pipeline.store.results import stored_metrics
 from pipeline.store.store import Store
 
 _UNKNOWN: Mapping[str, Any] = MappingProxyType({})
-_DETAILS = ("parameters", "account", "sources", "labels", "setup", "environment", "samples")
+_SHOWN_DETAILS = {"parameters", "account", "sources", "labels", "setup", "environment", "samples"}
 
 
 def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:
@@ -38,12 +39,17 @@ def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:
         "created": manifest.created.isoformat(timespec="seconds"),
         "seed": origin.seed,
         "step": manifest.step,
-        "settings": details.get("settings", origin.settings),
+        "settings": details.settings or origin.settings,
         "data": [{"name": file.name, "digest": file.digest} for file in origin.data],
         "metrics": manifest.metrics | stored_metrics(store.root, manifest.digest),
-        **{key: details[key] for key in _DETAILS if key in details},
+        **details.model_dump(include=_SHOWN_DETAILS),
         "inputs": inputs,
     }
+
+
+def details_in(node: Mapping[str, Any]) -> Details:
+    """Return the details that one node of a lineage has."""
+    return Details.model_validate({key: value for key, value in node.items() if key in _SHOWN_DETAILS})
 
 
 def differences(

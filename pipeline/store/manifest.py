@@ -13,6 +13,7 @@ from pipeline.core.secrets import redacted, without_credentials
 from pipeline.io.cache import folder_for
 from pipeline.io.paths import AnyPath, RemotePath, sizes
 from pipeline.store.cache import CachedFile
+from pipeline.store.details import Details
 from pipeline.store.records import Record, digest_of, digest_of_file
 
 TEMPLATES_FOLDER = "additional_chat_templates"
@@ -23,11 +24,7 @@ Metrics = dict[str, float]
 Hex = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
 
 HISTORY = "metrics.jsonl"
-BEST_STEP = "best_step"  # A key in the metrics and details of a stage that outputs its best checkpoint.
-LAST_GOOD_STEP = "last_good_step"  # In a checkpoint of a diverging loss: the last checkpoint before it rose.
-DIVERGENCE = "divergence"  # In the details of an artifact whose loss diverged, for a while or for good.
-# In the details of a model that was loaded and saved by transformers' conversion, with its whole state dict.
-WHOLE_MODEL = "whole_model"
+BEST_STEP = "best_step"  # A metric of a stage that outputs its best checkpoint.
 
 
 def is_part_of_model(name: str) -> bool:
@@ -90,7 +87,7 @@ class Manifest(Record):
     step: int | None = None
     trunk: str | None = None  # Set on a checkpoint from which a longer run of the same stage can continue.
     metrics: Metrics = Field(default_factory=dict)
-    details: dict[str, Any] = Field(default_factory=dict)
+    details: Details = Field(default_factory=Details)
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
     @field_validator("origin")
@@ -100,9 +97,8 @@ class Manifest(Record):
 
     @field_validator("details")
     @classmethod
-    def _redact_details(cls, details: dict[str, Any]) -> dict[str, Any]:
-        """The account of the data quotes errors, such as a filter's."""
-        return details | {key: redacted(details[key]) for key in ("settings", "account") if key in details}
+    def _redact_details(cls, details: Details) -> Details:
+        return details.redacted()
 
     @property
     def digest(self) -> str:
@@ -115,7 +111,7 @@ class Summary:
     """The metrics and details that a stage adds to its artifact's manifest."""
 
     metrics: Metrics = field(default_factory=dict)
-    details: dict[str, Any] = field(default_factory=dict)
+    details: Details = field(default_factory=Details)
 
 
 @dataclass(frozen=True)

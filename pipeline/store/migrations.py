@@ -9,10 +9,10 @@ Their stores are frozen under `tests/pipeline/store`. `stages.upgrades` recognis
 """
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
-from pipeline.store.manifest import WHOLE_MODEL, Manifest, Origin, Snapshot
+from pipeline.store.details import StoredStats
+from pipeline.store.manifest import Manifest, Origin, Snapshot
 
 MIXTURE_FILE = "mixture.json"
 
@@ -38,11 +38,12 @@ def stored_settings(manifest: Manifest) -> dict[str, Any]:
     """
     kind = manifest.origin.kind
     revision = manifest.origin.revision
-    settings = dict(manifest.details.get("settings", {}))
+    settings = dict(manifest.details.settings)
     if revision == 1:
         settings = _REVISION_1_SETTINGS.get(kind, {}) | settings
         if kind in _REVISION_1_LR_RULES and settings["lr"] is None:
-            settings["lr"] = _revision_1_lr(kind, manifest.details["parameters"], bool(settings.get("lora")))
+            assert manifest.details.parameters
+            settings["lr"] = _revision_1_lr(kind, manifest.details.parameters, bool(settings.get("lora")))
     if kind == "pretrain" and revision <= 2 and "from" not in manifest.origin.inputs:
         settings["model"] = _with_heads_of_64(settings["model"])
     return settings
@@ -79,8 +80,8 @@ def origin_at_revision(origin: Origin, revision: int, seed: int, weights: list[f
 
 def corpus_source_names(corpus: Manifest) -> list[str]:
     """Return the names of a corpus's sources. 0.1.0 recorded none, so those are numbered by their shards' names."""
-    if "sources" in corpus.details:
-        return [source["name"] for source in corpus.details["sources"]]
+    if corpus.details.sources:
+        return [source.name for source in corpus.details.sources]
     last = max(int(name.partition("-")[0]) for name in corpus.files if name.endswith(".train.bin"))
     return [str(source + 1) for source in range(last + 1)]
 
@@ -94,9 +95,9 @@ def weights_in_corpus(corpus: Snapshot) -> list[float] | None:
 
 def predates_conversion(manifest: Manifest) -> bool:
     """Whether a model was saved without transformers' conversion: under its in-memory names, and with no buffers."""
-    return WHOLE_MODEL not in manifest.details
+    return not manifest.details.whole_model
 
 
-def is_from_first_reader(account: Mapping[str, Any]) -> bool:
+def is_from_first_reader(stats: StoredStats) -> bool:
     """Whether these data stats are from the reader of either release, which recorded no revision."""
-    return "revision" not in account
+    return stats.revision is None

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from pipeline.io.paths import AnyPath, modified, sorted_glob
+from pipeline.store.details import StoredStats
 from pipeline.store.manifest import InputRef, Metrics
 from pipeline.store.records import Record, RedactedSettings
 
@@ -26,7 +27,7 @@ class EvalResult(Record):
     """One evaluation's metrics, with its data stats (`account`) and its completions (`replies`)."""
 
     metrics: Metrics
-    account: dict[str, Any] = Field(default_factory=dict)
+    account: StoredStats = Field(default_factory=StoredStats)
     replies: list[str] = Field(default_factory=list)
     # For each metric that is `sum(values) / sum(weights)` over the examples: their values, and their weights.
     by_example: dict[str, tuple[list[float], list[float]]] = Field(default_factory=dict)

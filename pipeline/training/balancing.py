@@ -14,8 +14,6 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.models.model import Model
 from pipeline.models.routing import Routing, router_loss
 
-EXPERT_LOAD = "expert_load"  # The key in a checkpoint's details.
-
 
 class LoadBalancer:
     """Collects what a model's routers do during an update, and turns it into a loss and metrics."""

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -17,19 +16,10 @@ from pipeline.core import fallbacks
 from pipeline.core.background import BackgroundThread
 from pipeline.core.devices import peak_bytes
 from pipeline.core.distributed import ProcessGroup
-from pipeline.core.hardware import environment
-from pipeline.store.manifest import (
-    BEST_STEP,
-    LAST_GOOD_STEP,
-    WHOLE_MODEL,
-    Manifest,
-    Metrics,
-    Snapshot,
-    Summary,
-)
+from pipeline.store.details import Details, Environment, MemoryUse
+from pipeline.store.manifest import BEST_STEP, Manifest, Metrics, Snapshot, Summary
 from pipeline.store.work import ARTIFACT, checkpoint_slot, new_prefix
 from pipeline.training import state
-from pipeline.training.balancing import EXPERT_LOAD
 from pipeline.training.checkpoint_store import (
     Candidate,
     commit_files,
@@ -92,19 +82,22 @@ class Checkpointer:
         """
         self.background.wait()
         updates = {learner.name: learner.engine.optimizer.updates for learner in task.learners}
-        details: dict[str, Any] = {"updates": updates, "task": task.state_dict()}
+        details = Details(updates=updates, task=task.state_dict())
         loads = {learner.name: learner.balancer.load for learner in task.learners if learner.balancer}
         if loads:
-            details[EXPERT_LOAD] = {name: load.tolist() for name, load in loads.items() if load is not None}
+            details.expert_load = {name: load.tolist() for name, load in loads.items() if load is not None}
         evaluated = (int(metrics[BEST_STEP]) for metrics in reversed(history) if BEST_STEP in metrics)
-        kept = {BEST_STEP: next(evaluated, None) if self._config.best else None, LAST_GOOD_STEP: last_good}
-        details |= {key: step for key, step in kept.items() if step}
+        best_step = next(evaluated, None) if self._config.best else None
+        if best_step:
+            details.best_step = best_step
+        if last_good:
+            details.last_good_step = last_good
         step = len(history)
         shared_fingerprint = self._fingerprint_until(step) if shareable else None
         staged = self._stage(checkpoint_slot(step), task, history, Summary(history[-1], details), shared_fingerprint)
 
         def prune() -> set[int]:
-            return prune_checkpoints(self._run, self._config.keep_checkpoints, kept.values())
+            return prune_checkpoints(self._run, self._config.keep_checkpoints, [best_step, last_good])
 
         def commit() -> None:
             self._commit(staged)
@@ -192,7 +185,7 @@ class Checkpointer:
             step=len(history),
             trunk=shared_fingerprint,
             metrics=summary.metrics,
-            details=summary.details | self._provenance(task),
+            details=self._with_provenance(summary.details, task),
         )
         return _Staged(slot, manifest, list(self._history_lines), written, on_host, background_pg)
 
@@ -202,17 +195,19 @@ class Checkpointer:
             staged.on_host.clear()
         return commit_files(self._work, staged.slot, staged.manifest, written, staged.history, staged.pg)
 
-    def _provenance(self, task: Task) -> dict[str, Any]:
+    def _with_provenance(self, details: Details, task: Task) -> Details:
         engine = task.learners[0].engine
         device = self._pg.device
         fallbacks.share(self._pg)
-        return {
-            "setup": engine.setup.model_dump(exclude={"estimated_bytes"}, exclude_none=True),
-            "memory": {"peak_bytes": peak_bytes(device), "estimated_bytes": engine.setup.estimated_bytes},
-            "settings": task.resolved_settings(),
-            "environment": environment(torch.cuda.get_device_name(device) if device.type == "cuda" else None),
-            "parameters": engine.spec.parameters,
-            WHOLE_MODEL: True,
-            **fallbacks.details(),
-            **({"account": task.data_stats.as_json()} if task.data_stats else {}),
-        }
+        details = details.model_copy()
+        details.setup = engine.setup.stored()
+        details.memory = MemoryUse(peak_bytes=peak_bytes(device), estimated_bytes=engine.setup.estimated_bytes)
+        details.settings = task.resolved_settings()
+        details.environment = Environment.current(torch.cuda.get_device_name(device) if device.type == "cuda" else None)
+        details.parameters = engine.spec.parameters
+        details.whole_model = True
+        details.fast_paths = fallbacks.in_use()
+        details.fallbacks = fallbacks.faults()
+        if task.data_stats:
+            details.account = task.data_stats.stored()
+        return details

@@ -22,7 +22,7 @@ from pipeline.models.spec import ModelSpec, SavedWeights
 from pipeline.store.manifest import Metrics, Snapshot
 from pipeline.store.migrations import predates_conversion
 from pipeline.training import state
-from pipeline.training.balancing import EXPERT_LOAD, LoadBalancer
+from pipeline.training.balancing import LoadBalancer
 from pipeline.training.batching import MicroBatcher, SequencesOf
 from pipeline.training.context import StageContext
 from pipeline.training.engine import Engine, TorchEngine
@@ -197,10 +197,10 @@ def build_learner(
     _load_and_guard(engine)
     if checkpoint:
         state.load_optimizer(engine, saved)
-        engine.optimizer.updates = checkpoint.manifest.details["updates"][name]
+        engine.optimizer.updates = checkpoint.manifest.details.updates[name]
     learner = Learner(name, engine, config, lr or config.learning_rate(spec.parameters), data)
     if learner.balancer and checkpoint:
-        load = checkpoint.manifest.details.get(EXPERT_LOAD, {}).get(name)
+        load = checkpoint.manifest.details.expert_load.get(name)
         if load:
             learner.balancer.load = torch.tensor(load, device=context.pg.device)
     return learner

@@ -17,7 +17,8 @@ from pipeline.core.errors import BatonError, Diverged, MicroBatchTooLarge, Stopp
 from pipeline.core.rng import seed_of
 from pipeline.core.timing import StepTimer
 from pipeline.models.lora import has_fused_experts
-from pipeline.store.manifest import BEST_STEP, DIVERGENCE, Metrics, Snapshot, Summary
+from pipeline.store.details import Divergence
+from pipeline.store.manifest import BEST_STEP, Metrics, Snapshot, Summary
 from pipeline.training.checkpoint_store import CheckpointTimer, read_history
 from pipeline.training.checkpoints import Checkpointer
 from pipeline.training.context import StageRun
@@ -59,7 +60,7 @@ class Trainer:
         self.task = task_class(replace(context, checkpoint=checkpoint))
         self.history = read_history(checkpoint)
         if checkpoint:
-            self.task.load_state_dict(checkpoint.manifest.details["task"])
+            self.task.load_state_dict(checkpoint.manifest.details.task)
         self._divergence = DivergenceMonitor(self.task.chance_loss or 0.0)
         for metrics in self.history:
             self._watch_loss(metrics)
@@ -208,10 +209,10 @@ class Trainer:
         summary = task.finish()
         if self._pg.is_main:
             self._warn(task.warnings(history))
-        details = dict(summary.details)
+        details = summary.details.model_copy()
         if self._divergence.last_divergence:
             lasting = self._divergence.is_lasting(at_end=True)
-            details[DIVERGENCE] = {"lasting": lasting, "message": self._describe_divergence(lasting)}
+            details.divergence = Divergence(lasting=lasting, message=self._describe_divergence(lasting))
         return self._checkpointer.save_artifact(task, history, Summary(metrics | summary.metrics, details))
 
     def _report_start(self) -> None:

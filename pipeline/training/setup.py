@@ -16,6 +16,7 @@ from pipeline.models.compilation import COMPILED_BLOCKS, can_compile
 from pipeline.models.fast_paths import PACKING
 from pipeline.models.memory import MemoryFootprint
 from pipeline.models.spec import ModelSpec
+from pipeline.store.details import StoredSetup
 from pipeline.store.records import Record
 from pipeline.training.context import StageContext
 
@@ -60,13 +61,16 @@ class Setup(Record):
         """The most tokens in a packed micro-batch."""
         return max(min(self.micro_batch * data.longest_row, _MAX_PACKED_TOKENS), data.longest_row)
 
+    def stored(self) -> StoredSetup:
+        return StoredSetup(**self.model_dump(exclude={"estimated_bytes"}, exclude_none=True))
+
     def with_micro_batch(self, rows: int) -> "Setup":
         """The setup to go on with after running out of memory."""
         return self.model_copy(
             update={"micro_batch": rows, "out_of_memory_at": self.out_of_memory_at or self.micro_batch}
         )
 
-    def resuming(self, earlier: "Setup", resources: Resources) -> "Setup":
+    def resuming(self, earlier: StoredSetup, resources: Resources) -> "Setup":
         """Adapt this setup to the checkpoint's, leaving alone whatever the recipe sets explicitly.
 
         With the same engine, world size and device, the earlier choices are repeated. Otherwise only fp32 is kept.
@@ -125,7 +129,9 @@ def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, data: D
         if reason and resources.compile:
             fallbacks.record(COMPILED_BLOCKS, reason)
     if context.checkpoint:
-        setup = setup.resuming(Setup(**context.checkpoint.manifest.details["setup"]), resources)
+        earlier = context.checkpoint.manifest.details.setup
+        assert earlier
+        setup = setup.resuming(earlier, resources)
     if context.max_micro_batch:
         setup = setup.with_micro_batch(context.max_micro_batch)
     if setup.compile:

@@ -46,7 +46,7 @@ class PretrainingSetup:
         else:
             base = context.inputs.get("model.config")
             base_config = read_model_config(base.folder(weights=False)) if base else None
-            hf_config = config.model.hf_config(corpus.snapshot.manifest.details["vocab_size"], base_config)
+            hf_config = config.model.hf_config(corpus.snapshot.manifest.details.vocabulary.size, base_config)
             self.spec = ModelSpec(corpus.folder(), "base", new=hf_config, seed=context.seed)
             # A published architecture may depend on its own initialisation, as one that scales its embeddings does.
             has_own_initialisation = config.model.has_full_config or "initializer_range" in hf_config

@@ -8,6 +8,7 @@ from pipeline.data.preferences import RANKINGS, read_sampled_prompts
 from pipeline.data.writer import InferenceTask, Part
 from pipeline.rewards.monitor import MIN_PROMPTS
 from pipeline.rewards.weighted import Rewards
+from pipeline.store.details import Details
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
@@ -71,7 +72,7 @@ class RankCompletions(InferenceTask):
             "score": fmean(score for group in scores for score in group),
             "tied_share": fmean(len(set(group)) == 1 for group in scores),
         }
-        return Summary(metrics | shares, {"labels": self._labels})
+        return Summary(metrics | shares, Details(labels=self._labels))
 
     @staticmethod
     def _shares(counts: Metrics) -> Metrics:

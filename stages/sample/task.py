@@ -13,6 +13,7 @@ from pipeline.evaluation.context import EvalModel
 from pipeline.evaluation.generative import encode_eval_prompt, generate_completions
 from pipeline.generation.generator import EncodedPrompt
 from pipeline.models.spec import ModelSpec
+from pipeline.store.details import Details
 from pipeline.store.manifest import Summary
 from pipeline.training.context import StageContext
 from stages.sample.config import SampleConfig
@@ -67,4 +68,4 @@ class Sample(InferenceTask):
         distinct = sum(len(SampledPrompt(**row).distinct()) for row in rows)
         metrics = {"prompts": len(rows), "replies": completions, "distinct_share": distinct / completions}
         metrics["eos_share"] = sum(sum(row["finished"]) for row in rows) / completions
-        return Summary(metrics, {"account": self._stats.as_json()})
+        return Summary(metrics, Details(account=self._stats.stored()))

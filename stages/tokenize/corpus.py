@@ -180,7 +180,8 @@ class Corpus:
         final = []
         to_filter = []
         for source, shard, masks, _ in self._documents():
-            source.stats.add(DataStats.from_json(shard.manifest.details["account"]))
+            assert shard.manifest.details.account
+            source.stats.add(DataStats.from_stored(shard.manifest.details.account))
             kept = np.ones(int(shard.manifest.metrics["documents"]), bool)
             for reason, dropped in masks.items():
                 source.stats.drop_kept(reason, int((dropped & kept).sum()))

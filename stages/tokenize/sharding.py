@@ -22,6 +22,7 @@ from pipeline.data.shard_files import HELD_OUT, TRAIN, source_of
 from pipeline.data.shards import token_dtype
 from pipeline.data.stats import DataStats, RowOutcome
 from pipeline.io.files import DataFile
+from pipeline.store.details import Details
 from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import WorkDir, part_slot
 from stages.tokenize import minhash
@@ -82,7 +83,7 @@ class Sharder:
 
     @property
     def _dtype(self) -> np.dtype:
-        return token_dtype(self.vocabulary.manifest.details["vocab_size"])
+        return token_dtype(self.vocabulary.manifest.details.vocabulary.size)
 
     def encode(self, file_group: FileGroup, stripe: int, stripes: int, blocks: float) -> tuple[list[Snapshot], bool]:
         """Return one stripe's shards among the group's first `blocks`, and whether the group ends within them."""
@@ -148,7 +149,7 @@ class Sharder:
     ) -> Iterator[EncodedDocument]:
         encode = encoder(self.vocabulary.path("tokenizer.json"), self._dtype)
         width = self._dtype.itemsize
-        eos = self.vocabulary.manifest.details["eos_id"].to_bytes(width, "little")
+        eos = self.vocabulary.manifest.details.vocabulary.eos_id.to_bytes(width, "little")
         for _, batch in _chunk_by_size(outcomes, _CHARACTERS_PER_STOP_CHECK, _characters):
             if self.stop_requested():
                 raise Stopped("Stopped. The shards so far are saved.")
@@ -200,7 +201,7 @@ class Sharder:
             prefix=staging.prefix,
             files=files,
             metrics={key: float(count) for key, count in counts.items()},
-            details={"account": stats.as_json()},
+            details=Details(account=stats.stored()),
         )
         return self.work.commit(part_slot(part), manifest)
 

@@ -2,11 +2,10 @@
 
 import shutil
 import time
-from typing import Any
 
-from pipeline.core.hardware import environment
 from pipeline.data.shard_files import HELD_OUT, TRAIN
 from pipeline.data.stats import DataStats
+from pipeline.store.details import Details, Environment, SourceStats
 from pipeline.store.folders import save_tokenizer
 from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import ARTIFACT, part_slot
@@ -78,18 +77,18 @@ def _write_corpus(run: StageRun, pool: TaskPool) -> Manifest:
         for name, file in shard.manifest.files.items()
         if name.endswith((TRAIN, HELD_OUT))
     }
-    details: dict[str, Any] = {
-        "account": stats.as_json(),
-        "settings": config.resolved_settings(),
-        "environment": environment(),
-    }
-    details["weights"] = run.stage.weights()
-    details["sources"] = [
-        {
-            "name": source.name,
-            **source.stats.as_json(),
-            **{key: source.total(key) for key in ("tokens", "held_out_tokens")},
-        }
+    details = vocabulary.manifest.details.model_copy()
+    details.account = stats.stored()
+    details.settings = config.resolved_settings()
+    details.environment = Environment.current()
+    details.weights = run.stage.weights()
+    details.sources = [
+        SourceStats(
+            name=source.name,
+            tokens=source.total("tokens"),
+            held_out_tokens=source.total("held_out_tokens"),
+            **source.stats.stored().model_dump(),
+        )
         for source in sources
     ]
     return Manifest(
@@ -99,7 +98,7 @@ def _write_corpus(run: StageRun, pool: TaskPool) -> Manifest:
         files=artifact_files,
         step=len(shards),
         metrics=metrics,
-        details=vocabulary.manifest.details | details,
+        details=details,
     )
 
 
@@ -111,7 +110,7 @@ def _make_vocabulary(config: TokenizeConfig, run: StageRun) -> Manifest:
         # The rule sets are too slow for one task to apply to the whole sample.
         filters = [chain.without_rule_sets() for chain in config.filter_chains(run.sources)]
         tokenizer = train_tokenizer(sample_text(run.files, config.sample_bytes, filters), config.vocab_size)
-    details = {"vocab_size": max(tokenizer.get_vocab().values()) + 1, "eos_id": tokenizer.eos_token_id}
+    details = Details(vocab_size=max(tokenizer.get_vocab().values()) + 1, eos_id=tokenizer.eos_token_id)
     with run.work.staging() as staging:
         save_tokenizer(tokenizer, staging.folder)
         files = staging.seal()

@@ -11,6 +11,7 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from pipeline.core import activity
 from pipeline.core.errors import Stopped
 from pipeline.io.paths import remove
+from pipeline.store.details import Details
 from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import checkpoint_slot, new_prefix
 from pipeline.training.checkpoint_store import (
@@ -30,7 +31,7 @@ from stages.trl.rewards import TRLRewards
 class StoreCallback(TrainerCallback):
     """`details` goes into the manifest of every checkpoint, and of the artifact."""
 
-    def __init__(self, run: StageRun, workers: Workers, resumed: Snapshot | None, details: dict[str, Any]) -> None:
+    def __init__(self, run: StageRun, workers: Workers, resumed: Snapshot | None, details: Details) -> None:
         assert isinstance(run.stage.config, TRLConfig)
         self._run = run
         self._config = run.stage.config

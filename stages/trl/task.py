@@ -22,7 +22,6 @@ from pipeline.core import activity
 from pipeline.core.devices import has_bf16
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, UsageError
-from pipeline.core.hardware import environment
 from pipeline.core.secrets import redacted
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE, DEFAULT_RESPONSE_TEMPLATE
 from pipeline.data.layouts.fields import Fields
@@ -35,6 +34,7 @@ from pipeline.rewards.functions import PythonReward, load_function
 from pipeline.rewards.loading import RewardFunction, load_reward
 from pipeline.rewards.weighted import Rewards
 from pipeline.store.code.loading import LoadedCode
+from pipeline.store.details import Details, Environment, StoredSetup
 from pipeline.store.folders import trust_remote_code
 from pipeline.store.inputs import UserFunction
 from pipeline.store.lineage import flatten_dict
@@ -68,15 +68,19 @@ def train(run: StageRun, workers: Workers) -> Snapshot:
         _check_same_setup(run, checkpoint, setup)
     with activity.phase("encoding"):
         rows, stats = read_dataset(config, context.files)
-    details: dict[str, Any] = {"setup": setup, "settings": config.resolved_settings() | run.origin.settings}
-    details["environment"] = environment(torch.cuda.get_device_name() if pg.device.type == "cuda" else None)
+    details = Details(
+        setup=setup,
+        settings=config.resolved_settings() | run.origin.settings,
+        environment=Environment.current(torch.cuda.get_device_name() if pg.device.type == "cuda" else None),
+    )
     if pg.is_main:
         if "model_init_kwargs.token" in dict(flatten_dict(config.args)):
             run.progress.notify("Baton downloads models with HF_TOKEN, and not with `args.model_init_kwargs.token`.")
+        engine = f"ZeRO {setup.zero}" if setup.zero else "plain torch"
         run.progress.notify(
             f"{config.trainer_name} takes {config.global_batch(context.resources)} rows a step: {pg.size} workers x "
-            f"{setup[MICRO_BATCH]} rows x {setup[ACCUMULATION]} micro-batches, in {setup['precision']}, on "
-            + (f"ZeRO {setup['zero']}." if setup["zero"] else "plain torch.")
+            f"{setup.per_device_train_batch_size} rows x {setup.gradient_accumulation_steps} micro-batches, "
+            f"in {setup.precision}, on {engine}."
         )
 
     with run.work.staging(pg.broadcast(new_prefix)) as scratch, _under_accelerate(pg, config.trainer_name):
@@ -87,8 +91,8 @@ def train(run: StageRun, workers: Workers) -> Snapshot:
         count_overlong(trainer, rows, stats)
         if pg.is_main:
             run.progress.notify(str(stats))
-        details["account"] = stats.as_json()
-        details["parameters"] = trainer.model.num_parameters()
+        details.account = stats.stored()
+        details.parameters = trainer.model.num_parameters()
         with activity.phase("training"):
             trainer.train(str(checkpoint.folder_with(lambda _: True)) if checkpoint else None)
         if not trainer.state.global_step:
@@ -99,7 +103,7 @@ def train(run: StageRun, workers: Workers) -> Snapshot:
         with activity.phase("saving"):
             trained = scratch.folder / "trained"
             trainer.save_model(str(trained))
-            masters = master_weights(trainer.model, pg) if setup["zero"] and not config.lora else {}
+            masters = master_weights(trainer.model, pg) if setup.zero and not config.lora else {}
             unset_hf_deepspeed_config()  # Or the model would be loaded sharded.
             plain_text = is_plain_text(rows[0])
             pg.broadcast(lambda: save_as_ordinary(context, trained, masters, plain_text, scratch.folder / ARTIFACT))
@@ -108,18 +112,29 @@ def train(run: StageRun, workers: Workers) -> Snapshot:
     return artifact
 
 
-def _choose_setup(context: Context) -> dict[str, Any]:
-    resources, pg = context.resources, context.pg
+def _choose_setup(context: Context) -> StoredSetup:
+    resources = context.resources
+    pg = context.pg
     precision = resources.precision or ("bf16" if has_bf16(pg.device) else "fp32")
     sharded = resources.on_deepspeed and torch.distributed.is_initialized()
     zero = (resources.zero or _DEFAULT_ZERO) if sharded else 0
-    setup = {"engine": "deepspeed" if sharded else "torch", "workers": pg.size, "device": pg.device.type}
-    return setup | {"zero": zero, "precision": precision} | split_batch(context.config, resources, pg.size)
+    split = split_batch(context.config, resources, pg.size)
+    return StoredSetup(
+        engine="deepspeed" if sharded else "torch",
+        workers=pg.size,
+        device=pg.device.type,
+        zero=zero,
+        precision=precision,
+        per_device_train_batch_size=split[MICRO_BATCH],
+        gradient_accumulation_steps=split[ACCUMULATION],
+    )
 
 
-def _check_same_setup(run: StageRun, checkpoint: Snapshot, setup: dict[str, Any]) -> None:
-    saved = checkpoint.manifest.details["setup"]
-    changed = [f"{key} {value}" for key, value in saved.items() if setup[key] != value]
+def _check_same_setup(run: StageRun, checkpoint: Snapshot, setup: StoredSetup) -> None:
+    saved = checkpoint.manifest.details.setup
+    assert saved
+    current = setup.model_dump()
+    changed = [f"{key} {value}" for key, value in saved.model_dump().items() if current.get(key) != value]
     if changed:
         raise UsageError(
             f"TRL resumes only as it began, and step {checkpoint.manifest.step} was saved with {', '.join(changed)}. "
@@ -151,7 +166,7 @@ def _under_accelerate(pg: ProcessGroup, trainer: str) -> Iterator[None]:
 
 
 def _build_trainer(
-    context: Context, setup: dict[str, Any], rows: list[dict[str, Any]], output: Path, callback: StoreCallback
+    context: Context, setup: StoredSetup, rows: list[dict[str, Any]], output: Path, callback: StoreCallback
 ) -> Any:
     config = context.config
     pg = context.pg
@@ -176,19 +191,19 @@ def _build_trainer(
         "tools": [_tool(context, role, modules) for role in config.tool_roles()],
         "peft_config": _peft_config(config) if config.lora else None,
     }
-    if setup["zero"]:
+    if setup.zero:
         from pipeline.training.zero import init_deepspeed  # DeepSpeed is not installed everywhere.
 
         init_deepspeed(pg.device)
     stock_spec(config, start).weights_folder  # noqa: B018  It merges any adapter, for which the model must be whole.
     # Under ZeRO 3, transformers shards every model that it loads after this. The reward models must stay whole.
     args = config_class(
-        **defaults | checked_args(config) | {key: setup[key] for key in (MICRO_BATCH, ACCUMULATION)},
+        **defaults | checked_args(config) | setup.model_dump(include={MICRO_BATCH, ACCUMULATION}),
         output_dir=str(output),
         seed=context.seed % 2**32,
-        bf16=setup["precision"] == "bf16",
-        use_cpu=setup["device"] == "cpu",  # Without it, each CPU worker would train a model of its own.
-        deepspeed=deepspeed_config(context.resources, setup["zero"]) if setup["zero"] else None,
+        bf16=setup.precision == "bf16",
+        use_cpu=setup.device == "cpu",  # Without it, each CPU worker would train a model of its own.
+        deepspeed=deepspeed_config(context.resources, setup.zero) if setup.zero else None,
         save_strategy="no",  # The callback asks for checkpoints.
         report_to=[],
     )

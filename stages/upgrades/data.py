@@ -33,8 +33,8 @@ def misread_rows(work: StoredStage) -> str | None:
 
 
 def ignored_weights(work: StoredStage) -> str | None:
-    repairs = work.manifest.details.get("account", {}).get("mended", ())
-    if any(repair.endswith("a row can only weigh 0 or 1") for repair in repairs):
+    stats = work.manifest.details.account
+    if stats and any(repair.endswith("a row can only weigh 0 or 1") for repair in stats.mended):
         return "rows with a weight other than 0 or 1 counted as 1"
     return None
 
@@ -44,10 +44,10 @@ def dropped_copies(work: StoredStage) -> str | None:
     if work.first_reader_stats is None:
         return None
     was_cut = False
-    for source in work.manifest.details.get("sources", ()):
-        if was_cut and any("duplicate" in reason for reason in source["dropped"]):
+    for source in work.manifest.details.sources:
+        if was_cut and any("duplicate" in reason for reason in source.dropped):
             return "`deduplicate` counted the documents beyond `max_tokens` as originals, and dropped their copies"
-        if "beyond `max_tokens`" in source["dropped"]:
+        if "beyond `max_tokens`" in source.dropped:
             was_cut = True
     return None
 
@@ -68,7 +68,7 @@ def misapplied_filter(work: StoredStage) -> str | None:
     for name in chain(*config.filters()):
         function = work.current.sources.get(name)
         if isinstance(function, UserFunction):
-            has_dropped = any(reason.endswith(f":{function.attribute}`") for reason in stats["dropped"])
+            has_dropped = any(reason.endswith(f":{function.attribute}`") for reason in stats.dropped)
             if has_dropped and not config.tokenizer and _keeps_state(function):
                 return f"the filter `{function.attribute}` remembered the documents of the tokenizer's sample"
         elif name not in RULE_SETS and _was_misparsed(name):

@@ -1,11 +1,11 @@
 """What a check for a fault is given."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from pipeline.config.recipe import Recipe
 from pipeline.planning.fingerprints import Fingerprinted
 from pipeline.store import Store
+from pipeline.store.details import StoredStats
 from pipeline.store.inputs import Input
 from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.migrations import is_from_first_reader
@@ -24,9 +24,9 @@ class StoredWork:
         return self.snapshot.manifest
 
     @property
-    def first_reader_stats(self) -> dict[str, Any] | None:
+    def first_reader_stats(self) -> StoredStats | None:
         """The stats of its data, if the first reader read that."""
-        stats = self.manifest.details.get("account")
+        stats = self.manifest.details.account
         return stats if stats is not None and is_from_first_reader(stats) else None
 
 

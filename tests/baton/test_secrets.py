@@ -83,7 +83,7 @@ def test_no_secret_is_shown_or_stored_and_rotating_them_retrains_nothing(recipe,
 def test_an_earlier_releases_records_stay_cached_and_show_no_secret(recipe, store, tmp_path, monkeypatch):
     def create_whole(manifest, path):
         origin = manifest.origin.model_copy(update={"settings": manifest.origin.settings | {"token": PLANTED}})
-        details = manifest.details | {"settings": origin.settings}
+        details = manifest.details.model_copy(update={"settings": origin.settings})
         return super(Manifest, manifest.model_copy(update={"origin": origin, "details": details})).create(path)
 
     with monkeypatch.context() as earlier:

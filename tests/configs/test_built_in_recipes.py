@@ -100,7 +100,7 @@ def test_a_plan_knows_the_size_of_checkpoints_and_of_models_from_outside(data, t
         real = sum(file.size for each, file in files.items() if each.endswith(".safetensors"))
         assert stage["checkpoint_bytes"] == pytest.approx(real, rel=0.05)
     outside = here_json("plan", data / "small.yaml", "stages.sft.from=small/pretrain:v1", store=trained)["stages"]
-    assert outside["ppo"]["parameters"] == snapshot(trained, "ppo").manifest.details["parameters"]
+    assert outside["ppo"]["parameters"] == snapshot(trained, "ppo").manifest.details.parameters
 
 
 def test_two_rounds_wait_for_people_and_then_go_on(data, store):
@@ -115,7 +115,7 @@ def test_two_rounds_wait_for_people_and_then_go_on(data, store):
     labels = LabelStore(store.root, snapshot(store, "rounds/sample").manifest.digest)
     labels.add(Judgement(item=0, rater="a", verdict="ranked", ranks=[1, 2, 3, 4]))
     assert [stage.state for stage in run_here(recipe, store).stages.values()] == ["cached"] + ["done"] * 5
-    assert snapshot(store, "rounds/dpo").manifest.details["account"]["read"] == 1 + 40
+    assert snapshot(store, "rounds/dpo").manifest.details.account.read == 1 + 40
 
 
 def test_the_arithmetic_recipe_runs_and_holds_out_whole_problems(store):

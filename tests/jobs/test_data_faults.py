@@ -9,6 +9,7 @@ from pipeline.config.sources import Source
 from pipeline.data.misreads import reading_fault
 from pipeline.data.sources import list_files
 from pipeline.store import Store
+from pipeline.store.details import StoredStats
 from pipeline.store.digests import pin_file
 from tests.support.corpus import settings, sources, tokenize
 from tests.support.small import run_here, small_recipe, snapshot, write_rows
@@ -26,9 +27,8 @@ def marked(**marks):
 
 def as_an_earlier_baton_left_it(store, stage, **account):
     artifact = snapshot(store, stage)
-    stored = artifact.manifest.details["account"]
-    del stored["revision"]
-    stored.update(account)
+    details = artifact.manifest.details
+    details.account = StoredStats(**details.account.model_dump(exclude={"revision"}) | account)
     artifact.manifest.replace(artifact.location)
 
 
@@ -52,7 +52,7 @@ def as_an_earlier_baton_left_it(store, stage, **account):
 def test_only_what_the_earlier_reader_ignored_is_a_fault(tmp_path, row, for_trl, fault):
     path = write_rows(tmp_path / "rows.jsonl", [CHAT, row])
     files = [pin_file(file, tmp_path) for file in list_files(Source(source=str(path)))]
-    found = reading_fault({}, files, "chat", for_trl)
+    found = reading_fault(StoredStats(), files, "chat", for_trl)
     assert (fault in found and "line 2" in found) if fault else found is None
 
 

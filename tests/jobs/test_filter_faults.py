@@ -31,7 +31,7 @@ def test_only_a_corpus_that_the_fault_touched_needs_an_upgrade(tmp_path, name, i
     assert make_plan(recipe, store).stages[0].action == "skip"
 
     corpus = snapshot(store, "tokenize")
-    del corpus.manifest.details["account"]["revision"]
+    corpus.manifest.details.account.revision = None
     corpus.manifest.replace(corpus.location)
     [planned] = make_plan(recipe, store).stages
     assert ("the filter" in (planned.blocker or ""), planned.action == "run") == (is_faulty, is_faulty)

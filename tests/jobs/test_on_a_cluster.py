@@ -110,7 +110,7 @@ def test_a_job_saves_when_it_is_stopped_and_finishes_on_the_node_that_is_left(ru
     log = baton("jobs", "logs", job, "--follow").stdout
     assert "Training on 1 of the workers" in log
     assert bucket.latest_run().status().state == "succeeded", log
-    assert snapshot(bucket, "paused").manifest.details["setup"]["workers"] == 1
+    assert snapshot(bucket, "paused").manifest.details.setup.workers == 1
     assert_every_step_ran_once(bucket)
 
 

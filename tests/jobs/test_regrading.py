@@ -8,7 +8,6 @@ from jobs.plan import fingerprints
 from jobs.plan.plan import make_plan
 from pipeline.core.errors import UsageError
 from pipeline.data.layouts.fields import Fields
-from pipeline.data.stats import DataStats
 from pipeline.grading import grader
 from pipeline.planning.fingerprints import BEST_BY, grading_settings
 from pipeline.store.inputs import BUILTIN_REWARDS
@@ -21,7 +20,6 @@ GRPO = TRAINING | {"kind": "grpo", "group_size": 2, "max_new_tokens": 3}
 SAMPLE = {"from": "small/sft", "data": "rows.jsonl", "replies": 3, "max_new_tokens": 3}
 MAPPED = {"source": "rows.jsonl", "columns": {"answer": "key"}}
 BEST = {"evaluate": {"answers": "rows.jsonl", "max_new_tokens": 2}, "best": "answers.right"}
-AS_JSON = DataStats.as_json
 
 
 @pytest.fixture
@@ -43,7 +41,7 @@ def before_the_corrections(**checks):
         patch.setattr(fingerprints, "grading_settings", settings_before_the_corrections)
         patch.setattr(lookup, "stage_fault", lambda *_: None)
         patch.setattr(Fields, "with_mapped_columns", lambda fields: fields.record)
-        patch.setattr(DataStats, "as_json", lambda stats: {k: v for k, v in AS_JSON(stats).items() if k != "revision"})
+        patch.setattr("pipeline.data.stats._READER_REVISION", None)
         for name, check in checks.items():
             patch.setattr(grader, name, check)
         yield

@@ -119,7 +119,7 @@ def test_an_elastic_stage_saves_and_goes_on_with_the_capacity_that_has_come(driv
     time.sleep(2 * run.poll_seconds)  # For so long, rank 0 may go by its last look at the request.
     pause.disable()
     driver.result()
-    assert snapshot(store, "paused").manifest.details["setup"]["workers"] == 2
+    assert snapshot(store, "paused").manifest.details.setup.workers == 2
     assert [step["step"] for step in history(store, "paused")] == list(range(1, STEPS + 1))
 
 

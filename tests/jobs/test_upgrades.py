@@ -74,7 +74,7 @@ def test_the_first_releases_learning_rates_are_filled_in(old, name, lr):
 
 def test_a_wide_model_of_an_earlier_release_keeps_its_heads_of_64(old):
     manifest = snapshot(old, "full/pretrain").manifest
-    manifest.details["settings"]["model"] |= {"layers": 12, "width": None, "heads": None}
+    manifest.details.settings["model"] |= {"layers": 12, "width": None, "heads": None}
     assert stored_settings(manifest)["model"]["heads"] == 12
 
 
@@ -140,7 +140,7 @@ def test_upgrade_makes_the_stage_anew_and_later_runs_keep_to_that(data, store, r
 
     run_here(recipe := small_recipe(data).until("sft"), store, upgrade=True)
     new = snapshot(store, "sft").manifest
-    assert (new.origin.revision, new.details["settings"]["weight_decay"]) == (old.origin.revision + 1, 1.0)
+    assert (new.origin.revision, new.details.settings["weight_decay"]) == (old.origin.revision + 1, 1.0)
     assert new.digest != old.digest
     again = make_plan(recipe, store).stages[-1]
     assert (again.action, again.version, list(again.notices)) == ("skip", "small/sft:v2", [])

@@ -75,7 +75,7 @@ def test_pretraining_follows_the_textbook(data, fresh):
     store = fresh()
     run_here(small_recipe(data, "stages.pretrain.optimizer=adamw").until("pretrain"), store)
     corpus = snapshot(store, "tokenize")
-    config = small_recipe(data).stages["pretrain"].config.model.hf_config(corpus.manifest.details["vocab_size"])
+    config = small_recipe(data).stages["pretrain"].config.model.hf_config(corpus.manifest.details.vocab_size)
     spec = ModelSpec(corpus.folder, "base", new=config, initial_stds=(0.008, 0.05))
     model = AutoModelForCausalLM.from_config(spec.config)
     first = InitialWeights(spec, spec.build(torch.float32).hf_model).value

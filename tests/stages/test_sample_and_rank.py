@@ -43,7 +43,7 @@ def test_a_weighted_sum_with_a_model_in_it_is_model_labelled(data, store, tmp_pa
     for alone, row in zip(*(rows_of(store, name, "rankings.jsonl") for name in ("rank", "summed")), strict=True):
         lengths = [len(reply["content"]) for [reply] in row["responses"]]
         assert row["scores"] == pytest.approx([2 * a - b / 2 for a, b in zip(alone["scores"], lengths, strict=True)])
-    assert snapshot(store, "summed").manifest.details["labels"] == "model-labelled"
+    assert snapshot(store, "summed").manifest.details.labels == "model-labelled"
 
 
 @pytest.mark.parametrize(("weight", "judged"), [(2, True), (-1, False)])

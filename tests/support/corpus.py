@@ -12,7 +12,7 @@ from tests.support.small import InlinePool, begin_job, small_recipe, snapshot, w
 
 def documents(store, split):
     corpus = snapshot(store, "tokenize")
-    tokenizer, dtype = AutoTokenizer.from_pretrained(corpus.folder), token_dtype(corpus.manifest.details["vocab_size"])
+    tokenizer, dtype = AutoTokenizer.from_pretrained(corpus.folder), token_dtype(corpus.manifest.details.vocab_size)
     ids = np.concatenate(
         [np.fromfile(corpus.path(n), dtype) for n in sorted(corpus.manifest.files) if n.endswith(split)]
     )

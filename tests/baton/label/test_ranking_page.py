@@ -93,7 +93,7 @@ def test_rankings_made_in_a_browser_survive_a_restart_and_train_a_reward_model(
         expect(page.locator("#count")).to_contain_text("agree on 33% of 3 pairs")
     page.close()
 
-    assert (first.state, snapshot(store, "reward").manifest.details["account"]["kept"]) == ("done", 2)
+    assert (first.state, snapshot(store, "reward").manifest.details.account.kept) == ("done", 2)
     assert "rankings.jsonl changed" in make_plan(small_recipe(data, overrides), store).stages[-1].reason
     here("export", "small/sample", tmp_path / "out", store=store)
     rows = [json.loads(line) for line in (tmp_path / "out/rankings.jsonl").read_text().splitlines()]

@@ -133,7 +133,7 @@ def test_a_corrected_reader_makes_a_result_stale_only_if_it_gives_other_rows(pin
 )
 def test_an_early_releases_result_is_reused_only_for_plain_rows(pin, empty, row, records, is_reused):
     pinned = pin("chat", [row])
-    early = EvalResult(metrics={"chat.loss": 1}, account=DataStats(records, records).as_json())
+    early = EvalResult(metrics={"chat.loss": 1}, account=DataStats(records, records).stored())
     early.replace(result_path(empty.root, MODEL, pinned.identity))
     assert bool(pinned.cached_result(empty, MODEL)) == is_reused
 

@@ -94,13 +94,13 @@ def test_a_truncated_completion_that_has_no_score_is_still_ranked_last(recipe, s
 )
 def test_the_length_is_held_only_with_a_learned_reward(keys, held, recipe, store):
     run_here(recipe("grpo", steps=1, **keys), store)
-    assert ("length" in snapshot(store, "rl@1").manifest.details["task"]) == held
+    assert ("length" in snapshot(store, "rl@1").manifest.details.task) == held
 
 
 def test_a_model_with_no_chat_template_can_end_early_too_so_its_length_is_held(recipe, store, tmp_path):
     stock_model(tmp_path / "base", tokenizer=stock_tokenizer(None))
     run_here(recipe("ppo", steps=1, **{"from": str(tmp_path / "base")}), store)
-    assert "length" in snapshot(store, "rl@1").manifest.details["task"]
+    assert "length" in snapshot(store, "rl@1").manifest.details.task
 
 
 @pytest.mark.parametrize(

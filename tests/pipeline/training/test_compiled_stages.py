@@ -56,8 +56,8 @@ def traced(pg, run, *arguments):
 
 def compiled_for(store, name):
     details = snapshot(store, name).manifest.details
-    assert "torch.compile" in details["fast_paths"]
-    return {(1, size) for size in details["setup"]["sizes"]}
+    assert "torch.compile" in details.fast_paths
+    return {(1, size) for size in details.setup.sizes}
 
 
 @pytest.mark.parametrize("kind", STAGES)

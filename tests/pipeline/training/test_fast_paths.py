@@ -50,8 +50,8 @@ def test_a_model_that_cannot_be_compiled_says_so_if_it_is_asked_to_be(data, fres
     sft = {"from": str(tmp_path), "data": "sft.jsonl", "steps": 1}
     run_here(recipe_of(data, "resources.compile=true", sft=sft), store := fresh())
     details = snapshot(store, "sft").manifest.details
-    assert not details["setup"]["compile"]
-    assert reason in details["fallbacks"]["torch.compile"]
+    assert not details.setup.compile
+    assert reason in details.fallbacks["torch.compile"]
 
 
 def run_counting_graphs(pg, recipe, store):
@@ -73,7 +73,7 @@ def test_compiled_blocks_follow_the_plain_ones_and_a_resume_compiles_too(data, f
     assert distance(tensors(unbroken, "pretrain"), tensors(plain, "pretrain")) < 1e-5
     on_ranks(2, run_until_step, recipe("resources.compile=true"), resumed, "pretrain", 2)
     on_ranks(2, run_stages, recipe(), resumed)
-    assert {"torch.compile", "compiled Muon"} <= set(snapshot(resumed, "pretrain").manifest.details["fast_paths"])
+    assert {"torch.compile", "compiled Muon"} <= set(snapshot(resumed, "pretrain").manifest.details.fast_paths)
     assert_same_bits(resumed, unbroken, ["pretrain"])
 
 
@@ -90,7 +90,7 @@ def test_under_zero_2_compiling_changes_no_gradient_when_a_rank_has_an_empty_mic
     on_ranks(
         2, run_traced, small_recipe(data, *overrides, "resources.compile=true").until("pretrain"), traced := fresh()
     )
-    assert "torch.compile" in snapshot(traced, "pretrain").manifest.details["fast_paths"]
+    assert "torch.compile" in snapshot(traced, "pretrain").manifest.details.fast_paths
     assert distance(tensors(traced, "pretrain"), tensors(plain, "pretrain")) < 1e-5
 
 
@@ -148,8 +148,8 @@ def test_a_fault_in_a_fast_path_is_caught_and_the_run_falls_back(
     status = run_here(small_recipe(data).until("sft"), store := fresh())
     assert sum(path in notice for notice in status.stages["sft"].notices) == 1
     details = snapshot(store, "sft").manifest.details
-    assert list(details["fallbacks"]) == [path]
-    assert len(details["fast_paths"]) == (2 if path in (fast_paths.PACKING, fast_paths.CHUNKED_LOSS) else 3)
+    assert list(details.fallbacks) == [path]
+    assert len(details.fast_paths) == (2 if path in (fast_paths.PACKING, fast_paths.CHUNKED_LOSS) else 3)
     assert distance(tensors(store, "sft"), tensors(trained, "sft")) < 1e-5
 
 
@@ -166,7 +166,7 @@ def test_so_is_one_in_the_compiler(data, trained, fresh, monkeypatch, block_faul
     monkeypatch.setattr("pipeline.training.setup.can_compile", lambda _: True)
     recipe = small_recipe(data, "resources.compile=true", "resources.activation_checkpointing=true").until("pretrain")
     run_here(recipe, store := fresh())
-    assert set(snapshot(store, "pretrain").manifest.details["fallbacks"]) == {"torch.compile", "compiled Muon"}
+    assert set(snapshot(store, "pretrain").manifest.details.fallbacks) == {"torch.compile", "compiled Muon"}
     assert distance(tensors(store, "pretrain"), tensors(trained, "pretrain")) < 1e-6
 
 

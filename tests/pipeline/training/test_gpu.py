@@ -71,7 +71,7 @@ def test_every_fast_path_passes_its_check_and_cuda_graphs_give_the_eager_tokens(
     requests = [Request((5 + row,) * (1 + row), (row,), SamplingParams(), 64) for row in range(4)]
     with fallbacks.reported_to(print):
         ours = generate(FrozenModel(spec, device=device).model, requests, [])
-        assert "moe" in model_type or CUDA_GRAPHS in fallbacks.details()["fast_paths"]
+        assert "moe" in model_type or CUDA_GRAPHS in fallbacks.in_use()
     assert [each.ids for each in ours] == [each.ids for each in generate(FrozenModel(spec).model, requests, [])]
 
 
@@ -90,7 +90,7 @@ def test_the_gpus_kernels_give_the_cpus_log_probabilities_and_gradients(tmp_path
                 rows = [TokenSequence.for_lm(np.append(prompt, rng.integers(3, 250, length))) for length in lengths]
                 logprobs = outputs(model, rows, 0.8)
                 results.append([logprobs, *torch.autograd.grad(logprobs.mean(), list(model.parameters()))])
-        assert {FLEX_ATTENTION, FUSED_LOSS} <= set(fallbacks.details()["fast_paths"])
+        assert {FLEX_ATTENTION, FUSED_LOSS} <= set(fallbacks.in_use())
     torch.testing.assert_close(results[:3], results[3:], check_device=False, atol=1e-3, rtol=1e-3)
 
 
@@ -103,9 +103,9 @@ def test_by_default_a_run_that_is_resumed_in_each_stage_has_an_unbroken_ones_bit
     assert_same_bits(resumed, unbroken)
     for name in TRAINING:
         details = snapshot(resumed, name).manifest.details
-        assert "fallbacks" not in details
-        assert FLEX_ATTENTION in details["fast_paths"]
-        assert ("torch.compile" in details["fast_paths"]) == compiled
+        assert not details.fallbacks
+        assert FLEX_ATTENTION in details.fast_paths
+        assert ("torch.compile" in details.fast_paths) == compiled
 
 
 def run_resuming_each_stage(pg, recipe, store):

@@ -73,8 +73,8 @@ def test_out_of_memory_halves_the_micro_batch_goes_on_and_is_recorded(data, trai
     monkeypatch.undo()  # The checkpoint remembers.
     status = run_here(recipe, store)
     assert any("out of memory" in notice for notice in status.stages["sft"].notices)
-    setup = snapshot(store, "sft").manifest.details["setup"]
-    assert (setup["micro_batch"], setup["out_of_memory_at"] >= 4) == (1, True)
+    setup = snapshot(store, "sft").manifest.details.setup
+    assert (setup.micro_batch, setup.out_of_memory_at >= 4) == (1, True)
     assert [step["step"] for step in history(store, "sft")] == [1, 2, 3, 4, 5, 6]
     assert distance(tensors(store, "sft"), tensors(trained, "sft")) < 1e-5
 
@@ -91,7 +91,7 @@ def test_out_of_memory_in_a_rollout_shrinks_generations_batch_alone(data, traine
     monkeypatch.undo()  # The checkpoint remembers.
     status = run_here(small_recipe(data), store)
     assert "Generation ran out of memory, and went on in batches of 2." in status.stages["ppo"].notices
-    assert "out_of_memory_at" not in snapshot(store, "ppo").manifest.details["setup"]
+    assert snapshot(store, "ppo").manifest.details.setup.out_of_memory_at is None
     assert distance(tensors(store, "ppo"), tensors(trained, "ppo")) < 1e-5
 
 
@@ -100,7 +100,7 @@ def test_out_of_memory_in_a_periodic_evaluation_shrinks_its_batch_alone(data, fr
     run_here(recipe := small_recipe(data, periodic).until("sft"), roomy := fresh())
     limit_generation(monkeypatch, evaluation_context, rows=3)
     run_here(recipe, store := fresh())
-    assert "out_of_memory_at" not in snapshot(store, "sft").manifest.details["setup"]
+    assert snapshot(store, "sft").manifest.details.setup.out_of_memory_at is None
     assert history(store, "sft") == history(roomy, "sft")
     limit_generation(monkeypatch, evaluation_context, rows=0)
     with pytest.raises(BatonError, match="Inference ran out of memory, even for one row"):
@@ -122,8 +122,8 @@ def test_under_zero_3_a_whole_copy_is_made_only_for_an_evaluation_and_is_then_in
         recipe = recipe_of(data, *on_deepspeed(3), sft=sft)
         assert on_ranks(2, run_counting_replicas, recipe, store) == [replicas] * 2
         details = snapshot(store, "sft").manifest.details
-        estimates.append(details["memory"]["estimated_bytes"])
-    assert estimates[1] - estimates[0] == pytest.approx(4 * details["parameters"], abs=1)
+        estimates.append(details.memory.estimated_bytes)
+    assert estimates[1] - estimates[0] == pytest.approx(4 * details.parameters, abs=1)
 
 
 def bytes_sent_by(pg, owner, method, recipe, store):

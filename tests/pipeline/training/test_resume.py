@@ -145,8 +145,8 @@ def test_a_resume_repeats_what_auto_chose(data, fresh):
     chosen = small_recipe(data, "resources.precision=bf16", "resources.micro_batch=2").until("pretrain")
     run_until_step(ProcessGroup(), chosen, store, "pretrain", 2)
     run_here(small_recipe(data, "resources.precision=auto").until("pretrain"), store)
-    setup = snapshot(store, "pretrain").manifest.details["setup"]
-    assert (setup["precision"], setup["micro_batch"]) == ("bf16", 2)
+    setup = snapshot(store, "pretrain").manifest.details.setup
+    assert (setup.precision, setup.micro_batch) == ("bf16", 2)
 
 
 def run_with_small_files(pg, recipe, store, step=None):

@@ -71,7 +71,7 @@ def test_the_five_stages_and_their_evaluations_follow_the_cpu_and_no_update_wait
     assert any(key.startswith("answers.") for key in status.stages["ppo"].metrics)
     for name in TRAINING:
         details = snapshot(store, name).manifest.details
-        assert (details["setup"]["device"], details.get("fallbacks")) == ("simulated", None)
+        assert (details.setup.device, details.fallbacks) == ("simulated", {})
         ours, theirs = ([step["loss"] for step in history(each, name)] for each in (store, trained))
         assert ours == pytest.approx(theirs, abs=1e-3)
 

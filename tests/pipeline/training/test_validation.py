@@ -122,7 +122,7 @@ def test_a_restart_maps_the_encoded_examples_or_else_encodes_them_again(store, t
     assert run_here(recipe, store).stages["sft"].resumed_from
     assert len(encodings) == (1 if cache_is == "kept" else 2)
     assert sum(step["examples"] for step in history(store, "sft")) == 40
-    assert snapshot(store, "sft").manifest.details["account"]["dropped"] == {"the prompt is longer than 63 tokens": 1}
+    assert snapshot(store, "sft").manifest.details.account.dropped == {"the prompt is longer than 63 tokens": 1}
 
 
 def test_plan_estimates_tokens_from_the_rows_real_lengths(store, tmp_path):

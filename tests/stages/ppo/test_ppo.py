@@ -57,7 +57,7 @@ def test_a_reward_model_with_the_policys_vocabulary_size_and_other_ids_is_given_
     data, store, tmp_path, monkeypatch
 ):
     tokenizer = stock_tokenizer(text=(data / "corpus.jsonl").read_text()[::-1], size=400)
-    assert len(tokenizer) == snapshot(store, "tokenize").manifest.details["vocab_size"]
+    assert len(tokenizer) == snapshot(store, "tokenize").manifest.details.vocab_size
     stock = stock_model(tmp_path / "judge", tokenizer=tokenizer, reward=True)
     asked, call = [], RewardModel.__call__
     monkeypatch.setattr(RewardModel, "__call__", lambda self, rows: asked.extend(rows) or call(self, rows))

@@ -110,7 +110,7 @@ def test_a_plan_gives_each_sources_epochs_and_warns_of_many(recipe, store, tmp_p
     (path := tmp_path / "recipe.yaml").write_text(json.dumps(recipe(f"mixture={ANNEALED}", "steps=100").document))
     run_here(recipe().until("tokenize"), store)
     stage = here_json("plan", path, store=store)["stages"]["pretrain"]
-    web, books = (each["tokens"] / 64 for each in snapshot(store, "tokenize").manifest.details["sources"])
+    web, books = (source.tokens / 64 for source in snapshot(store, "tokenize").manifest.details.sources)
     assert stage["epochs"] == pytest.approx({"web": 900 / web, "books": 1100 / books}, rel=0.02)
     assert ["`books`" in warning for warning in stage["warnings"]] == [True]
     assert "epochs of web" in here("plan", path, "--store", tmp_path / "empty").stdout

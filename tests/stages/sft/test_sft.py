@@ -36,13 +36,13 @@ def test_where_the_pad_token_is_eos_every_real_eos_is_a_label_and_no_padding_is(
 def sft_on(rows, data, store, tmp_path, *overrides):
     path = write_rows(tmp_path / "rows.jsonl", rows)
     run_here(small_recipe(data, f"stages.sft.data={path}", *overrides).until("sft"), store)
-    return snapshot(store, "sft").manifest.details["account"]
+    return snapshot(store, "sft").manifest.details.account
 
 
 def test_a_prompt_longer_than_the_context_is_dropped_and_counted(data, store, tmp_path):
     rows = [{"prompt": "zq " * 100, "completion": "Yes."}, {"prompt": "Hi", "completion": "Hello."}]
     stats = sft_on(rows, data, store, tmp_path)
-    assert (stats["kept"], stats["dropped"]) == (1, {"the prompt is longer than 63 tokens": 1})
+    assert (stats.kept, stats.dropped) == (1, {"the prompt is longer than 63 tokens": 1})
     with pytest.raises(UsageError, match=r"No row is left.*the prompt is longer than 63 tokens"):
         sft_on(rows[:1], data, store, tmp_path)
 
@@ -51,7 +51,7 @@ def test_a_hundred_overlong_conversations_give_a_finite_loss_and_an_epoch_that_e
     rows = [{"prompt": "Hi", "completion": f"{index} " + "zq " * 100} for index in range(100)]
     rows += [{"prompt": "Hi", "completion": f"Hello {index}."} for index in range(10)]
     stats = sft_on(rows, data, store, tmp_path, "stages.sft.steps=null", "stages.sft.batch_size=32")
-    assert (stats["kept"], stats["cut"]) == (110, 100)
+    assert (stats.kept, stats.cut) == (110, 100)
     assert [step["examples"] for step in history(store, "sft")] == [32, 32, 32, 14]
     assert all(math.isfinite(step["loss"]) for step in history(store, "sft"))
 

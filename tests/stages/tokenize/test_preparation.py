@@ -57,7 +57,7 @@ def prose():
 
 
 def account(store):
-    return snapshot(store, "tokenize").manifest.details["account"]
+    return snapshot(store, "tokenize").manifest.details.account
 
 
 @pytest.mark.parametrize("container", ["jsonl", "csv"])
@@ -85,7 +85,7 @@ def test_a_filter_keeps_the_same_documents_of_a_typed_file_and_of_a_table(
     filters = f"{tmp_path}/{filters}" if ".py" in filters else filters
     tokenize(data, store, settings(data=str(path), filter=filters))
     assert documents(store, TRAIN) == [PAGES[index]["text"] for index in kept]
-    assert snapshot(store, "tokenize").manifest.metrics["documents"] == account(store)["kept"] == len(kept)
+    assert snapshot(store, "tokenize").manifest.metrics["documents"] == account(store).kept == len(kept)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_near_copies_are_removed_across_sources_on_any_number_of_tasks(data, pro
     assert len(set(distinct) - kept) < 0.01 * len(distinct)
     assert len(set(copies) & kept) < 0.05 * len(copies)
     assert {"?!", "?"} <= kept
-    assert account(one)["dropped"] == {"an exact duplicate": 1, "a near-duplicate": len(distinct) * 2 + 2 - len(kept)}
+    assert account(one).dropped == {"an exact duplicate": 1, "a near-duplicate": len(distinct) * 2 + 2 - len(kept)}
 
 
 @pytest.mark.parametrize(
@@ -200,10 +200,10 @@ def test_a_copy_goes_only_if_its_original_is_within_max_tokens(
     tokenize(data, store, settings(data=listed, **keys))
     kept = [text.lower() for text in documents(store, TRAIN)]
     assert len(kept) == len(set(kept)) == min(budget // 300, len(texts))
-    first, second = snapshot(store, "tokenize").manifest.details["sources"]
+    first, second = snapshot(store, "tokenize").manifest.details.sources
     if share < 1:
-        assert first["kept"] == second["kept"]
-    assert sum(count for reason, count in second["dropped"].items() if "duplicate" in reason) <= first["kept"]
+        assert first.kept == second.kept
+    assert sum(count for reason, count in second.dropped.items() if "duplicate" in reason) <= first.kept
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
@@ -228,11 +228,11 @@ def test_documents_that_overlap_the_evaluation_data_are_dropped_by_task(data, pr
     evaluations = (f"evaluate.choices={choices}", f"stages.sft.evaluate.text={text}")
     tokenize(data, store, block := settings(data=corpus, decontaminate=True), *evaluations)
     assert documents(store, TRAIN) == clean
-    assert account(store)["dropped"] == {"overlaps `choices`": 1, "overlaps `text`": 1}
+    assert account(store).dropped == {"overlaps `choices`": 1, "overlaps `text`": 1}
     assert make_plan(small_recipe(data, block, evaluations[0]), store).stages[0].action == "run"
 
     tokenize(data, store, settings(data=corpus, decontaminate=str(choices)))
-    assert account(store)["dropped"] == {"overlaps `arc`": 1}
+    assert account(store).dropped == {"overlaps `arc`": 1}
     with pytest.raises(UsageError, match="no evaluation data"):
         small_recipe(data, block)
 
@@ -271,7 +271,7 @@ def test_decontamination_uses_the_first_row_of_a_table_without_a_header(data, st
 def test_a_small_source_beside_a_large_one_has_enough_held_out_for_its_own_loss(data, store, tmp_path):
     texts = {name: [f"{name} page {n}. " * 5 for n in range(count)] for name, count in (("web", 2000), ("best", 300))}
     tokenize(data, store, settings(data=sources(tmp_path, **texts), held_out=0.01, vocab_size=263, shard_bytes=10**6))
-    assert snapshot(store, "tokenize").manifest.details["sources"][1]["held_out_tokens"] > 2000
+    assert snapshot(store, "tokenize").manifest.details.sources[1].held_out_tokens > 2000
     kept = Counter(documents(store, TRAIN) + documents(store, HELD_OUT))
     assert (Counter(texts["web"] + texts["best"]) - kept).total() <= 1  # The piece may begin within a document.
     assert kept.total() in (2299, 2300)

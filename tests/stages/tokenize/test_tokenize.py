@@ -91,8 +91,8 @@ def test_exact_duplicates_are_removed_across_shards_and_sources_and_counted(data
     store = Store(tmp_path / "store")
     tokenize(data, store, settings(data=sources(tmp_path, a=first, b=second), deduplicate=True), pool=InlinePool(tasks))
     assert documents(store, TRAIN) == [f"text {n}" for n in range(120)]
-    stats = snapshot(store, "tokenize").manifest.details["account"]
-    assert (stats["read"], stats["kept"], stats["dropped"]) == (270, 120, {"an exact duplicate": 150})
+    stats = snapshot(store, "tokenize").manifest.details.account
+    assert (stats.read, stats.kept, stats.dropped) == (270, 120, {"an exact duplicate": 150})
     assert not list(find_garbage(store))
 
 
@@ -108,6 +108,6 @@ def test_a_cap_on_tokens_stops_the_reading_and_is_shared_by_weight(data, tmp_pat
         tokenize(data, store, settings(data=weighted, max_tokens=2000, vocab_size=263), pool=InlinePool(tasks))
     manifest = snapshot(stores[0], "tokenize").manifest
     assert 1900 < manifest.metrics["tokens"] <= 2000
-    assert manifest.details["account"]["read"] < 1000
+    assert manifest.details.account.read < 1000
     assert documents(stores[0], TRAIN) == texts["a"][:38] + texts["b"][:12] + texts["c"]
     assert checksums(stores[0], "tokenize") == checksums(stores[1], "tokenize")

@@ -88,8 +88,8 @@ def test_rows_over_the_trainers_max_length_are_counted(store, tmp_path, trainer,
     short = {"prompt": "Hi", reply: " yes", "rejected": " no"}
     rows = [short, short, short | {reply: long}, *[short | {"prompt": long}] * 5]
     stage = run_here(recipe_on(tmp_path, trainer, rows, args={"max_length": 16}), store).stages["mine"]
-    account = snapshot(store, "mine").manifest.details["account"]
-    assert (account["kept"], account["cut"]) == counts
+    account = snapshot(store, "mine").manifest.details.account
+    assert (account.kept, account.cut) == counts
     assert any("too long for `args.max_length`" in notice for notice in stage.notices)
 
 
