@@ -76,7 +76,8 @@ class StoredStats(SparseRecord):
 
     def redacted(self) -> Self:
         """Return a copy without secrets. The stats quote errors, such as a filter's."""
-        return self.model_validate(redacted(self.model_dump()))
+        messages = self.model_dump(include={"mended", "dropped", "bad_rows", "notices"})
+        return self.model_copy(update=redacted(messages))
 
 
 class SourceStats(StoredStats):
@@ -152,4 +153,6 @@ class Details(SparseRecord):
             details.settings = redacted(self.settings)
         if self.account:
             details.account = self.account.redacted()
+        if self.sources:
+            details.sources = [source.redacted() for source in self.sources]
         return details

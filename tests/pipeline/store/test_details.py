@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from pipeline.data.stats import DataStats
-from pipeline.store.details import Details
+from pipeline.store.details import Details, SourceStats
 from pipeline.store.manifest import Manifest, Origin
 
 ORIGIN = Origin(kind="sft", revision=1, seed=0, settings={}, data=[], inputs={})
@@ -41,3 +41,11 @@ def test_fallbacks_and_notices_are_stored_only_if_there_are_any(tmp_path):
     stored = written(details, tmp_path / "artifact.json")
     assert stored.keys() == {"fast_paths", "account"}
     assert "notices" not in stored["account"]
+
+
+def test_a_secret_in_a_bad_row_is_redacted_in_each_source_too(tmp_path):
+    stats = DataStats(bad_rows=["line 1: could not reach https://me:s3cr3t-pa55@example.com/rules"]).stored()
+    source = SourceStats(name="web", tokens=1, held_out_tokens=0, **stats.model_dump())
+    stored = written(Details(account=stats, sources=[source]), tmp_path / "artifact.json")
+    assert stored["sources"][0]["bad_rows"] == stored["account"]["bad_rows"]
+    assert "s3cr3t" not in json.dumps(stored)
