@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -66,9 +67,8 @@ class Setup(Record):
 
     def with_micro_batch(self, rows: int) -> "Setup":
         """The setup to go on with after running out of memory."""
-        return self.model_copy(
-            update={"micro_batch": rows, "out_of_memory_at": self.out_of_memory_at or self.micro_batch}
-        )
+        first_tried = self.out_of_memory_at or self.micro_batch
+        return self.model_copy(update={"micro_batch": rows, "out_of_memory_at": first_tried})
 
     def resuming(self, earlier: StoredSetup, resources: Resources) -> "Setup":
         """Adapt this setup to the checkpoint's, leaving alone whatever the recipe sets explicitly.
@@ -76,71 +76,94 @@ class Setup(Record):
         With the same engine, world size and device, the earlier choices are repeated. Otherwise only fp32 is kept.
         """
         same_layout = (self.engine, self.workers, self.device) == (earlier.engine, earlier.workers, earlier.device)
-        if same_layout:
-            repeated = ["zero", "precision", "micro_batch"]
-        else:
-            repeated = ["precision"] if earlier.precision == "fp32" else []
-        changes = {key: getattr(earlier, key) for key in repeated if getattr(resources, key) is None}
-        if "micro_batch" in changes:
-            changes["max_rows"] = earlier.max_rows
-        if same_layout and resources.compile is None and changes.get("zero", self.zero) == earlier.zero:
+        changes: dict[str, Any] = {}
+        if resources.precision is None and (same_layout or earlier.precision == "fp32"):
+            changes["precision"] = earlier.precision
+        if not same_layout:
+            return self.model_copy(update=changes)
+
+        zero = earlier.zero if resources.zero is None else self.zero
+        changes["zero"] = zero
+        if resources.compile is None and zero == earlier.zero:
             changes["compile"] = earlier.compile and can_compile(self.device)
-        if same_layout and earlier.out_of_memory_at and resources.micro_batch in (None, earlier.out_of_memory_at):
-            changes |= {"micro_batch": earlier.micro_batch, "out_of_memory_at": earlier.out_of_memory_at}
-        if same_layout and resources.cpus_per_worker is None:
+        if resources.micro_batch is None:
+            changes["micro_batch"] = earlier.micro_batch
+            changes["max_rows"] = earlier.max_rows
+        if earlier.out_of_memory_at and resources.micro_batch in (None, earlier.out_of_memory_at):
+            changes["micro_batch"] = earlier.micro_batch
+            changes["out_of_memory_at"] = earlier.out_of_memory_at
+        if resources.cpus_per_worker is None:
             changes["threads"] = earlier.threads
         return self.model_copy(update=changes)
 
 
 def choose_setup(context: StageContext[TrainingConfig], spec: ModelSpec, data: DataProfile) -> Setup:
     """Choose a setup from the device's total memory, not its free memory, so that a machine always chooses the same."""
-    resources, pg = context.resources, context.pg
-    precision = resources.precision or ("bf16" if has_bf16(pg.device) else "fp32")
+    footprint = _memory_footprint(context, spec, data)
+    setup = _eager_setup(context, data, footprint)
+
+    flops = 3 * spec.dimensions.forward_flops(footprint.workload.length) * data.update_tokens * data.updates
+    if setup.max_rows == 1 and not data.equal_lengths:  # A lone row would be padded by as much as compiling saves.
+        flops = 0
+    if worth_compiling(flops, setup, context.resources):
+        reason = _why_not_compiled(spec, data, setup, context.pg.device)
+        setup = setup.model_copy(update={"compile": reason is None})
+        if reason and context.resources.compile:
+            fallbacks.record(COMPILED_BLOCKS, reason)
+
+    if context.checkpoint:
+        earlier = context.checkpoint.manifest.details.setup
+        assert earlier
+        setup = setup.resuming(earlier, context.resources)
+    if context.max_micro_batch:
+        setup = setup.with_micro_batch(context.max_micro_batch)
+    if setup.compile:
+        multiple = spec.fast_paths(setup.dtype, context.pg.device).kernels.token_multiple
+        setup = setup.model_copy(update={"sizes": _compiled_sizes(setup, data, footprint.workload.rows, multiple)})
+    return setup.model_copy(update={"estimated_bytes": _estimated_bytes(setup, footprint)})
+
+
+def _memory_footprint(context: StageContext[TrainingConfig], spec: ModelSpec, data: DataProfile) -> MemoryFootprint:
+    device = context.pg.device
     workload = context.config.workload(min(data.longest_row, spec.context), None)
     length = min(workload.length, data.longest_row)
-    footprint = MemoryFootprint(
+    default_precision = "bf16" if has_bf16(device) else "fp32"
+    return MemoryFootprint(
         dims=spec.dimensions,
         workload=replace(workload, length=length, row_tokens=data.longest_row, evaluated=context.evaluates),
-        workers=pg.size,
-        precision=precision,
-        resources=resources,
-        gpu_bytes=torch.cuda.get_device_properties(pg.device).total_memory if pg.device.type == "cuda" else None,
+        workers=context.pg.size,
+        precision=context.resources.precision or default_precision,
+        resources=context.resources,
+        gpu_bytes=torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None,
         adapted=spec.lora is not None,
     )
+
+
+def _eager_setup(context: StageContext[TrainingConfig], data: DataProfile, footprint: MemoryFootprint) -> Setup:
+    """The setup of a new run that is not compiled."""
+    resources = context.resources
     micro_batch = footprint.micro_batch(footprint.zero)
     if data.equal_lengths and not resources.micro_batch:
-        micro_batch = _evened_out(micro_batch, math.ceil(workload.rows / pg.size))
-    setup = Setup(
+        rank_rows = math.ceil(footprint.workload.rows / context.pg.size)
+        micro_batch = _balanced_micro_batch(micro_batch, rank_rows)
+    return Setup(
         engine="deepspeed" if resources.on_deepspeed else "torch",
-        workers=pg.size,
-        device=pg.device.type,
+        workers=context.pg.size,
+        device=context.pg.device.type,
         zero=footprint.zero,
-        precision=precision,
+        precision=footprint.precision,
         micro_batch=micro_batch,
         max_rows=resources.micro_batch,
         threads=torch.get_num_threads(),
     )
-    flops = 3 * spec.dimensions.forward_flops(length) * data.update_tokens * data.updates
-    if setup.max_rows == 1 and not data.equal_lengths:  # A lone row would be padded by as much as compiling saves.
-        flops = 0
-    if worth_compiling(flops, setup, resources):
-        reason = _why_not_compiled(spec, data, setup, pg.device)
-        setup = setup.model_copy(update={"compile": reason is None})
-        if reason and resources.compile:
-            fallbacks.record(COMPILED_BLOCKS, reason)
-    if context.checkpoint:
-        earlier = context.checkpoint.manifest.details.setup
-        assert earlier
-        setup = setup.resuming(earlier, resources)
-    if context.max_micro_batch:
-        setup = setup.with_micro_batch(context.max_micro_batch)
-    if setup.compile:
-        multiple = spec.fast_paths(setup.dtype, pg.device).kernels.token_multiple
-        setup = setup.model_copy(update={"sizes": _sizes(setup, data, workload.rows, multiple)})
 
-    chosen = resources.model_copy(update={"micro_batch": setup.micro_batch})
-    peak = replace(footprint, resources=chosen, precision=setup.precision).peak(setup.zero)
-    return setup.model_copy(update={"estimated_bytes": int(peak + (0 if footprint.gpu_bytes else footprint.overhead))})
+
+def _estimated_bytes(setup: Setup, footprint: MemoryFootprint) -> int:
+    resources = footprint.resources.model_copy(update={"micro_batch": setup.micro_batch})
+    peak = replace(footprint, resources=resources, precision=setup.precision).peak(setup.zero)
+    if not footprint.gpu_bytes:
+        peak += footprint.overhead
+    return int(peak)
 
 
 def worth_compiling(flops: int, setup: Setup, resources: Resources) -> bool:
@@ -153,7 +176,7 @@ def worth_compiling(flops: int, setup: Setup, resources: Resources) -> bool:
 
 
 def _why_not_compiled(spec: ModelSpec, data: DataProfile, setup: Setup, device: torch.device) -> str | None:
-    if (setup.engine, setup.zero) == ("deepspeed", 3):
+    if setup.engine == "deepspeed" and setup.zero == 3:
         return "ZeRO 3 gathers weights in hooks, which would break every block's graph"
     if spec.dimensions.experts_per_token:
         return "the shapes of a mixture's experts depend on the data"
@@ -165,16 +188,19 @@ def _why_not_compiled(spec: ModelSpec, data: DataProfile, setup: Setup, device: 
     return None
 
 
-def _evened_out(micro_batch: int, share: int) -> int:
-    """The fewest rows that take no more micro-batches to get through a rank's share."""
-    return math.ceil(share / math.ceil(share / micro_batch))
+def _balanced_micro_batch(micro_batch: int, rank_rows: int) -> int:
+    """The smallest micro-batch that covers a rank's rows in as few passes as this one does."""
+    passes = math.ceil(rank_rows / micro_batch)
+    return math.ceil(rank_rows / passes)
 
 
-def _sizes(setup: Setup, data: DataProfile, update_rows: int, multiple: int) -> list[int]:
+def _compiled_sizes(setup: Setup, data: DataProfile, update_rows: int, multiple: int) -> list[int]:
+    """The micro-batch sizes, in tokens, to compile the blocks for."""
     if data.equal_lengths:
-        share = math.ceil(update_rows / setup.workers)
-        rows = {min(share, setup.micro_batch), share % setup.micro_batch} - {0}
-        return sorted(count * data.longest_row for count in rows)
+        rank_rows = math.ceil(update_rows / setup.workers)
+        full_rows = min(rank_rows, setup.micro_batch)
+        last_rows = rank_rows % setup.micro_batch
+        return sorted(rows * data.longest_row for rows in {full_rows, last_rows} if rows)
     typical_tokens = data.update_tokens // setup.workers
     if setup.max_rows:
         typical_tokens = min(typical_tokens, data.update_tokens * setup.max_rows // update_rows)
