@@ -59,14 +59,14 @@ def bandwidth_warnings(collective: Collective, tokens_by_stage: dict[str, int | 
 
 def _check_cluster(plan: Plan | None, store: Store, address: str | None) -> ClusterReport:
     stages = list(plan.recipe.stages.values()) if plan else []
-    outside = list(plan.outside.values()) if plan else []
+    external_inputs = list(plan.external_inputs.values()) if plan else []
     check_store(store.root)
     marker = store.root / f".{uuid.uuid4().hex}.probe"
     create(marker, b"")
     try:
         with (
             tempfile.TemporaryDirectory() as logs,
-            DriverProcess.start(DoctorRequest(marker, stages, outside, address), Path(logs)) as driver,
+            DriverProcess.start(DoctorRequest(marker, stages, external_inputs, address), Path(logs)) as driver,
         ):
             if driver.running(_TIMEOUT_SECONDS):
                 log = Path(logs, "driver.log").read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]

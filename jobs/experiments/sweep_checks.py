@@ -39,7 +39,7 @@ def _measurement(plan: Plan, metric: str, store: Store) -> tuple[str, ...]:
     Earlier stages count as unmade even if they are cached, so a sweep that was once accepted can always be resumed.
     """
     last, own_metric = split_metric(metric, plan.recipe.stages)
-    sources = dict(plan.outside)
+    sources = dict(plan.external_inputs)
     for stage in plan.recipe.until(last).stages.values():
         found = fingerprint_stage(stage, plan.recipe, sources, store, rankings=None, upgrade=True)
         sources[stage.name] = Unmade(stage.name, found.origin.fingerprint(), stage.config.product)

@@ -10,10 +10,10 @@ from stages import kind_of
 
 def estimates(plan: Plan) -> dict[str, Estimate]:
     """Estimate every stage of the plan, by stage name."""
-    outputs = {name: Output.of(source) for name, source in plan.outside.items()}
+    outputs = {name: Output.of(source) for name, source in plan.external_inputs.items()}
     by_stage: dict[str, Estimate] = {}
     for planned in plan.stages:
-        stage = with_corpus_sources(planned.stage, plan.outside)
+        stage = with_corpus_sources(planned.stage, plan.external_inputs)
         inputs = {role: outputs.get(name, Output()) for role, name in stage.inputs.items()}
         context = EstimateContext(
             inputs=inputs,

@@ -56,7 +56,7 @@ class Plan:
     """A recipe with its external inputs resolved, and what would be done for each stage."""
 
     recipe: Recipe
-    outside: dict[str, Input]  # External inputs, which the recipe does not make, keyed by their names in it.
+    external_inputs: dict[str, Input]  # Those that the recipe does not make, by their names in it.
     stages: list[PlannedStage]
     warnings: list[str] = field(default_factory=list)
     upgrade: bool = False  # Whether to retrain the stages that an older version of Baton trained.

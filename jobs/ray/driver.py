@@ -53,7 +53,7 @@ def run_doctor(request: DoctorRequest, scratch: Path) -> dict[str, Any]:
     """
     launcher = RayLauncher.connect(request.stages, request.address, scratch, {TRUST_VARIABLE: "0"})
     launcher.check_capacity(request.stages)
-    preflight = Preflight.of(request.marker, request.stages, request.outside)
+    preflight = Preflight.of(request.marker, request.stages, request.external_inputs)
     nodes = healthy_nodes(preflight)
     # On CPUs the default would leave most nodes untried, so put one worker on each.
     workers = None

@@ -40,20 +40,20 @@ class Preflight:
     software: dict[str, str]
 
     @classmethod
-    def of(cls, marker: AnyPath, stages: Sequence[StageSpec], outside: Sequence[Input]) -> Self:
+    def of(cls, marker: AnyPath, stages: Sequence[StageSpec], external_inputs: Sequence[Input]) -> Self:
         """Build the checks for these stages. Only the first and last file of each source are checked."""
         sources = [list_files(source) for stage in stages for source in stage.data()]
         ends = {file.location: file for files in sources for file in (files[0], files[-1])}
         local: list[Input] = [
             source_input
-            for source_input in outside
+            for source_input in external_inputs
             if isinstance(source_input, Folder) and "://" not in source_input.name
         ]
         return cls(marker, list(ends.values()), local, _software())
 
     @classmethod
     def of_job(cls, job: Job) -> Self:
-        return cls.of(job.run.root / "run.json", job.unfinished(), list(job.outside.values()))
+        return cls.of(job.run.root / "run.json", job.unfinished(), list(job.external_inputs.values()))
 
     def check_late_node(self) -> None:
         """Check a node that may have joined after preflight. Data is skipped, since reading it reveals any fault."""

@@ -57,7 +57,7 @@ class RunRequest:
 class DoctorRequest:
     marker: AnyPath  # A file that has only just been written to the store.
     stages: Sequence[StageSpec]
-    outside: Sequence[Input]
+    external_inputs: Sequence[Input]
     address: str | None
 
 

@@ -25,7 +25,7 @@ class Job:
     """A run in progress. It is pickled to the driver and the workers, and keeps its progress in the store."""
 
     recipe: Recipe
-    outside: dict[str, Input]  # External inputs, which the recipe does not make, keyed by their names in it.
+    external_inputs: dict[str, Input]  # Those that the recipe does not make, by their names in it.
     store: Store
     run: Run
     tag: str | None = None
@@ -145,8 +145,8 @@ class Job:
         return {source: self._input(source) for source in stage.sources()}
 
     def _input(self, source: str) -> Input:
-        if source in self.outside:
-            return self.outside[source]
+        if source in self.external_inputs:
+            return self.external_inputs[source]
         status = self.run.stage(source)
         artifact = self.store.work(status.fingerprint).open() if status.fingerprint else None
         if not artifact or not status.artifact:
@@ -163,7 +163,7 @@ def start_job(
     sweep: SweepPoint | None = None,
 ) -> Job:
     """Record a new run of the plan in the store."""
-    stored = {name: source for name, source in plan.outside.items() if isinstance(source, Stored)}
+    stored = {name: source for name, source in plan.external_inputs.items() if isinstance(source, Stored)}
     header = RunHeader(
         recipe=plan.recipe.document,
         stages=list(plan.recipe.stages),
@@ -177,4 +177,4 @@ def start_job(
         notices={planned.stage.name: list(planned.notices) for planned in plan.stages if planned.notices},
         rankings_of=plan.resumes.rankings_folder().parent.name if plan.resumes else None,
     )
-    return Job(plan.recipe, plan.outside, store, store.begin_run(plan.recipe.name, header), tag, plan.upgrade)
+    return Job(plan.recipe, plan.external_inputs, store, store.begin_run(plan.recipe.name, header), tag, plan.upgrade)

@@ -39,7 +39,7 @@ class Uploader:
 
     def portable(self, plan: Plan) -> dict[str, Any]:
         document = plan.recipe.document
-        new_names = {name: self._upload_input(source) or name for name, source in plan.outside.items()}
+        new_names = {name: self._upload_input(source) or name for name, source in plan.external_inputs.items()}
         for block in document["stages"].values():  # The head imports those after `--until` too.
             user_stage = FUNCTION.fullmatch(block["kind"])
             if user_stage:

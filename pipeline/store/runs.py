@@ -78,7 +78,7 @@ class RunHeader(Record):
     recipe: dict[str, Any]  # With overrides applied and paths made absolute, so that `resume` needs no file.
     has_secrets: bool = False  # If so, they are masked in `recipe`, and `Run.recipe_with_secrets` has them.
     stages: list[str]
-    outside: list[InputRef] = Field(default_factory=list)  # Its inputs from the store, which `gc` must keep.
+    outside: list[InputRef] = Field(default_factory=list)  # Its external inputs from the store, which `gc` must keep.
     versions: dict[str, str] = Field(default_factory=dict)  # What names like `other/sft` resolved to, for `resume`.
     until: str | None = None
     tag: str | None = None

@@ -146,7 +146,7 @@ def test_another_reward_does_not_cover_for_a_judge():
 
 def test_a_reward_model_that_overflows_gives_no_score(recipe, store):
     plan = make_plan(recipe(STAGES["grpo"], "stages.grpo.reward=small/reward"), store)
-    config, inputs = plan.stages[0].stage.config, {"reward": plan.outside["small/reward"]}
+    config, inputs = plan.stages[0].stage.config, {"reward": plan.external_inputs["small/reward"]}
     rewards = Rewards.load(config, inputs, torch.float32, torch.device("cpu"))
     rewards.reward_model._model.hf_model.score.weight.data.fill_(math.nan)
     [parts] = rewards.by_name([(Prompt(turns("Hi")), "Hello")], ProcessGroup(), 1)

@@ -40,7 +40,7 @@ def test_a_bare_name_returns_to_the_cached_version_after_an_experiment(data, sto
     assert "small/sft:v1 *" in here("ls", store=store).stdout
 
     other = recipe_of(data, "name=other", sft={"from": "small/sft", "data": "sft.jsonl"})
-    assert make_plan(other, store).outside["small/sft"].name == "small/sft:v1"
+    assert make_plan(other, store).external_inputs["small/sft"].name == "small/sft:v1"
     assert make_plan(small_recipe(data, SHORTER), store).stages[2].reason == "differs from v1 in steps: 6 -> 1"
 
 
