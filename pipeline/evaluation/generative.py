@@ -16,8 +16,8 @@ from pipeline.data.stats import Dropped
 from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.evaluation.context import EvalContext, EvalModel
 from pipeline.evaluation.metrics import diversity, repetition
+from pipeline.generation.decoding import Completion, Request
 from pipeline.generation.detokenizer import Detokenizer
-from pipeline.generation.engine import Completion, Request
 from pipeline.generation.generator import EncodedPrompt, encode_chat
 from pipeline.generation.replies import ReplyFormat
 from pipeline.generation.sampling import SamplingParams

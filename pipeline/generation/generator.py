@@ -1,4 +1,4 @@
-"""Text in, text out: encoding prompts, and generating completions with Baton's engine or with transformers."""
+"""Text in, text out: encoding prompts, and generating completions with Baton's decoder or with transformers."""
 
 import json
 from collections import Counter
@@ -18,8 +18,8 @@ from pipeline.data.chat_template import NO_ARGS
 from pipeline.data.rows import Message, TemplateArgs, Tool, message_text
 from pipeline.data.stats import Dropped
 from pipeline.data.tokenizer import TooLong
+from pipeline.generation.decoding import Completion, DecodeBatch, Request
 from pipeline.generation.detokenizer import Detokenizer
-from pipeline.generation.engine import Completion, DecodeBatch, Request
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models.frozen import load_for_inference, spec_for_inference
 from pipeline.models.kv_cache import kv_cache_for
@@ -62,7 +62,7 @@ class GenerationParams:
 
 @dataclass(frozen=True)
 class TextRequest:
-    """An engine request for one completion, with what is needed to detokenize it."""
+    """A decoding request for one completion, with what is needed to detokenize it."""
 
     request: Request
     stops: tuple[str, ...]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from pipeline.core.errors import BatonError, UsageError
+from pipeline.generation.decoding import DecodeBatch, TokenLogprobs
 from pipeline.generation.detokenizer import Detokenizer
-from pipeline.generation.engine import DecodeBatch, TokenLogprobs
 from pipeline.generation.generator import TextGenerator, TextRequest
 
 # The token budget of one batched prefill, padding included. Running requests stall during a prefill.

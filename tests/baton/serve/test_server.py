@@ -21,7 +21,7 @@ from baton.serve.requests import CompletionRequest
 from pipeline.core import limits
 from pipeline.core.errors import UsageError
 from pipeline.data import tokenizer as tokenizer_module
-from pipeline.generation.engine import DecodeBatch
+from pipeline.generation.decoding import DecodeBatch
 from tests.support.command import here, start, wait_until
 from tests.support.serving import client_of, serving
 from tests.support.small import snapshot

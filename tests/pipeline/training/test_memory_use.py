@@ -12,7 +12,7 @@ from jobs.run import stage_evaluation
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, Stopped
 from pipeline.evaluation import context as evaluation_context
-from pipeline.generation.engine import generate
+from pipeline.generation.decoding import generate
 from pipeline.rl import sampler
 from pipeline.store.progress import Progress
 from pipeline.training import checkpoints, state

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pipeline.core.distributed import ProcessGroup
-from pipeline.generation.engine import Request, generate
+from pipeline.generation.decoding import Request, generate
 from pipeline.generation.generator import GenerationParams, TextGenerator, encode_text
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models.frozen import FrozenModel

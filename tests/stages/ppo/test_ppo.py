@@ -6,7 +6,7 @@ from transformers import GenerationConfig
 from pipeline.config.resources import Resources
 from pipeline.core.errors import UsageError
 from pipeline.data.rows import with_reply
-from pipeline.generation.engine import Request, generate
+from pipeline.generation.decoding import Request, generate
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards.models import RewardModel

@@ -1,7 +1,5 @@
 """Batched prefill and decode on token ids, for rollouts, evaluation, the command line and the server.
 
-This is the generation engine, which has nothing to do with the training engines of pipeline/training.
-
 Shapes: B rows, V the vocabulary size. Logits are [B, V], and the sampled tokens are [B].
 """
 
