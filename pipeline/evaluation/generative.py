@@ -25,7 +25,7 @@ from pipeline.models.frozen import spec_of
 from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards.loading import approximate_tokens, load_reward
-from pipeline.rewards.weighted import Rewards
+from pipeline.rewards.weighted import WeightedRewards
 from pipeline.store.manifest import Metrics
 
 
@@ -141,7 +141,7 @@ class _Judge:
         self._context = context
         self._name = source.name
         self._function = load_reward(source, context.eval_model.dtype, context.eval_model.pg.device)
-        self._rewards = Rewards([self._name], [1.0], [self._function])
+        self._rewards = WeightedRewards([self._name], [1.0], [self._function])
 
     def score(self, rows: Sequence[Prompt], completions: Sequence[str]) -> np.ndarray:
         """Return each completion's reward, or NaN where it has none."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from pipeline.config.unscored import UNSCORED, unscored_fault
-from pipeline.rewards.weighted import Rewards
+from pipeline.rewards.weighted import WeightedRewards
 from pipeline.store.manifest import Metrics
 
 # By chance, one step may have only prompts that get no score. So the window covers at least this many prompts.
@@ -15,9 +15,9 @@ _WARNING_SHARE = 0.1
 
 
 class UnscoredMonitor:
-    """Checks a window of the latest steps. In a `history`, each step has the metrics of `Rewards.unscored_shares`."""
+    """Checks a window of the latest steps, each of which has the metrics of `WeightedRewards.unscored_shares`."""
 
-    def __init__(self, rewards: Rewards, prompts_per_step: int) -> None:
+    def __init__(self, rewards: WeightedRewards, prompts_per_step: int) -> None:
         self._rewards = rewards
         self._window = max(math.ceil(MIN_PROMPTS / prompts_per_step), _MIN_STEPS)
 

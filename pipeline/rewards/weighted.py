@@ -21,7 +21,7 @@ from pipeline.store.manifest import Metrics
 
 
 @dataclass(frozen=True)
-class Rewards:
+class WeightedRewards:
     """A stage's rewards, with their short names and their weights."""
 
     names: list[str]

@@ -18,7 +18,7 @@ from pipeline.generation.decoding import Completion, Request, generate
 from pipeline.generation.replies import ReplyFormat
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models.memory import GENERATION_BATCH_FACTOR
-from pipeline.rewards.weighted import Rewards
+from pipeline.rewards.weighted import WeightedRewards
 from pipeline.rl.rollout import Episode, RolloutPrompt
 from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner, load_reference
@@ -49,7 +49,9 @@ class RolloutSampler:
         self.policy = build_learner(context, start, self.data, embedding_lr_factor=embedding_factor)
         self.reference = load_reference(start, self.policy) if config.needs_reference else None
         engine = self.policy.engine
-        self.rewards = Rewards.load(config, context.inputs, engine.setup.dtype, context.pg.device, engine.load_frozen)
+        self.rewards = WeightedRewards.load(
+            config, context.inputs, engine.setup.dtype, context.pg.device, engine.load_frozen
+        )
         self.generation_batch = ShrinkingBatch(engine.setup.micro_batch * GENERATION_BATCH_FACTOR, "Generation")
 
     def _profile(self, config: RolloutConfig) -> DataProfile:

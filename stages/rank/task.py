@@ -7,7 +7,7 @@ from pipeline.core.errors import UsageError
 from pipeline.data.preferences import RANKINGS, read_sampled_prompts
 from pipeline.data.writer import InferenceTask, Part
 from pipeline.rewards.monitor import MIN_PROMPTS
-from pipeline.rewards.weighted import Rewards
+from pipeline.rewards.weighted import WeightedRewards
 from pipeline.store.details import Details
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Metrics, Summary
@@ -32,7 +32,7 @@ class RankCompletions(InferenceTask):
         if not self._items:
             raise UsageError(f"No prompt of {samples.name} has two different completions. Raise its `temperature`.")
         self.count = len(self._items)
-        self._rewards = Rewards.load(context.config, context.inputs, context.inference_dtype, context.pg.device)
+        self._rewards = WeightedRewards.load(context.config, context.inputs, context.inference_dtype, context.pg.device)
         self._micro_batch = context.resources.micro_batch or _COMPLETIONS_PER_BATCH
         self._labels = "model-labelled" if self._rewards.is_learned else "rule-labelled"
         self.notice = f"These rankings are {self._labels}."

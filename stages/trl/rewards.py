@@ -15,7 +15,7 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.data.rows import Message, Prompt, message_text
 from pipeline.rewards.functions import PythonReward
 from pipeline.rewards.loading import RewardFunction
-from pipeline.rewards.weighted import Rewards
+from pipeline.rewards.weighted import WeightedRewards
 from pipeline.store.manifest import Metrics
 
 Call = Mapping[str, Any]  # The keywords with which TRL calls a reward function.
@@ -30,7 +30,7 @@ _TRAINER_KEYWORDS = {
 
 
 class TRLRewards:
-    def __init__(self, rewards: Rewards) -> None:
+    def __init__(self, rewards: WeightedRewards) -> None:
         self.rewards = rewards
         self._functions = dict(zip(rewards.names, rewards.functions, strict=True))
         self._batch: object = None  # The completions that `_required_scores` belong to.

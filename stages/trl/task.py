@@ -32,7 +32,7 @@ from pipeline.models.classes import freeze_other_modalities
 from pipeline.models.loading import load_chat
 from pipeline.rewards.functions import PythonReward, load_function
 from pipeline.rewards.loading import RewardFunction, load_reward
-from pipeline.rewards.weighted import Rewards
+from pipeline.rewards.weighted import WeightedRewards
 from pipeline.store.code.loading import LoadedCode
 from pipeline.store.details import Details, Environment, StoredSetup
 from pipeline.store.folders import trust_remote_code
@@ -300,4 +300,4 @@ def _load_rewards(context: Context, modules: dict[str, LoadedCode]) -> TRLReward
             functions.append(PythonReward(source, modules))
         else:
             functions.append(load_reward(source, context.inference_dtype, context.pg.device))
-    return TRLRewards(Rewards(config.reward_names(), list(config.reward_weights().values()), functions))
+    return TRLRewards(WeightedRewards(config.reward_names(), list(config.reward_weights().values()), functions))

@@ -7,7 +7,7 @@ from pipeline.core.errors import UsageError
 from pipeline.data.rows import Prompt
 from pipeline.rewards import builtin
 from pipeline.rewards.functions import PythonReward
-from pipeline.rewards.weighted import Rewards
+from pipeline.rewards.weighted import WeightedRewards
 from pipeline.store.inputs import find_input
 from tests.support.ranks import on_ranks
 from tests.support.small import small_recipe, write_rows
@@ -85,7 +85,7 @@ def test_a_plan_refuses_an_answer_that_is_no_number_in_any_row(data, trained, tm
 
 def sizes_of_groups(pg, source):
     samples = [sample for sample in SAMPLES for _ in range(3)]
-    return [each["size"] for each in Rewards(["size"], [1], [PythonReward(source)]).by_name(samples, pg, 1)]
+    return [each["size"] for each in WeightedRewards(["size"], [1], [PythonReward(source)]).by_name(samples, pg, 1)]
 
 
 @pytest.mark.slow

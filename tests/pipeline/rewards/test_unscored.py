@@ -14,7 +14,7 @@ from pipeline.core.errors import Stopped, UsageError
 from pipeline.data import writer
 from pipeline.data.rows import Prompt
 from pipeline.rewards import monitor
-from pipeline.rewards.weighted import Rewards
+from pipeline.rewards.weighted import WeightedRewards
 from pipeline.rl.task import RLTask
 from pipeline.store.manifest import Manifest
 from pipeline.store.progress import Progress
@@ -147,7 +147,7 @@ def test_another_reward_does_not_cover_for_a_judge():
 def test_a_reward_model_that_overflows_gives_no_score(recipe, store):
     plan = make_plan(recipe(STAGES["grpo"], "stages.grpo.reward=small/reward"), store)
     config, inputs = plan.stages[0].stage.config, {"reward": plan.external_inputs["small/reward"]}
-    rewards = Rewards.load(config, inputs, torch.float32, torch.device("cpu"))
+    rewards = WeightedRewards.load(config, inputs, torch.float32, torch.device("cpu"))
     rewards.reward_model._model.hf_model.score.weight.data.fill_(math.nan)
     [parts] = rewards.by_name([(Prompt(turns("Hi")), "Hello")], ProcessGroup(), 1)
     assert not rewards.is_scored(parts)

@@ -5,7 +5,7 @@ import pytest
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.rewards.functions import PythonReward
-from pipeline.rewards.weighted import Rewards
+from pipeline.rewards.weighted import WeightedRewards
 from pipeline.store.inputs import Builtin
 from stages.trl.rewards import TRLRewards
 from tests.stages.trl.test_trl import trl
@@ -53,7 +53,7 @@ def test_where_a_judge_fails_no_other_reward_counts():
         return [None if completion == "7!" else 0.5 for _, completion in samples]
 
     number = PythonReward(Builtin("number"))
-    rewards = TRLRewards(Rewards(["number", "judge"], [1, 1], [number, judge]))
+    rewards = TRLRewards(WeightedRewards(["number", "judge"], [1, 1], [number, judge]))
     call = {"prompts": ["3 + 4?"] * 2, "completions": ["7", "7!"], "answer": ["7"] * 2}
     assert [function(**call) for function in rewards.for_trainer()] == [[1, None], [0.5, None]]
     shares = rewards.take_unscored_shares(ProcessGroup())
