@@ -23,7 +23,7 @@ from pipeline.store import Store
 from pipeline.store.digests import data_ref, pin_file
 from pipeline.store.inputs import find_input
 from pipeline.training.context import StageContext
-from pipeline.training.task import Batches
+from pipeline.training.data_loader import Batches
 from stages.sft.config import SFTConfig
 
 SIZES = (20_000, 200_000)

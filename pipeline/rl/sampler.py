@@ -21,10 +21,10 @@ from pipeline.models.memory import GENERATION_BATCH_FACTOR
 from pipeline.rewards.weighted import WeightedRewards
 from pipeline.rl.rollout import Episode, RolloutPrompt
 from pipeline.training.context import StageContext
+from pipeline.training.data_loader import Batches
 from pipeline.training.learner import build_learner, load_reference
 from pipeline.training.setup import DataProfile
 from pipeline.training.source import starting_model
-from pipeline.training.task import Batches
 
 
 class RolloutSampler:

@@ -25,9 +25,10 @@ from pipeline.data.tokenizer import ChatTokenizer
 from pipeline.models.batch import PackedBatch
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
+from pipeline.training.data_loader import Batches
 from pipeline.training.learner import LossSums, LossTerm, build_learner, load_reference
 from pipeline.training.source import starting_model
-from pipeline.training.task import Batches, StepMetrics, Task
+from pipeline.training.task import StepMetrics, Task
 from stages.dpo.config import DPOConfig
 from stages.dpo.stopping import PROMPTS, check_stopping
 

@@ -19,9 +19,10 @@ from pipeline.data.stats import Dropped
 from pipeline.models.batch import PackedBatch
 from pipeline.store.code.tracing import is_users
 from pipeline.training.context import StageContext
+from pipeline.training.data_loader import Batches
 from pipeline.training.learner import LossSums, LossTerm, build_learner, load_reference
 from pipeline.training.source import starting_model
-from pipeline.training.task import Batches, StepMetrics, Task
+from pipeline.training.task import StepMetrics, Task
 from stages.own.config import Stage
 
 

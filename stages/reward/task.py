@@ -20,10 +20,11 @@ from pipeline.data.sequences import RankedGroup, encode_ranking
 from pipeline.models.batch import PackedBatch
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
+from pipeline.training.data_loader import Batches
 from pipeline.training.learner import LossSums, LossTerm, build_learner
 from pipeline.training.optimizer import WEIGHTS
 from pipeline.training.source import starting_model
-from pipeline.training.task import Batches, StepMetrics, Task
+from pipeline.training.task import StepMetrics, Task
 from stages.reward.config import RewardConfig
 
 _CALIBRATION_GROUPS = 512

@@ -13,9 +13,10 @@ from pipeline.data.sequences import TokenSequence, encode_conversation
 from pipeline.models.batch import PackedBatch
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
+from pipeline.training.data_loader import Batches
 from pipeline.training.learner import LossSums, LossTerm, build_learner
 from pipeline.training.source import starting_model
-from pipeline.training.task import Batches, StepMetrics, Task
+from pipeline.training.task import StepMetrics, Task
 from stages.sft.config import SFTConfig
 
 
