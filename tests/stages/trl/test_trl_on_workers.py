@@ -32,11 +32,11 @@ from tests.support.templates import TOOL_TURNS
 pytestmark = pytest.mark.slow
 
 RULES = '''
+import os
 import time
-from pathlib import Path
 
 def long(completions, trainer_state, **_):
-    while trainer_state.global_step == 3 and Path(__file__).with_name("hold").exists():
+    while trainer_state.global_step == 3 and "HOLD" in os.environ:
         time.sleep(0.05)
     return [len(str(completion)) for completion in completions]
 
@@ -84,14 +84,12 @@ def test_a_trainer_is_killed_resumes_hands_its_model_on_and_is_then_cached(
     later["resources"] = {"engine": "torch", "workers": 1}
     recipe = {"resources": {"workers": 2}, "stages": {name: stages[name] | {"checkpoint_every": 2}, "later": later}}
     (path := tmp_path / "mine.yaml").write_text(json.dumps(recipe))
-    (tmp_path / "hold").touch()
-    process = start("run", path, store=store)
+    process = start("run", path, store=store, env=os.environ | {"HOLD": "1"})  # A file would be in the fingerprint.
     try:
         wait_until(lambda: any(run.stage(name).checkpoint_step for run in store.runs("mine")), process)
     finally:
         process.kill()
         process.communicate()
-    (tmp_path / "hold").unlink()
 
     done = here_json("run", path, store=store)["stages"]
     assert 2 <= done[name]["resumed_from"] < done[name]["step"]
