@@ -98,6 +98,7 @@ def make_plan(
         if any(source.source in unreachable for source in stage.data()):
             stages.append(PlannedStage(stage, "its data is out of reach", unreachable_data=True))
             context.failed.add(stage.name)
+            kind_of(stage).check_model(stage, context)
             continue
         try:
             mixture_of(with_corpus_sources(stage, ready), ready)

@@ -40,6 +40,9 @@ class Kind(Generic[Compute]):
             with context.at(stage, "data"):
                 check_stage_data(stage, context)
 
+    def check_model(self, stage: StageSpec, context: CheckContext) -> None:
+        """The part of `check` that reads no data. A plan calls it alone if the stage's data is unreachable."""
+
     def estimate(self, stage: StageSpec, context: EstimateContext) -> tuple[Estimate, Output]:
         """Return the stage's cost, and what the estimates of later stages may assume of its artifact."""
         if context.artifact:

@@ -27,6 +27,9 @@ class TrainingKind(Kind[Workers]):
 
     def check(self, stage: StageSpec, context: CheckContext) -> None:
         super().check(stage, context)
+        self.check_model(stage, context)
+
+    def check_model(self, stage: StageSpec, context: CheckContext) -> None:
         with context.at(stage, "from"):
             check_starting_model(stage, context, lambda model_config: self.model_changes(stage, model_config))
 

@@ -9,7 +9,7 @@ import pytest
 
 import jobs
 from jobs.plan.plan import make_plan
-from pipeline.core.errors import UsageError
+from pipeline.core.errors import Outage, UsageError
 from stages import KINDS
 from tests.support.small import recipe_of, small_recipe
 
@@ -116,3 +116,20 @@ def test_the_stages_of_one_published_model_share_a_miniature(data, trained, monk
     )
     make_plan(recipe, trained)
     assert checked == ["chat", "reward"]
+
+
+def test_the_starting_model_is_checked_even_if_the_data_is_unreachable(data, trained, monkeypatch):
+    def unreachable(*_):
+        raise Outage("The bucket does not answer.")
+
+    def untrainable(spec):
+        raise UsageError("It cannot be trained.")
+
+    monkeypatch.setattr("jobs.plan.plan.pin_source", unreachable)
+    recipe = recipe_of(data, sft={"from": "small/pretrain", "data": "sft.jsonl"})
+    assert make_plan(recipe, trained, lenient=True).stages[0].unreachable_data
+
+    monkeypatch.setattr("pipeline.planning.model_checks.FAMILIES", ())
+    monkeypatch.setattr("pipeline.models.trainability.check_trainable", untrainable)
+    with pytest.raises(UsageError, match=r"stages\.sft\.from: It cannot be trained"):
+        make_plan(recipe, trained, lenient=True)
