@@ -72,7 +72,8 @@ def test_a_damaged_artifact_is_never_trained_on_and_can_be_made_anew(data, train
 
 
 @pytest.mark.slow
-def test_whichever_write_fails_the_store_opens_at_the_last_whole_state(data, fresh, monkeypatch):
+@pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_whichever_write_fails_the_store_opens_at_the_last_whole_state(data, fresh, monkeypatch, stride):
     """Fails each write, flush and link of two checkpoints and an artifact in turn, as a full disk would."""
     short = ("stages.pretrain.steps=2", "stages.pretrain.decay=1", "stages.pretrain.checkpoint_every=1")
     short += ("logging.tensorboard=false",)  # A tracker that fails does not end the run.
@@ -95,7 +96,7 @@ def test_whichever_write_fails_the_store_opens_at_the_last_whole_state(data, fre
             patch.setattr(owner, name, wrapped)
 
     resumed_from = set()
-    for number in count(3):  # The first three begin the run.
+    for number in count(3, stride):  # The first three begin the run.
         store = fresh()
         try:
             with monkeypatch.context() as patch:
