@@ -3,11 +3,9 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from jobs.plan.fingerprints import fingerprint_stage, mixture_of, with_corpus_sources
 from pipeline.config.recipe import Recipe, StageSpec
-from pipeline.config.rewards import RewardsConfig
 from pipeline.config.sources import Source
 from pipeline.config.values import Problems
 from pipeline.core.errors import Damaged, Outage, UsageError
@@ -18,9 +16,8 @@ from pipeline.io.paths import AnyPath
 from pipeline.planning.checks import CheckContext, Checks
 from pipeline.planning.evaluation_checks import check_evaluation
 from pipeline.planning.import_checks import check_imports
-from pipeline.planning.reward_checks import check_judge
+from pipeline.planning.reward_checks import check_judge, check_reward_model
 from pipeline.store import Store
-from pipeline.store.classifiers import check_labels, check_rewarded_label
 from pipeline.store.inputs import AnyFunction, Input, Judge, Stored, UserFunction, find_input
 from pipeline.store.lineage import differences
 from pipeline.store.manifest import Manifest, Origin, Snapshot, raise_if_damaged
@@ -180,15 +177,8 @@ def _find_external_inputs(
                 if spec.accepts:
                     spec.check(name, source.product())
                     if source.product() == "reward" and not isinstance(source, AnyFunction | Judge):
-                        _check_reward_model(stage, name, source.folder(weights=False))
+                        check_reward_model(stage, name, source.folder(weights=False))
     return external
-
-
-def _check_reward_model(stage: StageSpec, name: str, folder: Path) -> None:
-    check_labels(folder)
-    weights = stage.config.reward if isinstance(stage.config, RewardsConfig) else None
-    if weights and weights.get(name, 0) > 0:
-        check_rewarded_label(name, folder)
 
 
 def _plan_stage(

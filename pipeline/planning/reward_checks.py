@@ -1,10 +1,12 @@
-"""Checking, before anything trains, that the data has the columns that the rewards need."""
+"""Checking, before anything trains, a stage's rewards, and that its data has the columns that they need."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from pipeline.config.evaluation import Evaluation
 from pipeline.config.recipe import StageSpec
 from pipeline.config.reward_signature import RewardSignature
+from pipeline.config.rewards import RewardsConfig
 from pipeline.config.sources import Source
 from pipeline.core.errors import UsageError, suggest
 from pipeline.data.layouts import read_rows
@@ -13,6 +15,7 @@ from pipeline.data.stats import DataStats
 from pipeline.grading.grader import CHECKS
 from pipeline.planning.answer_checks import check_answers
 from pipeline.planning.checks import CheckContext
+from pipeline.store.classifiers import check_labels, check_rewarded_label
 from pipeline.store.inputs import Builtin, Input, UserFunction
 
 
@@ -26,6 +29,14 @@ def check_rewards(stage: StageSpec, roles: Iterable[str], prompts_of: StageSpec,
             name = stage.inputs.get(role, "")
             warnings = context.checks.once(_check_reward, context.ready.get(name), prompts, depends_on=(name, prompts))
             context.warnings.extend(warnings)
+
+
+def check_reward_model(stage: StageSpec, name: str, folder: Path) -> None:
+    """Check that a reward model gives one score and, if the stage maximises it, that its label is one to reward."""
+    check_labels(folder)
+    weights = stage.config.reward if isinstance(stage.config, RewardsConfig) else None
+    if weights and weights.get(name, 0) > 0:
+        check_rewarded_label(name, folder)
 
 
 def check_judge(evaluation: Evaluation, inputs: Mapping[str, Input]) -> list[str]:
