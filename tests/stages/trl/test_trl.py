@@ -77,10 +77,14 @@ def test_the_global_batch_and_trls_version_are_in_the_fingerprint_and_hardware_c
             "kto"
         ]
 
-    batches = [stage(workers).fingerprinted_settings()["global_batch"] for workers in ("null", 1, 2, "{max: 4}")]
+    def settings(workers, **keys):
+        spec = stage(workers, **keys)
+        return spec.config.fingerprinted_settings() | spec.config.implied_settings(spec.resources)
+
+    batches = [settings(workers)["global_batch"] for workers in ("null", 1, 2, "{max: 4}")]
     assert batches == [4, 4, 8, 16]
-    assert stage(1, batch_size=24).fingerprinted_settings() == stage(4, batch_size=24).fingerprinted_settings()
-    assert stage(1).fingerprinted_settings()["trl_version"].startswith("1.")
+    assert settings(1, batch_size=24) == settings(4, batch_size=24)
+    assert settings(1)["trl_version"].startswith("1.")
     pinned = stage("null", batch_size=24)
     splits = [tuple(split_batch(pinned.config, pinned.resources, workers).values()) for workers in (1, 2, 4)]
     assert splits == [(4, 6), (4, 3), (3, 2)]
