@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.values import Problems
 from pipeline.core.errors import UsageError
+from pipeline.planning.source_mix import SourceMix
 from pipeline.store.inputs import Input
 
 T = TypeVar("T")
@@ -37,6 +38,7 @@ class CheckContext:
     problems: Problems
     warnings: list[str] = field(default_factory=list)
     failed: set[str] = field(default_factory=set)  # The stages that have an error.
+    source_mixes: dict[str, SourceMix] = field(default_factory=dict)  # By stage, as its data is checked.
 
     @contextmanager
     def at(self, stage: StageSpec, key: str = "") -> Iterator[None]:

@@ -33,7 +33,9 @@ class Estimate:
     checkpoint_bytes: int | None = None
     warnings: list[str] = field(default_factory=list)
     tokens_per_reduction: int | None = None  # On one worker, between two reductions of the gradients.
-    epochs: dict[str, float] | None = None  # In pretraining: how many times each source is read.
+    epochs: dict[str, float] | None = None  # How many times each source is read.
+    rows: dict[str, int] | None = None  # In fine-tuning: how many of each source's rows are trained on.
+    sources: list[str] = field(default_factory=list)  # Both of those in words, with the rows that are dropped.
     settings: dict[str, float] | None = None  # The values of those that may follow from the model's size.
 
 

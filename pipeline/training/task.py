@@ -36,6 +36,7 @@ class Task(ABC):
     data_stats: DataStats | None = None
     chance_loss: float | None = None  # The chance-level loss. Where it is set, the loss is watched for divergence.
     rollouts: Sequence[KeptRollout] = ()  # The last step's, for `baton rollouts`.
+    notices: Sequence[str] = ()  # Shown to the user before the first step.
     flops_per_token = 0  # Where it is set, MFU is logged.
 
     @abstractmethod
