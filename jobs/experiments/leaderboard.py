@@ -135,7 +135,7 @@ class Leaderboard:
     def _incomparable_by(self) -> str | None:
         """A varied key that may change the tokenizer, or the data, on which a loss per token is measured."""
         stage, _, metric = self.criterion.metric.partition(".")
-        if not re.search(r"loss|perplexity", metric):
+        if not re.search(r"(loss|perplexity)$|^held_out_loss", metric):
             return None
         first = self.points[0]
         corpora = [name for name, status in first.status.stages.items() if "bytes_per_token" in status.metrics]

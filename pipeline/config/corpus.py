@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from pipeline.config.conditions import RULE_SETS, Condition
-from pipeline.config.sources import Source
+from pipeline.config.sources import Source, SourceName
 from pipeline.config.values import BaseConfig, NonNegative, Text, number_repeats, one_or_more, resolve_reference
 from pipeline.core.errors import UsageError, suggest
 from pipeline.core.secrets import redact_url
@@ -19,7 +19,6 @@ from pipeline.store.migrations import corpus_source_names
 from pipeline.store.names import BUILTIN, FUNCTION
 
 MIXTURE_SETTING = "mixture"  # Its key in an origin's settings.
-_SOURCE_NAME = r"[\w-]{1,60}"
 
 
 def _check_filter(text: str, info: ValidationInfo) -> str:
@@ -41,7 +40,7 @@ class FilterBlock(BaseConfig):
 
 
 class CorpusSource(FilterBlock, Source):
-    name: Annotated[Text, Field(pattern=f"^{_SOURCE_NAME}$")] | None = None
+    name: SourceName | None = None
     """What the mixture and the metrics call it. Defaults to the name of its file, folder or dataset."""
 
 

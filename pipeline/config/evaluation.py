@@ -1,16 +1,18 @@
 """The `evaluate` block, and its evaluation tasks: the models that each applies to, its inputs and its metrics."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from itertools import chain, count
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, ValidationInfo
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
+from pipeline.config.corpus import default_names
 from pipeline.config.inputs import InputSpec
-from pipeline.config.sources import Data, EvaluationData, Layout, Source
+from pipeline.config.sources import Data, EvaluationData, EvaluationSource, Layout, Source
 from pipeline.config.values import (
     BaseConfig,
     Count,
@@ -33,6 +35,9 @@ LANGUAGE_MODELS: tuple[Product, ...] = ("base", "chat")
 # A longer context window costs much more, and barely changes the metrics.
 MAX_WINDOW = 4096
 _SAMPLING_OPTIONS = ("temperature", "max_new_tokens", "limit")
+_TASKS_WITH_DATA = ("text", "chat", "last_word", "choices", "answers", "rankings", "prompts")
+# Groups of training metrics, as in `rewards.NAME`. All that is under one of them has the group's better direction.
+_METRIC_GROUPS = ("rewards", "held_out_loss", "unscored_share")
 
 ROLES = {
     "judge": InputSpec(None, ("reward",)),
@@ -85,7 +90,7 @@ class Evaluate(BaseConfig):
     every: Count | None = None
     """Also evaluate during training, at this interval in steps."""
     limit: Count | None = None
-    """The maximum number of rows to use from each dataset."""
+    """The maximum number of rows to use from each source."""
     chat_template_kwargs: TemplateKwargs = Field({})
     """Variables for the chat template. Defaults to the stage's."""
     stride: Count | None = None
@@ -101,13 +106,40 @@ class Evaluate(BaseConfig):
     judge: ModelReference | None = None
     """For `prompts`: a reward model, a classifier, or a function `file.py:name`. After PPO, defaults to its reward."""
     reference: ModelReference | None = None
-    """For `prompts`: the reference model for KL. After PPO, defaults to the initial policy."""
+    """For `prompts`: the reference model for KL. After PPO, GRPO or DPO, defaults to the stage's."""
     versus: ModelReference | None = None
     """For `prompts`: the baseline model for the win rate. Defaults to the reference."""
     corpus: Data | None = None
     """For `memorisation` and `overlap`: text files. Defaults to the model's pretraining corpus."""
     shots: NonNegativeInt | None = None
     """For `benchmarks`: the number of few-shot examples. Defaults to the task's own setting."""
+
+    @field_validator(*_TASKS_WITH_DATA)
+    @classmethod
+    def _name_sources(cls, sources: list[EvaluationSource] | None, info: ValidationInfo) -> Any:
+        """Names are settled here, so that they are in the recipe when `submit` replaces its paths."""
+        if not sources:
+            return sources
+        task = EVALUATIONS[str(info.field_name)]
+        names = _source_names(sources, metrics={*task.rates, *task.figures, *_METRIC_GROUPS})
+        return [source.model_copy(update={"name": name}) for source, name in zip(sources, names, strict=True)]
+
+
+def _source_names(sources: Sequence[EvaluationSource], metrics: set[str]) -> list[str]:
+    """Give each source a name that no other source or metric has. A default name that is taken gets a number."""
+    given = [source.name for source in sources if source.name]
+    for name in given:
+        if given.count(name) > 1:
+            raise ValueError(f"two sources have the name `{name}`")
+        if name in metrics:
+            raise ValueError(f"`{name}` is the name of a metric. Give the source another `name`")
+    taken = metrics | set(given)
+    defaults = []
+    for default in default_names([source for source in sources if not source.name]):
+        candidates = chain([default], (f"{default}_{number}" for number in count(1)))
+        defaults.append(next(name for name in candidates if name not in taken))
+        taken.add(defaults[-1])
+    return [source.name or defaults.pop(0) for source in sources]
 
 
 def task_name(task: str) -> str:
@@ -166,7 +198,6 @@ EVALUATIONS = {
 }
 # The recipe-level `evaluate` runs these on chat models only, since a base model is not instruction-tuned.
 FOR_CHAT_MODELS = ("chat", "answers", "prompts")
-_TASKS_WITH_DATA = ("text", "chat", "last_word", "choices", "answers", "rankings", "prompts")
 _REQUIRED_ROLES = {
     "reward": {"judge"},
     "unscored_share": {"judge"},
@@ -194,8 +225,40 @@ class Evaluation:
         return self.options.get("benchmarks", [])
 
     @property
+    def source_names(self) -> list[str]:
+        """The sources that have metrics of their own. A lone source has none, since they would repeat the pooled."""
+        return list(self._named_sources) if len(self.data) > 1 else []
+
+    @property
     def metrics(self) -> list[str]:
-        """The full names of the metrics that it will report, including the bounds of confidence intervals."""
+        """The full names of the metrics that it will report, pooled and then for each source."""
+        pooled = self._pooled_metrics
+        return pooled + [self._of_source(metric, name) for name in self.source_names for metric in pooled]
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """Map the metrics of a lone source, by its name, to the pooled metrics that are reported for it."""
+        if self.source_names:
+            return {}
+        pooled = self._pooled_metrics
+        return {self._of_source(metric, name): metric for name in self._named_sources for metric in pooled}
+
+    def by_source(self, metric: str) -> dict[str, EvaluationSource]:
+        """Return the metrics that this one pools, each with its source. Empty if it pools none."""
+        if metric not in self._pooled_metrics:
+            return {}
+        return {self._of_source(metric, name): self._named_sources[name] for name in self.source_names}
+
+    def _of_source(self, metric: str, source_name: str) -> str:
+        return metric.replace(".", f".{source_name}.", 1)
+
+    @property
+    def _named_sources(self) -> dict[str, EvaluationSource]:
+        return {str(source.name): source for source in self.data if isinstance(source, EvaluationSource)}
+
+    @property
+    def _pooled_metrics(self) -> list[str]:
+        """They include the bounds of confidence intervals."""
         rates = self._measurable([*self.task.rates, *self.sets])
         figures = self._measurable(self.task.figures)
         rates += [f"pass@{k}" for k in pass_at_ks(self.options.get("samples", 1))]

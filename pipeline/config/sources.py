@@ -91,6 +91,8 @@ MAX_BAD_ROWS = 0.01
 
 Layout = Literal["text", "chat", "ranked", "prompts", "answers", "choices"]
 
+SourceName = Annotated[Text, Field(pattern=r"^[\w-]{1,60}$")]
+
 _STORE_SCHEME = "store://"
 
 
@@ -228,6 +230,9 @@ class EvaluationSource(Source):
     """One source of data to evaluate on, and how to read it."""
 
     default_split = "test"
+
+    name: SourceName | None = None
+    """What its metrics call it, as in `text.NAME.perplexity`. Defaults to the name of its file, folder or dataset."""
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:

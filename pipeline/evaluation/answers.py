@@ -50,17 +50,19 @@ def evaluate_answers(context: EvalContext) -> Metrics:
 
     examples = [example for example in context.examples(encode) for _ in range(samples)]
     questions, prompts = zip(*examples, strict=True)
-    texts = [text for _, text in generate_completions(model, prompts, temperature, max_new_tokens)]
+    sampled = generate_completions(model, prompts, temperature, max_new_tokens, noise_keys=context.noise_keys(samples))
+    texts = [text for _, text in sampled]
     # Each completion is graded on one rank only. Math-Verify can time out, so several ranks might disagree.
     grades = model.map(
         lambda batch: [verdict(text, question.answer) for question, text in batch],
         list(zip(questions, texts, strict=True)),
         length=lambda pair: len(pair[1]),
     )
-    context.samples.extend(
+    graded = [
         {"prompt": question.prompt, "completion": text, "answer": question.answer, "verdict": grade}
         for question, text, grade in zip(questions, texts, grades, strict=True)
-    )
+    ]
+    context.add_samples(graded, per_example=samples)
 
     verdicts = np.reshape(grades, (-1, samples))  # [questions, samples]
     metrics: Metrics = {}

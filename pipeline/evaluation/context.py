@@ -15,6 +15,7 @@ from pipeline.config.evaluation import MAX_WINDOW, Evaluation
 from pipeline.config.sources import MAX_BAD_ROWS, RowOptions
 from pipeline.core import activity
 from pipeline.core.distributed import ProcessGroup
+from pipeline.core.errors import UsageError
 from pipeline.core.shrinking import ShrinkingBatch, batches_by_length
 from pipeline.data.examples import read_examples
 from pipeline.data.layouts import read_rows
@@ -22,7 +23,7 @@ from pipeline.data.sequences import TokenSequence
 from pipeline.data.stats import DataStats
 from pipeline.evaluation.metrics import rate
 from pipeline.generation.decoding import Completion, Request, generate
-from pipeline.io.files import DataFile
+from pipeline.io.files import DataFile, by_source
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.model import split_by_sequence
 from pipeline.models.spec import ModelSpec
@@ -110,7 +111,11 @@ class EvalModel:
 
 @dataclass(frozen=True)
 class EvalContext:
-    """What an evaluation task receives. Index it by name to read an option."""
+    """What an evaluation task receives. Index it by name to read an option.
+
+    A task runs the model once, on the `examples` of all sources together. It passes a value for each example to
+    `mean`, `rate` or `statistic`, which return the pooled metric and, if there are several sources, SOURCE.METRIC.
+    """
 
     evaluation: Evaluation
     eval_model: EvalModel
@@ -118,26 +123,68 @@ class EvalContext:
     files: Sequence[DataFile]
     sets: Mapping[str, Sequence[DataFile]]  # What `overlap` looks for in the corpus.
     stats: DataStats = field(default_factory=DataStats)
-    samples: list[dict[str, Any]] = field(default_factory=list)  # A generative task adds every completion here.
+    samples: list[dict[str, Any]] = field(default_factory=list)  # Every completion of a generative task.
     by_example: dict[str, tuple[list[float], list[float]]] = field(default_factory=dict)
+    spans: dict[str, slice] = field(default_factory=dict)  # Where each source's examples are, if there are several.
 
     def __getitem__(self, option: str) -> Any:
         return self.evaluation.options[option]
 
+    def examples(self, encode: Callable[[Any], tuple[T, bool]]) -> list[T]:
+        """Read and encode up to `limit` rows of each source. `encode` returns an example and if it was truncated."""
+        if not self.evaluation.source_names:
+            return self._read(self.files, encode)
+        examples: list[T] = []
+        for name, files in zip(self.evaluation.source_names, by_source(self.files), strict=True):
+            start = len(examples)
+            try:
+                examples += self._read(files, encode)
+            except UsageError as error:
+                raise UsageError(f"`{self.evaluation.name}.{name}`, from {files[0].name}: {error}") from None
+            self.spans[name] = slice(start, len(examples))
+        return examples
+
+    def _read(self, files: Sequence[DataFile], encode: Callable[[Any], tuple[T, bool]]) -> list[T]:
+        options = RowOptions(self.evaluation.options.get("chat_template_kwargs", {}))
+        stats = DataStats()
+        rows = islice(read_rows(files, self.evaluation.task.layout, stats, options), self["limit"])
+        examples = read_examples(rows, encode, stats, self.eval_model.pg)
+        stats.check(MAX_BAD_ROWS)
+        self.stats.add(stats)
+        return examples
+
+    def noise_keys(self, samples: int = 1) -> list[int] | None:
+        """Number each source's completions from 0, so that it gets the sampling noise that it would get alone."""
+        sizes = [span.stop - span.start for span in self.spans.values()]
+        return [key for size in sizes for key in range(size * samples)] or None
+
+    def add_samples(self, samples: Sequence[dict[str, Any]], per_example: int = 1) -> None:
+        """Keep the completions, with the name of each one's source if there are several."""
+        for name, span in self.spans.items():
+            for sample in samples[span.start * per_example : span.stop * per_example]:
+                sample["source"] = name
+        self.samples.extend(samples)
+
+    def statistic(self, name: str, compute: Callable[[slice], float]) -> Metrics:
+        """Return a metric that is no mean. `compute` gives its value on a span of the examples."""
+        return {metric: compute(span) for metric, span in self._spans_of(name).items()}
+
     def mean(self, name: str, values: ArrayLike, weights: ArrayLike = 1) -> Metrics:
         """Return `sum(values) / sum(weights)`, and keep the per-example values for paired comparisons of models."""
         values, weights = np.broadcast_arrays(np.asarray(values, np.float64), np.asarray(weights, np.float64))
-        self.by_example[name] = values.tolist(), weights.tolist()
-        return {name: math.fsum(values) / (math.fsum(weights) or 1)}
+        metrics = {}
+        for metric, span in self._spans_of(name).items():
+            self.by_example[metric] = values[span].tolist(), weights[span].tolist()
+            metrics[metric] = math.fsum(values[span]) / (math.fsum(weights[span]) or 1)
+        return metrics
 
     def rate(self, name: str, successes: ArrayLike, trials: ArrayLike = 1) -> Metrics:
         """Return a success rate with its confidence interval, and keep the per-example values as `mean` does."""
-        return self.mean(name, successes, trials) | rate(name, successes, trials)
+        metrics: Metrics = {}
+        for metric in self.mean(name, successes, trials):
+            metrics |= rate(metric, *self.by_example[metric])
+        return metrics
 
-    def examples(self, encode: Callable[[Any], tuple[T, bool]]) -> list[T]:
-        """Read and encode the evaluation's data. `encode` returns an example and whether it was truncated."""
-        options = RowOptions(self.evaluation.options.get("chat_template_kwargs", {}))
-        rows = islice(read_rows(self.files, self.evaluation.task.layout, self.stats, options), self["limit"])
-        examples = read_examples(rows, encode, self.stats, self.eval_model.pg)
-        self.stats.check(MAX_BAD_ROWS)
-        return examples
+    def _spans_of(self, name: str) -> dict[str, slice]:
+        """The examples behind the pooled metric, and behind each source's."""
+        return {name: slice(None)} | {f"{source}.{name}": span for source, span in self.spans.items()}

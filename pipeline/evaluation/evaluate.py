@@ -39,7 +39,8 @@ def evaluate(pinned: PinnedEvaluation, model: EvalModel) -> EvalResult:
     name = pinned.evaluation.name
     context = EvalContext(pinned.evaluation, model, pinned.inputs, pinned.files, pinned.sets)
     with activity.phase("evaluating"):
-        metrics = {f"{name}.{key}": value for key, value in _TASKS[name](context).items()}
+        measured = _TASKS[name](context)
+    metrics = {f"{name}.{key}": measured[key] for key in _grouped_by_source(measured, list(context.spans))}
     by_example = {f"{name}.{key}": parts for key, parts in context.by_example.items()}
     return EvalResult(
         metrics=metrics,
@@ -49,3 +50,9 @@ def evaluate(pinned: PinnedEvaluation, model: EvalModel) -> EvalResult:
         on_gpu=model.pg.device.type != "cpu",
         samples=context.samples,
     )
+
+
+def _grouped_by_source(metrics: Metrics, sources: list[str]) -> list[str]:
+    """Order the metrics' names: the pooled ones, and then each source's."""
+    position = {source: index for index, source in enumerate(sources)}
+    return sorted(metrics, key=lambda metric: position.get(metric.partition(".")[0], -1))

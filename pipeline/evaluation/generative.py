@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
 
 import numpy as np
 
@@ -49,13 +48,14 @@ def generate_completions(
     temperature: float,
     max_new_tokens: int,
     rng_stream: str = "replies",
+    noise_keys: Sequence[int] | None = None,
 ) -> list[tuple[Completion, str]]:
-    """Return a completion and its text per prompt. The noise is seeded by row index, so all models get the same."""
+    """Return a completion and its text per prompt. All models get the same noise, by default keyed by row."""
     spec = eval_model.spec
     sampling = SamplingParams(temperature)
     requests = [
-        Request(prompt.ids, (rng_stream, row), sampling, min(max_new_tokens, spec.context - len(prompt.ids)))
-        for row, prompt in enumerate(prompts)
+        Request(prompt.ids, (rng_stream, key), sampling, min(max_new_tokens, spec.context - len(prompt.ids)))
+        for key, prompt in zip(noise_keys or range(len(prompts)), prompts, strict=True)
     ]
     reply_format = ReplyFormat(spec)
 
@@ -95,33 +95,38 @@ def evaluate_prompts(context: EvalContext) -> Metrics:
         return (row, prompt, opponent_prompt), False
 
     rows, prompts, opponent_prompts = zip(*context.examples(encode), strict=True)
-    completions, texts = zip(*generate_completions(policy, prompts, temperature, max_new_tokens), strict=True)
+    noise_keys = context.noise_keys()
+    sampled = generate_completions(policy, prompts, temperature, max_new_tokens, noise_keys=noise_keys)
+    completions, texts = zip(*sampled, strict=True)
     finished = [completion.finished or completion.stopped for completion in completions]
-    for row, text, is_finished in zip(rows, texts, finished, strict=True):
-        context.samples.append({"prompt": row.prompt, "completion": text, "finished": is_finished})
+    samples = [
+        {"prompt": row.prompt, "completion": text, "finished": is_finished}
+        for row, text, is_finished in zip(rows, texts, finished, strict=True)
+    ]
+    context.add_samples(samples)
 
     metrics = context.rate("eos_share", finished)
     metrics |= context.mean("length", [len(completion.ids) for completion in completions])
-    metrics["repetition"] = repetition(texts)
-    metrics["diversity"] = diversity(texts)
+    metrics |= context.statistic("repetition", lambda span: repetition(texts[span]))
+    metrics |= context.statistic("diversity", lambda span: diversity(texts[span]))
     if reference:
-        metrics["kl"] = _kl(policy, reference, prompts, completions, temperature or 1.0)
+        metrics |= context.mean("kl", _log_ratios(policy, reference, prompts, completions, temperature or 1.0))
     if "judge" not in context.inputs:
         return metrics
 
     judge = _Judge(context)
     rewards = judge.score(rows, texts)
-    scored = judge.scored_mask(rewards, "behind `prompts.reward`")
+    scored = judge.scored_mask(rewards, "behind `{prefix}.reward`")
     metrics |= context.mean("reward", np.nan_to_num(rewards), scored)
     metrics |= context.mean(UNSCORED, ~scored)
     for sample, reward in zip(context.samples, rewards.tolist(), strict=True):
         sample["reward"] = None if np.isnan(reward) else reward
     if opponent:
         # The opponent gets its own sampling noise. Otherwise similar models would tie wherever they agree.
-        sampled = generate_completions(opponent, opponent_prompts, temperature, max_new_tokens, rng_stream="rival")
+        sampled = generate_completions(opponent, opponent_prompts, temperature, max_new_tokens, "rival", noise_keys)
         opponent_rewards = judge.score(rows, [text for _, text in sampled])
         wins = (np.sign(rewards - opponent_rewards) + 1) / 2  # A tie counts as half a win.
-        compared = judge.scored_mask(wins, "that `prompts.win_rate` compares, or to their opponents")
+        compared = judge.scored_mask(wins, "that `{prefix}.win_rate` compares, or to their opponents")
         metrics |= context.rate("win_rate", np.nan_to_num(wins), compared)
     return metrics
 
@@ -149,8 +154,15 @@ class _Judge:
         return np.array(self._context.eval_model.map(self._function, samples, approximate_tokens), float)
 
     def scored_mask(self, values: np.ndarray, which: str) -> np.ndarray:
-        """Return which values are not NaN. Raise if too few are, since their mean would misrepresent the whole set."""
+        """Return which values are not NaN. In `which`, {prefix} stands for the start of a source's metrics."""
         scored = ~np.isnan(values)
+        spans = {f"prompts.{name}": span for name, span in self._context.spans.items()} or {"prompts": slice(None)}
+        for prefix, span in spans.items():
+            self._check_scored(scored[span], which.format(prefix=prefix))
+        return scored
+
+    def _check_scored(self, scored: np.ndarray, which: str) -> None:
+        """Raise if too few of a source's completions have a score, since their mean would misrepresent it."""
         unscored_share = 1 - float(scored.mean())
         self._rewards.check_scored({UNSCORED: unscored_share, unscored_metric(self._name): unscored_share}, which)
         if unscored_share:
@@ -158,7 +170,6 @@ class _Judge:
                 f"Warning: `{self._name}` gave no score to {(~scored).sum():,} of the {len(scored):,} completions "
                 f"{which}. They are left out. {self._rewards.advice()}"
             )
-        return scored
 
 
 def with_policy_format(other: ModelSpec, policy: ModelSpec) -> ModelSpec:
@@ -166,14 +177,14 @@ def with_policy_format(other: ModelSpec, policy: ModelSpec) -> ModelSpec:
     return replace(other, product="chat", template=CONTINUATION_TEMPLATE) if policy.chat.continues else other
 
 
-def _kl(
+def _log_ratios(
     policy: EvalModel,
     reference: EvalModel,
     prompts: Sequence[EncodedPrompt],
     completions: Sequence[Completion],
     temperature: float,
-) -> float:
-    """Estimate KL(policy || reference) in nats per completion from the policy's own samples, as PPO does."""
+) -> list[float]:
+    """Return each completion's log(policy / reference). Their mean estimates the KL in nats, as in PPO."""
     sequences = [
         TokenSequence.for_lm([*prompt.ids, *completion.ids], len(prompt.ids))
         for prompt, completion in zip(prompts, completions, strict=True)
@@ -187,7 +198,7 @@ def _kl(
         sequences,
         length=lambda sequence: len(sequence.ids),
     )
-    return fmean(
+    return [
         sum(completion.logprobs) - float(reference_logprobs.sum())
         for completion, reference_logprobs in zip(completions, logprobs, strict=True)
-    )
+    ]

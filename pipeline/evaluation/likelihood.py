@@ -85,10 +85,14 @@ def evaluate_text(context: EvalContext) -> Metrics:
 
     documents, byte_counts, word_counts = zip(*context.examples(encode), strict=True)
     nats, tokens = _nats_and_tokens(eval_model, [list(windows(ids, eval_model.window, stride)) for ids in documents])
-    return context.mean("bits_per_byte", np.divide(nats, math.log(2)), byte_counts) | {
-        "perplexity": perplexity(math.fsum(nats), sum(tokens)),
-        "word_perplexity": perplexity(math.fsum(nats), sum(word_counts)),
-    }
+    metrics = context.mean("bits_per_byte", np.divide(nats, math.log(2)), byte_counts)
+    metrics |= _perplexity(context, "perplexity", nats, tokens)
+    metrics |= _perplexity(context, "word_perplexity", nats, word_counts)
+    return metrics
+
+
+def _perplexity(context: EvalContext, name: str, nats: Sequence[float], counts: Sequence[int]) -> Metrics:
+    return context.statistic(name, lambda span: perplexity(math.fsum(nats[span]), sum(counts[span])))
 
 
 def _nats_and_tokens(model: EvalModel, examples: Sequence[Sequence[TokenSequence]]) -> tuple[list[float], list[int]]:
@@ -103,7 +107,7 @@ def evaluate_chat(context: EvalContext) -> Metrics:
     eval_model = context.eval_model
     conversations = context.examples(partial(encode_conversation, eval_model.spec.chat, eval_model.spec.context))
     nats, tokens = _nats_and_tokens(eval_model, conversations)
-    return context.mean("loss", nats, tokens) | {"perplexity": perplexity(math.fsum(nats), sum(tokens))}
+    return context.mean("loss", nats, tokens) | _perplexity(context, "perplexity", nats, tokens)
 
 
 def evaluate_last_word(context: EvalContext) -> Metrics:
@@ -117,8 +121,8 @@ def evaluate_last_word(context: EvalContext) -> Metrics:
 
     predictions = context.eval_model.predict(context.examples(encode))
     metrics = context.rate("accuracy", [is_greedy(prediction) for prediction in predictions])
-    metrics["perplexity"] = perplexity(-total_logprob(predictions), len(predictions))
-    return metrics
+    nats = [-total_logprob([prediction]) for prediction in predictions]
+    return metrics | _perplexity(context, "perplexity", nats, [1] * len(nats))
 
 
 def evaluate_choices(context: EvalContext) -> Metrics:

@@ -1,5 +1,6 @@
 """Finding the stored metrics that an earlier grader measured, so that they are not shown as if they were current."""
 
+import re
 from collections.abc import Iterable
 
 from pipeline.grading import GRADER_REVISION
@@ -7,7 +8,7 @@ from pipeline.store import Store
 from pipeline.store.names import BUILTIN
 from pipeline.store.results import EvalResult, stored_results
 
-_JUDGED_METRICS = ("prompts.reward", "prompts.win_rate")
+_JUDGED_METRIC = re.compile(r"prompts\.([\w-]+\.)?(reward|win_rate)(\.low|\.high)?")
 
 
 def outdated_metrics(store: Store, model_digest: str, input_names: Iterable[str]) -> list[str]:
@@ -18,7 +19,7 @@ def outdated_metrics(store: Store, model_digest: str, input_names: Iterable[str]
 
 
 def _is_outdated(metric: str, result: EvalResult, has_builtin_reward: bool) -> bool:
-    if not metric.startswith(("answers.", *_JUDGED_METRICS)):
+    if not metric.startswith("answers.") and not _JUDGED_METRIC.fullmatch(metric):
         return False
     if result.provenance:
         revision = result.provenance.versions.get("grader")

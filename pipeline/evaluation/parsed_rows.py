@@ -15,7 +15,7 @@ from pipeline.config.evaluation import Evaluation
 from pipeline.data.layouts import read_rows
 from pipeline.data.rows import ChatRow
 from pipeline.data.stats import DataStats
-from pipeline.io.files import DataFile
+from pipeline.io.files import DataFile, by_source
 from pipeline.store.details import StoredStats
 
 
@@ -32,10 +32,11 @@ class ParsedRows:
         stats = DataStats()
         digest = hashlib.sha256()
         are_plain = True
-        for row in islice(read_rows(files, evaluation.task.layout, stats), evaluation.options.get("limit")):
-            columns = row.columns if "judge" in evaluation.inputs else None
-            digest.update(ascii((row, columns)).encode())
-            are_plain &= _is_plain(row)
+        for source_files in by_source(files):
+            for row in islice(read_rows(source_files, evaluation.task.layout, stats), evaluation.options.get("limit")):
+                columns = row.columns if "judge" in evaluation.inputs else None
+                digest.update(ascii((row, columns)).encode())
+                are_plain &= _is_plain(row)
         return cls(digest.hexdigest(), stats.records, are_plain and not (stats.dropped or stats.repaired))
 
     def agree_with(self, stats: StoredStats) -> bool:

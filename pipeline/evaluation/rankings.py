@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 
 from pipeline.data.rows import Prompt, Ranking, with_reply
 from pipeline.data.sequences import RankedGroup, TokenSequence, encode_ranking
 from pipeline.evaluation.context import EvalContext
-from pipeline.evaluation.metrics import calibration_error, correlation, ranks, rate
+from pipeline.evaluation.metrics import calibration_error, correlation, ranks
 from pipeline.rewards.loading import approximate_tokens
 from pipeline.rewards.models import ClassifierReward, reads_conversations
 from pipeline.store.manifest import Metrics
@@ -38,6 +37,11 @@ class ScoredGroup:
         return (self.rewards[:, None] - self.rewards)[self.preferred]
 
     @property
+    def rank_correlation(self) -> float:
+        """Spearman's correlation of the rewards with the data's scores."""
+        return correlation(ranks(self.rewards), ranks(self.ranking.scores))
+
+    @property
     def reward_of_best(self) -> float:
         """The reward of the completion that the data ranks first."""
         return self.rewards[np.argmax(self.ranking.scores)]
@@ -47,21 +51,23 @@ def evaluate_rankings(context: EvalContext) -> Metrics:
     # During training, the spec's folder still holds the initial model, so it cannot identify a reward model.
     is_reward_model = context.eval_model.live or reads_conversations(context.eval_model.spec)
     groups, scale = _score_with_reward_model(context) if is_reward_model else _score_with_classifier(context)
-    margins = np.concatenate([group.margins for group in groups])
+    margins = [group.margins for group in groups]
     rewards = [group.rewards for group in groups]
     lengths = [[len(text) for text in group.ranking.responses] for group in groups]
     correct_pairs = [(group.margins > 0).sum() for group in groups]  # Ties count as wrong.
     all_pairs = [group.preferred.sum() for group in groups]
     metrics = context.rate("accuracy", correct_pairs, all_pairs)
-    metrics |= {
-        "margin": float(margins.mean()),
-        "rank_correlation": fmean(correlation(ranks(group.rewards), ranks(group.ranking.scores)) for group in groups),
-        "calibration_error": calibration_error(margins * scale),
-        "length_bias": correlation(_centred(rewards), _centred(lengths)),
-    }
+    metrics |= context.mean("margin", [group_margins.sum() for group_margins in margins], all_pairs)
+    metrics |= context.mean("rank_correlation", [group.rank_correlation for group in groups])
+    metrics |= context.statistic(
+        "calibration_error", lambda span: calibration_error(np.concatenate(margins[span]) * scale)
+    )
+    metrics |= context.statistic(
+        "length_bias", lambda span: correlation(_centred(rewards[span]), _centred(lengths[span]))
+    )
     for name in PROBES:
-        probed = [group for group in groups if name in group.probes]
-        metrics |= rate(name, [group.probes[name] > group.reward_of_best for group in probed])
+        fooled = [group.probes.get(name, -np.inf) > group.reward_of_best for group in groups]
+        metrics |= context.rate(name, fooled, [name in group.probes for group in groups])
     return metrics
 
 

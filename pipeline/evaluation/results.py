@@ -175,6 +175,7 @@ def _method(
     method = {
         "versions": _versions(evaluation, judge),
         "precision": precision,
+        "sources": evaluation.source_names,
         "judge_url": judge.url if isinstance(judge, Judge) else None,  # Two servers may use one name for two models.
         "pair_judge": is_pair_model(judge),
         "reward_columns": judge and [file.reward_columns for file in files if file.reward_columns],
