@@ -57,8 +57,15 @@ class Version(Record):
     digest: str
 
 
+class TaggedCheckpoint(Version):
+    step: int
+
+
 class Tag(Record):
-    version: int
+    """It names either a version, or a checkpoint, whose stage may have no version yet."""
+
+    version: int | None = None
+    checkpoint: TaggedCheckpoint | None = None
 
 
 class Current(Record):
@@ -95,10 +102,33 @@ class VersionIndex:
     def version(self, number: int) -> Version | None:
         return Version.read(self.root / f"v{number}.json")
 
-    def tags(self) -> dict[str, int]:
-        """Return each tag's version. A damaged tag is left out, as it is for `verify` to report."""
+    def tag_path(self, tag: str) -> AnyPath:
+        return self.root / "tags" / f"{tag}.json"
+
+    def all_tags(self) -> dict[str, Tag]:
+        """A damaged tag is left out, as it is for `verify` to report."""
         tags = ((path.stem, Tag.read_if_intact(path)) for path in sorted_glob(self.root, "tags/*.json"))
-        return {name: tag.version for name, tag in tags if tag}
+        return {name: tag for name, tag in tags if tag}
+
+    def tags(self) -> dict[str, int]:
+        """Return the tags that name versions."""
+        return {name: tag.version for name, tag in self.all_tags().items() if tag.version}
+
+    def checkpoint_tags(self) -> dict[str, TaggedCheckpoint]:
+        return {name: tag.checkpoint for name, tag in self.all_tags().items() if tag.checkpoint}
+
+    def tag_for(self, snapshot: Snapshot) -> Tag:
+        """Return the record that a tag of this artifact or checkpoint has."""
+        if snapshot.location.parent.name != "checkpoints":
+            return Tag(version=self.find(snapshot))
+        step = int(snapshot.location.stem)
+        digest = snapshot.manifest.digest
+        return Tag(checkpoint=TaggedCheckpoint(fingerprint=snapshot.fingerprint, digest=digest, step=step))
+
+    def tags_of(self, snapshot: Snapshot) -> list[str]:
+        tags = self.all_tags()
+        wanted = self.tag_for(snapshot) if tags else None
+        return [name for name, tag in tags.items() if tag == wanted]
 
     def find(self, artifact: Snapshot) -> int | None:
         """Return the artifact's version number, or None if it has none."""
@@ -108,9 +138,11 @@ class VersionIndex:
                 return number
         return None
 
-    def add(self, artifact: Snapshot) -> int:
-        """Return the artifact's version number, assigning the next free one if it has none."""
+    def add(self, artifact: Snapshot, preferred: int | None = None) -> int:
+        """Return the artifact's version number. If it has none, assign `preferred` if that is free, or the next."""
         version = Version(fingerprint=artifact.fingerprint, digest=artifact.manifest.digest)
+        if preferred and not self.find(artifact):
+            version.create(self.root / f"v{preferred}.json")
         while True:
             next_number = max(self.numbers(), default=0) + 1
             existing = self.find(artifact)
@@ -121,7 +153,7 @@ class VersionIndex:
 
     def tag(self, tag: str, number: int) -> None:
         check_tag(tag)
-        Tag(version=number).replace(self.root / "tags" / f"{tag}.json")
+        Tag(version=number).replace(self.tag_path(tag))
 
     def make_current(self, number: int) -> None:
         Current(version=number).replace(self.current_path)
@@ -134,7 +166,7 @@ class VersionIndex:
             labels["latest"] = numbers[-1]
         if label in labels:
             return labels[label]
-        tag = Tag.read_if_intact(self.root / "tags" / f"{label}.json")
-        if tag:
+        tag = Tag.read_if_intact(self.tag_path(label))
+        if tag and tag.version:
             return tag.version
-        raise UsageError(f"{self.bare_name} has no version `{label}`. {suggest(label, labels | self.tags())}")
+        raise UsageError(f"{self.bare_name} has no version `{label}`. {suggest(label, [*labels, *self.all_tags()])}")

@@ -14,7 +14,7 @@ from pipeline.io.cache import local_folder
 from pipeline.io.outputs import check_writable
 from pipeline.io.paths import AnyPath, RemotePath, modified, remove, sorted_glob
 from pipeline.store.manifest import InputRef, Snapshot
-from pipeline.store.names import ArtifactRef, Current, VersionIndex
+from pipeline.store.names import ArtifactRef, Current, Tag, TaggedCheckpoint, VersionIndex
 from pipeline.store.runs import Run, RunHeader
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot
 
@@ -82,8 +82,12 @@ class Store:
         raise UsageError(f"The store {self.root} has no runs. Start one with `baton run`, or give `--store`.")
 
     def branch_points(self) -> set[tuple[str | None, str]]:
-        """Return the fingerprint and slot of every checkpoint that some run has started from."""
-        points = set()
+        """Return the fingerprint and slot of every checkpoint that is tagged, or that a run has started from."""
+        points: set[tuple[str | None, str]] = set()
+        for index in self.version_indexes():
+            points |= {
+                (tagged.fingerprint, checkpoint_slot(tagged.step)) for tagged in index.checkpoint_tags().values()
+            }
         for run in self.runs():
             with suppress(Damaged):
                 points |= {(ref.fingerprint, checkpoint_slot(ref.step)) for ref in run.header().outside if ref.step}
@@ -101,10 +105,28 @@ class Store:
                     if warn:
                         warn(f"{index.reference(number)} is left out. {error} See `baton verify`.")
 
+    def tagged_checkpoints(self) -> Iterator[tuple[ArtifactRef, Snapshot]]:
+        """Yield each checkpoint that has a tag, once for each stage that names it."""
+        for index in self.version_indexes():
+            for tag in {tagged: tag for tag, tagged in index.checkpoint_tags().items()}.values():
+                with suppress(Damaged, UsageError):  # `verify` reports it, or has discarded it.
+                    yield self.open(replace(index.bare_name, label=tag))
+
+    def tags_of(self, name: str, snapshot: Snapshot) -> list[str]:
+        """Return the tags of an artifact or a checkpoint, under the stage that `name` has."""
+        reference = ArtifactRef.parse(name)
+        return self.version_index(reference.name, reference.stage).tags_of(snapshot) if reference else []
+
     def open(self, reference: ArtifactRef) -> tuple[ArtifactRef, Snapshot]:
-        """Open an artifact or a checkpoint. An artifact's reference is returned resolved to its exact version."""
+        """Open an artifact or a checkpoint. The reference is returned with its exact version, or with its step."""
         if reference.step is not None:
             return reference, self._checkpoint(reference, reference.step)
+        tagged = self._tagged_checkpoint(reference)
+        if tagged:
+            checkpoint = self._checkpoint(reference, tagged.step)
+            if checkpoint.manifest.digest != tagged.digest:
+                raise UsageError(f"{reference} has been discarded. To use the new step {tagged.step}, tag it again.")
+            return self.checkpoint_name(reference, tagged), checkpoint
         index, number = self._resolve(reference)
         artifact = self.artifact(index, number)
         if artifact:
@@ -116,18 +138,36 @@ class Store:
         try:
             return self.open(reference)[1].location
         except Damaged:
-            if reference.step is not None:
-                return self.work_of(reference).location(checkpoint_slot(reference.step))
+            tagged = self._tagged_checkpoint(reference)
+            step = reference.step or (tagged.step if tagged else None)
+            if step is not None:
+                return self.work_of(reference).location(checkpoint_slot(step))
             index, number = self._resolve(reference)
             version = index.version(number)
             assert version
             return self.work(version.fingerprint).location(ARTIFACT)
 
+    def _tagged_checkpoint(self, reference: ArtifactRef) -> TaggedCheckpoint | None:
+        if not reference.label:
+            return None
+        tag = Tag.read_if_intact(self.version_index(reference.name, reference.stage).tag_path(reference.label))
+        return tag.checkpoint if tag else None
+
+    def checkpoint_name(self, reference: ArtifactRef, tagged: TaggedCheckpoint) -> ArtifactRef:
+        """Name a tagged checkpoint by its version, which cannot move. Until its stage has one, the tag stays."""
+        index = self.version_index(reference.name, reference.stage)
+        with suppress(Damaged):
+            artifact = self.work(tagged.fingerprint).open()
+            number = index.find(artifact) if artifact else None
+            if number:
+                reference = index.reference(number)
+        return replace(reference, step=tagged.step)
+
     def _resolve(self, reference: ArtifactRef) -> tuple[VersionIndex, int]:
         index = self.version_index(reference.name, reference.stage)
         name = str(index.bare_name)
         numbers = index.numbers()
-        if not numbers:
+        if not numbers and not (reference.label and index.all_tags()):
             known = [str(other.bare_name) for other in self.version_indexes()]
             raise UsageError(f"The store {self.root} has no artifact of {name}. {suggest(name, known)}")
         number = index.lookup(reference.label) if reference.label else self.current_version(index)
@@ -198,12 +238,19 @@ class Store:
 
         If that run itself branched from this reference, its resolution is reused, so that the same command resumes it.
         """
+        tagged = self._tagged_checkpoint(reference)
+        if tagged:
+            return self.work(tagged.fingerprint)
         if reference.label is None:
             for run in self.plain_runs(reference.name):
                 fingerprint = run.stage(reference.stage).fingerprint
                 if fingerprint:
                     resolved = (ref.fingerprint for ref in run.header().outside if ref.name == str(reference))
                     return self.work(next(resolved, None) or fingerprint)
+            index = self.version_index(reference.name, reference.stage)
+            fingerprints = {tag.fingerprint for tag in index.checkpoint_tags().values() if tag.step == reference.step}
+            if len(fingerprints) == 1 and not index.numbers():  # A copied checkpoint comes without its run.
+                return self.work(fingerprints.pop())
         _, artifact = self.open(replace(reference, step=None))
         return self.work(artifact.fingerprint)
 
@@ -244,6 +291,8 @@ def display_names(store: Store) -> dict[str, str]:
                 if fingerprint:
                     names[fingerprint] = str(ArtifactRef(run.name, stage))
     for index in store.version_indexes():
+        for tagged in index.checkpoint_tags().values():
+            names.setdefault(tagged.fingerprint, str(index.bare_name))
         for number in index.numbers():
             with suppress(Damaged):
                 version = index.version(number)
