@@ -4,8 +4,9 @@ These expressions are parsed, never evaluated as code.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from pipeline.core.errors import UsageError, suggest
 
@@ -15,7 +16,7 @@ _GATE = re.compile(
     rf"(?:(?P<number>{_NUMBER})|(?:(?P<factor>{_NUMBER})\s*\*\s*)?(?P<other>[\w.@/-]+))\s*"
 )
 _CRITERION = re.compile(r"\s*(?:(?P<direction>min|max)\s+)?(?P<metric>[\w.@/-]+)\s*")
-_NO_WORSE = re.compile(r"\s*(?P<metric>[\w.@/-]+)\s+(?:is\s+)?no worse than (?:the )?start\s*")
+_NO_WORSE = re.compile(r"\s*(?P<metric>[\w.@/-]+)\s+(?:is\s+)?no worse than (?:(?:the )?start|(?P<version>\S+))\s*")
 # The last words of metrics' names.
 _LOWER_IS_BETTER = (
     *("_loss", "_bits_per_byte", "_perplexity", "_wrong", "_calibration_error", "_repetition", "_unscored_share"),
@@ -25,6 +26,8 @@ _HIGHER_IS_BETTER = (
     *("_accuracy", "_accuracy_norm", "_acc", "_acc_norm", "_exact_match", "_f1", "_right", "_rank_correlation"),
     *("_margin", "_score", "_reward", "_win_rate", "_diversity", "_eos_share", "_per_second"),
 )
+
+_NO_ALIASES: Mapping[str, str] = MappingProxyType({})
 
 START = "start."  # Before an evaluation's metric, it names the value for the stage's starting model.
 
@@ -39,38 +42,49 @@ class Gate:
     factor: float
     other: str | None  # The threshold is `factor * other`, or just `factor` if this is None.
     within_noise: bool = False  # Whether it passes unless the whole interval of the change from the start fails.
+    version: str | None = None  # A version, or an earlier stage, that takes the place of the start.
 
     @property
     def uses_baseline(self) -> bool:
         return any(name.startswith(START) for name in (self.metric, self.other or ""))
 
 
-def parse_gate(text: str, known: Collection[str], any_metric: bool = False) -> Gate:
-    """With `any_metric`, a name without a dot need not be known."""
+def parse_gate(
+    text: str, known: Collection[str], any_metric: bool = False, aliases: Mapping[str, str] = _NO_ALIASES
+) -> Gate:
+    """With `any_metric`, a name without a dot need not be known. `aliases` are other names for metrics."""
     match = _NO_WORSE.fullmatch(text)
     if match:
-        return _no_worse_gate(text, match["metric"], known)
+        return _no_worse_gate(text, aliases.get(match["metric"], match["metric"]), match["version"], known)
     match = _GATE.fullmatch(text)
     if not match:
         raise UsageError(
             f"`{text}` is not a gate. Write one like `rankings.accuracy > 0.6`, "
-            "`text.bits_per_byte < 1.05 * sft.text.bits_per_byte` or `choices.accuracy no worse than the start`."
+            "`text.bits_per_byte < 1.05 * sft.text.bits_per_byte`, `choices.accuracy no worse than the start` "
+            "or `chat.loss no worse than mine/sft:v1`."
         )
-    for metric in filter(None, (match["metric"], match["other"])):
-        if "." in metric or not any_metric:
-            _check_known(metric, known)
+    metric = aliases.get(match["metric"], match["metric"])
+    other = aliases.get(match["other"], match["other"])
+    for name in filter(None, (metric, other)):
+        if "." in name or not any_metric:
+            _check_known(name, known)
     factor = float(match["number"] or match["factor"] or 1)
-    return Gate(text.strip(), match["metric"], match["sign"], factor, match["other"])
+    return Gate(text.strip(), metric, match["sign"], factor, other)
 
 
-def _no_worse_gate(text: str, metric: str, known: Collection[str]) -> Gate:
+def _no_worse_gate(text: str, metric: str, version: str | None, known: Collection[str]) -> Gate:
     _check_known(metric, known)
-    if START + metric not in known:
+    if version and metric.endswith((".low", ".high")):
+        raise UsageError(f"`no worse than` has its own interval. Write `{metric.rpartition('.')[0]}`")
+    if not version and START + metric not in known:
         raise UsageError(f"`{metric}` is not measured on a model that this stage starts from")
     sign = direction(metric)
     if not sign:
-        raise UsageError(f"`{metric}` has no better direction. Compare it with `{START}{metric}` instead")
-    return Gate(text.strip(), metric, ">=" if sign > 0 else "<=", 1.0, START + metric, within_noise=True)
+        bound = "a number" if version else f"`{START}{metric}`"
+        raise UsageError(f"`{metric}` has no better direction. Compare it with {bound} instead")
+    return Gate(
+        text.strip(), metric, ">=" if sign > 0 else "<=", 1.0, START + metric, within_noise=True, version=version
+    )
 
 
 @dataclass(frozen=True)
@@ -81,12 +95,14 @@ class Criterion:
     sign: int  # 1 to maximise, -1 to minimise.
 
 
-def parse_criterion(text: str, known: Collection[str], of_stage: bool = False) -> Criterion:
+def parse_criterion(
+    text: str, known: Collection[str], of_stage: bool = False, aliases: Mapping[str, str] = _NO_ALIASES
+) -> Criterion:
     """With `of_stage`, the metric begins with a stage's name."""
     match = _CRITERION.fullmatch(text)
     if not match:
         raise UsageError(f"`{text}` is not a metric. Write one like `rankings.accuracy` or `min text.bits_per_byte`.")
-    metric = match["metric"]
+    metric = aliases.get(match["metric"], match["metric"])
     _check_known(metric, known)
     if match["direction"]:
         return Criterion(metric, 1 if match["direction"] == "max" else -1)
