@@ -8,11 +8,14 @@ correction changed the fingerprints of the stages that it touches.
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import zip_longest
+from fnmatch import fnmatchcase
+from itertools import islice, zip_longest
 
 from pipeline.config.unscored import UNSCORED, unscored_fault, unscored_shares
+from pipeline.data.layouts import read_rows
 from pipeline.data.layouts.fields import Fields
 from pipeline.data.preferences import RANKINGS, read_sampled_prompts
+from pipeline.data.stats import DataStats
 from pipeline.evaluation.results import pin_evaluations
 from pipeline.grading.grader import CHECKS
 from pipeline.grading.references import BadAnswer
@@ -27,7 +30,7 @@ from pipeline.planning.fingerprints import (
 )
 from pipeline.store import Store, rollouts
 from pipeline.store.inputs import Builtin
-from pipeline.store.manifest import Origin, Snapshot
+from pipeline.store.manifest import HISTORY, Origin, Snapshot
 from pipeline.store.names import BUILTIN, FUNCTION, JUDGE
 from stages.upgrades.work import StoredStage, StoredWork
 
@@ -100,6 +103,26 @@ def misgraded_best_step(work: StoredStage) -> str | None:
     stored = work.manifest.origin.settings
     if any(stored.get(key) != work.current.origin.settings.get(key) for key in (BEST_BY, BEST_GRADER)):
         return "its best step was chosen by a grader that misread some answers"
+    return None
+
+
+def best_step_by_shared_limit(work: StoredStage) -> str | None:
+    """`limit` was spent on the first sources. Only a run that kept no metric of any source can have done that."""
+    best = work.current.stage.best
+    if not best or HISTORY not in work.manifest.files:
+        return None
+    for pinned in work.current.evaluations:
+        limit = pinned.evaluation.options.get("limit")
+        if not limit or not pinned.evaluation.by_source(best.metric):
+            continue
+        task, _, metric = best.metric.partition(".")
+        steps = map(json.loads, work.snapshot.path(HISTORY).read_text().splitlines())
+        first = next((step for step in steps if best.metric in step), None)
+        if not first or any(fnmatchcase(name, f"{task}.*.{metric}") for name in first):
+            continue
+        rows = read_rows(pinned.files, pinned.evaluation.task.layout, DataStats())
+        if any(islice(rows, limit, None)):
+            return f"its best step was chosen on the first {limit:,} rows of `{task}`, and not on those of each source"
     return None
 
 
