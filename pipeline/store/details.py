@@ -101,6 +101,17 @@ class BeforeAndAfter(SparseRecord):
     after: str
 
 
+class StageRecipe(SparseRecord):
+    """What a recipe said of one stage, in the recipe's own keys. Unlike a run's record, it travels with the result."""
+
+    block: dict[str, Any]  # The stage's, with the recipe's `resources` and `evaluate` merged in.
+    judges: dict[str, dict[str, Any]] = Field(default_factory=dict)  # Those that it uses.
+    test_sets: dict[str, list[dict[str, Any]]] = Field(default_factory=dict)  # What `decontaminate: true` meant.
+    corpus: list[dict[str, Any]] = Field(default_factory=list)  # The `name` and `weight` of each of its sources.
+    evaluation_inputs: dict[str, dict[str, Any]] = Field(default_factory=dict)  # An `InputRef` by role, for `best`.
+    trust_remote_code: bool = False
+
+
 class Vocabulary(NamedTuple):
     size: int
     eos_id: int
@@ -110,6 +121,7 @@ class Details(SparseRecord):
     """Everything in a manifest besides its origin, files and metrics."""
 
     settings: dict[str, Any] = Field(default_factory=dict)  # All of the stage's recipe keys, with defaults resolved.
+    recipe: StageRecipe | None = None
     environment: Environment | None = None
     account: StoredStats | None = None  # The stats of the stage's data.
     fast_paths: list[str] = Field(default_factory=list)  # Those that were in use.
@@ -151,6 +163,8 @@ class Details(SparseRecord):
         details = self.model_copy()
         if self.settings:
             details.settings = redacted(self.settings)
+        if self.recipe:
+            details.recipe = StageRecipe(**redacted(self.recipe.model_dump()))
         if self.account:
             details.account = self.account.redacted()
         if self.sources:

@@ -36,6 +36,7 @@ from pipeline.store.work import ARTIFACT
 BUILTIN_REWARDS = {"exact": 1, "math": 2, "number": 2, "think_format": 1}
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_NAME_AT_COMMIT = re.compile(rf"(?P<name>{_HUB_NAME.pattern})@(?P<commit>[0-9a-f]{{40}})")
 # The Hub's patterns cross folders, and have no negation. These match every folder but that of the templates.
 _OTHER_FOLDERS = [
     *(f"{TEMPLATES_FOLDER[:index]}[!{letter}]*/*" for index, letter in enumerate(f"{TEMPLATES_FOLDER}/")),
@@ -218,6 +219,9 @@ def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = Fa
         return _find_function(file, attribute, store)
     if is_remote(text):
         return Folder(text)
+    at_commit = _HUB_NAME_AT_COMMIT.fullmatch(text)
+    if at_commit:
+        return HubModel(at_commit["name"], at_commit["commit"], store.root if pin else None)
     path = Path(text).expanduser()
     reference = ArtifactRef.parse(text)
     explicit = reference is not None and (reference.label is not None or reference.step is not None)
