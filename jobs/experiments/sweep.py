@@ -15,6 +15,7 @@ from jobs.plan.plan import Plan, make_plan
 from jobs.run.job import Job, start_job
 from jobs.run.supervisor import run_plans
 from pipeline.config.gates import Criterion, parse_criterion
+from pipeline.config.metric_names import aliases_of
 from pipeline.config.recipe import Recipe, RecipeConfig
 from pipeline.config.yaml_loader import dump_yaml, parse_yaml
 from pipeline.core.errors import Stopped, UsageError
@@ -114,11 +115,13 @@ class Sweep:
 def _criterion(by: str, recipe: Recipe) -> Criterion:
     """Parse `--by`. A stage that cannot list its metrics beforehand is taken to have the one that is named."""
     known = []
+    aliases: dict[str, str] = {}
     for name, stage in recipe.stages.items():
         known += [f"{name}.{metric}" for metric in stage.metrics()]
+        aliases |= aliases_of(stage, f"{name}.")
         if stage.config.reports_any_metric():
             known += [word for word in by.split() if word.startswith(f"{name}.")]
-    return parse_criterion(by, known, of_stage=True)
+    return parse_criterion(by, known, of_stage=True, aliases=aliases)
 
 
 def _as_parsed(recipe: Recipe, key: str, value: Any) -> Any:
