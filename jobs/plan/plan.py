@@ -17,6 +17,7 @@ from pipeline.planning.checks import CheckContext, Checks
 from pipeline.planning.evaluation_checks import check_evaluation
 from pipeline.planning.import_checks import check_imports
 from pipeline.planning.reward_checks import check_judge, check_reward_model
+from pipeline.planning.source_mix import SourceMix
 from pipeline.store import Store
 from pipeline.store.inputs import AnyFunction, Input, Judge, Stored, UserFunction, find_input
 from pipeline.store.lineage import differences
@@ -58,6 +59,7 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
     upgrade: bool = False  # Whether to retrain the stages that an older version of Baton trained.
     resumes: Run | None = None  # An interrupted run, whose human rankings this plan keeps.
+    source_mixes: Mapping[str, SourceMix] = field(default_factory=dict)  # Of the fine-tuning stages that would run.
 
 
 def make_plan(
@@ -113,7 +115,7 @@ def make_plan(
     pending = [planned.stage for planned in stages if planned.action != "skip" and not planned.unreachable_data]
     _check_evaluations(pending, context)
     problems.raise_any()
-    return Plan(recipe, external, stages, list(dict.fromkeys(context.warnings)), upgrade, resumes)
+    return Plan(recipe, external, stages, list(dict.fromkeys(context.warnings)), upgrade, resumes, context.source_mixes)
 
 
 def _pin_data(

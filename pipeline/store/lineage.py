@@ -30,6 +30,7 @@ def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:
     details = manifest.details
     return {
         "name": name,
+        "tags": store.tags_of(name, snapshot),
         "kind": origin.kind,
         "product": manifest.product,
         "path": str(snapshot.directory),

@@ -229,6 +229,8 @@ class Trainer:
             self._progress.notify(str(self.task.data_stats))
         if self._config.adapter and has_fused_experts(self.task.learners[0].engine.model.hf_model):
             self._progress.notify("LoRA does not adapt this model's experts. They stay frozen unless `lora` is unset.")
+        for notice in self.task.notices:
+            self._progress.notify(notice)
 
     def _log(self, step: int, flush: bool) -> None:
         self._loggers.log(self.history[-1])
