@@ -1,5 +1,7 @@
 """Estimating a plan's stages in order, each from what is expected of its inputs."""
 
+from dataclasses import replace
+
 from jobs.plan.fingerprints import with_corpus_sources
 from jobs.plan.plan import Plan
 from pipeline.data.sources import files_of
@@ -21,5 +23,10 @@ def estimates(plan: Plan) -> dict[str, Estimate]:
             shape=stage.config.shape({role: output.shape for role, output in inputs.items()}),
             artifact=Stored(stage.name, planned.artifact) if planned.artifact else None,
         )
-        by_stage[stage.name], outputs[stage.name] = kind_of(stage).estimate(stage, context)
+        estimate, output = kind_of(stage).estimate(stage, context)
+        mix = plan.source_mixes.get(stage.name)
+        if mix:
+            estimate = replace(estimate, rows=mix.trained_rows(), epochs=mix.epochs(), sources=mix.describe())
+        by_stage[stage.name] = estimate
+        outputs[stage.name] = replace(output, is_published=inputs.get("from", Output()).is_published)
     return by_stage

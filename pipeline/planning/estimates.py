@@ -9,6 +9,7 @@ from pipeline.config.shapes import Dimensions, Shape
 from pipeline.core.errors import UsageError
 from pipeline.data.shard_files import tokens_by_source
 from pipeline.io.files import DataFile
+from pipeline.store.ancestry import descends_from_published
 from pipeline.store.folders import read_model_config
 from pipeline.store.inputs import Input, Stored
 
@@ -46,6 +47,7 @@ class Output:
     shape: Shape = field(default_factory=Shape)
     tokenizer: Input | None = None  # An existing input that has its tokenizer.
     source_tokens: Sequence[float] = ()  # Of a corpus: each source's tokens.
+    is_published: bool = False  # Of a model: whether it is a published one, or descends from one.
 
     @classmethod
     def of(cls, source: Input) -> Self:
@@ -55,7 +57,8 @@ class Output:
             return cls(shape, source, tokens_by_source(source.snapshot))
         with suppress(UsageError):  # It may be a tokenizer alone, or a function.
             config = read_model_config(source.folder(weights=False))
-            return cls(Shape(config.get("vocab_size"), dimensions=Dimensions.of(config), config=config), source)
+            shape = Shape(config.get("vocab_size"), dimensions=Dimensions.of(config), config=config)
+            return cls(shape, source, is_published=descends_from_published(source))
         return cls(Shape(), source)
 
 

@@ -28,7 +28,7 @@ from pipeline.models.architecture import WIDE, Architecture
 from stages.pretrain import scaling
 
 OPTIMAL = "optimal"
-# The learning rate for training from scratch would make a published model forget much of what it knows.
+# The learning rate for training from scratch would make a published model, or one made from it, forget much.
 _CONTINUED_PRETRAINING_LR_FACTOR = 0.05
 
 

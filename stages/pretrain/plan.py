@@ -52,13 +52,16 @@ class PretrainKind(TrainingKind):
             )
         return pilot_settings(stage, estimate, ratio)
 
+    def resolved_settings(self, stage: StageSpec, parameters: int | None) -> dict[str, Any]:
+        """With `from`, the default rate depends on the model's ancestry too, so its size does not give it."""
+        return super().resolved_settings(stage, None if _config_of(stage).start else parameters)
+
     def model_changes(self, stage: StageSpec, model_config: dict[str, Any]) -> Mapping[str, Any]:
         return _config_of(stage).model.changes_to(model_config)
 
     def resolved_config(self, stage: StageSpec, dimensions: Dimensions, context: EstimateContext) -> PretrainConfig:
         config = _config_of(stage)
-        start = context.inputs.get("from", Output()).shape.config
-        is_published = start is not None and "only_pretrained" not in start
+        is_published = context.inputs.get("from", Output()).is_published
         length = config.max_length or dimensions.context
         return config.resolved(dimensions, length, context.data_tokens or 0, is_published)
 

@@ -15,6 +15,7 @@ from pipeline.data.shards import Shards
 from pipeline.models.batch import PackedBatch
 from pipeline.models.spec import ModelSpec
 from pipeline.models.vocabulary import corpus_for
+from pipeline.store.ancestry import descends_from_published
 from pipeline.store.folders import has_chat_template, made_by_baton, read_model_config
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Summary
@@ -55,9 +56,9 @@ class PretrainingSetup:
         self.length = config.row_length(self.spec.context)
         self.train = Shards(corpus.snapshot, TRAIN, self.length)
         self.held_out = Shards(corpus.snapshot, HELD_OUT, self.length)
-        published = bool(config.start) and not made_by_baton(self.spec.folder)
+        self.is_published = bool(config.start) and descends_from_published(context.inputs["from"])
         corpus_tokens = sum(self.train.sizes) * self.length
-        self.config = config = config.resolved(self.spec.dimensions, self.length, corpus_tokens, published)
+        self.config = config = config.resolved(self.spec.dimensions, self.length, corpus_tokens, self.is_published)
         steps = config.steps_for(sum(self.train.sizes), self.length)
         self.schedule = config.lr_schedule(steps)
         check_phase_order(config.mixture, steps, self.schedule.last_undecayed)
@@ -103,6 +104,9 @@ class Pretraining(Task):
             by_rule = ["batch_size", "weight_decay", "warmup_steps"] if context.config.follows_rules else []
             if context.config.warmup_steps is None:
                 by_rule.append("warmup_steps")
+            # The settings alone do not tell the gentle rate from the full one, which a stored checkpoint may have.
+            if setup.is_published and not context.config.lr and made_by_baton(setup.spec.folder):
+                by_rule.append("lr")
             return {MIXTURE_SETTING: mixture, **{f"{key} by rule": getattr(setup.config, key) for key in by_rule}}
 
         return SharedSteps(setup.schedule.last_undecayed, settings)

@@ -13,7 +13,7 @@ from pipeline.store import Store
 from pipeline.store.inputs import Folder, HubModel, Input, Stored
 from pipeline.store.manifest import InputRef, Snapshot
 from pipeline.store.names import ArtifactRef
-from stages.upgrades import data, grading, models
+from stages.upgrades import data, grading, models, rates
 from stages.upgrades.work import StoredStage, StoredWork
 
 Work = TypeVar("Work", bound=StoredWork)
@@ -23,6 +23,7 @@ FAULTS: list[Callable[[StoredWork], str | None]] = [
     models.misloaded_source,
     models.ignored_positions,
     models.lost_buffers,
+    rates.rate_for_new_model,
     grading.too_few_scores,
     grading.misread_answers,
 ]
@@ -36,6 +37,7 @@ STAGE_FAULTS: list[Callable[[StoredStage], str | None]] = [
     grading.ignored_columns,
     grading.scored_without_prompts,
     grading.misgraded_best_step,
+    grading.best_step_by_shared_limit,
     grading.samples_without_answers,
 ]
 
