@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import model_validator
 
 from pipeline.config.inputs import InputSpec
+from pipeline.config.reference import ReferenceConfig
 from pipeline.config.rewards import REWARD_METRIC, RewardsConfig
 from pipeline.config.shapes import Shape
 from pipeline.config.stage import ChatDataConfig, FineTuningConfig, ScheduleConfig, size_scale
@@ -19,12 +20,16 @@ _EMBEDDING_LR_FACTOR = 30.0
 _KL_TARGET = 5.0
 
 
-class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningConfig):
+def default_completion_length(max_length: int) -> int:
+    return min(max_length // 2, 512)
+
+
+class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, ReferenceConfig):
     """The base config of a stage that trains on rollouts, such as PPO or GRPO."""
 
     product = "chat"
     layout = "prompts"
-    unfingerprinted = FineTuningConfig.unfingerprinted | {"reward"}
+    unfingerprinted = ReferenceConfig.unfingerprinted | {"reward"}
     placeholders = MappingProxyType({"judge": "reward", "reference": "from"})
     metrics: ClassVar[tuple[str, ...]] = (
         *FineTuningConfig.metrics,
@@ -43,7 +48,7 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     kl_target: Positive | None = None
     """The adaptive KL target, in nats per completion. The default depends on the stage and the reward."""
     kl_coef: NonNegative | None = None
-    """A fixed KL coefficient, instead of `kl_target`. With 0, no reference model is loaded."""
+    """A fixed KL coefficient, instead of `kl_target`. With 0 and no `reference`, no reference model is loaded."""
     kl_budget: Positive | None = None
     """Stop early once a step's mean KL from the reference model reaches this many nats per completion."""
     hold_length: bool | None = None
@@ -73,7 +78,7 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
     def needs_reference(self) -> bool:
         """Whether the KL is penalised, or the recipe asks for its value."""
         mentioned = any(re.search(r"(?<![\w.])kl(?![\w.])", text) for text in (*self.require, self.best or ""))
-        return self.kl_coef != 0 or self.kl_budget is not None or mentioned
+        return self.kl_coef != 0 or self.kl_budget is not None or mentioned or bool(self.reference)
 
     def kl_control(self, learned_reward: bool, holds_length: bool) -> tuple[float, float | None]:
         """Return the first KL coefficient, and the target if it adapts."""
@@ -114,11 +119,11 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
 
     def frozen_models(self) -> int:
         """The reference model, unless it is the policy without its adapter, and any reward model."""
-        loads_reference = self.needs_reference and not self.lora
+        loads_reference = self.needs_reference and self.copies_reference
         return int(loads_reference) + int(self.has_reward_model)
 
     def needs(self) -> dict[str, InputSpec]:
-        return FineTuningConfig.needs(self) | RewardsConfig.needs(self)
+        return ReferenceConfig.needs(self) | RewardsConfig.needs(self)
 
     def shape(self, inputs: Mapping[str, Shape]) -> Shape:
         context = inputs["from"].context
@@ -134,4 +139,4 @@ class RolloutConfig(ChatDataConfig, ScheduleConfig, RewardsConfig, FineTuningCon
                 f"`max_new_tokens` is {self.max_new_tokens}, "
                 f"which leaves none of the {max_length} tokens for the prompt."
             )
-        return self.max_new_tokens or min(max_length // 2, 512)
+        return self.max_new_tokens or default_completion_length(max_length)

@@ -1,29 +1,36 @@
 """Checking, while planning, that the data can be read, and that a stage would use most of its rows."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import cache
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.corpus import default_names
 from pipeline.config.recipe import Recipe, StageSpec
+from pipeline.config.rollouts import RolloutConfig, default_completion_length
 from pipeline.config.sources import Layout, RowOptions
 from pipeline.config.stage import ChatDataConfig, DataConfig, FineTuningConfig, TrainingConfig
 from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.data.filters import FilterChain
 from pipeline.data.layouts import read_outcomes, rows_to_check
+from pipeline.data.repeats import check_repeats
 from pipeline.data.rows import ChatRow, Conversation, Ranking
 from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats, Dropped, Excluded, Malformed
 from pipeline.io.files import DataFile, by_source
 from pipeline.planning.checks import CheckContext
+from pipeline.planning.source_mix import SourceMix, SourceRows
 from pipeline.store.folders import read_json
 from pipeline.store.inputs import Input
 
 _FILTERED_ROWS = 50
 _ENCODED_ROWS = 500
+_MOST_BYTES_PER_TOKEN = 6  # On average, in ordinary text.
 _PLAIN_KEYS = {"role", "content", "train", "truncated"}
 
 
@@ -51,43 +58,60 @@ def check_stage_data(stage: StageSpec, context: CheckContext) -> None:
         context.checks.once(check_data, files, layout, config.max_bad_rows)
         return
     model = _StartingModel.of(stage, context.recipe, context.ready)
+    names = default_names(config.sources())
+    sources = {}
     for source_files in by_source(files):
-        context.checks.once(_check_rows, source_files, layout, config.row_options(), config.max_bad_rows, model)
+        arguments = source_files, layout, config.row_options(), config.max_bad_rows, model
+        sources[names[source_files[0].source]] = context.checks.once(_check_rows, *arguments)
+    # A user's stage chooses for itself which rows it keeps.
+    if isinstance(config, FineTuningConfig) and not config.code:
+        mix = SourceMix(config, sources)
+        context.source_mixes[stage.name] = mix
+        if stage.weights() and mix.is_complete:
+            check_repeats(config, mix.trained_rows())
 
 
 @dataclass(frozen=True)
 class _StartingModel:
     """What decides which rows a fine-tuning stage can encode."""
 
-    folder: Path
+    folder: Path | None  # None if the tokenizer or the template is yet to come.
     template: str | Path | None  # The text of `chat_template`, or the folder of the model that it names.
     max_length: int | None
     scores: bool
+    generates: bool
+    max_new_tokens: int | None
 
     @classmethod
     def of(cls, stage: StageSpec, recipe: Recipe, ready: Mapping[str, Input]) -> "_StartingModel | None":
-        """Follow `from` back to a model that exists. Returns None if the tokenizer or the template is yet to come."""
-        if not isinstance(stage.config, FineTuningConfig) or stage.config.code:
+        config = stage.config
+        if not isinstance(config, FineTuningConfig) or config.code:
             return None
-        lineage = [stage]
-        while lineage[-1].inputs.get("from") not in ready:
-            earlier = recipe.stages.get(lineage[-1].inputs.get("from", ""))
-            if not earlier or not isinstance(earlier.config, TrainingConfig):  # It may change the template.
-                return None
-            lineage.append(earlier)
-        chooser = next((parent for parent in lineage if getattr(parent.config, "chat_template", None)), stage)
-        template = getattr(chooser.config, "chat_template", None)
-        if "chat_template" in chooser.inputs:
-            if chooser.inputs["chat_template"] not in ready:
-                return None
-            template = ready[chooser.inputs["chat_template"]].folder(weights=False)
-        folder = ready[lineage[-1].inputs["from"]].folder(weights=False)
-        return cls(folder, template, stage.config.max_length or stage.shape.context, stage.config.product == "reward")
+        folder, template = _tokenizer_of(stage, recipe, ready)
+        max_length = config.max_length or stage.shape.context
+        if folder and not max_length and not (folder / "config.json").exists():  # A corpus gives no context.
+            folder = None
+        max_new_tokens = getattr(config, "max_new_tokens", None)
+        generates = isinstance(config, RolloutConfig)
+        return cls(folder, template, max_length, config.product == "reward", generates, max_new_tokens)
 
-    def may_drop(self, rows: Sequence[ChatRow]) -> int:
-        """Count, without the tokenizer, the rows that may be too long, or have more than any template renders."""
+    def longest_prompt(self, length: int) -> int:
+        """The most tokens that a prompt may have, in a sequence of this length."""
+        if self.generates:
+            return length - (self.max_new_tokens or default_completion_length(length))
+        return length - 1
+
+    def risk_test(self) -> Callable[[ChatRow], bool]:
+        """Return a test, without the tokenizer, for the rows that may be too long, or that a template may not render.
+
+        If there is no tokenizer to decide with, it picks only those that are almost surely too long.
+        """
+        if not self.folder:
+            limit = self.longest_prompt(self.max_length) if self.max_length else math.inf
+            return lambda row: _fewest_prompt_tokens(row) > limit
         length = self.max_length or read_json(self.folder / "config.json").get("max_position_embeddings", 0)
-        return sum(not _is_plain(row) or _most_prompt_tokens(row) >= length for row in rows)
+        limit = self.longest_prompt(length)
+        return lambda row: not _is_plain(row) or _most_prompt_tokens(row) > limit
 
     def encoder(self) -> Callable[[Any], object]:
         """This imports torch."""
@@ -95,6 +119,7 @@ class _StartingModel:
         from pipeline.models.loading import ChosenTemplate
         from pipeline.models.spec import ModelSpec
 
+        assert self.folder
         chosen = None
         if isinstance(self.template, Path):
             chosen = ChosenTemplate.of_model(self.template)
@@ -109,9 +134,30 @@ class _StartingModel:
             if isinstance(row, Ranking):
                 encode_group = sequences.encode_ranking if self.scores else sequences.encode_completions
                 return encode_group(spec.chat, length, row)
-            return sequences.encode_prompt(spec.chat, row, length - 1)
+            return sequences.encode_prompt(spec.chat, row, self.longest_prompt(length))
 
         return encode
+
+
+def _tokenizer_of(
+    stage: StageSpec, recipe: Recipe, ready: Mapping[str, Input]
+) -> tuple[Path | None, str | Path | None]:
+    """Follow `from` back to a model or a corpus that exists. Return its folder, and any template chosen on the way."""
+    lineage = [stage]
+    source = stage.inputs.get("from", "")
+    while source not in ready:
+        earlier = recipe.stages.get(source)
+        if not earlier or not isinstance(earlier.config, TrainingConfig):  # It may change the template.
+            return None, None
+        lineage.append(earlier)
+        source = earlier.inputs.get("from") or earlier.inputs.get("corpus", "")
+    chooser = next((parent for parent in lineage if getattr(parent.config, "chat_template", None)), stage)
+    template = getattr(chooser.config, "chat_template", None)
+    if "chat_template" in chooser.inputs:
+        if chooser.inputs["chat_template"] not in ready:
+            return None, None
+        template = ready[chooser.inputs["chat_template"]].folder(weights=False)
+    return ready[source].folder(weights=False), template
 
 
 def _prompt_of(row: ChatRow) -> list[Any]:
@@ -129,6 +175,13 @@ def _is_plain(row: ChatRow) -> bool:
 def _most_prompt_tokens(row: ChatRow) -> int:
     """A token has at least one byte. The allowance for each turn is for the template's markers."""
     return sum(len(turn["content"].encode()) + 16 for turn in _prompt_of(row))
+
+
+def _fewest_prompt_tokens(row: ChatRow) -> int:
+    """Count the text before the first reply, since a conversation is kept if any reply fits."""
+    turns = takewhile(lambda turn: turn["role"] != "assistant", _prompt_of(row))
+    text = " ".join(turn["content"] for turn in turns)
+    return max(len(text.split()), len(text.encode()) // _MOST_BYTES_PER_TOKEN)
 
 
 @dataclass
@@ -149,30 +202,41 @@ class _Reservoir:
 
 def _check_rows(
     files: list[DataFile], layout: Layout, options: RowOptions, max_bad_rows: float, model: _StartingModel | None
-) -> None:
-    """Parse all of one source, and encode a sample of it if that could lose most of the rows."""
+) -> SourceRows:
+    """Parse all of one source. If the model could lose most of the rows, encode a sample of those at risk."""
     stats = DataStats()
-    sample = _Reservoir()
+    at_risk = _Reservoir()
+    is_at_risk = model.risk_test() if model else None
     excluded: set[str] = set()  # The reasons for which the user means rows to be dropped.
     for file in files:
         for outcome in read_outcomes(file, layout, options):
             stats.count(outcome)
-            if outcome.kept:
-                sample.add(outcome.result)
-            elif isinstance(outcome.result, Excluded):
+            if isinstance(outcome.result, Excluded):
                 excluded.add(str(outcome.result))
+            elif outcome.kept and is_at_risk and is_at_risk(outcome.result):
+                at_risk.add(outcome.result)
     stats.check(max_bad_rows)
+    parsed = stats.kept
+    if not model or not model.folder:
+        stats.check_most_are_kept(max_bad_rows, stats.dropped.keys() - excluded)
+        return SourceRows(stats.read, lambda: parsed - at_risk.seen, is_exact=False)
 
-    scale = sample.seen / len(sample.rows)
+    @cache
+    def unencodable() -> Counter[str]:
+        reasons = _unencodable(at_risk.rows, model.encoder()) if at_risk.rows else Counter()
+        return Counter({reason: count * at_risk.seen // len(at_risk.rows) for reason, count in reasons.items()})
+
+    is_exact = at_risk.seen == len(at_risk.rows)
     lost = sum(count for reason, count in stats.dropped.items() if reason not in excluded)
-    if model and lost + scale * model.may_drop(sample.rows) > (lost + stats.kept) / 2:
-        for reason, count in _unencodable(sample.rows, model.encoder()).items():
-            stats.drop_kept(reason, int(count * scale))
-        if scale > 1:
-            stats.notices.append(f"What the model cannot take is estimated from {len(sample.rows)} of the rows.")
-        else:
+    if lost + at_risk.seen > (lost + parsed) / 2:
+        for reason, count in unencodable().items():
+            stats.drop_kept(reason, count)
+        if is_exact:
             stats.check(max_bad_rows)
+        else:
+            stats.notices.append(f"What the model cannot take is estimated from {len(at_risk.rows)} of the rows.")
     stats.check_most_are_kept(max_bad_rows, stats.dropped.keys() - excluded)
+    return SourceRows(stats.read, lambda: parsed - unencodable().total(), is_exact)
 
 
 def _unencodable(rows: Sequence[ChatRow], encode: Callable[[Any], object]) -> Counter[str]:

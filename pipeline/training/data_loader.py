@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
+from pipeline.config.corpus import default_names
 from pipeline.config.sources import mixture_weights
 from pipeline.config.stage import TrainingConfig, held_out_fraction
 from pipeline.core import activity
@@ -13,6 +14,7 @@ from pipeline.core.timing import timed
 from pipeline.data.examples import DatasetBuilder, Encoder, Examples
 from pipeline.data.layouts import read_rows
 from pipeline.data.packing import packed_tokens
+from pipeline.data.repeats import check_repeats
 from pipeline.data.sampler import MixtureSampler, ShuffledSampler
 from pipeline.data.stats import DataStats
 from pipeline.io.files import by_source
@@ -59,6 +61,8 @@ class Batches(Generic[T]):
             if weights
             else ShuffledSampler(sizes, context.seed)
         )
+        if weights:
+            check_repeats(config, dict(zip(default_names(config.data), sizes, strict=True)))
         self._batch_size = config.batch_size
         self._total_rows = config.rows_to_train(sum(sizes))
         self._length = length
