@@ -15,6 +15,7 @@ from pipeline.data.stats import DataStats
 from pipeline.grading.grader import CHECKS
 from pipeline.planning.answer_checks import check_answers
 from pipeline.planning.checks import CheckContext
+from pipeline.rewards.probes import probe_warning, stored_probes
 from pipeline.store.classifiers import check_labels, check_rewarded_label
 from pipeline.store.inputs import Builtin, Input, UserFunction
 
@@ -29,6 +30,17 @@ def check_rewards(stage: StageSpec, roles: Iterable[str], prompts_of: StageSpec,
             name = stage.inputs.get(role, "")
             warnings = context.checks.once(_check_reward, context.ready.get(name), prompts, depends_on=(name, prompts))
             context.warnings.extend(warnings)
+
+
+def check_probes(stage: StageSpec, context: CheckContext) -> None:
+    """Warn of each reward model that the stage maximises, if its stored probes look bad."""
+    assert isinstance(stage.config, RewardsConfig)
+    for role, weight in stage.config.reward_weights().items():
+        reward = context.ready.get(stage.inputs.get(role, ""))
+        if reward and weight > 0:
+            warning = probe_warning(reward.name, stored_probes(reward))
+            if warning:
+                context.warnings.append(warning)
 
 
 def check_reward_model(stage: StageSpec, name: str, folder: Path) -> None:

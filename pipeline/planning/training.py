@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from pipeline.config.recipe import StageSpec
+from pipeline.config.reference import ReferenceConfig
 from pipeline.config.rollouts import RolloutConfig
 from pipeline.config.shapes import Dimensions
 from pipeline.config.stage import TrainingConfig
@@ -13,7 +14,8 @@ from pipeline.planning.checks import CheckContext
 from pipeline.planning.estimates import Estimate, EstimateContext, Output
 from pipeline.planning.kind import Kind
 from pipeline.planning.model_checks import check_starting_model
-from pipeline.planning.reward_checks import check_rewards
+from pipeline.planning.reference_checks import check_reference
+from pipeline.planning.reward_checks import check_probes, check_rewards
 from pipeline.planning.training_estimates import estimate_training
 from pipeline.store.manifest import Snapshot
 from pipeline.training.context import StageRun
@@ -32,6 +34,9 @@ class TrainingKind(Kind[Workers]):
     def check_model(self, stage: StageSpec, context: CheckContext) -> None:
         with context.at(stage, "from"):
             check_starting_model(stage, context, lambda model_config: self.model_changes(stage, model_config))
+        if isinstance(stage.config, ReferenceConfig):
+            with context.at(stage, "reference"):
+                check_reference(stage, context)
 
     def estimate(self, stage: StageSpec, context: EstimateContext) -> tuple[Estimate, Output]:
         output = Output(context.shape, context.tokenizer)
@@ -84,6 +89,7 @@ class RolloutKind(TrainingKind):
         config = stage.config
         assert isinstance(config, RolloutConfig)
         check_rewards(stage, config.reward_weights(), stage, context)
+        check_probes(stage, context)
         changed = config.model_dump(exclude_defaults=True)
         for key, reason in config.idle_keys().items():
             if key in changed:

@@ -22,7 +22,8 @@ from pipeline.rewards.weighted import WeightedRewards
 from pipeline.rl.rollout import Episode, RolloutPrompt
 from pipeline.training.context import StageContext
 from pipeline.training.data_loader import Batches
-from pipeline.training.learner import build_learner, load_reference
+from pipeline.training.learner import build_learner
+from pipeline.training.reference import Reference
 from pipeline.training.setup import DataProfile
 from pipeline.training.source import starting_model
 
@@ -47,7 +48,7 @@ class RolloutSampler:
         embedding_factor = config.embedding_factor(start.parameters)
         self.data = self._profile(config)
         self.policy = build_learner(context, start, self.data, embedding_lr_factor=embedding_factor)
-        self.reference = load_reference(start, self.policy) if config.needs_reference else None
+        self.reference = Reference(context, start, self.policy) if config.needs_reference else None
         engine = self.policy.engine
         self.rewards = WeightedRewards.load(
             config, context.inputs, engine.setup.dtype, context.pg.device, engine.load_frozen

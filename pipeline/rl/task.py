@@ -18,6 +18,7 @@ from pipeline.rewards.monitor import UnscoredMonitor
 from pipeline.rl import monitors
 from pipeline.rl.controllers import KLController, LengthController, RunningScale
 from pipeline.rl.losses import POLICY_LOSSES, clipped_policy_loss, importance_weights, kl_penalty
+from pipeline.rl.probes import probe_rewards
 from pipeline.rl.rollout import Episode, Group, Rollout, RolloutPrompt, padded
 from pipeline.rl.sampler import RolloutSampler
 from pipeline.store.details import BeforeAndAfter, Details
@@ -52,6 +53,10 @@ class RLTask(Task):
         self.kl_controller = KLController(*config.kl_control(rewards.is_learned, hold_length))
         self._unscored = UnscoredMonitor(rewards, config.batch_size)
         self._initial_completions = [] if context.checkpoint else self._example_completions()
+        reference = self.sampler.reference
+        self.notices = [f"The KL is measured from {reference.name}."] if reference else []
+        if not context.checkpoint:
+            self.notices = [*self.notices, *probe_rewards(self.sampler, context)]
 
     def rollout(self, groups: Sequence[Group]) -> Rollout:
         """Make the batch that the policy learns from. See `Rollout` for the shapes."""

@@ -4,12 +4,13 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Literal
 
+from pipeline.config.reference import ReferenceConfig
 from pipeline.config.shapes import Workload
 from pipeline.config.stage import FineTuningConfig, PreferenceDataConfig, ScheduleConfig
 from pipeline.config.values import Positive
 
 
-class DPOConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
+class DPOConfig(PreferenceDataConfig, ScheduleConfig, ReferenceConfig):
     revision = 3
     product = "chat"
     layout = "ranked"
@@ -28,4 +29,4 @@ class DPOConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
         work = super().workload(context, data_tokens).in_pairs(bool(self.steps))
-        return replace(work, passes=4, frozen=0 if self.lora else 1)
+        return replace(work, passes=4, frozen=int(self.copies_reference))

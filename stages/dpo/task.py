@@ -26,7 +26,8 @@ from pipeline.models.batch import PackedBatch
 from pipeline.store.manifest import Metrics, Summary
 from pipeline.training.context import StageContext
 from pipeline.training.data_loader import Batches
-from pipeline.training.learner import LossSums, LossTerm, build_learner, load_reference
+from pipeline.training.learner import LossSums, LossTerm, build_learner
+from pipeline.training.reference import Reference
 from pipeline.training.source import starting_model
 from pipeline.training.task import StepMetrics, Task
 from stages.dpo.config import DPOConfig
@@ -88,7 +89,8 @@ class DPO(Task):
         self.batches = Batches(context, encode, length=lambda group: group.tokens)
         self.schedule = Schedule.of(config, self.batches.steps)
         self.policy = build_learner(context, spec, self.batches.profile(lambda group: group.sequences))
-        self.reference = load_reference(spec, self.policy)
+        self.reference = Reference(context, spec, self.policy)
+        self.notices = [f"The log-ratios are measured from {self.reference.name}."]
         self.learners = [self.policy]
         self.data_stats = self.batches.stats
         self.chance_loss = math.log(2)

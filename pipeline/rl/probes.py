@@ -1,0 +1,77 @@
+"""Probing an RL stage's reward models before its first step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pipeline.config.rollouts import RolloutConfig
+from pipeline.core.rng import permutation
+from pipeline.data.rows import PromptCompletion
+from pipeline.evaluation.metrics import correlation
+from pipeline.evaluation.rankings import PROBES
+from pipeline.rewards.models import ClassifierReward, RewardModel
+from pipeline.rewards.probes import probe_warning, stored_probes
+from pipeline.rewards.weighted import WeightedRewards
+from pipeline.rl.sampler import RolloutSampler
+from pipeline.store.manifest import Metrics
+from pipeline.training.context import StageContext
+
+_PAIRS = 16  # Of completions, each pair of one prompt.
+_MIN_COMPLETIONS = 8
+
+
+def probe_rewards(sampler: RolloutSampler, context: StageContext[RolloutConfig]) -> list[str]:
+    """Return a warning for each reward model that looks bad. Every rank must call it.
+
+    A model that no evaluation has probed is tried on the policy's own completions. Their sampling noise has a key of
+    its own, so training is unchanged.
+    """
+    rewards = sampler.rewards
+    samples: list[PromptCompletion] = []
+    warnings = []
+    for (role, weight), function in zip(context.config.reward_weights().items(), rewards.functions, strict=True):
+        if not isinstance(function, RewardModel | ClassifierReward):
+            continue
+        source = context.inputs[role]
+        probes = context.pg.broadcast(lambda source=source: stored_probes(source)) if weight > 0 else {}
+        if probes:
+            warning = probe_warning(source.name, probes)
+        else:
+            samples = samples or _sample_pairs(sampler, context.seed)
+            probes = _measure(WeightedRewards([role], [weight], [function]), samples, sampler)
+            warning = probe_warning(source.name, probes, f"{len(samples)} of the policy's completions")
+        if warning:
+            warnings.append(f"Warning: {warning}")
+    return warnings
+
+
+def _sample_pairs(sampler: RolloutSampler, seed: int) -> list[PromptCompletion]:
+    batch = sampler.prompts.load(1)
+    order = np.resize(permutation((seed, "probes"), len(batch)), _PAIRS)
+    prompts = [batch[index] for index in order.repeat(2)]
+    completions = sampler.sample(prompts, (seed, "probes"))
+    return [(prompt.row, text) for prompt, (_, text) in zip(prompts, completions, strict=True)]
+
+
+def _measure(reward: WeightedRewards, samples: Sequence[PromptCompletion], sampler: RolloutSampler) -> Metrics:
+    """Measure one weighted reward as the `rankings` evaluation would, with each completion as its group's best."""
+    engine = sampler.policy.engine
+
+    def score(completions: Sequence[PromptCompletion]) -> np.ndarray:
+        parts = reward.by_name(completions, engine.pg, engine.setup.micro_batch)
+        return np.array([reward.total(part) for part in parts])
+
+    scores = score(samples)
+    lengths = np.array([len(text.strip()) for _, text in samples])
+    has_text = lengths > 0
+    if has_text.sum() < _MIN_COMPLETIONS:
+        return {}
+    probes = {}
+    for name, degrade in PROBES.items():
+        is_preferred = score([(row, degrade(text)) for row, text in samples]) > scores
+        probes[name] = float(is_preferred[has_text].mean())
+    # Only differences within a pair count. With both signs they are centred, as in the evaluation.
+    score_gaps = scores[0::2] - scores[1::2]
+    length_gaps = lengths[0::2] - lengths[1::2]
+    probes["length_bias"] = correlation(np.append(score_gaps, -score_gaps), np.append(length_gaps, -length_gaps))
+    return probes

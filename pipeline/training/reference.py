@@ -1,0 +1,43 @@
+"""The reference model of a stage that takes `reference`."""
+
+from torch import Tensor
+
+from pipeline.config.reference import ReferenceConfig
+from pipeline.core.errors import UsageError
+from pipeline.models.batch import PackedBatch
+from pipeline.models.frozen import ReferenceModel, spec_of
+from pipeline.models.spec import ModelSpec
+from pipeline.models.vocabulary import check_reference_vocabulary
+from pipeline.training.context import StageContext
+from pipeline.training.learner import Learner, load_reference
+
+
+class Reference:
+    """The stage's `reference` or, by default, the model that the policy started from."""
+
+    def __init__(self, context: StageContext[ReferenceConfig], start: ModelSpec, policy: Learner) -> None:
+        source = context.inputs.get("reference")
+        self.name = (source or context.inputs["from"]).name
+        self._model: ReferenceModel
+        self._pack = None
+        if not source:
+            self._model = load_reference(start, policy)
+            return
+        spec = spec_of(source)
+        check_reference_vocabulary(self.name, spec, start)
+        length = context.config.row_length(start.context)
+        if spec.context < length:
+            raise UsageError(
+                f"The reference {self.name} has a context of {spec.context} tokens, and the stage's sequences may "
+                f"have {length}. Set `max_length: {spec.context}`."
+            )
+        self._model = policy.engine.load_frozen(spec)
+        # A batch is packed for the policy's kind of attention, which another architecture may not share.
+        if spec.config.model_type != start.config.model_type or spec.dimensions != start.dimensions:
+            self._pack = self._model.model.pack
+
+    def __call__(self, batch: PackedBatch, temperature: float) -> Tensor:
+        """The log-probabilities of the batch's targets. Under ZeRO 3 this is a collective."""
+        if self._pack:
+            batch = self._pack(batch.sequences)
+        return self._model(batch, temperature)
