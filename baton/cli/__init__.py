@@ -26,7 +26,7 @@ _COMMANDS: list[list[Callable[..., None]]] = [
     [sweep.sweep, sweep.forecast],
     [cluster.submit, doctor.doctor],
     [store.ls, store.show, store.rollouts, store.diff, store.verify, store.gc, store.export],
-    [versions.tag],
+    [versions.tag, versions.copy],
     [evaluate.eval, evaluate.report, serve.label],
     [generate.generate, generate.chat, serve.serve, tokens.tokens, tokens.next],
 ]

@@ -70,6 +70,13 @@ def read_step(work: WorkDir, step: int) -> list[KeptRollout]:
     return record.rollouts if record else []
 
 
+def copy_steps(source: WorkDir, destination: WorkDir) -> None:
+    for step in kept_steps(source):
+        record = _Step.read_if_intact(_path(source, step))
+        if record:
+            record.create(_path(destination, step))
+
+
 def _path(work: WorkDir, step: int) -> AnyPath:
     return work.root / "rollouts" / f"{step:09d}.json"
 

@@ -23,6 +23,7 @@ from pipeline.store.records import Record, digest_of_file
 from pipeline.store.runs import Run
 
 ARTIFACT = "artifact"
+COPIES = "copies"  # The folder of the runs that stand for `baton copy` in a lease.
 
 _MAX_CONCURRENT_REQUESTS = 16
 
@@ -181,6 +182,7 @@ class Lease(Record):
 
     name: _Name
     run: _Name
+    folder: _Name = "runs"
 
 
 def _last_lease_number(work: WorkDir) -> int:
@@ -191,7 +193,7 @@ def _live_holder(work: WorkDir, number: int) -> Run | None:
     lease = Lease.read_if_intact(work.root / "leases" / f"{number}.json")
     if not lease:
         return None
-    run = Run(work.root.parent.parent / "runs" / lease.name / lease.run)
+    run = Run(work.root.parent.parent / lease.folder / lease.name / lease.run)
     return run if run.heartbeat().state == "running" else None
 
 
@@ -207,5 +209,6 @@ def claim_lease(work: WorkDir, run: Run) -> Run:
         holder = _live_holder(work, number)
         if holder:
             return holder
-        if Lease(name=run.name, run=run.id).create(work.root / "leases" / f"{number + 1}.json"):
+        lease = Lease(name=run.name, run=run.id, folder=run.root.parent.parent.name)
+        if lease.create(work.root / "leases" / f"{number + 1}.json"):
             return run
