@@ -17,6 +17,7 @@ from pydantic import Field
 from pipeline.core.errors import BatonError, Damaged
 from pipeline.io.integrity import Watch
 from pipeline.io.paths import AnyPath, RemotePath, local_staging, remove, sync
+from pipeline.store.details import StageRecipe
 from pipeline.store.manifest import File, Manifest, Snapshot
 from pipeline.store.names import NAME
 from pipeline.store.records import Record, digest_of_file
@@ -83,6 +84,7 @@ class WorkDir:
 
     root: AnyPath
     watch: Watch = field(default=Watch(), compare=False)  # Nothing is committed once one of its files has changed.
+    recipe: StageRecipe | None = field(default=None, compare=False)  # Recorded in the artifact and each checkpoint.
 
     @property
     def fingerprint(self) -> str:
@@ -132,6 +134,9 @@ class WorkDir:
 
     def commit(self, slot: str, manifest: Manifest) -> Snapshot:
         """Commit staged files to a slot, unless it is taken. Return the snapshot that the slot holds afterwards."""
+        if self.recipe and not slot.startswith("parts/"):
+            details = manifest.details.model_copy(update={"recipe": self.recipe}).redacted()
+            manifest = manifest.model_copy(update={"details": details})
         staging = StagingDir(self.files_root / manifest.prefix)
         try:
             self.watch.check()
