@@ -14,7 +14,7 @@ from pipeline.io.files import HUB
 from pipeline.planning.fingerprints import Fingerprinted
 from pipeline.store import Store
 from pipeline.store.details import StageRecipe
-from pipeline.store.manifest import InputRef, Origin, Snapshot
+from pipeline.store.manifest import InputRef, Manifest, Origin
 from pipeline.store.names import JUDGE, ArtifactRef
 from pipeline.store.runs import Run
 
@@ -36,9 +36,8 @@ def record_stage(recipe: Recipe, pinned: Fingerprinted, store: Store) -> StageRe
     return record
 
 
-def find_stage_recipe(snapshot: Snapshot, store: Store) -> StageRecipe | None:
+def find_stage_recipe(manifest: Manifest, fingerprint: str, store: Store) -> StageRecipe | None:
     """Return a result's record. If its manifest has none, the earliest run that had the stage stands in."""
-    manifest = snapshot.manifest
     if manifest.details.recipe:
         return manifest.details.recipe
     for run in reversed(store.runs()):
@@ -46,9 +45,40 @@ def find_stage_recipe(snapshot: Snapshot, store: Store) -> StageRecipe | None:
         if not header:
             continue
         for name in header.stages:
-            if run.stage(name).fingerprint == snapshot.fingerprint:
+            if run.stage(name).fingerprint == fingerprint:
                 return _record_from_run(run, name, manifest.origin, store)
     return None
+
+
+def guess_stage_recipe(manifest: Manifest) -> StageRecipe:
+    """Return as much of a record as an origin shows: the files and the inputs, but not how the files were read."""
+    origin = manifest.origin
+    block: Block = {"kind": origin.kind.replace("own:", "FILE.py:"), "evaluate": {}}
+    names: dict[str, list[str]] = {}
+    for role, ref in origin.inputs.items():
+        key, _, part = role.partition(".")
+        if not part or part.isdecimal():
+            names.setdefault(key, []).append(ref.name)
+    block |= {key: group if len(group) > 1 else group[0] for key, group in names.items()}
+    if "reward" in names:
+        block["reward"] = dict(zip(names["reward"], origin.settings.get("reward_weights", [1]), strict=True))
+    if origin.data and "data" not in names:
+        block["data"] = [{"source": file.name} for file in origin.data]
+    return StageRecipe(block=block)
+
+
+def evaluation_data(blocks: Iterable[Block]) -> dict[str, list[Block]]:
+    """Return the distinct sources of some `evaluate` blocks, by task. Their names may clash, so they are left out."""
+    tasks: dict[str, list[Block]] = {}
+    for block in blocks:
+        for task, sources in block.items():
+            if task not in EVALUATIONS or task == "benchmarks" or not isinstance(sources, list):
+                continue
+            for source in sources:
+                unnamed = {key: value for key, value in source.items() if key != "name"}
+                if unnamed not in tasks.setdefault(task, []):
+                    tasks[task].append(unnamed)
+    return tasks
 
 
 def _record_from_run(run: Run, name: str, origin: Origin, store: Store) -> StageRecipe:
@@ -114,13 +144,7 @@ def _deciding_evaluation(document: Block, block: Block) -> Block:
 
 
 def _test_sets(document: Block) -> dict[str, list[Block]]:
-    tasks: dict[str, list[Block]] = {}
-    for block in (document, *document["stages"].values()):
-        for task, sources in block.get("evaluate", {}).items():
-            if task in EVALUATIONS and isinstance(sources, list):
-                known = tasks.setdefault(task, [])
-                known += [source for source in sources if isinstance(source, dict) and source not in known]
-    return {task: sources for task, sources in tasks.items() if sources}
+    return evaluation_data(block.get("evaluate", {}) for block in (document, *document["stages"].values()))
 
 
 def _corpus_sources(document: Block, corpus: str | None) -> list[Block]:

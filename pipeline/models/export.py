@@ -21,6 +21,7 @@ from pipeline.store.migrations import MIXTURE_FILE
 ADAPTER_CONFIG = "adapter/adapter_config.json"
 MODEL_PRODUCTS = ("base", "chat", "reward")
 NAMED_TEMPLATES = "additional_chat_templates"
+RECIPE = "recipe.yaml"
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 # Other subfolders hold the optimizer state and the critic, which are needed only to resume.
@@ -29,7 +30,9 @@ _EXPORTED_FOLDERS = ("", "adapter", NAMED_TEMPLATES)
 _NOT_EXPORTED = (HISTORY, TRAIN, HELD_OUT, MIXTURE_FILE, "training_args.bin")
 
 
-def export_model(name: str, snapshot: Snapshot, store: Store, target: Path, precision: str = "fp32") -> None:
+def export_model(
+    name: str, snapshot: Snapshot, store: Store, target: Path, precision: str = "fp32", recipe: str | None = None
+) -> None:
     """Export to `target`. The files are assembled in a temporary folder, so a failure leaves no partial export."""
     check_writable(target)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -56,7 +59,11 @@ def export_model(name: str, snapshot: Snapshot, store: Store, target: Path, prec
         origin = lineage(name, snapshot, store)
         adapter_note = _name_base_model(staging, origin) if (staging / ADAPTER_CONFIG).exists() else ""
         licence_note = copy_licences(origin, staging) if snapshot.manifest.product in MODEL_PRODUCTS else ""
-        (staging / "README.md").write_text(model_card(origin, store) + adapter_note + licence_note, encoding="utf-8")
+        card = model_card(origin, store)
+        if recipe:
+            (staging / RECIPE).write_text(recipe, encoding="utf-8")
+            card += f"\nTo train it again, put its data beside `{RECIPE}`, and run `baton run {RECIPE}`.\n"
+        (staging / "README.md").write_text(card + adapter_note + licence_note, encoding="utf-8")
         if target.exists():  # It may be the working directory, which cannot be replaced.
             for path in staging.iterdir():
                 shutil.move(path, target)

@@ -31,7 +31,15 @@ _REPLACED = {
 }
 
 
-def upload_model(name: str, snapshot: Snapshot, store: Store, repository: str, precision: str, public: bool) -> str:
+def upload_model(
+    name: str,
+    snapshot: Snapshot,
+    store: Store,
+    repository: str,
+    precision: str,
+    public: bool,
+    recipe: str | None = None,
+) -> str:
     """Export to a model repository of the Hub, and return its URL."""
     if not re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
         raise UsageError(f"`hf://{repository}` does not name a repository. Write hf://OWNER/NAME.")
@@ -40,7 +48,7 @@ def upload_model(name: str, snapshot: Snapshot, store: Store, repository: str, p
         raise UsageError(f"{name} is data, and only a model or a tokenizer is uploaded. Export it to a folder.")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        export_model(name, snapshot, store, folder, precision)
+        export_model(name, snapshot, store, folder, precision, recipe)
         files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
         hub = HfApi()
         try:

@@ -239,6 +239,12 @@ def find_input(text: str, store: Store, *, pin: bool = False, refresh: bool = Fa
     return HubModel(text, pinned_revision(store.root, text, partial(_latest_revision, text), refresh), store.root)
 
 
+def hub_name_at_commit(ref: InputRef) -> str | None:
+    """Return the name by which `find_input` gives the same commit again, or None if the input is no Hub model."""
+    name = f"{ref.name}@{ref.digest}"
+    return name if _HUB_NAME_AT_COMMIT.fullmatch(name) else None
+
+
 def unverified_paths(inputs: Iterable[Input]) -> Iterator[Path]:
     """Yield what a `Watch` must cover: users' model folders, and the files in them that are loaded."""
     for source in inputs:

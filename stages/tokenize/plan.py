@@ -1,5 +1,7 @@
 """Planning a `tokenize` stage, which runs as parallel tasks and needs no workers."""
 
+from typing import Any
+
 from pipeline.config.evaluation import task_name
 from pipeline.config.recipe import StageSpec
 from pipeline.data.sources import files_of
@@ -9,7 +11,7 @@ from pipeline.planning.import_checks import is_importable
 from pipeline.planning.kind import Kind
 from pipeline.store import Store
 from pipeline.store.inputs import UserFunction
-from pipeline.store.manifest import Origin
+from pipeline.store.manifest import Manifest, Origin
 from pipeline.training.context import TaskPool
 from stages.tokenize.config import TokenizeConfig
 
@@ -46,3 +48,8 @@ class TokenizeKind(Kind[TaskPool]):
         if "max_tokens" not in settings:
             settings.pop("weights", None)
         return origin.model_copy(update={"seed": 0, "settings": settings})
+
+    def recipe_block(self, block: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
+        """An existing tokenizer rules out the keys for training one."""
+        unused = ("vocab_size", "sample_bytes") if "tokenizer" in manifest.origin.inputs else ()
+        return {key: value for key, value in block.items() if key not in unused}

@@ -1,5 +1,7 @@
 """Planning a `trl` stage. Checking it imports TRL, and so torch."""
 
+from typing import Any
+
 from pipeline.config.recipe import StageSpec
 from pipeline.data.sources import files_of
 from pipeline.io.files import DataFile
@@ -7,9 +9,10 @@ from pipeline.planning.checks import CheckContext
 from pipeline.planning.kind import Kind
 from pipeline.planning.reward_checks import check_rewards
 from pipeline.store.inputs import UserFunction
+from pipeline.store.manifest import Manifest
 from pipeline.training.workers import Workers
 from stages.trl.arguments import check_stage
-from stages.trl.config import TRLConfig
+from stages.trl.config import ACCUMULATION, TRLConfig
 from stages.trl.data import read_dataset
 
 
@@ -30,6 +33,11 @@ class TRLKind(Kind[Workers]):
         rewards = {role: context.ready.get(stage.inputs.get(role, "")) for role in config.reward_weights()}
         roles = [role for role, reward in rewards.items() if not isinstance(reward, UserFunction)]
         check_rewards(stage, roles, stage, context)
+
+    def recipe_block(self, block: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
+        """The global batch is written out, since naming the workers would multiply the one that `args` gives."""
+        args = {key: value for key, value in block.get("args", {}).items() if key != ACCUMULATION}
+        return block | {"args": args, "batch_size": manifest.origin.settings["global_batch"]}
 
 
 def _check_data(config: TRLConfig, files: list[DataFile]) -> None:
