@@ -72,7 +72,7 @@ def test_a_tokenizer_deletes_no_weights(hub, trained):
 
 
 def test_a_large_upload_deletes_last_and_changes_nothing_if_it_fails(hub, trained, monkeypatch):
-    def export_many_files(name, snapshot, store, target, precision):
+    def export_many_files(name, snapshot, store, target, precision, recipe):
         for index in range(600):
             (target / f"model-{index:05d}.safetensors").write_bytes(b"new")
 
