@@ -15,7 +15,7 @@ from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.rollouts import RolloutConfig, default_completion_length
 from pipeline.config.sources import Layout, RowOptions
 from pipeline.config.stage import ChatDataConfig, DataConfig, FineTuningConfig, TrainingConfig
-from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
+from pipeline.data.default_templates import CONTINUATION_TEMPLATE, DEFAULT_CHAT_TEMPLATE
 from pipeline.data.filters import FilterChain
 from pipeline.data.layouts import read_outcomes, rows_to_check
 from pipeline.data.repeats import check_repeats
@@ -77,6 +77,7 @@ class _StartingModel:
 
     folder: Path | None  # None if the tokenizer or the template is yet to come.
     template: str | Path | None  # The text of `chat_template`, or the folder of the model that it names.
+    fallback_template: str
     max_length: int | None
     scores: bool
     generates: bool
@@ -93,7 +94,9 @@ class _StartingModel:
             folder = None
         max_new_tokens = getattr(config, "max_new_tokens", None)
         generates = isinstance(config, RolloutConfig)
-        return cls(folder, template, max_length, config.product == "reward", generates, max_new_tokens)
+        # RL gives a model no template. A stage that is yet to run before it may give it one.
+        fallback = CONTINUATION_TEMPLATE if generates and stage.inputs.get("from") in ready else DEFAULT_CHAT_TEMPLATE
+        return cls(folder, template, fallback, max_length, config.product == "reward", generates, max_new_tokens)
 
     def longest_prompt(self, length: int) -> int:
         """The most tokens that a prompt may have, in a sequence of this length."""
@@ -125,7 +128,7 @@ class _StartingModel:
             chosen = ChosenTemplate.of_model(self.template)
         elif isinstance(self.template, str):
             chosen = ChosenTemplate(self.template)
-        spec = ModelSpec(self.folder, "chat", template=DEFAULT_CHAT_TEMPLATE, chosen_template=chosen)
+        spec = ModelSpec(self.folder, "chat", template=self.fallback_template, chosen_template=chosen)
         length = self.max_length or spec.context
 
         def encode(row: Any) -> object:

@@ -28,7 +28,7 @@ def test_a_warning_needs_a_rising_score_and_replies_that_get_worse(later, kinds)
 def test_a_warning_reaches_the_user_once(data, store, monkeypatch):
     monkeypatch.setattr(monitors, "warnings", lambda history, *_: {"length": f"Warning at {len(history)}"})
     notices = run_here(small_recipe(data, *FAST), store).stages["ppo"].notices
-    assert [notice for notice in notices if "Warning" in notice] == ["Warning at 1"]
+    assert [notice for notice in notices if "Warning at" in notice] == ["Warning at 1"]
 
 
 def test_the_stage_ends_at_its_kl_budget_and_a_resume_goes_no_further(data, store):
