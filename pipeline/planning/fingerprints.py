@@ -50,7 +50,12 @@ def grading_settings(
         settings[PAIR_MODEL] = True
     if stage.best:  # An evaluation then picks the checkpoint that becomes the artifact.
         deciding = [pinned for pinned in evaluations if stage.best.metric in pinned.evaluation.metrics]
-        settings[BEST_BY] = {"every": stage.every, "evaluation": [pinned.identity for pinned in deciding]}
+        best_by: dict[str, object] = {"every": stage.every, "evaluation": [pinned.identity for pinned in deciding]}
+        for pinned in deciding:
+            name = stage.best.metric.split(".")[1]
+            if name in pinned.evaluation.source_names:  # The identity has the files, but not which has this name.
+                best_by["source"] = pinned.evaluation.source_names.index(name)
+        settings[BEST_BY] = best_by
         if any(pinned.evaluation.name == "answers" for pinned in deciding):
             settings[BEST_GRADER] = 2
         if any(is_pair_model(pinned.inputs.get("judge")) for pinned in deciding):
