@@ -1,33 +1,34 @@
 """Commands that inspect, verify, garbage-collect and export the store's artifacts."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, confirm
 
-from baton.artifacts import Artifact, artifact_of
+from baton.artifacts import artifact_of
 from baton.cli.console import echo, log, out, print_json, table
 from baton.cli.options import ArtifactArgument, JsonOption, StoreOption
-from baton.cli.tables import print_lineage, print_rollouts, summary_metrics
-from baton.formatting import format_bytes, format_metrics, format_number, mark_outdated
+from baton.cli.tables import metric_lines, print_lineage, print_rollouts, summary_metrics
+from baton.formatting import format_bytes
 from pipeline.core.errors import Damaged, UsageError
+from pipeline.evaluation.measurements import measurements_of
 from pipeline.evaluation.outdated import outdated_metrics
 from pipeline.io.files import HUB
 from pipeline.store import Store
 from pipeline.store.gc import find_garbage, remove_garbage
-from pipeline.store.lineage import differences, lineage
-from pipeline.store.manifest import Snapshot
+from pipeline.store.lineage import lineage
+from pipeline.store.manifest import Metrics, Snapshot
 from pipeline.store.names import ArtifactRef
 from pipeline.store.rollouts import kept_steps, read_step
 from pipeline.store.verify import discard_damaged, verify_store
 
-_OUTDATED_NOTE = "An outdated metric is from an earlier, faulty grader. `baton run` or `baton eval` measures it again."
+OUTDATED_NOTE = "An outdated metric is from an earlier, faulty grader. `baton run` or `baton eval` measures it again."
 
 
-def _existing_store(uri: str | None) -> Store:
+def existing_store(uri: str | None) -> Store:
     store = Store.at(uri)
     if not store.root.exists():
         raise UsageError(f"There is no store at {store.root}. Give `--store`, or set BATON_STORE.")
@@ -49,16 +50,14 @@ def ls(
     Example: baton ls demo
     """
     opened = Store.at(store)
-    tags = defaultdict(list)
     current = set()
     for index in opened.version_indexes():
         current_number = opened.current_version(index)
         if current_number:
             current.add(index.reference(current_number))
-        for tag, number in index.tags().items():
-            tags[index.reference(number)].append(tag)
     entries: list[dict[str, Any]] = []
-    for reference, snapshot in sorted(opened.artifacts(warn=log), key=lambda pair: pair[1].manifest.created):
+    listed = chain(opened.artifacts(warn=log), opened.tagged_checkpoints())
+    for reference, snapshot in sorted(listed, key=lambda pair: pair[1].manifest.created):
         if name not in (None, reference.name, f"{reference.name}/{reference.stage}"):
             continue
         artifact = artifact_of(str(reference), snapshot, opened)
@@ -66,13 +65,14 @@ def ls(
             "artifact": artifact.name,
             "kind": artifact.kind,
             "current": reference in current,
-            "tags": tags[reference],
+            "tags": opened.tags_of(str(reference), snapshot),
             "created": snapshot.manifest.created.isoformat(timespec="seconds"),
             "size": snapshot.size,
             "path": str(snapshot.directory),
             "checkpoints": opened.work(snapshot.fingerprint).checkpoint_steps(),
             "metrics": artifact.metrics,
             "outdated_metrics": artifact.outdated_metrics,
+            "evaluations": _evaluations(opened, snapshot.manifest.digest),
         }
         entries.append(entry)
     if as_json:
@@ -83,7 +83,7 @@ def ls(
         if any(entry["current"] for entry in entries):
             log("* The version that its recipe last used, which NAME/STAGE means.")
         if any(entry["outdated_metrics"] for entry in entries):
-            log(_OUTDATED_NOTE)
+            log(OUTDATED_NOTE)
     elif name:
         log(f"The store {opened.root} has no artifacts of `{name}`.")
     else:
@@ -93,17 +93,23 @@ def ls(
 def _artifact_row(entry: dict) -> tuple[str, ...]:
     created = entry["created"][:16].replace("T", " ")
     steps = " ".join(map(str, entry["checkpoints"]))
-    metrics = {
-        key: value for key, value in summary_metrics(entry["metrics"]).items() if not key.endswith("_per_second")
-    }
     return (
         entry["artifact"] + (" *" if entry["current"] else ""),
         " ".join(entry["tags"]),
         created,
         format_bytes(entry["size"]),
         steps,
-        format_metrics(metrics, "\n", entry["outdated_metrics"]),
+        "\n".join(metric_lines(entry, "\n", _listed_metrics)),
     )
+
+
+def _listed_metrics(metrics: Metrics) -> Metrics:
+    return {key: value for key, value in summary_metrics(metrics).items() if not key.endswith("_per_second")}
+
+
+def _evaluations(store: Store, model_digest: str) -> list[dict[str, Any]]:
+    measurements = measurements_of(store, model_digest)
+    return [{"measured_on": measurement.label, "metrics": measurement.result.metrics} for measurement in measurements]
 
 
 def show(artifact: ArtifactArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
@@ -111,19 +117,20 @@ def show(artifact: ArtifactArgument, store: StoreOption = None, as_json: JsonOpt
 
     Example: baton show demo/ppo:v1
     """
-    opened = _existing_store(store)
+    opened = existing_store(store)
     name, snapshot = _open(artifact, opened)
     root = lineage(name, snapshot, opened)
     stages = list(_stages_in(root))
     for stage in stages:
         input_names = [source["name"] for source in stage["inputs"].values()]
         stage["outdated_metrics"] = outdated_metrics(opened, stage["digest"], input_names)
+        stage["evaluations"] = _evaluations(opened, stage["digest"])
     if as_json:
         print_json(root)
         return
     print_lineage(root)
     if any(stage["outdated_metrics"] for stage in stages):
-        log(_OUTDATED_NOTE)
+        log(OUTDATED_NOTE)
 
 
 def _stages_in(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -132,42 +139,6 @@ def _stages_in(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield node
         for source in node["inputs"].values():
             yield from _stages_in(source)
-
-
-def diff(a: ArtifactArgument, b: ArtifactArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
-    """Compare two artifacts' settings, inputs and metrics.
-
-    Example: baton diff demo/ppo:v1 demo/ppo:v2
-    """
-    opened = _existing_store(store)
-    name_a, snapshot_a = _open(a, opened)
-    name_b, snapshot_b = _open(b, opened)
-    manifest_a = snapshot_a.manifest
-    manifest_b = snapshot_b.manifest
-    changes = differences(
-        manifest_a.origin, manifest_b.origin, manifest_a.details.settings, manifest_b.details.settings
-    )
-    if not changes and manifest_a.step != manifest_b.step:
-        changes = [f"step: {manifest_a.step} -> {manifest_b.step}"]
-    first = artifact_of(name_a, snapshot_a, opened)
-    second = artifact_of(name_b, snapshot_b, opened)
-    keys = [key for key in summary_metrics(first.metrics) if key in second.metrics]
-    outdated = [key for key in keys if key in first.outdated_metrics or key in second.outdated_metrics]
-    if as_json:
-        metrics = {key: [first.metrics[key], second.metrics[key]] for key in keys}
-        print_json({"a": name_a, "b": name_b, "differences": changes, "metrics": metrics, "outdated_metrics": outdated})
-        return
-    echo("\n".join(changes) or "Both have the same settings and inputs.")
-    if keys:
-        echo("")
-        rows = [(key, _metric_cell(first, key), _metric_cell(second, key)) for key in keys]
-        out.print(table(("metric", name_a, name_b), rows))
-    if outdated:
-        log(_OUTDATED_NOTE)
-
-
-def _metric_cell(artifact: Artifact, key: str) -> str:
-    return mark_outdated(format_number(artifact.metrics[key]), key in artifact.outdated_metrics)
 
 
 def verify(
@@ -182,7 +153,7 @@ def verify(
 
     Example: baton verify
     """
-    opened = _existing_store(store)
+    opened = existing_store(store)
     manifest = opened.manifest_of(ArtifactRef.of(artifact)) if artifact else None
     findings = list(verify_store(opened, manifest))
     damaged = [finding for finding in findings if finding.faults]
@@ -207,11 +178,11 @@ def gc(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Remove unneeded checkpoints and stray files. Lists them and asks first. Artifacts are never removed.
+    """Remove unneeded checkpoints and stray files. Asks first. Artifacts and tagged checkpoints are never removed.
 
     Example: baton gc --yes
     """
-    opened = _existing_store(store)
+    opened = existing_store(store)
     garbage = list(find_garbage(opened))
     show_line = log if as_json else echo
     for item in garbage:
@@ -246,7 +217,7 @@ def export(
     from pipeline.models.export import export_model
     from pipeline.models.upload import upload_model
 
-    opened = _existing_store(store)
+    opened = existing_store(store)
     name, snapshot = _open(artifact, opened)
     if folder.startswith(HUB):
         path = upload_model(name, snapshot, opened, folder.removeprefix(HUB), precision, public)
@@ -274,7 +245,7 @@ def rollouts(
     Example: baton rollouts demo/ppo --step 1
     """
     reference = ArtifactRef.of(stage)
-    work = _existing_store(store).work_of(reference)
+    work = existing_store(store).work_of(reference)
     step = step or reference.step
     steps = kept_steps(work)
     if not steps:

@@ -27,6 +27,7 @@ from jobs.plan.plan import Plan, PlannedStage
 from pipeline.config.rewards import REWARD_METRIC
 from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats
+from pipeline.evaluation.measurements import without_evaluations
 from pipeline.planning.training_estimates import ZERO_STAGES
 from pipeline.store import Store
 from pipeline.store.lineage import details_in
@@ -74,7 +75,10 @@ def print_plan(plan: Plan) -> None:
     for name, stage in stages.items():
         if stage["settings"]:
             epochs = {f"epochs of {source}": count for source, count in (stage["epochs"] or {}).items()}
-            echo(f"{name}: {format_metrics(stage['settings'] | epochs, ', ')}")
+            shown = stage["settings"] if stage["sources"] else stage["settings"] | epochs
+            echo(f"{name}: {format_metrics(shown, ', ')}")
+        for line in stage["sources"]:
+            echo(f"{name}: {line}")
     for name, stage in stages.items():
         for notice in stage["notices"]:
             echo(f"\n{name}: {notice}", "yellow")
@@ -114,12 +118,22 @@ def _format_if_known(formatter: Callable[[float], str], value: float | None) -> 
 def summary_metrics(metrics: Metrics) -> Metrics:
     """Select the metrics for a summary: a few of the stage's own, and most evaluation metrics (named `task.metric`)."""
     evaluated = {
-        key: value for key, value in metrics.items() if "." in key and key.split(".")[1] not in _DETAIL_METRICS
+        key: value for key, value in metrics.items() if "." in key and key.rpartition(".")[2] not in _DETAIL_METRICS
     }
     rewards = [key for key in evaluated if key.startswith(REWARD_METRIC)]
     if len(rewards) == 1:
         del evaluated[rewards[0]]  # With a single reward, it duplicates `score`.
     return {key: metrics[key] for key in _SUMMARY_METRICS if key in metrics} | evaluated
+
+
+def metric_lines(entry: dict[str, Any], separator: str, select: Callable[[Metrics], Metrics] = dict) -> list[str]:
+    """Format an artifact's own metrics, and then each evaluation's under the name of its data."""
+    outdated = entry["outdated_metrics"]
+    lines = [format_metrics(select(without_evaluations(entry["metrics"])), separator, outdated)]
+    for evaluation in entry["evaluations"]:
+        metrics = format_metrics(select(evaluation["metrics"]), separator, outdated)
+        lines.append(f"on {evaluation['measured_on']}:{separator}{metrics}")
+    return [line for line in lines if line]
 
 
 def print_status(status: RunStatus, store: Store) -> None:
@@ -204,6 +218,7 @@ def _lineage_facts(stage: dict[str, Any]) -> list[str]:
         return [f"digest    {stage['digest']}"]
     files = [f"{file['name']} {file['digest'][:12]}" for file in stage["data"]]
     facts = {
+        "tags": " ".join(stage.get("tags", [])),
         "made": f"{stage['created']} by {stage['kind']}, seed {stage['seed']}, step {stage['step']}",
         "path": f"{stage['path']} ({format_bytes(stage['size'])})",
         "digest": stage["digest"],
@@ -218,7 +233,10 @@ def _lineage_facts(stage: dict[str, Any]) -> list[str]:
             stats = DataStats.from_stored(source)
             facts[f"source {number}"] = f"`{source.name}` has {source.tokens:,} tokens: {stats}"
     facts["labels"] = details.labels or ""
-    facts["metrics"] = format_metrics(stage["metrics"], outdated=stage["outdated_metrics"])
+    facts["metrics"] = f"\n{'':10}".join(metric_lines(stage, "  "))
+    reference = stage["inputs"].get("reference") or stage["inputs"].get("from")
+    if reference and "kl" in stage["metrics"]:
+        facts["kl"] = f"is measured from {reference['name']}"
     if details.environment:
         setup = details.setup.model_dump() if details.setup else {}
         facts["versions"] = _format_pairs(details.environment.versions)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import median_low
 
 from baton.report.charts import Chart, Series, chart
@@ -10,6 +11,7 @@ from baton.report.runs import RunView, StageView
 from baton.report.sections import is_headline, is_unscored_share, stage_names
 from pipeline.config.gates import direction
 from pipeline.config.rewards import REWARD_METRIC
+from pipeline.evaluation.measurements import Basis
 from pipeline.store.manifest import Metrics
 
 _TRAINING_CURVES = ("loss", "accuracy", "score", "reward", "kl", "length", "diversity", "tokens_per_second")
@@ -31,13 +33,15 @@ class StageCurves:
 def curves(runs: Sequence[RunView]) -> Iterator[StageCurves]:
     for name in stage_names(runs):
         histories = _histories(runs, name)
-        reward_by_kl = _series(histories, "kl", "score")
-        charts = [chart("reward against KL", "KL, in nats per completion", reward_by_kl, joined=False)]
+        charts = []
+        for suffix, like in _by_basis(histories, runs, name, "score").items():
+            reward_by_kl = _series(like, "kl", "score")
+            charts.append(chart(f"reward against KL{suffix}", "KL, in nats per completion", reward_by_kl, joined=False))
         notes = [f"One curve is shared by {_labels(group, runs)}." for group in histories if len(group) > 1]
         for key in _plotted(histories):
-            series = _series(histories, "step", key)
-            charts += _charts_of(key, series, histories, runs)
-            for curve in series:
+            for suffix, like in _by_basis(histories, runs, name, key).items():
+                charts += _charts_of(key, key + suffix, like, runs)
+            for curve in _series(histories, "step", key):
                 steps = [step for step, value in curve.points if not math.isfinite(value)]
                 if steps:
                     notes.append(f"{_labels(curve.runs, runs)}: {key} is first NaN or infinite at step {steps[0]:,}.")
@@ -54,6 +58,17 @@ def _histories(runs: Sequence[RunView], name: str) -> Histories:
             key = status.fingerprint if status.artifact and status.fingerprint else index
             sharing.setdefault(key, []).append(index)
     return {tuple(group): _with_final_loss(runs[group[0]].stage(name)) for group in sharing.values()}
+
+
+def _by_basis(histories: Histories, runs: Sequence[RunView], name: str, metric: str) -> dict[str, Histories]:
+    """Split the curves that have different data or judges into charts of their own, by the ends of their titles."""
+    bases = {group: runs[group[0]].stage(name).basis(metric) for group in histories}
+    if len(set(filter(None, bases.values()))) < 2:
+        return {"": histories}
+    split: dict[Basis | None, Histories] = {}
+    for group, basis in bases.items():
+        split.setdefault(basis, {})[group] = histories[group]
+    return {f", of {_labels(list(chain(*like)), runs)}": like for like in split.values()}
 
 
 def _with_final_loss(stage: StageView) -> list[Metrics]:
@@ -83,16 +98,17 @@ def _series(histories: Histories, x_key: str, y_key: str, held_out: bool = False
     ]
 
 
-def _charts_of(key: str, series: list[Series], histories: Histories, runs: Sequence[RunView]) -> list[Chart | None]:
+def _charts_of(key: str, title: str, histories: Histories, runs: Sequence[RunView]) -> list[Chart | None]:
     """A lone curve shares its chart with its held-out values. Curves that would flatten the rest get a second one."""
+    series = _series(histories, "step", key)
     if len(series) == 1:
-        return [chart(key, "step", series + _series(histories, "step", f"held_out_{key}", held_out=True))]
+        return [chart(title, "step", series + _series(histories, "step", f"held_out_{key}", held_out=True))]
     outliers = blown_up(series, direction(key))
     if not outliers:
-        return [chart(key, "step", series)]
+        return [chart(title, "step", series)]
     left_out = _labels([index for curve in outliers for index in curve.runs], runs)
     steady = [curve for curve in series if curve not in outliers]
-    return [chart(f"{key}, without {left_out}", "step", steady), chart(f"{key}, of all", "step", series)]
+    return [chart(f"{title}, without {left_out}", "step", steady), chart(f"{title}, of all", "step", series)]
 
 
 def blown_up(series: Sequence[Series], better: int) -> list[Series]:

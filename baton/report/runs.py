@@ -8,11 +8,13 @@ from typing import Any
 
 from baton.states import current_stage, point_state, run_state, stage_state
 from pipeline.core.errors import Damaged, UsageError, suggest
+from pipeline.evaluation.measurements import Basis, Measurement, is_evaluated, training_basis
 from pipeline.io.paths import AnyPath
 from pipeline.store import Store
 from pipeline.store.details import Details
 from pipeline.store.manifest import HISTORY, Metrics, Snapshot
 from pipeline.store.names import ArtifactRef
+from pipeline.store.results import results_by_key
 from pipeline.store.rollouts import KeptRollout, kept_steps, read_step
 from pipeline.store.runs import Run, RunHeader, RunStatus, StageStatus
 from pipeline.store.work import checkpoint_slot
@@ -31,6 +33,7 @@ class StageView:
     snapshot: Snapshot | None  # The artifact, or else the latest checkpoint. A later run may have made it.
     history: list[Metrics]
     rollouts: list[KeptRollout]  # A few of the first kept step, and of the last.
+    measurements: list[Measurement]  # The evaluations that the run made or reused.
 
     @property
     def details(self) -> Details:
@@ -39,6 +42,15 @@ class StageView:
     @property
     def artifact(self) -> Snapshot | None:
         return self.snapshot if self.status.artifact else None
+
+    def basis(self, metric: str) -> Basis | None:
+        """What the metric was measured on, if that is known yet."""
+        if not is_evaluated(metric):
+            return training_basis(metric, self.snapshot.manifest) if self.snapshot else None
+        for measurement in self.measurements:
+            if metric in measurement.result.metrics:
+                return Basis(measurement.key, measurement.label)
+        return None
 
     @property
     def progress(self) -> str:
@@ -146,7 +158,13 @@ def _stage_view(store: Store, run: Run, run_status: RunStatus, name: str, recipe
     if not status.artifact and history and history[-1]["step"] > (status.step or 0):  # The status lags the log.
         status = status.model_copy(update={"step": int(history[-1]["step"]), "metrics": history[-1]})
     state = stage_state(run_status, name)
-    return StageView(name, state, status, recipe_block, snapshot, history, _rollouts(store, status))
+    measurements = _measurements(store, status, snapshot)
+    return StageView(name, state, status, recipe_block, snapshot, history, _rollouts(store, status), measurements)
+
+
+def _measurements(store: Store, status: StageStatus, snapshot: Snapshot | None) -> list[Measurement]:
+    results = results_by_key(store.root, snapshot.manifest.digest) if snapshot else {}
+    return [Measurement(key, results[key]) for key in status.evaluations if key in results]
 
 
 def _latest_snapshot(store: Store, status: StageStatus) -> Snapshot | None:

@@ -9,7 +9,7 @@ from baton.formatting import format_change, format_count, format_first_few, form
 from baton.report.runs import RunView, StageView
 from baton.states import point_state
 from jobs.experiments.leaderboard import Leaderboard, RankedPoint
-from pipeline.config.evaluation import EVALUATIONS
+from pipeline.evaluation.measurements import Basis, is_evaluated
 from pipeline.store.lineage import flatten_dict
 from pipeline.store.manifest import BEST_STEP
 from pipeline.store.rollouts import KeptRollout
@@ -61,8 +61,8 @@ def stage_names(runs: Sequence[RunView]) -> list[str]:
 
 def is_headline(metric: str) -> bool:
     """Whether it is one of an evaluation's main metrics, which are summarised and plotted."""
-    evaluation, _, name = metric.partition(".")
-    return evaluation in EVALUATIONS and name in _HEADLINE_METRICS
+    is_benchmark = metric.startswith("benchmarks.")
+    return is_evaluated(metric) and not is_benchmark and metric.rpartition(".")[2] in _HEADLINE_METRICS
 
 
 def is_unscored_share(metric: str) -> bool:
@@ -71,14 +71,26 @@ def is_unscored_share(metric: str) -> bool:
 
 def metrics_table(runs: Sequence[RunView]) -> Table:
     stages = columns(runs)
-    formatted = [(heading, format_with_intervals(stage.status.metrics)) for heading, stage in stages]
-    names = dict.fromkeys(name for _, values in formatted for name in values)
+    names = dict.fromkeys(name for _, stage in stages for name in format_with_intervals(stage.status.metrics))
     shown = [name for name in names if "." in name] + [name for name in _STAGE_METRICS if name in names]
     non_zero = {name for _, stage in stages for name, value in stage.status.metrics.items() if value}
     shown = [name for name in shown if name in non_zero or not is_unscored_share(name)]
-    formatted = [(heading, values) for heading, values in formatted if values.keys() & shown]
-    rows = [[name, *(values.get(name, "") for _, values in formatted)] for name in shown]
-    return Table(["metric", *(heading for heading, _ in formatted)], rows)
+    stages = [(heading, stage) for heading, stage in stages if stage.status.metrics.keys() & shown]
+    headers = ["metric", *(heading for heading, _ in stages)]
+    rows = [row for name in shown for row in _metric_rows(name, [stage for _, stage in stages])]
+    if any(row[-1] for row in rows):
+        return Table([*headers, "measured on"], rows)
+    return Table(headers, [row[:-1] for row in rows])
+
+
+def _metric_rows(metric: str, stages: Sequence[StageView]) -> list[list[str]]:
+    """Return a row for each basis that the metric has, so that only like values stand side by side."""
+    cells: dict[Basis | None, list[str]] = {}
+    for column, stage in enumerate(stages):
+        if metric in stage.status.metrics:
+            row = cells.setdefault(stage.basis(metric), [""] * len(stages))
+            row[column] = format_with_intervals(stage.status.metrics)[metric]
+    return [[metric, *row, basis.label if basis else ""] for basis, row in cells.items()]
 
 
 def rollouts_table(runs: Sequence[RunView]) -> Table:

@@ -7,6 +7,7 @@ from statistics import fmean
 from baton.formatting import format_change, format_number, format_with_intervals, is_worth_showing, verdict
 from baton.report.runs import RunView, StageView
 from baton.report.sections import columns, is_headline, is_unscored_share
+from pipeline.evaluation.measurements import is_evaluated
 from pipeline.store.manifest import BEST_STEP, Metrics
 
 
@@ -34,15 +35,17 @@ def _evaluations(stage: StageView) -> list[str]:
     values = []
     for name, text in format_with_intervals(metrics).items():
         change = stage.status.baseline.get(name)
+        basis = stage.basis(name) if is_evaluated(name) else None
+        data = f", on {basis.label}" if basis else ""
         if is_unscored_share(name):
             if metrics[name]:
-                values.append(f"{name}: {text}")
+                values.append(f"{name}: {text}{data}")
         elif change and is_worth_showing(name, change):
             ends = f"{name}: {format_number(change.start)} to {format_number(metrics[name])}"
             parts = (ends, f"a change of {format_change(change)}", verdict(name, change))
-            changes.append(", ".join(filter(None, parts)))
+            changes.append(", ".join(filter(None, parts)) + data)
         elif is_headline(name) or name in ("held_out_loss", "held_out_accuracy"):
-            values.append(f"{name}: {text}")
+            values.append(f"{name}: {text}{data}")
     return changes + values
 
 

@@ -79,7 +79,7 @@ def evaluate_model(
 
             log(f"{evaluation.name}: measuring")
             if not eval_model:
-                eval_model = _load(model, precision)
+                eval_model = load_for_evaluation(model, precision)
             result = evaluate(pinned, eval_model)
             watch.check()
         if not result.provenance:  # Saving adds it. The model card needs it, to name the data.
@@ -87,6 +87,8 @@ def evaluate_model(
                 pinned.save(result, store, digest)
         if result.account.read:
             log(f"{evaluation.name}: {DataStats.from_stored(result.account)}")
+        if "reference" in pinned.inputs:
+            log(f"{evaluation.name}: the KL is measured from {pinned.inputs['reference'].name}")
         metrics |= result.metrics
         samples += [{"evaluation": evaluation.name, **sample} for sample in result.samples]
     if output:
@@ -104,7 +106,7 @@ def _check_output(output: Path, pins: list[PinnedEvaluation]) -> None:
         raise UsageError(f"`--output` would overwrite {output}, which is being evaluated on.")
 
 
-def _load(source: Input, precision: str | None) -> "EvalModel":
+def load_for_evaluation(source: Input, precision: str | None) -> "EvalModel":
     from pipeline.core.devices import default_device, inference_dtype
     from pipeline.core.distributed import ProcessGroup
     from pipeline.evaluation.context import EvalModel
@@ -142,6 +144,8 @@ def _from_lineage(model: Input, store: Store) -> dict[str, Input]:
     parents = stored_inputs(model, store)
     kind = KINDS.get(model.snapshot.manifest.origin.kind)
     placeholders = kind.config.placeholders if kind else {}
+    if "reference" in model.snapshot.manifest.origin.inputs:
+        placeholders = {**placeholders, "reference": "reference"}
     defaults: dict[str, Input] = {
         role: parents[input_role] for role, input_role in placeholders.items() if input_role in parents
     }

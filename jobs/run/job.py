@@ -8,8 +8,9 @@ from jobs.plan.fingerprints import fingerprint_stage, stored_rankings
 from jobs.plan.plan import Plan, PlannedStage
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.core.errors import Damaged, GateFailed, MicroBatchTooLarge, Stopped
-from pipeline.evaluation.gates import gate_failure
-from pipeline.evaluation.results import Baseline, PinnedEvaluation
+from pipeline.evaluation.baselines import baselines_of, version_key
+from pipeline.evaluation.gates import gate_failures
+from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store import Store
 from pipeline.store.inputs import Input, Stored
 from pipeline.store.manifest import Snapshot
@@ -106,10 +107,17 @@ class Job:
         earlier = {
             f"{name}.{key}": value for name in self.recipe.stages for key, value in self.run.stage(name).metrics.items()
         }
-        baseline = Baseline.of(stage, evaluations, self._sources(stage), self.store)
-        compared = baseline.changes(self.store, artifact.manifest.digest) if baseline else {}
-        verdicts = [gate_failure(gate, earlier | metrics, compared) for gate in stage.gates]
-        failures = [verdict for verdict in verdicts if verdict]
+        digest = artifact.manifest.digest
+        compared = {}
+        for version, baseline in baselines_of(stage, evaluations, self._sources(stage), self.store).items():
+            compared[version] = baseline.changes(self.store, digest)
+            if version and baseline.digest == digest:
+                progress.notify(f"Warning: {version} is this very model, so `no worse than {version}` checks nothing.")
+            elif version and version != baseline.model.name:
+                progress.notify(f"`no worse than {version}` compares it with {baseline.model.name}.")
+        failures = []
+        for gate in stage.gates:
+            failures += gate_failures(gate, stage.evaluations, earlier | metrics, compared.get(gate.version, {}))
         state = "cached" if progress.status.step is None else "done"
         progress.report(
             state="gated" if failures else state,
@@ -120,7 +128,7 @@ class Job:
             steps=artifact.manifest.step,
             checkpoint_step=max(self.store.work(artifact.fingerprint).checkpoint_steps(), default=None),
             metrics=metrics,
-            baseline=compared,
+            baseline=compared.get(None, {}),
             evaluations=[pinned.key for pinned in evaluations],
             fingerprint=artifact.fingerprint,
             **changes,
@@ -142,7 +150,13 @@ class Job:
         return str(versions.reference(number))
 
     def _sources(self, stage: StageSpec) -> dict[str, Input]:
-        return {source: self._input(source) for source in stage.sources()}
+        """The stage's inputs, and the models that its gates compare it with."""
+        names = stage.sources()
+        for gate in stage.gates:
+            if gate.version:
+                key = version_key(stage, gate.version)
+                names.append(key if key in self.external_inputs else gate.version)
+        return {name: self._input(name) for name in names}
 
     def _input(self, source: str) -> Input:
         if source in self.external_inputs:

@@ -1,18 +1,21 @@
-"""Evaluating a stage's artifact, and the model that it started from, on the workers."""
+"""Evaluating a stage's artifact, and the models that it is compared with, on the workers."""
 
 import gc
+from dataclasses import replace
 
 import torch
 
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.data.stats import DataStats
+from pipeline.evaluation.baselines import Baseline, baselines_of
 from pipeline.evaluation.context import EvalModel
 from pipeline.evaluation.evaluate import evaluate
 from pipeline.evaluation.generative import with_policy_format
-from pipeline.evaluation.results import Baseline, PinnedEvaluation
+from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.models.frozen import spec_of
 from pipeline.models.spec import ModelSpec
+from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Metrics, Snapshot, raise_if_damaged
 from pipeline.training.checkpoint_store import verify_checksums
 from pipeline.training.context import StageRun
@@ -42,32 +45,46 @@ def evaluate_artifact(
     return metrics
 
 
-def evaluate_baseline(
+def evaluate_baselines(
     stage_run: StageRun, evaluations: list[PinnedEvaluation], artifact: Snapshot, pg: ProcessGroup
 ) -> None:
-    """Measure the starting model too. Often the stage before has done that already."""
+    """Measure the starting model, and the versions that gates name. Often their own runs have done that already."""
+    baselines = pg.broadcast(lambda: baselines_of(stage_run.stage, evaluations, stage_run.sources, stage_run.store))
+    for baseline in baselines.values():
+        _evaluate_baseline(stage_run, baseline, artifact, pg)
+
+
+def _evaluate_baseline(stage_run: StageRun, baseline: Baseline, artifact: Snapshot, pg: ProcessGroup) -> None:
     store = stage_run.store
-    baseline = pg.broadcast(lambda: Baseline.of(stage_run.stage, evaluations, stage_run.sources, store))
-    if not baseline:
-        return
     missing = pg.broadcast(lambda: baseline.missing(store))
     if not missing:
         return
     free_memory(pg.device)
-    start = EvalModel(spec_of(baseline.model), pg, stage_run.context(pg).inference_dtype)
+    if isinstance(baseline.model, Stored) and not baseline.is_start:
+        raise_if_damaged(baseline.model.name, verify_checksums(baseline.model.snapshot, pg))
+    loaded = EvalModel(spec_of(baseline.model), pg, stage_run.context(pg).inference_dtype)
     for pinned in missing:
-        model = start
-        if pinned.prompts_like_the_policy:
-            model = start.with_spec(with_policy_format(start.spec, _spec_of_artifact(artifact)))
-        for_baseline = pinned.for_baseline()
+        model = loaded
+        if baseline.is_start and pinned.prompts_like_the_policy:
+            model = loaded.with_spec(with_policy_format(loaded.spec, _spec_of_artifact(artifact)))
+        measured = baseline.to_measure(pinned)
         try:
-            result = evaluate(for_baseline, model)
+            result = evaluate(without_foreign_reference(measured, model.spec), model)
         except UsageError as error:
             if pg.is_main:
-                stage_run.progress.notify(f"`{for_baseline.evaluation.name}` has no baseline: {error!s:.200}")
+                name = measured.evaluation.name
+                stage_run.progress.notify(f"`{name}` has no baseline on {baseline.model.name}: {error!s:.200}")
         else:
             if pg.is_main:
-                for_baseline.save(result, store, baseline.digest)
+                measured.save(result, store, baseline.digest)
+
+
+def without_foreign_reference(pinned: PinnedEvaluation, spec: ModelSpec) -> PinnedEvaluation:
+    """A version with another vocabulary has no KL from the reference, but has all the other metrics."""
+    reference = pinned.inputs.get("reference")
+    if not reference or spec_of(reference).chat.tokenizer.get_vocab() == spec.chat.tokenizer.get_vocab():
+        return pinned
+    return replace(pinned, inputs={role: source for role, source in pinned.inputs.items() if role != "reference"})
 
 
 def free_memory(device: torch.device) -> None:

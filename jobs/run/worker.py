@@ -7,7 +7,7 @@ from contextlib import closing
 import torch
 
 from jobs.run.job import Job
-from jobs.run.stage_evaluation import evaluate_artifact, evaluate_baseline, free_memory
+from jobs.run.stage_evaluation import evaluate_artifact, evaluate_baselines, free_memory
 from jobs.run.watchdog import watching
 from pipeline.config.recipe import StageSpec
 from pipeline.core import fallbacks
@@ -69,7 +69,7 @@ def _run_stage(job: Job, stage: StageSpec, pg: ProcessGroup) -> None:
             metrics = evaluate_artifact(stage_run, evaluations, artifact, pg)
             if metrics:
                 loggers.log(metrics | {"step": artifact.manifest.step or 0})
-            evaluate_baseline(stage_run, evaluations, artifact, pg)
+            evaluate_baselines(stage_run, evaluations, artifact, pg)
 
         def finish() -> None:
             with closing(stage_run.progress):  # Before any other rank can fail on a gate, and have Ray end this one.

@@ -3,12 +3,29 @@
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from pipeline.config.evaluation import Evaluation
 from pipeline.config.gates import START, Criterion, Gate
+from pipeline.core.secrets import redact_url
 from pipeline.store.manifest import Metrics
 from pipeline.store.results import Change
 
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+
+
+def gate_failures(
+    gate: Gate, evaluations: Sequence[Evaluation], metrics: Metrics, baseline: Mapping[str, Change]
+) -> list[str]:
+    """Return each way in which the gate fails. `no worse than` on a pooled metric must hold for every source too."""
+    failures = [gate_failure(gate, metrics, baseline)]
+    if gate.within_noise:
+        for evaluation in evaluations:
+            for metric, source in evaluation.by_source(gate.metric).items():
+                failure = gate_failure(replace(gate, metric=metric, other=START + metric), metrics, baseline)
+                if failure:
+                    failures.append(f"on {redact_url(source.source)}, {failure}")
+    return [failure for failure in failures if failure]
 
 
 def gate_failure(gate: Gate, metrics: Metrics, baseline: Mapping[str, Change] | None = None) -> str | None:
@@ -25,6 +42,8 @@ def gate_failure(gate: Gate, metrics: Metrics, baseline: Mapping[str, Change] | 
 
     failure = f"`{gate.text}` fails: {gate.metric} is {value:.4g}, and must be {gate.sign} {bound:.4g}"
     change = baseline.get(gate.metric)
+    if gate.within_noise and change is None:
+        return f"`{gate.text}` fails: {gate.metric} could not be measured on both models"
     if not gate.within_noise or change is None or change.low is None or change.high is None:
         return failure
     if passes(change.low, 0) or passes(change.high, 0):

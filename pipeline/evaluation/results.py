@@ -88,15 +88,19 @@ class PinnedEvaluation:
             return result
         return None
 
-    def save(self, result: EvalResult, store: Store, model_digest: str) -> None:
-        provenance = Provenance(
+    def provenance(self, store: Store) -> Provenance:
+        return Provenance(
             data=[data_ref(file) for files in (self.files, *self.sets.values()) for file in files],
+            sources=[source.model_dump(mode="json", exclude_unset=True) for source in self.evaluation.data],
             options=self.evaluation.options,
             inputs={role: source.input_ref(store) for role, source in self.inputs.items()},
             versions=_versions(self.evaluation, self.inputs.get("judge")),
             rows=self._rows.digest if self._rows else None,
             readers=readers_digest(),
         )
+
+    def save(self, result: EvalResult, store: Store, model_digest: str) -> None:
+        provenance = self.provenance(store)
         self.watch.check()
         result.model_copy(update={"provenance": provenance}).replace(result_path(store.root, model_digest, self.key))
 

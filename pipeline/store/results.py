@@ -9,13 +9,14 @@ from pipeline.store.details import StoredStats
 from pipeline.store.manifest import InputRef, Metrics
 from pipeline.store.records import Record, RedactedSettings
 
-BASELINE_SUFFIX = "-baseline"  # Ends the key of a result that was measured only for a later stage to be compared with.
+BASELINE_SUFFIX = "-baseline"  # Ends the key of a result that was measured only for another model to be compared with.
 
 
 class Provenance(Record):
     """What a result was measured on, and with what."""
 
     data: list[InputRef]
+    sources: list[RedactedSettings] = Field(default_factory=list)  # As in a recipe. Earlier releases kept none.
     options: RedactedSettings
     inputs: dict[str, InputRef]  # The judge and the other models, by role.
     versions: dict[str, str]  # Of the grader and the libraries that scored it.
@@ -56,11 +57,15 @@ def stored_result(path: AnyPath) -> EvalResult | None:
     return EvalResult.read_if_intact(path)
 
 
-def stored_results(store_root: AnyPath, model_digest: str) -> list[EvalResult]:
+def results_by_key(store_root: AnyPath, model_digest: str) -> dict[str, EvalResult]:
     """Return all of a model's cached results, oldest first."""
     paths = sorted(sorted_glob(result_path(store_root, model_digest, "any").parent, "*.json"), key=modified)
-    results = (stored_result(path) for path in paths if not path.stem.endswith(BASELINE_SUFFIX))
-    return list(filter(None, results))
+    results = {path.stem: stored_result(path) for path in paths if not path.stem.endswith(BASELINE_SUFFIX)}
+    return {key: result for key, result in results.items() if result}
+
+
+def stored_results(store_root: AnyPath, model_digest: str) -> list[EvalResult]:
+    return list(results_by_key(store_root, model_digest).values())
 
 
 def stored_metrics(store_root: AnyPath, model_digest: str) -> Metrics:
