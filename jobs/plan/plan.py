@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from jobs.plan.compared import compared_versions
 from jobs.plan.fingerprints import fingerprint_stage, mixture_of, with_corpus_sources
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.sources import Source
@@ -11,7 +12,8 @@ from pipeline.config.values import Problems
 from pipeline.core.errors import Damaged, Outage, UsageError
 from pipeline.data.preferences import Unranked
 from pipeline.data.sources import pin_source
-from pipeline.evaluation.results import Baseline, PinnedEvaluation
+from pipeline.evaluation.baselines import lacks_baseline
+from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.io.paths import AnyPath
 from pipeline.planning.checks import CheckContext, Checks
 from pipeline.planning.evaluation_checks import check_evaluation
@@ -105,6 +107,10 @@ def make_plan(
             problems.add(f"stages.{stage.name}.mixture", str(error))
             continue
         planned = _plan_stage(stage, recipe, store, ready, rankings, upgrade)
+        with problems.at(f"stages.{stage.name}.require"):
+            external |= compared_versions(stage, recipe, store, versions or {}, planned.artifact)
+        if planned.action == "skip" and lacks_baseline(stage, planned.evaluations, external | ready, store):
+            planned = replace(planned, reason="needs a baseline", unevaluated=True)
         stages.append(planned)
         if planned.artifact:
             ready[stage.name] = Stored(planned.version or f"{recipe.name}/{stage.name}", planned.artifact)
@@ -205,10 +211,6 @@ def _plan_stage(
         raise_if_damaged(version or f"The stored {stage.name}", artifact.faults(checksums=False))
         digest = artifact.manifest.digest
         missing = [pinned.evaluation.name for pinned in found.evaluations if not pinned.cached_result(store, digest)]
-        if any(gate.uses_baseline for gate in stage.gates):
-            baseline = Baseline.of(stage, found.evaluations, ready, store)
-            if baseline and baseline.missing(store):
-                missing.append("a baseline")
         reason = f"needs {', '.join(missing)}" if missing else "in the store"
         return PlannedStage(found.stage, reason, artifact, version, found.evaluations, bool(missing), notices)
     steps = work.checkpoint_steps()

@@ -15,7 +15,6 @@ from pipeline.core.errors import UsageError
 from pipeline.core.hardware import local_gpus
 from pipeline.data.misreads import reading_fault
 from pipeline.data.sources import files_of
-from pipeline.evaluation.comparisons import changes
 from pipeline.evaluation.parsed_rows import ParsedRows, readers_digest
 from pipeline.grading import GRADER_REVISION
 from pipeline.io.files import DataFile
@@ -25,7 +24,7 @@ from pipeline.store.classifiers import is_pair_model
 from pipeline.store.digests import content_digest, data_ref, pin_file
 from pipeline.store.inputs import Builtin, Input, Judge, unverified_paths
 from pipeline.store.records import digest_of
-from pipeline.store.results import BASELINE_SUFFIX, Change, EvalResult, Provenance, result_path, stored_result
+from pipeline.store.results import BASELINE_SUFFIX, EvalResult, Provenance, result_path, stored_result
 
 _COMPARED_ROLES = {"reference", "versus"}
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
@@ -193,52 +192,6 @@ def _versions(evaluation: Evaluation, judge: Input | None) -> dict[str, str]:
     if evaluation.name == "answers" or isinstance(judge, Builtin):
         return {"grader": str(GRADER_REVISION), "math_verify": version("math_verify")}
     return {}
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """The model that a stage starts from, and those of the stage's evaluations that fit it."""
-
-    model: Input
-    digest: str
-    evaluations: Sequence[PinnedEvaluation]
-
-    @classmethod
-    def of(
-        cls, stage: StageSpec, pins: Sequence[PinnedEvaluation], sources: Mapping[str, Input], store: Store
-    ) -> Self | None:
-        model = sources.get(stage.inputs.get("from", ""))
-        if not pins or not model:
-            return None
-        fitting = [
-            pinned
-            for pinned in pins
-            if pinned.evaluation.task.has_baseline and model.product() in pinned.evaluation.task.fits
-        ]
-        return cls(model, model.input_ref(store).digest, fitting) if fitting else None
-
-    def missing(self, store: Store) -> list[PinnedEvaluation]:
-        return [pinned for pinned in self.evaluations if not self._result(pinned, store)]
-
-    def _result(self, pinned: PinnedEvaluation, store: Store) -> EvalResult | None:
-        """Reuse the starting model's own evaluation if it was measured in the same way as a baseline would be."""
-        compares_models = bool(pinned.inputs.keys() & _COMPARED_ROLES)
-        changes_prompt_format = pinned.prompts_like_the_policy and self.model.product() != "chat"
-        if not compares_models and not changes_prompt_format:
-            result = pinned.cached_result(store, self.digest)
-            if result:
-                return result
-        return pinned.for_baseline().cached_result(store, self.digest)
-
-    def changes(self, store: Store, model_digest: str) -> dict[str, Change]:
-        """Compare a model with the baseline, on the evaluations for which the store has both results."""
-        by_metric: dict[str, Change] = {}
-        for pinned in self.evaluations:
-            before = self._result(pinned, store)
-            after = pinned.cached_result(store, model_digest)
-            if before and after:
-                by_metric |= changes(before, after)
-        return by_metric
 
 
 def _task_files(task: str) -> list[Path]:

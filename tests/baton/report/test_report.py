@@ -39,7 +39,7 @@ def test_a_finished_run_shows_its_lineage_metrics_curves_replies_and_data(data, 
     page = opened(tmp_path / "r.html")
     assert page.locator("#lineage strong").all_inner_texts() == [f"small/{name}:v1" for name in SMALL["stages"]]
     table = {name: rest for name, *rest in cells(page, "metrics")}
-    assert table["metric"] == ["pretrain", "sft", "reward", "ppo"]
+    assert table["metric"] == ["pretrain", "sft", "reward", "ppo", "measured on"]
     assert table["text.bits_per_byte"][1:3] == [f"{status.stages['sft'].metrics['text.bits_per_byte']:.3g}", ""]
     assert " to " in table["rankings.accuracy"][2]
     assert page.get_by_role("img", name="reward against KL").locator("circle").count() == 6
@@ -99,7 +99,7 @@ def test_the_report_opens_with_what_each_stage_changed_and_shows_rollouts_and_he
     page = opened(tmp_path / "r.html")
     assert page.locator("section").first.get_attribute("id") == "summary"
     assert re.fullmatch(
-        r"chat.loss: \S+ to \S+, a change of -\S+ \(-\S+ to -\S+\), better",
+        r"chat.loss: \S+ to \S+, a change of -\S+ \(-\S+ to -\S+\), better, on sft.jsonl \(\w+\)",
         page.locator("#summary li").first.inner_text(),
     )
     assert page.locator("#summary .alert", has_text="`never` gave no score").count() == 1
