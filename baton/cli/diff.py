@@ -84,19 +84,14 @@ def _differences(first: Manifest, second: Manifest) -> list[str]:
 
 def _training_metrics(first: Manifest, second: Manifest) -> tuple[Comparison, list[str]]:
     """Return the training metrics that mean the same in both, and why the others do not."""
-    like = []
-    unlike = []
-    for name in summary_metrics(without_evaluations(first.metrics)):
-        if name not in second.metrics:
-            continue
-        basis = training_basis(name, first)
-        other = training_basis(name, second)
-        if basis == other:
-            like.append(name)
-        else:
-            unlike.append(f"{name} in training, which is on {basis.label} in one, and on {other.label} in the other.")
+    shared = [name for name in summary_metrics(without_evaluations(first.metrics)) if name in second.metrics]
+    like = [name for name in shared if training_basis(name, first) == training_basis(name, second)]
+    unlike = [name for name in shared if name not in like]
+    reasons = []
+    if unlike:
+        reasons.append(f"{', '.join(unlike)} in training, since the data, rewards, reference or tokenizer differ.")
     results = [EvalResult(metrics={name: manifest.metrics[name] for name in like}) for manifest in (first, second)]
-    return Comparison("the last step of training", *results), unlike
+    return Comparison("the last step of training", *results), reasons
 
 
 def _as_json(comparison: Comparison) -> dict[str, Any]:

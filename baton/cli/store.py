@@ -112,13 +112,21 @@ def _evaluations(store: Store, model_digest: str) -> list[dict[str, Any]]:
     return [{"measured_on": measurement.label, "metrics": measurement.result.metrics} for measurement in measurements]
 
 
-def show(artifact: ArtifactArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
+def show(
+    artifact: ArtifactArgument,
+    recipe: Annotated[bool, Option("--recipe", help="Print a recipe that makes it again, with its ancestors.")] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Show an artifact's lineage. It includes settings, data digests, library versions and hardware.
 
     Example: baton show demo/ppo:v1
     """
     opened = existing_store(store)
     name, snapshot = _open(artifact, opened)
+    if recipe:
+        _print_recipe(name, snapshot, opened, as_json)
+        return
     root = lineage(name, snapshot, opened)
     stages = list(_stages_in(root))
     for stage in stages:
@@ -131,6 +139,16 @@ def show(artifact: ArtifactArgument, store: StoreOption = None, as_json: JsonOpt
     print_lineage(root)
     if any(stage["outdated_metrics"] for stage in stages):
         log(OUTDATED_NOTE)
+
+
+def _print_recipe(name: str, snapshot: Snapshot, store: Store, as_json: bool) -> None:
+    from jobs.plan.reproduction import recipe_text
+
+    text = recipe_text(name, snapshot, store)
+    if as_json:
+        print_json({"artifact": name, "recipe": text})
+    else:
+        sys.stdout.write(text)
 
 
 def _stages_in(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -214,15 +232,17 @@ def export(
 
     Example: baton export demo/ppo ./my-model --precision bf16
     """
+    from jobs.plan.reproduction import recipe_text
     from pipeline.models.export import export_model
     from pipeline.models.upload import upload_model
 
     opened = existing_store(store)
     name, snapshot = _open(artifact, opened)
+    recipe = recipe_text(name, snapshot, opened, published=True)
     if folder.startswith(HUB):
-        path = upload_model(name, snapshot, opened, folder.removeprefix(HUB), precision, public)
+        path = upload_model(name, snapshot, opened, folder.removeprefix(HUB), precision, public, recipe)
     else:
-        export_model(name, snapshot, opened, Path(folder), precision)
+        export_model(name, snapshot, opened, Path(folder), precision, recipe)
         path = str(Path(folder).absolute())
     if as_json:
         print_json({"artifact": name, "path": path})

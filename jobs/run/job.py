@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from jobs.plan.fingerprints import fingerprint_stage, stored_rankings
 from jobs.plan.plan import Plan, PlannedStage
+from jobs.plan.stage_recipes import record_stage
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.core.errors import Damaged, GateFailed, MicroBatchTooLarge, Stopped
 from pipeline.evaluation.baselines import baselines_of, version_key
@@ -51,6 +52,7 @@ class Job:
         progress.report(state="running", fingerprint=fingerprint)
         for notice in pinned.notices:
             progress.notify(notice)
+        recipe = record_stage(self.recipe, pinned, self.store)
         return StageRun(
             stage=pinned.stage,
             origin=pinned.origin,
@@ -58,7 +60,7 @@ class Job:
             files=pinned.files,
             evaluations=pinned.evaluations,
             store=self.store,
-            work=replace(self.store.work(fingerprint), watch=pinned.watch),
+            work=replace(self.store.work(fingerprint), watch=pinned.watch, recipe=recipe),
             progress=progress,
             max_micro_batch=self.max_micro_batch.get(stage.name),
             profile=self.profile,
