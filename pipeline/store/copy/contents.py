@@ -58,6 +58,8 @@ def _inputs_of(snapshot: Snapshot, store: Store) -> Iterator[InputRef]:
     manifest = snapshot.manifest
     yield from manifest.origin.data
     yield from manifest.origin.inputs.values()
+    if manifest.details.recipe:
+        yield from map(InputRef.model_validate, manifest.details.recipe.evaluation_inputs.values())
     for result in stored_results(store.root, manifest.digest):
         if result.provenance:
             yield from result.provenance.data

@@ -1,11 +1,13 @@
 """Copying a snapshot's files between folders and buckets. Only a few are on the local disk at a time."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 from pipeline.core.errors import Damaged
-from pipeline.io.cache import local_folder
+from pipeline.io.cache import pinned_folder
 from pipeline.io.paths import AnyPath, RemotePath, sync, temp_file_beside
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import File, Manifest, raise_if_damaged
@@ -17,13 +19,13 @@ _MAX_CONCURRENT_FILES = 4
 
 def copy_files(item: Stored, manifest: Manifest, work: WorkDir) -> int:
     """Give `work` an intact copy of each file that `manifest` lists. Return the number of bytes written."""
-    # What a kill leaves in these folders is removed by `gc`, or once it is old.
-    scratch = work.root if isinstance(work.root, Path) else local_folder() / "drafts"
+    # What a kill leaves in these folders is removed by `gc`, or evicted from the cache.
+    scratch_folder = nullcontext(work.root) if isinstance(work.root, Path) else pinned_folder(f"copy-{os.getpid()}")
 
     def copy(name: str) -> int:
         file = manifest.files[name]
         target = work.files_root / file.prefix / name
-        with temp_file_beside(scratch / name.replace("/", "-")) as temp:
+        with temp_file_beside(scratch / "file") as temp:
             if _is_intact(target, file, temp):
                 return 0
             original = item.snapshot.manifest.files.get(name)
@@ -37,7 +39,7 @@ def copy_files(item: Stored, manifest: Manifest, work: WorkDir) -> int:
                 raise Damaged(f"{target} fails its checksum after it was written. Copy again.")
         return file.size
 
-    with ThreadPoolExecutor(_MAX_CONCURRENT_FILES) as threads:
+    with scratch_folder as scratch, ThreadPoolExecutor(_MAX_CONCURRENT_FILES) as threads:
         return sum(threads.map(copy, manifest.files))
 
 

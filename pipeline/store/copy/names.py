@@ -11,6 +11,7 @@ from pipeline.store.copy.contents import Contents, slot_of
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import InputRef, Manifest
 from pipeline.store.names import ArtifactRef, Tag, Version, VersionIndex
+from pipeline.store.records import digest_of
 from pipeline.store.store import Store
 from pipeline.store.work import ARTIFACT
 
@@ -92,7 +93,7 @@ class CopyNames:
         record = index.tag_for(item.snapshot)
         assert record.checkpoint
         plain = f"step-{record.checkpoint.step}"
-        for tag in (plain, f"{plain}-{record.checkpoint.digest[:12]}"):
+        for tag in (plain, f"{plain}-{digest_of(record.model_dump())[:12]}"):
             if not index.tags_of(item.snapshot):
                 record.create(index.tag_path(tag))
         return str(replace(index.bare_name, label=index.tags_of(item.snapshot)[0]))

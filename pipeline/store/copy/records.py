@@ -70,10 +70,9 @@ def copy_pins(contents: Contents, source: Store, destination: Store, notify: Cal
     names = [ref.name for ref in contents.inputs]
     settings = [item.snapshot.manifest.details.settings for item in contents.items]
     mentions = json.dumps([names, settings, contents.run and contents.run.recipe])
-    words = set(re.findall(r"(?<![\w.-])(?=([\w.-]+/[\w.-]+))", mentions)) | set(re.findall(r"[\w.-]+", mentions))
     for path in sorted_glob(source.root, "pins/*.json"):
         pin = Pin.read(path)
-        if not pin or _repository_of(pin) not in words:
+        if not pin or not re.search(rf"(?<![\w.-]){re.escape(_repository_of(pin))}(?![\w.-])", mentions):
             continue
         target = destination.root / "pins" / path.name
         if not pin.create(target) and Pin.read(target) != pin:
