@@ -77,6 +77,9 @@ def _facts(stage: RepeatedStage, published: bool) -> list[str]:
     if environment:
         versions = ", ".join(f"{library} {version}" for library, version in environment.versions.items())
         lines.append(f"Made on {environment.hardware}, with {versions}")
+    setup = manifest.details.setup
+    if setup and setup.micro_batch:
+        lines.append(f"Each worker had {setup.threads} threads, and micro-batches of {setup.micro_batch} full rows")
     files = [*stage.files, *manifest.origin.data]
     for file in files[:_MAX_FILES_LISTED]:
         name = basename(file.name) if published and not file.name.startswith(HUB) else file.name

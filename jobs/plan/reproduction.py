@@ -7,7 +7,7 @@ that it ran with, so that no default has a say. Its inputs are then renamed to t
 import math
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, count
 
 from jobs.plan.published import LocalNames
@@ -29,18 +29,20 @@ _KEEP_ALL = 1_000_000
 def recipe_text(name: str, snapshot: Snapshot, store: Store, published: bool = False) -> str:
     """Return the recipe as YAML. If it will be `published`, paths and URLs are reduced to their base names."""
     reference = ArtifactRef.of(name)
-    builder = _Builder(store, reference.name, reserved=reference.stage)
+    tag = f"for-{snapshot.fingerprint[:8]}"
+    builder = _Builder(store, ArtifactRef(reference.name, reference.stage), tag)
     last = builder.add_stage(name, snapshot.manifest, snapshot.fingerprint, is_last=True)
-    result = ArtifactRef(reference.name, last.name)
+    result = builder.result
     if snapshot.location.stem != ARTIFACT:
         assert snapshot.manifest.step
-        result = builder.keep_checkpoint(last, snapshot.manifest.step)
+        _keep_checkpoint(last, snapshot.manifest.step)
+        result = replace(result, step=snapshot.manifest.step)
     stages = list(builder.stages.values())
     heading = [f"Makes {name} again, as {result}. On the same hardware and libraries, it gives the same bits."]
     parents = [stage.name for stage in stages if stage.checkpoints and stage is not last]
     if parents:
         heading.append("A checkpoint must be in the store before a stage can name it, so run these in turn:")
-        heading += [f"  baton run FILE --until {parent}" for parent in parents]
+        heading += [f"  baton run FILE --until {parent} --tag {tag}" for parent in parents]
         heading.append("  baton run FILE")
     return render_recipe(heading, builder.top_level(), stages, LocalNames() if published else None)
 
@@ -50,8 +52,8 @@ class _Builder:
     """Collects a result's ancestors as the stages of one recipe, each after its inputs."""
 
     store: Store
-    name: str
-    reserved: str  # The last stage's name.
+    result: ArtifactRef  # The new recipe's name, and its last stage's.
+    tag: str  # Checkpoints are named through it. A bare name could mean another run's, in a store that is not empty.
     stages: dict[tuple[str, str], RepeatedStage] = field(default_factory=dict)  # By fingerprint and source weights.
     judges: dict[str, Block] = field(default_factory=dict)
 
@@ -73,16 +75,9 @@ class _Builder:
         _rename_inputs(block, {role: self._input(role, ref, stage) for role, ref in inputs.items()})
         for role, stored_ref in record.evaluation_inputs.items():
             block["evaluate"][role] = self._input(role, InputRef(**stored_ref), stage)
-        stage.name = self.reserved if is_last else self._free_name(ArtifactRef.of(name))
+        stage.name = self.result.stage if is_last else self._free_name(ArtifactRef.of(name))
         self.stages[key] = stage
         return stage
-
-    def keep_checkpoint(self, stage: RepeatedStage, step: int) -> ArtifactRef:
-        """Have a stage save and keep a step, and return that checkpoint's name."""
-        stage.checkpoints.add(step)
-        stage.block["checkpoint_every"] = math.gcd(*stage.checkpoints)
-        stage.block["keep_checkpoints"] = _KEEP_ALL
-        return ArtifactRef(self.name, stage.name, step=step)
 
     def top_level(self) -> Block:
         """The keys besides `stages`. The resources that all stages share move here."""
@@ -96,7 +91,7 @@ class _Builder:
             "trust_remote_code": any(stage.record.trust_remote_code for stage in stages),
             "evaluate": self._test_sets(),
         }
-        return {"name": self.name, "seed": seed} | {key: value for key, value in keys.items() if value}
+        return {"name": self.result.name, "seed": seed} | {key: value for key, value in keys.items() if value}
 
     def _test_sets(self) -> Block:
         """`decontaminate: true` means all of a recipe's evaluation data, so this recipe must have the same."""
@@ -139,7 +134,10 @@ class _Builder:
             )
         sources = stage.record.corpus if role == "corpus" else ()
         parent = self.add_stage(ref.name, manifest, ref.fingerprint, sources)
-        return parent.name if ref.step is None else str(self.keep_checkpoint(parent, ref.step))
+        if ref.step is None:
+            return parent.name
+        _keep_checkpoint(parent, ref.step)
+        return str(ArtifactRef(self.result.name, parent.name, self.tag, ref.step))
 
     def _manifest_of(self, ref: InputRef) -> Manifest | None:
         """If a checkpoint has been removed, the artifact that it led to says how it was made."""
@@ -161,10 +159,17 @@ class _Builder:
         return JUDGE + free
 
     def _free_name(self, reference: ArtifactRef) -> str:
-        taken = {self.reserved, *(stage.name for stage in self.stages.values())}
+        taken = {self.result.stage, *(stage.name for stage in self.stages.values())}
         qualified = f"{reference.name}-{reference.stage}"[:90]
         candidates = chain([reference.stage, qualified], (f"{qualified}-{number}" for number in count(2)))
         return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _keep_checkpoint(stage: RepeatedStage, step: int) -> None:
+    """The stage still runs to its end, since its schedule depends on its length."""
+    stage.checkpoints.add(step)
+    stage.block["checkpoint_every"] = math.gcd(*stage.checkpoints)
+    stage.block["keep_checkpoints"] = _KEEP_ALL
 
 
 def _resolved_block(record: StageRecipe, manifest: Manifest) -> Block:
@@ -255,9 +260,12 @@ def _rename_inputs(block: Block, names: Mapping[str, str]) -> None:
         elif isinstance(value, list):
             index = int(part or 1) - 1
             value[index] = value[index] | {"source": name} if isinstance(value[index], dict) else name
-        elif part in value:
+        elif part and not part.isdecimal():
             value[part] = name
         else:
             weighted.setdefault(key, []).append(name)
     for key, new_names in weighted.items():
-        block[key] = dict(zip(new_names, block[key].values(), strict=True))
+        weights: dict[str, float] = {}
+        for name, weight in zip(new_names, block[key].values(), strict=True):
+            weights[name] = weights.get(name, 0) + weight  # Two names may have meant one model.
+        block[key] = weights

@@ -7,7 +7,7 @@ from pipeline.data.sources import files_of
 from pipeline.io.files import DataFile
 from pipeline.planning.checks import CheckContext
 from pipeline.planning.kind import Kind
-from pipeline.planning.reward_checks import check_rewards
+from pipeline.planning.reward_checks import check_probes, check_rewards
 from pipeline.store.inputs import UserFunction
 from pipeline.store.manifest import Manifest
 from pipeline.training.workers import Workers
@@ -33,6 +33,7 @@ class TRLKind(Kind[Workers]):
         rewards = {role: context.ready.get(stage.inputs.get(role, "")) for role in config.reward_weights()}
         roles = [role for role, reward in rewards.items() if not isinstance(reward, UserFunction)]
         check_rewards(stage, roles, stage, context)
+        check_probes(stage, context)
 
     def recipe_block(self, block: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
         """The global batch is written out, since naming the workers would multiply the one that `args` gives."""

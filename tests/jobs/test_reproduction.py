@@ -1,5 +1,6 @@
 """`baton show --recipe` prints a recipe that gives the same files in an empty store."""
 
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -44,13 +45,15 @@ def printed(store, name, **options):
     return recipe_text(name, snapshot(store, name), store, **options)
 
 
-def repeat(text, folder, *untils):
-    """Run a printed recipe in an empty store."""
+def repeat(text, folder):
+    """Run a printed recipe in an empty store, as its comments say."""
     path = folder / "again.yaml"
     path.write_text(text)
     store = Store(folder / "empty")
-    for until in (*untils, None):
-        run_here(load_recipe(path, KINDS).until(until), store)
+    recipe = load_recipe(path, KINDS)
+    for until, tag in re.findall(r"baton run FILE --until (\S+) --tag (\S+)", text):
+        run_here(recipe.until(until), store, tag=tag)
+    run_here(recipe, store)
     return store
 
 
@@ -104,17 +107,42 @@ def test_ancestors_of_another_recipe_keep_their_seeds_and_checkpoints(store, dat
         "reward": {"data": ["rank", "rankings.jsonl"], "lora": {"rank": 2}, **SHORT},
         "dpo": {"data": "rank", **SHORT},
         "own": {"kind": f"{tmp_path}/rules.py:Scaled", "from": "dpo", "data": "sft.jsonl", "factor": 2, **SHORT},
-        "grpo": {"from": "own", "reward": rewards, "group_size": 2, **sampling, **SHORT},
+        "grpo": {"from": "own", "reference": "sft", "reward": rewards, "group_size": 2, **sampling, **SHORT},
     }
     run_here(recipe_of(data, "name=other", "seed=5", **stages), store)
     text = printed(store, "other/grpo:v1")
-    assert "baton run FILE --until sft\n" in text
-    assert checksums(repeat(text, tmp_path, "sft"), "other/grpo") == checksums(store, "other/grpo")
+    assert checksums(repeat(text, tmp_path), "other/grpo") == checksums(store, "other/grpo")
 
 
 def test_a_checkpoint_is_repeated_on_its_whole_schedule(trained, tmp_path):
     again = repeat(printed(trained, "small/pretrain@4"), tmp_path)
     assert checksums(again, "small/pretrain@4") == checksums(trained, "small/pretrain@4")
+
+
+def test_the_judge_that_picked_the_best_step_is_an_ancestor(store, data, tmp_path):
+    evaluate = {"prompts": "prompts.jsonl", "judge": "small/reward", "every": 1, "limit": 4, "max_new_tokens": 4}
+    sft = {"from": "small/pretrain", "data": "sft.jsonl", "best": "prompts.reward", "evaluate": evaluate, **SHORT}
+    run_here(recipe_of(data, "name=picked", sft=sft), store)
+    stages = parse_recipe(parse_yaml(printed(store, "picked/sft"), ""), KINDS).stages
+    assert list(stages) == ["tokenize", "pretrain", "small-sft", "reward", "sft"]
+    assert stages["sft"].evaluations[0].inputs == {"judge": "reward"}
+
+
+def test_a_branch_is_repeated(store, data, tmp_path):
+    sft = {"branch": "small/sft:v1@4", "data": "sft.jsonl", "steps": 7, "batch_size": 5, "lr": 1e-4}
+    run_here(recipe_of(data, sft=sft), store)
+    assert checksums(repeat(printed(store, "small/sft"), tmp_path), "sft") == checksums(store, "sft")
+
+
+def test_a_trl_stage_keeps_its_global_batch(store, data, tmp_path):
+    args = {"max_steps": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    run_here(
+        recipe_of(data, trl={"trainer": "SFTTrainer", "from": "small/sft", "data": "sft.jsonl", "args": args}), store
+    )
+    text = printed(store, "small/trl")
+    trl = parse_recipe(parse_yaml(text, ""), KINDS, ["resources.engine=deepspeed", "resources.workers=2"]).stages["trl"]
+    assert trl.config.global_batch(trl.resources) == 4
+    assert checksums(repeat(text, tmp_path), "trl") == checksums(store, "trl")
 
 
 def test_continued_pretraining_is_repeated(store, data, tmp_path):
