@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from pipeline.config.branch import BRANCH, BRANCH_POINT
 from pipeline.config.corpus import MIXTURE_SETTING, CorpusSources, Phases
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.sources import data_role
@@ -12,10 +13,11 @@ from pipeline.evaluation.results import pin_evaluations
 from pipeline.io.files import DataFile
 from pipeline.io.integrity import Watch
 from pipeline.io.paths import AnyPath
+from pipeline.planning.branches import BranchPoint, check_origin, replay_notices
 from pipeline.planning.fingerprints import Fingerprinted, grading_settings
 from pipeline.store import Store
 from pipeline.store.digests import data_ref, pin_file
-from pipeline.store.inputs import Input, Stored, unverified_paths
+from pipeline.store.inputs import Input, Stored, Unmade, unverified_paths
 from pipeline.store.manifest import Origin
 from pipeline.store.migrations import weights_in_corpus
 from stages import kind_of
@@ -62,8 +64,23 @@ def fingerprint_stage(
         inputs={role: sources[name].input_ref(store) for role, name in stage.inputs.items()},
     )
     origin = kind_of(stage).fingerprint(stage, origin, store)
+    notices = []
+    if BRANCH in stage.inputs:
+        origin = _branched(stage, origin, sources)
+    else:
+        notices = replay_notices(stage, origin, sources.get(stage.inputs.get("from", "")))
     current = Fingerprinted(stage, origin, sources, files, evaluations, watch, test_sets)
-    return choose_work(current, recipe, store, upgrade)
+    chosen = choose_work(current, recipe, store, upgrade)
+    return replace(chosen, notices=(*chosen.notices, *notices))
+
+
+def _branched(stage: StageSpec, origin: Origin, sources: Mapping[str, Input]) -> Origin:
+    parent = sources[stage.inputs[BRANCH]]
+    assert isinstance(parent, Stored)
+    if not any(isinstance(sources[name], Unmade) for name in stage.inputs.values()):
+        check_origin(stage, origin, parent)
+    point = BranchPoint.at(parent, stage.inherited)
+    return origin.model_copy(update={"settings": origin.settings | {BRANCH_POINT: point.model_dump(mode="json")}})
 
 
 def with_corpus_sources(stage: StageSpec, sources: Mapping[str, Input]) -> StageSpec:

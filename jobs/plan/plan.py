@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from jobs.plan.branches import resolve_branches
 from jobs.plan.compared import compared_versions
 from jobs.plan.fingerprints import fingerprint_stage, mixture_of, with_corpus_sources
 from pipeline.config.recipe import Recipe, StageSpec
@@ -83,11 +84,12 @@ def make_plan(
     """
     checks = checks or Checks()
     problems = Problems(f"{recipe.name} cannot run")
+    recipe, inherited = resolve_branches(recipe, store, versions or {}, problems)
     recipe, unreachable = _pin_data(recipe, store, refresh, lenient, checks)
     if not lenient:
         for reason in unreachable.values():
             problems.add("data", reason)
-    external = _find_external_inputs(recipe, store, refresh, versions or {}, problems)
+    external = _find_external_inputs(recipe, store, refresh, versions or {}, inherited, problems)
     problems.raise_any()
 
     ready = dict(external)
@@ -168,9 +170,14 @@ def _check_evaluations(stages: Sequence[StageSpec], context: CheckContext) -> No
 
 
 def _find_external_inputs(
-    recipe: Recipe, store: Store, refresh: bool, versions: Mapping[str, str], problems: Problems
+    recipe: Recipe,
+    store: Store,
+    refresh: bool,
+    versions: Mapping[str, str],
+    inherited: Mapping[str, Input],
+    problems: Problems,
 ) -> dict[str, Input]:
-    external: dict[str, Input] = {}
+    external = dict(inherited)
     for stage in recipe.stages.values():
         for key, name, spec in stage.uses():
             if name in recipe.stages:

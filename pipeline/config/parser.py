@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.branch import BRANCH, parents_input
 from pipeline.config.corpus import default_names
 from pipeline.config.evaluation import (
     EVALUATIONS,
@@ -176,7 +177,7 @@ def _wire_stage(
     where = f"stages.{name}"
     later = top_level.stages.keys() - earlier.keys()
     inputs = {}
-    for role, spec in config.all_needs().items():
+    for role, spec in _with_parents_inputs(config.all_needs(), earlier).items():
         with problems.at(f"{where}.{role}"):
             inputs[role] = _resolve_input(spec, earlier, later)
     shape = Shape()
@@ -193,6 +194,8 @@ def _wire_stage(
     corpus = inputs.get("corpus")
     if not corpus and inputs.get("from") in earlier:
         corpus = earlier[inputs["from"]].corpus
+    elif not corpus and BRANCH in inputs:
+        corpus = next((stage.corpus for stage in reversed(earlier.values()) if stage.corpus), None)
     defaults = {role: inputs[source] for role, source in config.usable_placeholders().items() if source in inputs}
     if corpus:
         defaults["corpus"] = corpus
@@ -235,6 +238,19 @@ def _baseline_metrics(stage: StageSpec, start: StageSpec | None) -> list[str]:
         if evaluation.task.has_baseline and (not start or start.config.product in evaluation.task.fits):
             metrics += [START + name for name in evaluation.metrics if not name.endswith(_WITHOUT_BASELINE)]
     return metrics
+
+
+def _with_parents_inputs(needs: dict[str, InputSpec], earlier: dict[str, StageSpec]) -> dict[str, InputSpec]:
+    """A branch's `from` defaults to its parent's, and so does any other input that no earlier stage makes."""
+    branch = needs[BRANCH].named if BRANCH in needs else None
+    if not branch:
+        return needs
+    products = {stage.config.product for stage in earlier.values()}
+    completed = dict(needs)
+    for role, spec in needs.items():
+        if spec.named is None and (role == "from" or products.isdisjoint(spec.accepts)):
+            completed[role] = replace(spec, named=parents_input(branch, role))
+    return completed
 
 
 def _resolve_input(spec: InputSpec, earlier: dict[str, StageSpec], later: set[str]) -> str:

@@ -106,6 +106,7 @@ class StageSpec:
     best: Criterion | None = None
     corpus_sources: CorpusSources | None = None  # Of its `corpus` input, once they are known.
     test_sets: Mapping[str, list[Source]] = field(default_factory=dict)  # What it is decontaminated against, by task.
+    inherited: list[str] = field(default_factory=list)  # Of a branch: the keys whose values are its parent's.
 
     @property
     def evaluates_in_training(self) -> bool:
@@ -115,7 +116,7 @@ class StageSpec:
     def uses(self) -> list[tuple[str, str, InputSpec]]:
         """List the dependencies of the stage and its evaluations, as (recipe key, name, requirements)."""
         needs = self.config.all_needs()
-        uses = [(role, source, needs[role]) for role, source in self.inputs.items()]
+        uses = [(role, source, needs.get(role, InputSpec(None, ()))) for role, source in self.inputs.items()]
         for evaluation in self.evaluations:
             uses += [(f"evaluate.{role}", source, ROLES[role]) for role, source in evaluation.inputs.items()]
         if self.config.code:

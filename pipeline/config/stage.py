@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from pipeline.config.branch import BRANCH
 from pipeline.config.chat_template import ChatTemplateSource, is_template
 from pipeline.config.corpus import CorpusSources
 from pipeline.config.evaluation import Evaluate
@@ -70,7 +71,7 @@ class StageConfig(BaseConfig):
     code: ClassVar[UserCode | None] = None  # The source code of a user-defined stage.
     # Settings that are excluded from the fingerprint. Data and inputs enter it by their content digests instead.
     unfingerprinted: ClassVar[frozenset[str]] = frozenset(
-        {"kind", "data", "start", "max_bad_rows", "resources", "evaluate", "require"}
+        {"kind", "data", "start", "branch", "max_bad_rows", "resources", "evaluate", "require"}
         | {"checkpoint_every", "keep_checkpoints", "stop_on_divergence"}
     )
 
@@ -218,6 +219,8 @@ class TrainingConfig(StageConfig):
 
     start: ModelReference | None = Field(None, alias="from")
     """The model to start from: a stage, an artifact, a checkpoint, a folder or a Hub model."""
+    branch: Text | None = None
+    """A checkpoint to go on from with all its state, as `NAME/STAGE@STEP`. `from` takes only the weights."""
     steps: Count | None = None
     """The number of optimizer steps, or in PPO of rollouts."""
     epochs: Epochs | None = None
@@ -249,6 +252,12 @@ class TrainingConfig(StageConfig):
         if len(given) > 1:
             raise ValueError(f"give only one of {' and '.join(given)}; `{given[-1]}=null` in an override unsets it")
         return self
+
+    def all_needs(self) -> dict[str, InputSpec]:
+        needs = super().all_needs()
+        if self.branch:
+            needs[BRANCH] = InputSpec(self.branch, ())
+        return needs
 
     def shape(self, inputs: Mapping[str, Shape]) -> Shape:
         context = inputs["from"].context

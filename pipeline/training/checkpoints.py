@@ -11,12 +11,14 @@ from pathlib import Path
 
 import torch
 
+from pipeline.config.branch import BEST_BEFORE, BRANCH
 from pipeline.config.stage import TrainingConfig
 from pipeline.core import fallbacks
 from pipeline.core.background import BackgroundThread
 from pipeline.core.devices import peak_bytes
 from pipeline.core.distributed import ProcessGroup
 from pipeline.store.details import Details, Environment, MemoryUse
+from pipeline.store.inputs import Stored
 from pipeline.store.manifest import BEST_STEP, Manifest, Metrics, Snapshot, Summary
 from pipeline.store.work import ARTIFACT, checkpoint_slot, new_prefix
 from pipeline.training import state
@@ -66,8 +68,11 @@ class Checkpointer:
         self.background = BackgroundThread()
 
     def latest(self) -> Snapshot | None:
-        """The last intact checkpoint: this run's own, or one that another run saved within their shared steps."""
-        checkpoint = latest_checkpoint(self._run, self._pg, self._shared_checkpoints)
+        """The last intact checkpoint: this run's own, or one that another run saved within their shared steps.
+
+        A branch that has neither goes on from its parent's.
+        """
+        checkpoint = latest_checkpoint(self._run, self._pg, self._shared_checkpoints) or self._input(BRANCH)
         if checkpoint:
             step = checkpoint.manifest.step or 0
             earlier = [saved for saved in self._pg.broadcast(self._work.checkpoint_steps) if saved < step]
@@ -117,8 +122,12 @@ class Checkpointer:
         """Load the weights of the first of these steps whose checkpoint is intact, and return that step."""
         self.background.wait()
         chosen = current
+        inherited = self._input(BEST_BEFORE)
         for step in best_steps[: best_steps.index(current)]:
-            checkpoint, faults = open_verified(self._work, step, self._pg)
+            work = self._work
+            if inherited and inherited.manifest.step == step:
+                work = self._run.store.work(inherited.fingerprint)
+            checkpoint, faults = open_verified(work, step, self._pg)
             if checkpoint and not faults:
                 folder = checkpoint.folder_with(lambda name: state.OPTIMIZER not in name)
                 state.load_weights(
@@ -132,6 +141,10 @@ class Checkpointer:
                 lost = f" that is intact, as that of step {best_steps[0]} is damaged or gone"
             self._progress.notify(f"Keeping the checkpoint of step {chosen}, the best by `{self._config.best}`{lost}.")
         return chosen
+
+    def _input(self, role: str) -> Snapshot | None:
+        source = self._run.inputs.get(role)
+        return source.snapshot if isinstance(source, Stored) else None
 
     def _fingerprint_until(self, step: int) -> str:
         """Equal for all runs that are the same up to this step. A manifest stores it as `trunk`."""

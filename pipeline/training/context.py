@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
+from pipeline.config.branch import BRANCH_POINT
 from pipeline.config.corpus import MIXTURE_SETTING, Phases
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
@@ -47,6 +48,7 @@ class StageContext(Generic[C]):
     evaluates: bool = False  # Whether the model is evaluated while it trains.
     source_names: Sequence[str] = ()  # Of the `corpus` input's sources.
     mixture: Phases = field(default_factory=list)  # How they are drawn from.
+    earlier_epochs: Sequence[tuple[int, float]] = ()  # Of a branch: `BranchPoint.epochs`.
 
     @property
     def inference_dtype(self) -> torch.dtype:
@@ -93,6 +95,7 @@ class StageRun:
             evaluates=self.stage.evaluates_in_training,
             source_names=self.stage.corpus_sources.names if self.stage.corpus_sources else (),
             mixture=self.origin.settings.get(MIXTURE_SETTING, []) if self.stage.corpus_sources else [],
+            earlier_epochs=self.origin.settings.get(BRANCH_POINT, {}).get("epochs", ()),
         )
 
 

@@ -19,6 +19,7 @@ from pipeline.core.timing import StepTimer
 from pipeline.models.lora import has_fused_experts
 from pipeline.store.details import Divergence
 from pipeline.store.manifest import BEST_STEP, Metrics, Snapshot, Summary
+from pipeline.training.branch import begin_branch
 from pipeline.training.checkpoint_store import CheckpointTimer, read_history
 from pipeline.training.checkpoints import Checkpointer
 from pipeline.training.context import StageRun
@@ -61,6 +62,7 @@ class Trainer:
         self.history = read_history(checkpoint)
         if checkpoint:
             self.task.load_state_dict(checkpoint.manifest.details.task)
+            self.history = begin_branch(stage_run, checkpoint, self.task, self.history)
         self._divergence = DivergenceMonitor(self.task.chance_loss or 0.0)
         for metrics in self.history:
             self._watch_loss(metrics)

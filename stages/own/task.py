@@ -76,6 +76,13 @@ class UserTask(Task):
         metrics = self.learner.update(LossTerm(batch, lambda example: example.sequences, self.loss, count=len(batch)))
         return metrics | {"tokens": sum(example.tokens for example in batch), "examples": len(batch)}
 
+    def state_dict(self) -> dict[str, Any]:
+        """The warmup has no recipe key, and must not shift when a branch has another length."""
+        return {"warmup_steps": self.schedule.warmup}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.schedule = Schedule.of(ScheduleConfig(warmup_steps=state.get("warmup_steps")), self.batches.steps)
+
     def loss(self, examples: Sequence[Example], batch: PackedBatch) -> LossSums:
         reference_logprobs = iter(self.reference(batch, 1.0).split(batch.lengths) if self.reference else ())
         outputs = self.learner(batch, 1.0)
