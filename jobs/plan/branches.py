@@ -51,7 +51,7 @@ def resolve_branches(
     for name, parent in parents.items():
         stage = replace(stages[name], inherited=sorted(inherited[name]))
         with problems.at(f"stages.{name}.{BRANCH}"):
-            check_settings(stage.config, recipe.seed, parent)
+            check_settings(stage.config, recipe.seed_of(name), parent)
             inputs |= _parents_inputs(stage, parent, store)
         best = _best_checkpoint(parent, store) if stage.best else None
         if best:

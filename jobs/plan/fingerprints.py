@@ -58,7 +58,7 @@ def fingerprint_stage(
     origin = Origin(
         kind=stage.config.kind,
         revision=stage.config.revision,
-        seed=recipe.seed,
+        seed=recipe.seed_of(stage.name),
         settings=settings,
         data=[data_ref(file) for file in files],
         inputs={role: sources[name].input_ref(store) for role, name in stage.inputs.items()},

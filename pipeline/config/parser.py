@@ -96,8 +96,11 @@ def _test_sets(config: Any, top_level: RecipeConfig, stages: Iterable[StageSpec]
             if not isinstance(data, list):
                 continue
             for source in data:
-                if isinstance(source, Source) and source not in tasks.get(task, ()):
-                    tasks.setdefault(task, []).append(source)
+                if not isinstance(source, Source):
+                    continue
+                unnamed = source.model_copy(update={"name": None})  # Two blocks may name one file differently.
+                if unnamed not in tasks.get(task, ()):
+                    tasks.setdefault(task, []).append(unnamed)
     if not tasks:
         raise UsageError("the recipe has no evaluation data. Add some to `evaluate`, or name the files here")
     return tasks

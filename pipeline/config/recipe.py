@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Annotated, Any, Protocol
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from pipeline.config.corpus import CorpusSources
 from pipeline.config.evaluation import ROLES, Evaluate, Evaluation
@@ -87,6 +87,17 @@ class RecipeConfig(BaseConfig):
     """Allow models to run their own custom Python code."""
     stages: Annotated[dict[str, Any], Field(min_length=1)]
     """The stages, keyed by name, in the order in which they run."""
+    seeds: dict[Name, NonNegativeInt] = Field({})
+    """Other seeds for some stages, by name, such as `{sft: 1}`."""
+
+    @field_validator("seeds")
+    @classmethod
+    def _check_seeds(cls, seeds: dict[str, int], info: ValidationInfo) -> dict[str, int]:
+        stages = info.data.get("stages", seeds)
+        unknown = sorted(seeds.keys() - stages.keys())
+        if unknown:
+            raise ValueError(f"the recipe has no stage `{unknown[0]}`. {suggest(unknown[0], stages)}")
+        return seeds
 
 
 @dataclass(frozen=True)
@@ -168,6 +179,9 @@ class Recipe:
         """The judges, keyed by the names by which stages refer to them."""
         blocks = self.document.get("judges", {})
         return {JUDGE + name: JudgeConfig(**block).as_input(JUDGE + name) for name, block in blocks.items()}
+
+    def seed_of(self, stage: str) -> int:
+        return self.document.get("seeds", {}).get(stage, self.seed)
 
     def with_sources(self, transform: Callable[[Source], Source]) -> "Recipe":
         """Return a copy with `transform` applied to every data source. `document` is left unchanged."""
