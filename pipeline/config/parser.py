@@ -21,6 +21,7 @@ from pipeline.config.evaluation import (
 )
 from pipeline.config.gates import START, parse_criterion, parse_gate
 from pipeline.config.inputs import PRODUCTS, InputSpec
+from pipeline.config.metric_names import aliases_of, check_unambiguous, gate_aliases
 from pipeline.config.recipe import Kinds, Recipe, RecipeConfig, StageSpec
 from pipeline.config.shapes import Shape
 from pipeline.config.sources import Source
@@ -224,13 +225,15 @@ def _with_gates(stage: StageSpec, earlier: dict[str, StageSpec], problems: Probl
             for evaluation in stage.evaluations:
                 if evaluation.task.periodic:
                     per_step += evaluation.metrics
-            stage = replace(stage, best=parse_criterion(config.best, per_step))
+            stage = replace(stage, best=parse_criterion(config.best, per_step, aliases=aliases_of(stage)))
     metrics = stage.metrics() + [f"{other.name}.{metric}" for other in earlier.values() for metric in other.metrics()]
     if "from" in stage.inputs:
         metrics += _baseline_metrics(stage, earlier.get(stage.inputs["from"]))
     for text in config.require:
         with problems.at(f"{where}.require"):
-            stage.gates.append(parse_gate(text, metrics, config.reports_any_metric()))
+            gate = parse_gate(text, metrics, config.reports_any_metric(), gate_aliases(stage, earlier.values()))
+            check_unambiguous(gate, stage, earlier.values())
+            stage.gates.append(gate)
     return stage
 
 

@@ -38,6 +38,10 @@ class Shards:
             return PhasedSampler(self.sizes, self.sources, phases, seed)
         return PhasedSampler(self.sizes, self.sources, [(0, weights_in_corpus(self._corpus)), *phases], seed)
 
+    def source_sizes(self, sources: int) -> list[float]:
+        """Each source's number of samples."""
+        return np.bincount(self.sources, weights=self.sizes, minlength=sources).tolist()
+
     def read(self, shard: int, sample: int) -> np.ndarray:
         return self._tokens(self._names[shard], sample * self._length, self._length + 1)
 

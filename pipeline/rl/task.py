@@ -215,7 +215,7 @@ class RLTask(Task):
 
     def early_stop(self, metrics: Metrics) -> str | None:
         budget = self._config.kl_budget
-        if budget and metrics["kl"] >= budget:
+        if budget and metrics.get("kl", 0) >= budget:
             return f"the KL is {metrics['kl']:.3g} nats per completion, and `kl_budget` is {budget:g}."
         return None
 
@@ -240,12 +240,14 @@ class RLTask(Task):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.kl_controller.coef = state.get("kl_coef", self.kl_controller.coef)
+        # A branch may fix the coefficient, or adapt one that was 0 and so could never grow.
+        if self._config.kl_coef is None and state.get("kl_coef"):
+            self.kl_controller.coef = state["kl_coef"]
         self._initial_completions = state.get("before", [])
         if self.reward_scale:
             self.reward_scale = RunningScale(**state.get("scale", {}))
         if self._length:
-            self._length = LengthController(**state["length"])
+            self._length = LengthController(**state.get("length", {}))
         if "generation_batch" in state:
             self.sampler.generation_batch.limit(state["generation_batch"])
 

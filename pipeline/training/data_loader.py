@@ -64,9 +64,14 @@ class Batches(Generic[T]):
         if weights:
             check_repeats(config, dict(zip(default_names(config.data), sizes, strict=True)))
         self._batch_size = config.batch_size
+        # A branch's parent may have ended on a short batch. Later batches begin earlier by the rows that it lacked.
+        lacking = [step * config.batch_size - math.ceil(epochs * sum(sizes)) for step, epochs in context.earlier_epochs]
+        self._lacking = max([0, *lacking])
         self._total_rows = config.rows_to_train(sum(sizes))
+        if config.steps:
+            self._total_rows -= self._lacking
         self._length = length
-        self.steps = math.ceil(self._total_rows / self._batch_size)
+        self.steps = math.ceil((self._total_rows + self._lacking) / self._batch_size)
         self._prefetcher = Prefetcher(self.load, self.steps)
 
     @timed("data")
@@ -76,8 +81,12 @@ class Batches(Generic[T]):
 
     def load(self, step: int) -> list[T]:
         """The same without prefetching. Steps past the last go on through the data, so they give spare batches."""
-        total = self._total_rows if step <= self.steps else step * self._batch_size
-        batch = (self._shards[shard][index] for shard, index in self._sampler.batch(step, self._batch_size, total))
+        start = max((step - 1) * self._batch_size - self._lacking, 0)
+        end = start + self._batch_size
+        if step <= self.steps:
+            end = min(end, self._total_rows)
+        samples = (self._sampler[position] for position in range(start, end))
+        batch = (self._shards[shard][index] for shard, index in samples)
         return sorted(batch, key=self._length, reverse=True)
 
     def profile(self, sequences_of: SequencesOf[T]) -> DataProfile:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from pipeline.config.branch import BRANCH
 from pipeline.config.corpus import MIXTURE_SETTING, check_phase_order, first_steps
 from pipeline.core.background import Prefetcher
 from pipeline.core.timing import timed
@@ -18,13 +19,15 @@ from pipeline.models.vocabulary import corpus_for
 from pipeline.store.ancestry import descends_from_published
 from pipeline.store.folders import has_chat_template, made_by_baton, read_model_config
 from pipeline.store.inputs import Stored
-from pipeline.store.manifest import Summary
+from pipeline.store.manifest import Manifest, Summary
+from pipeline.store.migrations import weights_in_corpus
 from pipeline.training.context import StageContext
 from pipeline.training.learner import LossSums, LossTerm, build_learner
 from pipeline.training.setup import DataProfile
 from pipeline.training.task import SharedSteps, StepMetrics, Task
 from stages.pretrain import scaling
 from stages.pretrain.config import PretrainConfig
+from stages.pretrain.phases import StepPhases, spliced_phases
 
 SampleIndex = tuple[int, int]  # (shard, sample within the shard)
 
@@ -63,6 +66,21 @@ class PretrainingSetup:
         self.schedule = config.lr_schedule(steps)
         check_phase_order(config.mixture, steps, self.schedule.last_undecayed)
         self.phases = first_steps(context.mixture, steps, self.schedule.last_undecayed)
+        parent = context.inputs.get(BRANCH)
+        if isinstance(parent, Stored):
+            manifest = parent.snapshot.manifest
+            pooled = weights_in_corpus(corpus.snapshot) or self.train.source_sizes(len(context.source_names))
+            self.phases = spliced_phases(self._phases_of(manifest), self.phases, manifest.step or 0, pooled)
+
+    def _phases_of(self, parent: Manifest) -> StepPhases:
+        """A branch's checkpoints hold its phases. Those of any other run follow from its settings."""
+        if "phases" in parent.details.task:
+            return [(step, weights) for step, weights in parent.details.task["phases"]]
+        keys = (*self.config.lengths, "warmup_steps", "decay", "schedule")
+        config = self.config.model_copy(update={key: parent.details.settings.get(key) for key in keys})
+        steps = config.steps_for(sum(self.train.sizes), self.length)
+        phases = parent.origin.settings.get(MIXTURE_SETTING, [])
+        return first_steps(phases, steps, config.lr_schedule(steps).last_undecayed)
 
 
 class Pretraining(Task):
@@ -127,6 +145,9 @@ class Pretraining(Task):
 
     def loss(self, samples: Sequence[SampleIndex], batch: PackedBatch) -> LossSums:
         return {"loss": self.learner(batch)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"phases": self.setup.phases} if self.setup.config.branch else {}
 
     def resolved_settings(self) -> dict[str, Any]:
         settings = super().resolved_settings()
