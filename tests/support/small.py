@@ -93,7 +93,7 @@ def run_stages(pg, recipe, store, **options):
     job = pg.broadcast(lambda: begin_job(recipe, store, **options))
     state = "failed"
     try:
-        for stage in recipe.stages.values():
+        for stage in job.recipe.stages.values():
             if not kind_of(stage).on_workers:
                 with explain_os_errors():
                     pg.broadcast(lambda: run_task_stage(job, stage, InlinePool()))  # noqa: B023
