@@ -20,7 +20,11 @@ from pipeline.store.names import FUNCTION
 from pipeline.store.uploads import LISTING, upload_data, upload_folder
 
 # What a source is for, by the recipe key that it stands under. That decides its default split.
-_SOURCE_CLASSES = {"evaluate": EvaluationSource, "decontaminate": DecontaminationSource, "corpus": Source}
+_SOURCE_CLASSES: dict[str, type[Source]] = {
+    "evaluate": EvaluationSource,
+    "decontaminate": DecontaminationSource,
+    "corpus": Source,
+}
 
 
 def portable(plan: Plan, store: Store, log: Callable[[str], None]) -> dict[str, Any]:
