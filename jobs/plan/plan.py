@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from jobs.plan.branches import resolve_branches
 from jobs.plan.compared import compared_versions
 from jobs.plan.fingerprints import fingerprint_stage, mixture_of, with_corpus_sources
+from pipeline.config.branch import BRANCH, BRANCH_POINT
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.sources import Source
 from pipeline.config.values import Problems
@@ -16,6 +17,7 @@ from pipeline.data.sources import pin_source
 from pipeline.evaluation.baselines import lacks_baseline
 from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.io.paths import AnyPath
+from pipeline.planning.branches import describe_branch
 from pipeline.planning.checks import CheckContext, Checks
 from pipeline.planning.evaluation_checks import check_evaluation
 from pipeline.planning.import_checks import check_imports
@@ -223,6 +225,9 @@ def _plan_stage(
     steps = work.checkpoint_steps()
     if steps:
         return PlannedStage(found.stage, f"resumes from step {steps[-1]}", notices=notices)
+    parent = ready.get(stage.inputs.get(BRANCH, ""))
+    if isinstance(parent, Stored):
+        return PlannedStage(found.stage, describe_branch(stage.config, parent), notices=notices)
     notices += _abandoned_progress(stage, recipe, store, found.origin)
     current = store.current_version(versions)
     for number in sorted(versions.numbers(), key=lambda number: (number == current, number), reverse=True):
@@ -239,7 +244,8 @@ def _changes(last: Manifest, stage: StageSpec, origin: Origin) -> str:
     is_same_model = "model" not in stage.config.resolved_settings() and last.origin.inputs == origin.inputs
     parameters = last.details.parameters if is_same_model else None
     settings = kind_of(stage).resolved_settings(stage, parameters)
-    return "; ".join(differences(last.origin, origin, last.details.settings, settings))
+    changes = differences(last.origin, origin, last.details.settings, settings)
+    return "; ".join(change for change in changes if not change.startswith(BRANCH_POINT))
 
 
 def _abandoned_progress(stage: StageSpec, recipe: Recipe, store: Store, origin: Origin) -> list[str]:

@@ -19,7 +19,7 @@ from pipeline.core.errors import UsageError
 from pipeline.store.inputs import Input, Stored
 from pipeline.store.lineage import differences
 from pipeline.store.manifest import Manifest, Origin
-from pipeline.store.migrations import stored_settings
+from pipeline.store.migrations import stored_settings, unrecorded_warmups
 from pipeline.store.names import RULE_OR_JUDGE
 
 _FIXED_SETTINGS = (
@@ -50,14 +50,14 @@ class BranchPoint(BaseModel):
         earlier = cls.of(manifest.origin)
         epochs = earlier.epochs if earlier else []
         settings = manifest.details.settings
-        if not settings.get("steps"):
-            epochs.append((manifest.step or 0, settings.get("epochs") or 1.0))
+        if manifest.details.account and not settings["steps"]:  # A corpus has no account, and no short batch.
+            epochs.append((manifest.step or 0, settings["epochs"] or 1.0))
         return cls(fingerprint=parent.snapshot.fingerprint, inherited=inherited, epochs=epochs)
 
 
 def inherited_settings(config: StageConfig, parent: Manifest) -> dict[str, Any]:
     """The parent's values of the keys that both leave out, so that no default shifts with the length or the release."""
-    used = stored_settings(parent)
+    used = stored_settings(parent) | unrecorded_warmups(parent)
     current = config.resolved_settings()
     point = BranchPoint.of(parent.origin)
     set_by_parent = parent.origin.settings.keys() - {*_ALWAYS_INHERITED, *(point.inherited if point else ())}
@@ -94,10 +94,7 @@ def check_settings(config: StageConfig, seed: int, parent: Stored) -> None:
         fixed.append("max_length")
     elif used.get("pretrain_coef") and current.get("pretrain_coef"):  # The updates so far give the corpus's position.
         fixed.append("mini_batches")
-    changed = [key for key in fixed if key in used and used[key] != current[key]]
-    before = _with_only(manifest.origin, {key: used[key] for key in changed})
-    after = _with_only(manifest.origin, {key: current[key] for key in changed})
-    _refuse(differences(before, after), parent)
+    _refuse(_changes(manifest, used, {key: current[key] for key in fixed if key in current}), parent)
 
     steps = _max_steps(config, manifest)
     if steps:
@@ -125,6 +122,13 @@ def check_origin(stage: StageSpec, origin: Origin, parent: Stored) -> None:
     _refuse(differences(fixed_part(manifest.origin), fixed_part(origin)), parent, f"stages.{stage.name}.{BRANCH}: ")
 
 
+def describe_branch(config: StageConfig, parent: Stored) -> str:
+    """The reason that a plan gives, with the settings that change."""
+    manifest = parent.snapshot.manifest
+    changes = _changes(manifest, stored_settings(manifest), config.resolved_settings())
+    return "; ".join([f"branches from {parent.name}", *changes])
+
+
 def replay_notices(stage: StageSpec, origin: Origin, start: Input | None) -> list[str]:
     """Say so if the stage's batches are those that its `from` was trained on."""
     if not isinstance(stage.config, TrainingConfig) or not isinstance(start, Stored):
@@ -141,8 +145,8 @@ def replay_notices(stage: StageSpec, origin: Origin, start: Input | None) -> lis
 
 
 def _data_order(origin: Origin) -> tuple[object, ...]:
-    data = origin.data or [origin.inputs.get("corpus")]
-    return origin.kind, origin.seed, [ref.digest for ref in data if ref]
+    data = origin.data or [ref for role, ref in origin.inputs.items() if role == "corpus"]
+    return origin.kind, origin.seed, [ref.digest for ref in data]
 
 
 def _max_steps(config: TrainingConfig, parent: Manifest) -> int | None:
@@ -155,8 +159,12 @@ def _max_steps(config: TrainingConfig, parent: Manifest) -> int | None:
     return math.ceil(tokens / parent.metrics["tokens"]) if isinstance(tokens, int) else None
 
 
-def _with_only(origin: Origin, settings: Mapping[str, Any]) -> Origin:
-    return origin.model_copy(update={"settings": settings})
+def _changes(parent: Manifest, used: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    """Describe the differences in the keys that both have. A key may be newer than the parent."""
+    keys = [key for key in current if key in used]
+    before = parent.origin.model_copy(update={"settings": {key: used[key] for key in keys}})
+    after = parent.origin.model_copy(update={"settings": {key: current[key] for key in keys}})
+    return differences(before, after)
 
 
 def _refuse(changes: list[str], parent: Stored, where: str = "") -> None:

@@ -9,6 +9,7 @@ Their stores are frozen under `tests/pipeline/store`. `stages.upgrades` recognis
 """
 
 import json
+import math
 from typing import Any
 
 from pipeline.store.details import StoredStats
@@ -47,6 +48,20 @@ def stored_settings(manifest: Manifest) -> dict[str, Any]:
     if kind == "pretrain" and revision <= 2 and "from" not in manifest.origin.inputs:
         settings["model"] = _with_heads_of_64(settings["model"])
     return settings
+
+
+def unrecorded_warmups(manifest: Manifest) -> dict[str, int]:
+    """Return the warmups that an earlier release chose by a stage's length, and did not store."""
+    settings = stored_settings(manifest)
+    stats = manifest.details.account
+    if not stats:
+        return {}
+    steps = settings["steps"] or math.ceil((settings["epochs"] or 1) * stats.kept / settings["batch_size"])
+    kind = manifest.origin.kind
+    limits = {"warmup_steps": 20 if kind in ("ppo", "grpo") else 100}
+    if kind == "ppo":
+        limits["critic_warmup"] = 20
+    return {key: min(steps // 20, limit) for key, limit in limits.items() if settings.get(key) is None}
 
 
 def _revision_1_lr(kind: str, parameters: int, has_lora: bool) -> float:

@@ -183,6 +183,8 @@ def _recipe_fingerprints(recipe: str, stage: str, store: Store) -> Iterator[str]
             version = versions.version(number)
             if version:
                 yield version.fingerprint
+    for tagged in versions.checkpoint_tags().values():
+        yield tagged.fingerprint
     for run in store.runs(recipe):
         fingerprint = run.stage(stage).fingerprint
         if fingerprint:

@@ -92,6 +92,13 @@ def test_in_its_parents_recipe_it_keeps_the_parents_start_and_shows_in_the_linea
     assert store.work(snapshot(store, "sft:v1").fingerprint).checkpoint_steps() == [4]
 
 
+def test_continued_pretraining_keeps_its_start_and_a_new_model_its_architecture(data, store):
+    run_with_branch(data, store, SHORT | {"kind": "pretrain", "corpus": "small/tokenize"}, 1, corpus=None)
+    assert checksums(store, "twig") == checksums(store, "stem")
+    planned = make_plan(branch_of(data, "pretrain", 4, model=None, steps=9), store).stages[0]
+    assert planned.reason == "branches from small/pretrain:v1@4; steps: 6 -> 9"
+
+
 def test_a_new_rate_applies_from_the_next_step(data, store):
     run_here(branch_of(data, "ppo", 4, lr=1e-6), store)
     assert column(store, "twig", "lr")[:4] == column(store, "ppo", "lr")[:4]

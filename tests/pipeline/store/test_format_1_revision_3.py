@@ -30,11 +30,20 @@ def old(tmp_path):
     return Store(shutil.copytree(FIXTURE, tmp_path / "old") / "store")
 
 
-def stopped_stage(store, name):
+def stopped_stage(store, name, *overrides):
     """`stopped.yaml` with only that stage."""
     recipe = yaml.safe_load((store.root.parent / "stopped.yaml").read_text())
     recipe["stages"] = {name: recipe["stages"][name]}
-    return parse_recipe(recipe, KINDS, [], store.root.parent)
+    return parse_recipe(recipe, KINDS, overrides, store.root.parent)
+
+
+@pytest.mark.parametrize(("name", "loss"), [("pretrain", 5.39996), ("lora", 5.19944), ("ppo", 1.14515e-05)])
+def test_a_branch_of_a_stopped_stage_ends_as_that_did_unbroken(old, name, loss):
+    branch = f"stages.{name}.branch=stopped/{name}@2"
+    longer = make_plan(stopped_stage(old, name, branch, f"stages.{name}.steps=900"), old)
+    assert longer.recipe.stages[name].config.warmup_steps == (10 if name == "pretrain" else 0)
+    run_here(stopped_stage(old, name, branch), old)
+    assert history(old, f"stopped/{name}")[-1]["loss"] == pytest.approx(loss, rel=1e-4, abs=1e-5)
 
 
 def test_it_is_whole(old):
