@@ -32,7 +32,10 @@ def gate_aliases(stage: StageSpec, earlier: Iterable[StageSpec]) -> dict[str, st
 
 def check_unambiguous(gate: Gate, stage: StageSpec, earlier: Iterable[StageSpec]) -> None:
     """Raise if a name is both EVALUATION.SOURCE.METRIC and STAGE.METRIC, as `chat.chat.loss` can be."""
-    own = {gate.metric, gate.other} & set(stage.metrics())
+    own: set[str] = set()
+    for evaluation in stage.evaluations:
+        prefixes = tuple(f"{evaluation.name}.{name}." for name in evaluation.source_names)
+        own |= {name for name in evaluation.metrics if name in (gate.metric, gate.other) and name.startswith(prefixes)}
     for other in earlier:
         ambiguous = own & {f"{other.name}.{metric}" for metric in other.metrics()}
         if ambiguous:
