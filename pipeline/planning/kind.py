@@ -17,7 +17,7 @@ from pipeline.planning.checks import CheckContext
 from pipeline.planning.data_checks import check_stage_data
 from pipeline.planning.estimates import Estimate, EstimateContext, Output, tokens_in
 from pipeline.store import Store
-from pipeline.store.manifest import Origin, Snapshot
+from pipeline.store.manifest import Manifest, Origin, Snapshot
 from pipeline.training.context import StageRun, TaskPool
 from pipeline.training.workers import Workers
 
@@ -70,6 +70,10 @@ class Kind(Generic[Compute]):
     def resolved_settings(self, stage: StageSpec, parameters: int | None) -> dict[str, Any]:
         """The settings that the stage would run with, on a model of this size if that is known."""
         return stage.config.resolved_settings()
+
+    def recipe_block(self, block: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
+        """Amend a block that has all of a stored result's settings, so that it is valid and gives that result again."""
+        return block
 
     def has_pilots(self, stage: StageSpec) -> bool:
         """Whether `baton forecast` can predict the stage's `held_out_loss` from smaller runs."""

@@ -11,6 +11,7 @@ from pipeline.store.details import Details
 from pipeline.store.manifest import InputRef, Origin, Snapshot
 from pipeline.store.results import stored_metrics
 from pipeline.store.store import Store
+from pipeline.store.weights import weight_settings
 
 _UNKNOWN: Mapping[str, Any] = MappingProxyType({})
 _SHOWN_DETAILS = {"parameters", "account", "sources", "labels", "setup", "environment", "samples"}
@@ -40,7 +41,7 @@ def lineage(name: str, snapshot: Snapshot, store: Store) -> dict[str, Any]:
         "created": manifest.created.isoformat(timespec="seconds"),
         "seed": origin.seed,
         "step": manifest.step,
-        "settings": details.settings or origin.settings,
+        "settings": (details.settings or origin.settings) | weight_settings(manifest),
         "data": [{"name": file.name, "digest": file.digest} for file in origin.data],
         "metrics": manifest.metrics | stored_metrics(store.root, manifest.digest),
         **details.model_dump(include=_SHOWN_DETAILS),
