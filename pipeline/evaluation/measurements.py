@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
+from pipeline.config.branch import BEST_BEFORE, BRANCH
 from pipeline.config.evaluation import EVALUATIONS, Evaluate
 from pipeline.config.rewards import REWARD_METRIC
 from pipeline.io.files import HUB
@@ -12,6 +13,7 @@ from pipeline.store.records import digest_of
 from pipeline.store.results import EvalResult, results_by_key
 
 _MAX_FILES_NAMED = 3
+_STARTING_POINTS = ("from", BRANCH, BEST_BEFORE)
 _COUNTS = ("documents", "prompts", "groups", "best_step", "tokens_per_second", "length")
 
 
@@ -68,7 +70,7 @@ def training_basis(metric: str, manifest: Manifest) -> Basis:
     if metric in _COUNTS:
         return Basis("", "")
     origin = manifest.origin
-    inputs = {role: source for role, source in origin.inputs.items() if role != "from"}
+    inputs = {role: source for role, source in origin.inputs.items() if role not in _STARTING_POINTS}
     is_relative_to_start = metric == "kl" or origin.kind == "dpo"
     if is_relative_to_start and "from" in origin.inputs:
         inputs.setdefault("reference", origin.inputs["from"])
