@@ -1,6 +1,7 @@
 """Probing an RL stage's reward models before its first step."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -33,7 +34,7 @@ def probe_rewards(sampler: RolloutSampler, context: StageContext[RolloutConfig])
         if not isinstance(function, RewardModel | ClassifierReward):
             continue
         source = context.inputs[role]
-        probes = context.pg.broadcast(lambda source=source: stored_probes(source)) if weight > 0 else {}
+        probes = context.pg.broadcast(partial(stored_probes, source)) if weight > 0 else {}
         if probes:
             warning = probe_warning(source.name, probes)
         else:

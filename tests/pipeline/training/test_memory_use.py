@@ -189,7 +189,7 @@ def what_ppo_holds(pg, recipe, store):
     finish, evaluate = PPO.finish, stage_evaluation.evaluate
 
     def finishing(task):
-        models = [task.sampler.reference.model, task.sampler.rewards.functions[0]._model]
+        models = [task.sampler.reference._model.model, task.sampler.rewards.functions[0]._model]
         for parameters in (list(model.parameters()) for model in models):
             held = sum(getattr(each, "ds_tensor", each).numel() for each in parameters)
             fractions.append(held / sum(getattr(each, "ds_numel", each.numel()) for each in parameters))
