@@ -26,7 +26,7 @@ _HUB_FILE = re.compile(rf"{HUB}datasets/([^@]+)@([0-9a-f]{{40}})/")
 def record_stage(recipe: Recipe, pinned: Fingerprinted, store: Store) -> StageRecipe:
     """Return the record of a stage that is about to run."""
     files = [*pinned.files, *chain(*pinned.test_sets.values())]
-    refs = {}
+    refs: dict[str, InputRef] = {}
     if pinned.stage.best:
         for evaluation in pinned.evaluations:
             files += evaluation.files
@@ -60,8 +60,9 @@ def guess_stage_recipe(manifest: Manifest) -> StageRecipe:
         if not part or part.isdecimal():
             names.setdefault(key, []).append(ref.name)
     block |= {key: group if len(group) > 1 else group[0] for key, group in names.items()}
-    if "reward" in names:
-        block["reward"] = dict(zip(names["reward"], origin.settings.get("reward_weights", [1]), strict=True))
+    weights = origin.settings.get("reward_weights")
+    if weights:
+        block["reward"] = dict(zip(names["reward"], weights, strict=True))
     if origin.data and "data" not in names:
         block["data"] = [{"source": file.name} for file in origin.data]
     return StageRecipe(block=block)
