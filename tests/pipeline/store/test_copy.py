@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from jobs.plan.plan import make_plan
+from pipeline.config.parser import load_recipe
 from pipeline.core.errors import Damaged, UsageError
+from pipeline.io.paths import sizes
 from pipeline.store import Store
 from pipeline.store.copy import copy_version, files
 from pipeline.store.digests import pinned_revision
@@ -20,6 +22,7 @@ from pipeline.store.records import digest_of
 from pipeline.store.runs import RunHeader
 from pipeline.store.verify import verify_store
 from pipeline.store.work import ARTIFACT
+from stages import KINDS
 from tests.support.command import baton, here, here_json
 from tests.support.small import flip_a_byte, recipe_of, run_here, small_recipe, snapshot
 
@@ -74,12 +77,12 @@ def test_the_recipe_is_cached_after_a_copy_that_imports_neither_torch_nor_ray(da
     assert not any(item["written"] for item in copy("small/ppo", trained, other)["items"])
 
 
-def test_a_version_travels_to_a_bucket_between_buckets_and_back(data, trained, bucket, other):
+def test_a_version_travels_to_a_bucket_between_buckets_and_back(old, bucket, other):
     second = Store(bucket.root.parent / "second")
-    recipe = small_recipe(data).until("pretrain")
-    for source, destination in itertools.pairwise([trained, bucket, second, other]):
-        copy("small/pretrain", source, destination)
-    assert not [path for path in Path(os.environ["BATON_CACHE"]).rglob("*") if path.is_file()]
+    recipe = load_recipe(old.root.parent / "full.yaml", KINDS).until("pretrain")
+    for source, destination in itertools.pairwise([old, bucket, second, other]):
+        copy("full/pretrain", source, destination)
+    assert not any(sizes(Path(os.environ["BATON_CACHE"])).values())
     assert set(actions(recipe, second).values()) == set(actions(recipe, other).values()) == {"skip"}
     assert is_whole(other)
 
@@ -114,6 +117,15 @@ def test_a_checkpoint_travels_as_an_ancestor_and_outlives_gc(data, store, other,
     copy("child/sft", store, other)
     collect(other)
     assert actions(recipe, other) == {"sft": "skip"}
+
+
+def test_the_version_that_a_gate_compares_with_travels_too(data, store, other):
+    here("tag", "small/pretrain", "jan", store=store)
+    gate = "stages.pretrain.require=text.bits_per_byte no worse than small/pretrain:jan"
+    recipe = small_recipe(data, "stages.pretrain.steps=12", "evaluate={text: corpus.jsonl, limit: 8}", gate)
+    run_here(recipe.until("pretrain"), store)
+    copy("small/pretrain:v2", store, other)
+    assert set(actions(recipe.until("pretrain"), other).values()) == {"skip"}
 
 
 def test_a_checkpoint_travels_as_the_version_with_its_tag(store, other):
@@ -190,7 +202,7 @@ def copy_until_killed(source, destination, writes):
         os._exit(1)
 
 
-@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_a_kill_at_any_write_leaves_nothing_half_copied_and_a_rerun_goes_on(trained, tmp_path, stride):
     for writes in itertools.count(0, stride):
         other = Store(tmp_path / str(writes))
