@@ -23,7 +23,7 @@ from pipeline.store.runs import RunHeader
 from pipeline.store.verify import verify_store
 from pipeline.store.work import ARTIFACT
 from stages import KINDS
-from tests.support.command import baton, here, here_json
+from tests.support.command import baton, here, here_json, start, wait_until
 from tests.support.small import flip_a_byte, recipe_of, run_here, small_recipe, snapshot
 
 REWARD = """
@@ -96,6 +96,12 @@ def test_an_earlier_releases_work_stays_cached_with_its_evaluations_and_peoples_
         return {name: (stage["action"], stage["artifact"]) for name, stage in stages.items()}
 
     assert plan(other) == plan(old)
+
+
+def test_an_earlier_releases_unfinished_stage_resumes_from_a_copied_checkpoint(old, other):
+    assert copy("full/ppo@1", old, other)["artifact"] == "full/ppo:step-1"
+    planned = here_json("plan", old.root.parent / "full.yaml", store=other)["stages"]
+    assert planned["ppo"]["reason"] == "resumes from step 1"
 
 
 def test_a_raters_later_judgement_in_the_destination_stands(old, other):
@@ -217,6 +223,17 @@ def test_a_kill_at_any_write_leaves_nothing_half_copied_and_a_rerun_goes_on(trai
         assert sum(item["size"] - item["written"] for item in items) == arrived
         assert is_whole(other)
     assert writes > 10
+
+
+@pytest.mark.exhaustive
+def test_a_copy_to_a_bucket_goes_on_after_a_kill(old, bucket):
+    copying = start("copy", "full/sft", "--to", bucket.root, store=old)
+    wait_until(lambda: list(bucket.root.glob("work/*/artifact.json")), copying)
+    copying.kill()
+    copying.communicate()
+    assert is_whole(bucket)
+    assert copy("full/sft", old, bucket)["items"][0]["written"] == 0
+    assert is_whole(bucket)
 
 
 def test_gc_during_a_copy_removes_nothing(trained, other, monkeypatch):

@@ -44,7 +44,9 @@ def test_a_live_run_keeps_a_checkpoint_that_is_tagged_before_its_stage_has_a_ver
 
 def test_a_tagged_checkpoint_works_wherever_a_name_does(data, store):
     here("tag", "small/pretrain@4", "early", store=store)
-    assert here_json("show", "small/pretrain:early", store=store)["name"] == "small/pretrain:v1@4"
+    shown = here_json("show", "small/pretrain:early", store=store)
+    assert (shown["name"], shown["tags"]) == ("small/pretrain:v1@4", ["early"])
+    assert {row["artifact"]: row["tags"] for row in here_json("ls", store=store)}["small/pretrain:v1@4"] == ["early"]
     assert here_json("verify", "small/pretrain:early", store=store)["checked"] == 1
     run_here(small_recipe(data, "stages.sft.from=small/pretrain:early").until("sft"), store)
     start = snapshot(store, "sft").manifest.origin.inputs["from"]
