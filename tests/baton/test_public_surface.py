@@ -141,8 +141,10 @@ def block_name(parent, key, block):
 
 
 def recipe_keys(schema):
-    found, blocks = defaultdict(set), {"recipe": schema}
-    queue = ["recipe"]
+    sources = [block for block in schema["$defs"].values() if "source" in block["properties"]]
+    plain_source = min(sources, key=lambda block: len(block["properties"]))
+    found, blocks = defaultdict(set), {"recipe": schema, "source": plain_source}
+    queue = list(blocks)
     for name in queue:
         found[name].add("required keys: " + (", ".join(sorted(blocks[name].get("required", ()))) or "none"))
         for key, node in blocks[name]["properties"].items():
@@ -157,7 +159,7 @@ def recipe_keys(schema):
                 inner_name = block_name(name, key, inner)
                 if inner_name not in blocks:
                     queue.append(inner_name)
-                # A block may extend another, as a corpus's source does.
+                # A block may extend another, as a corpus's source and an evaluation's do.
                 if blocks.setdefault(inner_name, inner)["properties"].items() <= inner["properties"].items():
                     found[name].add(f"{key} takes block {inner_name}")
     return found
