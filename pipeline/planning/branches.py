@@ -162,9 +162,12 @@ def _max_steps(config: TrainingConfig, parent: Manifest) -> int | None:
 def _changes(parent: Manifest, used: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
     """Describe the differences in the keys that both have. A key may be newer than the parent."""
     keys = [key for key in current if key in used]
-    before = parent.origin.model_copy(update={"settings": {key: used[key] for key in keys}})
-    after = parent.origin.model_copy(update={"settings": {key: current[key] for key in keys}})
-    return differences(before, after)
+
+    def origin_with(values: Mapping[str, Any]) -> Origin:
+        settings = {key: values[key] for key in keys if values[key] is not None}
+        return parent.origin.model_copy(update={"settings": settings})
+
+    return differences(origin_with(used), origin_with(current))
 
 
 def _refuse(changes: list[str], parent: Stored, where: str = "") -> None:
