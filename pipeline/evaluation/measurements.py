@@ -5,7 +5,6 @@ from pathlib import PurePosixPath
 
 from pipeline.config.branch import BEST_BEFORE, BRANCH
 from pipeline.config.evaluation import EVALUATIONS, Evaluate
-from pipeline.config.rewards import REWARD_METRIC
 from pipeline.io.files import HUB
 from pipeline.store import Store
 from pipeline.store.manifest import InputRef, Manifest, Metrics
@@ -76,10 +75,10 @@ def training_basis(metric: str, manifest: Manifest) -> Basis:
         inputs.setdefault("reference", origin.inputs["from"])
     identity = [origin.kind, [file.digest for file in origin.data], {role: inputs[role].digest for role in inputs}]
     parts = _describe(origin.data, inputs)
-    weights = origin.settings.get("reward_weights")
-    if weights and not metric.startswith(REWARD_METRIC):
-        identity.append(weights)
-        parts.append(f"weights {weights}")
+    for setting in ("weights", "reward_weights"):
+        if setting in origin.settings:
+            identity.append(origin.settings[setting])
+            parts.append(f"{setting} {origin.settings[setting]}")
     tokenizer = manifest.files.get("tokenizer.json")
     if tokenizer and "loss" in metric:
         identity.append(tokenizer.sha256)

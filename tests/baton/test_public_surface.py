@@ -408,6 +408,7 @@ def add_store_commands(outputs, store, stages):
     outputs["show full/sft .metrics"].update(here_json("show", "full/sft", store=store)["metrics"])
     outputs.add("ls", here_json("ls", "full/sft", store=store))
     outputs.add("diff", here_json("diff", "full/sft", "full/lora", store=store))
+    outputs.add("diff", here_json("diff", "full/sft", "full/sft", store=store))  # `loss` needs the same data in both.
     outputs.add("gc", here_json("gc", "--dry-run", store=store))
     outputs.add("export", here_json("export", "full/sft", "exported", store=store))
     outputs.add("report", here_json("report", "full", "--samples", 0, store=store))
