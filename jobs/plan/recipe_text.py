@@ -61,6 +61,8 @@ def render_recipe(
     uncertain = [stage.name for stage in stages if stage.caveats]
     if uncertain:
         notes.append(f"Not all of it can be repeated exactly: see the warnings at {', '.join(uncertain)}.")
+    else:
+        notes.append("With the same data, hardware and libraries, it gives the same bits.")
     if names:
         notes.append("Paths and URLs are reduced to their base names. Put the files beside this one.")
     elif _UPLOAD.search(body):
@@ -79,7 +81,7 @@ def _facts(stage: RepeatedStage, published: bool) -> list[str]:
         lines.append(f"Made on {environment.hardware}, with {versions}")
     setup = manifest.details.setup
     if setup and setup.micro_batch:
-        lines.append(f"Each worker had {setup.threads} threads, and micro-batches of {setup.micro_batch} full rows")
+        lines.append(f"Each worker had threads: {setup.threads}, micro-batch: {setup.micro_batch}")
     files = [*stage.files, *manifest.origin.data]
     for file in files[:_MAX_FILES_LISTED]:
         name = basename(file.name) if published and not file.name.startswith(HUB) else file.name

@@ -38,7 +38,7 @@ def recipe_text(name: str, snapshot: Snapshot, store: Store, published: bool = F
         _keep_checkpoint(last, snapshot.manifest.step)
         result = replace(result, step=snapshot.manifest.step)
     stages = list(builder.stages.values())
-    heading = [f"Makes {name} again, as {result}. On the same hardware and libraries, it gives the same bits."]
+    heading = [f"Makes {name} again, as {result}."]
     parents = [stage.name for stage in stages if stage.checkpoints and stage is not last]
     if parents:
         heading.append("A checkpoint must be in the store before a stage can name it, so run these in turn:")

@@ -58,7 +58,9 @@ def guess_stage_recipe(manifest: Manifest) -> StageRecipe:
     for role, ref in origin.inputs.items():
         key, _, part = role.partition(".")
         if not part or part.isdecimal():
-            names.setdefault(key, []).append(ref.name)
+            group = names.setdefault(key, [])
+            files_before = int(part or 1) - 1 - len(group)  # Among `data`, only a stored source is an input.
+            group += ["FILE"] * files_before + [ref.name]
     block |= {key: group if len(group) > 1 else group[0] for key, group in names.items()}
     weights = origin.settings.get("reward_weights")
     if weights:
