@@ -102,7 +102,11 @@ def _parents_inputs(stage: StageSpec, parent: Stored, store: Store) -> dict[str,
 def _open_again(ref: InputRef, store: Store) -> Input:
     if not ref.fingerprint:
         source = find_input(ref.name, store, pin=True)
-        return replace(source, revision=ref.digest) if isinstance(source, HubModel) else source
+        if isinstance(source, HubModel):
+            return replace(source, revision=ref.digest)
+        if source.input_ref(store).digest != ref.digest:
+            raise UsageError(f"{ref.name} has changed since the parent was made from it. Restore it, or name it anew")
+        return source
     snapshot = store.open_input(ref)
     if not snapshot:
         raise UsageError(f"the parent was made from {ref.name}, which is not in the store. Run its recipe again")

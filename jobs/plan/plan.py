@@ -227,7 +227,7 @@ def _plan_stage(
         return PlannedStage(found.stage, f"resumes from step {steps[-1]}", notices=notices)
     parent = ready.get(stage.inputs.get(BRANCH, ""))
     if isinstance(parent, Stored):
-        return PlannedStage(found.stage, describe_branch(stage.config, parent), notices=notices)
+        return PlannedStage(found.stage, describe_branch(stage.config, found.origin, parent), notices=notices)
     notices += _abandoned_progress(stage, recipe, store, found.origin)
     current = store.current_version(versions)
     for number in sorted(versions.numbers(), key=lambda number: (number == current, number), reverse=True):

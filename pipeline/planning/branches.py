@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from pipeline.config.branch import BRANCH, BRANCH_POINT, check_length
+from pipeline.config.branch import BEST_BEFORE, BRANCH, BRANCH_POINT, check_length
 from pipeline.config.corpus import MIXTURE_SETTING
 from pipeline.config.recipe import StageSpec
 from pipeline.config.rollouts import RolloutConfig
@@ -122,10 +122,16 @@ def check_origin(stage: StageSpec, origin: Origin, parent: Stored) -> None:
     _refuse(differences(fixed_part(manifest.origin), fixed_part(origin)), parent, f"stages.{stage.name}.{BRANCH}: ")
 
 
-def describe_branch(config: StageConfig, parent: Stored) -> str:
-    """The reason that a plan gives, with the settings that change."""
+def describe_branch(config: StageConfig, origin: Origin, parent: Stored) -> str:
+    """The reason that a plan gives, with the settings and the inputs that change."""
     manifest = parent.snapshot.manifest
     changes = _changes(manifest, stored_settings(manifest), config.resolved_settings())
+
+    def with_inputs_of(whole: Origin) -> Origin:
+        inputs = {role: ref for role, ref in whole.inputs.items() if role not in (BRANCH, BEST_BEFORE)}
+        return origin.model_copy(update={"inputs": inputs})
+
+    changes += differences(with_inputs_of(manifest.origin), with_inputs_of(origin))
     return "; ".join([f"branches from {parent.name}", *changes])
 
 
@@ -135,6 +141,8 @@ def replay_notices(stage: StageSpec, origin: Origin, start: Input | None) -> lis
         return []
     manifest = start.snapshot.manifest
     if _data_order(manifest.origin) != _data_order(origin):
+        return []
+    if not stage.config.layout and not _has_same_sample_length(stage, manifest):
         return []
     checkpoint = start.name if "@" in start.name else f"{start.name}@{manifest.step}"
     return [
@@ -147,6 +155,15 @@ def replay_notices(stage: StageSpec, origin: Origin, start: Input | None) -> lis
 def _data_order(origin: Origin) -> tuple[object, ...]:
     data = origin.data or [ref for role, ref in origin.inputs.items() if role == "corpus"]
     return origin.kind, origin.seed, [ref.digest for ref in data]
+
+
+def _has_same_sample_length(stage: StageSpec, start: Manifest) -> bool:
+    """Another length cuts a corpus into other samples."""
+    assert isinstance(stage.config, TrainingConfig)
+    length = stage.config.max_length or stage.shape.context
+    if not length:  # It is the context of `start`.
+        return "max_length" not in start.origin.settings
+    return start.metrics.get("tokens") == length * stored_settings(start).get("batch_size", 0)
 
 
 def _max_steps(config: TrainingConfig, parent: Manifest) -> int | None:

@@ -34,7 +34,8 @@ def _moved_reference(stage: StageSpec, context: CheckContext) -> list[str]:
         return []
     is_checkpoint = start.snapshot.location.stem != ARTIFACT
     is_same_kind = start.snapshot.manifest.origin.kind == stage.config.kind
-    if not (is_checkpoint or is_same_kind):
+    had_kl = "kl" in start.snapshot.manifest.metrics
+    if not (is_same_kind or (is_checkpoint and had_kl)):
         return []
     warning = (
         f"The KL of `{stage.name}` is measured from the {'checkpoint' if is_checkpoint else 'policy'} {name}, "

@@ -3,9 +3,13 @@
 from pipeline.config.branch import BEST_BEFORE, BRANCH, check_length
 from pipeline.core.errors import UsageError
 from pipeline.store.inputs import Stored
-from pipeline.store.manifest import BEST_STEP, Metrics, Snapshot
+from pipeline.store.manifest import BEST_STEP, Metrics, Origin, Snapshot
 from pipeline.training.context import StageRun
 from pipeline.training.task import Task
+
+# What sets the scale of a stage's own loss, score or KL.
+_OBJECTIVE_SETTINGS = ("beta", "loss", "pairs", "reward_weights")
+_OBJECTIVE_INPUTS = ("reference", "reward")
 
 
 def begin_branch(stage_run: StageRun, checkpoint: Snapshot, task: Task, history: list[Metrics]) -> list[Metrics]:
@@ -14,6 +18,9 @@ def begin_branch(stage_run: StageRun, checkpoint: Snapshot, task: Task, history:
     if not isinstance(parent, Stored) or checkpoint.fingerprint != parent.snapshot.fingerprint:
         return history
     check_length(task.schedule.steps, parent)
+    reason = task.early_stop(history[-1])
+    if reason:
+        raise UsageError(f"The stage would end at {parent.name}, before a step of its own: {reason}")
     stats = checkpoint.manifest.details.account
     if stats and task.data_stats and task.data_stats.kept != stats.kept:
         raise UsageError(
@@ -21,9 +28,20 @@ def begin_branch(stage_run: StageRun, checkpoint: Snapshot, task: Task, history:
             "replay some and skip others. Undo what changes them, such as `max_length`, or use `from`."
         )
 
-    before = checkpoint.manifest.origin.settings
-    ranks_alike = all(before.get(key) == stage_run.origin.settings.get(key) for key in ("best", "best_by"))
-    if ranks_alike and BEST_BEFORE in stage_run.inputs:
+    is_ranked_alike = _ranking(checkpoint.manifest.origin) == _ranking(stage_run.origin)
+    if is_ranked_alike and BEST_BEFORE in stage_run.inputs:
         return history
-    # Only steps with this metric compete. The parent's were ranked by another measure, or their best is gone.
+    if stage_run.stage.best and checkpoint.manifest.details.best_step:
+        why = "its best checkpoint is gone" if is_ranked_alike else "they were measured differently"
+        task.notices = [*task.notices, f"The steps up to {parent.name} do not compete for `best`: {why}."]
+    # Only steps with this metric compete.
     return [{key: value for key, value in metrics.items() if key != BEST_STEP} for metrics in history]
+
+
+def _ranking(origin: Origin) -> dict[str, object]:
+    """All that decides how `best` measures a step. An evaluation has its own identity, and a training metric none."""
+    ranking = {key: origin.settings.get(key) for key in ("best", "best_by")}
+    if origin.settings.get("best_by", {}).get("evaluation"):
+        return ranking
+    ranking |= {key: origin.settings.get(key) for key in _OBJECTIVE_SETTINGS}
+    return ranking | {role: ref.digest for role, ref in origin.inputs.items() if role.startswith(_OBJECTIVE_INPUTS)}

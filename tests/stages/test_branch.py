@@ -1,5 +1,7 @@
 """`branch` goes on from a checkpoint with all its state."""
 
+import shutil
+
 import pytest
 
 from jobs.plan.plan import make_plan
@@ -130,6 +132,33 @@ def test_a_best_step_before_the_branch_still_wins(data, store):
     assert checksums(store, "twig") == checksums(store, "stem")
 
 
+def test_a_loss_on_another_scale_does_not_compete_for_best(data, store):
+    parent = SHORT | {"kind": "dpo", "data": "rankings.jsonl", "held_out": 0.2, "best": "held_out_loss", "lr": 1e-3}
+    run_here(recipe_of(data, stem=parent), store)
+    status = run_here(recipe_of(data, twig=parent | {"branch": "small/stem@2", "beta": 1e-4}), store)
+    assert snapshot(store, "twig").manifest.metrics["best_step"] == 3
+    assert any("do not compete for `best`" in notice for notice in status.stages["twig"].notices)
+
+
+def test_a_kl_budget_that_is_already_spent_is_refused(data, store):
+    parent = SHORT | {"kind": "ppo", "data": "prompts.jsonl", "reward": "small/reward", "max_new_tokens": 4, "lr": 0.01}
+    with pytest.raises(UsageError, match=r"would end at small/stem.*`kl_budget` is 0.001"):
+        run_with_branch(data, store, parent, 2, kl_budget=0.001)
+
+
+def test_the_reference_does_not_change_in_silence(data, store, tmp_path):
+    folder = shutil.copytree(snapshot(store, "sft").folder, tmp_path / "reference")
+    parent = SHORT | {"kind": "dpo", "data": "rankings.jsonl"}
+    run_here(recipe_of(data, stem=parent | {"reference": str(folder)}), store)
+    twig = parent | {"branch": "small/stem@1"}
+    [planned] = make_plan(recipe_of(data, twig=twig | {"reference": "small/pretrain"}), store).stages
+    assert f"reference: {folder} -> small/pretrain:v1" in planned.reason
+
+    shutil.copy(snapshot(store, "pretrain").folder / "model.safetensors", folder)
+    with pytest.raises(UsageError, match="reference has changed since"):
+        make_plan(recipe_of(data, twig=twig), store)
+
+
 def test_another_epoch_after_a_short_batch_reads_every_row_once_more(data, store, monkeypatch):
     seen = []
     at = Batches.at
@@ -219,3 +248,12 @@ def test_from_on_the_same_data_and_seed_says_that_it_replays(start, named, data,
 
     assert f"`branch: {named}`" in notices()
     assert not notices("seed=1")
+
+
+@pytest.mark.parametrize(
+    ("changes", "replays"),
+    [({}, True), ({"max_length": 64}, True), ({"max_length": 32}, False), ({"model": {"context": 128}}, False)],
+)
+def test_a_corpus_is_replayed_only_at_the_same_length(changes, replays, data, trained):
+    recipe = recipe_of(data, pretrain={"from": "small/pretrain", "corpus": "small/tokenize"} | changes)
+    assert bool(make_plan(recipe, trained).stages[0].notices) == replays

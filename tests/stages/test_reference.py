@@ -65,4 +65,5 @@ def test_the_plan_says_that_a_checkpoint_becomes_the_reference(data, trained):
     warning = said(**{"from": "small/ppo@4"})
     assert all(words in warning for words in ("checkpoint small/ppo@4", "`reference`", "`branch: small/ppo@4`"))
     assert not said(**{"from": "small/ppo@4", "reference": "small/sft"})
+    assert not said(**{"from": "small/sft@4"})
     assert not said()
