@@ -8,6 +8,7 @@ from pipeline.config.stage import TrainingConfig
 from pipeline.core.errors import UsageError
 
 _MAX_REPEATS = 50
+_SMALL_SHARE = 0.1  # Up to this share of the samples, a few rows are repeated on purpose, as to teach a model its name.
 
 
 def epochs_by_source(config: TrainingConfig, rows: Mapping[str, int]) -> dict[str, float]:
@@ -27,12 +28,11 @@ def check_repeats(config: TrainingConfig, rows: Mapping[str, int]) -> None:
     steps = math.ceil(samples / config.batch_size)
     # With more epochs than steps, each of its rows is in every batch, however short the run is.
     limit = max(_MAX_REPEATS * samples / total_rows, min(_MAX_REPEATS, steps))
-    epochs = epochs_by_source(config, rows)
-    name = max(epochs, key=epochs.__getitem__)
-    if epochs[name] > limit:
-        share = epochs[name] * max(rows[name], 1) / samples
-        raise UsageError(
-            f"`{name}` has {rows[name]:,} of the {total_rows:,} usable rows, and its weight gives it {share:.0%} of "
-            f"the samples, so it would be read {epochs[name]:,.0f} times. Lower its `weight`, add rows to it, or "
-            "raise `max_length` if that drops its rows."
-        )
+    for name, epochs in epochs_by_source(config, rows).items():
+        share = epochs * max(rows[name], 1) / max(samples, 1)
+        if epochs > limit and round(share, 2) > _SMALL_SHARE:
+            raise UsageError(
+                f"`{name}` has {rows[name]:,} of the {total_rows:,} usable rows, and its weight gives it {share:.0%} "
+                f"of the samples, so it would be read {epochs:,.0f} times. Lower its `weight`, add rows to it, or "
+                "raise `max_length` if that drops its rows."
+            )

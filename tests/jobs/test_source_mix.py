@@ -47,6 +47,12 @@ def test_the_plan_refuses_a_weight_that_repeats_the_last_row_absurdly(data, trai
             make_plan(recipe, store)
 
 
+def test_a_few_rows_may_be_repeated_to_fill_a_small_share(data, trained, tmp_path):
+    sources = source(tmp_path / "name.jsonl", 1, weight=1), source(tmp_path / "bulk.jsonl", 999, weight=9)
+    recipe = with_data(data, "sft", *sources)
+    assert estimates(make_plan(recipe, trained))["sft"].epochs["name"] == pytest.approx(100, rel=0.01)
+
+
 def test_the_stage_refuses_what_the_plan_could_not_foresee(data, store, tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.planning.data_checks.check_repeats", lambda config, rows: None)
     sources = source(tmp_path / "rare.jsonl", 1, weight=9), source(tmp_path / "bulk.jsonl", 200)
