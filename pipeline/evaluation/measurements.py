@@ -52,7 +52,9 @@ class Measurement:
 def measurements_of(store: Store, model_digest: str) -> list[Measurement]:
     """Return a model's evaluations, oldest first. One that was repeated, as by a corrected grader, counts once."""
     measurements = [Measurement(key, result) for key, result in results_by_key(store.root, model_digest).items()]
-    return list({(measurement.task, measurement.label): measurement for measurement in measurements}.values())
+    # A report's sample replies are cached among the results.
+    evaluated = [measurement for measurement in measurements if measurement.task in EVALUATIONS]
+    return list({(measurement.task, measurement.label): measurement for measurement in evaluated}.values())
 
 
 def without_evaluations(metrics: Metrics) -> Metrics:

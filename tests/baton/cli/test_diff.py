@@ -41,6 +41,14 @@ def test_diff_compares_nothing_that_it_cannot_measure_on_both(evaluated, store, 
     assert "foxes.jsonl" in "".join(compared["not_compared"])
 
 
+def test_a_reports_sample_replies_are_no_evaluation(store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shown = here_json("show", "small/ppo", store=store)
+    assert "answering" in here("report", "small/ppo", store=store).output
+    assert here_json("show", "small/ppo", store=store) == shown
+    assert here_json("diff", "small/pretrain", "small/ppo", store=store)["evaluations"] == []
+
+
 def test_ls_and_show_name_the_data_of_every_result(evaluated, store):
     evaluated()
     for command in (["ls", "small/sft"], ["show", "small/sft"]):
