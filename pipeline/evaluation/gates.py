@@ -24,7 +24,7 @@ def gate_failures(
             for metric, source in evaluation.by_source(gate.metric).items():
                 failure = gate_failure(replace(gate, metric=metric, other=START + metric), metrics, baseline)
                 if failure:
-                    failures.append(f"on {redact_url(source.source)}, {failure}")
+                    failures.append(f"{failure}, on {redact_url(source.source)}")
     return [failure for failure in failures if failure]
 
 

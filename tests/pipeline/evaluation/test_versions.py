@@ -65,7 +65,7 @@ def test_a_model_that_gains_on_one_file_and_loses_on_another_is_worse_than_the_s
         f"evaluate.text=[{new}, {old}]",
         "stages.sft.require=text.bits_per_byte no worse than the start",
     )
-    with pytest.raises(GateFailed, match=r"on \S+old\.jsonl, .* text\.old\.bits_per_byte is") as failure:
+    with pytest.raises(GateFailed, match=r"text\.old\.bits_per_byte is .*, on \S+old\.jsonl") as failure:
         run_here(small_recipe(data, *overrides).until("sft"), store)
     assert "new.jsonl" not in str(failure.value)
     assert store.latest_run().stage("sft").baseline["text.bits_per_byte"].high < 0
