@@ -142,9 +142,12 @@ def show(
 
 
 def _print_recipe(name: str, snapshot: Snapshot, store: Store, as_json: bool) -> None:
+    from jobs.plan.recipe_text import INEXACT
     from jobs.plan.reproduction import recipe_text
 
     text = recipe_text(name, snapshot, store)
+    if INEXACT in text:
+        log(f"Warning: {INEXACT}. The recipe's comments say why.")
     if as_json:
         print_json({"artifact": name, "recipe": text})
     else:

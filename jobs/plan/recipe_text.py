@@ -15,6 +15,8 @@ from pipeline.models.card import basename
 from pipeline.store.details import StageRecipe
 from pipeline.store.manifest import InputRef, Manifest
 
+INEXACT = "Not all of it can be repeated exactly"
+
 _MAX_FILES_LISTED = 100
 _UPLOAD = re.compile(r"/uploads/[0-9a-f]{64}")
 
@@ -60,7 +62,7 @@ def render_recipe(
     notes = list(heading)
     uncertain = [stage.name for stage in stages if stage.caveats]
     if uncertain:
-        notes.append(f"Not all of it can be repeated exactly: see the warnings at {', '.join(uncertain)}.")
+        notes.append(f"{INEXACT}: see the warnings at {', '.join(uncertain)}.")
     else:
         notes.append("With the same data, hardware and libraries, it gives the same bits.")
     if names:

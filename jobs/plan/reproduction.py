@@ -10,6 +10,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
 
+from jobs.plan.changed_data import data_caveats
 from jobs.plan.published import LocalNames
 from jobs.plan.recipe_text import RepeatedStage, render_recipe
 from jobs.plan.stage_recipes import Block, evaluation_data, find_stage_recipe, guess_stage_recipe
@@ -30,7 +31,7 @@ def recipe_text(name: str, snapshot: Snapshot, store: Store, published: bool = F
     """Return the recipe as YAML. If it will be `published`, paths and URLs are reduced to their base names."""
     reference = ArtifactRef.of(name)
     tag = f"for-{snapshot.fingerprint[:8]}"
-    builder = _Builder(store, ArtifactRef(reference.name, reference.stage), tag)
+    builder = _Builder(store, ArtifactRef(reference.name, reference.stage), tag, checks_data=not published)
     last = builder.add_stage(name, snapshot.manifest, snapshot.fingerprint, is_last=True)
     result = builder.result
     if snapshot.location.stem != ARTIFACT:
@@ -54,6 +55,7 @@ class _Builder:
     store: Store
     result: ArtifactRef  # The new recipe's name, and its last stage's.
     tag: str  # Checkpoints are named through it. A bare name could mean another run's, in a store that is not empty.
+    checks_data: bool  # Whether to say how the local files have changed since.
     stages: dict[tuple[str, str], RepeatedStage] = field(default_factory=dict)  # By fingerprint and source weights.
     judges: dict[str, Block] = field(default_factory=dict)
 
@@ -71,6 +73,8 @@ class _Builder:
             return self.stages[key]
 
         stage = RepeatedStage("", name, block, manifest, record, _caveats(manifest, is_recorded=bool(found)))
+        if found and self.checks_data:
+            stage.caveats += data_caveats(block.get("data", []), manifest.origin.data, self.store)
         inputs = {role: ref for role, ref in manifest.origin.inputs.items() if _has_key(block, role)}
         _rename_inputs(block, {role: self._input(role, ref, stage) for role, ref in inputs.items()})
         for role, stored_ref in record.evaluation_inputs.items():

@@ -114,6 +114,23 @@ def test_ancestors_of_another_recipe_keep_their_seeds_and_checkpoints(store, dat
     assert checksums(repeat(text, tmp_path), "other/grpo") == checksums(store, "other/grpo")
 
 
+def test_data_that_is_not_what_the_version_read_is_named(store, data, tmp_path):
+    folder = tmp_path / "chats"
+    folder.mkdir()
+    for name in ("kept", "edited", "removed"):
+        shutil.copy(data / "sft.jsonl", folder / f"{name}.jsonl")
+    run_here(recipe_of(data, sft={"from": "small/pretrain", "data": ["sft.jsonl", str(folder)], **SHORT}), store)
+    assert "Warning" not in here("show", "small/sft", "--recipe", store=store).output
+
+    write_rows(folder / "edited.jsonl", [{"prompt": "Hi", "completion": "Hello"}])
+    (folder / "removed.jsonl").rename(folder / "added.jsonl")
+    shown = here("show", "small/sft", "--recipe", store=store)
+    changes = re.findall(r"(\w+)\.jsonl (is new|has changed|has gone)", shown.stdout)
+    assert changes == [("added", "is new"), ("edited", "has changed"), ("removed", "has gone")]
+    assert "Warning" in shown.stderr
+    assert str(folder) not in printed(store, "small/sft", published=True)
+
+
 def test_a_checkpoint_is_repeated_on_its_whole_schedule(trained, tmp_path):
     again = repeat(printed(trained, "small/pretrain@4"), tmp_path)
     assert checksums(again, "small/pretrain@4") == checksums(trained, "small/pretrain@4")
