@@ -1,6 +1,5 @@
 """Reducing a recipe's paths and URLs to base names, so that it can be published."""
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -8,11 +7,10 @@ from typing import Any
 
 from pipeline.core.errors import BatonError
 from pipeline.core.secrets import redact_url
-from pipeline.io.files import HUB
+from pipeline.models.card import is_private_location
 from pipeline.store.names import FUNCTION
 from pipeline.store.uploads import LISTING, uploaded_data
 
-_LOCATION = re.compile(r"(/[^/\n]+/|\w+://)[^\n]*")
 _JUDGE_URL = "http://localhost:8000/v1"
 
 
@@ -35,7 +33,7 @@ class LocalNames:
             return {self.reduced(key): self.reduced(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.reduced(item) for item in value]
-        if not isinstance(value, str) or value.startswith(HUB) or not _LOCATION.fullmatch(value):
+        if not is_private_location(value):
             return value
         function = FUNCTION.fullmatch(value)
         return f"{self._name(function[1])}:{function[2]}" if function else self._name(value)

@@ -1,5 +1,6 @@
 """The model card of an export. Cards get published, so paths and URLs are reduced to their base names."""
 
+import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import yaml
 
 from pipeline.config.evaluation import EVALUATIONS
+from pipeline.core.secrets import redact_url
 from pipeline.io.files import HUB
 from pipeline.store import Store
 from pipeline.store.manifest import InputRef
@@ -23,6 +25,7 @@ _DESCRIPTIONS = {
 }
 _EVALUATION_PREFIXES = tuple(f"{name}." for name in EVALUATIONS)
 _MAX_FILES_LISTED = 20
+_LOCATION = re.compile(r"(/[^/\n]+/|\w+://)[^\n]*")
 
 
 def model_card(root: dict[str, Any], store: Store) -> str:
@@ -45,11 +48,25 @@ def basename(name: str) -> str:
     return PurePosixPath(name).name if name.startswith("/") or "://" in name else name
 
 
+def is_private_location(value: Any) -> bool:
+    """Whether a setting is a path or a URL, other than the Hub's."""
+    return isinstance(value, str) and not value.startswith(HUB) and bool(_LOCATION.fullmatch(value))
+
+
+def _with_base_names(setting: Any) -> Any:
+    if isinstance(setting, dict):
+        return {key: _with_base_names(item) for key, item in setting.items()}
+    if isinstance(setting, list):
+        return [_with_base_names(item) for item in setting]
+    return basename(redact_url(setting)) if is_private_location(setting) else setting
+
+
 def _facts(stage: dict[str, Any], store: Store) -> dict[str, Any]:
     """What the card says of one stage. `metrics` and `data` are the training's, and each evaluation lists its own."""
     facts = {key: stage[key] for key in ("kind", "seed", "step", "digest", "settings", "labels") if key in stage}
     metrics = stage.get("metrics", {}).items()
     return facts | {
+        "settings": _with_base_names(stage.get("settings")),
         "name": basename(stage["name"]),
         "inputs": {role: basename(source["name"]) for role, source in stage.get("inputs", {}).items()},
         "data": [{**file, "name": basename(file["name"])} for file in stage.get("data", [])[:_MAX_FILES_LISTED]],

@@ -32,6 +32,7 @@ def brief(prompt, completion):
 class Scaled(baton.Stage):
     factor: float = 1.0
     api_key: str = ""
+    word_lists: list[str] = []
 
     def conversations(self, row):
         return [row.messages]
@@ -177,12 +178,13 @@ def test_an_export_has_the_weights_and_a_recipe_without_paths_or_secrets(store, 
     write_rows(private / "sft.jsonl", [{"prompt": f"Say {number}", "completion": str(number)} for number in range(30)])
     sources = [{"source": "sft.jsonl", "weight": 3}, str(private / "sft.jsonl")]
     own = {"kind": f"{private}/rules.py:Scaled", "from": "small/pretrain", "data": sources, "api_key": "s3cr3t-k3y"}
+    own["word_lists"] = [f"{private}/sft.jsonl"]
     run_here(recipe_of(data, own=own | SHORT), store)
     folder = tmp_path / "export"
     here("export", "small/own", folder, store=store)
     text = (folder / "recipe.yaml").read_text()
     assert "s3cr3t" not in text + printed(store, "small/own")
-    assert str(private) not in text
+    assert str(private) not in text + (folder / "README.md").read_text()
     assert str(data) not in text
     assert "weights:\n      - 3.0\n      - 1.0" in (folder / "README.md").read_text()
 
