@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -56,8 +55,12 @@ def ls(
         if current_number:
             current.add(index.reference(current_number))
     entries: list[dict[str, Any]] = []
-    listed = chain(opened.artifacts(warn=log), opened.tagged_checkpoints())
-    for reference, snapshot in sorted(listed, key=lambda pair: pair[1].manifest.created):
+    listed = dict(opened.artifacts(warn=log))
+    tags = {}
+    for reference, snapshot, names in opened.tagged():
+        listed[reference] = snapshot  # A checkpoint is listed only if it has a tag.
+        tags[reference] = names
+    for reference, snapshot in sorted(listed.items(), key=lambda pair: pair[1].manifest.created):
         if name not in (None, reference.name, f"{reference.name}/{reference.stage}"):
             continue
         artifact = artifact_of(str(reference), snapshot, opened)
@@ -65,7 +68,7 @@ def ls(
             "artifact": artifact.name,
             "kind": artifact.kind,
             "current": reference in current,
-            "tags": opened.tags_of(str(reference), snapshot),
+            "tags": tags.get(reference, []),
             "created": snapshot.manifest.created.isoformat(timespec="seconds"),
             "size": snapshot.size,
             "path": str(snapshot.directory),

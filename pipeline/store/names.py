@@ -72,10 +72,14 @@ class Current(Record):
     version: int | None  # None if only sweeps have run the stage.
 
 
+def is_version_label(label: str) -> bool:
+    return label == "latest" or bool(_VERSION.fullmatch(label))
+
+
 def check_tag(tag: str) -> None:
     if not re.fullmatch(NAME, tag):
         raise UsageError(f"`{tag}` cannot be a tag: {NAME_RULE}.")
-    if tag == "latest" or _VERSION.fullmatch(tag):
+    if is_version_label(tag):
         raise UsageError(f"`{tag}` cannot be a tag, as it looks like a version. Choose another.")
 
 
@@ -109,10 +113,6 @@ class VersionIndex:
         """A damaged tag is left out, as it is for `verify` to report."""
         tags = ((path.stem, Tag.read_if_intact(path)) for path in sorted_glob(self.root, "tags/*.json"))
         return {name: tag for name, tag in tags if tag}
-
-    def tags(self) -> dict[str, int]:
-        """Return the tags that name versions."""
-        return {name: tag.version for name, tag in self.all_tags().items() if tag.version}
 
     def checkpoint_tags(self) -> dict[str, TaggedCheckpoint]:
         return {name: tag.checkpoint for name, tag in self.all_tags().items() if tag.checkpoint}

@@ -3,6 +3,7 @@
 import os
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from pipeline.io.cache import local_folder
 from pipeline.io.outputs import check_writable
 from pipeline.io.paths import AnyPath, RemotePath, modified, remove, sorted_glob
 from pipeline.store.manifest import InputRef, Snapshot
-from pipeline.store.names import ArtifactRef, Current, Tag, TaggedCheckpoint, VersionIndex
+from pipeline.store.names import ArtifactRef, Current, Tag, TaggedCheckpoint, VersionIndex, is_version_label
 from pipeline.store.runs import Run, RunHeader
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot
 
@@ -105,12 +106,17 @@ class Store:
                     if warn:
                         warn(f"{index.reference(number)} is left out. {error} See `baton verify`.")
 
-    def tagged_checkpoints(self) -> Iterator[tuple[ArtifactRef, Snapshot]]:
-        """Yield each checkpoint that has a tag, once for each stage that names it."""
+    def tagged(self) -> Iterator[tuple[ArtifactRef, Snapshot, list[str]]]:
+        """Yield each version and checkpoint that has tags, with them, once for each stage that names it."""
         for index in self.version_indexes():
-            for tag in {tagged: tag for tag, tagged in index.checkpoint_tags().items()}.values():
+            names = defaultdict(list)
+            for name, tag in index.all_tags().items():
+                names[tag].append(name)
+            for tag, tags in names.items():
+                label = f"v{tag.version}" if tag.version else tags[-1]
                 with suppress(Damaged, UsageError):  # `verify` reports it, or has discarded it.
-                    yield self.open(replace(index.bare_name, label=tag))
+                    reference, snapshot = self.open(replace(index.bare_name, label=label))
+                    yield reference, snapshot, tags
 
     def tags_of(self, name: str, snapshot: Snapshot) -> list[str]:
         """Return the tags of an artifact or a checkpoint, under the stage that `name` has."""
@@ -148,7 +154,7 @@ class Store:
             return self.work(version.fingerprint).location(ARTIFACT)
 
     def _tagged_checkpoint(self, reference: ArtifactRef) -> TaggedCheckpoint | None:
-        if not reference.label:
+        if not reference.label or is_version_label(reference.label):
             return None
         tag = Tag.read_if_intact(self.version_index(reference.name, reference.stage).tag_path(reference.label))
         return tag.checkpoint if tag else None

@@ -63,7 +63,7 @@ def test_a_reward_model_with_the_policys_vocabulary_size_and_other_ids_is_given_
     monkeypatch.setattr(RewardModel, "__call__", lambda self, rows: asked.extend(rows) or call(self, rows))
     first = ppo(data, store, f"stages.ppo.reward={tmp_path / 'judge'}")
 
-    conversations = [with_reply(row.prompt, reply) for row, reply in asked]
+    conversations = [with_reply(row.prompt, reply) for row, reply in asked[-6:]]  # After the probes.
     scores = [stock(**tokenizer.apply_chat_template(each, return_tensors="pt")).logits.item() for each in conversations]
     assert first["score"] == pytest.approx(sum(scores) / 6, abs=1e-4)
     critic = json.loads((snapshot(store, "ppo@1").folder / "critic/config.json").read_text())
