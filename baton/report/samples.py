@@ -15,6 +15,7 @@ from pipeline.data.layouts import read_rows
 from pipeline.data.rows import Prompt
 from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats
+from pipeline.io.urls import is_remote
 from pipeline.store import Store
 from pipeline.store.inputs import Folder, HubModel, Input, Stored
 from pipeline.store.manifest import InputRef
@@ -81,7 +82,7 @@ def _starting_model(start: InputRef, store: Store) -> Input | None:
     if start.fingerprint:
         snapshot = store.open_input(start)
         return Stored(start.name, snapshot) if snapshot else None
-    if not start.name.startswith("/") and "://" not in start.name:
+    if not start.name.startswith("/") and not is_remote(start.name):
         return HubModel(start.name, start.digest)
     with suppress(BatonError, OSError):
         folder = Folder(start.name)

@@ -21,6 +21,7 @@ from pipeline.core.hardware import library_versions
 from pipeline.data.sources import list_files
 from pipeline.io.files import DataFile
 from pipeline.io.paths import AnyPath
+from pipeline.io.urls import is_remote
 from pipeline.store.inputs import Folder, Input
 
 _PACKAGES = ("jobs", "pipeline", "stages")  # The code that workers run.
@@ -47,7 +48,7 @@ class Preflight:
         local: list[Input] = [
             source_input
             for source_input in external_inputs
-            if isinstance(source_input, Folder) and "://" not in source_input.name
+            if isinstance(source_input, Folder) and not is_remote(source_input.name)
         ]
         return cls(marker, list(ends.values()), local, _software())
 

@@ -15,11 +15,10 @@ from typing import Any
 
 from pipeline.core.errors import BatonError, GateFailed, UsageError
 from pipeline.store import Store
+from pipeline.store.code.project import BATON_PACKAGES
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 STOP_GRACE_SECONDS = 900  # How long a stopped job has to save a checkpoint before Ray kills it.
-
-_PACKAGES = ("baton", "configs", "jobs", "pipeline", "stages")
 
 
 class Unreachable(BatonError):
@@ -80,7 +79,7 @@ class JobClient:
                 entrypoint=f'exec "$(command -v {python} || echo python)" {command}',
                 metadata={"baton": name, "store": str(store.root)},
                 runtime_env={
-                    "py_modules": [_folder_of(package) for package in _PACKAGES],
+                    "py_modules": [_folder_of(package) for package in BATON_PACKAGES],
                     "excludes": ["__pycache__"],
                     # By default Ray waits 3 seconds.
                     "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_GRACE_SECONDS), **environment},

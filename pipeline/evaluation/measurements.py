@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from pipeline.config.branch import BEST_BEFORE, BRANCH
 from pipeline.config.evaluation import EVALUATIONS, Evaluate
 from pipeline.io.files import HUB
+from pipeline.io.urls import is_remote
 from pipeline.store import Store
 from pipeline.store.manifest import InputRef, Manifest, Metrics
 from pipeline.store.records import digest_of
@@ -104,5 +105,5 @@ def _describe(data: list[InputRef], inputs: dict[str, InputRef]) -> list[str]:
 
 
 def _short_name(name: str) -> str:
-    is_path = name.startswith("/") or "://" in name
+    is_path = name.startswith("/") or is_remote(name)
     return PurePosixPath(name).name if is_path and not name.startswith(HUB) else name

@@ -10,6 +10,7 @@ import yaml
 from pipeline.config.evaluation import EVALUATIONS
 from pipeline.core.secrets import redact_url
 from pipeline.io.files import HUB
+from pipeline.io.urls import is_remote
 from pipeline.store import Store
 from pipeline.store.manifest import InputRef
 from pipeline.store.results import stored_results
@@ -45,7 +46,7 @@ def model_card(root: dict[str, Any], store: Store) -> str:
 
 
 def basename(name: str) -> str:
-    return PurePosixPath(name).name if name.startswith("/") or "://" in name else name
+    return PurePosixPath(name).name if name.startswith("/") or is_remote(name) else name
 
 
 def is_private_location(value: Any) -> bool:
