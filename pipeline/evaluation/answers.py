@@ -26,9 +26,9 @@ _ABSTENTION = re.compile(
 )
 
 
-def verdict(completion: str, answer: str) -> Verdict:
+def verdict(completion: str, answer: str, question: str = "") -> Verdict:
     """Grade a completion. One that was truncated during its reasoning is wrong, not declined."""
-    if is_right(completion, answer):
+    if is_right(completion, answer, question):
         return "right"
     if is_still_reasoning(completion):
         return "wrong"
@@ -39,7 +39,10 @@ def verdict(completion: str, answer: str) -> Verdict:
 def _episode_verdict(trajectory: Trajectory, answer: str) -> Verdict:
     """An episode that ran out of turns or of context while it called tools has given no answer, and is wrong."""
     ends_with_reply = trajectory.turns and trajectory.messages[-1]["role"] == "assistant"
-    return verdict(trajectory.text, answer) if ends_with_reply else "wrong"
+    if not ends_with_reply:
+        return "wrong"
+    question = trajectory.messages[trajectory.prompt_messages - 1]["content"]
+    return verdict(trajectory.text, answer, question)
 
 
 def evaluate_answers(context: EvalContext) -> Metrics:

@@ -5,4 +5,4 @@
 """
 
 # Part of the cache key of evaluations. Raise it whenever a change may alter a verdict.
-GRADER_REVISION = 3
+GRADER_REVISION = 4

@@ -17,7 +17,7 @@ from pipeline.grading.references import (
     as_number,
 )
 from pipeline.grading.units import UNITS
-from pipeline.grading.words import says, words_of
+from pipeline.grading.words import says
 
 # These may follow a number without naming what it counts, as in "8 in total".
 _NOT_NOUNS = {"", "in", "of", "total", "altogether", "overall", "each"}
@@ -42,15 +42,15 @@ def is_same_number(completion: str, answer: object) -> bool | None:
     return any(number is not None and reference.matches(number) for number in numbers)
 
 
-def is_equivalent(completion: str, answer: object) -> bool | None:
+def is_equivalent(completion: str, answer: object, question: str = "") -> bool | None:
     """Whether the completion's final answer is mathematically equal to the answer."""
     expected = answer_text(answer)
     if not expected:
         return None
-    return _matches(final_answer(completion), as_mathematics(expected))
+    return _matches(final_answer(completion), as_mathematics(expected), question)
 
 
-def is_right(completion: str, answer: object) -> bool | None:
+def is_right(completion: str, answer: object, question: str = "") -> bool | None:
     """Grade a question on any subject. The noun after a number matters here: 5 apples are not 5 pears."""
     expected = answer_text(answer)
     if not expected:
@@ -61,7 +61,7 @@ def is_right(completion: str, answer: object) -> bool | None:
         number = final_number(given)
         if number and number.unit != reference.unit and number.unit not in _NOT_NOUNS:
             return False
-    return _matches(given, reference)
+    return _matches(given, reference, question)
 
 
 Check = Callable[[str, object], bool | None]
@@ -74,14 +74,14 @@ def _forms_of(given: FinalAnswer) -> list[FinalAnswer]:
     return [given, exact] if exact else [given]
 
 
-def _matches(given: FinalAnswer, reference: Reference) -> bool:
+def _matches(given: FinalAnswer, reference: Reference, question: str) -> bool:
     match reference:
         case Number():
             return any(_matches_number(form, reference) for form in _forms_of(given))
         case Expression():
             return any(_matches_expression(form, reference) for form in _forms_of(given))
         case Words():
-            return _matches_words(given, reference)
+            return _matches_words(given, reference, question)
 
 
 def _matches_expression(given: FinalAnswer, reference: Expression) -> bool:
@@ -91,15 +91,15 @@ def _matches_expression(given: FinalAnswer, reference: Expression) -> bool:
     expression = final_expression(given)
     verdict = equivalent(reference.latex, expression)
     if verdict is None:  # Math-Verify cannot parse the reference, so compare the two as text.
-        return says(FinalAnswer(expression), words_of(reference.latex))
+        return says(FinalAnswer(expression), reference.latex)
     return verdict
 
 
-def _matches_words(given: FinalAnswer, reference: Words) -> bool:
+def _matches_words(given: FinalAnswer, reference: Words, question: str) -> bool:
     verdict = picks(given, reference.text)
     if verdict is not None:
         return verdict
-    has_the_words = says(given, words_of(reference.text))
+    has_the_words = says(given, reference.text, question)
     if not (given.is_boxed and reference.may_be_expression):
         return has_the_words
     # As words, `n` and `n!` are the same.

@@ -4,6 +4,7 @@ import re
 import unicodedata
 
 from pipeline.grading.final_answer import FinalAnswer
+from pipeline.grading.names import continues_a_name, named_subject
 from pipeline.grading.notation import UNSPACED, plain
 
 _PUNCTUATION = re.compile(
@@ -13,7 +14,8 @@ _PUNCTUATION = re.compile(
 _PIECE = re.compile(rf"[{UNSPACED}]|(?:(?<=\d)[.,:](?=\d)|[^\W{UNSPACED}])+|\s+|.")
 # An answer that follows one of these is negated, is one guess of several, or is part of a formula.
 _NOT_COMMITTED = re.compile(
-    r"(?:\A| )(?:not|non|n t|\w+n t|never|nor|or(?: else| maybe| perhaps| possibly| it is)*|不 是|或|或 者|[-+/^<>])"
+    r"(?:\A| )(?:not|non|n t|\w+n t|never|nor|than|unlike|except|instead of|不 是|或|或 者|[-+/^<>]"
+    r"|or(?: else| maybe| perhaps| possibly| it is)*)"
     r"(?: think it (?:s|is))?(?: the| an?| in)?\Z"
 )
 # A box holds only the answer, or a short statement of it. After any other word, the answer is part of something else.
@@ -35,14 +37,17 @@ def words_of(text: str) -> list[str]:
     return words
 
 
-def says(answer: FinalAnswer, expected: list[str]) -> bool:
-    """Whether the completion's answer ends with the expected words."""
+def says(answer: FinalAnswer, reference: str, question: str = "") -> bool:
+    """Whether the completion gives the reference's words. Only one place in it counts, so it cannot guess twice."""
+    expected = words_of(reference)
     if not expected:
         return False
     stated = words_of(answer.stated)
     # The full stop of "St. Petersburg" seems to end the statement.
     is_cut_short = len(stated) < len(expected) and stated == expected[: len(stated)]
-    words = stated if stated and not is_cut_short else words_of(answer.text)
+    text = plain(answer.stated if stated and not is_cut_short else answer.text)
+    text = named_subject(text, question) or text
+    words = words_of(text)
     while words and _is_emoji(words[-1]) and not _is_emoji(expected[-1]):
         words.pop()
     if words[-len(expected) :] != expected:
@@ -50,7 +55,19 @@ def says(answer: FinalAnswer, expected: list[str]) -> bool:
     lead = words[: -len(expected)]
     if answer.is_boxed and lead and ("," in answer.text or lead[-1] not in _LEADS_IN_A_BOX):
         return False
-    return not _NOT_COMMITTED.search(" ".join(lead[-6:]))
+    return not _NOT_COMMITTED.search(" ".join(lead[-6:])) and not _ends_longer_name(text, reference, expected)
+
+
+def _ends_longer_name(text: str, reference: str, expected: list[str]) -> bool:
+    """Whether the expected words, with which the text ends, are only a part of a name, as of "West Virginia"."""
+    if text.islower() and reference[0].isupper():  # The text does not show its names, so any word may be one.
+        text = text.title()
+    starts = [word.start() for word in re.finditer(rf"\b{re.escape(expected[0])}\b", text, re.IGNORECASE)]
+    repeats = expected.count(expected[0])
+    if len(starts) < repeats:
+        return False
+    start = starts[-repeats]
+    return text[start].isupper() and continues_a_name(text[:start])
 
 
 def _is_emoji(word: str) -> bool:

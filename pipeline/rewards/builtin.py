@@ -19,7 +19,7 @@ def exact(prompt: str, completion: str, answer: object = None) -> bool | None:
 
 def math(prompt: str, completion: str, answer: object = None) -> bool | None:
     """Whether the completion's final answer is mathematically equal to the answer."""
-    return grader.is_equivalent(completion, answer)
+    return grader.is_equivalent(completion, answer, prompt)
 
 
 def think_format(prompt: str, completion: str) -> bool:

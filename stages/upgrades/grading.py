@@ -17,7 +17,6 @@ from pipeline.data.layouts.fields import Fields
 from pipeline.data.preferences import RANKINGS, read_sampled_prompts
 from pipeline.data.stats import DataStats
 from pipeline.evaluation.results import pin_evaluations
-from pipeline.grading.grader import CHECKS
 from pipeline.grading.references import BadAnswer
 from pipeline.planning.fingerprints import (
     BEST_BY,
@@ -28,6 +27,7 @@ from pipeline.planning.fingerprints import (
     grading_settings,
     reward_inputs,
 )
+from pipeline.rewards import builtin
 from pipeline.store import Store, rollouts
 from pipeline.store.inputs import Builtin
 from pipeline.store.manifest import HISTORY, Origin, Snapshot
@@ -155,8 +155,10 @@ def _regrades_alike(work: StoredWork, checker: Builtin) -> bool:
 
 
 def _scores(checker: Builtin, weight: float, samples: Snapshot) -> Iterator[list[float]]:
+    check = getattr(builtin, checker.attribute)
     for prompt in read_sampled_prompts(samples):
+        question = prompt.prompt[-1]["content"]
         answer = Fields(prompt.columns).values.get("answer")
-        verdicts = [CHECKS[checker.attribute](prompt.samples[index], answer) for index in prompt.distinct()]
+        verdicts = [check(question, prompt.samples[index], answer) for index in prompt.distinct()]
         if len(verdicts) > 1 and None not in verdicts:
             yield [weight * bool(verdict) for verdict in verdicts]

@@ -20,7 +20,7 @@ def test_the_shares_of_answers_add_up(data, store, tmp_path):
 
 
 def test_pass_at_k_is_that_of_the_samples_which_the_output_holds(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(answers, "verdict", lambda text, answer: "right" if answer in text else "wrong")
+    monkeypatch.setattr(answers, "verdict", lambda text, answer, _: "right" if answer in text else "wrong")
     path = write_rows(tmp_path / "a.jsonl", [{"question": f"Which {each}?", "answer": each} for each in "aeiouy"])
     command = ("eval", "small/sft", "--answers", path, "--samples", 4, "--max-tokens", 16)
     metrics = here_json(*command, store=store)

@@ -4,6 +4,7 @@ import pytest
 
 from pipeline.grading.grader import is_equivalent, is_exact, is_right, is_same_number
 from pipeline.grading.references import BadAnswer
+from pipeline.rewards import builtin
 
 NUMERIC_CHECKS = (is_same_number, is_equivalent, is_right)
 
@@ -232,6 +233,55 @@ def test_a_choice_is_the_label_that_opens_the_answer(check, completion, chosen):
 )
 def test_signs_symbols_and_vowel_marks_count_in_words(completion, answer, expected):
     assert is_right(completion, answer) is expected
+
+
+@pytest.mark.parametrize(
+    ("completion", "named"),
+    [
+        ("Virginia", ["Virginia"]),
+        ("In Virginia.", ["Virginia"]),
+        ("Probably Virginia", ["Virginia"]),
+        ("It's the state of Virginia.", ["Virginia"]),
+        ("He left Ohio. Virginia", ["Virginia"]),
+        ("Richmond, Virginia", ["Virginia"]),
+        ("it is virginia", ["Virginia"]),
+        ("West Virginia", ["West Virginia"]),
+        ("It is in West **Virginia**.", ["West Virginia"]),
+        ("The answer is West Virginia. It is hilly.", ["West Virginia"]),
+        ("it is west virginia", ["West Virginia"]),
+        ("The University of Virginia", []),
+        ("Ohio and Virginia", []),
+        ("Ohio, Utah, Virginia", []),
+        ("Ohio is larger than Virginia", []),
+        ("Virginia is the state.", ["Virginia"]),
+        ("**West Virginia** was the last state to leave Ohio.", ["West Virginia"]),
+        ("Virginia is the Ohio", ["Virginia"]),
+        ("Virginia is the state, or it is Utah", []),
+        ("Virginia is the largest but the oldest is Ohio", ["Ohio"]),
+        ("Virginia is not the state", []),
+        ("Virginia is the wrong answer", []),
+        ("It is the state of Ohio", ["Ohio"]),
+    ],
+)
+@pytest.mark.parametrize("check", [is_equivalent, is_right])
+def test_a_name_counts_only_whole_and_a_completion_gives_only_one(check, completion, named):
+    assert [name for name in ("Virginia", "West Virginia", "Ohio", "Utah") if check(completion, name)] == named
+
+
+@pytest.mark.parametrize(
+    ("question", "completion", "named"),
+    [
+        ("What is the capital of France?", "Paris is the capital of France.", ["Paris"]),
+        ("Of which country is Paris the capital?", "Paris is the capital of France.", ["France"]),
+        ("Is it Paris or France?", "Paris is the answer.", ["Paris"]),
+        ("A) Paris B) France", "A is the correct option.", ["A"]),
+        ("A) Paris B) France", "Option A", ["A"]),
+    ],
+)
+def test_a_name_that_opens_the_answer_counts_unless_it_is_the_topic_of_the_question(question, completion, named):
+    answers = ("Paris", "France", "A")
+    assert [answer for answer in answers if is_right(completion, answer, question)] == named
+    assert [answer for answer in answers if builtin.math(question, completion, answer)] == named
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,50 @@
+"""Finding where a name begins and ends in prose, by its capitals. A part of a name is not the name."""
+
+import re
+
+_WORD = r"[^\W\d_][\w']*"
+# These have a capital only because they open a sentence or label the answer, and so are no part of a name.
+_OPENERS = re.compile(
+    r"""
+    an?|the|is|are|was|were|in|at|on|to|from|by|of|for|with|so|thus|hence|then|just|only|maybe|perhaps|well|yes|ok|sure
+    |probably|likely|definitely|certainly|clearly|obviously|actually|surely
+    |answer|option|choice|letter|(?:it|that|this|these|those|they|he|she|here|there|we|i|you|what|which)(?:'\w+)?
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_PARTICLES = ("of", "de", "del", "da", "di", "du", "van", "von")
+# The last word before a name, and what joins the two. "University of Virginia" and "Rome and Oslo" name other things.
+_JOINED = re.compile(rf"({_WORD})(?:-| (?:(?:and|&|{'|'.join(_PARTICLES)}) (?:the )?)?)\Z")
+_LISTED = re.compile(rf"({_WORD}), ({_WORD}),? (?:and )?\Z")
+_IDENTIFIES = re.compile(r"(?:The )?(?P<subject>[^\n,;:!?]{1,80}?) (?:is|are|was|were) the (?P<role>[^\n.,;:!?]+)[.!]?")
+_SECOND_CLAIM = re.compile(r"\b(?:is|are|was|were|or|but|not|if|unless|wrong|incorrect)\b")
+_THE_ANSWER = re.compile(r"(?:(?:correct|right|best|final) )?(?:answer|option|choice)")
+
+
+def continues_a_name(before: str) -> bool:
+    """Whether a name that follows this text is the end of a longer name, or of a list of names."""
+    matches = [pattern.search(before[-100:]) for pattern in (_JOINED, _LISTED)]
+    return any(all(map(_is_name, match.groups())) for match in matches if match)
+
+
+def named_subject(text: str, question: str) -> str:
+    """The name that a lone sentence such as "Paris is the capital of France" gives as its answer, if it is one.
+
+    A name that the question has too is only the topic, and the answer comes last.
+    """
+    sentence = _IDENTIFIES.fullmatch(text)
+    if not sentence or _SECOND_CLAIM.search(sentence["role"]):
+        return ""
+    subject = sentence["subject"]
+    if _THE_ANSWER.fullmatch(sentence["role"]) and re.fullmatch("[A-J]", subject):
+        return subject
+    words = [word for word in subject.split() if word not in _PARTICLES]
+    if not all(map(_is_name, words)):
+        return ""
+    asked = set(re.findall(r"\w+", question.casefold()))
+    is_topic = not asked.isdisjoint(re.findall(r"\w\w+", " ".join(words).casefold()))
+    return "" if is_topic and not _THE_ANSWER.fullmatch(sentence["role"]) else subject
+
+
+def _is_name(word: str) -> bool:
+    return word[0].isupper() and not _OPENERS.fullmatch(word)
