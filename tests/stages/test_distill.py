@@ -1,7 +1,6 @@
 """On-policy distillation: its loss, what it reports, and the teachers that it refuses."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -11,11 +10,11 @@ from jobs.plan.plan import make_plan
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.rl.losses import distillation_loss
-from pipeline.store import Store
 from stages.distill.task import Distill
 from tests.support.command import here_json
 from tests.support.resuming import assert_same_bits, run_until_step
-from tests.support.small import history, recipe_of, run_here, snapshot
+from tests.support.small import copy_of, history, recipe_of, run_here, snapshot
+from tests.support.spying import record_argument
 from tests.support.stock import stock_model
 
 
@@ -34,8 +33,7 @@ def test_the_loss_and_its_gradient_are_on_average_those_of_the_reverse_kl():
 
 
 def test_teacher_kl_is_plain_transformers_on_the_sampled_tokens(data, store, monkeypatch):
-    layouts, term = [], Distill.term
-    monkeypatch.setattr(Distill, "term", lambda task, *given: layouts.append(given[0]) or term(task, *given))
+    layouts = record_argument(monkeypatch, Distill, "term", 1)
     run_here(distill(data, temperature=0.7), store)
 
     def logprobs(name):
@@ -55,7 +53,7 @@ def test_it_nears_its_teacher_on_held_out_prompts_and_resumes_to_the_same_bits(d
     run_here(recipe_of(data, teacher=teacher), store)
     keys = {"teacher": "small/teacher", "steps": 30, "batch_size": 16, "lr": 0.005, "held_out": 0.3}
     recipe = distill(data, "stages.distill.evaluate.every=10", require=gate, **keys)
-    unbroken = Store(shutil.copytree(store.root, tmp_path / "unbroken"))
+    unbroken = copy_of(store, tmp_path / "unbroken")
     assert run_here(recipe, unbroken).stages["distill"].state == "done"
     run_until_step(ProcessGroup(), recipe, store, "distill", 11)
     run_here(recipe, store)

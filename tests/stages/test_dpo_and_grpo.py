@@ -1,5 +1,4 @@
 import math
-import shutil
 
 import pytest
 import torch
@@ -7,11 +6,11 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.core.distributed import ProcessGroup
-from pipeline.store import Store
 from tests.support.grids import exhaustive
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import (
+    copy_of,
     distance,
     history,
     on_deepspeed,
@@ -34,7 +33,7 @@ STAGES = {
 
 @pytest.fixture(scope="module")
 def alone(data, trained, tmp_path_factory):
-    store = Store(shutil.copytree(trained.root, tmp_path_factory.mktemp("alone"), dirs_exist_ok=True))
+    store = copy_of(trained, tmp_path_factory.mktemp("alone"))
     run_here(recipe_of(data, **STAGES), store)
     return store
 

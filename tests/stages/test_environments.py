@@ -12,7 +12,7 @@ from pipeline.evaluation.context import EvalModel
 from pipeline.store import Store
 from stages import KINDS
 from tests.support.command import here, here_json
-from tests.support.episodes import SHOP, call, spelt_ids, turn_of
+from tests.support.episodes import SHOP, call, character_ids, turn_of
 from tests.support.scripted import ScriptedGenerator
 from tests.support.small import recipe_of, run_here, snapshot, write_rows
 from tests.support.templates import template_model
@@ -53,8 +53,8 @@ def shopper(monkeypatch):
         def script(request):
             text = chat.decode(request.prompt)
             if turn_of(request):
-                return spelt_ids(chat, text.rpartition("<tool_response>")[2].split()[0])
-            return spelt_ids(chat, call("price", item=text.rpartition("It is a ")[2][:3]))
+                return character_ids(chat, text.rpartition("<tool_response>")[2].split()[0])
+            return character_ids(chat, call("price", item=text.rpartition("It is a ")[2][:3]))
 
         return ScriptedGenerator(script, model.spec.stop_ids, burst=16)
 

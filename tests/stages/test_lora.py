@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 import torch
 from peft import PeftModel
@@ -7,12 +5,12 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
-from pipeline.store import Store
 from tests.support.command import here
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import (
     SMALL,
+    copy_of,
     distance,
     history,
     on_deepspeed,
@@ -32,7 +30,7 @@ IDS = torch.arange(20, 40)[None]
 
 @pytest.fixture(scope="module")
 def adapted(data, trained, tmp_path_factory):
-    store = Store(shutil.copytree(trained.root, tmp_path_factory.mktemp("adapted"), dirs_exist_ok=True))
+    store = copy_of(trained, tmp_path_factory.mktemp("adapted"))
     run_here(recipe_of(data, **STAGES), store)
     return store
 

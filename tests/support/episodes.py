@@ -62,7 +62,7 @@ def turn_of(request):
     return request.key[-1] if "turn" in request.key else 0
 
 
-def spelt_ids(chat, text):
+def character_ids(chat, text):
     """A finished turn, with a token for each character, which is not how the tokenizer would split it."""
     return [*(token for character in text for token in chat.text(character)), chat.stop_ids[0]]
 
@@ -72,7 +72,7 @@ def prepare(spec, toolbox, *scripts, columns=None, max_new_tokens=400, max_lengt
 
     def script(request):
         turn = scripts[request.key[0]][turn_of(request)]
-        return spelt_ids(spec.chat, turn) if isinstance(turn, str) else turn
+        return character_ids(spec.chat, turn) if isinstance(turn, str) else turn
 
     generator = ScriptedGenerator(script, spec.stop_ids, burst)
     runner = EpisodeRunner(generator, spec, toolbox, SamplingParams(), max_new_tokens, max_length)

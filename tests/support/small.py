@@ -1,6 +1,7 @@
 """A recipe that trains in a second, and running it without Ray."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from jobs.run.scheduling import run_task_stage
 from pipeline.config.parser import parse_recipe
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import explain_os_errors
+from pipeline.store import Store
 from pipeline.store.history import history_lines
 from pipeline.store.manifest import HISTORY
 from pipeline.store.names import ArtifactRef
@@ -110,6 +112,10 @@ def run_stages(pg, recipe, store, **options):
 
 def run_here(recipe, store, **options):
     return run_stages(ProcessGroup(), recipe, store, **options)
+
+
+def copy_of(store, folder):
+    return Store(shutil.copytree(store.root, folder, dirs_exist_ok=True))
 
 
 def snapshot(store, name):

@@ -15,7 +15,7 @@ from pipeline.generation.sampling import SamplingParams
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.kv_cache import PAGE
 from pipeline.models.spec import ModelSpec
-from tests.support.episodes import SHOP, call, play, prepare, results_of, spec_with, spelt_ids, toolbox_of
+from tests.support.episodes import SHOP, call, character_ids, play, prepare, results_of, spec_with, toolbox_of
 from tests.support.templates import template_model
 
 ECHO = '''
@@ -55,7 +55,7 @@ def assert_trained_as_sampled(chat, trajectory, requests, turns):
         if row.loss_mask[index] and not row.loss_mask[index - 1]
     ]
     assert contexts == [request.prompt for request in requests]
-    assert trajectory.sampled_ids == [token for turn in turns for token in spelt_ids(chat, turn)]
+    assert trajectory.sampled_ids == [token for turn in turns for token in character_ids(chat, turn)]
     assert len(trajectory.logprobs) == len(trajectory.entropies) == len(trajectory.sampled_ids)
 
 

@@ -1,10 +1,16 @@
-import shutil
-
 import pytest
 
-from pipeline.store import Store
+from pipeline.rl.task import RLTask
+from tests.support.small import copy_of
+from tests.support.spying import record_results
 
 
 @pytest.fixture
 def new_store(trained, tmp_path_factory):
-    return lambda: Store(shutil.copytree(trained.root, tmp_path_factory.mktemp("store"), dirs_exist_ok=True))
+    return lambda: copy_of(trained, tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture
+def rollouts(monkeypatch):
+    """Each step's `Rollout`."""
+    return record_results(monkeypatch, RLTask, "rollout")

@@ -1,7 +1,5 @@
 """Training on episodes of several turns: which tokens count, and that ranks, timing and resumes change nothing."""
 
-import shutil
-
 import pytest
 import torch
 from transformers import AutoTokenizer, GenerationConfig
@@ -18,7 +16,9 @@ from stages.ppo import task as ppo
 from tests.support.command import here_json
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
+from tests.support.rl import rl_recipes
 from tests.support.small import (
+    copy_of,
     distance,
     history,
     on_deepspeed,
@@ -29,6 +29,7 @@ from tests.support.small import (
     tensors,
     write_rows,
 )
+from tests.support.spying import record_argument
 from tests.support.stock import stock_model
 from tests.support.templates import template_tokenizer
 from tests.support.vllm_server import serving_vllm
@@ -107,28 +108,22 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def new_store(folder, tmp_path_factory):
-    return lambda: Store(shutil.copytree(folder / "store", tmp_path_factory.mktemp("store"), dirs_exist_ok=True))
-
-
-def recipe(folder, kind, *overrides, template="qwen3", **keys):
-    stage = {"kind": kind, "from": f"small/{template}", "data": "tasks.jsonl", "environment": "maze.py:Maze"}
-    stage |= {"steps": 1, "max_new_tokens": 12, "max_turns": 4, "batch_size": 6}
-    stage |= {"batch_size": 3, "group_size": 4} if kind == "grpo" else {}
-    return recipe_of(folder, *overrides, rl=stage | keys)
+    return lambda: copy_of(Store(folder / "store"), tmp_path_factory.mktemp("store"))
 
 
 @pytest.fixture
-def rollouts(monkeypatch):
-    seen, rollout = [], RLTask.rollout
-    monkeypatch.setattr(RLTask, "rollout", lambda *given: seen.append(rollout(*given)) or seen[-1])
-    return seen
+def recipe(folder):
+    defaults = {"from": "small/qwen3", "environment": "maze.py:Maze", "max_new_tokens": 12, "max_turns": 4}
+    return rl_recipes(folder, steps=1, batch_size=6, grpo={"batch_size": 3, "group_size": 4}, **defaults)
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize("kind", ["ppo", "grpo", "distill"])
-def test_training_sees_each_turn_after_the_ids_that_it_was_sampled_after(kind, template, folder, new_store):
-    keys = {"teacher": str(folder / template)} if kind == "distill" else {}
-    run_here(recipe(folder, kind, template=template, **keys), store := new_store())
+def test_training_sees_each_turn_after_the_ids_that_it_was_sampled_after(kind, template, recipe, folder, new_store):
+    keys = {"from": f"small/{template}"}
+    if kind == "distill":
+        keys["teacher"] = str(folder / template)
+    run_here(recipe(kind, **keys), store := new_store())
     [step] = history(store, "rl")
     assert step["turns"] > 2
     assert step["tool_calls"] > 1
@@ -138,23 +133,25 @@ def test_training_sees_each_turn_after_the_ids_that_it_was_sampled_after(kind, t
     assert [message["role"] for message in episode["messages"][:4]] == ["user", "assistant", "tool", "assistant"]
 
 
-def test_a_vllm_server_samples_later_turns_while_the_policy_trains(folder, new_store, tmp_path):
+def test_a_vllm_server_samples_later_turns_while_the_policy_trains(recipe, new_store, tmp_path):
     store = new_store()
     with serving_vllm(snapshot(store, "qwen3").folder) as server:
-        run_here(recipe(folder, "ppo", steps=3, lag=1, generator={"vllm": server.url, "folder": str(tmp_path)}), store)
+        run_here(recipe("ppo", steps=3, lag=1, generator={"vllm": server.url, "folder": str(tmp_path)}), store)
     steps = history(store, "rl")
     assert all(step["turns"] > 2 for step in steps)
     assert steps[0]["ratio_gap"] < 1e-4
 
 
-def test_an_episodes_return_reaches_its_earlier_rows_and_counts_no_tool_token(folder, new_store, rollouts, monkeypatch):
+def test_an_episodes_return_reaches_its_earlier_rows_and_counts_no_tool_token(recipe, new_store, rollouts, monkeypatch):
     seen, gae = [], ppo.gae
-    monkeypatch.setattr(
-        ppo,
-        "gae",
-        lambda rewards, values, *rest: seen.append((rewards, gae(rewards, 0 * values, *rest))) or seen[-1][1],
-    )
-    run_here(recipe(folder, "ppo", gamma=0.5, kl_coef=0), store := new_store())
+
+    def without_a_critic(rewards, values, *rest):
+        returns = gae(rewards, 0 * values, *rest)
+        seen.append((rewards, returns))
+        return returns
+
+    monkeypatch.setattr(ppo, "gae", without_a_critic)
+    run_here(recipe("ppo", gamma=0.5, kl_coef=0), store := new_store())
     [rollout], [(rewards, returns)] = rollouts, seen
     assert max(len(episode.trajectory.rows) for episode in rollout.episodes) > 1
     tokenizer = AutoTokenizer.from_pretrained(snapshot(store, "qwen3").folder)
@@ -167,50 +164,50 @@ def test_an_episodes_return_reaches_its_earlier_rows_and_counts_no_tool_token(fo
         torch.testing.assert_close(episode_returns, episode_rewards[-1] * discounts)
 
 
-def test_distillation_holds_out_some_of_the_tasks_that_share_a_prompt(folder, new_store):
-    run_here(recipe(folder, "distill", teacher=str(folder / "qwen3"), held_out=0.5), store := new_store())
+def test_distillation_holds_out_some_of_the_tasks_that_share_a_prompt(recipe, folder, new_store):
+    run_here(recipe("distill", teacher=str(folder / "qwen3"), held_out=0.5), store := new_store())
     assert history(store, "rl")[0]["held_out_teacher_kl"] > 1
 
 
-def test_gspo_has_one_ratio_for_all_of_an_episodes_rows_however_small_the_micro_batch(folder, new_store, monkeypatch):
-    seen, loss = [], RLTask._policy_loss
-    monkeypatch.setattr(RLTask, "_policy_loss", lambda *given: seen.extend(given[-2]) or loss(*given))
-    run_here(recipe(folder, "grpo", "resources.micro_batch=1", loss="gspo"), new_store())
-    assert len(seen) == 12
-    assert max(len(segment.sequences) for segment in seen) > 1
+def test_gspo_has_one_ratio_for_all_of_an_episodes_rows_however_small_the_micro_batch(recipe, new_store, monkeypatch):
+    micro_batches = record_argument(monkeypatch, RLTask, "_policy_loss", -2)
+    run_here(recipe("grpo", "resources.micro_batch=1", loss="gspo"), new_store())
+    segments = [segment for micro_batch in micro_batches for segment in micro_batch]
+    assert len(segments) == 12
+    assert max(len(segment.sequences) for segment in segments) > 1
 
 
 @pytest.mark.parametrize(("environment", "truncated"), [("Maze", False), ("Unscored", True)])
-def test_max_turns_truncates_an_episode_unless_its_environment_scores_it(environment, truncated, folder, new_store):
+def test_max_turns_truncates_an_episode_unless_its_environment_scores_it(environment, truncated, recipe, new_store):
     keys = {"environment": f"maze.py:{environment}", "reward": "maze.py:brief", "max_turns": 1, "steps": 3}
-    notices = run_here(recipe(folder, "grpo", **keys), store := new_store()).stages["rl"].notices
+    notices = run_here(recipe("grpo", **keys), store := new_store()).stages["rl"].notices
     step = history(store, "rl")[0]
     assert step["ended_by_max_turns"] > 0.8
     assert (step["eos_share"] < 0.2) == truncated
     assert any("ended within `max_turns`" in notice for notice in notices) == truncated
 
 
-def test_a_row_whose_reset_fills_the_context_is_left_out_unless_all_do(folder, new_store, rollouts, tmp_path):
+def test_a_row_whose_reset_fills_the_context_is_left_out_unless_all_do(recipe, new_store, rollouts, tmp_path):
     long = {"prompt": "Go on.", "hint": "x" * 600}
     some = write_rows(tmp_path / "some.jsonl", [long, {"prompt": "Go on."}])
-    run_here(recipe(folder, "grpo", data=str(some), batch_size=1, steps=2), new_store())
+    run_here(recipe("grpo", data=str(some), batch_size=1, steps=2), new_store())
     assert [len(rollout.episodes) for rollout in rollouts] == [4, 4]
     with pytest.raises(UsageError, match="raise `max_length`"):
-        run_here(recipe(folder, "grpo", data=str(write_rows(tmp_path / "all.jsonl", [long]))), new_store())
+        run_here(recipe("grpo", data=str(write_rows(tmp_path / "all.jsonl", [long]))), new_store())
 
 
-def test_it_resumes_to_the_same_bits_whatever_order_the_tools_answer_in(folder, new_store):
-    run_here(three_steps := recipe(folder, "ppo", steps=3), unbroken := new_store())
+def test_it_resumes_to_the_same_bits_whatever_order_the_tools_answer_in(recipe, new_store):
+    run_here(three_steps := recipe("ppo", steps=3), unbroken := new_store())
     run_until_step(ProcessGroup(), three_steps, store := new_store(), "rl", 1)
     assert run_here(three_steps, store).stages["rl"].resumed_from == 1
     assert_same_bits(store, unbroken, ["rl"])
 
 
 @pytest.mark.slow
-def test_a_kill_resumes_to_the_same_bits_and_two_ranks_learn_what_one_does(folder, new_store):
+def test_a_kill_resumes_to_the_same_bits_and_two_ranks_learn_what_one_does(recipe, new_store):
     keys = {"steps": 3, "checkpoint_every": 1, "reward": "maze.py:rank", "resample_tied": True}
-    run_here(recipe(folder, "grpo", **keys), alone := new_store())
-    sharded = recipe(folder, "grpo", *on_deepspeed(3), **keys)
+    run_here(recipe("grpo", **keys), alone := new_store())
+    sharded = recipe("grpo", *on_deepspeed(3), **keys)
     on_ranks(2, run_stages, sharded, unbroken := new_store())
     assert [step["score"] for step in history(unbroken, "rl")] == [step["score"] for step in history(alone, "rl")]
     assert distance(tensors(unbroken, "rl"), tensors(alone, "rl")) < 1e-5

@@ -18,8 +18,10 @@ from pipeline.rl.task import RLTask
 from pipeline.store.progress import Progress
 from pipeline.training import loop
 from tests.support.resuming import assert_same_bits, run_until_step
+from tests.support.rl import rl_recipes
 from tests.support.slow_episodes import talkative_model, write_tasks
-from tests.support.small import checksums, history, recipe_of, run_here, snapshot
+from tests.support.small import checksums, history, run_here, snapshot
+from tests.support.spying import record_argument
 
 IN_FLIGHT = "rollouts/in-flight.json"
 WIDE = pytest.mark.exhaustive
@@ -28,29 +30,13 @@ WIDE = pytest.mark.exhaustive
 @pytest.fixture
 def recipe(tmp_path):
     write_tasks(tmp_path, 15)
-
-    def make(kind="grpo", *overrides, **keys):
-        stage = {"kind": kind, "from": "small/sft", "data": "tasks.jsonl", "environment": "slow.py:Slow", "lag": 2}
-        stage |= {"steps": 5, "batch_size": 3, "max_new_tokens": 4, "lr": 0.002, "warmup_steps": 0}
-        stage |= {"teacher": "small/ppo"} if kind == "distill" else {"reward": "slow.py:long"}
-        stage |= {"group_size": 2} if kind == "grpo" else {}
-        return recipe_of(tmp_path, *overrides, rl=stage | keys)
-
-    return make
-
-
-@pytest.fixture
-def rollouts(monkeypatch):
-    seen, rollout = [], RLTask.rollout
-    monkeypatch.setattr(RLTask, "rollout", lambda *given: seen.append(rollout(*given)) or seen[-1])
-    return seen
+    defaults = {"environment": "slow.py:Slow", "reward": "slow.py:long", "lag": 2, "lr": 0.002, "warmup_steps": 0}
+    return rl_recipes(tmp_path, steps=5, batch_size=3, max_new_tokens=4, **defaults)
 
 
 @pytest.fixture
 def requests(monkeypatch):
-    seen, start = [], TrainerSampler.start
-    monkeypatch.setattr(TrainerSampler, "start", lambda *given: seen.append(given[1]) or start(*given))
-    return seen
+    return record_argument(monkeypatch, TrainerSampler, "start", 1)
 
 
 def versions(rollouts):
@@ -140,8 +126,7 @@ def test_it_resumes_to_the_same_bits_however_slow_the_episodes(kind, keys, recip
 
 
 def test_the_gradient_and_the_kl_are_weighted_by_the_samplers_probabilities(recipe, store, rollouts, monkeypatch):
-    seen, term = [], RLTask.policy_term
-    monkeypatch.setattr(RLTask, "policy_term", lambda *given: seen.append(given[2]) or term(*given))
+    seen = record_argument(monkeypatch, RLTask, "policy_term", 2)
     run_here(recipe(steps=2, kl_coef=0.5), store)
     rollout, advantages, step = rollouts[1], seen[1], history(store, "rl")[1]
     weights = (rollout.logprobs - rollout.layout.sampler_logprobs).exp().clamp(max=3)

@@ -26,20 +26,21 @@ from pipeline.training.setup import DataProfile
 from stages.sft.config import SFTConfig
 from tests.support.ranks import ForkedLauncher
 from tests.support.resuming import assert_same_bits, run_until_step
+from tests.support.rl import rl_recipes
 from tests.support.slow_episodes import talkative_model, write_tasks
-from tests.support.small import begin_job, history, on_deepspeed, recipe_of, run_here, snapshot
+from tests.support.small import begin_job, history, on_deepspeed, run_here, snapshot
 from tests.support.stock import stock_model
 
 
 @pytest.fixture
 def recipe(tmp_path):
     write_tasks(tmp_path, 30)
+    defaults = {"environment": "slow.py:Slow", "reward": "small/reward", "lag": 2, "lr": 0.001}
+    rl_recipe = rl_recipes(tmp_path, steps=5, batch_size=10, max_new_tokens=4, **defaults)
 
-    def make(rollout_workers, *overrides, **keys):
-        stage = {"kind": "ppo", "from": "small/sft", "data": "tasks.jsonl", "environment": "slow.py:Slow", "lag": 2}
-        stage |= {"reward": "small/reward", "steps": 5, "batch_size": 10, "max_new_tokens": 4, "lr": 0.001}
-        overrides = f"resources.rollout_workers={rollout_workers}", "resources.cpus_per_worker=1", *overrides
-        return recipe_of(tmp_path, *overrides, rl=stage | keys)
+    def make(rollout_workers, *overrides, kind="ppo", **keys):
+        resources = f"resources.rollout_workers={rollout_workers}", "resources.cpus_per_worker=1"
+        return rl_recipe(kind, *resources, *overrides, **keys)
 
     return make
 
@@ -78,7 +79,7 @@ def test_any_number_of_workers_gives_the_same_bits_in_episodes_of_several_turns(
     model_type, lag, recipe, new_store, tmp_path, monkeypatch
 ):
     keys = {"from": talkative_model(tmp_path / "model", monkeypatch, model_type), "environment": "slow.py:Patient"}
-    keys |= {"kind": "grpo", "reward": "slow.py:rarely", "resample_tied": True, "batch_size": 3, "group_size": 2}
+    keys |= {"kind": "grpo", "reward": "slow.py:rarely", "resample_tied": True, "batch_size": 3}
     run(recipe(0, lag=lag, steps=4, **keys), alone := new_store())
     for workers in (1, 2):
         run(recipe(workers, lag=lag, steps=4, **keys), store := new_store(), SLOW_SECONDS="0.2")
@@ -120,7 +121,7 @@ def test_a_worker_keeps_a_version_for_resampling_until_a_new_one_comes(monkeypat
 @pytest.mark.parametrize("adapter", [None, {"rank": 2}])
 def test_the_only_workers_replacement_gets_old_versions_from_sharded_trainers(adapter, recipe, new_store, tmp_path):
     sharded = (*on_deepspeed(3), "resources.workers=2", "resources.max_restarts=9")
-    keys = {"kind": "grpo", "batch_size": 5, "group_size": 2, "steps": 6, "lora": adapter}
+    keys = {"kind": "grpo", "batch_size": 5, "steps": 6, "lora": adapter}
     run(recipe(0, *sharded, **keys), quiet := new_store())
     deaths = tmp_path / "deaths"
     deaths.mkdir()

@@ -1,6 +1,5 @@
 """What PPO and GRPO share: shaping the reward, warnings, kept rollouts, and exact resume with every option."""
 
-import shutil
 from itertools import groupby
 from statistics import fmean, pstdev
 
@@ -9,13 +8,14 @@ import pytest
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.rl import on_policy
-from pipeline.rl.task import RLTask
-from pipeline.store import Store, rollouts
+from pipeline.store import Store
+from pipeline.store.rollouts import KeptRollout, keep, kept_steps, read_step
 from pipeline.training.engine import Engine
 from tests.support.command import here, here_json
 from tests.support.resuming import assert_same_bits, run_until_step
+from tests.support.rl import rl_recipes
 from tests.support.scripted import ScriptedGenerator
-from tests.support.small import history, recipe_of, run_here, snapshot, tensors
+from tests.support.small import copy_of, history, run_here, snapshot, tensors
 from tests.support.stock import stock_model, stock_tokenizer
 
 RULES = """
@@ -39,20 +39,8 @@ def never(prompt, completion):
 @pytest.fixture
 def recipe(data, tmp_path):
     (tmp_path / "rules.py").write_text(RULES)
-
-    def make(kind, *overrides, **keys):
-        stage = {"kind": kind, "from": "small/sft", "data": str(data / "prompts.jsonl"), "reward": "small/reward"}
-        stage |= {"steps": 3, "max_new_tokens": 6} | ({"batch_size": 2, "group_size": 4} if kind == "grpo" else {})
-        return recipe_of(tmp_path, *overrides, rl={"batch_size": 8} | stage | keys)
-
-    return make
-
-
-@pytest.fixture
-def batches(monkeypatch):
-    seen, rollout = [], RLTask.rollout
-    monkeypatch.setattr(RLTask, "rollout", lambda *given: seen.append(rollout(*given)) or seen[-1])
-    return seen
+    defaults = {"data": str(data / "prompts.jsonl"), "reward": "small/reward", "steps": 3, "max_new_tokens": 6}
+    return rl_recipes(tmp_path, batch_size=8, grpo={"batch_size": 2, "group_size": 4}, **defaults)
 
 
 @pytest.mark.parametrize("kind", ["ppo", "grpo"])
@@ -65,29 +53,29 @@ def test_a_reward_that_is_always_the_same_or_never_given_is_warned_of(kind, reci
 
 @pytest.mark.parametrize("kind", ["ppo", "grpo"])
 @pytest.mark.parametrize("unfinished", ["last", "mask"])
-def test_a_completion_never_gains_by_failing_to_finish(kind, unfinished, recipe, store, batches):
+def test_a_completion_never_gains_by_failing_to_finish(kind, unfinished, recipe, store, rollouts):
     keys = {"batch_size": 1, "group_size": 32} if kind == "grpo" else {"batch_size": 32}
     keys |= {"reward": "rules.py:long", "max_new_tokens": 30, "steps": 1, "unfinished": unfinished}
     run_here(recipe(kind, **keys), store)
-    [batch] = batches
-    finished = batch.trained.new_tensor([episode.trajectory.finished for episode in batch.episodes])
+    [rollout] = rollouts
+    finished = rollout.trained.new_tensor([episode.trajectory.finished for episode in rollout.episodes])
     assert 1 < finished.sum() < 32
-    assert not max(batch.episodes, key=lambda episode: episode.score).trajectory.finished
+    assert not max(rollout.episodes, key=lambda episode: episode.score).trajectory.finished
     if unfinished == "last":
-        assert batch.scores[~finished].max() < batch.scores[finished].min()
+        assert rollout.scores[~finished].max() < rollout.scores[finished].min()
     else:
-        assert batch.trained.tolist() == finished.tolist()
+        assert rollout.trained.tolist() == finished.tolist()
 
 
-def test_a_truncated_completion_that_has_no_score_is_still_ranked_last(recipe, store, batches):
+def test_a_truncated_completion_that_has_no_score_is_still_ranked_last(recipe, store, rollouts):
     keys = {"batch_size": 1, "group_size": 64, "max_new_tokens": 30, "steps": 1}
     run_here(recipe("grpo", reward="rules.py:odd", **keys), store)
-    [batch] = batches
-    scored = batch.trained.new_tensor([episode.is_scored for episode in batch.episodes])
-    truncated = ~batch.trained.new_tensor([episode.trajectory.finished for episode in batch.episodes])
+    [rollout] = rollouts
+    scored = rollout.trained.new_tensor([episode.is_scored for episode in rollout.episodes])
+    truncated = ~rollout.trained.new_tensor([episode.trajectory.finished for episode in rollout.episodes])
     assert (truncated & ~scored).any()
-    assert batch.trained[truncated].all()
-    assert batch.scores[truncated].max() < batch.scores[scored & ~truncated].min()
+    assert rollout.trained[truncated].all()
+    assert rollout.scores[truncated].max() < rollout.scores[scored & ~truncated].min()
 
 
 @pytest.mark.parametrize(
@@ -139,25 +127,27 @@ def test_with_no_kl_penalty_no_reference_is_loaded(kind, recipe, store, monkeypa
     assert run_here(recipe(kind, reward="rules.py:long", kl_coef=0, steps=1), store).stages["rl"].state == "done"
 
 
-def test_tied_groups_are_resampled(recipe, store, batches):
+def test_tied_groups_are_resampled(recipe, store, rollouts):
     def untied(**keys):
-        batches.clear()
+        rollouts.clear()
         run_here(recipe("grpo", reward="rules.py:rarely", batch_size=4, **keys), store)
-        assert {len(batch.episodes) for batch in batches} == {16}
-        return sum(episode.score > 0 for batch in batches for episode in batch.episodes)
+        assert {len(rollout.episodes) for rollout in rollouts} == {16}
+        return sum(episode.score > 0 for rollout in rollouts for episode in rollout.episodes)
 
     assert untied() < untied(resample_tied=True)
 
 
 @pytest.mark.parametrize("kind", ["ppo", "grpo"])
-def test_trainings_micro_batch_changes_neither_the_decode_batch_nor_the_samples(kind, recipe, store, batches, tmp_path):
+def test_trainings_micro_batch_changes_neither_the_decode_batch_nor_the_samples(
+    kind, recipe, store, rollouts, tmp_path
+):
     keys = {"steps": 1, "batch_size": 24 if kind == "ppo" else 6}
-    other = Store(shutil.copytree(store.root, tmp_path / "other"))
+    other = copy_of(store, tmp_path / "other")
     run_here(recipe(kind, **keys), store)
     run_here(recipe(kind, "resources.micro_batch=1", **keys), other)
     usual, small = (history(each, "rl", padding=True)[0]["decode_batch"] for each in (store, other))
     assert small == usual > 12
-    usual, small = ([episode.trajectory.sampled_ids for episode in batch.episodes] for batch in batches)
+    usual, small = ([episode.trajectory.sampled_ids for episode in rollout.episodes] for rollout in rollouts)
     assert small == usual
 
 
@@ -201,10 +191,10 @@ def test_the_kept_rollouts_are_bounded(tmp_path):
     work = Store(tmp_path).work("0" * 64)
     for step in range(1, 252):
         text = "x" * 10**6 + " the end" if step == 251 else "x"
-        rollouts.keep(work, [rollouts.KeptRollout.of(step, "p", text, 0, {}, 0)] * (99 if step > 248 else 1), 251)
-    assert rollouts.kept_steps(work) == [1, *range(3, 250, 3), 251]
-    assert len(rollouts.read_step(work, 249)) == 64
-    assert rollouts.read_step(work, 251)[0].completion.endswith("the end")
+        keep(work, [KeptRollout.of(step, "p", text, 0, {}, 0)] * (99 if step > 248 else 1), 251)
+    assert kept_steps(work) == [1, *range(3, 250, 3), 251]
+    assert len(read_step(work, 249)) == 64
+    assert read_step(work, 251)[0].completion.endswith("the end")
     assert max(path.stat().st_size for path in work.root.glob("rollouts/*")) < 300_000
 
 
@@ -219,7 +209,8 @@ def test_the_kept_rollouts_are_bounded(tmp_path):
     ],
 )
 def test_every_option_resumes_to_the_same_bits(kind, keys, recipe, store, tmp_path):
-    unbroken, recipe = Store(shutil.copytree(store.root, tmp_path / "unbroken")), recipe(kind, steps=5, **keys)
+    unbroken = copy_of(store, tmp_path / "unbroken")
+    recipe = recipe(kind, steps=5, **keys)
     run_here(recipe, unbroken)
     for step in (1, 4):
         run_until_step(ProcessGroup(), recipe, store, "rl", step)

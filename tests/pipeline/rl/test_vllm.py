@@ -19,18 +19,14 @@ from pipeline.rl.source import RolloutSource
 from pipeline.training.learner import Learner
 from tests.support.ranks import on_ranks
 from tests.support.resuming import run_until_step
-from tests.support.small import checksums, history, on_deepspeed, recipe_of, run_here, run_stages, snapshot, write_rows
+from tests.support.rl import rl_recipes
+from tests.support.slow_episodes import write_tasks
+from tests.support.small import checksums, history, on_deepspeed, run_here, run_stages, snapshot
+from tests.support.spying import record_results
 from tests.support.vllm_models import vllm_models
 from tests.support.vllm_server import Rejected, serving_vllm
 
 KEY = "k3y-of-the-5erver-0123456789"
-CODE = """
-def long(completion):
-    return len(completion)
-
-def rarely(completion, number):
-    return len(completion) * (number % 2)
-"""
 
 
 @pytest.fixture
@@ -44,18 +40,10 @@ def server(trained, monkeypatch):
 
 @pytest.fixture
 def recipe(tmp_path, server):
-    (tmp_path / "rewards.py").write_text(CODE)
-    write_rows(tmp_path / "tasks.jsonl", [{"prompt": f"Say {number}.", "number": number} for number in range(12)])
-
-    def make(kind="grpo", *overrides, **keys):
-        stage = {"kind": kind, "from": "small/sft", "data": "tasks.jsonl", "steps": 3, "batch_size": 2}
-        stage |= {"max_new_tokens": 3, "lr": 0.002, "warmup_steps": 0, "temperature": 0.7}
-        stage |= {"generator": {"vllm": server.url, "folder": str(tmp_path / "weights")}}
-        stage |= {"teacher": "small/ppo"} if kind == "distill" else {"reward": "rewards.py:long"}
-        stage |= {"group_size": 2} if kind == "grpo" else {}
-        return recipe_of(tmp_path, *overrides, rl=stage | keys)
-
-    return make
+    write_tasks(tmp_path, 12)
+    generator = {"vllm": server.url, "folder": str(tmp_path / "weights")}
+    defaults = {"reward": "slow.py:long", "lr": 0.002, "warmup_steps": 0, "temperature": 0.7}
+    return rl_recipes(tmp_path, steps=3, batch_size=2, max_new_tokens=3, generator=generator, **defaults)
 
 
 @pytest.fixture
@@ -166,9 +154,8 @@ def test_restarts_outages_and_a_resume_change_no_episode(recipe, server, new_sto
 def test_a_lag_takes_each_batch_from_its_version_with_tied_groups_resampled(
     recipe, server, new_store, monkeypatch, lag
 ):
-    batches, batch = [], RolloutSource.batch
-    monkeypatch.setattr(RolloutSource, "batch", lambda *given: batches.append(batch(*given)) or batches[-1])
-    run_here(recipe(lag=lag, steps=4, reward="rewards.py:rarely", resample_tied=True), new_store())
+    batches = record_results(monkeypatch, RolloutSource, "batch")
+    run_here(recipe(lag=lag, steps=4, reward="slow.py:rarely", resample_tied=True), new_store())
 
     versions = [{episode.trajectory.version for group in batch.groups for episode in group} for batch in batches]
     assert versions == [{max(step - 1 - lag, 0)} for step in range(1, 5)]

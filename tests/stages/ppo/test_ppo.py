@@ -11,13 +11,13 @@ from pipeline.generation.local import local_generator
 from pipeline.generation.sampling import SamplingParams
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards.models import RewardModel
-from pipeline.rl.advantages import token_rewards
 from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner
 from pipeline.training.setup import DataProfile
 from stages.ppo import task
 from tests.support.ranks import on_ranks
 from tests.support.small import distance, history, run_here, small_recipe, snapshot, tensors
+from tests.support.spying import record_argument
 from tests.support.stock import stock_model, stock_tokenizer
 
 
@@ -38,10 +38,7 @@ def test_before_the_first_update_the_ratio_is_one_and_the_kl_zero_whatever_the_g
 
 
 def test_replies_that_never_end_are_penalised_and_their_share_is_logged(data, store, monkeypatch):
-    seen = []
-    monkeypatch.setattr(
-        task, "token_rewards", lambda scores, *rest: seen.append(scores) or token_rewards(scores, *rest)
-    )
+    seen = record_argument(monkeypatch, task, "token_rewards", 0)
     first = ppo(
         data,
         store,

@@ -1,7 +1,6 @@
 """The mixture that pretraining draws from its corpus's sources."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from stages.pretrain.task import Pretraining
 from tests.support.command import here, here_json
 from tests.support.corpus import settings, sources
 from tests.support.resuming import assert_same_bits, run_until_step
-from tests.support.small import run_here, small_recipe, snapshot
+from tests.support.small import copy_of, run_here, small_recipe, snapshot
 
 ANNEALED = "[{web: 3, books: 1}, {at: decay, weights: {books: 1}}]"
 
@@ -76,7 +75,7 @@ def test_a_mixture_that_differs_only_in_the_decay_branches_before_it_and_resumes
     recipe, store, shares, tmp_path
 ):
     run_here(recipe().until("tokenize"), store)
-    unbroken = Store(shutil.copytree(store.root, tmp_path / "unbroken"))
+    unbroken = copy_of(store, tmp_path / "unbroken")
     run_here(annealed := recipe(f"mixture={ANNEALED}"), unbroken)
     assert shares == [0.25] * 6 + [1] * 4
 

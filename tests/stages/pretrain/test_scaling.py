@@ -1,7 +1,6 @@
 """The settings that follow from a model's size and its tokens."""
 
 import json
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -16,7 +15,7 @@ from pipeline.training.muon import equalise_neurons
 from stages.pretrain.config import PretrainConfig
 from tests.support.command import here_json
 from tests.support.resuming import assert_same_bits, run_until_step
-from tests.support.small import history, run_here, small_recipe
+from tests.support.small import copy_of, history, run_here, small_recipe
 
 BY_RULE = ("stages.pretrain.steps=null", "stages.pretrain.batch_size=optimal")
 
@@ -96,7 +95,7 @@ def test_a_run_trains_with_the_values_that_its_plan_prints_and_resumes_exactly(d
     run_here(recipe.until("tokenize"), store := Store(tmp_path / "store"))
     (path := tmp_path / "recipe.yaml").write_text(json.dumps(recipe.document))
     planned = here_json("plan", path, store=store)["stages"]["pretrain"]["settings"]
-    run_here(recipe, unbroken := Store(shutil.copytree(store.root, tmp_path / "unbroken")))
+    run_here(recipe, unbroken := copy_of(store, tmp_path / "unbroken"))
     steps = history(unbroken, "pretrain")
     assert max(step["lr"] for step in steps) == pytest.approx(planned["lr"])
     assert len(steps) == -(-2000 // (64 * planned["batch_size"]))
