@@ -8,11 +8,12 @@ from typing import Any
 
 from pipeline.config.sources import Layout, is_turn, normalize_column
 from pipeline.core.errors import Outage, UsageError
-from pipeline.data.layouts import check_marks, rows_to_check
+from pipeline.data.layouts import check_marks, parse_records, rows_to_check
 from pipeline.data.layouts.fields import Fields, as_text, parse_embedded
 from pipeline.data.layouts.marks import Weighted, check_label, has_media, is_marked_to_train, winning_side
 from pipeline.data.layouts.messages import ROLES, parse_turn
 from pipeline.data.readers import read_records
+from pipeline.data.readers.not_data import NotData
 from pipeline.data.rows import is_trained
 from pipeline.data.stats import Dropped, Malformed
 from pipeline.io import cache
@@ -57,19 +58,24 @@ def unless_cleared(key: object, find_fault: Callable[[], str | None]) -> str | N
 
 def _misread_rows(files: Sequence[DataFile], layout: Layout, for_trl: bool) -> Iterator[str]:
     for file, limit in rows_to_check(files, layout):
-        for where, fields in islice(_readable_rows(file), limit):
-            was_unparsed = for_trl and not file.columns and any(name in fields.record for name in _TRL_COLUMNS)
+        for where, record in islice(_readable_records(file, layout), limit):
+            if isinstance(record, NotData) and _parses(record.record, file, layout):
+                yield f"it took {file.name}, {where} for data, though {record}"
             with suppress(Malformed):
+                fields = Fields(record, file.columns)
+                was_unparsed = for_trl and not file.columns and any(name in fields.record for name in _TRL_COLUMNS)
                 ignored = _ignored_part(fields, layout, was_unparsed)
                 if ignored:
                     yield f"it ignored {ignored}, as in {file.name}, {where}"
 
 
-def _readable_rows(file: DataFile) -> Iterator[tuple[str, Fields]]:
+def _parses(record: Any, file: DataFile, layout: Layout) -> bool:
+    return any(outcome.kept for outcome in parse_records(iter([("", record)]), file, layout))
+
+
+def _readable_records(file: DataFile, layout: Layout) -> Iterator[tuple[str, Any]]:
     try:
-        for where, record in read_records(file):
-            with suppress(Malformed):
-                yield where, Fields(record, file.columns)
+        yield from read_records(file, by_line=layout == "prompts")
     except Outage:
         raise
     except UsageError:  # It needs a key such as `encoding: utf-16-le`, which does not show that it was misread.

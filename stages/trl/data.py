@@ -105,7 +105,7 @@ def _read_file(config: TRLConfig, file: DataFile) -> FileRows:
 
 
 def _first_record(file: DataFile) -> Any:
-    return next((record for _, record in read_records(file) if not isinstance(record, Malformed)), None)
+    return next((record for _, record in read_records(file) if not isinstance(record, Malformed | Dropped)), None)
 
 
 def _convert(config: TRLConfig, file: DataFile, because: str | None = None) -> FileRows:
@@ -164,7 +164,7 @@ def _each_record(file: DataFile, to_row: Callable[[Any, OnRepair], Row]) -> Iter
         activity.tick()
         repaired: list[str] = []
         try:
-            if isinstance(record, Malformed):
+            if isinstance(record, Malformed | Dropped):
                 raise record
             result: Any = to_row(record, repaired.append)
         except Malformed as error:

@@ -53,13 +53,13 @@ def read_outcomes(file: DataFile, layout: Layout, options: RowOptions = DEFAULT_
     """Yield the outcome of each row. A sheet's rankings come last, as their records may be anywhere in the file."""
     notices: list[str] = []
     records = read_records(file, by_line=layout == "prompts", on_notice=notices.append)
-    for outcome in _parse_records(records, file, layout, options):
+    for outcome in parse_records(records, file, layout, options):
         yield outcome._replace(notices=tuple(notices)) if notices else outcome
         notices.clear()
 
 
-def _parse_records(
-    records: Iterator[tuple[str, Any]], file: DataFile, layout: Layout, options: RowOptions
+def parse_records(
+    records: Iterator[tuple[str, Any]], file: DataFile, layout: Layout, options: RowOptions = DEFAULT_ROW_OPTIONS
 ) -> Iterator[RowOutcome]:
     sheet = Sheet()
     seen_prompts = set()
@@ -67,7 +67,7 @@ def _parse_records(
         activity.tick()
         repaired: list[str] = []
         try:
-            if isinstance(record, Malformed):
+            if isinstance(record, Malformed | Dropped):
                 raise record
             fields = Fields(record, file.columns, file.reward_columns)
             check_marks(fields, layout)

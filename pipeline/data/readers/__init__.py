@@ -13,6 +13,7 @@ from pipeline.core.limits import Unreadable
 from pipeline.data.readers.arrow import arrow_records
 from pipeline.data.readers.delimited import csv_records, find_dialect
 from pipeline.data.readers.json_records import json_records
+from pipeline.data.readers.not_data import mark_fences
 from pipeline.data.readers.workbook import xlsx_records
 from pipeline.io.files import DataFile
 from pipeline.io.text import lines, text_chunks
@@ -24,7 +25,7 @@ DOCUMENT_CHARACTERS = 2**16
 def read_records(
     file: DataFile, by_line: bool = False, on_notice: Callable[[str], None] = lambda _: None
 ) -> Iterator[tuple[str, Any]]:
-    """Yield (location, record). A record that cannot be parsed is yielded as a `Malformed`, and reading continues."""
+    """Yield (location, record). In place of a record there may be a `Malformed` or a `NotData`, and reading goes on."""
     if file.skipped:
         on_notice(f"Skipped {len(file.skipped):,} of the files, whose format is unknown: {_first_few(file.skipped)}")
     if file.left_out:
@@ -42,7 +43,7 @@ def read_records(
             text = text_chunks(raw, file.encoding)
             match file.container:
                 case "text" if by_line:
-                    yield from _nonblank_lines(text)
+                    yield from mark_fences(_nonblank_lines(text))
                 case "text":
                     yield from _documents(text)
                 case "json" | "jsonl":

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pipeline.config.sources import is_known_column, normalize_column
 from pipeline.core.limits import Unreadable
+from pipeline.data.readers.not_data import is_fence, mark_fences, mark_totals, mark_units
 from pipeline.data.stats import Malformed
 from pipeline.io.files import DataFile
 
@@ -24,7 +25,7 @@ class HeaderScore(NamedTuple):
 def find_header(rows: Sequence[Sequence[Any]], file: DataFile) -> tuple[HeaderScore, int]:
     """Return the score and the index of the likeliest header row."""
     mapped = {normalize_column(column) for column in file.columns.values()}
-    filled = [[normalize_column(cell) for cell in row if not _is_blank(cell)] for row in rows]
+    filled = [[normalize_column(cell) for cell in row if not _is_blank(cell) and not is_fence(cell)] for row in rows]
     scores = []
     for names in filled:
         known = {name for name in names if is_known_column(name) or name in mapped}
@@ -38,7 +39,11 @@ def find_header(rows: Sequence[Sequence[Any]], file: DataFile) -> tuple[HeaderSc
 
 
 def rows_to_records(rows: Iterator[tuple[str, Cells]]) -> Iterator[tuple[str, Any]]:
-    """Treat the first row as the header, and turn each later row into a dict."""
+    """Treat the first row as the header, and turn each later row into a dict, or into why it is none."""
+    return mark_totals(mark_units(mark_fences(_pair_with_header(rows))))
+
+
+def _pair_with_header(rows: Iterator[tuple[str, Cells]]) -> Iterator[tuple[str, Any]]:
     where, first = next(rows, ("", ()))
     if isinstance(first, Malformed):
         raise Unreadable(f"{where}: in the header, {first}")
