@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 from tokenizers import Tokenizer
 
 from pipeline.core import limits
-from pipeline.data.chat_template import ESCAPE, NO_ARGS, ChatTemplate
+from pipeline.data.chat_template import NO_ARGS, ChatTemplate
 from pipeline.data.default_templates import CONTINUATION_TEMPLATE
 from pipeline.data.rows import Message, TemplateArgs
 from pipeline.data.stats import Dropped
+from pipeline.data.template_renderer import ESCAPE
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -158,7 +159,8 @@ class ChatTokenizer:
     @cached_property
     def stop_ids(self) -> list[int]:
         """The stop tokens of a completion: those that end a turn in the chat template, EOS, and the declared ones."""
-        stops = self.tokenizer.convert_tokens_to_ids(self.template.stops) if self.tokenizer.chat_template else []
+        tokens = self.template.stops.tokens if self.tokenizer.chat_template else []
+        stops = self.tokenizer.convert_tokens_to_ids(tokens)
         return list(dict.fromkeys([*stops, *self._declared_stop_ids]))
 
     def _encode(self, text: str, max_length: int | None) -> list[int]:

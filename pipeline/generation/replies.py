@@ -137,7 +137,7 @@ class ReplyFormat:
         tools = [{"type": "function", "function": {"name": "probe"}}]
         with suppress(Dropped):
             reply = Message(role="assistant", content="", tool_calls=[call])
-            [exchange] = self._chat.template.exchanges([_USER, reply], self._chat.template.call_args)
+            [exchange] = self._chat.template.exchanges([_USER, reply], self._chat.template.renderer.call_args)
             parsed = self._parser(exchange.prompt, tools).feed(exchange.completion.removesuffix(exchange.stop), "stop")
             return [parsed_call["function"] for parsed_call in parsed.tool_calls] == [function]
         return False
@@ -214,7 +214,7 @@ class ReplyParser:
             if finish_reason == "length":
                 raise Malformed("the tool call is cut short")
             # A completion lacks its stop token, which in some formats is part of what closes a call.
-            self._apply_events(self._parser.feed(self._chat.template.call_stop or ""), delta)
+            self._apply_events(self._parser.feed(self._chat.template.stops.after_call or ""), delta)
         if finish_reason:
             self._apply_events(self._parser.finalize()[1], delta)
 

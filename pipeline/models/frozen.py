@@ -61,7 +61,7 @@ def spec_of(source: Input) -> ModelSpec:
 def spec_for_inference(source: Input) -> ModelSpec:
     """The spec of a model that answers users. Unlike in training and evaluation, its template gets the real date."""
     spec = spec_of(source)
-    spec.chat.template.tells_real_date = True
+    spec.chat.template.renderer.tells_real_date = True
     return spec
 
 
