@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from jobs.run.evaluate import load_for_evaluation
-from pipeline.config.evaluation import EVALUATIONS, Evaluation
+from pipeline.config.evaluation import Evaluation
+from pipeline.config.evaluation_tasks import EVALUATIONS
 from pipeline.config.sources import EvaluationSource
 from pipeline.config.values import Problems
 from pipeline.core.errors import BatonError, UsageError

@@ -6,16 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.config.evaluation import (
-    EVALUATIONS,
-    GENERATIVE,
-    NAMED_ROLES,
-    ROLES,
-    Evaluate,
-    Evaluation,
-    check_harness,
-    evaluations_for,
-)
+from pipeline.config.evaluate_block import Evaluate
+from pipeline.config.evaluation import NAMED_ROLES, ROLES, Evaluation, check_harness, evaluations_for
+from pipeline.config.evaluation_tasks import EVALUATIONS, GENERATIVE
 from pipeline.config.inputs import InputSpec
 from pipeline.config.values import Problems
 from pipeline.core.errors import UsageError

@@ -1,45 +1,28 @@
-"""The `evaluate` block, and its evaluation tasks: the models that each applies to, its inputs and its metrics."""
+"""An evaluation: one task of an `evaluate` block, with its data, options and inputs, and the metrics it will report."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from itertools import chain, count
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator
-
-from pipeline.config.corpus import default_names
+from pipeline.config.evaluate_block import Evaluate
+from pipeline.config.evaluation_tasks import EVALUATIONS, GENERATIVE, LANGUAGE_MODELS, TASKS_WITH_DATA, EvalTask
 from pipeline.config.inputs import InputSpec
-from pipeline.config.sources import Data, EvaluationData, EvaluationSource, Layout, RowOptions, Source
+from pipeline.config.sources import EvaluationSource, RowOptions, Source
 from pipeline.config.tools import ENVIRONMENT, ENVIRONMENT_REWARD, EPISODE_METRICS, ToolsConfig, is_tool_role
-from pipeline.config.values import (
-    Count,
-    GroupSize,
-    ModelReference,
-    NonNegative,
-    NonNegativeInt,
-    TemplateKwargs,
-    base_folder,
-    one_or_more,
-)
 from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.errors import UsageError
 from pipeline.store.manifest import Product
 
 # Metrics that lm-evaluation-harness tasks commonly report. A task's actual metrics are known only once it has run.
 _HARNESS_METRICS = ("acc", "acc_norm", "exact_match", "f1", "perplexity", "word_perplexity", "bits_per_byte")
-
-LANGUAGE_MODELS: tuple[Product, ...] = ("base", "chat")
 # A longer context window costs much more, and barely changes the metrics.
 MAX_WINDOW = 4096
-_SAMPLING_OPTIONS = ("temperature", "max_new_tokens", "limit")
 _TOOL_OPTIONS = ("max_turns", "tool_timeout")
-GENERATIVE = ("answers", "prompts")  # The tasks that sample episodes.
-_TASKS_WITH_DATA = ("text", "chat", "last_word", "choices", "answers", "rankings", "prompts")
-# Groups of training metrics, as in `rewards.NAME`. All that is under one of them has the group's better direction.
-_METRIC_GROUPS = ("rewards", "held_out_loss", "unscored_share")
+# The recipe-level `evaluate` runs these on chat models only, since a base model is not instruction-tuned.
+FOR_CHAT_MODELS = ("chat", "answers", "prompts")
 
 ROLES = {
     "judge": InputSpec(None, ("reward",)),
@@ -48,158 +31,6 @@ ROLES = {
     "corpus": InputSpec(None, ("tokens",)),
 }
 NAMED_ROLES = ("judge", "reference", "versus")
-
-
-def _resolve_task_path(task: str, info: ValidationInfo) -> str:
-    if not task.endswith((".yaml", ".yml")):
-        return task
-    path = base_folder(info) / Path(task).expanduser()
-    if not path.is_file():
-        raise ValueError(f"there is no such file: {path}")
-    return str(path)
-
-
-Tasks = Annotated[
-    list[Annotated[str, Field(min_length=1), AfterValidator(_resolve_task_path)]],
-    one_or_more(str),
-]
-
-
-class Evaluate(ToolsConfig):
-    """Which evaluations to run, and their options."""
-
-    text: EvaluationData | None = None
-    """Documents on which to measure a language model's bits per byte and perplexity."""
-    chat: EvaluationData | None = None
-    """Conversations on whose replies to measure a chat model's loss and perplexity."""
-    last_word: EvaluationData | None = None
-    """Passages whose last word is to be predicted, as in LAMBADA."""
-    choices: EvaluationData | None = None
-    """Multiple-choice questions, with the fields `query`, `choices` and `gold`."""
-    answers: EvaluationData | None = None
-    """Questions with known answers, to measure how often a chat model is right, is wrong or declines."""
-    rankings: EvaluationData | None = None
-    """Ranked responses on which to measure a reward model's accuracy and biases."""
-    prompts: EvaluationData | None = None
-    """Prompts on which to measure a chat model's reward, KL, win rate, length and diversity."""
-    memorisation: bool = False
-    """Measure how often a passage of the corpus is continued verbatim."""
-    overlap: bool = False
-    """Measure contamination: how much of the other evaluations' data is in the corpus."""
-    benchmarks: Tasks | None = None
-    """Tasks of lm-evaluation-harness, by name or as YAML files."""
-
-    every: Count | None = None
-    """Also evaluate during training, at this interval in steps."""
-    limit: Count | None = None
-    """The maximum number of rows to use from each source."""
-    chat_template_kwargs: TemplateKwargs = Field({})
-    """Variables for the chat template. Defaults to the stage's."""
-    stride: Count | None = None
-    """For `text`: the sliding window's stride in tokens. Defaults to the window's length."""
-    answer_cue: str = "\nAnswer:"
-    """For `choices`: the text appended to each query."""
-    temperature: NonNegative | None = None
-    """The sampling temperature. Defaults to 1, but to 0 (greedy) for `answers` with one sample."""
-    samples: GroupSize = 1
-    """For `answers`: the completions of each question. With more than one, pass@k is reported."""
-    max_new_tokens: Count = 256
-    """For `answers` and `prompts`: the maximum completion length in tokens."""
-    judge: ModelReference | None = None
-    """For `prompts`: a reward model, a classifier, or a function `file.py:name`. After PPO, defaults to its reward."""
-    reference: ModelReference | None = None
-    """For `prompts`: the reference model for KL. After PPO, GRPO or DPO, defaults to the stage's."""
-    versus: ModelReference | None = None
-    """For `prompts`: the baseline model for the win rate. Defaults to the reference."""
-    corpus: Data | None = None
-    """For `memorisation` and `overlap`: text files. Defaults to the model's pretraining corpus."""
-    shots: NonNegativeInt | None = None
-    """For `benchmarks`: the number of few-shot examples. Defaults to the task's own setting."""
-
-    @field_validator(*_TASKS_WITH_DATA)
-    @classmethod
-    def _name_sources(cls, sources: list[EvaluationSource] | None, info: ValidationInfo) -> Any:
-        """Names are settled here, so that they are in the recipe when `submit` replaces its paths."""
-        if not sources:
-            return sources
-        task = EVALUATIONS[str(info.field_name)]
-        names = _source_names(sources, metrics={*task.rates, *task.figures, *_METRIC_GROUPS})
-        return [source.model_copy(update={"name": name}) for source, name in zip(sources, names, strict=True)]
-
-
-def _source_names(sources: Sequence[EvaluationSource], metrics: set[str]) -> list[str]:
-    """Give each source a name that no other source or metric has. A default name that is taken gets a number."""
-    given = [source.name for source in sources if source.name]
-    for name in given:
-        if given.count(name) > 1:
-            raise ValueError(f"two sources have the name `{name}`")
-        if name in metrics:
-            raise ValueError(f"`{name}` is the name of a metric. Give the source another `name`")
-    taken = metrics | set(given)
-    defaults = []
-    for default in default_names([source for source in sources if not source.name]):
-        candidates = chain([default], (f"{default}_{number}" for number in count(1)))
-        defaults.append(next(name for name in candidates if name not in taken))
-        taken.add(defaults[-1])
-    return [source.name or defaults.pop(0) for source in sources]
-
-
-def task_name(task: str) -> str:
-    """Return a harness task's name, reading it from the file if `task` is a YAML path."""
-    if not Path(task).is_absolute():
-        return task
-    match = re.search(r"^task:(.*)$", Path(task).read_text(errors="replace"), re.MULTILINE)
-    name = parse_yaml(match[1], task) if match else None
-    if not isinstance(name, str):
-        raise UsageError(f"{task} does not define one task: it has no line `task: NAME`.")
-    return name
-
-
-@dataclass(frozen=True)
-class EvalTask:
-    """The static description of one kind of evaluation."""
-
-    layout: Layout
-    fits: tuple[Product, ...]  # The kinds of model that it applies to.
-    rates: tuple[str, ...]  # Metrics that have a confidence interval.
-    figures: tuple[str, ...] = ()  # Metrics that have none.
-    options: tuple[str, ...] = ("limit",)  # The keys of `evaluate` that affect it.
-    roles: tuple[str, ...] = ()  # The other models, or the corpus, that it can use.
-    periodic: bool = True  # Whether `every` repeats it.
-    revision: int = 1
-    has_baseline: bool = True  # Whether a stage's starting model is measured too.
-
-
-EVALUATIONS = {
-    "text": EvalTask(
-        "text", LANGUAGE_MODELS, (), ("bits_per_byte", "perplexity", "word_perplexity"), ("stride", "limit")
-    ),
-    "chat": EvalTask("chat", LANGUAGE_MODELS, (), ("loss", "perplexity")),
-    "last_word": EvalTask("text", LANGUAGE_MODELS, ("accuracy",), ("perplexity",)),
-    "choices": EvalTask("choices", LANGUAGE_MODELS, ("accuracy", "accuracy_norm"), options=("answer_cue", "limit")),
-    "answers": EvalTask("answers", LANGUAGE_MODELS, ("right", "wrong", "declined"), options=_SAMPLING_OPTIONS),
-    "rankings": EvalTask(
-        "ranked",
-        ("reward",),
-        ("accuracy", "prefers_empty", "prefers_repeated", "prefers_longer"),
-        ("margin", "rank_correlation", "calibration_error", "length_bias"),
-    ),
-    "prompts": EvalTask(
-        "prompts",
-        LANGUAGE_MODELS,
-        ("win_rate", "eos_share"),
-        ("reward", "unscored_share", "kl", "length", "repetition", "diversity"),
-        _SAMPLING_OPTIONS,
-        ("judge", "reference", "versus"),
-    ),
-    "memorisation": EvalTask("text", LANGUAGE_MODELS, ("rate",), roles=("corpus",), has_baseline=False),
-    "overlap": EvalTask("text", LANGUAGE_MODELS, (), options=(), roles=("corpus",), periodic=False, has_baseline=False),
-    "benchmarks": EvalTask(
-        "text", LANGUAGE_MODELS, (), options=("benchmarks", "shots", "limit"), periodic=False, revision=2
-    ),
-}
-# The recipe-level `evaluate` runs these on chat models only, since a base model is not instruction-tuned.
-FOR_CHAT_MODELS = ("chat", "answers", "prompts")
 _REQUIRED_ROLES = {
     "reward": {"judge"},
     "unscored_share": {"judge"},
@@ -314,7 +145,7 @@ def evaluations_for(product: Product, config: Evaluate, inputs: Mapping[str, str
 def _evaluation(name: str, config: Evaluate, inputs: Mapping[str, str]) -> Evaluation:
     task = EVALUATIONS[name]
     task_inputs = {role: source for role, source in inputs.items() if role in task.roles}
-    data = getattr(config, name) if name in _TASKS_WITH_DATA else []
+    data = getattr(config, name) if name in TASKS_WITH_DATA else []
     if "corpus" in task.roles and config.corpus:
         data = config.corpus
         task_inputs = {}
@@ -323,7 +154,7 @@ def _evaluation(name: str, config: Evaluate, inputs: Mapping[str, str]) -> Evalu
 
     sets = {}
     if name == "overlap":
-        sets = {other: getattr(config, other) for other in _TASKS_WITH_DATA if getattr(config, other)}
+        sets = {other: getattr(config, other) for other in TASKS_WITH_DATA if getattr(config, other)}
         if not sets:
             raise UsageError("`overlap` looks for the other evaluations' data in the corpus, and there is none.")
 
@@ -338,6 +169,17 @@ def _evaluation(name: str, config: Evaluate, inputs: Mapping[str, str]) -> Evalu
     if config.chat_template_kwargs and task.layout not in ("text", "choices"):
         options["chat_template_kwargs"] = config.chat_template_kwargs
     return Evaluation(name, data, options, task_inputs, sets)
+
+
+def task_name(task: str) -> str:
+    """Return a harness task's name, reading it from the file if `task` is a YAML path."""
+    if not Path(task).is_absolute():
+        return task
+    match = re.search(r"^task:(.*)$", Path(task).read_text(errors="replace"), re.MULTILINE)
+    name = parse_yaml(match[1], task) if match else None
+    if not isinstance(name, str):
+        raise UsageError(f"{task} does not define one task: it has no line `task: NAME`.")
+    return name
 
 
 def pass_at_ks(samples: int) -> list[int]:

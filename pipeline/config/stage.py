@@ -9,7 +9,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pipeline.config.branch import BRANCH
 from pipeline.config.chat_template import ChatTemplateSource, is_template
 from pipeline.config.corpus import CorpusSources
-from pipeline.config.evaluation import Evaluate
+from pipeline.config.evaluate_block import Evaluate
 from pipeline.config.inputs import InputSpec
 from pipeline.config.resources import Resources
 from pipeline.config.shapes import Shape, Workload

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.config.evaluation import EVALUATIONS, GENERATIVE
+from pipeline.config.evaluation_tasks import EVALUATIONS, GENERATIVE
 from pipeline.config.sources import RowOptions
 from pipeline.core import activity
 from pipeline.core.errors import UsageError

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from pipeline.config.branch import BEST_BEFORE, BRANCH
-from pipeline.config.evaluation import EVALUATIONS, Evaluate
+from pipeline.config.evaluate_block import Evaluate
+from pipeline.config.evaluation_tasks import EVALUATIONS
 from pipeline.io.files import HUB
 from pipeline.io.urls import is_remote
 from pipeline.store import Store

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from pipeline.config.evaluation import EVALUATIONS
+from pipeline.config.evaluation_tasks import EVALUATIONS
 from pipeline.core.secrets import redact_url
 from pipeline.io.files import HUB
 from pipeline.io.urls import is_remote

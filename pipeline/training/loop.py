@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.config.evaluation import EVALUATIONS
+from pipeline.config.evaluation_tasks import EVALUATIONS
 from pipeline.config.stage import TrainingConfig, held_out_fraction
 from pipeline.core import activity
 from pipeline.core.devices import is_out_of_memory

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline.config.evaluation import Evaluate, evaluations_for
+from pipeline.config.evaluate_block import Evaluate
+from pipeline.config.evaluation import evaluations_for
 from pipeline.data import layouts
 from pipeline.data.stats import DataStats
 from pipeline.evaluation import results

@@ -8,7 +8,8 @@ import baton
 from jobs.experiments.sweep import _criterion
 from jobs.plan.plan import make_plan
 from jobs.submit.portable import portable
-from pipeline.config.evaluation import Evaluate, Evaluation, evaluations_for
+from pipeline.config.evaluate_block import Evaluate
+from pipeline.config.evaluation import Evaluation, evaluations_for
 from pipeline.config.parser import parse_recipe
 from pipeline.core.errors import GateFailed, UsageError
 from pipeline.episodes.runner import EpisodeRunner
