@@ -29,6 +29,7 @@ class TRLKind(Kind[Workers]):
                 row_options = [config.args.get(key) for key in ("dataset_text_field", "completion_only_loss")]
                 reading = config.trainer, row_options, config.max_bad_rows, files
                 context.checks.once(_check_data, config, files, depends_on=reading)
+        context.warnings.extend(_ignored_resources(stage))
         # TRL gives a user's function more arguments than a row has columns.
         rewards = {role: context.ready.get(stage.inputs.get(role, "")) for role in config.reward_weights()}
         roles = [role for role, reward in rewards.items() if not isinstance(reward, UserFunction)]
@@ -39,6 +40,17 @@ class TRLKind(Kind[Workers]):
         """The global batch is written out, since naming the workers would multiply the one that `args` gives."""
         args = {key: value for key, value in block.get("args", {}).items() if key != ACCUMULATION}
         return block | {"args": args, "batch_size": manifest.origin.settings["global_batch"]}
+
+
+def _ignored_resources(stage: StageSpec) -> list[str]:
+    """The recipe's top-level `resources` may have keys for its other stages. In this stage's own they are refused."""
+    resources = stage.resources
+    asked_for = {"sequence_parallel": (resources.sequence_parallel or 1) > 1, "compile": resources.compile}
+    return [
+        f"`resources.{key}` has no effect on `stages.{stage.name}`, as it is for Baton's own trainer."
+        for key, is_asked_for in asked_for.items()
+        if is_asked_for
+    ]
 
 
 def _check_data(config: TRLConfig, files: list[DataFile]) -> None:
