@@ -26,7 +26,7 @@ from pipeline.core import activity
 from pipeline.core.errors import UsageError
 from pipeline.core.rng import RngKey
 from pipeline.data.rows import Prompt, PromptCompletion, Question
-from pipeline.episodes.session import Pending, Session, ToolResult
+from pipeline.episodes.session import PendingCall, Session, ToolResult
 from pipeline.episodes.toolbox import Toolbox
 from pipeline.episodes.trajectory import EpisodeRow, SampledRow, Trajectory
 from pipeline.episodes.transcript import Transcript
@@ -36,7 +36,7 @@ from pipeline.generation.sampling import SamplingParams
 from pipeline.generation.text import EncodedPrompt
 from pipeline.models.spec import ModelSpec
 
-Awaited = Completion | Pending | int  # The last is a version of the weights.
+Awaited = Completion | PendingCall | int  # The last is a version of the weights.
 
 _MAX_OPEN_EPISODES = 1024  # With tools, each has a thread and an instance of the environment.
 _MALFORMED = ToolResult.error("the tool call is malformed, so nothing was run.")
@@ -54,7 +54,7 @@ class Episode:
     trajectory: Trajectory = field(default_factory=Trajectory)
     environment: object = None
     faults: list[str | None] = field(default_factory=list)  # For each call that ran a tool: how it failed, if it did.
-    had_toolbox: bool = False
+    has_tools: bool = False
 
     @property
     def sample(self) -> PromptCompletion:
@@ -63,7 +63,7 @@ class Episode:
         row = self.row
         assert isinstance(row, Prompt)
         fields: dict[str, Any] = vars(row) | {"completion_ids": trajectory.sampled_ids}
-        if not self.had_toolbox:
+        if not self.has_tools:
             return SampledRow(**fields), trajectory.text
         fields["prompt"] = trajectory.messages[: trajectory.prompt_messages]
         row = EpisodeRow(
@@ -136,12 +136,17 @@ class EpisodeRunner:
         return was_busy or bool(ready)
 
     def finish(self, episodes: Sequence[Episode]) -> None:
-        """Advance until these episodes have ended. Raise if they show that the tools are broken."""
+        """Advance until these episodes have ended. Raise if they show that the tools are broken.
+
+        If the generator is then idle, its KV cache is released, since a reward model may need the memory.
+        """
         for episode in episodes:
             while not episode.ended:
                 assert self._open, "The episode was not started."
                 self.advance()
         self._faults.check([fault for episode in episodes for fault in episode.faults])
+        if not self._generator.is_busy:
+            self._generator.release()
 
     def release(self) -> None:
         """Abandon the episodes in flight, and release the generator's KV cache."""
@@ -166,7 +171,7 @@ class EpisodeRunner:
             session.close()
         episode.trajectory = trajectory
         episode.environment = session.instance
-        episode.had_toolbox = not self._toolbox.is_empty
+        episode.has_tools = not self._toolbox.is_empty
         episode.ended = True
 
     def _take_turns(
@@ -227,18 +232,18 @@ class EpisodeRunner:
             self._open[coroutine] = awaited
 
     def _wait(self, seconds: float) -> None:
-        calls = [awaited for awaited in self._open.values() if isinstance(awaited, Pending)]
+        calls = [awaited for awaited in self._open.values() if isinstance(awaited, PendingCall)]
         if not calls or len(calls) < len(self._open):
             return
         deadline = min(call.deadline for call in calls)
         timeout = min(deadline - time.monotonic(), seconds, 1.0)
         if deadline < math.inf:  # This wait will end, so the watchdog must not take it for a hang.
             activity.tick()
-        futures.wait([call.outcome for call in calls], timeout, return_when=futures.FIRST_COMPLETED)
+        futures.wait([call.future for call in calls], timeout, return_when=futures.FIRST_COMPLETED)
 
 
 def _is_over(awaited: Awaited) -> bool:
-    if isinstance(awaited, Pending):
+    if isinstance(awaited, PendingCall):
         return awaited.is_over
     return isinstance(awaited, Completion) and not awaited.active
 

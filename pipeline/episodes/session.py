@@ -33,18 +33,18 @@ _MAX_REWARD = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingCall:
     """A call of the user's code that is in progress."""
 
-    outcome: Future[Any]
+    future: Future[Any]
     deadline: float  # By `time.monotonic`.
 
     @property
     def is_over(self) -> bool:
-        return self.outcome.done() or time.monotonic() >= self.deadline
+        return self.future.done() or time.monotonic() >= self.deadline
 
 
-Waiting = Generator[Pending, None, T]
+Waiting = Generator[PendingCall, None, T]
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,11 @@ class Session:
         environment = self._environment
         if not environment:
             return ""
-        self.instance = yield from self._required("", environment.factory)
+        self.instance = yield from self._call_environment("", environment.factory)
         yield from self._enter()
         self._tools |= {name: environment.code.traced(getattr(self.instance, name)) for name in environment.methods}
         reset = self.instance.reset
-        text = yield from self._required(".reset", partial(reset, **_arguments_for(reset, self._row)))
+        text = yield from self._call_environment(".reset", partial(reset, **_arguments_for(reset, self._row)))
         if not isinstance(text, str | None):
             raise UsageError(f"{environment.name}.reset must return text or None, but returned {text!r:.200}")
         if not text and not any(turn["content"] for turn in self._row.prompt if turn["role"] == "user"):
@@ -106,14 +106,14 @@ class Session:
             return ToolResult.error(f"`{name}` has other parameters: {error}.")
         # A copy, since the tool may change its arguments, and the transcript has them too.
         arguments = copy.deepcopy(call["arguments"])
-        outcome = yield from self._run(partial(tool, **arguments), self._toolbox.timeout)
-        if not outcome:
-            fault = f"`{name}` took over the `tool_timeout` of {self._toolbox.timeout:g} seconds{_place_of(tool)}"
+        future = yield from self._run(partial(tool, **arguments), self._toolbox.timeout)
+        if not future:
+            fault = f"`{name}` took over the `tool_timeout` of {self._toolbox.timeout:g} seconds{_location_of(tool)}"
             return ToolResult.error(f"`{name}` timed out.", fault)
-        failure = outcome.exception()
+        failure = future.exception()
         if failure is None:
             try:
-                return ToolResult(_as_text(outcome.result()))
+                return ToolResult(_as_text(future.result()))
             except Exception as error:  # As for an integer of over 4,300 digits.
                 failure = error
         fault = str(user_error(f"`{name}`", failure, self._row))
@@ -125,7 +125,7 @@ class Session:
         leave = self._exit
         self._exit = None
         if leave:
-            yield from self._required(".__exit__", leave)
+            yield from self._call_environment(".__exit__", leave)
         return reward
 
     def close(self) -> None:
@@ -140,7 +140,7 @@ class Session:
         for enter, leave in (("__enter__", "__exit__"), ("__aenter__", "__aexit__")):
             if hasattr(self.instance, leave):
                 if hasattr(self.instance, enter):
-                    yield from self._required(f".{enter}", getattr(self.instance, enter))
+                    yield from self._call_environment(f".{enter}", getattr(self.instance, enter))
                 self._exit = partial(getattr(self.instance, leave), None, None, None)
                 return
 
@@ -148,7 +148,7 @@ class Session:
         environment = self._environment
         if not (environment and environment.has_reward):
             return None
-        reward = yield from self._required(".get_reward", self.instance.get_reward)
+        reward = yield from self._call_environment(".get_reward", self.instance.get_reward)
         if not is_reward(reward):
             raise UsageError(
                 f"{environment.name}.get_reward must return a finite number, or None if it does not apply, "
@@ -165,34 +165,34 @@ class Session:
             self._thread.close()
         self._thread = None
 
-    def _required(self, member: str, function: Callable[[], Any]) -> Waiting[Any]:
+    def _call_environment(self, member: str, function: Callable[[], Any]) -> Waiting[Any]:
         """Call a part of the environment that the episode cannot do without. It has no time limit."""
         assert self._environment
-        outcome = yield from self._run(self._environment.code.traced(function), math.inf)
-        assert outcome
-        failure = outcome.exception()
+        future = yield from self._run(self._environment.code.traced(function), math.inf)
+        assert future
+        failure = future.exception()
         if failure is not None:
             raise user_error(self._environment.name + member, failure, self._row)
-        return outcome.result()
+        return future.result()
 
     def _run(self, function: Callable[[], Any], timeout: float) -> Waiting[Future[Any] | None]:
-        """Return the call's outcome, or None if it timed out. Then later calls get a new thread."""
+        """Return the call's finished future, or None if it timed out. Then later calls get a new thread."""
         deadline = time.monotonic() + timeout
-        outcome = self._submit(function)
+        future = self._submit(function)
         # The runner may look only after a step of training, which must not decide whether the call was late.
         ended_at: Future[float] = Future()
-        outcome.add_done_callback(lambda _: ended_at.set_result(time.monotonic()))
+        future.add_done_callback(lambda _: ended_at.set_result(time.monotonic()))
         try:
-            yield Pending(outcome, deadline)
+            yield PendingCall(future, deadline)
         finally:  # The episode may also be abandoned here.
-            is_in_time = outcome.done() and ended_at.result() <= deadline
+            is_in_time = future.done() and ended_at.result() <= deadline
             if not is_in_time:
                 self._end_thread()
         if not is_in_time:
             return None
-        if isinstance(outcome.exception(), InputChanged):
-            outcome.result()
-        return outcome
+        if isinstance(future.exception(), InputChanged):
+            future.result()
+        return future
 
 
 def is_reward(value: Any) -> bool:
@@ -220,6 +220,6 @@ def _as_text(result: Any) -> str:
     return str(result)
 
 
-def _place_of(tool: Callable[..., Any]) -> str:
+def _location_of(tool: Callable[..., Any]) -> str:
     code = getattr(inspect.unwrap(tool), "__code__", None)
     return f' (File "{code.co_filename}", line {code.co_firstlineno})' if code else ""

@@ -22,23 +22,23 @@ class EventLoop:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._starting = threading.Lock()
 
-    def submit(self, awaitable: Awaitable[Any], outcome: Future[Any]) -> Future[None]:
-        """Have `outcome` get the result or the exception. Cancelling the returned future cancels the work."""
+    def submit(self, awaitable: Awaitable[Any], future: Future[Any]) -> Future[None]:
+        """Have `future` get the result or the exception. Cancelling what this returns cancels the work."""
 
         async def settle() -> None:
             try:
-                outcome.set_result(await awaitable)
+                future.set_result(await awaitable)
             except BaseException as error:  # A SystemExit would stop the loop.
-                outcome.set_exception(error)
+                future.set_exception(error)
 
         with self._starting:
             self._loop = self._loop or self._start()
         return asyncio.run_coroutine_threadsafe(settle(), self._loop)
 
     def run(self, awaitable: Awaitable[Any]) -> Any:
-        outcome: Future[Any] = Future()
-        self.submit(awaitable, outcome)
-        return outcome.result()
+        future: Future[Any] = Future()
+        self.submit(awaitable, future)
+        return future.result()
 
     def _start(self) -> asyncio.AbstractEventLoop:
         loop = asyncio.new_event_loop()
@@ -63,9 +63,9 @@ class EpisodeThread:
         self._thread.start()
 
     def submit(self, function: Callable[[], Any]) -> Future[Any]:
-        outcome: Future[Any] = Future()
-        self._calls.put((function, outcome))
-        return outcome
+        future: Future[Any] = Future()
+        self._calls.put((function, future))
+        return future
 
     def close(self) -> None:
         """Cancel an async call that is in progress. A plain one cannot be stopped, and is left to run."""
@@ -75,13 +75,13 @@ class EpisodeThread:
             self._awaiting.cancel()
 
     def _serve(self) -> None:
-        for function, outcome in iter(self._calls.get, None):
+        for function, future in iter(self._calls.get, None):
             try:
                 result = function()
             except BaseException as error:
-                outcome.set_exception(error)
+                future.set_exception(error)
                 continue
             if inspect.isawaitable(result):
-                self._awaiting = self._loop.submit(result, outcome)
+                self._awaiting = self._loop.submit(result, future)
             else:
-                outcome.set_result(result)
+                future.set_result(result)

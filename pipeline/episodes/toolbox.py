@@ -39,16 +39,16 @@ class Environment:
     @classmethod
     def of(cls, name: str, code: LoadedCode, factory: Any) -> Self:
         try:
-            kind = factory if inspect.isclass(factory) else type(code.traced(factory)())
+            environment_class = factory if inspect.isclass(factory) else type(code.traced(factory)())
         except Exception as error:
             raise user_error(name, error) from None
-        if not callable(getattr(kind, "reset", None)):
+        if not callable(getattr(environment_class, "reset", None)):
             raise UsageError(f"{name} is no environment, as it has no `reset`. Add `def reset(self, **row)` to it.")
-        members = inspect.getmembers(kind, inspect.isfunction)
+        members = inspect.getmembers(environment_class, inspect.isfunction)
         methods = {key: method for key, method in members if not key.startswith("_") and key not in _NOT_TOOLS}
         advice = " If it is no tool, start its name with `_`."
         schemas = [_schema(key, method, f"{name}.{key}", advice) for key, method in methods.items()]
-        return cls(name, code, factory, list(methods), schemas, hasattr(kind, "get_reward"))
+        return cls(name, code, factory, list(methods), schemas, hasattr(environment_class, "get_reward"))
 
 
 @dataclass

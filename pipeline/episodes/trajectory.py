@@ -1,7 +1,7 @@
 """The record of an episode: plain data, from which PPO, GRPO and distillation learn."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Self
 
@@ -48,11 +48,9 @@ class Trajectory:
     def sampled_ids(self) -> list[int]:
         return [token for row in self.rows for token, sampled in zip(row.ids, row.loss_mask, strict=True) if sampled]
 
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self)
-
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
+        """The inverse of `asdict`."""
         return cls(**{**record, "rows": [Encoded(**row) for row in record["rows"]]})
 
     def counts(self) -> dict[str, float]:

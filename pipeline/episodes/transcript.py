@@ -158,7 +158,7 @@ class Transcript:
         as_sampled = template.prompt(history, self._args) + self._chat.decode(self._sampled, skip_special_tokens=False)
         if text.startswith(as_sampled):
             return text.removeprefix(as_sampled)
-        # The policy may only have spelt its turn otherwise than the template does, as with other spaces in JSON.
+        # The policy's turn may differ from the template's only in formatting, such as the spaces in JSON.
         context = [Message(**message | {"train": False}) for message in history]
         with suppress(Dropped):
             [exchange] = template.exchanges([*context, reply], self._args)

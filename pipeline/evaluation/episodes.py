@@ -82,7 +82,7 @@ def run_episodes(
         )
     for episode, trajectory in zip(episodes, trajectories, strict=True):
         episode.trajectory = trajectory
-        episode.had_toolbox = not toolbox.is_empty
+        episode.has_tools = not toolbox.is_empty
     return trajectories
 
 

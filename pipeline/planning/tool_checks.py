@@ -96,6 +96,6 @@ def _answer_at_once(toolbox: Toolbox, row: Prompt | Question) -> str:
 def _wait_for(waiting: Waiting[T]) -> T:
     while True:
         try:
-            futures.wait([next(waiting).outcome])
+            futures.wait([next(waiting).future])
         except StopIteration as end:
             return end.value

@@ -23,7 +23,7 @@ from pipeline.models.frozen import FrozenModel
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards.loading import Loader
 from pipeline.rewards.weighted import WeightedRewards
-from pipeline.rl import monitors
+from pipeline.rl.metrics import sampling_metrics
 from pipeline.rl.prompts import load_prompts, rollout_profile
 from pipeline.rl.remote import RemoteSampler
 from pipeline.rl.rollout import ScoredEpisode, TokenLayout
@@ -63,9 +63,10 @@ class OnPolicyTask(Task):
 
     def __init__(self, context: StageContext[RolloutConfig], group_size: int = 1, resample_tied: bool = False) -> None:
         config = context.config
-        self._config = config
+        self.config = config
         self.seed = context.seed
-        self.start = start = starting_model(context, "chat", CONTINUATION_TEMPLATE)
+        start = starting_model(context, "chat", CONTINUATION_TEMPLATE)
+        self.start = start
         toolbox = Toolbox.load(config, context.inputs)
         prompts = load_prompts(context, start, toolbox)
         self.data_stats = prompts.stats
@@ -121,11 +122,11 @@ class OnPolicyTask(Task):
         """This step's episodes, and their metrics."""
         batch = self.source.batch(step)
         episodes = [episode for group in batch.sampled for episode in group]
-        return batch, monitors.sampling_metrics(episodes, self._config.has_tools) | self.source.sampler.metrics()
+        return batch, sampling_metrics(episodes, self.config.has_tools) | self.source.sampler.metrics()
 
     def logprobs(self, model: Callable[[PackedBatch, float], Tensor], layout: TokenLayout) -> Tensor:
         """[N] log-probabilities of the sampled tokens, under the policy or a frozen model."""
-        outputs = self.policy.score(lambda batch: model(batch, self._config.temperature), layout.sequences)
+        outputs = self.policy.score(lambda batch: model(batch, self.config.temperature), layout.sequences)
         return torch.from_numpy(np.concatenate(outputs))
 
     def keep_rollouts(self, step: int, episodes: Sequence[ScoredEpisode], advantages: Sequence[float]) -> None:
@@ -137,17 +138,17 @@ class OnPolicyTask(Task):
 
     def warnings(self, history: Sequence[Metrics]) -> dict[str, str]:
         """Warn of each key that the recipe sets and that has no effect."""
-        chosen = self._config.model_dump(exclude_defaults=True)
+        chosen = self.config.model_dump(exclude_defaults=True)
         idle = self.idle_keys()
         return {key: f"Warning: `{key}` has no effect, as {reason}." for key, reason in idle.items() if key in chosen}
 
     def idle_keys(self) -> dict[str, str]:
-        return self._config.idle_keys()
+        return self.config.idle_keys()
 
     def resolved_settings(self) -> dict[str, Any]:
         return super().resolved_settings() | {
             "max_new_tokens": self.max_new_tokens,
-            "embedding_lr_factor": self._config.embedding_factor(self.start.parameters),
+            "embedding_lr_factor": self.config.embedding_factor(self.start.parameters),
         }
 
     def state_dict(self) -> dict[str, Any]:

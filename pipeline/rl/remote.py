@@ -21,11 +21,11 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.core.rng import RngKey
 from pipeline.core.timing import timed
 from pipeline.data.rows import PromptCompletion
-from pipeline.rl.monitors import decode_metrics
+from pipeline.rl.inbox import Assignment, ShareResult, Usage
+from pipeline.rl.metrics import decode_metrics
 from pipeline.rl.sampler import Finished, Sampler
 from pipeline.rl.shares import EpisodeRequest, Scorer, join_shares
 from pipeline.rl.weights import WeightShard, changing_tensors
-from pipeline.rl.worker import Assignment, ShareResult, Usage
 from pipeline.store.manifest import Metrics
 from pipeline.training.context import StageContext
 from pipeline.training.engine import Engine
@@ -54,7 +54,7 @@ class RemoteSampler(Sampler):
         )
         self._shards: dict[int, WeightShard] = {}  # By version.
         self._published = threading.Condition()
-        self._open: dict[RngKey, list[futures.Future[ShareResult]]] = {}  # The lists are empty but on rank 0.
+        self._open: dict[RngKey, list[futures.Future[ShareResult]]] = {}  # Only rank 0 has any shares.
         self._usages: list[Usage] = []
         self._waited_seconds = 0.0
         self._is_closed = False
@@ -84,7 +84,8 @@ class RemoteSampler(Sampler):
         if not self._open:
             return {}
         began = time.monotonic()
-        results = self._pg.broadcast(partial(self._results, min(seconds, _POLL_SECONDS) if awaited else 0))
+        timeout = min(seconds, _POLL_SECONDS) if awaited else 0
+        results = self._pg.broadcast(partial(self._results, timeout))
         self._waited_seconds += time.monotonic() - began
         activity.tick()
         for sender in self._senders:
@@ -133,9 +134,8 @@ class RemoteSampler(Sampler):
         for fast_path, fault in share.fallbacks.items():
             fallbacks.record(fast_path, fault)
         # The trainers' own judges are never called, but are asked why episodes went unscored.
-        functions: Sequence[Any] = self._scorer.rewards.functions if self._scorer.rewards else []
-        for function, failure in zip(functions, share.last_failures, strict=True):
-            if failure:
+        for function, failure in zip(self._scorer.functions, share.last_failures, strict=True):
+            if failure and hasattr(function, "last_failure"):
                 function.last_failure = failure
 
     def _on_worker(self, index: int, use: Callable[[WorkerHandle], Any]) -> Any:

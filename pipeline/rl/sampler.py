@@ -1,4 +1,4 @@
-"""The sampler: where a rollout source's episodes are run. This file has the trainers' own, and remote.py the other."""
+"""The sampler: where a rollout source's episodes are run. remote.py and vllm_sampler.py have the other two."""
 
 import time
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from pipeline.generation.generator import DecodeCounts
 from pipeline.generation.in_process import InProcessGenerator
 from pipeline.models.model import Model
 from pipeline.models.spec import ModelSpec
-from pipeline.rl.monitors import decode_metrics
+from pipeline.rl.metrics import decode_metrics
 from pipeline.rl.rollout import ScoredEpisode
 from pipeline.rl.shares import EpisodeRequest, Scorer, Share, episode_runner, has_ended, join_shares
 from pipeline.rl.weights import Weights, changing_tensors, device_for_copies
@@ -110,14 +110,12 @@ class TrainerSampler(Sampler):
             return {}
         pg = self._engine.pg
         self._run(self._open[awaited][1] if awaited else {}, seconds)
-        ended_by_rank = pg.all_gather([has_ended(share) for _, share in self._open.values()])
+        ended_by_rank = pg.all_gather({key for key, (_, share) in self._open.items() if has_ended(share)})
         finished = {}
-        for key, *ended in zip(list(self._open), *ended_by_rank, strict=True):
-            if all(ended):
+        for key in list(self._open):
+            if all(key in ended for ended in ended_by_rank):
                 request, share = self._open.pop(key)
                 self._runner.finish(list(share.values()))
-                if not self._generator.is_busy:  # A reward model may need the KV cache's memory.
-                    self._generator.release()
                 finished[key] = join_shares(pg.all_gather(self._scorer.score(request, share, pg)))
         return finished
 

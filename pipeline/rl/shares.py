@@ -24,6 +24,7 @@ from pipeline.generation.text import EncodedPrompt
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.spec import ModelSpec
 from pipeline.rewards.functions import PythonReward
+from pipeline.rewards.loading import RewardFunction
 from pipeline.rewards.models import ClassifierReward, RewardModel
 from pipeline.rewards.weighted import WeightedRewards
 from pipeline.rl.prompts import RolloutPrompt
@@ -66,16 +67,20 @@ class Scorer:
     micro_batch: int  # Of a reward model.
     batch_invariant: bool
 
+    @property
+    def functions(self) -> list[RewardFunction]:
+        return self.rewards.functions if self.rewards else []
+
     def deal(self, request: EpisodeRequest, among: ProcessGroup) -> list[int]:
         """The indices of the episodes that one of several processes runs."""
         groups = len(request.prompts)
-        functions = self.rewards.functions if self.rewards and request.needs_scores else []
+        functions = self.functions if request.needs_scores else []
         if self.batch_invariant and any(isinstance(function, RewardModel | ClassifierReward) for function in functions):
-            block = _block_size(request.group_size)
-            return [index for index in range(groups * request.group_size) if index // block % among.size == among.rank]
+            blocks = np.arange(groups * request.group_size) // _block_size(request.group_size)
+            return np.flatnonzero(blocks % among.size == among.rank).tolist()
         # A batched reward function is promised all the completions of a prompt in one call.
-        compares = any(isinstance(function, PythonReward) and function.is_batched for function in functions)
-        return own_share(groups, request.group_size, among, can_split_groups=not compares)
+        is_batched = any(isinstance(function, PythonReward) and function.is_batched for function in functions)
+        return own_share(groups, request.group_size, among, can_split_groups=not is_batched)
 
     def score(self, request: EpisodeRequest, share: Share, pg: ProcessGroup) -> ScoredShare:
         """Score episodes where they ran, since their environments are there. Every rank must call it."""

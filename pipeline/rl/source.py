@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from collections.abc import Generator as Coroutine
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, Self
 
@@ -67,7 +68,7 @@ class RolloutSource:
         seed: int,
         group_size: int,
         resample_tied: bool,
-        lag: int = 0,
+        lag: int,
     ) -> None:
         self.prompts = prompts
         self.sampler = sampler
@@ -154,15 +155,15 @@ class RolloutSource:
         return bool(finished)
 
     def _sample_batch(self, step: int, version: int) -> _Sampling:
-        size = self._group_size
-        episodes = yield EpisodeRequest(self.prompts.at(step), (self.seed, "rollout", step), version, size, True)
+        request = partial(EpisodeRequest, version=version, group_size=self._group_size, needs_scores=True)
+        episodes = yield request(self.prompts.at(step), (self.seed, "rollout", step))
         sampled = self._grouped(episodes)
         groups = sampled
         for attempt in range(1, _MAX_RESAMPLES + 1):
             if not self._needs_more(groups):
                 break
             spare_prompts = self.prompts.load(step + attempt * self.prompts.steps)
-            more = yield EpisodeRequest(spare_prompts, (self.seed, "resample", step, attempt), version, size, True)
+            more = yield request(spare_prompts, (self.seed, "resample", step, attempt))
             groups = sorted(groups + self._grouped(more), key=self._is_replaceable)[: len(sampled)]
         if all(map(_is_empty, groups)):
             raise UsageError(

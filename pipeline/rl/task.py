@@ -15,6 +15,7 @@ from pipeline.rewards.monitor import UnscoredMonitor
 from pipeline.rl import monitors
 from pipeline.rl.controllers import KLController, LengthController, RunningScale
 from pipeline.rl.losses import POLICY_LOSSES, clipped_policy_loss, importance_weights, kl_penalty, ratio_gap
+from pipeline.rl.metrics import reward_metrics
 from pipeline.rl.on_policy import OnPolicyTask
 from pipeline.rl.probes import probe_rewards
 from pipeline.rl.rollout import Group, Rollout, ScoredEpisode, Segment, TokenLayout, select_tokens, sequences_of
@@ -27,7 +28,7 @@ from pipeline.training.reference import Reference
 class RLTask(OnPolicyTask):
     """The base of an RL algorithm. Its `step` samples episodes, estimates their advantages, and updates the policy."""
 
-    _config: RLConfig
+    config: RLConfig
 
     def __init__(self, context: StageContext[RLConfig], group_size: int = 1, resample_tied: bool = False) -> None:
         super().__init__(context, group_size, resample_tied)
@@ -41,7 +42,7 @@ class RLTask(OnPolicyTask):
         # A base model that just continues its prompt has no end-of-turn token, so it is not penalised for lacking one.
         self._can_finish = not self.start.chat.continues
         hold_length = rewards.is_learned if config.hold_length is None else config.hold_length
-        self._length = LengthController() if hold_length else None
+        self._length_controller = LengthController() if hold_length else None
         self.kl_controller = KLController(*config.kl_control(rewards.is_learned, hold_length))
         self._unscored = UnscoredMonitor(rewards, config.batch_size)
         self.notices = [f"The KL is measured from {self.reference.name}."] if self.reference else []
@@ -56,17 +57,17 @@ class RLTask(OnPolicyTask):
         group_ids = torch.tensor([index for index, group in enumerate(groups) for _ in group])
         finished = torch.tensor([not (episode.is_truncated and self._can_finish) for episode in episodes])
         scored = torch.tensor([episode.is_scored for episode in episodes])
-        trained = scored & (finished | (self._config.unfinished != "mask"))
+        trained = scored & (finished | (self.config.unfinished != "mask"))
         scores = self._shaped_scores(episodes, group_ids, finished, trained)
-        if self._config.unfinished == "last":  # Truncated completions are penalised even if no reward applies to them.
+        if self.config.unfinished == "last":  # Truncated completions are penalised even if no reward applies to them.
             group_has_score = torch.isin(group_ids, group_ids[finished & scored])
             trained = trained | (~finished & group_has_score)
 
         layout = TokenLayout([episode.trajectory for episode in episodes])
         logprobs = layout.sampler_logprobs
         # In fp32, decoding and the training forward pass agree to about 1e-6 on the same weights.
-        is_exact = self.policy.engine.setup.precision == "fp32" and not self._config.lag
-        if self._config.importance_cap and not is_exact:
+        is_exact = self.policy.engine.setup.precision == "fp32" and not self.config.lag
+        if self.config.importance_cap and not is_exact:
             logprobs = self.logprobs(self.policy, layout)
         reference_logprobs = self.logprobs(self.reference, layout) if self.reference else None
         return Rollout(episodes, layout, group_ids, trained, scores, logprobs, reference_logprobs)
@@ -80,10 +81,10 @@ class RLTask(OnPolicyTask):
         if self.reward_scale:
             self.reward_scale.update(scores[trained])
             std = self.reward_scale.std
-        if self._length:
+        if self._length_controller:
             lengths = torch.tensor([float(episode.trajectory.length) for episode in episodes])
-            scores += std * self._length.bonus(lengths, self._config.lag)
-        if self._config.unfinished == "last":  # No truncated completion may outscore a finished one of its group.
+            scores += std * self._length_controller.bonus(lengths, self.config.lag)
+        if self.config.unfinished == "last":  # No truncated completion may outscore a finished one of its group.
             for group in groups.unique():
                 in_group = groups == group
                 finished_scores = scores[in_group & finished & trained]
@@ -91,7 +92,7 @@ class RLTask(OnPolicyTask):
                     truncated = in_group & ~finished
                     truncated_scores = scores.where(trained, torch.inf)[truncated]  # An unscored one gets the cap.
                     scores[truncated] = truncated_scores.clamp(max=finished_scores.min())
-        return scores - self._config.unfinished_penalty * std * ~finished
+        return scores - self.config.unfinished_penalty * std * ~finished
 
     def policy_term(
         self, rollout: Rollout, advantages: Tensor, indices: Sequence[int], loss: str = "dapo", kl_coef: float = 0.0
@@ -106,7 +107,7 @@ class RLTask(OnPolicyTask):
         lengths = layout.lengths[trained]
         weights = torch.zeros(len(rollout.episodes))
         if trained:
-            max_length = self._config.max_sampled_tokens(self.start.context)
+            max_length = self.config.max_sampled_tokens(self.start.context)
             weights[trained] = POLICY_LOSSES[loss].weights(lengths.float(), max_length)
         segments = layout.segments(indices, POLICY_LOSSES[loss].needs_whole_episodes)
         loss_function = partial(self._policy_loss, rollout, advantages, layout.per_token(weights), loss, kl_coef)
@@ -123,7 +124,7 @@ class RLTask(OnPolicyTask):
         batch: PackedBatch,
     ) -> LossSums:
         """One micro-batch's summed loss and metrics."""
-        config = self._config
+        config = self.config
         own_tokens = partial(select_tokens, segments=segments, device=batch.device)
         logprobs = self.policy(batch, config.temperature)
         old_logprobs = own_tokens(rollout.logprobs)
@@ -160,18 +161,18 @@ class RLTask(OnPolicyTask):
     def end_step(self, step: int, sampled: Sequence[Group], rollout: Rollout, advantages: Tensor) -> Metrics:
         """Adapt the KL coefficient, keep the episodes with their [B] advantages, and return the rollout's metrics."""
         self.keep_rollouts(step, rollout.episodes, advantages.tolist())
-        metrics = monitors.reward_metrics(sampled) | {"kl_coef": self.kl_controller.coef}
+        metrics = reward_metrics(sampled) | {"kl_coef": self.kl_controller.coef}
         metrics |= self._unscored_shares(sampled)
         if self.reference:
             metrics["kl"] = self._kl_per_episode(rollout)
-            self.kl_controller.update(metrics["kl"], self._config.lag)
+            self.kl_controller.update(metrics["kl"], self.config.lag)
         return metrics
 
     def _kl_per_episode(self, rollout: Rollout) -> float:
         """On an older policy's samples, the plain estimate would be short by the KL between the two policies."""
         kl = rollout.kl
-        if self._config.lag:
-            kl = kl * importance_weights(rollout.logprobs, rollout.layout.sampler_logprobs, self._config.importance_cap)
+        if self.config.lag:
+            kl = kl * importance_weights(rollout.logprobs, rollout.layout.sampler_logprobs, self.config.importance_cap)
         return float(kl.sum()) / len(rollout.episodes)
 
     def _unscored_shares(self, groups: Sequence[Group]) -> Metrics:
@@ -196,7 +197,7 @@ class RLTask(OnPolicyTask):
         self._unscored.check(history, at_end)
 
     def early_stop(self, metrics: Metrics) -> str | None:
-        budget = self._config.kl_budget
+        budget = self.config.kl_budget
         if budget and metrics.get("kl", 0) >= budget:
             return f"the KL is {metrics['kl']:.3g} nats per completion, and `kl_budget` is {budget:g}."
         return None
@@ -204,7 +205,7 @@ class RLTask(OnPolicyTask):
     def resolved_settings(self) -> dict[str, Any]:
         kl = self.kl_controller
         return super().resolved_settings() | {
-            "hold_length": self._length is not None,
+            "hold_length": self._length_controller is not None,
             "kl_target": kl.target,
             "kl_coef": None if kl.target else kl.coef,  # An adaptive coefficient is state, not a setting.
         }
@@ -213,16 +214,16 @@ class RLTask(OnPolicyTask):
         state = super().state_dict() | {"kl_coef": self.kl_controller.coef}
         if self.reward_scale:
             state["scale"] = asdict(self.reward_scale)
-        if self._length:
-            state["length"] = asdict(self._length)
+        if self._length_controller:
+            state["length"] = asdict(self._length_controller)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         # A branch may fix the coefficient, or adapt one that was 0 and so could never grow.
-        if self._config.kl_coef is None and state.get("kl_coef"):
+        if self.config.kl_coef is None and state.get("kl_coef"):
             self.kl_controller.coef = state["kl_coef"]
         if self.reward_scale:
             self.reward_scale = RunningScale(**state.get("scale", {}))
-        if self._length:
-            self._length = LengthController(**state.get("length", {}))
+        if self._length_controller:
+            self._length_controller = LengthController(**state.get("length", {}))

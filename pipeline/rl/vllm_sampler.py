@@ -43,7 +43,7 @@ from pipeline.training.learner import Learner
 class _Running(NamedTuple):
     request: EpisodeRequest
     share: Share
-    outcome: futures.Future[None]
+    future: futures.Future[None]
 
 
 class VLLMSampler(Sampler):
@@ -80,7 +80,7 @@ class VLLMSampler(Sampler):
             self._queued.append(request)
             return
         share = request.share(self._scorer.deal(request, self._pg))
-        previous = self._running[-1].outcome if self._running else None
+        previous = self._running[-1].future if self._running else None
         self._running.append(_Running(request, share, in_background(partial(self._run, share, previous))))
 
     def collect(self, awaited: RngKey | None, seconds: float) -> Finished:
@@ -89,11 +89,11 @@ class VLLMSampler(Sampler):
             self._serve_published()
         if awaited is None and not self._queued:
             return {}
-        request, share, outcome = self._running[0]
+        request, share, future = self._running[0]
         with timed("generation"):
-            has_ended = bool(futures.wait([outcome], None if seconds == math.inf else seconds).done)
+            has_ended = bool(futures.wait([future], None if seconds == math.inf else seconds).done)
         if has_ended:
-            outcome.result()
+            future.result()
         if not all(self._pg.all_gather(has_ended)):
             return {}
         self._running.popleft()

@@ -16,9 +16,10 @@ from stages.grpo.config import GRPOConfig
 class GRPO(RLTask):
     """Each step samples a group of episodes per prompt, scores them, and updates the policy."""
 
+    config: GRPOConfig
+
     def __init__(self, context: StageContext[GRPOConfig]) -> None:
         super().__init__(context, context.config.group_size, context.config.resample_tied)
-        self.config = context.config
 
     def step(self, step: int) -> StepMetrics:
         config = self.config

@@ -3,7 +3,6 @@
 The rollout and the policy's loss are shared with GRPO, in `pipeline.rl`. This file adds the critic.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,33 +13,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.config.corpus import first_steps
-from pipeline.core.errors import UsageError
-from pipeline.core.rng import permutation, seed_of
-from pipeline.data.sequences import TokenSequence
-from pipeline.data.shard_files import TRAIN
-from pipeline.data.shards import Shards
+from pipeline.core.rng import permutation
 from pipeline.models.batch import PackedBatch
 from pipeline.models.spec import ModelSpec
-from pipeline.models.vocabulary import corpus_for
 from pipeline.rewards.weighted import WeightedRewards
 from pipeline.rl.advantages import gae, token_rewards, whiten
 from pipeline.rl.losses import clipped_value_loss
 from pipeline.rl.rollout import Rollout, Segment, select_tokens
 from pipeline.rl.task import RLTask
-from pipeline.store.inputs import Stored
 from pipeline.training.context import StageContext
-from pipeline.training.learner import Learner, LossSums, LossTerm, build_learner, mean_over
+from pipeline.training.learner import LossSums, build_learner, mean_over
 from pipeline.training.task import StepMetrics
 from stages.ppo.config import PPOConfig
+from stages.ppo.pretraining_loss import PretrainingLoss
 
 
 class PPO(RLTask):
     """Trains a policy and a critic on rollouts, with a per-token KL penalty in the reward."""
 
+    config: PPOConfig
+
     def __init__(self, context: StageContext[PPOConfig]) -> None:
         super().__init__(context)
-        self.config = config = context.config
+        config = context.config
         self.critic = build_learner(
             context,
             _critic_spec(self.start, self.rewards, self.data.longest_row, context.seed),
@@ -108,41 +103,6 @@ class PPO(RLTask):
 
     def resolved_settings(self) -> dict[str, Any]:
         return super().resolved_settings() | {"critic_lr": self.critic.peak_lr, "critic_warmup": self.critic_warmup}
-
-
-class PretrainingLoss:
-    """PPO-ptx (Ouyang et al., 2022): mixes in the pretraining loss, to limit forgetting."""
-
-    def __init__(self, context: StageContext[PPOConfig], policy: Learner, length: int) -> None:
-        config = context.config
-        self._weight = config.pretrain_coef
-        self._policy = policy
-        self._length = length
-        self._batch_size = math.ceil(config.batch_size / config.mini_batches)
-        corpus = context.inputs.get("corpus")
-        if isinstance(corpus, Stored):
-            self._shards = Shards(corpus_for(policy.engine.spec, corpus), TRAIN, length)
-            if not any(self._shards.sizes):
-                raise UsageError(f"No shard of {corpus.name} has {length + 1} tokens, which `pretrain_coef` needs.")
-            self._sampler = self._shards.sampler(
-                seed_of((context.seed, "rehearsal")), first_steps(context.mixture, 1, 1)
-            )
-
-    def terms(self) -> list[LossTerm[TokenSequence]]:
-        """Return the extra loss term for the policy's next update, or none if `pretrain_coef` is 0.
-
-        The optimizer's update count gives the position in the corpus, because every checkpoint already stores it.
-        """
-        if not self._weight:
-            return []
-        update = self._policy.engine.optimizer.updates + 1
-        self._shards.prefetch(self._sampler, (update - 1) * self._batch_size)
-        samples = self._sampler.batch(update, self._batch_size, update * self._batch_size)
-        rows = [TokenSequence.for_lm(self._shards.read(*sample)) for sample in samples]
-        return [LossTerm(rows, lambda row: [row], self._loss, len(rows) * self._length, self._weight, "pretrain_")]
-
-    def _loss(self, rows: Sequence[TokenSequence], batch: PackedBatch) -> LossSums:
-        return {"loss": self._policy(batch)}
 
 
 def _critic_spec(start: ModelSpec, rewards: WeightedRewards, longest_row: int, seed: int) -> ModelSpec:

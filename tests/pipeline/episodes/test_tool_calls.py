@@ -251,7 +251,7 @@ def test_a_late_call_has_timed_out_even_if_it_has_ended_when_the_runner_looks(tm
     pending = next(calling)
     time.sleep(0.02)
     gate_of(toolbox).set()
-    pending.outcome.result()
+    pending.future.result()
     with pytest.raises(StopIteration, match="timed out"):
         next(calling)
 

@@ -1,6 +1,7 @@
 """The tokens of an episode: which are trained, and after what."""
 
 import json
+from dataclasses import asdict
 from itertools import pairwise
 
 import pytest
@@ -85,7 +86,7 @@ def test_only_the_sampled_tokens_are_trained(template, end, result, specs, shop)
     assert trajectory.sampled_ids[-18:-1] != chat.text(turns[2])  # Tokenizing it again would give other ids.
     assert (trajectory.text, trajectory.ending, trajectory.environment_reward) == (turns[2], "answer", 2)
     assert (trajectory.turns, trajectory.calls, trajectory.errors) == (3, 2, 0)
-    assert Trajectory.from_json(json.loads(json.dumps(trajectory.as_json()))) == trajectory
+    assert Trajectory.from_json(json.loads(json.dumps(asdict(trajectory)))) == trajectory
 
 
 def test_a_call_that_is_spelt_otherwise_than_by_the_template_stays_in_its_row(spec, shop):

@@ -17,9 +17,10 @@ from pipeline.core.errors import BatonError, UsageError
 from pipeline.models import lora
 from pipeline.models.spec import ModelSpec
 from pipeline.rl import weights
+from pipeline.rl.inbox import EpisodeJob, Inbox
 from pipeline.rl.shares import EpisodeRequest
 from pipeline.rl.weights import ReceivedWeights, WeightShard, changing_tensors
-from pipeline.rl.worker import RolloutWorker, _EpisodeJob, _Inbox
+from pipeline.rl.worker import RolloutWorker
 from pipeline.training.context import StageContext
 from pipeline.training.learner import build_learner
 from pipeline.training.setup import DataProfile
@@ -106,8 +107,8 @@ def test_a_worker_that_hears_of_an_earlier_stage_last_stays_with_the_later():
 
 def test_a_worker_keeps_a_version_for_resampling_until_a_new_one_comes(monkeypatch):
     monkeypatch.setattr(Future, "result", lambda _: None)
-    inbox = _Inbox(SimpleNamespace(tensor_types={}))
-    jobs = [_EpisodeJob(EpisodeRequest([], (version,), version), []) for version in range(3)]
+    inbox = Inbox(SimpleNamespace(tensor_types={}))
+    jobs = [EpisodeJob(EpisodeRequest([], (version,), version), []) for version in range(3)]
     inbox.run(jobs[0])
     inbox.run(jobs[1])
     inbox.finish(jobs[0], None)
