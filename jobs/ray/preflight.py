@@ -124,7 +124,8 @@ def healthy_nodes(preflight: Preflight) -> list[Node]:
             faults = ray.get(result, timeout=_TIMEOUT_SECONDS)
             answering.append(node)
         except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:
-            faults = [f"Baton cannot start there: {str(error).strip().rpartition(chr(10))[2]:.300}"]
+            last_line = str(error).strip().rpartition("\n")[2]
+            faults = [f"Baton cannot start there: {last_line:.300}"]
         except ray.exceptions.GetTimeoutError:
             faults = ["the checks hang, as they do on a disk that has stopped answering"]
         except ray.exceptions.RayError:

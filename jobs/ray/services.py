@@ -52,12 +52,12 @@ class ServiceSlot:
     """The driver's view of one place in a service, which one actor after another fills."""
 
     def __init__(
-        self, name: str, service: Service, index: int, bundle: cluster.Reservation, callers: Sequence[Any]
+        self, name: str, service: Service, index: int, reservation: cluster.Reservation, callers: Sequence[Any]
     ) -> None:
         self._name = name
         self._service = service
         self._index = index
-        self._bundle = bundle
+        self._reservation = reservation
         self._callers = callers
         self._start()
 
@@ -77,7 +77,7 @@ class ServiceSlot:
 
     def _start(self) -> None:
         """Ray moves a lost node's bundles to other nodes, and asks an autoscaler for them if there are none."""
-        self._actor = self._bundle.start_actor(_ServiceActor, _THREADS + len(self._callers))
+        self._actor = self._reservation.start_actor(_ServiceActor, _THREADS + len(self._callers))
         self._result = self._actor.run.remote(self._service.main, self._index)
         self._pulse = Pulse(self._actor, self._service.placement.timeout)
         for caller in self._callers:

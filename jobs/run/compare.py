@@ -33,10 +33,8 @@ class Comparison:
 
 def compare_models(first: Stored, second: Stored, store: Store, log: Log) -> tuple[list[Comparison], list[str]]:
     """Return the comparisons, and why each of the other evaluations could not be compared."""
-    of_first, of_second = (
-        {measurement.key: measurement for measurement in measurements_of(store, model.snapshot.manifest.digest)}
-        for model in (first, second)
-    )
+    of_first = _measurements_by_key(first, store)
+    of_second = _measurements_by_key(second, store)
     comparisons = {}
     reasons = []
     for key, measurement in (of_first | of_second).items():
@@ -55,6 +53,10 @@ def compare_models(first: Stored, second: Stored, store: Store, log: Log) -> tup
             # The files may have changed since, and both models are then measured on what they hold today.
             comparisons[pinned.key] = Comparison(Measurement(pinned.key, results[0]).label, *results)
     return list(comparisons.values()), reasons
+
+
+def _measurements_by_key(model: Stored, store: Store) -> dict[str, Measurement]:
+    return {measurement.key: measurement for measurement in measurements_of(store, model.snapshot.manifest.digest)}
 
 
 def _pin_again(measurement: Measurement, store: Store) -> PinnedEvaluation:

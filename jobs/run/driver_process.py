@@ -122,7 +122,10 @@ class DriverProcess:
 def kill_session(session: int) -> None:
     """Kill every process of the driver's session but the caller. It loops, as Ray may be starting more meanwhile."""
     deadline = time.monotonic() + _KILL_SECONDS
-    while (members := _session_members(session)) and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
+        members = _session_members(session)
+        if not members:
+            return
         for process in members:
             with suppress(psutil.Error):
                 process.kill()

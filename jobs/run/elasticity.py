@@ -53,6 +53,9 @@ def _checked_nodes(job: Job, launcher: Launcher) -> list[Node]:
 @contextmanager
 def scaling_up(run: Run, stage: StageSpec, placement: Placement, launcher: Launcher) -> Iterator[None]:
     """While an elastic stage is short of workers, watch for capacity. Once there is some, have it save and stop."""
+    if not placement.missing:
+        yield
+        return
     finished = threading.Event()
     stop_requested = threading.Event()
     status_before = run.stage(stage.name)
@@ -75,7 +78,7 @@ def scaling_up(run: Run, stage: StageSpec, placement: Placement, launcher: Launc
             stop_requested.set()
             run.request_stop()
 
-    watcher = threading.Thread(target=watch if placement.missing else None, daemon=True)
+    watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
         yield

@@ -13,6 +13,7 @@ from jobs.run.job import Job
 from jobs.run.placement import Bundle, Node, Placement
 from jobs.run.ranks import Rank
 from pipeline.config.recipe import StageSpec
+from pipeline.core.errors import one_line
 from pipeline.training.context import TaskPool
 from pipeline.training.rollout_workers import WorkerHandle
 
@@ -73,6 +74,19 @@ class WorkersFailed(Exception):
     def __init__(self, causes: Sequence[BaseException]) -> None:
         super().__init__(causes)
         self.causes = causes
+
+
+def describe_failure(who: str, causes: Sequence[BaseException], has_stalled: bool) -> str:
+    if has_stalled:
+        return f"{who} made no progress"
+    if has_died(causes):
+        return f"{who} died"
+    return f"{who} failed ({one_line(causes[0])})"
+
+
+def has_died(causes: Sequence[BaseException]) -> bool:
+    """The other workers see a death as a broken connection, so it need not be the first cause."""
+    return any(isinstance(cause, WorkerDied) for cause in causes)
 
 
 class CapacityRequest(Protocol):

@@ -7,6 +7,7 @@ from pipeline.config.resources import Resources
 from pipeline.config.values import parse_duration
 from pipeline.core.errors import UsageError
 
+_DEFAULT_CPU_WORKERS = 2
 _MAX_CPUS_PER_GPU = 8
 _MAX_SHARERS_PER_CORE = 2
 
@@ -64,7 +65,7 @@ def choose_placement(resources: Resources, nodes: Sequence[Node]) -> Placement:
     gpu = gpus > 0 if resources.on_gpus is None else resources.on_gpus
     shares_cores = not gpu and _can_share_cores(resources.rollout_workers, nodes)
     reserved = 0 if shares_cores else resources.rollout_workers
-    available = gpus - reserved if gpu else min(2, sum(node.cpus for node in nodes) - reserved)
+    available = gpus - reserved if gpu else min(_DEFAULT_CPU_WORKERS, sum(node.cpus for node in nodes) - reserved)
     min_workers, max_workers = _worker_range(resources, available)
     smallest = Placement(min_workers, gpu, resources.cpus_per_worker or 1, parse_duration(resources.timeout))
 

@@ -1,8 +1,9 @@
 """A worker's first moments: from the rank that a launcher gives it to a process group. Only then is torch imported."""
 
+import gc
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -52,6 +53,17 @@ def prepare_process(shares_cores: bool) -> None:
             os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder))
     if shares_cores:  # An idle thread would spin on a core that another process needs.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@contextmanager
+def long_lived_imports() -> Iterator[None]:
+    """Imports make a million objects that live for good, which the garbage collector would walk again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def take_device(gpu: int | None) -> "torch.device":

@@ -1,6 +1,5 @@
 """Running stages on workers, and starting new workers when some are lost."""
 
-import gc
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,17 +8,15 @@ from itertools import pairwise, takewhile
 
 from jobs.run.elasticity import scaling_up, wait_for_placement
 from jobs.run.job import Job
-from jobs.run.launcher import Launcher, Role, Service, StartTimeout, WorkerDied, WorkersFailed
+from jobs.run.launcher import Launcher, Role, Service, StartTimeout, WorkersFailed, describe_failure, has_died
 from jobs.run.placement import InsufficientCapacity, Node, Placement, choose_placement
-from jobs.run.ranks import Rank, join_process_group, lift_collective_timeouts, prepare_process
+from jobs.run.ranks import Rank, join_process_group, lift_collective_timeouts, long_lived_imports, prepare_process
 from jobs.run.rollout_workers import rollout_service
 from jobs.run.watchdog import clear_stalls, describe_stalls, read_stalls
 from pipeline.config.recipe import StageSpec
-from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, Stopped, one_line
+from pipeline.core.errors import OUT_OF_MEMORY_ADVICE, BatonError, Stopped
 from pipeline.training.ladder import LayoutTooLarge
 from stages import kind_of
-
-Work = list[tuple[Job, StageSpec]]
 
 _ROLLOUT_WORKERS = "rollout_workers"
 
@@ -31,7 +28,10 @@ def run_with_restarts(job: Job, later: Sequence[Job], launcher: Launcher) -> Non
     """
     failures = 0  # Since the last checkpoint.
     last_saved = None
-    while remaining := list(takewhile(lambda stage: kind_of(stage).on_workers, job.unfinished())):
+    while True:
+        remaining = list(takewhile(lambda stage: kind_of(stage).on_workers, job.unfinished()))
+        if not remaining:
+            return
         if job.run.stop_requested():
             raise Stopped("Stopped.")
         try:
@@ -61,15 +61,15 @@ def run_with_restarts(job: Job, later: Sequence[Job], launcher: Launcher) -> Non
 def _launch(stage: StageSpec, jobs: Sequence[Job], launcher: Launcher) -> None:
     """Start workers for the first job's next stage, and wait until they end."""
     placement = wait_for_placement(jobs[0], stage, launcher)
-    work = _sharing_workers(jobs, placement, launcher.nodes())
-    roles: dict[str, Role | Service] = {"trainers": Role(placement, partial(_trainer_main, work, placement))}
+    stages = _sharing_workers(jobs, placement, launcher.nodes())
+    roles: dict[str, Role | Service] = {"trainers": Role(placement, partial(_trainer_main, stages, placement))}
     if placement.rollout_workers:
         roles[_ROLLOUT_WORKERS] = rollout_service(jobs[0], stage, placement.rollout)
     with scaling_up(jobs[0].run, stage, placement, launcher):
         launcher.launch(roles)
 
 
-def _sharing_workers(jobs: Sequence[Job], placement: Placement, nodes: Sequence[Node]) -> Work:
+def _sharing_workers(jobs: Sequence[Job], placement: Placement, nodes: Sequence[Node]) -> list[tuple[Job, StageSpec]]:
     """The first job's next stage, and those after it that can use its workers."""
     queue = [(job, stage) for job in jobs for stage in job.unfinished()]
     sharing = queue[:1]
@@ -89,15 +89,12 @@ def _sharing_workers(jobs: Sequence[Job], placement: Placement, nodes: Sequence[
 
 def _announce_or_give_up(job: Job, stage: StageSpec, causes: Sequence[BaseException], failures: int) -> None:
     stalls = read_stalls(job.run)
+    what = describe_failure("A worker", causes, has_stalled=bool(stalls))
+    hint = ""
     if stalls:
-        what = "A worker made no progress"
         hint = f"\n{describe_stalls(stalls)}"
-    elif any(isinstance(cause, WorkerDied) for cause in causes):  # The others see it as a broken connection.
-        what = "A worker died"
+    elif has_died(causes):
         hint = f" If the system killed it for memory: {OUT_OF_MEMORY_ADVICE}"
-    else:
-        what = f"A worker failed ({one_line(causes[0])})"
-        hint = ""
 
     if any(stall.in_user_code for stall in stalls):  # It would hang there again.
         raise BatonError(f"{stage.name} made no progress for {stage.resources.timeout} (`resources.timeout`).{hint}")
@@ -109,17 +106,14 @@ def _announce_or_give_up(job: Job, stage: StageSpec, causes: Sequence[BaseExcept
     job.run.notify(stage.name, f"{what}. Starting new workers from {since} (restart {failures} of {limit}).")
 
 
-def _trainer_main(work: Work, placement: Placement, rank: Rank) -> None:
+def _trainer_main(stages: Sequence[tuple[Job, StageSpec]], placement: Placement, rank: Rank) -> None:
     """What each trainer runs."""
-    # The imports make a million objects that live for good, which the garbage collector would walk again and again.
-    gc.disable()
-    prepare_process(placement.shares_cores)
-    pg = join_process_group(rank, placement.timeout)
-    lift_collective_timeouts()
-    from jobs.run.worker import run_stages
+    with long_lived_imports():
+        prepare_process(placement.shares_cores)
+        pg = join_process_group(rank, placement.timeout)
+        lift_collective_timeouts()
+        from jobs.run.worker import run_stage
 
-    gc.freeze()
-    gc.enable()
     with suppress(Stopped):  # Every rank stops at the same step, which is no failure.
-        for job, stage in work:
-            run_stages(job, [stage], pg, rank.services.get(_ROLLOUT_WORKERS))
+        for job, stage in stages:
+            run_stage(job, stage, pg, rank.services.get(_ROLLOUT_WORKERS))

@@ -32,7 +32,9 @@ def run_unfinished(jobs: Sequence[Job], launcher: Launcher) -> None:
     _run_in_turn(jobs, launcher, lambda stage: not kind_of(stage).on_workers)
     lanes = min(len(jobs), groups_that_fit([stage.resources for _, stage in on_workers], launcher.nodes()))
     with ThreadPoolExecutor(lanes) as threads:
-        list(threads.map(lambda lane: _run_in_turn(jobs[lane::lanes], launcher, lambda _: True), range(lanes)))
+        running = [threads.submit(_run_in_turn, jobs[lane::lanes], launcher, lambda _: True) for lane in range(lanes)]
+        for future in running:
+            future.result()
 
 
 def _run_in_turn(jobs: Sequence[Job], launcher: Launcher, wanted: Callable[[StageSpec], bool]) -> None:
@@ -42,7 +44,10 @@ def _run_in_turn(jobs: Sequence[Job], launcher: Launcher, wanted: Callable[[Stag
         remaining = job.unfinished()
         return bool(remaining) and wanted(remaining[0]) and not job.run.failure()
 
-    while queue := list(filter(is_pending, jobs)):
+    while True:
+        queue = list(filter(is_pending, jobs))
+        if not queue:
+            return
         try:
             with explain_os_errors():
                 _advance(queue, launcher)

@@ -158,32 +158,25 @@ def _supervise(
     """Follow the driver. A job that ends before the others is ended at once, which frees its leases."""
     with DriverProcess.start(RunRequest(jobs, address), jobs[0].run.logs) as driver:
         running = [(job, job.run.status(Heartbeat())) for job in jobs]
-        last_heartbeat = last_advance = time.monotonic()
+        last_heartbeat = time.monotonic()
+        last_advance = time.monotonic()
         while driver.running(jobs[0].run.poll_seconds * math.ceil(len(running) / _JOBS_PER_POLL)):
             if signals.forced:
                 raise Stopped("Stopped at once. The run resumes from its last checkpoint.")
             before = _positions(running)
-            beat = time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS
-            if beat:
+            heartbeat_is_due = time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS
+            if heartbeat_is_due:
                 last_heartbeat = time.monotonic()
-            running = [(job, _poll(job, status, watch, beat, bool(signals.first))) for job, status in running]
+            is_stopping = signals.first is not None
+            running = [(job, _poll(job, status, watch, heartbeat_is_due, is_stopping)) for job, status in running]
             if all(_is_finished(status) for _, status in running):
                 return  # All that is left is for the workers to wind down.
             if len(running) > 1:
-                for job, status in list(running):
-                    with suppress(StoreUnavailable):
-                        failure = job.run.failure()
-                        if failure or _is_finished(status):
-                            running.remove((job, status))
-                            end(job, failure)
-            if not signals.first or _positions(running) != before:
+                _end_finished(running, end)
+            if not is_stopping or _positions(running) != before:
                 last_advance = time.monotonic()
-            if signals.first and not any(state in ("running", "gated") for state, _ in _positions(running)):
-                raise Stopped("Stopped.")  # There is nothing to save, and the workers may be waiting for capacity.
-            if time.monotonic() - last_advance > max(starmap(_seconds_to_stop, running), default=math.inf):
-                raise Stopped(
-                    "Stopped without saving, as the step did not end. The run resumes from its last checkpoint."
-                )
+            if is_stopping:
+                _check_worth_waiting(running, idle_seconds=time.monotonic() - last_advance)
         try:
             driver.result()
         except DriverDied:
@@ -192,11 +185,29 @@ def _supervise(
             raise
 
 
-def _poll(job: Job, last: RunStatus, watch: Watcher, beat: bool, stop: bool) -> RunStatus:
+def _end_finished(running: list[tuple[Job, RunStatus]], end: Callable[[Job, BatonError | None], None]) -> None:
+    """End the jobs that have finished or failed, and remove them from `running`."""
+    for job, status in list(running):
+        with suppress(StoreUnavailable):
+            failure = job.run.failure()
+            if failure or _is_finished(status):
+                running.remove((job, status))
+                end(job, failure)
+
+
+def _check_worth_waiting(running: Sequence[tuple[Job, RunStatus]], idle_seconds: float) -> None:
+    """After a signal, raise `Stopped` unless some workers may yet save."""
+    if not any(state in ("running", "gated") for state, _ in _positions(running)):
+        raise Stopped("Stopped.")  # There is nothing to save, and the workers may be waiting for capacity.
+    if idle_seconds > max(starmap(_seconds_to_stop, running)):
+        raise Stopped("Stopped without saving, as the step did not end. The run resumes from its last checkpoint.")
+
+
+def _poll(job: Job, last: RunStatus, watch: Watcher, heartbeat_is_due: bool, is_stopping: bool) -> RunStatus:
     try:
-        if stop and not job.run.stop_requested():
+        if is_stopping and not job.run.stop_requested():
             job.run.request_stop()
-        if beat:
+        if heartbeat_is_due:
             job.run.write_heartbeat()
         last = job.run.status(Heartbeat())
         watch(last)

@@ -52,8 +52,9 @@ def watching(
     """Watch the calling thread. The one worker that has the stage's `progress` also reports its phase, and warns."""
     done = threading.Event()
     describe = partial(_stall, role, rank, threading.get_ident())
-    arguments = (_record(run, role, rank), _IdleClock(parse_duration(timeout)), describe, progress, done)
-    watchdog = threading.Thread(target=_watch, args=arguments, daemon=True)
+    clock = _IdleClock(parse_duration(timeout))
+    watch = partial(_watch, _stall_file(run, role, rank), clock, describe, progress, done)
+    watchdog = threading.Thread(target=watch, daemon=True)
     watchdog.start()
     try:
         yield
@@ -159,7 +160,7 @@ def _awaiting_stacks() -> Iterator[list[FrameType]]:
             yield frames
 
 
-def _record(run: Run, role: str, rank: int) -> AnyPath:
+def _stall_file(run: Run, role: str, rank: int) -> AnyPath:
     return run.root / "stalls" / f"{role.lower().replace(' ', '-')}-{rank}.json"
 
 
@@ -171,7 +172,7 @@ def read_stalls(run: Run) -> list[Stall]:
 
 def pop_stall(run: Run, role: str, rank: int) -> Stall | None:
     """Read and remove what a worker that has ended recorded."""
-    record = _record(run, role, rank)
+    record = _stall_file(run, role, rank)
     stall = Stall.read_if_intact(record)
     remove(record)
     return stall
@@ -183,11 +184,12 @@ def clear_stalls(run: Run) -> None:
 
 def describe_stalls(stalls: Sequence[Stall]) -> str:
     """Group the workers by their stacks. A stack in the user's code comes first, and then the rarer ones."""
-    ranks: dict[tuple[bool, str, str, str], list[int]] = {}
+    by_place: dict[tuple[bool, str, str, str], list[Stall]] = {}
     for stall in sorted(stalls, key=lambda stall: stall.rank):
-        ranks.setdefault((stall.in_user_code, stall.role, stall.phase, stall.stack), []).append(stall.rank)
+        by_place.setdefault((stall.in_user_code, stall.role, stall.phase, stall.stack), []).append(stall)
+    groups = sorted(by_place.values(), key=lambda group: (not group[0].in_user_code, len(group)))
     lines = []
-    for (_, role, phase, stack), stuck in sorted(ranks.items(), key=lambda item: (not item[0][0], len(item[1]))):
-        who = f"{role} {stuck[0]} is" if len(stuck) == 1 else f"{role} {stuck[0]} and {len(stuck) - 1} more are"
-        lines.append(f"{who} stuck while {phase}, at:\n{stack}")
-    return "\n".join(lines[:_STACKS_SHOWN])
+    for first, *others in groups[:_STACKS_SHOWN]:
+        verb = f"and {len(others)} more are" if others else "is"
+        lines.append(f"{first.role} {first.rank} {verb} stuck while {first.phase}, at:\n{first.stack}")
+    return "\n".join(lines)

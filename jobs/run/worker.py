@@ -1,7 +1,6 @@
 """What each worker does for each stage: skip or run it, evaluate the artifact, and check its gates."""
 
 import time
-from collections.abc import Iterable
 from contextlib import closing
 
 import torch
@@ -27,19 +26,15 @@ from pipeline.training.workers import Workers
 from stages import kind_of
 
 
-def run_stages(
-    job: Job, stages: Iterable[StageSpec], pg: ProcessGroup, rollout_workers: RolloutWorkers | None = None
-) -> None:
+def run_stage(job: Job, stage: StageSpec, pg: ProcessGroup, rollout_workers: RolloutWorkers | None = None) -> None:
+    """A lone worker that runs out of memory tries again by itself, with the next layout."""
     remember(job.recipe.document)
     threads = torch.get_num_threads()
-    remaining = list(stages)
-    while remaining:
-        stage = remaining[0]
+    while True:
         free_memory(pg.device)
         try:
             with explain_os_errors():
-                _run_stage(job, stage, pg, rollout_workers)
-            remaining.pop(0)
+                return _attempt(job, stage, pg, rollout_workers)
         except LayoutTooLarge as error:
             if pg.size > 1:  # The other ranks are waiting in a collective, so the driver must restart them all.
                 raise
@@ -57,7 +52,7 @@ def run_stages(
             torch.set_num_threads(threads)  # A resumed stage takes its checkpoint's number.
 
 
-def _run_stage(job: Job, stage: StageSpec, pg: ProcessGroup, rollout_workers: RolloutWorkers | None) -> None:
+def _attempt(job: Job, stage: StageSpec, pg: ProcessGroup, rollout_workers: RolloutWorkers | None) -> None:
     stage_run = pg.broadcast(lambda: job.start_stage(stage))
     notify = stage_run.progress.notify if pg.is_main else print
     with closing(stage_run.progress), fallbacks.reported_to(notify):

@@ -102,7 +102,7 @@ def run_stages(pg, recipe, store, **options):
                 with explain_os_errors():
                     pg.broadcast(lambda: run_task_stage(job, stage, InlinePool()))  # noqa: B023
             else:
-                worker.run_stages(job, [stage], pg)
+                worker.run_stage(job, stage, pg)
         state = "succeeded"
     finally:
         if pg.is_main:

@@ -51,7 +51,8 @@ def test_two_workers_also_log_their_communication(data, fresh):
 def test_a_profile_traces_a_few_steps_and_changes_no_weight(data, fresh, trained):
     recipe = small_recipe(data).until("pretrain")
     job = replace(begin_job(recipe, store := fresh()), profile=True)
-    worker.run_stages(job, recipe.stages.values(), ProcessGroup())
+    for stage in recipe.stages.values():
+        worker.run_stage(job, stage, ProcessGroup())
     names = {event.get("name", "") for event in json.loads(job.run.trace("pretrain").read_text())["traceEvents"]}
     assert {name for name in names if name.startswith("step ")} == {"step 3", "step 4", "step 5"}
     assert {"forward_backward", "optimizer", "aten::mm"} <= names
