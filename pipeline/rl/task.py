@@ -65,8 +65,9 @@ class RLTask(OnPolicyTask):
 
         layout = TokenLayout([episode.trajectory for episode in episodes])
         logprobs = layout.sampler_logprobs
-        # In fp32, decoding and the training forward pass agree to about 1e-6 on the same weights.
-        is_exact = self.policy.engine.setup.precision == "fp32" and not self.config.lag
+        # In fp32, Baton's decoding and the training forward pass agree to about 1e-6 on the same weights.
+        # A server has its own kernels, and may have another precision.
+        is_exact = self.policy.engine.setup.precision == "fp32" and not (self.config.lag or self.config.generator)
         if self.config.importance_cap and not is_exact:
             logprobs = self.logprobs(self.policy, layout)
         reference_logprobs = self.logprobs(self.reference, layout) if self.reference else None

@@ -94,6 +94,24 @@ def test_each_step_trains_on_what_the_server_sampled_from_its_weights(recipe, se
     assert not list((tmp_path / "weights").iterdir())
 
 
+def test_a_servers_rounding_is_not_taken_for_a_change_of_an_fp32_policy(recipe, server, new_store):
+    sample = server._sample
+
+    def sample_with_rounding(model, body):
+        choice = sample(model, body)
+        choice["logprobs"]["token_logprobs"] = [logprob - 0.01 for logprob in choice["logprobs"]["token_logprobs"]]
+        return choice
+
+    server._sample = sample_with_rounding
+    store = new_store()
+    run_here(recipe(loss="gspo", steps=1), store)
+
+    [step] = history(store, "rl")
+    assert step["ratio_gap"] == pytest.approx(0.01, abs=1e-3)
+    assert step["clip_fraction"] == 0
+    assert step["kl"] == pytest.approx(0, abs=1e-4)
+
+
 @pytest.mark.parametrize(("max_rank", "by_adapter"), [(8, True), (4, False)])
 def test_only_the_adapter_moves_if_the_server_takes_it(recipe, server, new_store, max_rank, by_adapter):
     server.max_lora_rank = max_rank
