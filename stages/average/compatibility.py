@@ -1,18 +1,35 @@
 """Whether some models can be averaged, from their configs and tokenizers alone."""
 
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedConfig
 
 from pipeline.core.errors import UsageError
 from pipeline.models.spec import ModelSpec
 from pipeline.store.inputs import Input
+from pipeline.store.lineage import flatten_dict
 
-# These say how a model was saved or is run, and not what it computes.
-_INCIDENTAL_KEYS = (
-    *("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "only_pretrained"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id", "score_offset", "score_scale"),
-    *("initializer_range", "output_router_logits", "router_aux_loss_coef"),
+# These say how a model was saved, trained or run, and not what its weights compute.
+_INCIDENTAL_KEY = re.compile(
+    r"_.*|architectures|dtype|.*_version|use_cache|only_pretrained|(bos|eos|pad)_token_id|id2label|label2id"
+    r"|problem_type|score_offset|score_scale|initializer_range|output_.*|return_dict|chunk_size_feed_forward"
+    r"|router_\w+_loss_coef|router_jitter_noise|.*dropout.*|.*_pdrop|pretraining_tp|max_window_layers"
 )
+_CONTEXT = "max_position_embeddings"
+_ROPES_THAT_READ_CONTEXT = ("dynamic", "yarn", "longrope")
+
+
+class Difference(NamedTuple):
+    """A config's key on which two models disagree."""
+
+    key: str
+    values: tuple[Any, Any]
+    changes_outputs: bool
+
+    def __str__(self) -> str:
+        return f"`{self.key}`: {self.values[0]} against {self.values[1]}"
 
 
 def leading_model(specs: Mapping[str, ModelSpec]) -> str:
@@ -21,7 +38,7 @@ def leading_model(specs: Mapping[str, ModelSpec]) -> str:
     return (chat_models or list(specs))[0]
 
 
-def check_models(models: Mapping[str, Input]) -> list[str]:
+def check_models(models: Mapping[str, Input], allow_different_configs: bool) -> list[str]:
     """Raise a `UsageError` unless the models, given by name, can be averaged. Return any warnings."""
     specs = {name: ModelSpec(model.folder(weights=False), model.product()) for name, model in models.items()}
     for name, spec in specs.items():
@@ -30,16 +47,22 @@ def check_models(models: Mapping[str, Input]) -> list[str]:
     leader = leading_model(specs)
     warnings = []
     for name, spec in specs.items():
+        they_differ = f"`{leader}` and `{name}` differ in"
         fault = _mismatch(specs[leader], spec)
         if fault:
+            raise UsageError(f"{they_differ} {fault}. Only models of one shape and vocabulary can be averaged.")
+        differences = list(_differences(specs[leader].config, spec.config))
+        conflicts = [str(difference) for difference in differences if difference.changes_outputs]
+        if conflicts and not allow_different_configs:
             raise UsageError(
-                f"`{leader}` and `{name}` differ in {fault}. Only models of one shape and vocabulary can be averaged."
+                f"{they_differ} {'; '.join(conflicts):.400}. So the same weights mean something else in each. "
+                f"To average them anyway, with the config of `{leader}`, set `allow_different_configs: true`."
             )
-        differences = _other_differences(specs[leader], spec)
-        if differences:
-            warnings.append(
-                f"Warning: `{leader}` and `{name}` differ in {', '.join(differences)}. The average follows `{leader}`."
-            )
+        others = [f"`{difference.key}`" for difference in differences]
+        if spec.product != "base" and _template(specs[leader]) != _template(spec):
+            others.append("their chat templates")
+        if others:
+            warnings.append(f"Warning: {they_differ} {', '.join(others)}. The average follows `{leader}`.")
     return warnings
 
 
@@ -67,14 +90,20 @@ def _layout(spec: ModelSpec) -> dict[str, Any]:
     }
 
 
-def _other_differences(leader: ModelSpec, other: ModelSpec) -> list[str]:
-    settings = leader.config.get_text_config().to_dict()
-    other_settings = other.config.get_text_config().to_dict()
-    keys = sorted((settings.keys() & other_settings.keys()) - set(_INCIDENTAL_KEYS))
-    differences = [f"`{key}`" for key in keys if settings[key] != other_settings[key]]
-    if other.product != "base" and _template(leader) != _template(other):
-        differences.append("their chat templates")
-    return differences
+def _differences(first: PreTrainedConfig, second: PreTrainedConfig, prefix: str = "") -> Iterator[Difference]:
+    """Compare two configs of one family, with those of their parts. A key that only one has is some tool's note."""
+    for key in sorted(vars(first).keys() & vars(second).keys()):
+        values = vars(first)[key], vars(second)[key]
+        if all(isinstance(value, PreTrainedConfig) for value in values):
+            yield from _differences(*values, prefix=f"{prefix}{key}.")
+        elif values[0] != values[1] and not _INCIDENTAL_KEY.fullmatch(key):
+            yield Difference(prefix + key, values, changes_outputs=key != _CONTEXT or _rope_reads_context(first))
+
+
+def _rope_reads_context(config: PreTrainedConfig) -> bool:
+    """Otherwise the context length is only a limit."""
+    rope = flatten_dict(getattr(config, "rope_parameters", None) or {})
+    return any(key.endswith("rope_type") and value in _ROPES_THAT_READ_CONTEXT for key, value in rope)
 
 
 def _template(spec: ModelSpec) -> tuple[Any, Any]:

@@ -24,6 +24,8 @@ class AverageConfig(StageConfig):
     """The models to average: stages, artifacts, checkpoints, folders or Hub models."""
     weights: list[Positive] | None = None
     """One for each model. They are scaled to sum to one, and are equal by default."""
+    allow_different_configs: bool = False
+    """Average models that differ in a setting such as the RoPE base. The result has the first chat model's config."""
     makes: Literal["base", "chat", "reward"] | None = None
     """The kind of model, for evaluations and later stages. Defaults to that of the stages in `from`, or to `chat`."""
 
@@ -60,7 +62,7 @@ class AverageConfig(StageConfig):
         return _COUNTS_AS[self.product]
 
     def fingerprinted_settings(self) -> dict[str, Any]:
-        return {"weights": self.shares()}
+        return super().fingerprinted_settings() | {"weights": self.shares()}
 
     def shape(self, inputs: Mapping[str, Shape]) -> Shape:
         return inputs["from"]

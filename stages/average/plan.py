@@ -10,11 +10,14 @@ from pipeline.store import Store
 from pipeline.store.folders import read_model_config
 from pipeline.store.manifest import Origin, Product
 from pipeline.training.workers import Workers
+from stages.average.config import AverageConfig
 
 
 class AverageKind(Kind[Workers]):
     def check(self, stage: StageSpec, context: CheckContext) -> None:
         """Models that exist are compared in full. Of the others, the recipe shows only the kind and the main sizes."""
+        config = stage.config
+        assert isinstance(config, AverageConfig)
         names = list(stage.inputs.values())
         with context.at(stage, "from"):
             _check_declared(stage, _common_product({name: _product(name, context) for name in names}), context.recipe)
@@ -23,7 +26,7 @@ class AverageKind(Kind[Workers]):
             if existing:
                 from stages.average.compatibility import check_models  # It imports torch.
 
-                context.warnings.extend(context.checks.once(check_models, existing))
+                context.warnings.extend(context.checks.once(check_models, existing, config.allow_different_configs))
 
     def estimate(self, stage: StageSpec, context: EstimateContext) -> tuple[Estimate, Output]:
         _, output = super().estimate(stage, context)

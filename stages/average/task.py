@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from pipeline.core import activity
 from pipeline.core.errors import UsageError
@@ -22,8 +23,7 @@ from pipeline.training.workers import Workers
 from stages.average.compatibility import check_models, leading_model
 from stages.average.config import AverageConfig
 
-# What `ScoreModel` subtracts from a reward model's logit, and what its head was divided by, with their defaults.
-_CALIBRATION = {"score_offset": 0.0, "score_scale": 1.0}
+_SCORE_HEAD = "score.weight"
 
 
 class Ingredient(NamedTuple):
@@ -55,6 +55,19 @@ def mean_tensor(ingredients: Sequence[Ingredient], name: str, shape: torch.Size)
     return total.float()
 
 
+def _average_calibration(ingredients: Sequence[Ingredient], config: PreTrainedConfig) -> list[Ingredient]:
+    """Set a reward model's scale and offset, and return the ingredients with the shares that their heads get.
+
+    A finished model's head has been divided by its `score_scale`, and a checkpoint's has not. These shares give the
+    mean of the heads as they were trained, divided by the mean scale.
+    """
+    scaled = [model.share * getattr(model.spec.config, "score_scale", 1.0) for model in ingredients]
+    heads = [model._replace(share=share / sum(scaled)) for model, share in zip(ingredients, scaled, strict=True)]
+    config.score_scale = sum(scaled)
+    config.score_offset = sum(head.share * getattr(head.spec.config, "score_offset", 0.0) for head in heads)
+    return heads
+
+
 def average(stage_run: StageRun, workers: Workers) -> Snapshot:
     """Nothing is committed until every file is written, so a stage that is killed starts again."""
     config = stage_run.stage.config
@@ -62,7 +75,7 @@ def average(stage_run: StageRun, workers: Workers) -> Snapshot:
     pg = workers.pg.on_host("checkpoints")
     names = list(stage_run.stage.inputs.values())
     models = {name: stage_run.sources[name] for name in names}
-    warnings = pg.broadcast(lambda: check_models(models))
+    warnings = pg.broadcast(lambda: check_models(models, config.allow_different_configs))
     if pg.is_main:
         stage_run.progress.report(step=0)
         for warning in warnings:
@@ -72,13 +85,11 @@ def average(stage_run: StageRun, workers: Workers) -> Snapshot:
     ingredients = [Ingredient(name, specs[name], share) for name, share in zip(names, config.shares(), strict=True)]
     leader = specs[leading_model(specs)]
     model = copy.deepcopy(leader.skeleton)
-    if leader.product == "reward":
-        for key, default in _CALIBRATION.items():
-            mean = sum(share * getattr(spec.config, key, default) for _, spec, share in ingredients)
-            setattr(model.config, key, mean)
+    head_ingredients = _average_calibration(ingredients, model.config) if leader.product == "reward" else ingredients
     entries = {}
     for name, tensor in (dict(model.named_parameters()) | persistent_buffers(model)).items():
-        entries[name] = state.Entry(tensor.shape, [], partial(mean_tensor, ingredients, name, tensor.shape))
+        sources = head_ingredients if name == _SCORE_HEAD else ingredients
+        entries[name] = state.Entry(tensor.shape, [], partial(mean_tensor, sources, name, tensor.shape))
 
     details = Details(
         settings=config.resolved_settings(),
