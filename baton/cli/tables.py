@@ -81,6 +81,9 @@ def print_plan(plan: Plan) -> None:
     stored = sum(stage["stored_bytes"] or 0 for stage in stages.values())
     if stored:
         echo(f"\nThe run will store about {format_bytes(stored)}, with its checkpoints.")
+        unknown = [name for name, stage in stages.items() if stage["stored_bytes"] is None]
+        if unknown:
+            echo(f"That leaves out {', '.join(unknown)}, whose size is not known beforehand.")
     costs = [_cost_row(name, stage) for name, stage in stages.items() if stage["memory_bytes"]]
     if costs:
         echo("\nEstimates. Memory is per worker, and * marks the ZeRO stage that would run.\n")

@@ -29,8 +29,8 @@ def estimates(plan: Plan) -> dict[str, Estimate]:
         mix = plan.source_mixes.get(stage.name)
         if mix:
             estimate = replace(estimate, rows=mix.trained_rows(), epochs=mix.epochs(), sources=mix.describe())
-        stored = 0 if planned.artifact else stored_bytes(stage.config, estimate, output)
-        by_stage[stage.name] = replace(estimate, stored_bytes=stored)
+        stored = estimate.stored_bytes or stored_bytes(stage.config, estimate, output)
+        by_stage[stage.name] = replace(estimate, stored_bytes=0 if planned.artifact else stored)
         is_published = any(model.is_published for model in starting_models(inputs))
         outputs[stage.name] = replace(output, is_published=is_published)
     return by_stage

@@ -8,7 +8,7 @@ from pipeline.data.shard_files import token_bytes
 from pipeline.planning.estimates import Estimate, Output
 from pipeline.store.work import CHECKPOINT_SECONDS
 
-_WEIGHT_BYTES = 4  # Artifacts are in fp32.
+WEIGHT_BYTES = 4  # Artifacts are in fp32.
 
 
 def stored_bytes(config: StageConfig, estimate: Estimate, output: Output) -> int | None:
@@ -19,7 +19,7 @@ def stored_bytes(config: StageConfig, estimate: Estimate, output: Output) -> int
     if config.product not in ("base", "chat", "reward") or not dimensions:
         return None
     checkpoints = _checkpoints_kept(config, estimate.seconds) if isinstance(config, TrainingConfig) else 0
-    return _WEIGHT_BYTES * dimensions.parameters + checkpoints * (estimate.checkpoint_bytes or 0)
+    return WEIGHT_BYTES * dimensions.parameters + checkpoints * (estimate.checkpoint_bytes or 0)
 
 
 def _checkpoints_kept(config: TrainingConfig, seconds: float | None) -> int:
