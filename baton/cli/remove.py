@@ -1,4 +1,4 @@
-"""The command that removes a version or a checkpoint."""
+"""The command that removes a version, a checkpoint or an unfinished stage."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -21,7 +21,7 @@ def rm(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Remove a version with its checkpoints, or one checkpoint. Shows what depends on it, and asks first.
+    """Remove a version, an unfinished stage or one checkpoint. Shows what depends on it, and asks first.
 
     Example: baton rm demo/ppo:v1
     """
@@ -30,6 +30,7 @@ def rm(
     opened = existing_store(store)
     reference = ArtifactRef.of(artifact)
     removal = plan_removal(opened, reference)
+    size = removal.size
     show_line = log if as_json else echo
     for line in _describe(removal):
         show_line(line)
@@ -41,9 +42,10 @@ def rm(
     if as_json:
         outcome = {
             "artifact": str(removal.name),
-            "size": removal.size,
+            "size": size,
             "tags": list(map(str, removal.tags)),
             "kept_for": removal.kept_for,
+            "shared_with": removal.shared_with,
             "dependents": removal.dependents,
             "removed": not dry_run,
         }
@@ -59,16 +61,18 @@ def _ask(removal: Removal) -> None:
 def _describe(removal: Removal) -> Iterator[str]:
     name = removal.name
     yield f"Removing {name} frees {format_bytes(removal.size)}."
-    if removal.version and removal.checkpoint_steps:
+    if name.step is None and removal.checkpoint_steps:
         yield f"Its checkpoints go with it: {', '.join(map(str, removal.checkpoint_steps))}."
     if removal.tags:
         yield f"Its tags go with it: {', '.join(map(str, removal.tags))}."
     if removal.kept_for:
         yield f"What these also name stays: {', '.join(removal.kept_for)}."
+    if removal.shared_with:
+        yield f"These have the same work, and lose it too: {', '.join(removal.shared_with)}."
     if removal.is_current:
         yield f"{name.name}/{name.stage} means this version, and will mean none until its recipe runs again."
     if not removal.dependents:
-        yield "Nothing in the store depends on it."
+        yield f"Nothing{' else' if removal.shared_with else ''} in the store depends on it."
         return
     yield f"These depend on it. They stay, but a recipe that names {name} will not run:"
     for dependent in removal.dependents:

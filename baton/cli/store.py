@@ -7,20 +7,18 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, confirm
 
-from baton.artifacts import artifact_of
-from baton.cli.console import echo, log, out, print_json, table
+from baton.cli.console import echo, log, print_json
 from baton.cli.options import ArtifactArgument, JsonOption, StoreOption
-from baton.cli.tables import metric_lines, print_lineage, print_rollouts, summary_metrics
+from baton.cli.tables import print_lineage, print_rollouts
 from baton.formatting import format_bytes
 from pipeline.core.errors import Damaged, UsageError
 from pipeline.evaluation.measurements import measurements_of
 from pipeline.evaluation.outdated import outdated_metrics
 from pipeline.io.files import HUB
-from pipeline.io.paths import sizes
 from pipeline.store import Store
 from pipeline.store.gc import find_garbage, remove_garbage
 from pipeline.store.lineage import lineage
-from pipeline.store.manifest import Metrics, Snapshot
+from pipeline.store.manifest import Snapshot
 from pipeline.store.names import ArtifactRef
 from pipeline.store.rollouts import kept_steps, read_step
 from pipeline.store.verify import discard_damaged, verify_store
@@ -44,85 +42,7 @@ def _open(text: str, store: Store) -> tuple[str, Snapshot]:
     return str(resolved), snapshot
 
 
-def ls(
-    name: Annotated[str | None, Argument(help="List only the artifacts of NAME or NAME/STAGE.")] = None,
-    store: StoreOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """List the artifacts, with their sizes.
-
-    Example: baton ls demo
-    """
-    opened = Store.at(store)
-    current = set()
-    for index in opened.version_indexes():
-        current_number = opened.current_version(index)
-        if current_number:
-            current.add(index.reference(current_number))
-    entries: list[dict[str, Any]] = []
-    listed = dict(opened.artifacts(warn=log))
-    tags = {}
-    stored: dict[str, int] = {}  # By fingerprint, which several names may share.
-    for reference, snapshot, names in opened.tagged():
-        listed[reference] = snapshot  # A checkpoint is listed only if it has a tag.
-        tags[reference] = names
-    for reference, snapshot in sorted(listed.items(), key=lambda pair: pair[1].manifest.created):
-        if name not in (None, reference.name, f"{reference.name}/{reference.stage}"):
-            continue
-        artifact = artifact_of(str(reference), snapshot, opened)
-        work = opened.work(snapshot.fingerprint)
-        if work.fingerprint not in stored:
-            stored[work.fingerprint] = sum(sizes(work.root).values())
-        entry = {
-            "artifact": artifact.name,
-            "kind": artifact.kind,
-            "current": reference in current,
-            "tags": tags.get(reference, []),
-            "created": snapshot.manifest.created.isoformat(timespec="seconds"),
-            "size": snapshot.size,
-            "stored_size": stored[work.fingerprint],
-            "path": str(snapshot.directory),
-            "checkpoints": work.checkpoint_steps(),
-            "metrics": artifact.metrics,
-            "outdated_metrics": artifact.outdated_metrics,
-            "evaluations": _evaluations(opened, snapshot.manifest.digest),
-        }
-        entries.append(entry)
-    if as_json:
-        print_json(entries)
-    elif entries:
-        headers = ("artifact", "tags", "created (UTC)", "size", "stored", "checkpoints", "metrics")
-        out.print(table(headers, map(_artifact_row, entries)))
-        log(f"They take {format_bytes(sum(stored.values()))} in all. `stored` includes a stage's checkpoints.")
-        if any(entry["current"] for entry in entries):
-            log("* The version that its recipe last used, which NAME/STAGE means.")
-        if any(entry["outdated_metrics"] for entry in entries):
-            log(OUTDATED_NOTE)
-    elif name:
-        log(f"The store {opened.root} has no artifacts of `{name}`.")
-    else:
-        log(f"The store {opened.root} has no artifacts.")
-
-
-def _artifact_row(entry: dict) -> tuple[str, ...]:
-    created = entry["created"][:16].replace("T", " ")
-    steps = " ".join(map(str, entry["checkpoints"]))
-    return (
-        entry["artifact"] + (" *" if entry["current"] else ""),
-        " ".join(entry["tags"]),
-        created,
-        format_bytes(entry["size"]),
-        format_bytes(entry["stored_size"]),
-        steps,
-        "\n".join(metric_lines(entry, "\n", _listed_metrics)),
-    )
-
-
-def _listed_metrics(metrics: Metrics) -> Metrics:
-    return {key: value for key, value in summary_metrics(metrics).items() if not key.endswith("_per_second")}
-
-
-def _evaluations(store: Store, model_digest: str) -> list[dict[str, Any]]:
+def evaluations_as_json(store: Store, model_digest: str) -> list[dict[str, Any]]:
     measurements = measurements_of(store, model_digest)
     return [{"measured_on": measurement.label, "metrics": measurement.result.metrics} for measurement in measurements]
 
@@ -147,7 +67,7 @@ def show(
     for stage in stages:
         input_names = [source["name"] for source in stage["inputs"].values()]
         stage["outdated_metrics"] = outdated_metrics(opened, stage["digest"], input_names)
-        stage["evaluations"] = _evaluations(opened, stage["digest"])
+        stage["evaluations"] = evaluations_as_json(opened, stage["digest"])
     if as_json:
         print_json(root)
         return

@@ -1,6 +1,6 @@
 """Planning a recipe: which stages would run, which are cached, and why."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -28,6 +28,7 @@ from pipeline.store import Store
 from pipeline.store.inputs import AnyFunction, Input, Judge, Stored, UserFunction, find_input
 from pipeline.store.lineage import differences
 from pipeline.store.manifest import Manifest, Origin, Snapshot, raise_if_damaged
+from pipeline.store.names import VersionIndex
 from pipeline.store.runs import Run
 from pipeline.store.work import checkpoint_slot
 from stages import kind_of
@@ -209,7 +210,7 @@ def _plan_stage(
     versions = store.version_index(recipe.name, stage.name)
     waiting = [source for source in stage.sources() if source not in ready]
     if waiting:
-        return PlannedStage(stage, f"follows {' and '.join(waiting)}" if versions.numbers() else "never run")
+        return PlannedStage(stage, "never run" if versions.is_empty() else f"follows {' and '.join(waiting)}")
     try:
         found = fingerprint_stage(stage, recipe, ready, store, rankings, upgrade)
     except Unranked as error:
@@ -234,14 +235,20 @@ def _plan_stage(
     if isinstance(parent, Stored):
         return PlannedStage(found.stage, describe_branch(stage.config, found.origin, parent), notices=notices)
     notices += _abandoned_progress(stage, recipe, store, found.origin)
-    current = store.current_version(versions)
-    for number in sorted(versions.numbers(), key=lambda number: (number == current, number), reverse=True):
+    for number in _current_then_newest(versions, store):
         with suppress(Damaged):
             last = store.artifact(versions, number)
             if last:
                 reason = f"differs from v{number} in {_changes(last.manifest, stage, found.origin)}"
                 return PlannedStage(found.stage, reason, notices=notices)
     return PlannedStage(found.stage, "never run", notices=notices)
+
+
+def _current_then_newest(versions: VersionIndex, store: Store) -> Iterator[int]:
+    current = store.current_version(versions)
+    if current:
+        yield current
+    yield from reversed(versions.numbers())
 
 
 def _changes(last: Manifest, stage: StageSpec, origin: Origin) -> str:

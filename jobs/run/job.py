@@ -16,6 +16,7 @@ from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store import Store
 from pipeline.store.inputs import Input, Stored
 from pipeline.store.manifest import Snapshot
+from pipeline.store.migrations import index_earlier_work
 from pipeline.store.progress import Progress
 from pipeline.store.runs import Run, RunHeader, SweepPoint
 from pipeline.store.work import claim_lease
@@ -49,8 +50,11 @@ class Job:
         if self.run.stop_requested():
             raise Stopped("Stopped.")
         sources = self._sources(stage)
+        versions = self.store.version_index(self.recipe.name, stage.name)
+        index_earlier_work(versions, self.store)
         pinned = fingerprint_stage(stage, self.recipe, sources, self.store, self.run.rankings_folder(), self.upgrade)
         fingerprint = pinned.origin.fingerprint()
+        versions.entries.add_work(fingerprint, pinned.origin)
         progress = Progress(self.run, stage.name)
         progress.report(state="running", fingerprint=fingerprint)
         for notice in pinned.notices:
@@ -144,6 +148,7 @@ class Job:
     def _name_artifact(self, stage: StageSpec, artifact: Snapshot) -> str:
         """Give it a version and the run's tag. Unless the run is a point of a sweep, the bare name moves to it."""
         versions = self.store.version_index(self.recipe.name, stage.name)
+        index_earlier_work(versions, self.store)
         if self.run.header().sweep:
             self.store.hold_current_version(versions)
             number = versions.add(artifact)

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from pipeline.core.errors import Damaged
 from pipeline.store.manifest import InputRef, Snapshot
+from pipeline.store.names import ArtifactRef
 from pipeline.store.runs import Run
 from pipeline.store.store import Store, display_names
 from pipeline.store.work import ARTIFACT, WorkDir
@@ -57,7 +58,19 @@ def _any_result(work: WorkDir) -> Snapshot | None:
     return None
 
 
-def rankings_of(store: Store, artifact: Snapshot) -> list[str]:
+def other_names(store: Store, name: ArtifactRef, work: WorkDir) -> list[str]:
+    """Name the other stages that have the same work: by their versions, if they have finished it."""
+    begun = [stage for stage, fingerprint in store.begun_stages() if fingerprint == work.fingerprint]
+    versions = [version for version, record in store.versions() if record.fingerprint == work.fingerprint]
+    by_stage = {(other.name, other.stage): str(other) for other in [*begun, *versions]}
+    by_stage.pop((name.name, name.stage), None)
+    return sorted(by_stage.values())
+
+
+def rankings_of(store: Store, work: WorkDir) -> list[str]:
+    artifact = _any_result(work)
+    if not artifact:
+        return []
     count = len(list(store.root.glob(f"labels/{artifact.manifest.digest}/[0-9]*.json")))
     return [f"{count:,} judgements by people, which are of use only with these very samples"] if count else []
 

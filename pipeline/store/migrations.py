@@ -17,6 +17,7 @@ from pipeline.core.errors import Damaged
 from pipeline.io.paths import create
 from pipeline.store.details import FIRST_STEPS, LATEST_STEPS, StoredHistory, StoredStats
 from pipeline.store.manifest import BEST_STEP, HISTORY, Manifest, Origin, Snapshot
+from pipeline.store.names import VersionIndex
 from pipeline.store.store import Store
 from pipeline.store.trunks import index_trunk
 from pipeline.store.work import WorkDir, checkpoint_slot
@@ -146,6 +147,34 @@ def hold_if_branch_point(checkpoint: Snapshot, store: Store) -> None:
         return
     if (checkpoint.fingerprint, checkpoint_slot(step)) in store.branch_points():
         work.hold(step, "earlier-release")
+
+
+def unindexed_work(versions: VersionIndex, store: Store) -> list[str]:
+    """Earlier releases kept no `StageIndex`. Return the fingerprints that a stage's may lack."""
+    records = [versions.version_if_intact(number) for number in versions.unindexed_numbers()]
+    fingerprints = [version.fingerprint for version in records if version]
+    if versions.entries.complete_through() is None:
+        name = versions.bare_name
+        fingerprints += [tagged.fingerprint for tagged in versions.checkpoint_tags().values()]
+        fingerprints += filter(None, (run.stage(name.stage).fingerprint for run in store.runs(name.name)))
+    return list(dict.fromkeys(fingerprints))
+
+
+def index_earlier_work(versions: VersionIndex, store: Store) -> None:
+    """Bring a stage's index up to date. Its runs are read once, and after that only the versions that are new."""
+    entries = versions.entries
+    numbers = versions.unindexed_numbers()
+    if not numbers and entries.complete_through() is not None:
+        return
+    for number in numbers:
+        version = versions.version_if_intact(number)
+        if version:
+            entries.add_version(version.fingerprint, number)
+    for fingerprint in unindexed_work(versions, store):
+        snapshot = store.work(fingerprint).furthest_intact()
+        if snapshot:
+            entries.add_work(fingerprint, snapshot.manifest.origin)
+    entries.mark_complete_through(max(numbers, default=0))
 
 
 def index_earlier_trunks(store: Store) -> None:

@@ -5,10 +5,12 @@ A bare NAME/STAGE means the current version: the one that a plain run of the rec
 
 import re
 from dataclasses import dataclass, replace
+from itertools import count, takewhile
 from typing import Self
 
 from pipeline.core.errors import UsageError, suggest
 from pipeline.io.paths import AnyPath, sorted_glob
+from pipeline.store.index import StageIndex
 from pipeline.store.manifest import Hex, Snapshot
 from pipeline.store.records import Record
 
@@ -19,6 +21,7 @@ BUILTIN, JUDGE = "builtin:", "judge:"
 RULE_OR_JUDGE = re.compile(rf"{FUNCTION.pattern}|({BUILTIN}|{JUDGE})[^/]*")  # The rewards that load no model.
 _REFERENCE = re.compile(rf"({NAME})/({NAME})(?::({NAME}))?(?:@([0-9]+))?")
 _VERSION = re.compile(r"v([0-9]+)")
+UNFINISHED = "unfinished-"
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,10 @@ class Version(Record):
     fingerprint: Hex
     digest: str
 
+    @classmethod
+    def of(cls, artifact: Snapshot) -> Self:
+        return cls(fingerprint=artifact.fingerprint, digest=artifact.manifest.digest)
+
 
 # What stands in for a version that has gone, so that its number is never given out again.
 REMOVED_VERSION = Version(fingerprint="0", digest="")
@@ -74,6 +81,11 @@ class Tag(Record):
 
 class Current(Record):
     version: int | None  # None if only sweeps have run the stage.
+
+
+def unfinished_label(fingerprint: str) -> str:
+    """Return what stands in for a version in the name of work that has none."""
+    return f"{UNFINISHED}{fingerprint[:8]}"
 
 
 def is_version_label(label: str) -> bool:
@@ -101,20 +113,40 @@ class VersionIndex:
     def current_path(self) -> AnyPath:
         return self.root / "current.json"
 
+    @property
+    def entries(self) -> StageIndex:
+        return StageIndex(self.root.parent.parent.parent / "index" / self.root.parent.name / self.root.name)
+
     def reference(self, number: int) -> ArtifactRef:
         return replace(self.bare_name, label=f"v{number}")
 
     def numbers(self) -> list[int]:
         return sorted(int(path.stem[1:]) for path in self.root.glob("v[0-9]*.json"))
 
+    def is_empty(self) -> bool:
+        return not self.current_path.exists() and not self.numbers()
+
+    def unindexed_numbers(self) -> list[int]:
+        """Return the versions that may lack `entries`."""
+        indexed = self.entries.complete_through()
+        if indexed is None:
+            return self.numbers()
+        return list(takewhile(lambda number: self._path(number).exists(), count(indexed + 1)))
+
+    def _path(self, number: int) -> AnyPath:
+        return self.root / f"v{number}.json"
+
     def version(self, number: int) -> Version | None:
-        return Version.read(self.root / f"v{number}.json")
+        return Version.read(self._path(number))
+
+    def version_if_intact(self, number: int) -> Version | None:
+        return Version.read_if_intact(self._path(number))
 
     def remove(self, number: int) -> None:
-        REMOVED_VERSION.replace(self.root / f"v{number}.json")
+        REMOVED_VERSION.replace(self._path(number))
 
     def is_removed(self, number: int) -> bool:
-        return Version.read_if_intact(self.root / f"v{number}.json") == REMOVED_VERSION
+        return self.version_if_intact(number) == REMOVED_VERSION
 
     def latest(self) -> int | None:
         return next((number for number in reversed(self.numbers()) if not self.is_removed(number)), None)
@@ -145,26 +177,31 @@ class VersionIndex:
 
     def find(self, artifact: Snapshot) -> int | None:
         """Return the artifact's version number, or None if it has none."""
-        return self.number_of(Version(fingerprint=artifact.fingerprint, digest=artifact.manifest.digest))
-
-    def number_of(self, wanted: Version) -> int | None:
-        for number in reversed(self.numbers()):
-            if Version.read_if_intact(self.root / f"v{number}.json") == wanted:
+        wanted = Version.of(artifact)
+        # In this order, or a version that is indexed meanwhile would be in neither.
+        candidates = {*self.unindexed_numbers(), *self.entries.versions_of(artifact.fingerprint)}
+        for number in sorted(candidates, reverse=True):
+            if self.version_if_intact(number) == wanted:
                 return number
         return None
 
     def add(self, artifact: Snapshot, preferred: int | None = None) -> int:
         """Return the artifact's version number. If it has none, assign `preferred` if that is free, or the next."""
-        version = Version(fingerprint=artifact.fingerprint, digest=artifact.manifest.digest)
-        if preferred and not self.find(artifact):
-            version.create(self.root / f"v{preferred}.json")
+        number = self.find(artifact)
+        if number:
+            return number
+        self.entries.add_work(artifact.fingerprint, artifact.manifest.origin)
         while True:
-            next_number = max(self.numbers(), default=0) + 1
-            existing = self.find(artifact)
+            number = preferred or max(self.numbers(), default=0) + 1
+            existing = self.find(artifact)  # Another run may be naming it too.
             if existing:
                 return existing
-            if version.create(self.root / f"v{next_number}.json"):
-                return next_number
+            self.entries.add_version(artifact.fingerprint, number)
+            if Version.of(artifact).create(self._path(number)):
+                if self.entries.complete_through() == number - 1:
+                    self.entries.mark_complete_through(number)
+                return number
+            preferred = None
 
     def tag(self, tag: str, number: int) -> None:
         check_tag(tag)
@@ -175,12 +212,14 @@ class VersionIndex:
 
     def lookup(self, label: str) -> int:
         """Resolve `vN`, `latest` or a tag to a version number."""
-        labels = {f"v{number}": number for number in self.numbers()}
-        if labels:
-            labels["latest"] = self.latest() or max(labels.values())
-        if label in labels:
-            return labels[label]
+        version = _VERSION.fullmatch(label)
+        if version and (self.root / f"{label}.json").exists():
+            return int(version[1])
         tag = Tag.read_if_intact(self.tag_path(label))
         if tag and tag.version:
             return tag.version
-        raise UsageError(f"{self.bare_name} has no version `{label}`. {suggest(label, [*labels, *self.all_tags()])}")
+        numbers = self.numbers()
+        if label == "latest" and numbers:
+            return self.latest() or numbers[-1]
+        labels = [*(f"v{number}" for number in numbers), "latest", *self.all_tags()]
+        raise UsageError(f"{self.bare_name} has no version `{label}`. {suggest(label, labels)}")

@@ -1,14 +1,15 @@
-"""Removing a version or a checkpoint.
+"""Removing a version, a checkpoint or an unfinished stage.
 
 Manifests go first, then files, and last the names. So after a kill nothing visible lacks a file, and the same name
 still leads to what is left. Whatever has another name stays: an artifact that another recipe has as a version too,
-and a version's tagged checkpoints.
+and a stage's tagged checkpoints.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from pipeline.core.errors import BatonError, Damaged, UsageError
 from pipeline.io.paths import AnyPath, create, remove_or_fail, sizes, sorted_glob
@@ -16,16 +17,18 @@ from pipeline.store.dependents import (
     descendants,
     input_digests,
     live_user,
+    other_names,
     rankings_of,
     unfinished_runs,
     unfinished_stage,
 )
 from pipeline.store.history import history_files
 from pipeline.store.manifest import InputRef, Snapshot
-from pipeline.store.names import REMOVED_VERSION, ArtifactRef, TaggedCheckpoint, Version
+from pipeline.store.names import REMOVED_VERSION, ArtifactRef, TaggedCheckpoint
 from pipeline.store.runs import Run
 from pipeline.store.store import Store
 from pipeline.store.tags import delete_tag
+from pipeline.store.unfinished import UnfinishedStage, find_unfinished
 from pipeline.store.work import (
     MAX_CONCURRENT_REQUESTS,
     WorkDir,
@@ -44,14 +47,26 @@ class Removal:
 
     name: ArtifactRef
     work: WorkDir
-    version: int | None  # None for a checkpoint.
-    is_current: bool
-    tags: list[ArtifactRef]
     slots: list[str]
     files: list[AnyPath]
-    size: int
-    kept_for: list[str]  # The other names that keep some or all of its files.
     dependents: list[str]
+    version: int | None = None  # Its number, if it is a version.
+    is_current: bool = False
+    tags: Sequence[ArtifactRef] = ()
+    kept_for: Sequence[str] = ()  # The other names that keep some or all of its files.
+    shared_with: Sequence[str] = ()  # The other names of the same work, which lose it too.
+
+    @cached_property
+    def size(self) -> int:
+        """The bytes that it frees. A corpus has thousands of folders, so this lists the work directory once."""
+        root = str(self.work.root)
+        doomed = {*map(str, self.files), *(str(self.work.location(slot)) for slot in self.slots)}
+        total = sum(sum(sizes(path).values()) for path in self.files if not str(path).startswith(root))
+        for path, size in sizes(self.work.root).items():
+            parts = path.removeprefix(f"{root}/").split("/")
+            if any("/".join([root, *parts[:depth]]) in doomed for depth in (1, 2)):
+                total += size
+        return total
 
     @property
     def result_slots(self) -> list[str]:
@@ -69,7 +84,11 @@ def plan_removal(store: Store, reference: ArtifactRef) -> Removal:
     step = reference.step
     if step is None and tagged:
         step = tagged.step
-    removal = _plan_version(store, reference) if step is None else _plan_checkpoint(store, reference, step)
+    if step is not None:
+        removal = _plan_checkpoint(store, reference, step)
+    else:
+        unfinished = find_unfinished(store, reference)
+        removal = _plan_unfinished(store, unfinished) if unfinished else _plan_version(store, reference)
     _refuse_if_used(removal, live_user(store, removal.work.fingerprint))
     return removal
 
@@ -149,30 +168,43 @@ def _plan_version(store: Store, reference: ArtifactRef) -> Removal:
         artifact = work.open()
     # After `verify --discard`, the same recipe may have made other bits, which are another version's.
     is_replaced = artifact is not None and artifact.manifest.digest != version.digest
-    kept_for = [str(other) for other in _names_of(version, store) if other != name]
-    keeps_files = is_replaced or bool(kept_for)
+    other_versions = [str(other) for other, record in store.versions() if record == version and other != name]
 
-    slots = []
-    kept_steps = set()
-    files = [store.root / "tensorboard" / name.name / name.stage / work.fingerprint[:8]] if not is_replaced else []
-    if not keeps_files:
-        tagged = dict(_checkpoint_tags(work, store))
-        kept_for = list(map(str, tagged))
-        kept_steps = {checkpoint.step for checkpoint in tagged.values()}
-        kept_slots = set(map(checkpoint_slot, kept_steps))
-        slots = [slot for slot in work.slots() if slot not in kept_slots]
-        files += [*_files_left_unused(work, slots), work.root / "rollouts", work.wandb_run]
+    if is_replaced or other_versions:
+
+        def is_target(ref: InputRef) -> bool:
+            return ref.name.partition("@")[0] == str(name)
+
+        files = [] if is_replaced else [_event_files(store, name, work)]
+        dependents = [*descendants(store, is_target), *unfinished_runs(store, is_target)]
+        removal = Removal(name, work, slots=[], files=files, dependents=dependents, kept_for=other_versions)
+    else:
+        removal = _plan_work(store, name, work)
+    return replace(removal, version=number, is_current=store.current_version(index) == number, tags=tags)
+
+
+def _plan_unfinished(store: Store, stage: UnfinishedStage) -> Removal:
+    removal = _plan_work(store, stage.name, stage.work)
+    return replace(removal, shared_with=other_names(store, stage.name, stage.work))
+
+
+def _plan_work(store: Store, name: ArtifactRef, work: WorkDir) -> Removal:
+    """Plan to remove all of a work directory but its tagged checkpoints."""
+    tagged = dict(_checkpoint_tags(work, store))
+    kept_steps = {checkpoint.step for checkpoint in tagged.values()}
+    kept_slots = set(map(checkpoint_slot, kept_steps))
+    slots = [slot for slot in work.slots() if slot not in kept_slots]
+    files = [_event_files(store, name, work), work.root / "rollouts", work.wandb_run, *_files_left_unused(work, slots)]
 
     def is_target(ref: InputRef) -> bool:
-        if keeps_files:
-            return ref.name.partition("@")[0] == str(name)
         return ref.fingerprint == work.fingerprint and ref.step not in kept_steps
 
-    dependents = [*descendants(store, is_target), *unfinished_runs(store, is_target)]
-    if artifact and not keeps_files:
-        dependents += rankings_of(store, artifact)
-    is_current = store.current_version(index) == number
-    return Removal(name, work, number, is_current, tags, slots, files, _size(work, slots, files), kept_for, dependents)
+    dependents = [*descendants(store, is_target), *unfinished_runs(store, is_target), *rankings_of(store, work)]
+    return Removal(name, work, slots, files, dependents, kept_for=list(map(str, tagged)))
+
+
+def _event_files(store: Store, name: ArtifactRef, work: WorkDir) -> AnyPath:
+    return store.root / "tensorboard" / name.name / name.stage / work.fingerprint[:8]
 
 
 def _plan_checkpoint(store: Store, reference: ArtifactRef, step: int) -> Removal:
@@ -193,16 +225,7 @@ def _plan_checkpoint(store: Store, reference: ArtifactRef, step: int) -> Removal
 
     dependents = [*descendants(store, is_target), *unfinished_runs(store, is_target), *unfinished_stage(work, step)]
     name = store.checkpoint_name(reference, TaggedCheckpoint(fingerprint=work.fingerprint, digest="", step=step))
-    return Removal(name, work, None, False, tags, slots, files, _size(work, slots, files), [], dependents)
-
-
-def _names_of(version: Version, store: Store) -> Iterator[ArtifactRef]:
-    if version == REMOVED_VERSION:
-        return
-    for index in store.version_indexes():
-        number = index.number_of(version)
-        if number:
-            yield index.reference(number)
+    return Removal(name, work, slots, files, dependents, tags=tags, shared_with=other_names(store, name, work))
 
 
 def _checkpoint_tags(work: WorkDir, store: Store) -> Iterator[tuple[ArtifactRef, TaggedCheckpoint]]:
@@ -220,14 +243,3 @@ def _files_left_unused(work: WorkDir, removed_slots: Sequence[str]) -> list[AnyP
     history = history_files(work, kept)
     folders = [path for path in sorted_glob(work.files_root, "*") if path.name not in prefixes]
     return folders + [path for path in sorted_glob(work.history_root, "*.jsonl") if path not in history]
-
-
-def _size(work: WorkDir, slots: Sequence[str], files: Sequence[AnyPath]) -> int:
-    """A corpus has thousands of folders, so this lists the work directory once."""
-    doomed = {*map(str, files), *(str(work.location(slot)) for slot in slots)}
-    total = sum(sum(sizes(path).values()) for path in files if not str(path).startswith(str(work.root)))
-    for path, size in sizes(work.root).items():
-        parts = path.removeprefix(f"{work.root}/").split("/")
-        if any("/".join([str(work.root), *parts[:depth]]) in doomed for depth in (1, 2)):
-            total += size
-    return total

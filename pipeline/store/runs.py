@@ -30,6 +30,8 @@ StageState = Literal["pending", "running", "done", "cached", "failed", "gated", 
 HEARTBEAT_TIMEOUT_SECONDS = 60
 # The driver writes its record from several threads.
 _DRIVER_LOCK = threading.Lock()
+# It ends the ids of a sweep's runs, so that they can be skipped without being read.
+_SWEEP_SUFFIX = "-sweep"
 
 # A heartbeat keeps only a failure's message. After these two, running the recipe again can succeed.
 KILLED = "The run was killed, or lost its machine. Run it again to resume."
@@ -159,7 +161,8 @@ class Run:
 
     @classmethod
     def begin(cls, folder: AnyPath, header: RunHeader) -> Self:
-        run = cls(folder / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:4]}")
+        suffix = _SWEEP_SUFFIX if header.sweep else ""
+        run = cls(folder / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:4]}{suffix}")
         run.logs.mkdir(parents=True)
         run.write_heartbeat()
         public = header.redacted()
@@ -199,6 +202,13 @@ class Run:
         with suppress(Damaged):
             return self.header()
         return None
+
+    def is_plain(self) -> bool:
+        """Whether its header is intact, and it is not a point of a sweep."""
+        if self.id.endswith(_SWEEP_SUFFIX):
+            return False
+        header = self.header_if_intact()
+        return header is not None and not header.sweep
 
     def recipe_with_secrets(self) -> dict[str, Any] | None:
         """Return the recipe as it was given, or None if its secrets belong to another user or machine."""

@@ -16,7 +16,19 @@ from pipeline.io.cache import local_folder
 from pipeline.io.outputs import check_writable
 from pipeline.io.paths import AnyPath, RemotePath, modified, remove, sorted_glob
 from pipeline.store.manifest import InputRef, Snapshot
-from pipeline.store.names import NAME, ArtifactRef, Current, Tag, TaggedCheckpoint, VersionIndex, is_version_label
+from pipeline.store.names import (
+    NAME,
+    REMOVED_VERSION,
+    UNFINISHED,
+    ArtifactRef,
+    Current,
+    Tag,
+    TaggedCheckpoint,
+    Version,
+    VersionIndex,
+    is_version_label,
+    unfinished_label,
+)
 from pipeline.store.runs import Run, RunHeader
 from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot, removed_slot
 
@@ -52,6 +64,25 @@ class Store:
     def version_indexes(self) -> list[VersionIndex]:
         return [VersionIndex(path) for path in sorted_glob(self.root, "names/*/*/")]
 
+    def versions(self) -> Iterator[tuple[ArtifactRef, Version]]:
+        """Yield the intact record of every version, whether or not its artifact is still there."""
+        for index in self.version_indexes():
+            for number in index.numbers():
+                version = index.version_if_intact(number)
+                if version and version != REMOVED_VERSION:
+                    yield index.reference(number), version
+
+    def begun_stages(self, name: str | None = None) -> Iterator[tuple[ArtifactRef, str]]:
+        """Yield the name and fingerprint of each stage that a run has begun or reused, from the newest run back."""
+        for run in self._run_folders(name):
+            header = run.header_if_intact()
+            if not header:
+                continue
+            for stage in header.stages:
+                fingerprint = run.stage(stage).fingerprint
+                if fingerprint:
+                    yield ArtifactRef(run.name, stage), fingerprint
+
     def begin_run(self, name: str, header: RunHeader) -> Run:
         check_store(self.root)
         for ref in header.outside:
@@ -64,11 +95,8 @@ class Store:
         return [run for run in self._run_folders(name) if (run.root / "run.json").exists()]
 
     def plain_runs(self, name: str | None = None) -> Iterator[Run]:
-        """Yield the runs that are not points of a sweep, newest first. Each is read only when it is reached."""
-        for run in self._run_folders(name):
-            header = run.header_if_intact()
-            if header and not header.sweep:
-                yield run
+        """Return the runs that are not points of a sweep, newest first. Each is read only when it is reached."""
+        return filter(Run.is_plain, self._run_folders(name))
 
     def _run_folders(self, name: str | None) -> list[Run]:
         if name and not re.fullmatch(NAME, name):
@@ -185,24 +213,27 @@ class Store:
         """Return the version that a reference means, whether or not it is still there."""
         index = self.version_index(reference.name, reference.stage)
         name = str(index.bare_name)
-        numbers = index.numbers()
-        if not numbers and not (reference.label and index.all_tags()):
+        if index.is_empty() and not (reference.label and index.all_tags()):
             known = [str(other.bare_name) for other in self.version_indexes()]
             raise UsageError(f"The store {self.root} has no artifact of {name}. {suggest(name, known)}")
         number = index.lookup(reference.label) if reference.label else self.current_version(index)
         if number is None:
             raise UsageError(
-                f"Only sweeps have made {name}, in {len(numbers)} versions. Name one as `{name}:TAG` or `{name}:vN`, "
-                f"which `baton ls {name}` lists. Or run the recipe with the best point's settings, which reuses it."
+                f"Only sweeps have made {name}, in {len(index.numbers())} versions. Name one as `{name}:TAG` or "
+                f"`{name}:vN`, which `baton ls {name}` lists. "
+                "Or run the recipe with the best point's settings, which reuses it."
             )
         return index, number
 
     def current_version(self, index: VersionIndex) -> int | None:
         """Return the version that the bare name means, or None if there are only several points of sweeps."""
+        current = Current.read_if_intact(index.current_path)
+        if current and current.version:
+            return current.version
         numbers = index.numbers()
         if len(numbers) == 1:
             return numbers[0]
-        return (Current.read_if_intact(index.current_path) or self._current_by_runs(index)).version
+        return (current or self._current_by_runs(index)).version
 
     def hold_current_version(self, index: VersionIndex) -> None:
         """Record the current version if it is not recorded yet. A sweep does so before it adds versions of its own."""
@@ -266,6 +297,9 @@ class Store:
         tagged = self.tagged_checkpoint(reference)
         if tagged:
             return self.work(tagged.fingerprint)
+        attempt = self.labelled_work(reference)
+        if attempt:
+            return attempt
         if reference.label is None:
             for run in self.plain_runs(reference.name):
                 fingerprint = run.stage(reference.stage).fingerprint
@@ -278,6 +312,14 @@ class Store:
                 return self.work(fingerprints.pop())
         _, artifact = self.open(replace(reference, step=None))
         return self.work(artifact.fingerprint)
+
+    def labelled_work(self, reference: ArtifactRef) -> WorkDir | None:
+        """Return the work that `NAME/STAGE:unfinished-ID` means. The name still holds once the stage has finished."""
+        if reference.label and reference.label.startswith(UNFINISHED):
+            for name, fingerprint in self.begun_stages(reference.name):
+                if name.stage == reference.stage and unfinished_label(fingerprint) == reference.label:
+                    return self.work(fingerprint)
+        return None
 
 
 def check_store(root: AnyPath) -> None:
@@ -309,20 +351,13 @@ def check_store(root: AnyPath) -> None:
 def display_names(store: Store) -> dict[str, str]:
     """Map each fingerprint to a name: its latest version, or else the stage that was producing it."""
     names: dict[str, str] = {}
-    for run in reversed(store.runs()):
-        with suppress(Damaged):
-            for stage in run.header().stages:
-                fingerprint = run.stage(stage).fingerprint
-                if fingerprint:
-                    names[fingerprint] = str(ArtifactRef(run.name, stage))
+    for name, fingerprint in store.begun_stages():
+        names.setdefault(fingerprint, str(name))
     for index in store.version_indexes():
         for tagged in index.checkpoint_tags().values():
             names.setdefault(tagged.fingerprint, str(index.bare_name))
-        for number in index.numbers():
-            with suppress(Damaged):
-                version = index.version(number)
-                if version:
-                    names[version.fingerprint] = str(index.reference(number))
+    for name, version in store.versions():
+        names[version.fingerprint] = str(name)
     return names
 
 

@@ -137,6 +137,21 @@ class WorkDir:
         """Open the artifact, or else the last checkpoint."""
         return self.open() or self.open(checkpoint_slot(max(self.checkpoint_steps(), default=0)))
 
+    def furthest_intact(self) -> Snapshot | None:
+        """Open the artifact, or else the last checkpoint, or else the first part, of those with intact manifests."""
+        for slot in self._slots_by_progress():
+            with suppress(Damaged):
+                snapshot = self.open(slot)
+                if snapshot:
+                    return snapshot
+        return None
+
+    def _slots_by_progress(self) -> Iterator[str]:
+        """This is lazy, since listing a large corpus's parts is slow."""
+        yield ARTIFACT
+        yield from map(checkpoint_slot, reversed(self.checkpoint_steps()))
+        yield from self.slots()
+
     def intact_part(self, name: str) -> Snapshot | None:
         """Return a part that an earlier attempt committed. A damaged one is removed, so that it is rebuilt."""
         with suppress(Damaged):

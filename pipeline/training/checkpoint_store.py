@@ -51,6 +51,8 @@ def latest_checkpoint(
         return sorted([*own, *others()], key=lambda candidate: -candidate[1])  # At equal steps, its own comes first.
 
     for work, step in pg.broadcast(candidates):
+        if pg.is_main and work != stage_run.work:
+            work.hold(step, stage_run.work.fingerprint)  # So that `baton rm` spares it.
         checkpoint, faults = open_verified(work, step, pg)
         if checkpoint and not faults:
             return checkpoint

@@ -163,7 +163,6 @@ class Checkpointer:
         for step, trunk, fingerprint in trunks_like(store.root, self._run.origin):
             is_other = fingerprint != self._work.fingerprint
             if is_other and step <= self._shared.steps and trunk == self._fingerprint_until(step):
-                store.work(fingerprint).hold(step, self._work.fingerprint)  # So that `baton rm` spares it.
                 candidates.append((store.work(fingerprint), step))
         return candidates
 

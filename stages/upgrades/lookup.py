@@ -5,28 +5,25 @@ is needed, since each manifest stores the settings that were used. So for each p
 and versions name, this works out the origin that the stage would have had then, and compares the fingerprints.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from datetime import datetime
 from typing import Any, TypeVar
 
 from pipeline.config.recipe import Recipe
 from pipeline.config.values import BaseConfig
-from pipeline.core.errors import Damaged
 from pipeline.core.secrets import redacted
 from pipeline.planning.fingerprints import Fingerprinted
 from pipeline.store import Store
+from pipeline.store.index import CORRECTED
 from pipeline.store.manifest import Origin, Snapshot
-from pipeline.store.migrations import origin_at_revision, stored_settings
-from pipeline.store.work import ARTIFACT, WorkDir, checkpoint_slot, last_lease_holder
+from pipeline.store.migrations import origin_at_revision, stored_settings, unindexed_work
+from pipeline.store.work import last_lease_holder
 from stages.upgrades.faults import POSSIBLE_FAULTS, Faulty, check_rankings, check_splits, stage_fault
 from stages.upgrades.grading import origin_with_first_grader
 from stages.upgrades.models import unsaved_template_variables
 
 Config = TypeVar("Config", bound=BaseConfig)
-
-# In the settings of an origin whose plain fingerprint has faulty work. No recipe key has a space in its name.
-_CORRECTED = "times corrected"
 
 
 def choose_work(current: Fingerprinted, recipe: Recipe, store: Store, upgrade: bool) -> Fingerprinted:
@@ -54,10 +51,10 @@ def _faultless_origin(current: Fingerprinted, recipe: Recipe, store: Store) -> O
     """The stage's origin at the current revision. Work is immutable, so this steps past any that has a fault."""
     origin = current.origin.without_credentials()  # So rotating a token retrains nothing.
     while True:
-        snapshot = _latest_snapshot(store.work(origin.fingerprint()))
+        snapshot = store.work(origin.fingerprint()).furthest_intact()
         if not snapshot or not stage_fault(snapshot, current, recipe, store):
             return origin
-        settings = origin.settings | {_CORRECTED: origin.settings.get(_CORRECTED, 0) + 1}
+        settings = origin.settings | {CORRECTED: origin.settings.get(CORRECTED, 0) + 1}
         origin = origin.model_copy(update={"settings": settings})
 
 
@@ -65,33 +62,35 @@ def _has_begun(stage: Fingerprinted, recipe: Recipe, store: Store) -> bool:
     """Whether this recipe has work under the stage's fingerprint. Another recipe's upgrade must not decide for it."""
     fingerprint = stage.origin.fingerprint()
     work = store.work(fingerprint)
-    if not _latest_snapshot(work):
+    if not work.furthest_intact():
         return False
-    last_run = last_lease_holder(work)  # This spares a resume the search through the recipe's versions and runs.
+    last_run = last_lease_holder(work)  # This spares a resume the search of a store that has no index yet.
     if last_run and last_run.name == recipe.name and last_run.stage(stage.stage.name).fingerprint == fingerprint:
         return True
-    return fingerprint in _recipe_fingerprints(recipe.name, stage.stage.name, store)
+    return fingerprint in _recipe_fingerprints([stage.origin], recipe.name, stage.stage.name, store)
 
 
 def _earlier_work(current: Fingerprinted, recipe: Recipe, store: Store) -> tuple[Origin, Snapshot] | None:
     """Find this recipe's work on the same stage under another fingerprint. The highest revision wins."""
-    fingerprints = dict.fromkeys(_recipe_fingerprints(recipe.name, current.stage.name, store))
-    if not fingerprints:
-        return None
     # Earlier releases had another grader, and fingerprinted credentials.
     forms = [current.origin, origin_with_first_grader(current, store)]
     forms += [origin.without_credentials() for origin in forms]
 
     matches = []
-    for fingerprint in fingerprints:
-        snapshot = _latest_snapshot(store.work(fingerprint))
+    for fingerprint in _recipe_fingerprints(forms, recipe.name, current.stage.name, store):
+        snapshot = store.work(fingerprint).furthest_intact()
         if not snapshot or snapshot.manifest.origin.revision > current.origin.revision:
             continue
         for form in forms:
             origin = _origin_then(form, snapshot, current, recipe)
             if origin.fingerprint() == fingerprint:
                 matches.append((origin, snapshot))
-    return max(matches, key=lambda match: (match[0].revision, match[0].settings.get(_CORRECTED, 0)), default=None)
+    return max(matches, key=_recency, default=None)
+
+
+def _recency(match: tuple[Origin, Snapshot]) -> tuple[int, int, datetime]:
+    origin, snapshot = match
+    return origin.revision, origin.settings.get(CORRECTED, 0), snapshot.manifest.created
 
 
 def _origin_then(origin: Origin, snapshot: Snapshot, current: Fingerprinted, recipe: Recipe) -> Origin:
@@ -102,8 +101,8 @@ def _origin_then(origin: Origin, snapshot: Snapshot, current: Fingerprinted, rec
         config = current.stage.config
         explicit = config.model_dump(mode="json", exclude=set(config.unfingerprinted), exclude_unset=True)
         settings = _non_default_then(settings, explicit, stored.settings, stored_settings(snapshot.manifest))
-    if _CORRECTED in stored.settings:
-        settings = settings | {_CORRECTED: stored.settings[_CORRECTED]}
+    if CORRECTED in stored.settings:
+        settings = settings | {CORRECTED: stored.settings[CORRECTED]}
     origin = origin.model_copy(update={"settings": settings})
     return origin_at_revision(origin, stored.revision, recipe.seed, current.stage.weights())
 
@@ -179,34 +178,10 @@ def _with_settings(config: Config, stored: Mapping[str, Any]) -> Config:
     return config.model_copy(update=changes)
 
 
-def _recipe_fingerprints(recipe: str, stage: str, store: Store) -> Iterator[str]:
-    """Yield the fingerprints that the recipe's versions and runs name for the stage, the newest of each first."""
+def _recipe_fingerprints(origins: Iterable[Origin], recipe: str, stage: str, store: Store) -> set[str]:
+    """Return the fingerprints of the recipe's work on the stage that may have one of these origins, at any revision."""
     versions = store.version_index(recipe, stage)
-    for number in reversed(versions.numbers()):
-        with suppress(Damaged):
-            version = versions.version(number)
-            if version:
-                yield version.fingerprint
-    for tagged in versions.checkpoint_tags().values():
-        yield tagged.fingerprint
-    for run in store.runs(recipe):
-        fingerprint = run.stage(stage).fingerprint
-        if fingerprint:
-            yield fingerprint
-
-
-def _latest_snapshot(work: WorkDir) -> Snapshot | None:
-    """The artifact, or else the last checkpoint, or else the first part, of those whose manifests are intact."""
-    for slot in _slots_by_progress(work):
-        with suppress(Damaged):
-            snapshot = work.open(slot)
-            if snapshot:
-                return snapshot
-    return None
-
-
-def _slots_by_progress(work: WorkDir) -> Iterator[str]:
-    """This is lazy, since listing a large corpus's parts is slow."""
-    yield ARTIFACT
-    yield from map(checkpoint_slot, reversed(work.checkpoint_steps()))
-    yield from work.slots()
+    fingerprints = set(unindexed_work(versions, store))
+    for origin in {origin.fingerprint(): origin for origin in origins}.values():
+        fingerprints.update(versions.entries.work_like(origin))
+    return fingerprints

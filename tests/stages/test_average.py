@@ -1,7 +1,9 @@
 """The `average` stage."""
 
 import json
+import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -11,13 +13,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from jobs.plan.estimates import estimates
 from jobs.plan.plan import make_plan
+from jobs.run.launcher import WorkerDied
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.store.ancestry import descends_from_published
 from pipeline.store.inputs import find_input
 from pipeline.training import state
 from stages.average.task import Ingredient, mean_tensor
-from tests.support.command import here
+from tests.support.command import here, here_json
 from tests.support.ranks import on_ranks
 from tests.support.small import SMALL, checksums, recipe_of, run_here, run_stages, snapshot, tensors
 from tests.support.stock import BARE, stock_model, stock_tokenizer
@@ -75,7 +78,7 @@ def test_it_averages_earlier_stages_with_their_adapters_merged_and_later_ones_st
     assert snapshot(store, "dpo").manifest.origin.inputs["from"].name == "small/average:v1"
 
 
-def test_reward_models_average_their_offsets_and_never_mix_with_others(data, store):
+def test_reward_models_average_their_heads_as_they_were_trained_and_never_mix_with_others(data, store):
     models = ["small/reward", "small/reward@2"]
     with pytest.raises(UsageError, match="Set `makes: reward`"):
         make_plan(average_of(data, *models), store)
@@ -83,8 +86,11 @@ def test_reward_models_average_their_offsets_and_never_mix_with_others(data, sto
         make_plan(average_of(data, "small/sft", "small/reward"), store)
     run_here(average_of(data, *models, weights=[3, 1], makes="reward"), store)
     first, mean = (json.loads(snapshot(store, name).path("config.json").read_text()) for name in ("reward", "average"))
-    assert mean["score_offset"] == pytest.approx(0.75 * first["score_offset"])
-    assert mean["score_scale"] == pytest.approx(0.75 * first["score_scale"] + 0.25)
+    scale = 0.75 * first["score_scale"] + 0.25
+    assert mean["score_scale"] == pytest.approx(scale)
+    assert mean["score_offset"] == pytest.approx(0.75 * first["score_offset"] * first["score_scale"] / scale)
+    trained = 0.75 * tensors(store, "reward@6")["score.weight"] + 0.25 * tensors(store, "reward@2")["score.weight"]
+    torch.testing.assert_close(tensors(store, "average")["score.weight"] * scale, trained)
     assert snapshot(store, "average").manifest.product == "reward"
 
 
@@ -125,9 +131,10 @@ def test_published_mixtures_keep_their_names_and_licences_on_any_number_of_ranks
     for folder in folders:
         (folder / "LICENSE").write_text(folder.name)
     alone, shared = fresh(), fresh()
-    [notice] = run_in_small_files(ProcessGroup(), average_of(data, *folders), alone).stages["average"].notices
+    recipe = average_of(data, *folders, allow_different_configs=True)
+    [notice] = run_in_small_files(ProcessGroup(), recipe, alone).stages["average"].notices
     assert "differ in `rms_norm_eps`, their chat templates" in notice
-    on_ranks(2, run_in_small_files, average_of(data, *folders), shared)
+    on_ranks(2, run_in_small_files, recipe, shared)
     assert checksums(shared, "average") == checksums(alone, "average")
 
     export = tmp_path / "export"
@@ -153,6 +160,8 @@ def test_published_mixtures_keep_their_names_and_licences_on_any_number_of_ranks
             {"tokenizer": stock_tokenizer(text="quick brown dogs jump over lazy zebras", size=270)},
             "the id of the token",
         ),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}, "`rope_parameters`: .*1000000"),
+        ({"hidden_act": "gelu"}, "`hidden_act`: silu against gelu"),
         ({"quantization_config": {"quant_method": "fp8"}}, "is quantised with fp8"),
     ],
 )
@@ -162,6 +171,19 @@ def test_the_plan_refuses_models_that_differ(data, fresh, tmp_path, changes, mes
     stock_model(tmp_path / "b", **{"tokenizer": tokenizer} | changes)
     with pytest.raises(UsageError, match=message):
         make_plan(average_of(data, tmp_path / "a", tmp_path / "b"), fresh())
+
+
+def test_context_lengths_may_differ_unless_the_rope_reads_them(data, fresh, tmp_path):
+    def warnings(**rope):
+        rope = {"rope_parameters": {"rope_theta": 1e4} | rope}
+        stock_model(tmp_path / "a", **rope)
+        stock_model(tmp_path / "b", **rope, max_position_embeddings=256, attention_dropout=0.1, a_tools_note=True)
+        return make_plan(average_of(data, tmp_path / "a", tmp_path / "b"), fresh()).warnings
+
+    [warning] = warnings(rope_type="default")
+    assert "differ in `max_position_embeddings`. The average follows" in warning
+    with pytest.raises(UsageError, match="`max_position_embeddings`: 128 against 256"):
+        warnings(rope_type="dynamic", factor=2.0)
 
 
 def test_the_plan_refuses_stages_that_will_differ_in_size(data, fresh):
@@ -188,10 +210,21 @@ def test_integers_are_kept_if_they_agree(monkeypatch):
         mean_tensor([Ingredient(name, None, 0.5) for name in ("a", "bb")], "table", shape)
 
 
-def test_a_failure_while_writing_commits_nothing(data, store, monkeypatch):
+def run_and_die_after_one_file(pg, recipe, store):
+    def write_and_die(*arguments, write=state.write):
+        write(*arguments)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    state.write = write_and_die
+    run_in_small_files(pg, recipe, store)
+
+
+def test_a_killed_average_commits_nothing_and_starts_again(data, store):
     recipe = average_of(data, "small/sft@2", "small/sft")
-    with monkeypatch.context() as patch:
-        patch.setattr(state, "write", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            run_here(recipe, store)
-    assert run_here(recipe, store).stages["average"].state == "done"
+    with pytest.raises(WorkerDied):
+        on_ranks(1, run_and_die_after_one_file, recipe, store)
+    [left] = here_json("ls", "--unfinished", store=store)
+    assert (left["running"], left["saved"]) == (False, None)
+    run_here(recipe, store)
+    assert_mean(tensors(store, "average"), (0.5, tensors(store, "sft@2")), (0.5, tensors(store, "sft")))
+    assert any("average:v1: files that no" in item["what"] for item in here_json("gc", store=store))

@@ -55,7 +55,7 @@ class CopyNames:
         if slot_of(snapshot) != ARTIFACT:
             return self._add_checkpoint(item, self._source.version_index(reference.name, reference.stage))
         names = {}
-        for index, number in self._versions[Version(fingerprint=snapshot.fingerprint, digest=snapshot.manifest.digest)]:
+        for index, number in self._versions[Version.of(snapshot)]:
             names[index.bare_name] = self._add_version(item, index, number)
         return names.get(ArtifactRef(reference.name, reference.stage), item.name)
 
@@ -90,6 +90,7 @@ class CopyNames:
     def _add_checkpoint(self, item: Stored, original: VersionIndex) -> str:
         """One that has no tag is given one, since no run there knows it, and `gc` would remove it."""
         index = self._index_like(original)
+        index.entries.add_work(item.snapshot.fingerprint, item.snapshot.manifest.origin)
         self._copy_tags(item, original, index)
         record = index.tag_for(item.snapshot)
         assert record.checkpoint

@@ -5,6 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from baton.cli import app
+from baton.formatting import format_bytes
 from jobs.plan.plan import make_plan
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import BatonError, UsageError
@@ -14,7 +15,7 @@ from pipeline.store import Store, removal
 from pipeline.store.ancestry import descends_from_published
 from pipeline.store.inputs import Stored
 from pipeline.store.names import ArtifactRef
-from pipeline.store.runs import RunHeader
+from pipeline.store.runs import RunHeader, StageStatus
 from pipeline.store.verify import verify_store
 from pipeline.store.work import claim_lease
 from pipeline.training.history import History
@@ -22,7 +23,7 @@ from stages.upgrades.faults import own_fault
 from tests.pipeline.store.test_format_1_revision_3 import FIXTURE, published_stage
 from tests.support.command import here, here_json
 from tests.support.resuming import run_until_step
-from tests.support.small import history, recipe_of, run_here, small_recipe, snapshot
+from tests.support.small import begin_job, history, recipe_of, run_here, small_recipe, snapshot
 from tests.support.stock import stock_model
 
 
@@ -171,6 +172,52 @@ def test_the_checkpoints_that_a_stopped_stage_needs_say_so(data, fresh):
     assert "would lose the steps since" in last["dependents"][0]
 
 
+def stop_sft(data, store, *overrides):
+    recipe = small_recipe(data, "stages.sft.checkpoint_every=1", *overrides).until("sft")
+    run_until_step(ProcessGroup(), recipe, store, "sft", 2)
+    return here_json("ls", recipe.name, "--unfinished", store=store)[-1]
+
+
+def test_ls_counts_unfinished_stages_and_rm_takes_them_by_the_names_that_it_shows(data, store):
+    finished = listed(store)
+    first = stop_sft(data, store, "stages.sft.lr=0.1")
+    second = stop_sft(data, store, "stages.sft.lr=0.2")
+    assert listed(store) == finished
+    shown = here("ls", store=store)
+    assert first["name"] in shown.stdout
+    assert f"They take {format_bytes(sum(sizes(store.root / 'work').values()))} " in shown.stderr
+
+    here("tag", f"{first['name']}@1", "early", store=store)
+    assert here_json("rm", first["name"], "--yes", store=store)["kept_for"] == ["small/sft:early"]
+    assert not snapshot(store, "sft:early").faults()
+    assert here_json("ls", "--unfinished", store=store) == [second]
+    with pytest.raises(UsageError, match=f"The unfinished work of small/sft: {second['name']}"):
+        here("rm", first["name"], "--yes", store=store)
+    freed = here_json("rm", second["name"], "--yes", store=store)["size"]
+    assert freed == pytest.approx(second["stored_size"], rel=0.01)
+    assert not snapshot(store, "sft").faults()
+
+
+def test_a_bare_name_takes_the_only_attempt_of_a_stage_that_never_finished(data, store):
+    first = stop_sft(data, store, "name=a", "stages.sft.lr=0.1")
+    second = stop_sft(data, store, "name=a", "stages.sft.lr=0.2")
+    with pytest.raises(UsageError, match=f"Name one: {first['name']}, {second['name']}"):
+        here("rm", "a/sft", "--yes", store=store)
+    here("rm", first["name"], "--yes", store=store)
+    job = begin_job(small_recipe(data, "name=b", "stages.sft.lr=0.2").until("sft"), store)
+    StageStatus(fingerprint=snapshot(store, "a/sft@2").fingerprint).replace(job.run.root / "stages/sft.json")
+    with pytest.raises(UsageError, match="in use"):
+        here("rm", "a/sft", "--yes", store=store)
+    job.run.write_heartbeat("stopped")
+    assert here_json("rm", "a/sft", "--yes", store=store)["shared_with"] == ["b/sft"]
+    assert here_json("ls", "--unfinished", store=store) == []
+
+
+def test_removing_a_checkpoint_names_the_other_recipes_that_lose_it(store):
+    store.version_index("twin", "chat").add(snapshot(store, "sft"))
+    assert "lose it too: twin/chat:v1." in here("rm", "small/sft@4", "--yes", store=store).stdout
+
+
 def test_a_checkpoint_stays_while_a_longer_run_loads_it(data, store, monkeypatch):
     def remove_then_copy(checkpoint, *arguments, at=History.at):
         with pytest.raises(UsageError, match="in use"):
@@ -252,3 +299,8 @@ def test_plan_says_how_much_a_run_will_store(data, trained, fresh):
         files = sizes(snapshot(trained, name).files_root)
         real = sum(size for path, size in files.items() if path.endswith(".safetensors"))
         assert planned[name]["stored_bytes"] == pytest.approx(real, rel=0.1)
+
+
+def test_plan_names_the_stages_whose_size_it_leaves_out(data, store):
+    stages = ("stages.sft.steps=1", "stages.sample={data: prompts.jsonl}")
+    assert "That leaves out sample," in here("plan", data / "small.yaml", *stages, store=store).stdout

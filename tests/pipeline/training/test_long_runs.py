@@ -18,6 +18,9 @@ from pipeline.store import Store
 from pipeline.store.details import FIRST_STEPS, LATEST_STEPS, StoredHistory
 from pipeline.store.history import Segment, history_of_run, list_segments
 from pipeline.store.manifest import HISTORY
+from pipeline.store.migrations import index_earlier_work
+from pipeline.store.names import Version
+from pipeline.store.runs import StageStatus, SweepPoint
 from pipeline.store.work import ARTIFACT, checkpoint_slot
 from pipeline.training import loggers
 from pipeline.training.divergence import DivergenceMonitor
@@ -46,7 +49,7 @@ class CountingFileSystem(LocalFileSystem):
         return super()._strip_protocol(str(path).removeprefix("counting://"))
 
     def count(self, path, size, requests=1):
-        if not path.endswith(("/stop", "/pretrain.json")):
+        if not path.endswith(("/stop", "/pretrain.json", "/sft.json")):
             self.costs.update(requests=requests, bytes=size)
 
     def exists(self, path, **options):
@@ -134,6 +137,49 @@ def test_a_resume_with_its_steps_and_checkpoints_costs_the_same_late_in_a_run_an
     early = cost(1000, other_runs=0)
     late = cost(500_000, other_runs=4000)
     assert late == pytest.approx(early, rel=0.05)  # Their batches come from different token shards.
+
+
+def add_sweep(points, store):
+    """Later points of a sweep over `sft`, each with its run, its version, its tag and its own work."""
+    artifact = snapshot(store, "sft")
+    versions = store.version_index("small", "sft")
+    point = SweepPoint(sweep="1", by="min sft.loss", settings={})
+    header = store.latest_run().header().model_copy(update={"sweep": point})
+    for number in range(points):
+        origin = artifact.manifest.origin.model_copy(update={"settings": {"lr": number}})
+        work = store.work(origin.fingerprint())
+        artifact.manifest.model_copy(update={"origin": origin}).create(work.location(ARTIFACT))
+        StageStatus(fingerprint=work.fingerprint).create(store.begin_run("small", header).root / "stages/sft.json")
+        versions.tag(f"point-{number}", versions.add(work.open(), preferred=number + 2))
+
+
+def test_a_whole_run_makes_no_request_for_each_run_or_version_of_its_recipe(data, store, tmp_path, monkeypatch):
+    fsspec.register_implementation("counting", CountingFileSystem, clobber=True)
+    recipe = small_recipe(data, "stages.sft.steps=2").until("sft")
+
+    def requests(points):
+        full = Store(shutil.copytree(store.root, tmp_path / f"store-{points}"))
+        add_sweep(points, full)
+        monkeypatch.setenv("BATON_CACHE", str(tmp_path / f"cache-{points}"))
+        counted = Store.at(f"counting://{full.root}")
+        CountingFileSystem.costs.clear()
+        run_until_step(ProcessGroup(), recipe, counted, "sft", 1)
+        assert run_here(recipe, counted).stages["sft"].artifact == f"small/sft:v{points + 2}"
+        assert run_here(small_recipe(data).until("sft"), counted).stages["sft"].artifact == "small/sft:v1"
+        return CountingFileSystem.costs["requests"]
+
+    assert requests(40) == requests(0)
+
+
+def test_versions_that_an_earlier_release_adds_to_an_indexed_store_are_found(data, store):
+    versions = store.version_index("small", "sft")
+    index_earlier_work(versions, store)
+    artifact = snapshot(store, "ppo")
+    Version.of(artifact).create(versions.root / "v2.json")
+    assert versions.add(artifact) == 2
+    index_earlier_work(versions, store)
+    assert (versions.unindexed_numbers(), versions.find(artifact)) == ([], 2)
+    assert list(versions.entries.work_like(artifact.manifest.origin)) == [artifact.fingerprint]
 
 
 def test_memory_holds_the_first_and_the_latest_steps_and_a_loop_over_the_rest_is_an_error():
