@@ -15,14 +15,18 @@ from pipeline.evaluation.gates import gate_failures
 from pipeline.evaluation.results import PinnedEvaluation
 from pipeline.store import Store
 from pipeline.store.inputs import Input, Stored
-from pipeline.store.manifest import Snapshot
+from pipeline.store.manifest import Metrics, Snapshot
 from pipeline.store.migrations import index_earlier_work
 from pipeline.store.progress import Progress
+from pipeline.store.results import Change
 from pipeline.store.runs import Run, RunHeader, SweepPoint
 from pipeline.store.work import claim_lease
 from pipeline.training.context import StageRun
 from pipeline.training.ladder import LayoutTooLarge
 from stages import kind_of
+
+# How each metric has changed from a baseline, by `Gate.version`, which is None for the starting model.
+_Comparisons = dict[str | None, dict[str, Change]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Job:
     run: Run
     tag: str | None = None
     upgrade: bool = False
-    out_of_memory: Mapping[str, LayoutTooLarge] = field(default_factory=dict)  # The last time, by stage.
+    out_of_memory: Mapping[str, LayoutTooLarge] = field(default_factory=dict)  # Each stage's last failure.
     profile: bool = False
 
     def unfinished(self) -> list[StageSpec]:
@@ -102,31 +106,15 @@ class Job:
         artifact: Snapshot,
         evaluations: Sequence[PinnedEvaluation],
         progress: Progress,
-        **changes: float,
+        **status_changes: float,
     ) -> None:
-        """Name an evaluated artifact, and check its gates."""
+        """Name an evaluated artifact, report it, and check its gates."""
         for warning in kind_of(stage).check_artifact(stage, artifact):
             progress.notify(warning)
         name = self._name_artifact(stage, artifact)
-        metrics = {key: value for key, value in artifact.manifest.metrics.items() if key != "step"}
-        for pinned in evaluations:
-            result = pinned.cached_result(self.store, artifact.manifest.digest)
-            if result:
-                metrics |= result.metrics
-        earlier = {
-            f"{name}.{key}": value for name in self.recipe.stages for key, value in self.run.stage(name).metrics.items()
-        }
-        digest = artifact.manifest.digest
-        compared = {}
-        for version, baseline in baselines_of(stage, evaluations, self._sources(stage), self.store).items():
-            compared[version] = baseline.changes(self.store, digest)
-            if version and baseline.digest == digest:
-                progress.notify(f"Warning: {version} is this very model, so `no worse than {version}` checks nothing.")
-            elif version and version != baseline.model.name:
-                progress.notify(f"`no worse than {version}` compares it with {baseline.model.name}.")
-        failures = []
-        for gate in stage.gates:
-            failures += gate_failures(gate, stage.evaluations, earlier | metrics, compared.get(gate.version, {}))
+        metrics = self._metrics_of(artifact, evaluations)
+        comparisons = self._compare_with_baselines(stage, artifact, evaluations, progress)
+        failures = self._gate_failures(stage, metrics, comparisons)
         state = "cached" if progress.status.step is None else "done"
         progress.report(
             state="gated" if failures else state,
@@ -137,13 +125,46 @@ class Job:
             steps=artifact.manifest.step,
             checkpoint_step=max(self.store.work(artifact.fingerprint).checkpoint_steps(), default=None),
             metrics=metrics,
-            baseline=compared.get(None, {}),
+            baseline=comparisons.get(None, {}),
             evaluations=[pinned.key for pinned in evaluations],
             fingerprint=artifact.fingerprint,
-            **changes,
+            **status_changes,
         )
         if failures:
             raise GateFailed(f"{name} is kept, but the run stops there. {'; '.join(failures)}.")
+
+    def _metrics_of(self, artifact: Snapshot, evaluations: Sequence[PinnedEvaluation]) -> Metrics:
+        """Those of its training and of its evaluations."""
+        metrics = {key: value for key, value in artifact.manifest.metrics.items() if key != "step"}
+        for pinned in evaluations:
+            result = pinned.cached_result(self.store, artifact.manifest.digest)
+            if result:
+                metrics |= result.metrics
+        return metrics
+
+    def _compare_with_baselines(
+        self, stage: StageSpec, artifact: Snapshot, evaluations: Sequence[PinnedEvaluation], progress: Progress
+    ) -> _Comparisons:
+        digest = artifact.manifest.digest
+        comparisons = {}
+        for version, baseline in baselines_of(stage, evaluations, self._sources(stage), self.store).items():
+            comparisons[version] = baseline.changes(self.store, digest)
+            if version and baseline.digest == digest:
+                progress.notify(f"Warning: {version} is this very model, so `no worse than {version}` checks nothing.")
+            elif version and version != baseline.model.name:
+                progress.notify(f"`no worse than {version}` compares it with {baseline.model.name}.")
+        return comparisons
+
+    def _gate_failures(self, stage: StageSpec, metrics: Metrics, comparisons: _Comparisons) -> list[str]:
+        """A gate may also name an earlier stage's metric, as `STAGE.METRIC`."""
+        known: Metrics = {}
+        for name in self.recipe.stages:
+            known |= {f"{name}.{key}": value for key, value in self.run.stage(name).metrics.items()}
+        known |= metrics
+        failures = []
+        for gate in stage.gates:
+            failures += gate_failures(gate, stage.evaluations, known, comparisons.get(gate.version, {}))
+        return failures
 
     def _name_artifact(self, stage: StageSpec, artifact: Snapshot) -> str:
         """Give it a version and the run's tag. Unless the run is a point of a sweep, the bare name moves to it."""
