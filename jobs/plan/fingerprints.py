@@ -5,18 +5,19 @@ from dataclasses import replace
 
 from pipeline.config.branch import BRANCH, BRANCH_POINT
 from pipeline.config.corpus import MIXTURE_SETTING, CorpusSources, Phases
+from pipeline.config.evaluation import task_name
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.sources import data_role
 from pipeline.data.preferences import rankings_file, scored_files
 from pipeline.data.sources import files_of
-from pipeline.evaluation.results import pin_evaluations
+from pipeline.evaluation.results import files_of_task, pin_evaluations
 from pipeline.io.files import DataFile
 from pipeline.io.integrity import Watch
 from pipeline.io.paths import AnyPath
 from pipeline.planning.branches import BranchPoint, check_origin, replay_notices
-from pipeline.planning.fingerprints import Fingerprinted, grading_settings
+from pipeline.planning.fingerprints import TEST_BENCHMARKS, Fingerprinted, grading_settings
 from pipeline.store import Store
-from pipeline.store.digests import data_ref, pin_file
+from pipeline.store.digests import content_digest, data_ref, pin_file
 from pipeline.store.inputs import Input, Stored, Unmade, unverified_paths
 from pipeline.store.manifest import Origin
 from pipeline.store.migrations import weights_in_corpus
@@ -50,6 +51,11 @@ def fingerprint_stage(
         settings["weights"] = stage.weights()
     if test_sets:
         settings["decontaminate"] = [data_ref(file).digest for test_set in test_sets.values() for file in test_set]
+    if stage.test_benchmarks:  # As for their results, a built-in task's name stands for its data.
+        settings[TEST_BENCHMARKS] = {
+            task_name(task): [content_digest(path, store.root) for path in files_of_task(task)]
+            for task in stage.test_benchmarks
+        }
     phases = mixture_of(stage, sources)
     if phases:
         settings[MIXTURE_SETTING] = [list(phase) for phase in phases]

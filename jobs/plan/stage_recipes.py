@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.config.evaluation import EVALUATIONS, NAMED_ROLES
 from pipeline.config.recipe import Recipe
 from pipeline.io.files import HUB
-from pipeline.planning.fingerprints import Fingerprinted
+from pipeline.planning.fingerprints import TEST_BENCHMARKS, Fingerprinted
 from pipeline.store import Store
 from pipeline.store.details import StageRecipe
 from pipeline.store.manifest import InputRef, Manifest, Origin
@@ -71,15 +71,15 @@ def guess_stage_recipe(manifest: Manifest) -> StageRecipe:
     return StageRecipe(block=block)
 
 
-def evaluation_data(blocks: Iterable[Block]) -> dict[str, list[Block]]:
+def evaluation_data(blocks: Iterable[Block]) -> dict[str, list[Any]]:
     """Return the distinct sources of some `evaluate` blocks, by task. Their names may clash, so they are left out."""
-    tasks: dict[str, list[Block]] = {}
+    tasks: dict[str, list[Any]] = {}
     for block in blocks:
         for task, sources in block.items():
-            if task not in EVALUATIONS or task == "benchmarks" or not isinstance(sources, list):
+            if task not in EVALUATIONS or not isinstance(sources, list):
                 continue
             for source in sources:
-                unnamed = {key: value for key, value in source.items() if key != "name"}
+                unnamed = source if task == "benchmarks" else {key: source[key] for key in source if key != "name"}
                 if unnamed not in tasks.setdefault(task, []):
                     tasks[task].append(unnamed)
     return tasks
@@ -128,7 +128,7 @@ def _excerpt(
     return StageRecipe(
         block=_with_commits(block, commits),
         judges={judge: keys for judge, keys in document.get("judges", {}).items() if JUDGE + judge in used},
-        test_sets=_with_commits(_test_sets(document), commits) if block.get("decontaminate") is True else {},
+        test_sets=_with_commits(_test_sets(document, origin), commits) if block.get("decontaminate") is True else {},
         evaluation_inputs={role: ref.model_dump() for role, ref in evaluation_inputs.items()},
         trust_remote_code=document.get("trust_remote_code", False),
     )
@@ -150,8 +150,9 @@ def _deciding_evaluation(document: Block, block: Block) -> Block:
     return evaluate
 
 
-def _test_sets(document: Block) -> dict[str, list[Block]]:
-    return evaluation_data(block.get("evaluate", {}) for block in (document, *document["stages"].values()))
+def _test_sets(document: Block, origin: Origin) -> dict[str, list[Any]]:
+    tasks = evaluation_data(block.get("evaluate", {}) for block in (document, *document["stages"].values()))
+    return {task: data for task, data in tasks.items() if task != "benchmarks" or TEST_BENCHMARKS in origin.settings}
 
 
 def _corpus_sources(document: Block, corpus: str | None) -> list[Block]:

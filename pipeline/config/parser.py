@@ -1,6 +1,6 @@
 """Parsing a recipe: applying overrides, validating each stage, and wiring it to its inputs."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +14,7 @@ from pipeline.config.evaluation import (
     MAX_WINDOW,
     NAMED_ROLES,
     ROLES,
+    Evaluate,
     Evaluation,
     check_harness,
     evaluations_for,
@@ -78,10 +79,11 @@ def parse_recipe(
             config = config.model_copy(update={"chat_template_kwargs": kwargs})
         stages[name] = _wire_stage(name, config, top_level, stages, problems)
     stages = _with_rollout_workers(stages, top_level, kinds, problems)
+    evaluate_blocks = [top_level.evaluate, *(stage.config.evaluate for stage in stages.values())]
     for name, stage in stages.items():
         if stage.config.product == "tokens":
             with problems.at(f"stages.{name}.decontaminate"):
-                stages[name] = replace(stage, test_sets=_test_sets(stage.config, top_level, stages.values()))
+                stages[name] = _with_test_sets(stage, evaluate_blocks)
     problems.raise_any()
     portable = _dump(top_level) | {"stages": {name: _dump(stage.config) for name, stage in stages.items()}}
     return Recipe(top_level.name, top_level.seed, stages, portable)
@@ -104,13 +106,15 @@ def _with_rollout_workers(
     return stages | unable
 
 
-def _test_sets(config: Any, top_level: RecipeConfig, stages: Iterable[StageSpec]) -> dict[str, list[Source]]:
-    """What a tokenize stage's `decontaminate` names: its own files, or the data of every `evaluate` block."""
+def _with_test_sets(stage: StageSpec, blocks: Sequence[Evaluate]) -> StageSpec:
+    """Give a tokenize stage what its `decontaminate` names: its own files, or the data of every `evaluate` block."""
+    config: Any = stage.config
     if config.decontaminate is not True:
         sources = config.decontaminate or []
-        return {name: [source] for name, source in zip(default_names(sources), sources, strict=True)}
+        named = zip(default_names(sources), sources, strict=True)
+        return replace(stage, test_sets={name: [source] for name, source in named})
     tasks: dict[str, list[Source]] = {}
-    for block in (top_level.evaluate, *(stage.config.evaluate for stage in stages)):
+    for block in blocks:
         for task in EVALUATIONS:
             data = getattr(block, task)
             if not isinstance(data, list):
@@ -121,9 +125,10 @@ def _test_sets(config: Any, top_level: RecipeConfig, stages: Iterable[StageSpec]
                 unnamed = source.model_copy(update={"name": None})  # Two blocks may name one file differently.
                 if unnamed not in tasks.get(task, ()):
                     tasks.setdefault(task, []).append(unnamed)
-    if not tasks:
+    benchmarks = sorted({task for block in blocks for task in block.benchmarks or ()})
+    if not tasks and not benchmarks:
         raise UsageError("the recipe has no evaluation data. Add some to `evaluate`, or name the files here")
-    return tasks
+    return replace(stage, test_sets=tasks, test_benchmarks=benchmarks)
 
 
 def _dump(config: BaseConfig) -> dict[str, Any]:

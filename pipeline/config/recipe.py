@@ -1,6 +1,6 @@
 """A validated recipe, with each stage wired to its inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Annotated, Any, Protocol
@@ -120,6 +120,7 @@ class StageSpec:
     best: Criterion | None = None
     corpus_sources: CorpusSources | None = None  # Of its `corpus` input, once they are known.
     test_sets: Mapping[str, list[Source]] = field(default_factory=dict)  # What it is decontaminated against, by task.
+    test_benchmarks: Sequence[str] = ()  # Likewise: the harness's tasks, whose data is fetched only if the stage runs.
     inherited: list[str] = field(default_factory=list)  # Of a branch: the keys whose values are its parent's.
 
     @property

@@ -107,10 +107,10 @@ def human_rankings(samples: Snapshot, store: Store) -> Iterator[tuple[dict[str, 
 
 def scored_files(ranked: Snapshot) -> list[DataFile]:
     """Return the files of all that a rank stage scored, whether or not it had anything to be compared with."""
-    return [_file_of(ranked, name) for name in (RANKINGS, UNPAIRED) if name in ranked.manifest.files]
+    return [stored_jsonl(ranked, name) for name in (RANKINGS, UNPAIRED) if name in ranked.manifest.files]
 
 
-def _file_of(snapshot: Snapshot, name: str) -> DataFile:
+def stored_jsonl(snapshot: Snapshot, name: str) -> DataFile:
     file = snapshot.manifest.files[name]
     return DataFile(str(snapshot.directory / name), "jsonl", file.size, sha256=file.sha256)
 
@@ -124,7 +124,7 @@ def rankings_file(
     """
     snapshot = source.snapshot
     if source.product() == "rankings":
-        return _file_of(snapshot, RANKINGS)
+        return stored_jsonl(snapshot, RANKINGS)
     pinned = pinned_in / f"{snapshot.manifest.digest}.jsonl" if pinned_in else None
     if pinned and pinned.exists():
         content = pinned.read_bytes()

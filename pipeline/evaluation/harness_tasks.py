@@ -1,4 +1,4 @@
-"""Finding lm-evaluation-harness's tasks, and checking that they can run, without fetching their data."""
+"""Finding lm-evaluation-harness's tasks, checking that they can run, and fetching their examples."""
 
 import ast
 import inspect
@@ -19,7 +19,10 @@ from pipeline.core.errors import UsageError, one_line, suggest
 
 
 def task_index(tasks: Sequence[str]) -> TaskManager:
-    """Return the harness's task index, after checking that it contains these tasks and that they can run."""
+    """Return the harness's task index, after checking that it contains these tasks and that they can run.
+
+    It fetches no data.
+    """
     folders = [str(Path(task).parent) for task in tasks if Path(task).is_absolute()]
     # Indexing the built-in tasks takes seconds, so it is skipped if every task is a file.
     index = TaskManager(include_path=folders, include_defaults=len(folders) < len(tasks))
@@ -29,6 +32,20 @@ def task_index(tasks: Sequence[str]) -> TaskManager:
         for path in dict.fromkeys(_definitions(name, index.task_index)):
             _check_definition(name, path)
     return index
+
+
+def graded_examples(tasks: Sequence[str]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """Yield each task's name, with the examples on which a model is graded. A group has those of all its members."""
+    index = task_index(tasks)
+    for name in map(task_name, tasks):
+        try:
+            examples = [example for task in index.load(name)["tasks"].values() for example in task.eval_docs]
+        except Exception as error:  # This downloads a dataset, and runs the task's own code.
+            raise UsageError(
+                f"Cannot read the examples of `{name}`: {type(error).__name__}: {one_line(error):.300} "
+                "To decontaminate without them, name the test sets' files in `decontaminate`."
+            ) from None
+        yield name, examples
 
 
 def _definitions(member: Any, entries: dict[str, Any]) -> Iterator[Path]:

@@ -53,7 +53,7 @@ class PinnedEvaluation:
     ) -> Self:
         """`sources` is keyed by the names in the recipe. No `precision` means this machine's default."""
         inputs = {role: sources[source] for role, source in evaluation.inputs.items()}
-        task_files = [path for task in evaluation.benchmarks for path in _task_files(task)]
+        task_files = [path for task in evaluation.benchmarks for path in files_of_task(task)]
         watch = Watch.of([*unverified_paths(inputs.values()), *task_files])
         files, *set_files = [[pin_file(file, store.root) for file in files_of(data)] for data in evaluation.sources]
         measured = [
@@ -196,7 +196,7 @@ def _versions(evaluation: Evaluation, judge: Input | None) -> dict[str, str]:
     return {}
 
 
-def _task_files(task: str) -> list[Path]:
+def files_of_task(task: str) -> list[Path]:
     """A harness task's YAML and the files it refers to: includes and code beside it, and data in the working folder."""
     files = [Path(task)] if Path(task).is_absolute() else []
     for path in files:  # The list grows during the loop, so that included files are searched too.

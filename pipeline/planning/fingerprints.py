@@ -20,6 +20,7 @@ BEST_BY = "best_by"
 BEST_GRADER = "best_grader"
 PAIR_MODEL = "pair_model"
 REWARD_COLUMNS = "reward_columns"
+TEST_BENCHMARKS = "test_benchmarks"
 
 _ANSWER_COLUMNS = ("answer", "solution")
 

@@ -124,7 +124,7 @@ class StageRecipe(SparseRecord):
 
     block: dict[str, Any]  # The stage's, with the recipe's `resources` and `evaluate` merged in.
     judges: dict[str, dict[str, Any]] = Field(default_factory=dict)  # Those that it uses.
-    test_sets: dict[str, list[dict[str, Any]]] = Field(default_factory=dict)  # What `decontaminate: true` meant.
+    test_sets: dict[str, list[Any]] = Field(default_factory=dict)  # What `decontaminate: true` meant.
     corpus: list[dict[str, Any]] = Field(default_factory=list)  # The `name` and `weight` of each of its sources.
     evaluation_inputs: dict[str, dict[str, Any]] = Field(default_factory=dict)  # An `InputRef` by role, for `best`.
     trust_remote_code: bool = False

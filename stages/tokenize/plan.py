@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from pipeline.config.evaluation import task_name
 from pipeline.config.recipe import StageSpec
 from pipeline.data.sources import files_of
 from pipeline.planning.checks import CheckContext
@@ -28,19 +27,12 @@ class TokenizeKind(Kind[TaskPool]):
             can_filter = all(is_importable(function) for function in functions if isinstance(function, UserFunction))
             filters = config.filter_chains(context.ready) if can_filter else []
             context.checks.once(check_data, files_of(config.sources()), "text", config.max_bad_rows, filters)
-        if stage.test_sets:
+        if stage.test_sets and not stage.test_benchmarks:
             from stages.tokenize.decontamination import check_test_sets
 
             with context.at(stage, "decontaminate"):
                 test_sets = {task: files_of(sources) for task, sources in stage.test_sets.items()}
                 context.checks.once(check_test_sets, test_sets, config.decontaminate is not True)
-        evaluations = [evaluation for other in context.recipe.stages.values() for evaluation in other.evaluations]
-        benchmarks = sorted({task_name(task) for evaluation in evaluations for task in evaluation.benchmarks})
-        if config.decontaminate is True and benchmarks:
-            context.warnings.append(
-                f"`stages.{stage.name}.decontaminate: true` does not cover the benchmarks {', '.join(benchmarks)}, so "
-                "their scores may be inflated. To cover them, list the files of all test sets in `decontaminate`."
-            )
 
     def fingerprint(self, stage: StageSpec, origin: Origin, store: Store) -> Origin:
         """Tokenizing draws nothing at random, and the weights matter to it only where they split `max_tokens`."""

@@ -10,6 +10,7 @@ from pipeline.store.folders import save_tokenizer
 from pipeline.store.manifest import Manifest, Snapshot
 from pipeline.store.work import ARTIFACT, part_slot
 from pipeline.training.context import StageRun, TaskPool
+from stages.tokenize.benchmarks import benchmark_files
 from stages.tokenize.config import TokenizeConfig
 from stages.tokenize.corpus import Corpus
 from stages.tokenize.sharding import Sharder
@@ -48,7 +49,7 @@ def _write_corpus(run: StageRun, pool: TaskPool) -> Manifest:
         held_out,
         run.progress.run.stop_requested,
         config.filter_chains(run.sources),
-        run.test_sets,
+        {**run.test_sets, **benchmark_files(run, pool)},
         config.deduplicate == "near",
     )
     started = time.perf_counter()

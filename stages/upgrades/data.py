@@ -11,6 +11,7 @@ from pipeline.core.errors import Outage, UsageError
 from pipeline.data.layouts.fields import as_flag
 from pipeline.data.misreads import reading_fault, unless_cleared
 from pipeline.io.files import DataFile
+from pipeline.planning.fingerprints import TEST_BENCHMARKS
 from pipeline.store import Store
 from pipeline.store.inputs import UserFunction
 from pipeline.store.manifest import Snapshot
@@ -58,6 +59,12 @@ def missed_contamination(work: StoredStage) -> str | None:
     if work.first_reader_stats is None or not isinstance(config, TokenizeConfig) or not current.test_sets:
         return None
     return unless_cleared(work.snapshot.fingerprint, lambda: _search_corpus(config, current.files, current.test_sets))
+
+
+def ignored_benchmarks(work: StoredStage) -> str | None:
+    if TEST_BENCHMARKS in work.current.origin.settings and TEST_BENCHMARKS not in work.manifest.origin.settings:
+        return "`decontaminate` left the texts of the recipe's `benchmarks` in the corpus"
+    return None
 
 
 def misapplied_filter(work: StoredStage) -> str | None:

@@ -35,6 +35,7 @@ STAGE_FAULTS: list[Callable[[StoredStage], str | None]] = [
     data.misread_rows,
     data.ignored_weights,
     data.dropped_copies,
+    data.ignored_benchmarks,
     data.missed_contamination,
     data.misapplied_filter,
     grading.ignored_columns,

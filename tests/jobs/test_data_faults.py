@@ -11,8 +11,8 @@ from pipeline.data.sources import list_files
 from pipeline.store import Store
 from pipeline.store.details import StoredStats
 from pipeline.store.digests import pin_file
-from tests.support.corpus import settings, sources, tokenize
-from tests.support.small import run_here, small_recipe, snapshot, write_rows
+from tests.support.corpus import as_an_earlier_baton_left_it, settings, sources, tokenize
+from tests.support.small import run_here, small_recipe, write_rows
 from tests.support.stock import turns
 
 CHAT = {"messages": turns("Where?", "Here.")}
@@ -23,13 +23,6 @@ QUESTION = "Où est passé l'élève qui a répondu à la première question?"
 def marked(**marks):
     question, wrong, *rest = turns("Where?", "There.", "No.", "Here.")
     return {"messages": [question, wrong | marks, *rest]}
-
-
-def as_an_earlier_baton_left_it(store, stage, **account):
-    artifact = snapshot(store, stage)
-    details = artifact.manifest.details
-    details.account = StoredStats(**details.account.model_dump(exclude={"revision"}) | account)
-    artifact.manifest.replace(artifact.location)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from jobs.run.scheduling import run_task_stage
 from pipeline.data.shards import token_dtype
+from pipeline.store.details import StoredStats
 from tests.support.small import InlinePool, begin_job, small_recipe, snapshot, write_rows
 
 
@@ -26,6 +27,13 @@ def tokenize(data, store, *overrides, pool=None):
         run_task_stage(job, job.recipe.stages["tokenize"], pool or InlinePool())
     finally:
         job.run.write_heartbeat("stopped")
+
+
+def as_an_earlier_baton_left_it(store, stage, **account):
+    artifact = snapshot(store, stage)
+    details = artifact.manifest.details
+    details.account = StoredStats(**details.account.model_dump(exclude={"revision"}) | account)
+    artifact.manifest.replace(artifact.location)
 
 
 def sources(tmp_path, **texts):
