@@ -15,7 +15,7 @@ from pipeline.store.inputs import Folder, HubModel, Input, Stored
 from pipeline.store.manifest import InputRef, Snapshot
 from pipeline.store.names import ArtifactRef
 from pipeline.store.work import REMOVED
-from stages.upgrades import data, grading, models, rates
+from stages.upgrades import data, grading, models, rates, replies
 from stages.upgrades.work import StoredStage, StoredWork
 
 Work = TypeVar("Work", bound=StoredWork)
@@ -29,6 +29,7 @@ FAULTS: list[Callable[[StoredWork], str | None]] = [
     rates.rate_for_new_model,
     grading.too_few_scores,
     grading.misread_answers,
+    replies.unparsed_channels,
 ]
 # These need the stage's recipe.
 STAGE_FAULTS: list[Callable[[StoredStage], str | None]] = [
@@ -43,6 +44,7 @@ STAGE_FAULTS: list[Callable[[StoredStage], str | None]] = [
     grading.misgraded_best_step,
     grading.best_step_by_shared_limit,
     grading.samples_without_answers,
+    replies.lost_tool_calls,
 ]
 
 # Faults that the store does not show, by kind and revision. Such work is reused, with this as a warning.

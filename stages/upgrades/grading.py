@@ -28,14 +28,13 @@ from pipeline.planning.fingerprints import (
     reward_inputs,
 )
 from pipeline.rewards import builtin
-from pipeline.store import Store, rollouts
+from pipeline.store import Store
 from pipeline.store.inputs import Builtin
 from pipeline.store.manifest import HISTORY, Origin, Snapshot
 from pipeline.store.names import BUILTIN, FUNCTION, JUDGE
 from stages.upgrades.work import StoredStage, StoredWork
 
 _MISREADING = [Builtin("number", revision=1), Builtin("math", revision=1)]
-_KEPT_STEPS_READ = 16
 
 
 def origin_with_first_grader(current: Fingerprinted, store: Store) -> Origin:
@@ -58,10 +57,7 @@ def too_few_scores(work: StoredWork) -> str | None:
     origin = work.manifest.origin
     if origin.kind not in ("ppo", "grpo") or UNSCORED in work.manifest.metrics:
         return None
-    folder = work.store.work(work.snapshot.fingerprint)
-    steps = [step for step in rollouts.kept_steps(folder) if step <= (work.manifest.step or 0)]
-    spaced = steps[:: len(steps) // _KEPT_STEPS_READ + 1]
-    scores = [rollout.rewards for step in spaced for rollout in rollouts.read_step(folder, step)]
+    scores = [rollout.rewards for rollout in work.kept_rollouts()]
     if not scores:
         return None
     judges = []
