@@ -23,8 +23,10 @@ from pipeline.store.migrations import stored_settings
 from pipeline.store.names import BUILTIN, JUDGE, ArtifactRef
 from pipeline.store.work import ARTIFACT
 from stages import KINDS
+from stages.upgrades import targets_without_experts
 
 _KEEP_ALL = 1_000_000
+_EXPERT_MATRICES = {"gate_proj", "up_proj", "gate_up_proj", "down_proj"}
 
 
 def recipe_text(name: str, snapshot: Snapshot, store: Store, published: bool = False) -> str:
@@ -32,7 +34,7 @@ def recipe_text(name: str, snapshot: Snapshot, store: Store, published: bool = F
     reference = ArtifactRef.of(name)
     tag = f"for-{snapshot.fingerprint[:8]}"
     builder = _Builder(store, ArtifactRef(reference.name, reference.stage), tag, checks_data=not published)
-    last = builder.add_stage(name, snapshot.manifest, snapshot.fingerprint, is_last=True)
+    last = builder.add_stage(name, snapshot, is_last=True)
     result = builder.result
     if snapshot.location.stem != ARTIFACT:
         assert snapshot.manifest.step
@@ -60,19 +62,21 @@ class _Builder:
     judges: dict[str, Block] = field(default_factory=dict)
 
     def add_stage(
-        self, name: str, manifest: Manifest, fingerprint: str, sources: Sequence[Block] = (), is_last: bool = False
+        self, name: str, snapshot: Snapshot, sources: Sequence[Block] = (), is_last: bool = False
     ) -> RepeatedStage:
         """For a corpus, `sources` has the names and weights that the stage which reads it went by."""
-        found = find_stage_recipe(manifest, fingerprint, self.store)
+        manifest = snapshot.manifest
+        found = find_stage_recipe(manifest, snapshot.fingerprint, self.store)
         record = found or guess_stage_recipe(manifest)
         block = _resolved_block(record, manifest)
         if sources and found:
             block["data"] = [_reweighted(source, used) for source, used in zip(block["data"], sources, strict=True)]
-        key = (fingerprint, repr(block.get("data")))
+        key = (snapshot.fingerprint, repr(block.get("data")))
         if key in self.stages:
             return self.stages[key]
 
         stage = RepeatedStage("", name, block, manifest, record, _caveats(manifest, is_recorded=bool(found)))
+        _keep_experts_frozen(stage, snapshot)
         if found and self.checks_data:
             stage.caveats += data_caveats(block.get("data", []), manifest.origin.data, self.store)
         inputs = {role: ref for role, ref in manifest.origin.inputs.items() if _has_key(block, role)}
@@ -125,33 +129,31 @@ class _Builder:
         return pinned or ref.name
 
     def _ancestor(self, role: str, ref: InputRef, stage: RepeatedStage) -> str:
-        assert ref.fingerprint
-        manifest = self._manifest_of(ref)
-        if not manifest:
+        snapshot = self._snapshot_of(ref)
+        if not snapshot:
             stage.caveats.append(f"{ref.name} is not in the store, so how it was made is unknown.")
             stage.files.append(ref)
             return ref.name
-        if manifest.product == "samples" and role.startswith("data"):
+        if snapshot.manifest.product == "samples" and role.startswith("data"):
             stage.caveats.append(
                 f"It learned from people's rankings of {ref.name}. Rank the samples again with `baton label`, or "
                 f"give it as `data` the rankings that `baton export {ref.name}` writes."
             )
         sources = stage.record.corpus if role == "corpus" else ()
-        parent = self.add_stage(ref.name, manifest, ref.fingerprint, sources)
+        parent = self.add_stage(ref.name, snapshot, sources)
         if ref.step is None:
             return parent.name
         _keep_checkpoint(parent, ref.step)
         return str(ArtifactRef(self.result.name, parent.name, self.tag, ref.step))
 
-    def _manifest_of(self, ref: InputRef) -> Manifest | None:
+    def _snapshot_of(self, ref: InputRef) -> Snapshot | None:
         """If it has gone, what `baton rm` has left, or the artifact that it led to, says how it was made."""
         assert ref.fingerprint
         work = self.store.work(ref.fingerprint)
         try:
-            snapshot = self.store.open_input(ref) or self.store.removed_input(ref) or work.open()
+            return self.store.open_input(ref) or self.store.removed_input(ref) or work.open()
         except Damaged:
             return None
-        return snapshot.manifest if snapshot else None
 
     def _judge(self, name: str, record: StageRecipe) -> str:
         """Two recipes may have given one name to different judges."""
@@ -175,6 +177,16 @@ def _keep_checkpoint(stage: RepeatedStage, step: int) -> None:
     stage.checkpoints.add(step)
     stage.block["checkpoint_every"] = math.gcd(*stage.checkpoints)
     stage.block["keep_checkpoints"] = _KEEP_ALL
+
+
+def _keep_experts_frozen(stage: RepeatedStage, snapshot: Snapshot) -> None:
+    """The default `targets` would also adapt a mixture's experts."""
+    targets = targets_without_experts(snapshot)
+    if not targets:
+        return
+    stage.block["lora"]["targets"] = stage.block["lora"].get("targets") or targets
+    if _EXPERT_MATRICES.intersection(targets):
+        stage.caveats.append("Its LoRA left any stacked experts as they were, and these `targets` reach them too.")
 
 
 def _resolved_block(record: StageRecipe, manifest: Manifest) -> Block:
@@ -243,6 +255,8 @@ def _caveats(manifest: Manifest, is_recorded: bool) -> list[str]:
     kind = KINDS.get(origin.kind)
     if kind and kind.config.revision != origin.revision:
         caveats.append(f"Revision {origin.revision} of `{origin.kind}` made it, and the current one may differ.")
+    elif manifest.details.setup and not manifest.details.recipe:
+        caveats.append("An earlier version of Baton trained it, and this one rounds and samples differently.")
     setup = manifest.details.setup
     if setup and setup.out_of_memory_at:
         caveats.append("It ran out of memory and went on under another layout, which rounds differently.")

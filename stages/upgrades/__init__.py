@@ -6,5 +6,6 @@ run builds on it unasked. `pipeline.store.migrations` reads its stored forms.
 
 from stages.upgrades.faults import Faulty, check_input, unpaired_warnings
 from stages.upgrades.lookup import choose_work
+from stages.upgrades.models import targets_without_experts
 
-__all__ = ["Faulty", "check_input", "choose_work", "unpaired_warnings"]
+__all__ = ["Faulty", "check_input", "choose_work", "targets_without_experts", "unpaired_warnings"]

@@ -66,17 +66,27 @@ def unmerged_experts(work: StoredWork) -> str | None:
     """PEFT also adapts the stacked experts of some mixtures if `down_proj` names a shared expert or a dense layer."""
     if work.is_resumed:  # It goes on from its adapter, which is whole.
         return None
-    if work.manifest.origin.kind == "trl" or _ADAPTER_WEIGHTS not in work.manifest.files:
-        return None
-    dimensions = Dimensions.of(_config(work))
-    if dimensions and not dimensions.experts_per_token:
-        return None
-    if "target_parameters" in read_json(work.snapshot.path(f"adapter/{ADAPTER_CONFIG}")):
+    if not targets_without_experts(work.snapshot):
         return None
     with suppress(SafetensorError, OSError), safe_open(work.snapshot.path(_ADAPTER_WEIGHTS), "numpy") as adapter:
         if any(".experts.lora_" in name for name in adapter.keys()):  # noqa: SIM118  It is not a mapping.
             return "LoRA trained its experts, and their update was left out of the merged model"
     return None
+
+
+def targets_without_experts(snapshot: Snapshot) -> list[str]:
+    """The layers that LoRA adapted, if the model is a mixture and its adapter names none of the stacked experts.
+
+    Earlier releases named none, even with the default `targets`, under the fingerprint that has them today.
+    """
+    if snapshot.manifest.origin.kind == "trl" or _ADAPTER_WEIGHTS not in snapshot.manifest.files:
+        return []
+    with suppress(UsageError, OSError):  # `baton rm` may have taken its files.
+        dimensions = Dimensions.of(read_json(snapshot.path("config.json")))
+        adapter = read_json(snapshot.path(f"adapter/{ADAPTER_CONFIG}"))
+        if (not dimensions or dimensions.experts_per_token) and "target_parameters" not in adapter:
+            return sorted({name.rpartition(".")[2] for name in adapter["target_modules"]})
+    return []
 
 
 def unsaved_template_variables(artifact: Snapshot) -> list[str]:

@@ -7,10 +7,14 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from jobs.plan.reproduction import recipe_text
+from pipeline.config.parser import parse_recipe
 from pipeline.config.stage import Lora
+from pipeline.config.yaml_loader import parse_yaml
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.models import lora
+from stages import KINDS
 from tests.support.command import here
 from tests.support.grids import exhaustive
 from tests.support.ranks import on_ranks
@@ -129,6 +133,16 @@ def test_a_released_checkpoint_resumes_with_the_factors_that_it_has(data, fresh,
     as_released.undo()
     assert run_here(sft(data, tmp_path), store).stages["sft"].resumed_from == 1
     assert changed_stacks(tmp_path, store) == stacks
+
+
+def test_the_printed_recipe_of_a_released_artifact_keeps_its_experts_frozen(data, fresh, tmp_path, as_released):
+    stock_model(tmp_path, "qwen3_moe", **EXPERTS)
+    released, repeated = fresh(), fresh()
+    run_here(sft(data, tmp_path), released)
+    as_released.undo()
+    text = recipe_text("small/sft:v1", snapshot(released, "sft"), released)
+    run_here(parse_recipe(parse_yaml(text, ""), KINDS), repeated)
+    assert distance(tensors(repeated, "sft"), tensors(released, "sft")) == 0
 
 
 def test_a_released_artifact_stays_cached_unless_its_experts_were_not_merged(data, fresh, tmp_path, as_released):
