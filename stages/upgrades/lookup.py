@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from pipeline.config.recipe import Recipe
 from pipeline.config.values import BaseConfig
 from pipeline.core.secrets import redacted
-from pipeline.planning.fingerprints import Fingerprinted
+from pipeline.planning.fingerprints import TEST_BENCHMARKS, Fingerprinted
 from pipeline.store import Store
 from pipeline.store.index import CORRECTED
 from pipeline.store.manifest import Origin, Snapshot
@@ -21,7 +21,8 @@ from pipeline.store.migrations import origin_at_revision, stored_settings, unind
 from pipeline.store.work import last_lease_holder
 from stages.upgrades.faults import POSSIBLE_FAULTS, Faulty, check_rankings, check_splits, stage_fault
 from stages.upgrades.grading import origin_with_first_grader
-from stages.upgrades.models import unsaved_template_variables
+from stages.upgrades.models import reuse_warnings
+from stages.upgrades.work import StoredWork
 
 Config = TypeVar("Config", bound=BaseConfig)
 
@@ -30,7 +31,7 @@ def choose_work(current: Fingerprinted, recipe: Recipe, store: Store, upgrade: b
     """Return the stage with the origin and the settings that it runs with. Raise Faulty if that would be wrong."""
     chosen = replace(current, origin=_faultless_origin(current, recipe, store))
     if not upgrade and not _has_begun(chosen, recipe, store):
-        earlier = _earlier_work(current, recipe, store)
+        earlier = _earlier_work(current, recipe, store) or _corpus_without_benchmarks(current, recipe, store)
         if earlier:
             chosen = _continuing(*earlier, current, recipe, store)
         else:
@@ -39,12 +40,7 @@ def choose_work(current: Fingerprinted, recipe: Recipe, store: Store, upgrade: b
     if not artifact:
         check_rankings(current, store)
         return chosen
-    warnings = [
-        f"Warning: an earlier version of Baton did not save `{name}` as this model's default. "
-        "Pass it in `chat_template_kwargs` wherever you use the model."
-        for name in unsaved_template_variables(artifact)
-    ]
-    return replace(chosen, notices=(*chosen.notices, *warnings))
+    return replace(chosen, notices=(*chosen.notices, *reuse_warnings(artifact)))
 
 
 def _faultless_origin(current: Fingerprinted, recipe: Recipe, store: Store) -> Origin:
@@ -86,6 +82,16 @@ def _earlier_work(current: Fingerprinted, recipe: Recipe, store: Store) -> tuple
             if origin.fingerprint() == fingerprint:
                 matches.append((origin, snapshot))
     return max(matches, key=_recency, default=None)
+
+
+def _corpus_without_benchmarks(current: Fingerprinted, recipe: Recipe, store: Store) -> tuple[Origin, Snapshot] | None:
+    """Find an earlier release's corpus, which ignored them. A later one lacks them only if its recipe did."""
+    settings = dict(current.origin.settings)
+    if not settings.pop(TEST_BENCHMARKS, None):
+        return None
+    origin = current.origin.model_copy(update={"settings": settings})
+    earlier = _earlier_work(replace(current, origin=origin), recipe, store)
+    return earlier if earlier and StoredWork(earlier[1], store, None).first_reader_stats else None
 
 
 def _recency(match: tuple[Origin, Snapshot]) -> tuple[int, int, datetime]:

@@ -7,7 +7,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from pipeline.config.shapes import Dimensions
-from pipeline.core.errors import UsageError
+from pipeline.core.errors import Damaged, UsageError
 from pipeline.data.template_variables import split_defaults, variables_read_by
 from pipeline.models.architecture import FAMILIES
 from pipeline.store.folders import ADAPTER_CONFIG, read_json
@@ -81,15 +81,31 @@ def targets_without_experts(snapshot: Snapshot) -> list[str]:
     """
     if snapshot.manifest.origin.kind == "trl" or _ADAPTER_WEIGHTS not in snapshot.manifest.files:
         return []
-    with suppress(UsageError, OSError):  # `baton rm` may have taken its files.
-        dimensions = Dimensions.of(read_json(snapshot.path("config.json")))
+    with suppress(Damaged, UsageError, OSError):  # `baton rm` may have taken its files.
+        dimensions = Dimensions.of(read_json(Stored("", snapshot).folder(weights=False) / "config.json"))
         adapter = read_json(snapshot.path(f"adapter/{ADAPTER_CONFIG}"))
-        if (not dimensions or dimensions.experts_per_token) and "target_parameters" not in adapter:
+        if dimensions and dimensions.experts_per_token and "target_parameters" not in adapter:
             return sorted({name.rpartition(".")[2] for name in adapter["target_modules"]})
     return []
 
 
-def unsaved_template_variables(artifact: Snapshot) -> list[str]:
+def reuse_warnings(artifact: Snapshot) -> list[str]:
+    """Say how a cached model, which has no fault, differs from what its recipe would make today."""
+    warnings = [
+        f"Warning: an earlier version of Baton did not save `{name}` as this model's default. "
+        "Pass it in `chat_template_kwargs` wherever you use the model."
+        for name in _unsaved_template_variables(artifact)
+    ]
+    lora = artifact.manifest.details.settings.get("lora")
+    if lora and not lora["targets"] and predates_conversion(artifact.manifest) and targets_without_experts(artifact):
+        warnings.append(
+            "Warning: an earlier version of Baton left this mixture's experts frozen. "
+            "To train them too, list the layers in `lora.targets`, with `experts`."
+        )
+    return warnings
+
+
+def _unsaved_template_variables(artifact: Snapshot) -> list[str]:
     """The `chat_template_kwargs` that a model was trained with and does not default to. Its weights are right."""
     trained_with = artifact.manifest.origin.settings.get("chat_template_kwargs")
     if not trained_with or _TEMPLATE not in artifact.manifest.files or artifact.faults([_TEMPLATE]):

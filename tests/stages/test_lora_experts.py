@@ -1,6 +1,7 @@
 """LoRA on a mixture's experts."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from pipeline.models import lora
 from stages import KINDS
+from stages.upgrades.models import reuse_warnings
 from tests.support.command import here
 from tests.support.grids import exhaustive
 from tests.support.ranks import on_ranks
@@ -143,6 +145,11 @@ def test_the_printed_recipe_of_a_released_artifact_keeps_its_experts_frozen(data
     text = recipe_text("small/sft:v1", snapshot(released, "sft"), released)
     run_here(parse_recipe(parse_yaml(text, ""), KINDS), repeated)
     assert distance(tensors(repeated, "sft"), tensors(released, "sft")) == 0
+    artifact = snapshot(released, "sft")
+    artifact.manifest.details.whole_model = False
+    assert "experts frozen" in reuse_warnings(artifact)[0]
+    shutil.rmtree(artifact.directory)
+    assert recipe_text("small/sft:v1", artifact, released)
 
 
 def test_a_released_artifact_stays_cached_unless_its_experts_were_not_merged(data, fresh, tmp_path, as_released):
