@@ -7,14 +7,14 @@ _WORD = r"[^\W\d_][\w']*"
 _OPENERS = re.compile(
     r"""
     an?|the|is|are|was|were|in|at|on|to|from|by|of|for|with|so|thus|hence|then|just|only|maybe|perhaps|well|yes|ok|sure
-    |probably|likely|definitely|certainly|clearly|obviously|actually|surely
+    |therefore|finally|probably|likely|definitely|certainly|clearly|obviously|actually|surely|select|choose|pick
     |answer|option|choice|letter|(?:it|that|this|these|those|they|he|she|here|there|we|i|you|what|which)(?:'\w+)?
     """,
     re.VERBOSE | re.IGNORECASE,
 )
 _PARTICLES = ("of", "de", "del", "da", "di", "du", "van", "von")
 # The last word before a name, and what joins the two. "University of Virginia" and "Rome and Oslo" name other things.
-_JOINED = re.compile(rf"({_WORD})(?:-| (?:(?:and|&|{'|'.join(_PARTICLES)}) (?:the )?)?)\Z")
+_JOINED = re.compile(rf"({_WORD})(?:-|(?<=\b[SM]t)\. | (?:(?:and|&|{'|'.join(_PARTICLES)}) (?:the )?)?)\Z")
 _LISTED = re.compile(rf"({_WORD}), ({_WORD}),? (?:and )?\Z")
 _IDENTIFIES = re.compile(r"(?:The )?(?P<subject>[^\n,;:!?]{1,80}?) (?:is|are|was|were) the (?P<role>[^\n.,;:!?]+)[.!]?")
 _SECOND_CLAIM = re.compile(r"\b(?:is|are|was|were|or|but|not|if|unless|wrong|incorrect)\b")

@@ -241,6 +241,8 @@ def test_signs_symbols_and_vowel_marks_count_in_words(completion, answer, expect
         ("Virginia", ["Virginia"]),
         ("In Virginia.", ["Virginia"]),
         ("Probably Virginia", ["Virginia"]),
+        ("Therefore Virginia", ["Virginia"]),
+        ("It is Mt. Virginia", []),
         ("It's the state of Virginia.", ["Virginia"]),
         ("He left Ohio. Virginia", ["Virginia"]),
         ("Richmond, Virginia", ["Virginia"]),
