@@ -33,6 +33,7 @@ class Scheduler:
         self._max_rows = max_rows
         self._chunk = chunk
         self._rope_limit = rope_limit
+        self._in_prefill: list[PageTables] = []  # The sequences of the pass that is under way.
 
     def add(self, row: Row) -> None:
         self.waiting.append(row)
@@ -63,6 +64,7 @@ class Scheduler:
             if not self._grow(sequence, end):
                 break
             spans.append(self._span(row, start, end))
+            self._in_prefill.append(sequence)
             room -= end - start
             sequence.cached = end
             # Each layer stores all of a pass's tokens before it attends, so the same pass may already share these.
@@ -71,8 +73,9 @@ class Scheduler:
 
     def end_prefill(self) -> dict[Window, list[tuple[int, int]]]:
         """Free the pages that the pass has left behind, and return those that must be copied now."""
-        for sequence in self.running.values():
+        for sequence in self._in_prefill:
             self.pages.trim(sequence)
+        self._in_prefill.clear()
         return self.pages.take_copies()
 
     def _admit(self) -> bool:
