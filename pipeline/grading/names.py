@@ -1,4 +1,4 @@
-"""Finding where a name begins and ends in prose, by its capitals. A part of a name is not the name."""
+"""Finding which name a completion gives in prose, by its capitals."""
 
 import re
 
@@ -13,8 +13,11 @@ _OPENERS = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _PARTICLES = ("of", "de", "del", "da", "di", "du", "van", "von")
-# The last word before a name, and what joins the two. "University of Virginia" and "Rome and Oslo" name other things.
-_JOINED = re.compile(rf"({_WORD})(?:-|(?<=\b[SM]t)\. | (?:(?:and|&|{'|'.join(_PARTICLES)}) (?:the )?)?)\Z")
+# These make another name of the same kind. A given name or a title does not: Albert Einstein is Einstein.
+_QUALIFIED = re.compile(
+    r"\b(?:(?:North|South|East|West)(?:ern)?|Central|Upper|Lower|Inner|Outer|New|Equatorial|Saint|St\.?|San|Santa) \Z"
+)
+_JOINED = re.compile(rf"({_WORD})(?:-| (?:and|&) (?:the )?)\Z")
 _LISTED = re.compile(rf"({_WORD}), ({_WORD}),? (?:and )?\Z")
 _IDENTIFIES = re.compile(r"(?:The )?(?P<subject>[^\n,;:!?]{1,80}?) (?:is|are|was|were) the (?P<role>[^\n.,;:!?]+)[.!]?")
 _SECOND_CLAIM = re.compile(r"\b(?:is|are|was|were|or|but|not|if|unless|wrong|incorrect)\b")
@@ -22,8 +25,11 @@ _THE_ANSWER = re.compile(r"(?:(?:correct|right|best|final) )?(?:answer|option|ch
 
 
 def continues_a_name(before: str) -> bool:
-    """Whether a name that follows this text is the end of a longer name, or of a list of names."""
-    matches = [pattern.search(before[-100:]) for pattern in (_JOINED, _LISTED)]
+    """Whether a name that follows this text is the end of another name, or of a list of names."""
+    before = before[-100:]
+    if _QUALIFIED.search(before):
+        return True
+    matches = [pattern.search(before) for pattern in (_JOINED, _LISTED)]
     return any(all(map(_is_name, match.groups())) for match in matches if match)
 
 

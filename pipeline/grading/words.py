@@ -59,7 +59,7 @@ def says(answer: FinalAnswer, reference: str, question: str = "") -> bool:
 
 
 def _ends_longer_name(text: str, reference: str, expected: list[str]) -> bool:
-    """Whether the expected words, with which the text ends, are only a part of a name, as of "West Virginia"."""
+    """Whether the expected words, with which the text ends, are a part of another name, as of "West Virginia"."""
     if text.islower() and reference[0].isupper():  # The text does not show its names, so any word may be one.
         text = text.title()
     starts = [word.start() for word in re.finditer(rf"\b{re.escape(expected[0])}\b", text, re.IGNORECASE)]

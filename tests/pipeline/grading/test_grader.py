@@ -242,7 +242,9 @@ def test_signs_symbols_and_vowel_marks_count_in_words(completion, answer, expect
         ("In Virginia.", ["Virginia"]),
         ("Probably Virginia", ["Virginia"]),
         ("Therefore Virginia", ["Virginia"]),
-        ("It is Mt. Virginia", []),
+        ("It is St. Virginia", []),
+        ("It is Mount Virginia", ["Virginia"]),
+        ("It was written by Mary Virginia.", ["Virginia"]),
         ("It's the state of Virginia.", ["Virginia"]),
         ("He left Ohio. Virginia", ["Virginia"]),
         ("Richmond, Virginia", ["Virginia"]),
@@ -251,7 +253,9 @@ def test_signs_symbols_and_vowel_marks_count_in_words(completion, answer, expect
         ("It is in West **Virginia**.", ["West Virginia"]),
         ("The answer is West Virginia. It is hilly.", ["West Virginia"]),
         ("it is west virginia", ["West Virginia"]),
-        ("The University of Virginia", []),
+        ("The Commonwealth of Virginia", ["Virginia"]),
+        ("New Virginia", []),
+        ("Ohio-Virginia", []),
         ("Ohio and Virginia", []),
         ("Ohio, Utah, Virginia", []),
         ("Ohio is larger than Virginia", []),
@@ -266,7 +270,7 @@ def test_signs_symbols_and_vowel_marks_count_in_words(completion, answer, expect
     ],
 )
 @pytest.mark.parametrize("check", [is_equivalent, is_right])
-def test_a_name_counts_only_whole_and_a_completion_gives_only_one(check, completion, named):
+def test_a_name_does_not_count_within_another_and_a_completion_gives_only_one(check, completion, named):
     assert [name for name in ("Virginia", "West Virginia", "Ohio", "Utah") if check(completion, name)] == named
 
 
