@@ -169,6 +169,10 @@ class Store:
             if checkpoint.manifest.digest != tagged.digest:
                 raise UsageError(f"{reference} has been discarded. To use the new step {tagged.step}, tag it again.")
             return self.checkpoint_name(reference, tagged), checkpoint
+        attempt = self.labelled_work(reference)
+        if attempt:
+            steps = ", ".join(map(str, attempt.checkpoint_steps())) or "none"
+            raise UsageError(f"Name a checkpoint of {reference}, with `@STEP`. Available steps: {steps}.")
         index, number = self.resolve(reference)
         artifact = self.artifact(index, number)
         if artifact:

@@ -33,6 +33,8 @@ class Ingredient(NamedTuple):
 
     def read(self, tensor_name: str, shape: torch.Size) -> Tensor:
         assert self.spec.stored
+        if not self.spec.stored.shapes:
+            raise UsageError(f"`{self.name}` has no weights in safetensors files. Save it again with transformers.")
         tensor = self.spec.stored.read(tensor_name)
         if tensor is None or tensor.shape != shape:
             raise UsageError(f"The safetensors files of `{self.name}` have no `{tensor_name}` of shape {list(shape)}.")

@@ -99,6 +99,13 @@ def test_a_base_model_and_a_chat_model_give_a_chat_model(data, store):
     assert find_input(str(snapshot(store, "average").folder), store).product() == "chat"
 
 
+def test_pickled_weights_are_refused_as_such(data, store, tmp_path):
+    folder = shutil.copytree(snapshot(store, "sft@2").folder, tmp_path / "pickled")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(UsageError, match="has no weights in safetensors files"):
+        run_here(average_of(data, folder, "small/sft"), store)
+
+
 def test_a_base_average_never_displaces_later_pretraining(data, store):
     average = {"from": ["small/pretrain@4", "small/pretrain"]}
     assert make_plan(recipe_of(data, average=average), store).stages[0].action == "run"

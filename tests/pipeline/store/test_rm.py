@@ -198,6 +198,18 @@ def test_ls_counts_unfinished_stages_and_rm_takes_them_by_the_names_that_it_show
     assert not snapshot(store, "sft").faults()
 
 
+def test_a_model_can_start_from_an_abandoned_attempts_checkpoint(data, store, tmp_path):
+    attempt = stop_sft(data, store, "stages.sft.lr=0.1")["name"]
+    with pytest.raises(UsageError, match="Available steps: 1, 2"):
+        here("show", attempt, store=store)
+    sft = {"from": f"{attempt}@1", "data": "sft.jsonl", "steps": 1, "batch_size": 2}
+    run_here(recipe_of(data, "name=later", sft=sft), store)
+    here("copy", "later/sft", "--to", tmp_path / "copy", store=store)
+    assert "lr: 0.1" in here("show", "later/sft", "--recipe", store=store).stdout
+    [dependent] = here_json("rm", attempt, "--yes", store=store)["dependents"]
+    assert dependent.startswith("later/sft:v1")
+
+
 def test_a_bare_name_takes_the_only_attempt_of_a_stage_that_never_finished(data, store):
     first = stop_sft(data, store, "name=a", "stages.sft.lr=0.1")
     second = stop_sft(data, store, "name=a", "stages.sft.lr=0.2")

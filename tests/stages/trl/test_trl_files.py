@@ -1,8 +1,12 @@
-"""Files that a `trl` stage's `args` name."""
+"""Files that a `trl` stage's `args` name, and those that it stores."""
 
+import pytest
+
+from jobs.plan.estimates import estimates
 from jobs.plan.plan import make_plan
+from pipeline.io.paths import sizes
 from pipeline.store import Store
-from tests.support.small import recipe_of, run_here, write_rows
+from tests.support.small import recipe_of, run_here, snapshot, write_rows
 from tests.support.stock import CHATML, stock_model, turns
 
 
@@ -20,3 +24,13 @@ def test_an_edit_to_a_file_that_args_name_retrains_the_stage(tmp_path):
 
     template.write_text("Be brief. " + CHATML)
     assert "args_files.chat_template_path" in make_plan(recipe, store).stages[0].reason
+
+
+def test_the_planned_size_includes_the_checkpoints(data, store):
+    stage = {"trainer": "SFTTrainer", "from": "small/sft", "data": "sft.jsonl", "args": {"max_steps": 2}}
+    recipe = recipe_of(data, trl=stage | {"checkpoint_every": 1})
+    planned = estimates(make_plan(recipe, store))["trl"].stored_bytes
+    run_here(recipe, store)
+    files = sizes(snapshot(store, "trl").files_root)
+    tensors = sum(size for path, size in files.items() if path.endswith((".safetensors", "optimizer.pt")))
+    assert planned == pytest.approx(tensors, rel=0.1)
