@@ -12,6 +12,7 @@ from baton.formatting import format_bytes
 from pipeline.core.errors import UsageError
 from pipeline.store.names import ArtifactRef
 from pipeline.store.removal import Removal, carry_out, plan_removal
+from pipeline.store.work import ARTIFACT
 
 
 def rm(
@@ -30,7 +31,7 @@ def rm(
     opened = existing_store(store)
     reference = ArtifactRef.of(artifact)
     removal = plan_removal(opened, reference)
-    size = removal.size
+    size = removal.size  # It is measured on first use, which must be before the files go.
     show_line = log if as_json else echo
     for line in _describe(removal):
         show_line(line)
@@ -61,6 +62,8 @@ def _ask(removal: Removal) -> None:
 def _describe(removal: Removal) -> Iterator[str]:
     name = removal.name
     yield f"Removing {name} frees {format_bytes(removal.size)}."
+    if not removal.version and ARTIFACT in removal.slots:
+        yield "Its training had ended, and the result goes with it. Running its recipe would give that a version."
     if name.step is None and removal.checkpoint_steps:
         yield f"Its checkpoints go with it: {', '.join(map(str, removal.checkpoint_steps))}."
     if removal.tags:

@@ -225,6 +225,11 @@ def test_a_bare_name_takes_the_only_attempt_of_a_stage_that_never_finished(data,
     assert here_json("ls", "--unfinished", store=store) == []
 
 
+def test_rm_says_so_if_an_unfinished_stage_lacks_only_its_version(store):
+    shutil.rmtree(store.version_index("small", "ppo").root)  # As after a kill while it was being evaluated.
+    assert "Its training had ended" in here("rm", "small/ppo", "--dry-run", store=store).stdout
+
+
 def test_removing_a_checkpoint_names_the_other_recipes_that_lose_it(store):
     store.version_index("twin", "chat").add(snapshot(store, "sft"))
     assert "lose it too: twin/chat:v1." in here("rm", "small/sft@4", "--yes", store=store).stdout
