@@ -19,14 +19,15 @@ def estimates(plan: Plan) -> dict[str, Estimate]:
     for planned in plan.stages:
         stage = with_corpus_sources(planned.stage, plan.external_inputs)
         inputs = {role: outputs.get(name, Output()) for role, name in stage.inputs.items()}
+        mix = plan.source_mixes.get(stage.name)
         context = EstimateContext(
             inputs=inputs,
             files=[] if planned.unreachable_data else files_of(stage.config.sources()),
             shape=stage.config.shape({role: output.shape for role, output in inputs.items()}),
             artifact=Stored(stage.name, planned.artifact) if planned.artifact else None,
+            source_mix=mix,
         )
         estimate, output = kind_of(stage).estimate(stage, context)
-        mix = plan.source_mixes.get(stage.name)
         if mix:
             estimate = replace(estimate, rows=mix.trained_rows(), epochs=mix.epochs(), sources=mix.describe())
         stored = estimate.stored_bytes or stored_bytes(stage.config, estimate, output)

@@ -20,9 +20,10 @@ class ReferenceConfig(FineTuningConfig):
         return True
 
     @property
-    def copies_reference(self) -> bool:
-        """Whether the reference needs weights of its own. A LoRA policy without its adapter is the starting model."""
-        return bool(self.reference) or not self.lora
+    def reference_role(self) -> str | None:
+        """None if no reference is loaded. A LoRA policy without its adapter is the starting model."""
+        has_own_weights = bool(self.reference) or not self.lora
+        return "reference" if self.needs_reference and has_own_weights else None
 
     def needs(self) -> dict[str, InputSpec]:
         needs = FineTuningConfig.needs(self)

@@ -164,10 +164,12 @@ class RLConfig(RolloutConfig, RewardsConfig, ReferenceConfig):
 
     @property
     def has_reward_model(self) -> bool:
+        return bool(self.reward_model_roles())
+
+    def reward_model_roles(self) -> list[str]:
         """Without `reward` or an environment, the stage uses the reward stage's model."""
-        if not self.reward:
-            return not self.environment
-        return any(not RULE_OR_JUDGE.fullmatch(reference) for reference in self.reward)
+        named = zip(self.reward_weights(), self._weighted_rewards(), strict=True)
+        return [role for role, name in named if not RULE_OR_JUDGE.fullmatch(name or "")]
 
     def embedding_factor(self, parameters: int) -> float:
         """A small model learns what a reward model likes mostly as a choice of words, and so in its embeddings."""
@@ -188,11 +190,6 @@ class RLConfig(RolloutConfig, RewardsConfig, ReferenceConfig):
         if self.unfinished == "mask":
             idle["unfinished_penalty"] = "`unfinished: mask` leaves truncated completions out"
         return idle
-
-    def frozen_models(self) -> int:
-        """The reference model, unless it is the policy without its adapter, and any reward model."""
-        loads_reference = self.needs_reference and self.copies_reference
-        return int(loads_reference) + int(self.has_reward_model)
 
     def needs(self) -> dict[str, InputSpec]:
         return ReferenceConfig.needs(self) | RewardsConfig.needs(self) | self.tool_needs()

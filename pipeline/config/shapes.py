@@ -28,10 +28,14 @@ class Dimensions:
     vocab_size: int
     kv_width: int
     parameters: int  # Exact for Qwen3, Llama and GPT-2.
+    lm_head_parameters: int  # Those of them in an LM head that is not tied to the embeddings.
     family: str | None
     query_width: int
     mlp_width: int  # Of all the MLPs that one token passes through in a layer.
     experts_per_token: int  # Zero in a dense model.
+    experts: int  # In all its layers together.
+    expert_width: int
+    dense_mlp_widths: tuple[int, ...]  # Of each MLP that every token passes through, shared experts included.
     idle_parameters: int  # Those of the experts that a token is not routed to.
     windows: tuple[int, ...]  # For each layer that has a KV cache: its sliding window, or 0.
     has_plain_attention: bool  # Whether tokens meet only in softmax attention, as sequence parallelism needs.
@@ -62,6 +66,23 @@ class Dimensions:
     def has_gated_mlp(self) -> bool:
         return self.family not in _UNGATED_MLP_FAMILIES
 
+    @property
+    def embedding_parameters(self) -> int:
+        """With the LM head's."""
+        return self.vocab_size * self.width + self.lm_head_parameters
+
+    @property
+    def expert_parameters(self) -> int:
+        return self.experts * (3 if self.has_gated_mlp else 2) * self.width * self.expert_width
+
+    def split_kv_width(self, sequence_parallel: int) -> int:
+        """KV heads are repeated until each worker of a group can have equally many."""
+        return self.kv_width * math.lcm(self.kv_heads, sequence_parallel) // self.kv_heads
+
+    def without_lm_head(self) -> Self:
+        """A reward model or a critic on this backbone."""
+        return replace(self, parameters=self.parameters - self.lm_head_parameters, lm_head_parameters=0)
+
     def forward_flops(self, length: int) -> int:
         """The forward FLOPs per token, as the PaLM paper counts them. The backward pass costs twice as much."""
         return 2 * (self.parameters - self.idle_parameters) + 4 * self.layers * self.query_width * length
@@ -90,12 +111,15 @@ class Dimensions:
             mlp_width = _widest(config.get("moe_intermediate_size") or dense_width)
         shared_experts = config.get("n_shared_experts") or 0
         shared_width = config.get("shared_expert_intermediate_size") or shared_experts * mlp_width
-        mlp_widths = expert_layers * (experts * mlp_width + shared_width) + (layers - expert_layers) * dense_width
+        dense_mlp_widths = (dense_width,) * (layers - expert_layers)
+        if shared_width:
+            dense_mlp_widths += (shared_width,) * expert_layers
+        mlp_widths = expert_layers * experts * mlp_width + sum(dense_mlp_widths)
         mlp_matrices = 2 if family in _UNGATED_MLP_FAMILIES else 3
 
         attention_and_norms = 2 * width * (query_width + kv_width) + 2 * width
-        embedding_matrices = 1 if config.get("tie_word_embeddings", True) else 2
-        outside_blocks = embedding_matrices * vocab_size * width + width
+        lm_head = vocab_size * width if _has_own_lm_head(config) else 0
+        outside_blocks = vocab_size * width + lm_head + width
         if family == "gpt2":  # Its biases, and its position embeddings.
             attention_and_norms += 11 * width
             outside_blocks += (context + 1) * width
@@ -114,14 +138,18 @@ class Dimensions:
             vocab_size=vocab_size,
             kv_width=kv_width,
             parameters=outside_blocks + layers * attention_and_norms + mlp_matrices * width * mlp_widths,
+            lm_head_parameters=lm_head,
             family=family,
             query_width=query_width,
             mlp_width=max(experts_per_token, 1) * mlp_width + shared_width,
             experts_per_token=experts_per_token,
+            experts=expert_layers * experts,
+            expert_width=mlp_width if experts else 0,
+            dense_mlp_widths=dense_mlp_widths,
             idle_parameters=expert_layers * (experts - experts_per_token) * mlp_matrices * width * mlp_width,
             windows=tuple(window if kind == _SLIDING else 0 for kind in attention_layers),
             has_plain_attention=attention_layers == layer_types,
-            heads_divisor=math.gcd(heads, *config.get("num_attention_heads_per_layer") or ()),
+            heads_divisor=math.gcd(heads, *_other_head_counts(config)),
             linear_width=linear_width,
             state_bytes=4 * state_values,
         )
@@ -130,6 +158,19 @@ class Dimensions:
 def _first_set(config: dict[str, Any], *keys: str) -> Any:
     """The value of the first of these keys that is set, or 0. Families have different names for one size."""
     return next((config[key] for key in keys if config.get(key)), 0)
+
+
+def _has_own_lm_head(config: dict[str, Any]) -> bool:
+    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+    return not config.get("tie_word_embeddings", True) and not is_classifier
+
+
+def _other_head_counts(config: dict[str, Any]) -> list[int]:
+    """Those of the layers that may not have `num_attention_heads`. The families each have their own key."""
+    counts = [config.get("swa_num_attention_heads"), config.get("num_sliding_attention_heads")]
+    counts += config.get("num_attention_heads_per_layer") or ()
+    counts += [layer.get("num_attention_heads") for layer in (config.get("per_layer_config") or {}).values()]
+    return [count for count in counts if count]
 
 
 def _widest(width: int | list[int]) -> int:
@@ -173,6 +214,7 @@ class Shape:
     dimensions: Dimensions | None = None
     tokens: int | None = None  # The size of a corpus.
     config: dict[str, Any] | None = None  # The Hugging Face config of a model from outside the recipe.
+    has_chat_template: bool = True  # False only of a model that is known to have none.
 
 
 @dataclass(frozen=True)
@@ -183,14 +225,15 @@ class Workload:
     length: int
     rows: int  # Rows per optimizer step.
     row_tokens: int
-    passes: float = 3  # Compute per token, in units of one forward pass.
+    passes: float = 3  # Compute per token, in units of one forward pass, but for that of any reward model.
+    critic_passes: float = 0  # Those of them that are a critic's, which is trained too.
+    reference_role: str | None = None  # Of a frozen model with weights of its own, such as `teacher`.
     utilisation: float = 0.3  # The assumed model FLOPs utilisation (MFU).
-    trained: int = 1  # The number of trained models.
-    frozen: float = 0  # The frozen models' parameters, as a multiple of the trained model's.
     sampled: int = 0  # The number of sequences generated for one step.
     group_size: int = 1  # How many of them share a prompt.
     completion_tokens: int = 0  # The most that are generated for each.
     mean_row_tokens: float | None = None  # If the rows have been measured.
+    equal_lengths: bool = False  # Whether every row has `length` tokens, so that rows are stacked and not packed.
     evaluated: bool = False  # Whether the model is evaluated while it trains.
     has_lm_head: bool = True  # A reward model has no logits over the vocabulary.
 

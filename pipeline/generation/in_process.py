@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 from pipeline.generation.generator import Generator
-from pipeline.models.memory import CUDA_BYTES
+from pipeline.models.memory import HOST_KV_BYTES, kv_share, planned_kv_bytes
 from pipeline.models.model import LanguageModel
-
-_HOST_KV_BYTES = 2 * 2**30
-_FREE_MEMORY_SHARE = 0.85  # The rest is for a pass's activations and logits.
 
 
 class InProcessGenerator(Generator):
@@ -44,20 +41,12 @@ class InProcessGenerator(Generator):
 def _planned_kv_bytes(device: torch.device) -> int:
     """By the GPU's size and the tensors held. What is free varies also with NCCL's buffers and with other processes."""
     if device.type != "cuda":
-        return _HOST_KV_BYTES
-    room = torch.cuda.mem_get_info(device)[1] - torch.cuda.memory_allocated(device)
-    return _kv_share(room - min(CUDA_BYTES, room / 2))
+        return HOST_KV_BYTES
+    return planned_kv_bytes(torch.cuda.mem_get_info(device)[1] - torch.cuda.memory_allocated(device))
 
 
 def _free_kv_bytes(device: torch.device) -> int:
     if device.type != "cuda":
-        return _HOST_KV_BYTES
+        return HOST_KV_BYTES
     cached_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return _kv_share(torch.cuda.mem_get_info(device)[0] + cached_by_torch)
-
-
-def _kv_share(free_bytes: float) -> int:
-    """Rounded down to three bits, so that the small differences between two runs seldom change it."""
-    share = int(_FREE_MEMORY_SHARE * free_bytes)
-    dropped_bits = max(share.bit_length() - 3, 0)
-    return share >> dropped_bits << dropped_bits
+    return kv_share(torch.cuda.mem_get_info(device)[0] + cached_by_torch)

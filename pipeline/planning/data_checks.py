@@ -25,6 +25,7 @@ from pipeline.data.sources import files_of
 from pipeline.data.stats import DataStats, Dropped, Excluded, Malformed
 from pipeline.io.files import DataFile, by_source
 from pipeline.planning.checks import CheckContext
+from pipeline.planning.lengths import RowSizes
 from pipeline.planning.source_mix import SourceMix, SourceRows
 from pipeline.store.folders import read_json
 from pipeline.store.inputs import Input
@@ -227,6 +228,7 @@ def _check_rows(
 ) -> SourceRows:
     """Parse all of one source. If the model could lose most of the rows, encode a sample of those at risk."""
     stats = DataStats()
+    sizes = RowSizes()
     at_risk = _Reservoir()
     is_at_risk = model.risk_test() if model else None
     excluded: set[str] = set()  # The reasons for which the user means rows to be dropped.
@@ -235,13 +237,15 @@ def _check_rows(
             stats.count(outcome)
             if isinstance(outcome.result, Excluded):
                 excluded.add(str(outcome.result))
-            elif outcome.kept and is_at_risk and is_at_risk(outcome.result):
-                at_risk.add(outcome.result)
+            elif outcome.kept:
+                sizes.add(outcome.result)
+                if is_at_risk and is_at_risk(outcome.result):
+                    at_risk.add(outcome.result)
     stats.check(max_bad_rows)
     parsed = stats.kept
     if not model or not model.folder:
         stats.check_most_are_kept(max_bad_rows, stats.dropped.keys() - excluded)
-        return SourceRows(stats.read, lambda: parsed - at_risk.seen, is_exact=False)
+        return SourceRows(stats.read, lambda: parsed - at_risk.seen, is_exact=False, sizes=sizes)
 
     @cache
     def unencodable() -> Counter[str]:
@@ -258,7 +262,7 @@ def _check_rows(
         else:
             stats.notices.append(f"What the model cannot take is estimated from {len(at_risk.rows)} of the rows.")
     stats.check_most_are_kept(max_bad_rows, stats.dropped.keys() - excluded)
-    return SourceRows(stats.read, lambda: parsed - unencodable().total(), is_exact)
+    return SourceRows(stats.read, lambda: parsed - unencodable().total(), is_exact, sizes)
 
 
 def _unencodable(rows: Sequence[ChatRow], encode: Callable[[Any], object]) -> Counter[str]:

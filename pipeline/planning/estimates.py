@@ -1,19 +1,17 @@
 """What a stage's estimate is made from, and what it holds. No model is loaded for it."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
-from pipeline.config.shapes import Dimensions, Shape
-from pipeline.core.errors import UsageError
+from pipeline.config.shapes import Shape
 from pipeline.data.shard_files import tokens_by_source
 from pipeline.io.files import DataFile
+from pipeline.planning.lengths import BYTES_PER_TOKEN
+from pipeline.planning.source_mix import SourceMix
 from pipeline.store.ancestry import descends_from_published
-from pipeline.store.folders import read_model_config
 from pipeline.store.inputs import Input, Stored
-
-BYTES_PER_TOKEN = 4
+from pipeline.training.workloads import model_shape
 
 _COMPRESSION_RATIO = 2.5
 _PLAIN_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".arrow")
@@ -43,7 +41,7 @@ class Estimate:
     zero: int | None = None
     layout: dict[str, int | bool] | None = None  # The fields of the `TrainingLayout` that a new run would choose.
     layout_reason: str | None = None  # That layout in words, and why it is chosen.
-    memory_bytes: dict[int, int] | None = None  # What a worker needs for that layout, under each ZeRO stage.
+    memory_bytes: dict[int, int] | None = None  # A worker's expected peak with that layout, by ZeRO stage.
     checkpoint_bytes: int | None = None
     warnings: list[str] = field(default_factory=list)
     tokens_per_reduction: int | None = None  # On one worker, between two reductions of the gradients.
@@ -71,11 +69,8 @@ class Output:
             manifest = source.snapshot.manifest
             shape = Shape(manifest.details.vocabulary.size, tokens=int(manifest.metrics["tokens"]))
             return cls(shape, source, tokens_by_source(source.snapshot))
-        with suppress(UsageError):  # It may be a tokenizer alone, or a function.
-            config = read_model_config(source.folder(weights=False))
-            shape = Shape(config.get("vocab_size"), dimensions=Dimensions.of(config), config=config)
-            return cls(shape, source, is_published=descends_from_published(source))
-        return cls(Shape(), source)
+        shape = model_shape(source)
+        return cls(shape, source, is_published=bool(shape.config) and descends_from_published(source))
 
 
 @dataclass(frozen=True)
@@ -86,6 +81,7 @@ class EstimateContext:
     files: list[DataFile]
     shape: Shape  # As the config infers it from the inputs.
     artifact: Stored | None  # If the stage is cached.
+    source_mix: SourceMix | None = None  # If its checks have read its rows.
 
     @property
     def tokenizer(self) -> Input | None:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from pipeline.config.resources import Resources
-from pipeline.models.memory import TrainingLayout
+from pipeline.models.memory import MemoryFootprint, TrainingLayout
+from pipeline.planning.rollout_estimates import rollout_weight_bytes
 from pipeline.training.ladder import Ladder
 
 _GPU_COUNTS = (2, 4, *range(8, 64, 8), 64, 96, 128, 192, 256, 512, 1024)
@@ -11,12 +12,19 @@ _GPU_COUNTS = (2, 4, *range(8, 64, 8), 64, 96, 128, 192, 256, 512, 1024)
 
 def describe_choice(ladder: Ladder, layout: TrainingLayout) -> str:
     footprint = ladder.footprint
-    rows = min(layout.micro_batch, footprint.rows_per_group(layout))
+    rows = int(footprint.micro_batch_rows(layout))
     micro_batches = f"micro-batches of {rows:,} x {footprint.workload.row_tokens:,} tokens"
     sentences = [f"{layout}, {micro_batches}.", _reason(ladder, layout)]
-    if layout.offload_optimizer and footprint.hardware.is_gpu:
+    if not footprint.hardware.is_gpu:
+        return " ".join(sentences)
+    if not ladder.has_room_for(layout):
+        sentences.append("It leaves little to spare. If memory runs out, the stage tries a layout that needs less.")
+    if layout.offload_optimizer:
         sentences.append(f"The hosts must have about {_gigabytes(footprint.offloaded)} of memory free, in all.")
-    if footprint.workload.sampled and footprint.hardware.is_gpu:
+        count = _gpus_without_offloading(ladder)
+        if count:
+            sentences.append(f"On {count} of these GPUs it would not have to offload.")
+    if footprint.workload.sampled:
         sentences.append(f"A worker samples {ladder.decode_batch(layout)} full-length completions at once.")
     return " ".join(sentences)
 
@@ -35,7 +43,13 @@ def _reason(ladder: Ladder, layout: TrainingLayout) -> str:
 
 
 def describe_shortfall(ladder: Ladder, layout: TrainingLayout, needed: float) -> str:
-    hardware = ladder.footprint.hardware
+    footprint = ladder.footprint
+    hardware = footprint.hardware
+    if hardware.is_gpu and footprint.dims.parameters * footprint.value_bytes > hardware.memory:
+        if footprint.workload.sampled:
+            return f"It won't fit. {describe_unsharded(footprint, 'Sampling')} So would a vLLM server, as `generator`."
+        if footprint.workload.evaluated:
+            return f"It won't fit. {describe_unsharded(footprint, 'Evaluation')}"
     sentences = [
         f"It won't fit: each worker needs about {_gigabytes(needed)} under {layout}, "
         f"and has {_gigabytes(hardware.memory)} ({hardware.name})."
@@ -47,34 +61,71 @@ def describe_shortfall(ladder: Ladder, layout: TrainingLayout, needed: float) ->
         sentences.append(
             f"{instead}, which Baton chooses without {keys}." if keys and hardware.is_gpu else f"{instead}."
         )
+    length = "`max_new_tokens`" if footprint.workload.sampled else "`max_length`"
     if not hardware.is_gpu:
-        return " ".join([*sentences, "Otherwise use GPUs or `lora`, or lower `max_length`."])
-    count = _gpus_that_would_fit(ladder)
-    if count:
-        sentences.append(f"As it is, it would fit on {count} of these GPUs.")
-    else:
-        sentences.append("No number of these GPUs is enough for it as it is. Use larger ones, or lower `max_length`.")
-    if _would_fit_without_sampling(ladder):
+        return " ".join([*sentences, f"Otherwise use GPUs or `lora`, or lower {length}."])
+    sentences.append(_more_gpus(ladder) or _no_number_is_enough(ladder, length))
+    if _would_fit_beside_rollout_workers(ladder):
         sentences.append("Sampling needs a whole copy of the model, which `resources.rollout_workers` moves to others.")
     return " ".join(sentences)
 
 
-def _would_fit_without_sampling(ladder: Ladder) -> bool:
+def describe_unsharded(footprint: MemoryFootprint, activity: str) -> str:
+    """For a model that is larger than a GPU."""
+    hardware = footprint.hardware
+    return (
+        f"{activity} needs the whole model, {_gigabytes(footprint.dims.parameters * footprint.value_bytes)}, on each "
+        f"worker, which has {_gigabytes(hardware.memory)} ({hardware.name}). Larger GPUs would help, not more."
+    )
+
+
+def _more_gpus(ladder: Ladder) -> str | None:
+    found = _on_more_gpus(ladder)
+    if not found:
+        return None
+    count, layout = found
+    text = f"As it is, it would fit on {count} of these GPUs"
+    if not ladder.footprint.on_deepspeed:
+        text += " under DeepSpeed"
+    if layout.offload_optimizer:
+        text += f" with {_gigabytes(ladder.footprint.offloaded)} offloaded to their hosts"
+        without = _gpus_without_offloading(ladder)
+        if without:
+            text += f", or on {without} without that"
+    return f"{text}."
+
+
+def _no_number_is_enough(ladder: Ladder, length_key: str) -> str:
+    can_split = ladder.packs and ladder.footprint.dims.has_plain_attention
+    reason = "" if can_split else ", and this model's rows cannot be split"
+    return f"No number of these GPUs is enough for it as it is{reason}. Use larger ones, or lower {length_key}."
+
+
+def _would_fit_beside_rollout_workers(ladder: Ladder) -> bool:
     footprint = ladder.footprint
-    if footprint.dims.parameters * footprint.value_bytes > footprint.hardware.memory:  # No rollout worker holds it.
+    rollout_worker = footprint.overhead + rollout_weight_bytes(footprint) + footprint.least_generation()
+    if not footprint.workload.sampled or rollout_worker > footprint.hardware.memory:
         return False
-    trainers = replace(footprint, workload=replace(footprint.workload, sampled=0))
-    return bool(footprint.workload.sampled and replace(ladder, footprint=trainers).fastest_that_fits())
+    return replace(ladder, footprint=footprint.beside_rollout_workers()).fastest_that_fits() is not None
 
 
-def _gpus_that_would_fit(ladder: Ladder) -> int | None:
-    """The least number that is a power of two or fills whole nodes. More than one worker needs DeepSpeed."""
+def _gpus_without_offloading(ladder: Ladder) -> int | None:
+    """None if it is the recipe that asks for offloading."""
+    if "offload_optimizer" in ladder.settings:
+        return None
+    found = _on_more_gpus(replace(ladder, resources=ladder.resources.model_copy(update={"offload_optimizer": False})))
+    return found[0] if found else None
+
+
+def _on_more_gpus(ladder: Ladder) -> tuple[int, TrainingLayout] | None:
+    """The least number that fits, and its layout. It is a power of two or fills whole nodes, and needs DeepSpeed."""
     hardware = ladder.footprint.hardware
     for count in _GPU_COUNTS:
         if count > hardware.workers and count == ladder.resources.in_whole_groups(count):
             footprint = replace(ladder.footprint, hardware=replace(hardware, workers=count), on_deepspeed=True)
-            if replace(ladder, footprint=footprint).fastest_that_fits():
-                return count
+            layout = replace(ladder, footprint=footprint).fastest_that_fits()
+            if layout:
+                return count, layout
     return None
 
 

@@ -1,82 +1,129 @@
-"""Measures the lengths of a fine-tuning stage's rows for `baton plan`, from a sample and without loading a model."""
+"""Measures the lengths of a fine-tuning stage's rows for `baton plan`, without loading a model.
 
-from collections.abc import Sequence
+Every row is measured in bytes, as its data is checked. Only the first few, which give the tokens in a byte, and the
+longest few, which decide the memory, are tokenized.
+"""
+
+import heapq
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice, takewhile
 from pathlib import Path
-from statistics import fmean
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
 from pipeline.config.sources import Layout, RowOptions
-from pipeline.core.errors import UsageError
 from pipeline.data.layouts import read_rows
 from pipeline.data.layouts.messages import as_json
 from pipeline.data.rows import ChatRow, Ranking, message_text
 from pipeline.data.stats import DataStats
 from pipeline.io.files import DataFile
-from pipeline.planning.estimates import BYTES_PER_TOKEN
 
-_SAMPLED_ROWS = 5000
-_SAMPLED_BYTES = 2**24
-_TOKENIZED_ROWS = 200
-_TOKENIZED_CHARACTERS = 2000
+BYTES_PER_TOKEN = 4
+
+_FIRST_ROWS = 200
+_FIRST_CHARACTERS = 2000  # Of each of their turns.
+_LONGEST_ROWS = 16
 _TEMPLATE_TOKENS_PER_TURN = 3
+
+
+class _LongRow(NamedTuple):
+    size: int  # In bytes.
+    sequences: list[list[str]]  # The texts of each one's turns. A ranking has a sequence for each response.
+    prompt_turns: int  # How many of those come before the first reply.
+
+
+class RowSizes:
+    """The sizes of one source's rows, in bytes."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.sequence_bytes = array("L")
+        self.sequence_turns = array("L")
+        self.first_texts: list[str] = []
+        self.longest: list[_LongRow] = []  # A heap.
+
+    def add(self, row: ChatRow) -> None:
+        tools = list(map(as_json, row.tools))
+        conversations = [[*row.prompt, reply] for reply in row.replies] if isinstance(row, Ranking) else [row.turns]
+        sequences = [[*tools, *map(message_text, turns)] for turns in conversations]
+        sizes = list(map(_size, sequences))
+        self.rows += 1
+        self.sequence_bytes.extend(sizes)
+        self.sequence_turns.extend(map(len, sequences))
+        if self.rows <= _FIRST_ROWS:
+            self.first_texts += [text[:_FIRST_CHARACTERS] for text in sequences[0]]
+        if len(self.longest) < _LONGEST_ROWS or sum(sizes) > self.longest[0].size:
+            prompt = list(takewhile(lambda turn: turn["role"] != "assistant", row.turns))
+            heapq.heappush(self.longest, _LongRow(sum(sizes), sequences, len(tools) + len(prompt)))
+        if len(self.longest) > _LONGEST_ROWS:
+            heapq.heappop(self.longest)
+
+
+def read_sizes(files: Sequence[DataFile], layout: Layout, options: RowOptions, max_rows: int | None) -> RowSizes:
+    sizes = RowSizes()
+    for row in islice(read_rows(files, layout, DataStats(), options), max_rows):
+        sizes.add(row)
+    return sizes
 
 
 @dataclass(frozen=True)
 class RowLengths:
-    """The token counts of the sequences of each sampled row. A ranking has one sequence for each completion."""
+    """A stage's rows in tokens, with any completion at its full length, and after truncation."""
 
-    sample: list[list[float]]
-    is_complete: bool  # Whether the sample is all the rows.
-
-    def capped(self, max_length: int, added: int = 0) -> list[float]:
-        """Each row's tokens, with `added` more in each sequence, after truncation."""
-        return [sum(min(length + added, max_length) for length in row) for row in self.sample]
-
-    def rows(self, file_tokens: int) -> float:
-        """How many rows there are. For a large dataset, that is inferred from the size of its files."""
-        if self.is_complete:
-            return len(self.sample)
-        return max(len(self.sample), file_tokens / fmean(map(sum, self.sample)))
+    mean_row: float
+    longest_row: int
+    longest_sequence: int
 
 
 def measure_rows(
-    files: Sequence[DataFile], layout: Layout, options: RowOptions, tokenizer: Path | None
-) -> RowLengths | None:
-    """Measure the first rows. Returns None if there are none or they cannot be read, which the stage will report."""
-    sizes: list[list[tuple[int, int]]] = []  # Each sequence's bytes and turns.
-    texts: list[str] = []
-    total_bytes = 0
-    is_complete = True
-    try:
-        for row in read_rows(files, layout, DataStats(), options):
-            if len(sizes) >= _SAMPLED_ROWS or total_bytes >= _SAMPLED_BYTES:
-                is_complete = False
-                break
-            sequences = _sequences(row)
-            sizes.append([(sum(len(text.encode()) for text in turns), len(turns)) for turns in sequences])
-            total_bytes += sum(size for size, _ in sizes[-1])
-            if len(sizes) <= _TOKENIZED_ROWS:
-                texts += [text[:_TOKENIZED_CHARACTERS] for text in sequences[0]]
-    except UsageError:
-        return None
-    rate = _tokens_per_byte(texts, tokenizer)
-    sample = [[size * rate + turns * _TEMPLATE_TOKENS_PER_TURN for size, turns in row] for row in sizes]
-    return RowLengths(sample, is_complete) if sample else None
+    sources: Sequence[RowSizes], tokenizer_file: Path | None, max_length: int, generated: int
+) -> RowLengths:
+    """`generated` tokens are added to each sequence. A row whose prompt leaves no room for them is dropped."""
+    counter = _TokenCounter(tokenizer_file)
+    tokens = sum(sum(_sequence_tokens(sizes, counter, max_length, generated)) for sizes in sources)
+    longest_rows = []
+    for sizes in sources:
+        for row in sizes.longest:
+            prompt = counter.in_turns(row.sequences[0][: row.prompt_turns])
+            # If it is the shortest of those kept, the rows that were not kept may be nearly as long.
+            stands_for_rest = row is sizes.longest[0] and sizes.rows > len(sizes.longest)
+            if prompt + generated <= max_length or stands_for_rest:
+                longest_rows.append([min(counter.in_turns(texts) + generated, max_length) for texts in row.sequences])
+    return RowLengths(
+        mean_row=tokens / sum(sizes.rows for sizes in sources),
+        longest_row=max(map(sum, longest_rows), default=max_length),
+        longest_sequence=max(map(max, longest_rows), default=max_length),
+    )
 
 
-def _sequences(row: ChatRow) -> list[list[str]]:
-    """The texts of each sequence's turns."""
-    conversations = [[*row.prompt, turn] for turn in row.replies] if isinstance(row, Ranking) else [row.turns]
-    return [[*map(as_json, row.tools), *map(message_text, turns)] for turns in conversations]
+class _TokenCounter:
+    """Counts by the stage's tokenizer or, if that does not exist yet, by bytes."""
+
+    def __init__(self, file: Path | None) -> None:
+        self._tokenizer = None
+        if file and file.exists():
+            self._tokenizer = Tokenizer.from_file(str(file))
+            self._tokenizer.no_padding()
+            self._tokenizer.no_truncation()
+
+    def in_texts(self, texts: list[str]) -> float:
+        if not self._tokenizer:
+            return _size(texts) / BYTES_PER_TOKEN
+        return sum(map(len, self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)))
+
+    def in_turns(self, texts: list[str]) -> int:
+        return round(self.in_texts(texts)) + len(texts) * _TEMPLATE_TOKENS_PER_TURN
 
 
-def _tokens_per_byte(texts: list[str], tokenizer: Path | None) -> float:
-    if not (any(texts) and tokenizer and tokenizer.exists()):
-        return 1 / BYTES_PER_TOKEN
-    encoder = Tokenizer.from_file(str(tokenizer))
-    encoder.no_padding()
-    encoder.no_truncation()
-    tokens = sum(map(len, encoder.encode_batch_fast(texts, add_special_tokens=False)))
-    return tokens / sum(len(text.encode()) for text in texts)
+def _sequence_tokens(sizes: RowSizes, counter: _TokenCounter, max_length: int, generated: int) -> Iterator[float]:
+    first_bytes = _size(sizes.first_texts)
+    rate = counter.in_texts(sizes.first_texts) / first_bytes if first_bytes else 1 / BYTES_PER_TOKEN
+    for size, turns in zip(sizes.sequence_bytes, sizes.sequence_turns, strict=True):
+        yield min(size * rate + turns * _TEMPLATE_TOKENS_PER_TURN + generated, max_length)
+
+
+def _size(texts: list[str]) -> int:
+    return sum(len(text.encode()) for text in texts)

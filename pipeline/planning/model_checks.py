@@ -11,6 +11,7 @@ from pipeline.models.architecture import FAMILIES
 from pipeline.planning.checks import CheckContext
 from pipeline.store.folders import read_model_config
 from pipeline.training.ladder import split_refusal
+from pipeline.training.workloads import model_shape
 
 
 def check_starting_model(
@@ -30,7 +31,7 @@ def check_starting_model(
         return
     folder = context.ready[name].folder(weights=False)
     model_config = read_model_config(folder)
-    _check_sequence_parallel(stage.resources, Dimensions.of(model_config))
+    _check_sequence_parallel(stage.resources, context.checks.once(model_shape, context.ready[name]).dimensions)
     changes = changes_to(model_config)
     if model_config["model_type"] in FAMILIES and "quantization_config" not in model_config and not changes:
         return

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from pipeline.config.stage import TrainingConfig, held_out_fraction
 from pipeline.data.repeats import epochs_by_source
+from pipeline.planning.lengths import RowSizes
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class SourceRows:
     read: int
     count_kept: Callable[[], int]  # It may import torch, so it is called only if the number is needed.
     is_exact: bool
+    sizes: RowSizes
 
     @cached_property
     def kept(self) -> int:

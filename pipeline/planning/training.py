@@ -40,7 +40,9 @@ class TrainingKind(Kind[Workers]):
                 check_reference(stage, context)
 
     def estimate(self, stage: StageSpec, context: EstimateContext) -> tuple[Estimate, Output]:
-        output = Output(context.shape, context.tokenizer)
+        gains_template = stage.config.product != "base"
+        shape = replace(context.shape, has_chat_template=True) if gains_template else context.shape
+        output = Output(shape, context.tokenizer)
         dimensions = context.shape.dimensions
         if not dimensions:
             parameters = context.artifact.snapshot.manifest.details.parameters if context.artifact else None

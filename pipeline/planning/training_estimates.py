@@ -4,7 +4,6 @@ import math
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from statistics import fmean
 
 from pipeline.config.recipe import StageSpec
 from pipeline.config.resources import Resources
@@ -13,12 +12,18 @@ from pipeline.config.shapes import Dimensions, Workload
 from pipeline.config.stage import ChatDataConfig, TrainingConfig, held_out_fraction
 from pipeline.core.errors import UsageError
 from pipeline.core.hardware import Hardware, local_gpus
+from pipeline.io.files import by_source
 from pipeline.models.memory import MemoryFootprint
+from pipeline.models.sizes import StageModels
 from pipeline.planning.estimates import Estimate, EstimateContext, tokens_in
-from pipeline.planning.layouts import describe_choice, describe_shortfall
-from pipeline.planning.lengths import RowLengths, measure_rows
+from pipeline.planning.layouts import describe_choice, describe_shortfall, describe_unsharded
+from pipeline.planning.lengths import BYTES_PER_TOKEN, RowSizes, measure_rows, read_sizes
 from pipeline.planning.rollout_estimates import estimate_rollout_workers
-from pipeline.training.ladder import ZERO_STAGES, Ladder, stage_workload, trainers_workload
+from pipeline.training.ladder import ZERO_STAGES, Ladder
+from pipeline.training.workloads import stage_models, stage_workload, trainers_footprint
+
+_CACHED_STAGE_ROWS = 5000  # Of each source. Its estimate decides nothing, so it is not worth reading more.
+_UNKNOWN_ROWS = "Its rows come from a `sample` or `rank` stage, so this assumes that they reach `max_length`."
 
 
 def planned_hardware(resources: Resources) -> Hardware:
@@ -42,33 +47,39 @@ def estimate_training(stage: StageSpec, dimensions: Dimensions, context: Estimat
     config = stage.config
     assert isinstance(config, TrainingConfig)
     workload = stage_workload(config, dimensions.context, context.data_tokens, stage.evaluates_in_training)
-    lengths = _measure_lengths(config, context)
-    if lengths:
-        workload = _with_lengths(workload, config, lengths, tokens_in(context.files) or 0)
+    workload = _with_measured_rows(workload, config, context)
+    shapes = {role: output.shape for role, output in context.inputs.items()}
+    adds_turn_tokens = (config.layout == "chat" or config.product == "reward") and not context.shape.has_chat_template
+    models = stage_models(config, workload, dimensions, shapes, adapts_embeddings=adds_turn_tokens)
 
     resources = stage.resources
     hardware = planned_hardware(resources)
-    whole = MemoryFootprint(dimensions, workload, hardware, resources.on_deepspeed, config.adapter is not None)
-    footprint = replace(whole, workload=trainers_workload(workload, config, resources))
+    whole = MemoryFootprint(models, workload, hardware, resources.on_deepspeed)
+    footprint = trainers_footprint(whole, config, resources)
     ladder = Ladder(footprint, resources, packs=dimensions.packs)
     layout = ladder.choose()
 
-    checkpoint_bytes = _checkpoint_bytes(config, footprint)
+    checkpoint_bytes = _checkpoint_bytes(models)
     # On CPU, a checkpoint's copy is in the same memory, and is written during the next steps.
     saving = 0 if hardware.is_gpu else 2 * checkpoint_bytes / hardware.workers
-    memory = {zero: int(ladder.needs(ladder.under_zero(layout, zero)) + saving) for zero in ZERO_STAGES}
-    needed = memory[layout.zero]
+    peaks = {zero: footprint.expected_peak(ladder.under_zero(layout, zero)) for zero in ZERO_STAGES}
+    needed = ladder.needs(layout) + saving
     fits = needed <= hardware.memory
+    verdict = describe_choice(ladder, layout) if fits else describe_shortfall(ladder, layout, needed)
+    if _has_stored_rows(config):
+        verdict = f"{_UNKNOWN_ROWS} {verdict}"
+    warnings = [] if fits else [verdict]
+    if fits and stage.evaluations and dimensions.parameters * footprint.value_bytes > hardware.memory:
+        warnings.append(f"Its evaluations won't fit. {describe_unsharded(footprint, 'Evaluation')}")
 
     flops = None
     seconds = None
     if workload.tokens is not None:
-        flops = workload.tokens * workload.passes * dimensions.forward_flops(workload.length)
+        flops = workload.tokens * models.flops_per_token(workload)
     if workload.tokens and hardware.has_known_speed:
         seconds = ladder.seconds(layout) * workload.tokens / workload.update_tokens
-    group_rows = footprint.rows_per_group(layout)
     # ZeRO 1 reduces the gradients once an update, and the later stages once a micro-batch.
-    rows_per_reduction = group_rows if layout.zero == 1 else min(group_rows, layout.micro_batch)
+    rows_per_reduction = footprint.rows_per_group(layout) if layout.zero == 1 else footprint.micro_batch_rows(layout)
     estimate = Estimate(
         tokens=workload.tokens,
         parameters=dimensions.parameters,
@@ -78,11 +89,11 @@ def estimate_training(stage: StageSpec, dimensions: Dimensions, context: Estimat
         workers=hardware.workers,
         zero=layout.zero,
         layout=asdict(layout),
-        layout_reason=describe_choice(ladder, layout) if fits else None,
-        memory_bytes=memory,
+        layout_reason=verdict if fits else None,
+        memory_bytes={zero: int(footprint.overhead + peak + saving) for zero, peak in peaks.items()},
         checkpoint_bytes=checkpoint_bytes,
-        warnings=[] if fits else [describe_shortfall(ladder, layout, needed)],
-        tokens_per_reduction=rows_per_reduction * workload.row_tokens // layout.sequence_parallel,
+        warnings=warnings,
+        tokens_per_reduction=round(rows_per_reduction * workload.row_tokens) // layout.sequence_parallel,
     )
     return _with_rollout_workers(estimate, stage, whole) if resources.rollout_workers else estimate
 
@@ -108,44 +119,52 @@ def _with_rollout_workers(trainers: Estimate, stage: StageSpec, footprint: Memor
     )
 
 
-def _checkpoint_bytes(config: TrainingConfig, footprint: MemoryFootprint) -> int:
-    dimensions = footprint.dims
-    models = footprint.workload.trained
-    size = int(footprint.trained) * models * (12 if config.optimizer == "adamw" else 8)
-    if footprint.adapted:  # The checkpoint also holds the merged model.
-        size += 4 * dimensions.parameters
-    elif config.optimizer == "muon":  # The embeddings use AdamW, which has a second moment.
-        size += 4 * dimensions.vocab_size * dimensions.width * models
-    return size
+def _checkpoint_bytes(models: StageModels) -> int:
+    """With LoRA, a checkpoint also holds the merged model."""
+    return models.optimizer_bytes + (4 * models.policy.parameters if models.lora else 0)
 
 
-def _measure_lengths(config: TrainingConfig, context: EstimateContext) -> RowLengths | None:
+def _with_measured_rows(workload: Workload, config: TrainingConfig, context: EstimateContext) -> Workload:
+    """Use the rows' measured lengths. A rollout's completions still count as `max_new_tokens` long."""
+    sources = _row_sizes(config, context)
+    rows: float = sum(sizes.rows for sizes in sources)
+    if not rows:
+        return workload
+    lengths = measure_rows(sources, _tokenizer_file(context), workload.length, workload.completion_tokens)
+    if context.artifact and any(sizes.rows == _CACHED_STAGE_ROWS for sizes in sources):
+        read_bytes = sum(sum(sizes.sequence_bytes) for sizes in sources)
+        rows *= max(BYTES_PER_TOKEN * (tokens_in(context.files) or 0) / max(read_bytes, 1), 1)
+    trained_rows = config.rows_to_train(math.ceil(rows * (1 - held_out_fraction(config))))
+    tokens = round(trained_rows * workload.group_size * lengths.mean_row)
+    workload = replace(workload, tokens=tokens, mean_row_tokens=lengths.mean_row)
+    has_tools = isinstance(config, RolloutConfig) and config.has_tools  # Their results may fill a row.
+    if has_tools or _has_stored_rows(config):
+        return workload
+    return replace(workload, length=lengths.longest_sequence, row_tokens=lengths.longest_row)
+
+
+def _row_sizes(config: TrainingConfig, context: EstimateContext) -> list[RowSizes]:
+    """Of each source. There are none if the rows cannot be read, which the stage will report."""
+    if context.source_mix:
+        return [source.sizes for source in context.source_mix.sources.values()]
     if not (isinstance(config, ChatDataConfig) and config.layout):
-        return None
-    tokenizer = None
+        return []
+    max_rows = _CACHED_STAGE_ROWS if context.artifact else None
+    try:
+        return [read_sizes(files, config.layout, config.row_options(), max_rows) for files in by_source(context.files)]
+    except UsageError:
+        return []
+
+
+def _has_stored_rows(config: TrainingConfig) -> bool:
+    return any(source.stored for source in config.sources())
+
+
+def _tokenizer_file(context: EstimateContext) -> Path | None:
     if context.tokenizer:
         with suppress(UsageError):
-            tokenizer = context.tokenizer.folder(weights=False) / "tokenizer.json"
-    return measure_rows(context.files, config.layout, config.row_options(), tokenizer)
-
-
-def _with_lengths(workload: Workload, config: TrainingConfig, lengths: RowLengths, file_tokens: int) -> Workload:
-    """Use the rows' measured lengths. A rollout's completions still count as `max_new_tokens` long."""
-    generated = workload.completion_tokens
-    tokens = lengths.capped(workload.length, generated)
-    rows = config.rows_to_train(math.ceil(lengths.rows(file_tokens) * (1 - held_out_fraction(config))))
-    workload = replace(
-        workload, tokens=round(rows * workload.group_size * fmean(tokens)), mean_row_tokens=fmean(tokens)
-    )
-    if isinstance(config, RolloutConfig) and config.has_tools:  # Their results may fill a row.
-        return workload
-    longest = math.ceil(max(map(max, lengths.sample))) + generated
-    return replace(
-        workload,
-        length=min(workload.length, longest),
-        # Rows past the sample may be longer, and it is the longest that must fit in memory.
-        row_tokens=math.ceil(max(tokens)) if lengths.is_complete else workload.row_tokens,
-    )
+            return context.tokenizer.folder(weights=False) / "tokenizer.json"
+    return None
 
 
 def _cpu_precision() -> str:

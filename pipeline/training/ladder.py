@@ -16,11 +16,8 @@ from itertools import product
 from typing import Any
 
 from pipeline.config.resources import Resources
-from pipeline.config.rollouts import RLConfig, RolloutConfig
-from pipeline.config.shapes import Workload
-from pipeline.config.stage import TrainingConfig
 from pipeline.core.errors import BatonError, UsageError
-from pipeline.models.memory import MemoryFootprint, TrainingLayout, decode_batch, mlp_tiles
+from pipeline.models.memory import MemoryFootprint, TrainingLayout, mlp_tiles
 from pipeline.training.speed import sampling_seconds, update_seconds
 
 ZERO_STAGES = (1, 2, 3)
@@ -29,7 +26,8 @@ ZERO_STAGES = (1, 2, 3)
 _FIT_SHARE = 0.9  # A layout fits if it needs no more than this.
 _GROWTH_SHARE = 0.75  # A micro-batch grows only up to this, since more rows gain little.
 _RETRY_SHARE = 0.9  # Of the memory of a layout that proved too large.
-_CPU_WORKING_BYTES = 2**30  # On CPU, for the activations or the KV cache.
+_EFFICIENT_TOKENS = 4096  # A micro-batch of fewer on a worker leaves its GPU waiting, and grows up to `_FIT_SHARE`.
+_CPU_ACTIVATION_BYTES = 2**30
 _SPLIT_MARGIN = 1.2  # How much faster than whole rows sequence parallelism must promise to be.
 _FAST_LINK = 100e9  # Bytes a second. NVLink is above it, and PCIe and networks are below.
 _MIN_SPLIT_TOKENS = 2048  # A worker's share of the longest row. With less, splitting saves too little memory.
@@ -54,37 +52,6 @@ class LayoutTooLarge(BatonError):
 
 def split_refusal(size: int, reason: str) -> UsageError:
     return UsageError(f"`resources.sequence_parallel` is {size}, but {reason}. Change it, or unset it.")
-
-
-def stage_workload(config: TrainingConfig, context: int, data_tokens: int | None, evaluated: bool) -> Workload:
-    """The workload of a stage whose model has this context."""
-    workload = replace(config.workload(context, data_tokens), evaluated=evaluated)
-    if not isinstance(config, RolloutConfig):
-        return workload
-    group_size = max(workload.sampled // config.batch_size, 1)
-    return replace(workload, group_size=group_size, completion_tokens=config.max_sampled_tokens(context))
-
-
-def trainers_workload(workload: Workload, config: TrainingConfig, resources: Resources) -> Workload:
-    """What the rollout workers, if there are any, leave to the trainers: no sampling, and no reward model."""
-    if isinstance(config, RolloutConfig) and config.generator:  # A server samples, and the trainers keep the rewards.
-        return replace(workload, sampled=0)
-    if not resources.rollout_workers:
-        return workload
-    moved = reward_models(config)
-    return replace(workload, sampled=0, frozen=workload.frozen - moved, passes=workload.passes - moved)
-
-
-def reward_models(config: TrainingConfig) -> int:
-    return int(isinstance(config, RLConfig) and config.has_reward_model)
-
-
-def decode_batch_beside(footprint: MemoryFootprint, held_bytes: float) -> int:
-    """How many completions of full length a worker samples at once, in the memory that its other tensors leave."""
-    free: float = _CPU_WORKING_BYTES
-    if footprint.hardware.is_gpu:
-        free = _FIT_SHARE * footprint.hardware.memory - footprint.overhead - held_bytes
-    return decode_batch(footprint.dims, footprint.workload, footprint.kv_bytes, footprint.sampled_per_worker, free)
 
 
 @dataclass(frozen=True)
@@ -175,13 +142,11 @@ class Ladder:
         seconds = update_seconds(footprint, layout)
         if not workload.sampled:
             return seconds
-        rows = footprint.sampled_per_worker
-        at_once = self.decode_batch(layout)
-        sampling = sampling_seconds(footprint.dims, workload, footprint.hardware, footprint.kv_bytes, rows, at_once)
+        sampling = sampling_seconds(footprint, self.decode_batch(layout))
         return seconds + sampling * workload.rows / workload.sampled
 
     def decode_batch(self, layout: TrainingLayout) -> int:
-        return decode_batch_beside(self.footprint, self.footprint.state(layout))
+        return self.footprint.decode_batch(self.footprint.between_updates(layout))
 
     @cached_property
     def _rungs(self) -> list[TrainingLayout]:
@@ -231,18 +196,23 @@ class Ladder:
         if self.resources.micro_batch:
             return layout
         footprint = self.footprint
-        room: float = _CPU_WORKING_BYTES
-        if footprint.hardware.is_gpu:
-            taken = footprint.overhead + footprint.state(layout) + footprint.beside_activations(layout)
-            room = _GROWTH_SHARE * footprint.hardware.memory - taken
-        return replace(layout, micro_batch=max(math.floor(room / footprint.row_activations(layout)), 1))
+        if not footprint.hardware.is_gpu:
+            rows = math.floor(_CPU_ACTIVATION_BYTES / footprint.row_activations(layout))
+            return replace(layout, micro_batch=max(rows, 1))
+        memory = footprint.hardware.memory
+        roomy = self._rows_within(layout, _GROWTH_SHARE * memory - footprint.overhead)
+        fitting = self._rows_within(layout, _FIT_SHARE * memory - footprint.overhead)
+        efficient = math.ceil(_EFFICIENT_TOKENS * layout.sequence_parallel / footprint.workload.row_tokens)
+        return replace(layout, micro_batch=max(roomy, min(efficient, fitting)))
 
     def _within(self, layout: TrainingLayout, limit: float) -> TrainingLayout:
         """The layout with its micro-batch lowered, as far as one row, until training holds no more than `limit`."""
+        return replace(layout, micro_batch=min(self._rows_within(layout, limit), layout.micro_batch))
+
+    def _rows_within(self, layout: TrainingLayout, limit: float) -> int:
         footprint = self.footprint
         room = limit - footprint.state(layout) - footprint.beside_activations(layout)
-        rows = math.floor(room / footprint.row_activations(layout))
-        return replace(layout, micro_batch=max(min(rows, layout.micro_batch), 1))
+        return max(math.floor(room / footprint.row_activations(layout)), 1)
 
     def _training_bytes(self, layout: TrainingLayout) -> float:
         return self.footprint.state(layout) + self.footprint.backward(layout)

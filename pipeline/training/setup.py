@@ -18,18 +18,17 @@ from pipeline.core.hardware import Hardware
 from pipeline.data.micro_batches import fixed_sizes
 from pipeline.models.compilation import COMPILED_BLOCKS, can_compile
 from pipeline.models.fast_paths import PACKING
-from pipeline.models.memory import MemoryFootprint, TrainingLayout
+from pipeline.models.memory import MAX_PACKED_TOKENS, MemoryFootprint, TrainingLayout
 from pipeline.models.spec import ModelSpec
 from pipeline.store.details import StoredSetup
 from pipeline.store.records import Record
 from pipeline.training.context import StageContext
-from pipeline.training.ladder import Ladder, LayoutTooLarge, stage_workload, trainers_workload
+from pipeline.training.ladder import Ladder, LayoutTooLarge
+from pipeline.training.workloads import frozen_roles, model_shape, stage_models, stage_workload, trainers_footprint
 
 # Compiling takes about a minute and saves a third to a half of the time, so it breaks even after about two minutes.
 # These are the FLOPs that one GPU does in that time.
 _BREAK_EVEN_FLOPS = 3e16
-# More would keep a GPU no busier, and the host's work on the block mask grows with the square.
-_MAX_PACKED_TOKENS = 2**16
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
@@ -74,7 +73,7 @@ class Setup(Record):
 
     def max_tokens(self, data: DataProfile) -> int:
         """The most tokens in a packed micro-batch."""
-        return max(min(self.micro_batch * data.longest_row, _MAX_PACKED_TOKENS), data.longest_row)
+        return max(min(self.micro_batch * data.longest_row, MAX_PACKED_TOKENS), data.longest_row)
 
     def stored(self) -> StoredSetup:
         return StoredSetup(**self.model_dump(exclude={"estimated_bytes"}, exclude_none=True))
@@ -152,18 +151,22 @@ def _hardware(pg: ProcessGroup, precision: str) -> Hardware:
 
 
 def _ladder(context: StageContext[TrainingConfig], spec: ModelSpec, data: DataProfile, hardware: Hardware) -> Ladder:
-    workload = stage_workload(context.config, spec.context, None, context.evaluates)
+    config = context.config
+    workload = stage_workload(config, spec.context, None, context.evaluates)
     workload = replace(
         workload,
         length=min(workload.length, data.longest_row),
         row_tokens=data.longest_row,
         mean_row_tokens=data.update_tokens / workload.rows,
     )
+    roles = [role for role in frozen_roles(config, workload) if role in context.inputs]
+    shapes = {role: model_shape(context.inputs[role]) for role in roles}
+    adapts_embeddings = bool(spec.lora and (spec.adds_turn_tokens or spec.trained_tokens))
+    models = stage_models(config, workload, spec.dimensions, shapes, adapts_embeddings)
     resources = context.resources
-    workload = trainers_workload(workload, context.config, resources)
-    footprint = MemoryFootprint(spec.dimensions, workload, hardware, resources.on_deepspeed, spec.lora is not None)
+    footprint = MemoryFootprint(models, workload, hardware, resources.on_deepspeed)
     paths = spec.fast_paths(_DTYPES[hardware.precision], context.pg.device)
-    return Ladder(footprint, resources, packs=PACKING in paths.enabled)
+    return Ladder(trainers_footprint(footprint, config, resources), resources, packs=PACKING in paths.enabled)
 
 
 def _choose_layout(
@@ -200,9 +203,7 @@ def _has_same_hardware(context: StageContext[TrainingConfig], hardware: Hardware
 
 def _estimated_bytes(ladder: Ladder, layout: TrainingLayout) -> int:
     footprint = ladder.footprint
-    peak = footprint.peak(layout)
-    if footprint.workload.sampled:
-        peak = max(peak, footprint.state(layout) + footprint.generation(ladder.decode_batch(layout)))
+    peak = footprint.expected_peak(layout)
     if not footprint.hardware.is_gpu:
         peak += footprint.overhead
     return int(peak)

@@ -2,8 +2,6 @@
 
 import math
 
-from pipeline.config.shapes import Dimensions, Workload
-from pipeline.core.hardware import Hardware
 from pipeline.models.memory import MemoryFootprint, TrainingLayout
 
 _PASS_OVERHEAD_TOKENS = 256  # However small, a micro-batch reads every weight and adds to every gradient.
@@ -19,12 +17,10 @@ def update_seconds(footprint: MemoryFootprint, layout: TrainingLayout) -> float:
     hardware = footprint.hardware
     # If there are fewer rows than groups of workers, some groups are idle.
     tokens = workload.update_tokens / min(hardware.workers, workload.rows * layout.sequence_parallel)
-    micro_batch_tokens = layout.micro_batch * workload.row_tokens / layout.sequence_parallel
+    micro_batch_tokens = footprint.micro_batch_rows(layout) * workload.row_tokens / layout.sequence_parallel
     micro_batches = math.ceil(tokens / micro_batch_tokens)
 
-    flops_per_token = (
-        workload.passes * footprint.dims.forward_flops(workload.length) * _recomputation(footprint, layout)
-    )
+    flops_per_token = footprint.models.flops_per_token(workload) * _recomputation(footprint, layout)
     if not hardware.is_gpu:
         return tokens * flops_per_token / (hardware.flops * workload.utilisation)
     flops = (tokens + (micro_batches - 1) * _PASS_OVERHEAD_TOKENS) * flops_per_token
@@ -34,19 +30,20 @@ def update_seconds(footprint: MemoryFootprint, layout: TrainingLayout) -> float:
     seconds += _zero_seconds(footprint, layout.zero, micro_batches)
     seconds += _all_to_all_seconds(footprint, layout, tokens)
     if layout.offload_optimizer:
-        seconds += workload.trained * footprint.trained / hardware.workers / _OFFLOADED_PARAMETERS
+        seconds += footprint.models.trained / hardware.workers / _OFFLOADED_PARAMETERS
     return seconds
 
 
-def sampling_seconds(
-    dims: Dimensions, workload: Workload, hardware: Hardware, value_bytes: int, rows: int, decode_batch: int
-) -> float:
-    """The time in which one worker samples `rows` completions of full length, `decode_batch` at once."""
+def sampling_seconds(footprint: MemoryFootprint, decode_batch: int) -> float:
+    """The time in which a worker samples its share of a step's completions, of full length, `decode_batch` at once."""
+    dims = footprint.dims
+    workload = footprint.workload
+    rows = footprint.sampled_per_worker
     mean_length = (workload.mean_row_tokens or workload.length) - workload.completion_tokens / 2
     cached_tokens = sum(min(window or mean_length, mean_length) for window in dims.windows)
     values_per_step = math.ceil(rows / decode_batch) * dims.parameters + rows * cached_tokens * 2 * dims.kv_width
-    bytes_per_step = values_per_step * value_bytes + rows * 2 * dims.state_bytes  # A state is read and written.
-    return _SAMPLING_SLOWDOWN * workload.completion_tokens * bytes_per_step / hardware.bandwidth
+    bytes_per_step = values_per_step * footprint.kv_bytes + rows * 2 * dims.state_bytes  # States are read and written.
+    return _SAMPLING_SLOWDOWN * workload.completion_tokens * bytes_per_step / footprint.hardware.bandwidth
 
 
 def _recomputation(footprint: MemoryFootprint, layout: TrainingLayout) -> float:
@@ -62,18 +59,20 @@ def _recomputation(footprint: MemoryFootprint, layout: TrainingLayout) -> float:
 def _zero_seconds(footprint: MemoryFootprint, zero: int, micro_batches: int) -> float:
     """ZeRO 1 reduces the gradients once an update, and the later stages once a micro-batch."""
     workers = footprint.hardware.workers
+    models = footprint.models
     if zero == 3:  # The weights are gathered for each pass, whether they are trained or not.
-        values = micro_batches * (2 * footprint.trained + 2 * footprint.dims.parameters)
+        values = micro_batches * (2 * models.trained + 2 * models.learner_parameters + models.frozen_parameters)
     else:
-        values = (micro_batches if zero == 2 else 1) * 2 * footprint.trained + footprint.trained
-    sent = footprint.workload.trained * values * footprint.value_bytes * (workers - 1) / workers
+        values = (micro_batches if zero == 2 else 1) * 2 * models.trained + models.trained
+    sent = values * footprint.value_bytes * (workers - 1) / workers
     return sent / (_LINK_EFFICIENCY * footprint.hardware.ring_bandwidth)
 
 
 def _all_to_all_seconds(footprint: MemoryFootprint, layout: TrainingLayout, tokens: float) -> float:
     """Each pass through a layer exchanges its queries, keys, values and outputs."""
     group = layout.sequence_parallel
-    values = 2 * footprint.dims.query_width + 2 * footprint.split_kv_width(group)
-    passes = footprint.dims.layers * footprint.workload.trained * (2 + layout.activation_checkpointing)
+    learners = footprint.models.learners
+    values = sum(2 * dims.layers * (dims.query_width + dims.split_kv_width(group)) for dims in learners)
+    passes = 2 + layout.activation_checkpointing
     sent = tokens * passes * values * footprint.value_bytes * (group - 1) / group
     return sent / (_LINK_EFFICIENCY * footprint.hardware.all_to_all_bandwidth(group))

@@ -2,13 +2,10 @@
 
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Self
-
-from pydantic import PrivateAttr
 
 from pipeline.config.inputs import InputSpec
 from pipeline.config.rollouts import RolloutConfig
-from pipeline.config.shapes import Dimensions, Workload
+from pipeline.config.shapes import Workload
 from pipeline.config.stage import SupervisedDataConfig
 from pipeline.config.values import BatchSize, ModelReference
 
@@ -26,8 +23,6 @@ class DistillConfig(RolloutConfig, SupervisedDataConfig):
     batch_size: BatchSize = 64
     """Episodes per rollout, across all workers."""
 
-    _teacher_size: float = PrivateAttr(1.0)  # As a multiple of the student's.
-
     def needs(self) -> dict[str, InputSpec]:
         return super().needs() | {"teacher": InputSpec(self.teacher, ("base", "chat"))}
 
@@ -35,17 +30,11 @@ class DistillConfig(RolloutConfig, SupervisedDataConfig):
         validated = ("held_out_teacher_kl", "initial_held_out_teacher_kl") if self.held_out else ()
         return (*super().reported(), *validated)
 
-    def sized_for(self, student: Dimensions, teacher: Dimensions) -> Self:
-        """Return a copy whose workload counts the teacher at its own size."""
-        config = self.model_copy()
-        config._teacher_size = teacher.parameters / student.parameters
-        return config
-
     def workload(self, context: int, data_tokens: int | None) -> Workload:
         """The student samples and trains on each episode, and the teacher reads it. Prompts are half of the tokens."""
         return replace(
             super().workload(context, 2 * data_tokens if data_tokens else None),
-            passes=4 + self._teacher_size,
-            frozen=self._teacher_size,
+            passes=5,
+            reference_role="teacher",
             sampled=self.batch_size,
         )

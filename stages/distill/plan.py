@@ -1,14 +1,10 @@
-"""Planning a `distill` stage: checking its teacher, and counting that in the estimates."""
+"""Planning a `distill` stage: checking its teacher."""
 
 from pipeline.config.recipe import StageSpec
-from pipeline.config.shapes import Dimensions
-from pipeline.config.stage import TrainingConfig
 from pipeline.core.errors import UsageError
 from pipeline.planning.checks import CheckContext
-from pipeline.planning.estimates import EstimateContext
 from pipeline.planning.reference_checks import check_vocabulary
 from pipeline.planning.training import RolloutKind
-from stages.distill.config import DistillConfig
 
 
 class DistillKind(RolloutKind):
@@ -21,8 +17,3 @@ class DistillKind(RolloutKind):
                     "Name the student in `from`."
                 )
             check_vocabulary(stage, "teacher", context)
-
-    def resolved_config(self, stage: StageSpec, dimensions: Dimensions, context: EstimateContext) -> TrainingConfig:
-        config = super().resolved_config(stage, dimensions, context)
-        assert isinstance(config, DistillConfig)
-        return config.sized_for(dimensions, context.inputs["teacher"].shape.dimensions or dimensions)

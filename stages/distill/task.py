@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor
 
 from pipeline.models.batch import PackedBatch
-from pipeline.models.frozen import spec_of
 from pipeline.rl.losses import distillation_loss, importance_weights, ratio_gap
 from pipeline.rl.on_policy import OnPolicyTask
 from pipeline.rl.rollout import Segment, TokenLayout, select_tokens, sequences_of
@@ -28,11 +27,10 @@ from stages.distill.config import DistillConfig
 class Distill(OnPolicyTask):
     """Each step samples an episode for each prompt, and makes one update."""
 
+    config: DistillConfig
+
     def __init__(self, context: StageContext[DistillConfig]) -> None:
-        student = spec_of(context.inputs["from"]).dimensions
-        teacher = spec_of(context.inputs["teacher"]).dimensions
-        self.config = context.config.sized_for(student, teacher)
-        super().__init__(replace(context, config=self.config))
+        super().__init__(context)
         self.teacher = Reference(context, self.start, self.policy, role="teacher")
         self._initial_kl: float | None = None
         if self.config.held_out and not context.checkpoint:

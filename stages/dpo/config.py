@@ -29,4 +29,4 @@ class DPOConfig(PreferenceDataConfig, ScheduleConfig, ReferenceConfig):
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
         work = super().workload(context, data_tokens).in_pairs(bool(self.steps))
-        return replace(work, passes=4, frozen=int(self.copies_reference))
+        return replace(work, passes=4, reference_role=self.reference_role)

@@ -73,6 +73,6 @@ class GRPOConfig(RLConfig):
             tokens=workload.tokens * self.group_size if workload.tokens else None,
             rows=episodes,
             passes=3 + 3 * self.iterations,
-            frozen=self.frozen_models(),
+            reference_role=self.reference_role,
             sampled=episodes,
         )

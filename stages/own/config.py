@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import ConfigDict
 
+from pipeline.config.shapes import Workload
 from pipeline.config.sources import RowOptions
 from pipeline.config.stage import ChatDataConfig, FineTuningConfig
 from pipeline.core.errors import suggest
@@ -52,6 +54,12 @@ class Stage(ChatDataConfig, FineTuningConfig):
     def row_options(self) -> RowOptions:
         """The stage gets disputed pairs too, each with its `dispute`."""
         return RowOptions(self.chat_template_kwargs, keep_disputed_pairs=True)
+
+    def workload(self, context: int, data_tokens: int | None) -> Workload:
+        workload = super().workload(context, data_tokens)
+        if not self.uses_reference:
+            return workload
+        return replace(workload, passes=4, reference_role=None if self.adapter else "reference")
 
     def reported(self) -> tuple[str, ...]:
         return (*self.metrics, *self.reports)

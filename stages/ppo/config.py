@@ -76,12 +76,12 @@ class PPOConfig(RLConfig):
         return (*super().reported(), "pretrain_loss") if self.pretrain_coef else super().reported()
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
-        """Four models run forward on each episode, and two train on it. Prompts are taken to be half of the tokens."""
+        """The policy, reference and critic read each episode, and two train on it. Prompts are half of the tokens."""
         return replace(
             super().workload(context, 2 * data_tokens if data_tokens else None),
             rows=self.batch_size // self.mini_batches,
-            passes=4 + 2 * 3 * self.ppo_epochs,
-            trained=2,
-            frozen=self.frozen_models(),
+            passes=3 + 2 * 3 * self.ppo_epochs,
+            critic_passes=1 + 3 * self.ppo_epochs,
+            reference_role=self.reference_role,
             sampled=self.batch_size,
         )

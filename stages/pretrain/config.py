@@ -156,7 +156,7 @@ class PretrainConfig(ScheduleConfig, TrainingConfig):
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
         work = super().workload(context, data_tokens)
-        return replace(work, tokens=self.tokens or work.tokens, utilisation=0.4)
+        return replace(work, tokens=self.tokens or work.tokens, utilisation=0.4, equal_lengths=True)
 
     def steps_for(self, samples: int, length: int) -> int:
         """Return the number of training steps, given a corpus of `samples` sequences of `length` tokens."""

@@ -1,9 +1,10 @@
 """The recipe keys of a `reward` stage."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from pipeline.config.inputs import InputSpec
-from pipeline.config.shapes import Workload
+from pipeline.config.shapes import Shape, Workload
 from pipeline.config.stage import (
     FineTuningConfig,
     PreferenceDataConfig,
@@ -38,6 +39,10 @@ class RewardConfig(PreferenceDataConfig, ScheduleConfig, FineTuningConfig):
 
     def needs(self) -> dict[str, InputSpec]:
         return {"from": InputSpec(self.start, ("base", "chat", "reward"), ("sft", "pretrain"))}
+
+    def shape(self, inputs: Mapping[str, Shape]) -> Shape:
+        start = super().shape(inputs)
+        return replace(start, dimensions=start.dimensions.without_lm_head()) if start.dimensions else start
 
     def workload(self, context: int, data_tokens: int | None) -> Workload:
         return replace(super().workload(context, data_tokens).in_pairs(bool(self.steps)), has_lm_head=False)

@@ -31,7 +31,7 @@ def grpo(plan, *overrides):
 
 
 def test_trainers_that_do_not_sample_need_no_replica_of_the_policy(plan):
-    fixed = "resources.zero=3", "resources.micro_batch=1"
+    fixed = "resources.zero=3", "resources.micro_batch=1", "stages.grpo.batch_size=4"
     alone = grpo(plan, *fixed)
     beside = grpo(plan, *fixed, "resources.rollout_workers=2")
     assert alone["rollout_workers"] is None

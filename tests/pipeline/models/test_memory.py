@@ -1,34 +1,31 @@
 """The memory estimate against the tensors that really get allocated. They are fake, so they take no memory."""
 
-import weakref
 from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from pipeline.config.resources import Resources
 from pipeline.config.shapes import Dimensions, Workload
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.hardware import Hardware, find_gpu, local_gpus
 from pipeline.data.sequences import TokenSequence
-from pipeline.models import chunked_loss
 from pipeline.models.fast_paths import CHUNKED_LOSS, FUSED_NORMS, PACKING, FastPaths
 from pipeline.models.kernels import Kernels
-from pipeline.models.memory import MemoryFootprint, TrainingLayout, loss_chunk_tokens
+from pipeline.models.memory import MemoryFootprint, TrainingLayout
+from pipeline.models.sizes import StageModels
 from pipeline.models.spec import ModelSpec
 from pipeline.planning import training_estimates
 from pipeline.training.engine import OptimizerConfig, TorchEngine
-from pipeline.training.ladder import Ladder
 from pipeline.training.learner import Learner, LossTerm
 from pipeline.training.setup import DataProfile, Setup
+from pipeline.training.workloads import stage_models
 from stages.ppo.config import PPOConfig
 from stages.reward.config import RewardConfig
 from stages.sft.config import SFTConfig
+from tests.support.fake_gpu import PeakMemory, as_on_a_gpu
 from tests.support.grids import exhaustive
 from tests.support.stock import outputs, stock_tokenizer
 
@@ -43,58 +40,6 @@ QWEN3_8B = {
 }
 CONFIGS = {"sft": SFTConfig, "reward": RewardConfig, "ppo": PPOConfig}
 LENGTH = 1024
-
-
-class PeakMemory(TorchDispatchMode):
-    """Counts the bytes of every storage that an operator returns, until it is freed."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.current, self.peak = set(), 0, 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        for tensor in filter(torch.is_tensor, tree_leaves(result)):
-            if id(storage := tensor.untyped_storage()) not in self.live and not tensor.is_meta:
-                self.live.add(id(storage))
-                self.current += storage.nbytes()
-                self.peak = max(self.peak, self.current)
-                weakref.finalize(storage, self.freed, id(storage), storage.nbytes())
-        return result
-
-    def freed(self, key, size):
-        self.live.remove(key)
-        self.current -= size
-
-
-class FusedNorm(torch.autograd.Function):
-    """Saves what CUDA's RMSNorm does."""
-
-    @staticmethod
-    def forward(ctx, x, shape, weight, epsilon):
-        ctx.save_for_backward(x, weight)
-        return torch.empty_like(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        x, weight = ctx.saved_tensors
-        return torch.empty_like(x), None, torch.empty_like(weight), None
-
-
-class LikeGpuKernels(Kernels):
-    """They allocate what the GPU's do. torch's CPU build has no fake CUDA tensors."""
-
-    def attention(self, *_):
-        return self
-
-    def attend(self, layer, query, key, value, options):
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True).transpose(1, 2)
-
-    def logprobs(self, *_):
-        return lambda logits, *_: logits.new_empty(len(logits), dtype=torch.float32)
-
-
-KERNELS = {"gpu": LikeGpuKernels(), "cpu": Kernels()}
 
 
 def sequences(count, last_only=False):
@@ -130,9 +75,9 @@ def one_step(kind, policy, scorer, layout, rows):
 
 
 def cases():
-    """By default, each shape and each kind of stage once."""
+    """On the torch engine. tests/pipeline/training/test_counted_memory.py counts eight workers under DeepSpeed."""
     usual = ("gpu", 8, False)
-    default = [("Gemma-3-270M", "ppo", *usual), ("Qwen3-0.6B", "reward", *usual), ("Llama-3-8B", "sft", *usual)]
+    default = [("Qwen3-0.6B", "sft", *usual)]
     layouts = [usual, ("cpu", 8, False), ("gpu", 1, False), ("gpu", 8, True)]
     grid = [(shape, kind, *layout) for shape in SHAPES for kind in CONFIGS for layout in layouts]
     return default + exhaustive(*(case for case in grid if case not in default))
@@ -146,29 +91,27 @@ def test_the_estimate_is_within_15_percent_of_the_counted_peak(
     stock_tokenizer().save_pretrained(tmp_path)
     config = dict(zip(KEYS.split(), SHAPES[shape][0], strict=True)) | SHAPES[shape][1]
     policy, scorer = ModelSpec(tmp_path, "chat", config), ModelSpec(tmp_path, "reward", config, new_head=True)
-    # The self-checks need real values.
-    paths = FastPaths(frozenset([PACKING, CHUNKED_LOSS, FUSED_NORMS]), kernels=KERNELS[kernels])
-    monkeypatch.setattr(ModelSpec, "fast_paths", lambda *_: paths)
     if kernels == "gpu":
         as_on_a_gpu(monkeypatch)
+    else:  # The self-checks need real values.
+        paths = FastPaths(frozenset([PACKING, CHUNKED_LOSS, FUSED_NORMS]), kernels=Kernels())
+        monkeypatch.setattr(ModelSpec, "fast_paths", lambda *_: paths)
 
     rows = 2 * micro_batch
     layout = TrainingLayout(micro_batch=micro_batch, activation_checkpointing=recompute)
     stage = CONFIGS[kind].model_construct(batch_size=rows, mini_batches=1)
     hardware = Hardware.gpus("H100", 1, "bf16") if kernels == "gpu" else Hardware.cpus(1, "bf16")
-    footprint = MemoryFootprint(policy.dimensions, stage.workload(LENGTH, None), hardware, on_deepspeed=False)
+    workload = stage.workload(LENGTH, None)
+    dims = (scorer if kind == "reward" else policy).dimensions
+    models = stage_models(stage, workload, dims, {}, adapts_embeddings=False)
+    footprint = MemoryFootprint(models, workload, hardware, on_deepspeed=False)
     with FakeTensorMode(allow_non_fake_inputs=True), PeakMemory() as counted:
         one_step(kind, policy, scorer, layout, rows)
     assert footprint.peak(layout) == pytest.approx(counted.peak, rel=0.15)
 
 
-def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(F, "rms_norm", FusedNorm.apply)
-    monkeypatch.setattr(chunked_loss, "loss_chunk_tokens", lambda size, on_gpu: loss_chunk_tokens(size, True))
-
-
 def counted_on_one_rank(spec, layout, tokens):
-    """The bytes of the unsharded weights, and the most that a micro-batch adds on one rank of its group."""
+    """The most that a micro-batch adds on one rank of its group."""
     local = replace(layout, zero=1, sequence_parallel=1)
     setup = Setup(engine="torch", workers=1, device="cpu", precision="bf16", threads=1, **asdict(local))
     rows = [TokenSequence.for_lm(np.full(tokens, 7 + row)) for row in range(layout.micro_batch)]
@@ -177,61 +120,40 @@ def counted_on_one_rank(spec, layout, tokens):
         state = counted.peak = counted.current
         batch = engine.model.pack(rows).split(ProcessGroup(size=layout.sequence_parallel))
         engine.backward(engine(batch, 1.0).sum())
-    return sum(parameter.nbytes for parameter in engine.model.parameters()), counted.peak - state
+    return counted.peak - state
 
 
 SFT_32K = Workload(None, 32_768, 64, 32_768)
 PRETRAINING_128K = Workload(None, 131_072, 32, 131_072)
-GRPO_8K = Workload(None, 9216, 256, 9216, passes=6, frozen=1, sampled=256, group_size=8, completion_tokens=8192)
 
 
-@pytest.fixture(params=["Llama-3-8B", *exhaustive("Qwen3-8B")])
+@pytest.fixture(params=["Llama-3-8B", "Qwen3-8B"])
 def spec_8b(request, tmp_path, monkeypatch):
     stock_tokenizer().save_pretrained(tmp_path)
     sizes, more = (SHAPES | QWEN3_8B)[request.param]
     config = dict(zip(KEYS.split(), sizes, strict=True)) | more | {"max_position_embeddings": 131_072}
-    paths = FastPaths(frozenset([PACKING, CHUNKED_LOSS, FUSED_NORMS]), kernels=KERNELS["gpu"])
-    monkeypatch.setattr(ModelSpec, "fast_paths", lambda *_: paths)
     as_on_a_gpu(monkeypatch)
     for collective in ("all_to_all_single", "all_reduce"):  # Their buffers are counted, and have no values to send.
         monkeypatch.setattr(torch.distributed, collective, lambda *_, **__: None)
     return ModelSpec(tmp_path, "chat", config)
 
 
-def assert_estimates_activations(footprint, layout, counted):
-    """The estimate adds a recomputed block to the loss's logits, though the two never exist at once."""
-    assert 0.9 * counted < footprint.backward(layout) < 1.25 * counted
-
-
-@pytest.mark.parametrize("workload", [SFT_32K, PRETRAINING_128K, GRPO_8K], ids=["sft", "pretraining", "grpo"])
-def test_an_8b_model_fits_eight_h100s_within_15_percent_of_the_counted_peak(spec_8b, workload):
-    """DeepSpeed cannot run on fake tensors, so the counted weights are sharded by arithmetic."""
-    footprint = MemoryFootprint(spec_8b.dimensions, workload, Hardware.gpus("H100", 8, "bf16"))
-    layout = Ladder(footprint, Resources(), packs=True).choose()
-    assert (layout.zero, layout.offload_optimizer) == (2, False)
-
-    weights, activations = counted_on_one_rank(spec_8b, layout, workload.row_tokens)
-    fp32_shard = 2 * weights / 8  # There are four: the gradients, the master weights and Adam's two moments.
-    peak = (1 + workload.frozen) * weights + 4 * fp32_shard + activations
-    assert peak < 72e9
-    assert footprint.peak(layout) == pytest.approx(peak, rel=0.15)
-    assert_estimates_activations(footprint, layout, activations)  # The state, on both sides, would hide an error there.
-
-
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("workload", "layout"),
     [
+        (SFT_32K, TrainingLayout(activation_checkpointing=True)),
         (SFT_32K, TrainingLayout(sequence_parallel=8)),
         (replace(SFT_32K, row_tokens=24_576), TrainingLayout(mlp_tiles=3)),
         (PRETRAINING_128K, TrainingLayout(activation_checkpointing=True, mlp_tiles=16)),
     ],
-    ids=["split", "tiled", "tiled and recomputed"],
+    ids=["recomputed", "split", "tiled", "tiled and recomputed"],
 )
-def test_the_activations_of_split_and_tiled_rows_are_as_estimated(spec_8b, workload, layout):
-    footprint = MemoryFootprint(spec_8b.dimensions, workload, Hardware.gpus("H100", 8, "bf16"))
-    _, activations = counted_on_one_rank(spec_8b, layout, workload.row_tokens)
-    assert_estimates_activations(footprint, layout, activations)
+def test_the_activations_of_long_rows_are_as_estimated(spec_8b, workload, layout):
+    """The estimate adds a recomputed block to the loss's logits, though the two never exist at once."""
+    footprint = MemoryFootprint(StageModels(spec_8b.dimensions), workload, Hardware.gpus("H100", 8, "bf16"))
+    activations = counted_on_one_rank(spec_8b, layout, workload.row_tokens)
+    assert 0.9 * activations < footprint.backward(layout) < 1.25 * activations
 
 
 @pytest.mark.exhaustive
@@ -241,12 +163,11 @@ def test_the_activations_of_linear_attention_are_as_estimated(tmp_path, monkeypa
     config = dict(zip(KEYS.split(), ("qwen3_5_text", 4, 2048, 6144, 8, 2, 256), strict=True)) | {"vocab_size": 8000}
     linear = {"linear_num_key_heads": 16, "linear_num_value_heads": 16, "linear_value_head_dim": 128}
     spec = ModelSpec(tmp_path, "chat", config | linear)
-    paths = FastPaths(frozenset([PACKING, CHUNKED_LOSS]), kernels=KERNELS["gpu"])
-    monkeypatch.setattr(ModelSpec, "fast_paths", lambda *_: paths)
     as_on_a_gpu(monkeypatch)
-    footprint = MemoryFootprint(spec.dimensions, Workload(None, 512, 8, 512), Hardware.gpus("H100", 1, "bf16"))
+    models = StageModels(spec.dimensions)
+    footprint = MemoryFootprint(models, Workload(None, 512, 8, 512), Hardware.gpus("H100", 1, "bf16"))
     layout = TrainingLayout(micro_batch=8, activation_checkpointing=recompute)
-    _, activations = counted_on_one_rank(spec, layout, 512)
+    activations = counted_on_one_rank(spec, layout, 512)
     assert footprint.backward(layout) == pytest.approx(activations, rel=0.15)
 
 

@@ -8,30 +8,22 @@ import pytest
 
 from pipeline.config.resources import Resources
 from pipeline.config.shapes import Dimensions, Workload
+from pipeline.config.stage import Lora
 from pipeline.core.errors import BatonError, UsageError
 from pipeline.core.hardware import Hardware
 from pipeline.models.memory import MemoryFootprint, TrainingLayout, generation_bytes
+from pipeline.models.sizes import StageModels
 from pipeline.planning.layouts import describe_choice, describe_shortfall
 from pipeline.training.ladder import Ladder, LayoutTooLarge
 from tests.support.command import here, here_json
-
-LLAMA_8B = {
-    "model_type": "llama",
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131_072,
-    "vocab_size": 128_256,
-    "tie_word_embeddings": False,
-}
+from tests.support.shapes import LLAMA_8B
 
 
 def ladder(length, workers=8, config=LLAMA_8B, packs=True, gpu="H100", node_size=8, lora=False, **settings):
     hardware = Hardware.gpus(gpu, workers, "bf16") if gpu else Hardware.cpus(workers, "bf16")
     hardware = replace(hardware, node_size=node_size)
-    footprint = MemoryFootprint(Dimensions.of(config), Workload(None, length, 64, length), hardware, adapted=lora)
+    models = StageModels(Dimensions.of(config), lora=Lora() if lora else None)
+    footprint = MemoryFootprint(models, Workload(None, length, 64, length), hardware)
     return Ladder(footprint, Resources(**settings), packs)
 
 
@@ -87,8 +79,17 @@ def test_rows_are_split_over_pcie_or_between_nodes_only_if_they_must_be(slow):
     assert ladder(524_288, 128, **slow).choose().sequence_parallel > 1
 
 
-def test_a_model_whose_layers_have_different_heads_is_split_only_as_they_all_allow():
-    config = LLAMA_8B | {"num_attention_heads_per_layer": [32, 18] * 16}
+@pytest.mark.parametrize(
+    "heads",
+    [
+        {"num_attention_heads_per_layer": [32, 18] * 16},
+        {"swa_num_attention_heads": 18},
+        {"num_sliding_attention_heads": 18},
+        {"per_layer_config": {"03": {"num_attention_heads": 18}, "04": {"head_dim": 64}}},
+    ],
+)
+def test_a_model_whose_layers_have_different_heads_is_split_only_as_they_all_allow(heads):
+    config = LLAMA_8B | heads
     assert ladder(524_288, config=config).choose().sequence_parallel == 2
     with pytest.raises(UsageError, match="different numbers of heads"):
         ladder(1024, config=config, sequence_parallel=4).choose()
@@ -102,16 +103,24 @@ def test_a_tight_fit_is_tried_before_offloading():
 
 def test_offloading_is_planned_with_the_hosts_memory():
     steps = ladder(2048, workers=1)
-    assert "hosts must have about 128 GB" in describe_choice(steps, steps.choose())
+    assert "hosts must have about 161 GB" in describe_choice(steps, steps.choose())
 
 
 def test_a_recipe_that_asks_to_compile_gets_a_zero_stage_that_can():
     assert (ladder(8192).choose().zero, ladder(8192, compile=True).choose().zero) == (3, 2)
 
 
-def test_lora_on_experts_recomputes_since_each_layer_would_keep_a_merged_copy():
-    experts = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
-    assert ladder(1024, config=LLAMA_8B | experts, lora=True).choose().activation_checkpointing
+def test_a_micro_batch_of_short_rows_takes_the_memory_that_would_otherwise_be_kept_free():
+    steps = ladder(512, config=LLAMA_8B | {"num_hidden_layers": 27}, zero=1, activation_checkpointing=True)
+    layout = steps.choose()
+    assert steps.needs(replace(layout, micro_batch=1)) > 60e9
+    assert (layout.micro_batch, steps.has_room_for(layout)) == (8, True)
+
+
+def test_a_micro_batch_that_the_recipe_sets_counts_only_as_far_as_it_can_be_packed():
+    steps = ladder(32_768, micro_batch=8, sequence_parallel=1)
+    assert steps.fits(steps.choose())
+    assert "2 x 32,768 tokens" in describe_choice(steps, steps.choose())
 
 
 def test_a_cpu_takes_the_plain_layout_whatever_its_memory():
@@ -170,8 +179,8 @@ def test_if_nothing_fits_it_says_how_many_gpus_would():
 
 
 def test_if_only_sampling_does_not_fit_it_names_rollout_workers():
-    steps = ladder(4096, 32, LLAMA_8B | {"num_hidden_layers": 160})
-    workload = replace(steps.footprint.workload, frozen=1, sampled=256, completion_tokens=3072)
+    steps = ladder(4096, 8, LLAMA_8B | {"num_hidden_layers": 140}, zero=3)
+    workload = replace(steps.footprint.workload, sampled=256, completion_tokens=3072)
     steps = replace(steps, footprint=replace(steps.footprint, workload=workload))
     assert "`resources.rollout_workers`" in describe_shortfall(steps, steps.choose(), steps.needs(steps.choose()))
 

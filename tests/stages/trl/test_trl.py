@@ -64,6 +64,12 @@ def test_a_plan_refuses_a_mistake_and_says_what_would_be_right(data, trained, ke
         make_plan(recipe_of(data, kto=trl(**keys)), trained)
 
 
+def test_a_plan_warns_that_the_recipes_sequence_parallelism_passes_the_stage_by(data, trained):
+    resources = "resources.sequence_parallel=2", "resources.workers=2", "resources.engine=deepspeed"
+    plan = make_plan(recipe_of(data, *resources, kto=trl()), trained)
+    assert any("`resources.sequence_parallel` has no effect on `stages.kto`" in warning for warning in plan.warnings)
+
+
 def test_a_plan_refuses_vllm_where_it_is_not_installed(data, trained, monkeypatch):
     monkeypatch.setattr("stages.trl.arguments.find_spec", lambda _: None)
     grpo = trl("GRPOTrainer", "prompts.jsonl", {"use_vllm": True, "num_generations": 2}, reward="small/reward")
