@@ -222,10 +222,11 @@ class MemoryFootprint:
         return (parameters + models.classifier_parameters) * self.value_bytes
 
     def _gradients(self, layout: TrainingLayout) -> float:
-        """Sharded gradients are offloaded with the optimizer."""
+        """Sharded gradients are offloaded with the optimizer, but in bf16 ZeRO 2 first sums them on the GPU."""
         if layout.zero == 1:
             return 4 * self.models.trained
-        return 0 if layout.offload_optimizer else 4 * self.models.trained / self.hardware.workers
+        sums_on_host = layout.offload_optimizer and (layout.zero == 3 or self.hardware.precision == "fp32")
+        return 0 if sums_on_host else 4 * self.models.trained / self.hardware.workers
 
     def _optimizer(self, layout: TrainingLayout) -> float:
         return 0 if layout.offload_optimizer else self.models.optimizer_bytes / self.hardware.workers

@@ -106,6 +106,13 @@ def test_offloading_is_planned_with_the_hosts_memory():
     assert "hosts must have about 161 GB" in describe_choice(steps, steps.choose())
 
 
+@pytest.mark.parametrize(("zero", "bytes_a_parameter"), [(1, 12), (2, 12), (3, 16)])
+def test_in_bf16_only_zero_3_offloads_its_gradients_too(zero, bytes_a_parameter):
+    footprint = ladder(2048).footprint
+    kept, offloaded = (footprint.state(TrainingLayout(zero, offload_optimizer=on)) for on in (False, True))
+    assert kept - offloaded == pytest.approx(bytes_a_parameter * footprint.dims.parameters / 8)
+
+
 def test_a_recipe_that_asks_to_compile_gets_a_zero_stage_that_can():
     assert (ladder(8192).choose().zero, ladder(8192, compile=True).choose().zero) == (3, 2)
 
