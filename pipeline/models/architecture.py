@@ -172,7 +172,7 @@ class Architecture(BaseConfig):
         inline = self.config if isinstance(self.config, dict) else {}
         given = named or inline
         if self.has_full_config:
-            config = self._with_overrides(given)
+            config = self._with_overrides(_text_model(given))
         else:
             config = self._config_from_fields() | given
         kept = {
@@ -258,3 +258,11 @@ class Architecture(BaseConfig):
             layer_types = ["full_attention" if layer % 2 else "sliding_attention" for layer in range(self._layers)]
             config |= {"use_sliding_window": True, "sliding_window": self.sliding_window, "layer_types": layer_types}
         return config
+
+
+def _text_model(config: dict[str, Any]) -> dict[str, Any]:
+    """Of an image-text model's config, the text model's. Text would not train a new vision tower."""
+    if not config.get("text_config"):
+        return config
+    tying = {key: value for key, value in config.items() if key == "tie_word_embeddings"}
+    return config["text_config"] | tying

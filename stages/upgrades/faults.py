@@ -33,6 +33,7 @@ FAULTS: list[Callable[[StoredWork], str | None]] = [
 ]
 # These need the stage's recipe.
 STAGE_FAULTS: list[Callable[[StoredStage], str | None]] = [
+    models.ignored_text_config,
     data.misread_rows,
     data.ignored_weights,
     data.dropped_copies,

@@ -14,7 +14,8 @@ from pipeline.store.folders import ADAPTER_CONFIG, read_json
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import Snapshot
 from pipeline.store.migrations import predates_conversion
-from stages.upgrades.work import StoredWork
+from stages.pretrain.config import PretrainConfig
+from stages.upgrades.work import StoredStage, StoredWork
 
 _TEMPLATE = "chat_template.jinja"
 _ADAPTER_WEIGHTS = "adapter/adapter_model.safetensors"
@@ -45,6 +46,20 @@ def ignored_positions(work: StoredWork) -> str | None:
     actual = {"context": config.get("max_position_embeddings"), "rope_base": rope.get("rope_theta")}
     if any(value and requested.get(key) not in (None, value) for key, value in actual.items()):
         return "`model.context` and `model.rope_base` were ignored"
+    return None
+
+
+def ignored_text_config(work: StoredStage) -> str | None:
+    """A checkpoint has that fault even without other `model` keys, since it has the source's vocabulary."""
+    config = work.current.stage.config
+    if not isinstance(config, PretrainConfig) or config.start or not predates_conversion(work.manifest):
+        return None
+    if not work.is_resumed and config.model.model_fields_set == {"config"}:
+        return None
+    named = work.current.sources.get("model.config")
+    source = read_json(named.folder(weights=False) / "config.json") if named else config.model.config
+    if isinstance(source, dict) and source.get("text_config"):
+        return "the text model in `model.config` did not get the corpus's vocabulary or the other `model` keys"
     return None
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from jobs.plan.plan import make_plan
 from pipeline.config.shapes import Dimensions
 from pipeline.core.errors import UsageError
 from pipeline.data.sequences import TokenSequence
@@ -101,6 +102,28 @@ def test_another_models_config_is_taken_with_new_weights_and_the_corpuss_vocabul
     config = AutoConfig.from_pretrained(snapshot(store, "new/pretrain").folder)
     assert (config.num_hidden_layers, config.hidden_size, config.vocab_size) == (1, 32, 400)
     assert config.model_type == {"folder": "gpt2", "artifact": "qwen3"}[source]
+
+
+def image_text_recipe(data, folder):
+    AutoConfig.for_model("gemma3", text_config={"intermediate_size": 48, "head_dim": 8}).save_pretrained(folder)
+    model = {"config": str(folder), "kv_heads": 1}
+    overrides = (f"stages.pretrain.model.{key}={value}" for key, value in model.items())
+    return small_recipe(data, *SHORT, *overrides).until("pretrain")
+
+
+def test_an_image_text_models_config_gives_its_text_model_with_the_other_keys(data, fresh, tmp_path):
+    run_here(image_text_recipe(data, tmp_path), store := fresh())
+    config = AutoConfig.from_pretrained(snapshot(store, "pretrain").folder)
+    assert (config.model_type, config.num_hidden_layers, config.hidden_size) == ("gemma3_text", 2, 32)
+    assert (config.max_position_embeddings, config.vocab_size) == (64, 400)
+
+
+def test_a_run_stops_at_an_earlier_releases_model_of_such_a_config(data, store, tmp_path, monkeypatch):
+    run_here(recipe := image_text_recipe(data, tmp_path), store)
+    assert make_plan(recipe, store).stages[-1].action == "skip"
+    monkeypatch.setattr("stages.upgrades.models.predates_conversion", lambda _: True)
+    assert "the text model in `model.config`" in make_plan(recipe, store).stages[-1].blocker
+    assert make_plan(small_recipe(data).until("pretrain"), store).stages[-1].action == "skip"
 
 
 @pytest.mark.parametrize(
