@@ -143,7 +143,7 @@ def test_a_sweep_is_submitted_and_its_points_run_side_by_side(running, data, buc
     options = ("--vary", "pretrain.lr=1e-3,1e-2", "--by", "pretrain.held_out_loss", "--until", "pretrain")
     result = baton_json("sweep", data / "small.yaml", *options, "--address", running.url, store=bucket)
     running.remove_node()
-    assert (result["best"], {point["state"] for point in result["points"]}) == ("sft.lr-0.01", {"succeeded"})
+    assert (result["best"], {point["state"] for point in result["points"]}) == ("pretrain.lr-0.01", {"succeeded"})
 
 
 @pytest.mark.exhaustive
