@@ -104,6 +104,15 @@ def live_user(store: Store, fingerprint: str) -> Run | None:
             continue
         header = run.header()
         used = [ref.fingerprint for ref in header.outside] + [run.stage(name).fingerprint for name in header.stages]
-        if users.intersection(used):
+        if users.intersection(used) or fingerprint == _about_to_resume(store, run):
             return run
+    return None
+
+
+def _about_to_resume(store: Store, run: Run) -> str | None:
+    """A stage gets its fingerprint once it has workers, which may take hours. Until then, assume its last attempt's."""
+    for name in run.header().stages:
+        status = run.stage(name)
+        if not status.finished:
+            return None if status.fingerprint else store.last_begun(run.name, name)
     return None

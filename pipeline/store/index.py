@@ -1,6 +1,6 @@
 """An index of one recipe's work on one stage, so that a run need not read the recipe's other runs and versions.
 
-Its entries are empty files under `index/NAME/STAGE`. Each is written before what it points to, and may outlive it.
+Its entries are markers under `index/NAME/STAGE`. Each is written before what it points to, and may outlive it.
 
     versions/FINGERPRINT/N               version N may have this fingerprint
     work/SOURCES/REVISION/FINGERPRINT    the recipe has this work. SOURCES is a digest of its kind, data and inputs.
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from pipeline.io.paths import AnyPath, create, sorted_glob
 from pipeline.store.manifest import Origin
-from pipeline.store.records import Record
+from pipeline.store.records import MARKER, Record
 
 # In the settings of an origin whose plain fingerprint has faulty work. No recipe key has a space in its name.
 CORRECTED = "times corrected"
@@ -28,14 +28,14 @@ class StageIndex:
     root: AnyPath
 
     def add_version(self, fingerprint: str, number: int) -> None:
-        create(self.root / "versions" / fingerprint / str(number), b"")
+        create(self.root / "versions" / fingerprint / str(number), MARKER)
 
     def versions_of(self, fingerprint: str) -> list[int]:
         return [int(path.name) for path in self.root.glob(f"versions/{fingerprint}/[0-9]*")]
 
     def add_work(self, fingerprint: str, origin: Origin) -> None:
         revision = f"{origin.revision}-corrected" if CORRECTED in origin.settings else str(origin.revision)
-        create(self._same_sources(origin) / revision / fingerprint, b"")
+        create(self._same_sources(origin) / revision / fingerprint, MARKER)
 
     def work_like(self, origin: Origin) -> Iterator[str]:
         """Yield the fingerprints that may be this origin's, as it is, at another revision, or after a correction."""

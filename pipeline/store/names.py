@@ -192,13 +192,14 @@ class VersionIndex:
             return number
         self.entries.add_work(artifact.fingerprint, artifact.manifest.origin)
         while True:
-            number = preferred or max(self.numbers(), default=0) + 1
+            highest = max(self.numbers(), default=0)
+            number = preferred or highest + 1
             existing = self.find(artifact)  # Another run may be naming it too.
             if existing:
                 return existing
             self.entries.add_version(artifact.fingerprint, number)
             if Version.of(artifact).create(self._path(number)):
-                if self.entries.complete_through() == number - 1:
+                if number > highest and self.entries.complete_through() == highest:
                     self.entries.mark_complete_through(number)
                 return number
             preferred = None

@@ -13,6 +13,7 @@ from pipeline.core.secrets import redact, redacted
 from pipeline.io.paths import AnyPath, create, replace
 
 FORMAT = 1
+MARKER = b"\n"  # The content of a file whose name says all. Some tools that sync a store drop empty files.
 
 # Fields that keep no secret. They are redacted as they are read too, since earlier releases wrote them whole.
 RedactedText = Annotated[str, AfterValidator(redact), PlainSerializer(redact)]

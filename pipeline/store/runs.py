@@ -203,9 +203,13 @@ class Run:
             return self.header()
         return None
 
+    @property
+    def has_sweep_id(self) -> bool:
+        return self.id.endswith(_SWEEP_SUFFIX)
+
     def is_plain(self) -> bool:
         """Whether its header is intact, and it is not a point of a sweep."""
-        if self.id.endswith(_SWEEP_SUFFIX):
+        if self.has_sweep_id:
             return False
         header = self.header_if_intact()
         return header is not None and not header.sweep

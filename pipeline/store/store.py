@@ -98,6 +98,11 @@ class Store:
         """Return the runs that are not points of a sweep, newest first. Each is read only when it is reached."""
         return filter(Run.is_plain, self._run_folders(name))
 
+    def last_begun(self, name: str, stage: str) -> str | None:
+        """Return the fingerprint that the stage had in the last run that reached it. Sweeps' runs are not read."""
+        runs = (run for run in self._run_folders(name) if not run.has_sweep_id)
+        return next(filter(None, (run.stage(stage).fingerprint for run in runs)), None)
+
     def _run_folders(self, name: str | None) -> list[Run]:
         if name and not re.fullmatch(NAME, name):
             return []

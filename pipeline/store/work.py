@@ -21,7 +21,7 @@ from pipeline.io.paths import AnyPath, RemotePath, create, local_staging, remove
 from pipeline.store.details import StageRecipe
 from pipeline.store.manifest import File, Manifest, Snapshot
 from pipeline.store.names import NAME
-from pipeline.store.records import Record, digest_of_file
+from pipeline.store.records import MARKER, Record, digest_of_file
 from pipeline.store.runs import HEARTBEAT_TIMEOUT_SECONDS, Run, RunHeader
 from pipeline.store.trunks import index_trunk
 
@@ -166,7 +166,7 @@ class WorkDir:
 
     def hold(self, step: int, holder: str) -> None:
         """Keep the stage's own run from pruning a checkpoint. `gc` goes by the tags and runs themselves."""
-        create(self.root / "holds" / f"{step}.{holder}", b"")
+        create(self.root / "holds" / f"{step}.{holder}", MARKER)
 
     def release(self, step: int, holder: str) -> None:
         remove(self.root / "holds" / f"{step}.{holder}")

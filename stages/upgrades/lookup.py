@@ -72,15 +72,18 @@ def _earlier_work(current: Fingerprinted, recipe: Recipe, store: Store) -> tuple
     forms = [current.origin, origin_with_first_grader(current, store)]
     forms += [origin.without_credentials() for origin in forms]
 
-    matches = []
-    for fingerprint in _recipe_fingerprints(forms, recipe.name, current.stage.name, store):
+    def matches_at(fingerprint: str) -> list[tuple[Origin, Snapshot]]:
         snapshot = store.work(fingerprint).furthest_intact()
         if not snapshot or snapshot.manifest.origin.revision > current.origin.revision:
-            continue
-        for form in forms:
-            origin = _origin_then(form, snapshot, current, recipe)
-            if origin.fingerprint() == fingerprint:
-                matches.append((origin, snapshot))
+            return []
+        origins = (_origin_then(form, snapshot, current, recipe) for form in forms)
+        return [(origin, snapshot) for origin in origins if origin.fingerprint() == fingerprint]
+
+    indexed = _recipe_fingerprints(forms, recipe.name, current.stage.name, store)
+    matches = [match for fingerprint in indexed for match in matches_at(fingerprint)]
+    if not matches:  # An earlier release may have begun the stage since it was indexed.
+        last = store.last_begun(recipe.name, current.stage.name)
+        matches = matches_at(last) if last else []
     return max(matches, key=_recency, default=None)
 
 

@@ -10,6 +10,7 @@ from pipeline.core.secrets import redact
 from pipeline.store.copy.contents import Contents, slot_of
 from pipeline.store.inputs import Stored
 from pipeline.store.manifest import InputRef, Manifest
+from pipeline.store.migrations import index_earlier_work
 from pipeline.store.names import ArtifactRef, Tag, Version, VersionIndex
 from pipeline.store.records import digest_of
 from pipeline.store.store import Store
@@ -64,6 +65,7 @@ class CopyNames:
         follows_source = self._follows_source(index)
         if index.numbers():
             self._destination.hold_current_version(index)
+        index_earlier_work(index, self._destination)
         new_number = index.add(item.snapshot, preferred=number)
         old_name = original.reference(number)
         name = index.reference(new_number)

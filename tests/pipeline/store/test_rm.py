@@ -225,6 +225,16 @@ def test_a_bare_name_takes_the_only_attempt_of_a_stage_that_never_finished(data,
     assert here_json("ls", "--unfinished", store=store) == []
 
 
+def test_an_unfinished_stage_stays_while_the_run_that_resumes_it_waits_for_workers(data, store):
+    attempt = stop_sft(data, store, "stages.sft.lr=0.1")["name"]
+    recipe = small_recipe(data, "stages.sft.lr=0.1").until("sft")
+    job = begin_job(recipe, store)
+    for planned in make_plan(recipe, store).stages[:-1]:
+        job.skip_stage(planned)
+    with pytest.raises(UsageError, match="in use"):
+        here("rm", attempt, "--yes", store=store)
+
+
 def test_rm_says_so_if_an_unfinished_stage_lacks_only_its_version(store):
     shutil.rmtree(store.version_index("small", "ppo").root)  # As after a kill while it was being evaluated.
     assert "Its training had ended" in here("rm", "small/ppo", "--dry-run", store=store).stdout
