@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pipeline.config.sources import is_known_column, normalize_column
 from pipeline.core.limits import Unreadable
-from pipeline.data.readers.not_data import is_fence, mark_fences, mark_totals, mark_units
+from pipeline.data.readers.not_data import NotData, is_fence, mark_fences, mark_totals, mark_units
 from pipeline.data.stats import Malformed
 from pipeline.io.files import DataFile
 
@@ -40,7 +40,7 @@ def find_header(rows: Sequence[Sequence[Any]], file: DataFile) -> tuple[HeaderSc
 
 def rows_to_records(rows: Iterator[tuple[str, Cells]]) -> Iterator[tuple[str, Any]]:
     """Treat the first row as the header, and turn each later row into a dict, or into why it is none."""
-    return mark_totals(mark_units(mark_fences(_pair_with_header(rows))))
+    return mark_totals(mark_units(_pair_with_header(rows)))
 
 
 def _pair_with_header(rows: Iterator[tuple[str, Cells]]) -> Iterator[tuple[str, Any]]:
@@ -52,14 +52,19 @@ def _pair_with_header(rows: Iterator[tuple[str, Cells]]) -> Iterator[tuple[str, 
     if duplicates:
         raise Unreadable(f"{where}: two columns are called `{duplicates[0]}`. Rename one")
 
-    for where, cells in rows:
+    def pair(cells: Sequence[Any]) -> dict[str, Any]:
+        return {name: None if _is_blank(cell) else cell for name, cell in zip_longest(header, cells) if name}
+
+    for where, cells in mark_fences(rows, len(header)):
         if isinstance(cells, Malformed):
             yield where, cells
+        elif isinstance(cells, NotData):
+            yield where, NotData(str(cells), pair(cells.record))
         elif not all(map(_is_blank, cells[len(header) :])):
             problem = f"{len(cells)} cells under {len(header)} columns. Check for a stray delimiter or quote"
             yield where, Malformed(problem)
         elif not all(map(_is_blank, cells)) and list(cells) != list(first):  # Concatenated files repeat the header.
-            yield where, {name: None if _is_blank(cell) else cell for name, cell in zip_longest(header, cells) if name}
+            yield where, pair(cells)
 
 
 def _is_blank(cell: Any) -> bool:

@@ -57,6 +57,21 @@ def test_data_that_only_resembles_them_is_kept(tmp_path, rows):
     assert len(first_cells(files_of(tmp_path, "item,weight\n" + rows), DataStats())) == 4
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        "operation,a,b\nsum,1,2\nproduct,3,4\nsum,5,6\n",
+        "numbers,target\n-3 -1,-4\n3 1,4\n2 5,7\n",
+        "share,rest\n1/2,1/2\n0.2,0.8\n1,0\n",
+        "prompt\nGo on with each of these sequences\n1 2 3\n2 4 6\n",
+        "item,note\nlamp,\n```\nitem,note\nmug,\nrug,\n```\nThat is all.\n",
+        "item,note\nlamp,\n```csv\nitem,note\nmug\nrug\n```\n",
+    ],
+)
+def test_tasks_that_are_sums_numbers_or_pasted_in_a_fence_are_all_kept(tmp_path, table):
+    assert len(first_cells(files_of(tmp_path, table), DataStats())) == 3
+
+
 def test_a_fence_in_a_text_file_is_no_prompt(tmp_path):
     assert first_cells(files_of(tmp_path, "```text\nWhy?\nHow?\n```\n", "rows.txt"), DataStats()) == ["Why?", "How?"]
 
