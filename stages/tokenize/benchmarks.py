@@ -3,7 +3,11 @@
 They are committed as a part, so every shard is compared with the same ones, on any node and after any restart.
 """
 
+from collections.abc import Sequence
+from pathlib import Path
+
 from pipeline.config.evaluation import task_name
+from pipeline.core.errors import UsageError
 from pipeline.data.preferences import stored_jsonl, to_jsonl
 from pipeline.io.files import DataFile
 from pipeline.store.manifest import Manifest
@@ -11,6 +15,18 @@ from pipeline.store.work import part_slot
 from pipeline.training.context import StageRun, TaskPool
 
 _PART = "benchmarks"
+
+
+def check_benchmarks(tasks: Sequence[str]) -> None:
+    """Raise unless the harness has each of them. With `--until`, no evaluation may be left to check that."""
+    from pipeline.evaluation.harness_tasks import task_index  # lm-evaluation-harness is an extra.
+
+    task_index(tasks)
+    by_name: dict[str, str] = {}
+    for task in tasks:
+        first = by_name.setdefault(task_name(task), task)
+        if Path(first).resolve() != Path(task).resolve():
+            raise UsageError(f"{first} and {task} are both the task `{task_name(task)}`. Rename one")
 
 
 def benchmark_files(run: StageRun, pool: TaskPool) -> dict[str, list[DataFile]]:

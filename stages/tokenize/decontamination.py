@@ -59,14 +59,15 @@ class Decontaminator:
         ]
 
 
-def check_test_sets(tasks: Mapping[str, Sequence[DataFile]], are_named: bool) -> None:
+def check_test_sets(tasks: Mapping[str, Sequence[DataFile]], are_named: bool, has_benchmarks: bool = False) -> None:
     """Raise if documents would be kept because a test set cannot be read, or has no text that could match.
 
     Unless they `are_named` in `decontaminate`, they are the evaluations' data. An evaluation skips a malformed row too,
     and may have only short texts.
     """
     if not are_named:
-        if not any(_can_match(task, files) for task, files in tasks.items()):
+        can_match = [_can_match(task, files) for task, files in tasks.items()]  # Each, to see that it can be read.
+        if not any(can_match) and not has_benchmarks:
             raise UsageError(
                 f"no evaluation has a text of {_SHORTEST} words or more, so nothing could match. Remove it"
             )

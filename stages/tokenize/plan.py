@@ -27,12 +27,17 @@ class TokenizeKind(Kind[TaskPool]):
             can_filter = all(is_importable(function) for function in functions if isinstance(function, UserFunction))
             filters = config.filter_chains(context.ready) if can_filter else []
             context.checks.once(check_data, files_of(config.sources()), "text", config.max_bad_rows, filters)
-        if stage.test_sets and not stage.test_benchmarks:
-            from stages.tokenize.decontamination import check_test_sets
+        with context.at(stage, "decontaminate"):
+            if stage.test_sets:
+                from stages.tokenize.decontamination import check_test_sets
 
-            with context.at(stage, "decontaminate"):
                 test_sets = {task: files_of(sources) for task, sources in stage.test_sets.items()}
-                context.checks.once(check_test_sets, test_sets, config.decontaminate is not True)
+                are_named = config.decontaminate is not True
+                context.checks.once(check_test_sets, test_sets, are_named, bool(stage.test_benchmarks))
+            if stage.test_benchmarks:
+                from stages.tokenize.benchmarks import check_benchmarks
+
+                context.checks.once(check_benchmarks, stage.test_benchmarks)
 
     def fingerprint(self, stage: StageSpec, origin: Origin, store: Store) -> Origin:
         """Tokenizing draws nothing at random, and the weights matter to it only where they split `max_tokens`."""

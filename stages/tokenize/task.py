@@ -33,6 +33,7 @@ def _write_corpus(run: StageRun, pool: TaskPool) -> Manifest:
     work = run.work
     files = run.files
     run.progress.report(step=0, phase="encoding")
+    test_sets = {**run.test_sets, **benchmark_files(run, pool)}  # First, as this may fail for want of a network.
     vocabulary = work.intact_part(_VOCABULARY)
     if not vocabulary:
         [(_, manifest)] = pool.map(_make_vocabulary, [(config, run)], 1)
@@ -49,7 +50,7 @@ def _write_corpus(run: StageRun, pool: TaskPool) -> Manifest:
         held_out,
         run.progress.run.stop_requested,
         config.filter_chains(run.sources),
-        {**run.test_sets, **benchmark_files(run, pool)},
+        test_sets,
         config.deduplicate == "near",
     )
     started = time.perf_counter()

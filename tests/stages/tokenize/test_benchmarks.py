@@ -1,5 +1,7 @@
 """`decontaminate: true` covers the recipe's `benchmarks`."""
 
+import gzip
+
 import pytest
 import yaml
 
@@ -53,6 +55,18 @@ def test_a_benchmark_that_cannot_be_read_fails_the_stage(recipe, tmp_path):
     (tmp_path / "test.jsonl").unlink()
     with pytest.raises(UsageError, match="Cannot read the examples of `quiz`"):
         run_here(recipe(benchmarks="quiz.yaml"), Store(tmp_path / "store"))
+
+
+def test_the_plan_checks_the_benchmarks_and_the_other_test_sets_of_stages_that_it_leaves_out(recipe, tmp_path):
+    store = Store(tmp_path / "store")
+    (tmp_path / "other.yaml").write_text((tmp_path / "quiz.yaml").read_text())
+    with pytest.raises(UsageError, match="are both the task `quiz`"):
+        make_plan(recipe(benchmarks=["quiz.yaml", "other.yaml"]), store)
+    write_rows(tmp_path / "held.jsonl", [{"text": "Too short."}])
+    assert make_plan(recipe(benchmarks="quiz.yaml", text="held.jsonl"), store).stages[0].action == "run"
+    (tmp_path / "held.jsonl.gz").write_bytes(gzip.compress(HELD_OUT.encode() * 9)[:30])
+    with pytest.raises(UsageError, match="corrupt or truncated"):
+        make_plan(recipe(benchmarks="quiz.yaml", text="held.jsonl.gz"), store)
 
 
 def test_an_earlier_releases_corpus_stops_the_run_only_if_there_are_benchmarks(recipe, tmp_path):
