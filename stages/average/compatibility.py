@@ -16,6 +16,8 @@ _INCIDENTAL_KEY = re.compile(
     r"_.*|architectures|dtype|.*_version|use_cache|only_pretrained|(bos|eos|pad)_token_id|id2label|label2id"
     r"|problem_type|score_offset|score_scale|initializer_range|output_.*|return_dict|chunk_size_feed_forward"
     r"|router_\w+_loss_coef|router_jitter_noise|.*dropout.*|.*_pdrop|pretraining_tp|max_window_layers"
+    r"|auto_map|tokenizer_class|cache_implementation|gradient_checkpointing|task_specific_params"
+    r"|head_dim"  # It may be null for its default, and the tensors' shapes show it.
 )
 _CONTEXT = "max_position_embeddings"
 _ROPES_THAT_READ_CONTEXT = ("dynamic", "yarn", "longrope")
@@ -94,10 +96,22 @@ def _differences(first: PreTrainedConfig, second: PreTrainedConfig, prefix: str 
     """Compare two configs of one family, with those of their parts. A key that only one has is some tool's note."""
     for key in sorted(vars(first).keys() & vars(second).keys()):
         values = vars(first)[key], vars(second)[key]
+        if key == "rope_parameters":
+            values = _plain_rope(values[0]), _plain_rope(values[1])
         if all(isinstance(value, PreTrainedConfig) for value in values):
             yield from _differences(*values, prefix=f"{prefix}{key}.")
         elif values[0] != values[1] and not _INCIDENTAL_KEY.fullmatch(key):
             yield Difference(prefix + key, values, changes_outputs=key != _CONTEXT or _rope_reads_context(first))
+
+
+def _plain_rope(rope: Any) -> Any:
+    """Leave out what only some versions of transformers write: `rope_type`'s older name, and a default."""
+    if not isinstance(rope, dict):
+        return rope
+    plain = {key: _plain_rope(value) for key, value in rope.items() if key != "type"}
+    if plain.get("partial_rotary_factor") == 1:
+        del plain["partial_rotary_factor"]
+    return plain
 
 
 def _rope_reads_context(config: PreTrainedConfig) -> bool:

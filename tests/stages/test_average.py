@@ -193,6 +193,24 @@ def test_context_lengths_may_differ_unless_the_rope_reads_them(data, fresh, tmp_
         warnings(rope_type="dynamic", factor=2.0)
 
 
+def test_what_other_tools_and_versions_write_into_a_config_is_no_conflict(data, fresh, tmp_path):
+    rope = {"rope_type": "linear", "factor": 2.0}
+    written = {
+        "a": {"rope_scaling": rope, "cache_implementation": "hybrid", "gradient_checkpointing": True},
+        "b": {
+            "rope_scaling": {"type": "linear", "factor": 2, "partial_rotary_factor": 1.0},
+            "cache_implementation": None,
+            "gradient_checkpointing": False,
+        },
+    }
+    for name, keys in written.items():
+        stock_model(tmp_path / name)
+        config = json.loads((tmp_path / name / "config.json").read_text())
+        del config["rope_parameters"]
+        (tmp_path / name / "config.json").write_text(json.dumps(config | keys))
+    assert make_plan(average_of(data, tmp_path / "a", tmp_path / "b"), fresh()).warnings == []
+
+
 def test_the_plan_refuses_stages_that_will_differ_in_size(data, fresh):
     stages = {name: SMALL["stages"][name] for name in ("tokenize", "pretrain", "sft")}
     stages["wide"] = stages["pretrain"] | {"kind": "pretrain", "model": {"layers": 2, "width": 64}}
