@@ -171,6 +171,7 @@ def test_the_trl_pages_script_and_recipes_run_and_train_the_same_tensors(data, s
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("ray")
+@pytest.mark.exhaustive
 def test_the_sweep_example_runs_in_jupyter_with_progress_and_resumes_after_an_interrupt(data, store, tmp_path):
     run_here(small_recipe(data, "name=mine").until("pretrain"), store)
     shutil.copy(data / "sft.jsonl", tmp_path / "chats.jsonl")

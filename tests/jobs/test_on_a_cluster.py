@@ -120,6 +120,7 @@ def test_a_job_saves_when_it_is_stopped_and_finishes_on_the_node_that_is_left(ru
     assert_every_step_ran_once(bucket)
 
 
+@pytest.mark.exhaustive
 def test_a_job_whose_whole_cluster_is_lost_finishes_on_a_new_one(running, pause, bucket):
     client = start("submit", pause.recipe, "resources.engine=torch", "--retries", 1, store=bucket)
     try:

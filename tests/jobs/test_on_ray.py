@@ -170,6 +170,7 @@ def test_signals_and_kills_lose_nothing_and_leave_no_process(launch, pause, paus
     pause.assert_same_as_unbroken(store, 1, ONE_WORKER)
 
 
+@pytest.mark.exhaustive
 def test_a_dead_worker_is_replaced_while_a_second_run_waits(launch, pause, paused_workers, store):
     first = launch(*TWO_WORKERS, "resources.max_restarts=1")
     old = paused_workers(first, 2, 2)

@@ -205,7 +205,7 @@ LEAST_MEMORY = "resources.micro_batch=1", "resources.offload_optimizer=true", "r
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("zero", "more"), [(1, ()), (2, LEAST_MEMORY), (3, LEAST_MEMORY), *exhaustive((2, ()), (3, ()))]
+    ("zero", "more"), [(3, LEAST_MEMORY), *exhaustive((1, ()), (2, ()), (2, LEAST_MEMORY), (3, ()))]
 )
 def test_every_stage_under_zero_on_two_workers_follows_plain_torch(data, trained, fresh, zero, more):
     store = fresh()

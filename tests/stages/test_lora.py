@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from pipeline.core.distributed import ProcessGroup
 from pipeline.core.errors import UsageError
 from tests.support.command import here
+from tests.support.grids import exhaustive
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_same_bits, run_until_step
 from tests.support.small import (
@@ -74,7 +75,7 @@ def test_every_stage_resumes_to_the_same_bits(data, store, adapted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("zero", [2, 3])
+@pytest.mark.parametrize("zero", [3, *exhaustive(2)])
 def test_two_workers_go_on_from_one_workers_adapter(zero, data, store, adapted):
     run_until_step(ProcessGroup(), recipe_of(data, **STAGES), store, "sft", 1)
     on_ranks(2, run_stages, recipe_of(data, *on_deepspeed(zero), **STAGES), store)

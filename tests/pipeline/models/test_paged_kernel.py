@@ -18,6 +18,7 @@ from tests.support.stock import PACKABLE, stock_model
 triton = pytest.importorskip("triton")
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("triton")]
 
+UNLIKE = ("qwen3", "gemma2", "gpt_oss", "qwen3_5_text")  # Plain, windows with a soft cap, sinks, and a hybrid.
 REQUESTS = [Request(LONG[:64], (0,), SamplingParams(0.7), 3), Request((5, 6), (1,), SamplingParams(), 2)]
 
 
@@ -40,7 +41,7 @@ def generate_with_kernel(folder, compiled=False):
         return generator.generate(REQUESTS), graphs
 
 
-@pytest.mark.parametrize("model_type", PACKABLE)
+@pytest.mark.parametrize("model_type", [*UNLIKE, *exhaustive(*(name for name in PACKABLE if name not in UNLIKE))])
 def test_log_probabilities_are_transformers(interpreted, tmp_path, model_type):
     stock = stock_model(tmp_path, model_type, **PACKABLE[model_type])
     completions, _ = interpreted(generate_with_kernel, tmp_path)

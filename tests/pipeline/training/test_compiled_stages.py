@@ -61,7 +61,7 @@ def compiled_for(store, name):
     return {(1, size) for size in details.setup.sizes}
 
 
-@pytest.mark.parametrize("kind", ["dpo", "ppo", *exhaustive("reward", "grpo")])
+@pytest.mark.parametrize("kind", ["ppo", *exhaustive("dpo", "reward", "grpo")])
 def test_a_stage_compiles_at_most_four_shapes_with_no_graph_break_and_learns_the_same(data, store, kind):
     run_here(recipe_of(data, "name=eager", **{kind: STAGES[kind]}), store)
     recipe = recipe_of(data, "name=compiled", "resources.compile=true", **{kind: STAGES[kind]})

@@ -95,6 +95,7 @@ def test_a_damaged_best_checkpoint_is_passed_over_with_a_word(data, fresh):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_under_zero_3_the_best_reward_model_and_policy_are_those_of_one_worker(data, fresh):
     best = ("stages.reward.best=min rankings.margin", "stages.ppo.best=min prompts.kl", "stages.ppo.pretrain_coef=1")
     settings = (ALL, "evaluate.limit=4", "evaluate.every=2", "evaluate.overlap=false", *best)

@@ -74,7 +74,13 @@ def gradient_in_bf16(pg, folder, resources, copies):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "resources",
-    [{"engine": "torch"}, *({"zero": zero, "offload_optimizer": on} for zero in (1, 2, 3) for on in (False, True))],
+    [
+        {"zero": 1, "offload_optimizer": False},
+        {"zero": 2, "offload_optimizer": True},
+        *exhaustive({"engine": "torch"}, {"zero": 1, "offload_optimizer": True}),
+        *exhaustive({"zero": 2, "offload_optimizer": False}),
+        *exhaustive({"zero": 3, "offload_optimizer": False}, {"zero": 3, "offload_optimizer": True}),
+    ],
 )
 def test_gradients_accumulate_in_fp32(folder, resources):
     """In bf16, this sum is off by several percent."""

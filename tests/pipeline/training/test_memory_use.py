@@ -142,7 +142,7 @@ def bytes_sent_by(pg, owner, method, recipe, store):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("zero", [1, 3])
+@pytest.mark.parametrize("zero", [3, *exhaustive(1)])
 def test_a_checkpoint_sends_each_shard_once(data, fresh, zero):
     recipe = small_recipe(data, *on_deepspeed(zero), "stages.pretrain.steps=1").until("pretrain")
     sent = sum(
@@ -199,7 +199,7 @@ def what_ppo_holds(pg, recipe, store):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("zero", "fraction"), [(2, 1), (3, 0.5), *exhaustive((1, 1))])
+@pytest.mark.parametrize(("zero", "fraction"), [(3, 0.5), *exhaustive((1, 1), (2, 1))])
 def test_zero_3_shards_the_frozen_models_and_evaluation_finds_every_model_freed(data, store, zero, fraction):
     settings = (
         "resources.activation_checkpointing=true",

@@ -30,7 +30,7 @@ from tests.support.small import (
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("zero", "precision"),
-    [(2, "bf16"), (3, "bf16"), *exhaustive((1, "fp32"), (1, "bf16"), (2, "fp32"), (3, "fp32"))],
+    [(3, "bf16"), *exhaustive((1, "fp32"), (1, "bf16"), (2, "fp32"), (2, "bf16"), (3, "fp32"))],
 )
 def test_a_kill_inside_each_stage_changes_no_bit(data, fresh, zero, precision):
     recipe, unbroken, store = (
@@ -58,7 +58,7 @@ def test_ppo_stopped_at_step_3_of_6_ends_with_the_same_policy_critic_coefficient
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", ["pretrain", "ppo"])
+@pytest.mark.parametrize("stage", ["ppo", *exhaustive("pretrain")])
 def test_a_resume_on_2_then_1_then_3_workers_keeps_the_optimizer_and_the_batches(data, trained, store, stage):
     def recipe(zero, micro_batch):
         overrides = (*on_deepspeed(zero), f"resources.micro_batch={micro_batch}")

@@ -117,7 +117,7 @@ def generate_counting_waits(pg, folder, requests):
     return generator.generate(requests), len(host_waits)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "gemma2", "gpt2", "qwen3_5_text"])
+@pytest.mark.parametrize("model_type", ["qwen3", *exhaustive("gemma2", "gpt2", "qwen3_5_text")])
 def test_generation_gives_the_cpus_tokens_and_waits_for_the_device_once_in_16(tmp_path, model_type):
     stock_model(tmp_path, model_type, **PACKABLE[model_type])
     requests = [Request((5 + row,) * (1 + row), (row,), SamplingParams(0.9, 50, 0.95), 64) for row in range(6)]

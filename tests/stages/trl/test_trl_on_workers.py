@@ -145,7 +145,7 @@ def test_two_workers_end_with_the_weights_of_plain_accelerate_launch(stages, sto
 
 @pytest.mark.parametrize(
     ("zero", "precision", "keys"),
-    [(3, "fp32", {}), (2, "bf16", {}), *exhaustive((3, "fp32", {"lora": {"rank": 2}}), (1, "fp32", {}))],
+    [(2, "bf16", {}), *exhaustive((3, "fp32", {}), (3, "fp32", {"lora": {"rank": 2}}), (1, "fp32", {}))],
 )
 def test_resources_change_only_the_rounding(zero, precision, keys, data, store):
     stage = {"kind": "trl", "trainer": "DPOTrainer", "from": "small/sft", "data": "rankings.jsonl", "batch_size": 4}
