@@ -17,13 +17,16 @@ _THREADS = 256
 
 
 class _ServiceActor:
-    """It can be called as soon as it is requested: Ray holds the calls until it is placed, and then `call` does."""
+    """Ray holds calls to it until it is placed. Its server starts later still."""
 
     def __init__(self) -> None:
         self._server: Future[Any] = Future()
 
     def run(self, main: ServiceMain, index: int) -> None:
         main(index, self._server.set_result)
+
+    def wait_for_server(self) -> None:
+        self._server.result()
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._server.result(), method)(*arguments)
@@ -40,6 +43,9 @@ class ActorHandle:
 
     def call(self, method: str, *arguments: Any) -> Any:
         try:
+            # Ray unpickles arguments as they arrive, which imports modules. Two threads cannot import transformers at
+            # once, so nothing is sent until the server has done its own imports.
+            ray.get(self.actor.wait_for_server.remote())
             return ray.get(self.actor.call.remote(method, *arguments))
         except ray.exceptions.RayTaskError as error:
             raise cause_of(error) from None

@@ -64,6 +64,12 @@ def test_a_services_dead_or_suspended_worker_is_replaced_on_its_own_gpu_while_it
     assert service["ended"]
 
 
+@pytest.mark.slow
+@on_ray
+def test_no_argument_is_unpickled_while_a_services_worker_is_still_starting(outcomes):
+    assert outcomes["service"]["had_started"] == [True, True, True]
+
+
 def test_a_nodes_ranks_are_consecutive_and_follow_its_gpus():
     placed = [("b", "10"), ("a", "1"), ("b", "2"), ("a", "0")]
     order = rank_order([Location(node, "10.0.0.1", gpu) for node, gpu in placed])

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,6 +11,19 @@ from jobs.run.launcher import Role, Service
 from pipeline.training.rollout_workers import WorkerLost
 
 AT_ONCE = 12
+
+_started = threading.Event()
+
+
+def has_started():
+    return _started.is_set()
+
+
+class HasStarted:
+    """It is unpickled as whether that process's server had started by then."""
+
+    def __reduce__(self):
+        return has_started, ()
 
 
 class Server:
@@ -19,6 +33,9 @@ class Server:
 
     def describe(self):
         return {"pid": os.getpid(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+
+    def echo(self, value):
+        return value
 
     def meet(self):
         return self._meeting.wait(60)
@@ -35,7 +52,9 @@ class Server:
 
 
 def serve(index, publish):
+    time.sleep(0.5)  # The first call comes meanwhile.
     server = Server()
+    _started.set()
     publish(server)
     server.failing.wait()
     raise ValueError("a fault")
@@ -44,6 +63,7 @@ def serve(index, publish):
 def call_through_losses(ways, rank):
     workers = rank.services["servers"]
     handle = workers.connect(0)
+    had_started = [handle.call("echo", HasStarted())]
     with ThreadPoolExecutor(AT_ONCE) as threads:
         met = sorted(threads.map(lambda _: handle.call("meet"), range(AT_ONCE)))
     try:
@@ -56,8 +76,10 @@ def call_through_losses(ways, rank):
             handle.call("lose", how)
         except WorkerLost:
             handle = workers.connect(0, lost=handle)
+        had_started.append(handle.call("echo", HasStarted()))
         seen.append(handle.call("describe"))
-    return {"met": met, "raised": raised, "seen": seen, "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return {"met": met, "raised": raised, "seen": seen, "had_started": had_started, "gpus": gpus}
 
 
 def launch_with_losses(launch, placement, ways):
