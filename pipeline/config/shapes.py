@@ -75,6 +75,11 @@ class Dimensions:
     def expert_parameters(self) -> int:
         return self.experts * (3 if self.has_gated_mlp else 2) * self.width * self.expert_width
 
+    @property
+    def layer_expert_parameters(self) -> int:
+        """Of one layer's experts, on average."""
+        return self.expert_parameters // self.layers
+
     def split_kv_width(self, sequence_parallel: int) -> int:
         """KV heads are repeated until each worker of a group can have equally many."""
         return self.kv_width * math.lcm(self.kv_heads, sequence_parallel) // self.kv_heads
@@ -241,6 +246,11 @@ class Workload:
     def update_tokens(self) -> float:
         """The tokens in the global batch of one optimizer step."""
         return self.rows * (self.mean_row_tokens or self.row_tokens)
+
+    @property
+    def separate_rows(self) -> int:
+        """Those that can go to different workers. A conversation is several if its template rewrites earlier turns."""
+        return max(self.rows, math.floor(self.update_tokens / self.row_tokens))
 
     def in_pairs(self, counted_by_steps: bool) -> Self:
         """Return the workload when every row is a preference pair.

@@ -166,7 +166,7 @@ class MemoryFootprint:
 
     def beside_activations(self, layout: TrainingLayout, tokens: float = math.inf) -> float:
         """What those passes add that does not grow with the rows, once there are enough for a chunk of the loss."""
-        return self._loss(tokens) + self._merged_experts()
+        return max(self._loss(tokens), self._gathered_experts(layout) + self._merged_experts())
 
     def generation(self, rows: int) -> float:
         return generation_bytes(self.dims, self.workload, self.kv_bytes, rows)
@@ -185,7 +185,7 @@ class MemoryFootprint:
 
     def rows_per_group(self, layout: TrainingLayout) -> int:
         """The rows of an update that one worker gets, or one group of workers that share their micro-batches."""
-        return math.ceil(self.workload.rows * layout.sequence_parallel / self.hardware.workers)
+        return math.ceil(self.workload.separate_rows * layout.sequence_parallel / self.hardware.workers)
 
     def micro_batch_rows(self, layout: TrainingLayout) -> float:
         """The most that a micro-batch really holds, in rows of the greatest length."""
@@ -232,7 +232,7 @@ class MemoryFootprint:
         return 0 if layout.offload_optimizer else self.models.optimizer_bytes / self.hardware.workers
 
     def _buffer_bytes(self, dims: Dimensions, zero: int) -> float:
-        """DeepSpeed's buckets and, under ZeRO 3, the largest parameter and its gradient, which are gathered whole."""
+        """DeepSpeed's buckets and, under ZeRO 3, the embedding and its gradient, which are gathered whole."""
         if not self.on_deepspeed:
             return 0
         numel = min(dims.parameters, MAX_BUCKET_NUMEL) * (2 if self.hardware.is_gpu else 1)
@@ -275,11 +275,19 @@ class MemoryFootprint:
             attention += dims.query_width
         return norms + (2 * dims.width + attention) * self.value_bytes
 
+    def _gathered_experts(self, layout: TrainingLayout) -> float:
+        """ZeRO 3 gathers one layer's experts and their gradient. This is what they take beyond the embedding's room."""
+        if layout.zero < 3 or not self.on_deepspeed:
+            return 0
+        copies = 1 if self.models.lora else 2
+        excess = copies * self.dims.layer_expert_parameters - 2 * self.dims.vocab_size * self.dims.width
+        return max(excess, 0) * self.value_bytes
+
     def _merged_experts(self) -> float:
         """PEFT adds an adapter to a whole copy of a layer's experts. One layer at a time has it and its gradient."""
         if not self.models.lora:
             return 0
-        return 2 * self.dims.expert_parameters / self.dims.layers * self.value_bytes
+        return 2 * self.dims.layer_expert_parameters * self.value_bytes
 
     def _loss(self, tokens: float) -> float:
         """One chunk of logits, and the LM head's gradient, which is accumulated in fp32."""

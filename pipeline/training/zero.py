@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -27,6 +27,7 @@ from pipeline.models.memory import MAX_BUCKET_NUMEL
 from pipeline.models.model import LinearHeadLM, Model
 from pipeline.models.spec import ModelSpec
 from pipeline.training.engine import Engine
+from pipeline.training.gathered_experts import free_experts_after_use
 from pipeline.training.optimizer import shape_of
 from pipeline.training.sharding import ParamShard, Partition, ShardedTensor, even_spans
 
@@ -87,7 +88,11 @@ class ZeroEngine(Engine):
         init_deepspeed(self.pg.device)
         if self.setup.zero < 3:
             return super()._build()
-        return _build_sharded(self.spec, self.setup.dtype, self.pg.device, self._config, self._probe)
+        model = _build_sharded(self.spec, self.setup.dtype, self.pg.device, self._config, self._probe)
+        recomputes_experts = self.setup.activation_checkpointing or lora.expert_wrappers(model)
+        if not recomputes_experts:
+            free_experts_after_use(model)
+        return model
 
     def _probe(self, stock: PreTrainedModel) -> None:
         with _gathered_block_by_block(stock):
@@ -100,6 +105,8 @@ class ZeroEngine(Engine):
         if isinstance(self._zero, BF16_Optimizer):
             _patch_bf16_optimizer(self._zero, self._optimizer_config.max_grad_norm)
             self._engine.enable_backward_allreduce = self.pg.size > 1
+            # Each group's gradients are one flat buffer. A bucket of several would be a copy of them all, in fp32.
+            self._engine.allreduce_gradients = partial(self._engine.allreduce_gradients, bucket_size=0)
         if self.pg.size > 1:  # A backward pass ends with this, which waits for what it has not overlapped.
             self._engine.allreduce_gradients = timed("communication")(self._engine.allreduce_gradients)
         names = {id(parameter): name for name, parameter in self.model.hf_model.named_parameters()}

@@ -31,6 +31,10 @@ QWEN3_30B = _shape("qwen3_moe", 48, 2048, 6144, 32, 4, 151_936, head_dim=128) | 
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
 }
+MIXTRAL = _shape("mixtral", 32, 4096, 14_336, 32, 8, 32_000, num_local_experts=8, num_experts_per_tok=2)
+LFM2_1B = _shape("lfm2", 16, 2048, 12_288, 32, 8, 65_536, tie_word_embeddings=True) | {
+    "full_attn_idxs": [2, 5, 8, 10, 12, 14]
+}
 SCORER = {"architectures": ["LlamaForSequenceClassification"], "id2label": {"0": "score"}}
 
 

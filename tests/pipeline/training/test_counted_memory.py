@@ -15,6 +15,7 @@ from tests.support.shapes import (
     LLAMA_1B,
     LLAMA_8B,
     LLAMA_70B,
+    MIXTRAL,
     QWEN3_8B,
     QWEN3_30B,
     SCORER,
@@ -89,6 +90,13 @@ def test_grpo_with_completions_of_8k(plan, spec, shape, groups, resources):
 def test_each_zero_stage_with_short_rows(plan, spec, zero):
     """The state is then most of the memory, so that the activations cannot hide an error in it."""
     shape = LLAMA_8B | {"num_hidden_layers": 20}
+    stage = plan("sft", shape, [chat(600)], {"zero": zero, "micro_batch": 1}, max_length=512)
+    assert_as_planned(stage, Step([spec(shape)], stage["layout"], [512]))
+
+
+@pytest.mark.parametrize("zero", [3, *exhaustive(1, 2)])
+def test_a_mixture_holds_no_second_copy_of_its_experts_or_their_gradients(plan, spec, zero):
+    shape = MIXTRAL | {"num_hidden_layers": 4}
     stage = plan("sft", shape, [chat(600)], {"zero": zero, "micro_batch": 1}, max_length=512)
     assert_as_planned(stage, Step([spec(shape)], stage["layout"], [512]))
 

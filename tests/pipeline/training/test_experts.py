@@ -116,6 +116,22 @@ def test_sharded_it_trains_as_on_one_worker_and_resumes_exactly(data, fresh, tmp
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "lora"),
+    [("qwen3_moe", None), *exhaustive(("gpt_oss", None), ("mixtral", None), ("qwen3_moe", {"targets": ["q_proj"]}))],
+)
+def test_experts_that_zero_3_has_freed_give_the_same_gradients(data, fresh, tmp_path, model_type, lora):
+    """By default, DeepSpeed would keep parameters as small as these gathered."""
+    stock_model(tmp_path, model_type, **EXPERTS)
+    freeing = "{stage3_param_persistence_threshold: 0, stage3_max_reuse_distance: 0, stage3_prefetch_bucket_size: 0}"
+    sharded = (*on_deepspeed(3), f"resources.deepspeed.zero_optimization={freeing}")
+    alone, freed = fresh(), fresh()
+    run_here(sft_of(data, tmp_path, lora=lora), alone)
+    on_ranks(2, run_stages, sft_of(data, tmp_path, *sharded, lora=lora), freed)
+    assert distance(tensors(alone, "sft"), tensors(freed, "sft")) < 1e-5
+
+
 def test_the_experts_have_weight_decay(tmp_path):
     model = stock_model(tmp_path, "qwen3_moe", **EXPERTS)
     groups = parameter_groups(model, OptimizerConfig("muon", 0.1, 1))
