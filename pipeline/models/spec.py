@@ -144,8 +144,7 @@ class ModelSpec:
     @property
     def context(self) -> int:
         """The context length, in tokens."""
-        context = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
-        return context if context > 0 else _CONTEXT_IF_UNBOUNDED
+        return _context(self.config)
 
     @cached_property
     def skeleton(self) -> PreTrainedModel:
@@ -153,9 +152,7 @@ class ModelSpec:
         config = self.config_to_build()
         if self.needs_new_embeddings:
             config.get_text_config().vocab_size = len(self.chat.tokenizer)
-        auto_class = self.auto_class
-        with torch.device("meta"), _config_errors():
-            return auto_class.from_config(config, trust_remote_code=trust_remote_code())
+        return _skeleton(self.auto_class, config)
 
     @cached_property
     def parameters(self) -> int:
@@ -163,14 +160,7 @@ class ModelSpec:
 
     @property
     def dimensions(self) -> Dimensions:
-        config = self.config.get_text_config()
-        # A state-space model has no heads, and some models have no maximum length.
-        keys = ("num_hidden_layers", "hidden_size", "num_attention_heads")
-        common = {key: uniform_setting(config, key, vars(config).get(key, 1)) for key in keys}
-        dimensions = Dimensions.of(config.to_dict() | common | {"max_position_embeddings": self.context})
-        if not dimensions:
-            raise UsageError(f"The config of {self.config.model_type} does not give its layers, width and vocabulary.")
-        return replace(dimensions, parameters=self.parameters)
+        return _dimensions(self.config, self.parameters)
 
     @property
     def auto_class(self) -> Any:
@@ -289,6 +279,35 @@ class ModelSpec:
         """Load the unmodified transformers model, for inference."""
         auto_class = AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else self.auto_class
         return load_model(auto_class, self.folder, device=device, dtype=dtype).eval()
+
+
+def new_model_dimensions(settings: Mapping[str, Any]) -> Dimensions:
+    """The dimensions of a model that is to be built from this config, before it has a tokenizer."""
+    with _config_errors():
+        config = AutoConfig.for_model(**settings, bos_token_id=None, eos_token_id=None)
+    set_pad_token(config, None)
+    return _dimensions(config, _skeleton(auto_class_for(config, scores=False), config).num_parameters())
+
+
+def _skeleton(auto_class: Any, config: PreTrainedConfig) -> PreTrainedModel:
+    with torch.device("meta"), _config_errors():
+        return auto_class.from_config(config, trust_remote_code=trust_remote_code())
+
+
+def _context(config: PreTrainedConfig) -> int:
+    context = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    return context if context > 0 else _CONTEXT_IF_UNBOUNDED
+
+
+def _dimensions(config: PreTrainedConfig, parameters: int) -> Dimensions:
+    text_config = config.get_text_config()
+    # A state-space model has no heads, and some models have no maximum length.
+    keys = ("num_hidden_layers", "hidden_size", "num_attention_heads")
+    common = {key: uniform_setting(text_config, key, vars(text_config).get(key, 1)) for key in keys}
+    dimensions = Dimensions.of(text_config.to_dict() | common | {"max_position_embeddings": _context(config)})
+    if not dimensions:
+        raise UsageError(f"The config of {config.model_type} does not give its layers, width and vocabulary.")
+    return replace(dimensions, parameters=parameters)
 
 
 def _change_positions(config: PreTrainedConfig, changes: Mapping[str, Any]) -> None:

@@ -26,6 +26,7 @@ from pipeline.data.stats import DataStats, Dropped, Excluded, Malformed
 from pipeline.io.files import DataFile, by_source
 from pipeline.planning.checks import CheckContext
 from pipeline.planning.lengths import RowSizes
+from pipeline.planning.multi_turn import MultiTurnRows
 from pipeline.planning.source_mix import SourceMix, SourceRows
 from pipeline.store.folders import read_json
 from pipeline.store.inputs import Input
@@ -228,7 +229,7 @@ def _check_rows(
 ) -> SourceRows:
     """Parse all of one source. If the model could lose most of the rows, encode a sample of those at risk."""
     stats = DataStats()
-    sizes = RowSizes()
+    sizes = RowSizes(MultiTurnRows(cache(model.encoder)) if model and model.folder else None)
     at_risk = _Reservoir()
     is_at_risk = model.risk_test() if model else None
     excluded: set[str] = set()  # The reasons for which the user means rows to be dropped.

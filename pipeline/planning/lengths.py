@@ -17,9 +17,10 @@ from tokenizers import Tokenizer
 from pipeline.config.sources import Layout, RowOptions
 from pipeline.data.layouts import read_rows
 from pipeline.data.layouts.messages import as_json
-from pipeline.data.rows import ChatRow, Ranking, message_text
+from pipeline.data.rows import ChatRow, Conversation, Ranking, is_trained, message_text
 from pipeline.data.stats import DataStats
 from pipeline.io.files import DataFile
+from pipeline.planning.multi_turn import MultiTurnRows
 
 BYTES_PER_TOKEN = 4
 
@@ -36,10 +37,11 @@ class _LongRow(NamedTuple):
 
 
 class RowSizes:
-    """The sizes of one source's rows, in bytes."""
+    """The sizes of one source's rows, in bytes. Conversations with several replies go to any `multi_turn`."""
 
-    def __init__(self) -> None:
+    def __init__(self, multi_turn: MultiTurnRows | None = None) -> None:
         self.rows = 0
+        self.multi_turn = multi_turn
         self.sequence_bytes = array("L")
         self.sequence_turns = array("L")
         self.first_texts: list[str] = []
@@ -49,11 +51,14 @@ class RowSizes:
         tools = list(map(as_json, row.tools))
         conversations = [[*row.prompt, reply] for reply in row.replies] if isinstance(row, Ranking) else [row.turns]
         sequences = [[*tools, *map(message_text, turns)] for turns in conversations]
-        sizes = list(map(_size, sequences))
         self.rows += 1
+        if self.multi_turn and isinstance(row, Conversation) and sum(map(is_trained, row.messages)) > 1:
+            self.multi_turn.add(row, [len(text.encode()) for text in sequences[0]])
+            return
+        sizes = list(map(_size, sequences))
         self.sequence_bytes.extend(sizes)
         self.sequence_turns.extend(map(len, sequences))
-        if self.rows <= _FIRST_ROWS:
+        if self.rows <= _FIRST_ROWS or not self.first_texts:
             self.first_texts += [text[:_FIRST_CHARACTERS] for text in sequences[0]]
         if len(self.longest) < _LONGEST_ROWS or sum(sizes) > self.longest[0].size:
             prompt = list(takewhile(lambda turn: turn["role"] != "assistant", row.turns))
@@ -79,13 +84,16 @@ class RowLengths:
 
 
 def measure_rows(
-    sources: Sequence[RowSizes], tokenizer_file: Path | None, max_length: int, generated: int
+    sources: Sequence[RowSizes], tokenizer_file: Path | None, max_length: int, generated: int, shares_prefixes: bool
 ) -> RowLengths:
     """`generated` tokens are added to each sequence. A row whose prompt leaves no room for them is dropped."""
     counter = _TokenCounter(tokenizer_file)
     tokens = sum(sum(_sequence_tokens(sizes, counter, max_length, generated)) for sizes in sources)
     longest_rows = []
     for sizes in sources:
+        if sizes.multi_turn:
+            tokens += sizes.multi_turn.tokens(shares_prefixes)
+            longest_rows += [[length] for length in sizes.multi_turn.longest_sequences()]
         for row in sizes.longest:
             prompt = counter.in_turns(row.sequences[0][: row.prompt_turns])
             # If it is the shortest of those kept, the rows that were not kept may be nearly as long.

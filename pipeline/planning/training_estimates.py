@@ -18,7 +18,7 @@ from pipeline.models.sizes import StageModels
 from pipeline.planning.estimates import Estimate, EstimateContext, tokens_in
 from pipeline.planning.layouts import describe_choice, describe_shortfall, describe_unsharded
 from pipeline.planning.lengths import BYTES_PER_TOKEN, RowSizes, measure_rows, read_sizes
-from pipeline.planning.rollout_estimates import estimate_rollout_workers
+from pipeline.planning.rollout_estimates import estimate_rollout_workers, rollout_weight_bytes
 from pipeline.training.ladder import ZERO_STAGES, Ladder
 from pipeline.training.workloads import stage_models, stage_workload, trainers_footprint
 
@@ -47,7 +47,7 @@ def estimate_training(stage: StageSpec, dimensions: Dimensions, context: Estimat
     config = stage.config
     assert isinstance(config, TrainingConfig)
     workload = stage_workload(config, dimensions.context, context.data_tokens, stage.evaluates_in_training)
-    workload = _with_measured_rows(workload, config, context)
+    workload = _with_measured_rows(workload, config, dimensions, context)
     shapes = {role: output.shape for role, output in context.inputs.items()}
     adds_turn_tokens = (config.layout == "chat" or config.product == "reward") and not context.shape.has_chat_template
     models = stage_models(config, workload, dimensions, shapes, adapts_embeddings=adds_turn_tokens)
@@ -109,10 +109,12 @@ def _with_rollout_workers(trainers: Estimate, stage: StageSpec, footprint: Memor
         seconds = max(trainers.seconds, rollouts.seconds) if config.lag else trainers.seconds + rollouts.seconds
     warnings = list(trainers.warnings)
     if rollouts.memory_bytes > hardware.memory:
+        weights_fit = footprint.overhead + rollout_weight_bytes(footprint) < hardware.memory
+        alternative = "lower `max_new_tokens`" if weights_fit else "a vLLM server as `generator`"
         warnings.append(
             f"It won't fit: each rollout worker needs about {rollouts.memory_bytes / 1e9:.3g} GB, and has "
             f"{hardware.memory / 1e9:.3g} GB ({hardware.name}). It holds the whole policy, so more of them would not "
-            "help. Use larger GPUs, or lower `max_new_tokens`."
+            f"help. Use larger GPUs, or {alternative}."
         )
     return replace(
         trainers, seconds=seconds, trainer_seconds=trainers.seconds, rollout_workers=rollouts, warnings=warnings
@@ -124,13 +126,17 @@ def _checkpoint_bytes(models: StageModels) -> int:
     return models.optimizer_bytes + (4 * models.policy.parameters if models.lora else 0)
 
 
-def _with_measured_rows(workload: Workload, config: TrainingConfig, context: EstimateContext) -> Workload:
+def _with_measured_rows(
+    workload: Workload, config: TrainingConfig, dimensions: Dimensions, context: EstimateContext
+) -> Workload:
     """Use the rows' measured lengths. A rollout's completions still count as `max_new_tokens` long."""
     sources = _row_sizes(config, context)
     rows: float = sum(sizes.rows for sizes in sources)
     if not rows:
         return workload
-    lengths = measure_rows(sources, _tokenizer_file(context), workload.length, workload.completion_tokens)
+    lengths = measure_rows(
+        sources, _tokenizer_file(context), workload.length, workload.completion_tokens, dimensions.has_plain_attention
+    )
     if context.artifact and any(sizes.rows == _CACHED_STAGE_ROWS for sizes in sources):
         read_bytes = sum(sum(sizes.sequence_bytes) for sizes in sources)
         rows *= max(BYTES_PER_TOKEN * (tokens_in(context.files) or 0) / max(read_bytes, 1), 1)

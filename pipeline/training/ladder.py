@@ -54,6 +54,11 @@ def split_refusal(size: int, reason: str) -> UsageError:
     return UsageError(f"`resources.sequence_parallel` is {size}, but {reason}. Change it, or unset it.")
 
 
+def _helps_one_worker(layout: TrainingLayout) -> bool:
+    """It has nothing to shard, but ZeRO 3 offloads the gradients with the optimizer."""
+    return layout.zero == 1 or (layout.zero == 3 and layout.offload_optimizer)
+
+
 @dataclass(frozen=True)
 class Ladder:
     """The layouts of one stage on its workers."""
@@ -155,13 +160,15 @@ class Ladder:
         row_tokens = footprint.workload.row_tokens
         most_parts = max(min(workers, row_tokens // _MIN_SPLIT_TOKENS), 1)
         options: dict[str, list[Any]] = {
-            "zero": list(ZERO_STAGES) if workers > 1 else [1],  # With one worker, there is nothing to shard.
+            "zero": list(ZERO_STAGES),
             "sequence_parallel": [size for size in range(1, most_parts + 1) if not self._why_not_split(size)],
             "activation_checkpointing": [False, True],
             "offload_optimizer": [False, True] if footprint.on_deepspeed else [False],
         }
         options |= {key: [value] for key, value in self.settings.items()}
         layouts = [TrainingLayout(**dict(zip(options, values, strict=True))) for values in product(*options.values())]
+        if workers == 1 and "zero" not in self.settings:
+            layouts = list(filter(_helps_one_worker, layouts))
         if self.packs and not footprint.dims.experts_per_token:
             tiled = [replace(layout, mlp_tiles=mlp_tiles(row_tokens // layout.sequence_parallel)) for layout in layouts]
             layouts += [layout for layout in tiled if layout.mlp_tiles > 1]

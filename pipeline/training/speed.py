@@ -16,7 +16,7 @@ def update_seconds(footprint: MemoryFootprint, layout: TrainingLayout) -> float:
     workload = footprint.workload
     hardware = footprint.hardware
     # If there are fewer rows than groups of workers, some groups are idle.
-    tokens = workload.update_tokens / min(hardware.workers, workload.rows * layout.sequence_parallel)
+    tokens = workload.update_tokens / min(hardware.workers, workload.separate_rows * layout.sequence_parallel)
     micro_batch_tokens = footprint.micro_batch_rows(layout) * workload.row_tokens / layout.sequence_parallel
     micro_batches = math.ceil(tokens / micro_batch_tokens)
 

@@ -64,7 +64,7 @@ def check_models(models: Mapping[str, Input], allow_different_configs: bool) -> 
         if spec.product != "base" and _template(specs[leader]) != _template(spec):
             others.append("their chat templates")
         if others:
-            warnings.append(f"Warning: {they_differ} {', '.join(others)}. The average follows `{leader}`.")
+            warnings.append(f"{they_differ} {', '.join(others)}. The average follows `{leader}`.")
     return warnings
 
 

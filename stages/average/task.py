@@ -81,7 +81,7 @@ def average(stage_run: StageRun, workers: Workers) -> Snapshot:
     if pg.is_main:
         stage_run.progress.report(step=0)
         for warning in warnings:
-            stage_run.progress.notify(warning)
+            stage_run.progress.notify(f"Warning: {warning}")
 
     specs = {name: ModelSpec(model.folder(), model.product()) for name, model in models.items()}
     ingredients = [Ingredient(name, specs[name], share) for name, share in zip(names, config.shares(), strict=True)]

@@ -10,6 +10,7 @@ from pipeline.config.corpus import CorpusSources, Mixture, first_steps
 from pipeline.config.recipe import Recipe, StageSpec
 from pipeline.config.shapes import Dimensions
 from pipeline.core.errors import UsageError
+from pipeline.models.architecture import FAMILIES
 from pipeline.planning.estimates import Estimate, EstimateContext, Output
 from pipeline.planning.training import TrainingKind
 from stages.pretrain.config import PretrainConfig
@@ -22,6 +23,7 @@ class PretrainKind(TrainingKind):
     shown_settings = (*TrainingKind.shown_settings, "tokens", "warmup_steps", "weight_decay", "beta2")
 
     def estimate(self, stage: StageSpec, context: EstimateContext) -> tuple[Estimate, Output]:
+        context = _with_exact_dimensions(_config_of(stage), context)
         estimate, output = super().estimate(stage, context)
         dimensions = context.shape.dimensions
         sizes = context.inputs["corpus"].source_tokens
@@ -69,6 +71,19 @@ class PretrainKind(TrainingKind):
 def _config_of(stage: StageSpec) -> PretrainConfig:
     assert isinstance(stage.config, PretrainConfig)
     return stage.config
+
+
+def _with_exact_dimensions(config: PretrainConfig, context: EstimateContext) -> EstimateContext:
+    """A new model's config may have layers that `Dimensions` cannot count. Counting those imports torch."""
+    vocab_size = context.shape.vocab_size
+    if config.start or not vocab_size:
+        return context
+    model_config = config.model.hf_config(vocab_size, context.inputs.get("model.config", Output()).shape.config)
+    if model_config.get("model_type") in FAMILIES and context.shape.dimensions:
+        return context
+    from pipeline.models.spec import new_model_dimensions
+
+    return replace(context, shape=replace(context.shape, dimensions=new_model_dimensions(model_config)))
 
 
 def _epochs(

@@ -1,5 +1,6 @@
 """What `baton plan` makes of large models and their data, with no setting but eight H100s."""
 
+import json
 import re
 from pathlib import Path
 
@@ -7,10 +8,25 @@ import pytest
 
 from pipeline.config.shapes import Dimensions
 from pipeline.config.stage import Lora
+from pipeline.data.default_templates import DEFAULT_CHAT_TEMPLATE
 from pipeline.models import lora
 from pipeline.models.sizes import adapter_parameters
 from pipeline.models.spec import ModelSpec
-from tests.support.shapes import LLAMA_1B, LLAMA_8B, LLAMA_70B, QWEN3_30B, SCORER, Planner, chat, pair, prompt
+from tests.support.command import here_json
+from tests.support.shapes import (
+    LFM2_1B,
+    LLAMA_1B,
+    LLAMA_8B,
+    LLAMA_70B,
+    QWEN3_30B,
+    SCORER,
+    Planner,
+    chat,
+    pair,
+    prompt,
+    words,
+)
+from tests.support.templates import TEMPLATES
 
 GRPO = {"reward": "builtin:exact", "max_new_tokens": 8192}
 
@@ -44,6 +60,43 @@ def test_a_long_row_counts_wherever_it_is_and_by_its_own_tokens(plan):
 def test_a_prompt_that_will_be_dropped_does_not_count(plan):
     stage = plan("grpo", LLAMA_8B, [prompt(100), prompt(25_000)], max_length=32_768, **GRPO)
     assert longest_row(stage) == pytest.approx(8292, rel=0.01)
+
+
+def reasoned_chat(replies, reasoning):
+    messages = []
+    for _ in range(replies):
+        messages.append({"role": "user", "content": words(100)})
+        messages.append({"role": "assistant", "reasoning_content": words(reasoning), "content": words(100)})
+    return {"messages": messages}
+
+
+@pytest.mark.parametrize(
+    ("model", "template", "longest", "tokens"),
+    [
+        (LLAMA_8B, None, 12_000, 12_000),
+        (LLAMA_8B, "qwen3", 3000, 12_900),  # Each reply is computed again, without its reasoning, as history.
+        (LFM2_1B, "qwen3", 3000, 21_000),  # A hybrid computes the whole history for each reply.
+    ],
+)
+def test_a_conversation_counts_as_the_sequences_that_its_template_makes(plan, model, template, longest, tokens):
+    keys = {"chat_template": str(TEMPLATES[template])} if template else {"chat_template": DEFAULT_CHAT_TEMPLATE}
+    stage = plan("sft", model, [reasoned_chat(10, 1000)] * 40, batch_size=4, **keys)
+    assert longest_row(stage) == pytest.approx(longest, rel=0.15)
+    assert stage["tokens"] / 40 == pytest.approx(tokens, rel=0.15)
+
+
+def test_the_longest_reply_counts_beside_longer_conversations(plan):
+    rows = [reasoned_chat(10, 1000)] * 40 + [reasoned_chat(2, 5000)]
+    stage = plan("sft", LLAMA_8B, rows, chat_template=str(TEMPLATES["qwen3"]))
+    assert longest_row(stage) == pytest.approx(5400, rel=0.05)
+
+
+def test_a_new_hybrid_has_the_parameters_that_transformers_gives_it(tmp_path):
+    (tmp_path / "text.txt").write_text("Some text.")
+    stages = {"tokenize": {"data": "text.txt", "vocab_size": 65_536}, "pretrain": {"model": {"config": LFM2_1B}}}
+    (tmp_path / "recipe.yaml").write_text(json.dumps({"stages": stages}))
+    planned = here_json("plan", tmp_path / "recipe.yaml", "--store", tmp_path / "store")
+    assert planned["stages"]["pretrain"]["parameters"] == pytest.approx(1.17e9, rel=0.01)
 
 
 def test_a_config_that_leaves_sizes_to_transformers_is_planned(plan):

@@ -53,3 +53,11 @@ def test_plan_shows_both_roles_and_warns_of_a_policy_that_no_rollout_worker_can_
     assert "8 + 2 H100" in text
     assert "Each rollout worker needs at least" in text
     assert "It won't fit: each rollout worker" in text
+
+
+def test_shorter_completions_are_suggested_only_if_the_weights_fit(plan):
+    def advice(layers):
+        return grpo(plan, "resources.rollout_workers=2", f"stages.pretrain.model.layers={layers}")["warnings"][-1]
+
+    assert advice(200).endswith("or lower `max_new_tokens`.")
+    assert advice(400).endswith("or a vLLM server as `generator`.")

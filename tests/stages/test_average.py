@@ -189,6 +189,7 @@ def test_context_lengths_may_differ_unless_the_rope_reads_them(data, fresh, tmp_
 
     [warning] = warnings(rope_type="default")
     assert "differ in `max_position_embeddings`. The average follows" in warning
+    assert not warning.startswith("Warning")  # The command adds that.
     with pytest.raises(UsageError, match="`max_position_embeddings`: 128 against 256"):
         warnings(rope_type="dynamic", factor=2.0)
 

@@ -106,6 +106,13 @@ def test_offloading_is_planned_with_the_hosts_memory():
     assert "hosts must have about 161 GB" in describe_choice(steps, steps.choose())
 
 
+def test_one_worker_takes_zero_3_only_to_offload_its_gradients():
+    assert ladder(2048, workers=1, gpu="H200").choose().zero == 1
+    steps = ladder(2048, workers=1, gpu="L40S")
+    layout = steps.choose()
+    assert (layout.zero, layout.offload_optimizer, steps.has_room_for(layout)) == (3, True, True)
+
+
 @pytest.mark.parametrize(("zero", "bytes_a_parameter"), [(1, 12), (2, 12), (3, 16)])
 def test_in_bf16_only_zero_3_offloads_its_gradients_too(zero, bytes_a_parameter):
     footprint = ladder(2048).footprint
