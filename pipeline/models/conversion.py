@@ -10,7 +10,8 @@ A `skeleton` is the model on the meta device: it has every name and shape, and n
 import copy
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -30,6 +31,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.integrations import deepspeed as zero3_loader
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 Shapes = Mapping[str, torch.Size]
@@ -109,6 +111,20 @@ class StoredWeights:
             converter.add_tensor(group.first_name, key, pattern, read(key))
         converted = converter.convert(group.first_name, model=self._skeleton, config=self._skeleton.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
+
+
+@contextmanager
+def converting_for(skeleton: PreTrainedModel) -> Iterator[None]:
+    """Give transformers' ZeRO 3 loader the tensors' real shapes.
+
+    Some conversions split or transpose a stored tensor to fit the model's parameter, which ZeRO 3 has emptied.
+    """
+    convert = zero3_loader._apply_weight_conversions_to_state_dict
+    zero3_loader._apply_weight_conversions_to_state_dict = lambda _, *arguments: convert(skeleton, *arguments)
+    try:
+        yield
+    finally:
+        zero3_loader._apply_weight_conversions_to_state_dict = convert
 
 
 class Publisher:

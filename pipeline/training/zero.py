@@ -20,7 +20,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from pipeline.core.errors import UsageError
 from pipeline.core.timing import timed
 from pipeline.models import lora
-from pipeline.models.conversion import persistent_buffers
+from pipeline.models.conversion import converting_for, persistent_buffers
 from pipeline.models.frozen import FrozenModel
 from pipeline.models.layers import blocks_of
 from pipeline.models.memory import MAX_BUCKET_NUMEL
@@ -260,7 +260,8 @@ def _build_sharded(
     config: dict[str, Any],
     inspect: Callable[[PreTrainedModel], None] | None = None,
 ) -> Model:
-    model = spec.build(dtype, device, _zero_init(config), inspect)
+    with converting_for(spec.skeleton):
+        model = spec.build(dtype, device, _zero_init(config), inspect)
     for wrapper in lora.expert_wrappers(model):
         set_z3_leaf_module(wrapper, True)  # All the parameters within it are then gathered when it is called.
     if isinstance(model, LinearHeadLM):

@@ -2,10 +2,14 @@
 
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from tests.support.grids import exhaustive
+from tests.support.ranks import on_ranks
+from tests.support.small import on_deepspeed, run_stages
 from tests.support.survey import REFUSED, RIGHT, UNBUILDABLE, WRONG, survey, verdict
 from tests.support.survey_models import FAMILIES
 
@@ -32,6 +36,13 @@ def test_a_model_comes_out_as_it_went_in(family, refused, tmp_path):
     outcomes = survey(family, tmp_path)
     kinds = {stage: kind for stage, (kind, _) in outcomes.items()}
     assert kinds == {stage: REFUSED if stage in refused else RIGHT for stage in outcomes}, outcomes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", *exhaustive("molmo3", "sarvam_moe")])
+def test_tensors_that_are_transposed_or_split_to_fit_the_model_load_under_zero_3(family, tmp_path):
+    outcomes = survey(family, tmp_path, *on_deepspeed(3), run=partial(on_ranks, 2, run_stages))
+    assert verdict(outcomes) == RIGHT, outcomes
 
 
 @pytest.mark.exhaustive
