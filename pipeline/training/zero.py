@@ -274,7 +274,8 @@ def _build_sharded(
 @contextmanager
 def _gathered_block_by_block(model: PreTrainedModel) -> Iterator[None]:
     """Let a model that ZeRO 3 has sharded run before it has an engine. Unsharded parameters are left as they are."""
-    blocks = blocks_of(model)
+    nested = {inner for block in blocks_of(model) for child in block.children() for inner in child.modules()}
+    blocks = [block for block in blocks_of(model) if block not in nested]  # Gathers of one parameter cannot nest.
     in_blocks = {parameter for block in blocks for parameter in block.parameters()}
     outside_blocks = [parameter for parameter in model.parameters() if parameter not in in_blocks]
     gathered: list[ExitStack] = []

@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.grids import exhaustive
 from tests.support.ranks import on_ranks
-from tests.support.small import on_deepspeed, run_stages
+from tests.support.small import distance, on_deepspeed, recipe_of, run_here, run_stages, tensors
+from tests.support.stock import stock_model
 from tests.support.survey import REFUSED, RIGHT, UNBUILDABLE, WRONG, survey, verdict
 from tests.support.survey_models import FAMILIES
 
@@ -43,6 +44,17 @@ def test_a_model_comes_out_as_it_went_in(family, refused, tmp_path):
 def test_tensors_that_are_transposed_or_split_to_fit_the_model_load_under_zero_3(family, tmp_path):
     outcomes = survey(family, tmp_path, *on_deepspeed(3), run=partial(on_ranks, 2, run_stages))
     assert verdict(outcomes) == RIGHT, outcomes
+
+
+@pytest.mark.exhaustive
+def test_a_model_whose_blocks_hold_other_blocks_trains_under_zero_3(data, fresh, tmp_path):
+    layers = {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2, "num_key_value_heads": 4}
+    stock_model(tmp_path, "zamba2", use_mamba_kernels=False, mamba_d_state=4, chunk_size=8, adapter_rank=4, **layers)
+    sft = {"from": str(tmp_path), "data": "sft.jsonl", "steps": 2, "batch_size": 4}
+    alone, sharded = fresh(), fresh()
+    run_here(recipe_of(data, sft=sft), alone)
+    on_ranks(2, run_stages, recipe_of(data, *on_deepspeed(3), sft=sft), sharded)
+    assert distance(tensors(alone, "sft"), tensors(sharded, "sft")) < 1e-4
 
 
 @pytest.mark.exhaustive
