@@ -283,9 +283,9 @@ class ModelSpec:
 
 def new_model_dimensions(settings: Mapping[str, Any]) -> Dimensions:
     """The dimensions of a model that is to be built from this config, before it has a tokenizer."""
-    with _config_errors():
-        config = AutoConfig.for_model(**settings, bos_token_id=None, eos_token_id=None)
-    set_pad_token(config, None)
+    with _config_errors():  # Some families need these tokens, and their default ids may be beyond the vocabulary.
+        config = AutoConfig.for_model(**settings, bos_token_id=0, eos_token_id=0)
+        set_pad_token(config, 0)
     return _dimensions(config, _skeleton(auto_class_for(config, scores=False), config).num_parameters())
 
 

@@ -92,8 +92,10 @@ def measure_rows(
     longest_rows = []
     for sizes in sources:
         if sizes.multi_turn:
-            tokens += sizes.multi_turn.tokens(shares_prefixes)
-            longest_rows += [[length] for length in sizes.multi_turn.longest_sequences()]
+            tokens += sizes.multi_turn.tokens(max_length * BYTES_PER_TOKEN, shares_prefixes)
+            longest = sizes.multi_turn.longest_sequence(BYTES_PER_TOKEN)
+            if longest:
+                longest_rows.append([min(longest, max_length)])
         for row in sizes.longest:
             prompt = counter.in_turns(row.sequences[0][: row.prompt_turns])
             # If it is the shortest of those kept, the rows that were not kept may be nearly as long.

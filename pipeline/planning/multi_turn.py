@@ -6,6 +6,7 @@ sequence of its own, with the history again as its prompt.
 
 import heapq
 import random
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,31 +36,37 @@ class MultiTurnRows:
     def __init__(self, load_encoder: LoadEncoder) -> None:
         self._load_encoder = load_encoder
         self._rng = random.Random(0)
-        self._bytes = 0
+        self._sizes = array("L")
         self._sample: list[_Candidate] = []
         self._longest: list[_Candidate] = []
         self._with_longest_turn: list[_Candidate] = []
 
     def add(self, row: Conversation, turn_sizes: Sequence[int]) -> None:
         size = sum(turn_sizes)
-        self._bytes += size
+        self._sizes.append(size)
         _keep_highest(self._sample, _Candidate(self._rng.random(), size, row), _SAMPLED_ROWS)
         _keep_highest(self._longest, _Candidate(size, size, row), _LONGEST_ROWS)
         _keep_highest(self._with_longest_turn, _Candidate(max(turn_sizes), size, row), _LONGEST_ROWS)
 
-    def tokens(self, shares_prefixes: bool) -> float:
-        """The tokens that the model computes for all the rows."""
-        if not self._bytes:
+    def tokens(self, max_bytes: int, shares_prefixes: bool) -> float:
+        """The tokens that the model computes for all the rows. A row is truncated at about `max_bytes`."""
+        sampled_bytes = sum(min(candidate.size, max_bytes) for candidate in self._sample)
+        if not sampled_bytes:
             return 0
         tokens = 0
         for sequences in self._encode(self._sample):
             tokens += packed_tokens(sequences) if shares_prefixes else sum(map(len, sequences))
-        return tokens * self._bytes / sum(candidate.size for candidate in self._sample)
+        return tokens / sampled_bytes * sum(min(size, max_bytes) for size in self._sizes)
 
-    def longest_sequences(self) -> list[int]:
-        """The lengths of the sequences that may be the longest."""
-        rows = self._encode(self._longest + self._with_longest_turn)
-        return [len(ids) for sequences in rows for ids in sequences]
+    def longest_sequence(self, bytes_per_token: float) -> int:
+        """If the longest rows are all dropped, the next is judged by its bytes, and may exceed `max_length`."""
+        longest = self._encode(self._longest)
+        rows = longest + self._encode(self._with_longest_turn)
+        lengths = [len(ids) for sequences in rows for ids in sequences]
+        if not longest and len(self._sizes) > _LONGEST_ROWS:
+            next_size = heapq.nlargest(_LONGEST_ROWS + 1, self._sizes)[-1]
+            lengths.append(round(next_size / bytes_per_token))
+        return max(lengths, default=0)
 
     def _encode(self, candidates: Sequence[_Candidate]) -> list[list[np.ndarray]]:
         """Return the sequences of each row that is not dropped."""

@@ -91,6 +91,23 @@ def test_the_longest_reply_counts_beside_longer_conversations(plan):
     assert longest_row(stage) == pytest.approx(5400, rel=0.05)
 
 
+@pytest.mark.parametrize("tokens", [100, 1500])
+def test_conversations_that_are_dropped_do_not_hide_the_longest_of_the_rest(plan, tokens):
+    dropped = reasoned_chat(2, 1)
+    dropped["messages"][0]["content"] = words(5000)
+    rows = [chat(5)] * 100 + [reasoned_chat(2, tokens)] * 100 + [dropped] * 8
+    stage = plan("sft", LLAMA_8B, rows, max_length=4096, chat_template=DEFAULT_CHAT_TEMPLATE)
+    assert longest_row(stage) == pytest.approx(400 + 2 * tokens, rel=0.3)
+
+
+def test_what_is_cut_off_a_conversation_does_not_count(plan):
+    def tokens(tail):
+        rows = [reasoned_chat(2, 1)] * 500 + [reasoned_chat(2, tail)] * 5
+        return plan("sft", LLAMA_8B, rows, max_length=512, chat_template=DEFAULT_CHAT_TEMPLATE)["tokens"]
+
+    assert tokens(50_000) == pytest.approx(tokens(500), rel=0.01)
+
+
 def test_a_new_hybrid_has_the_parameters_that_transformers_gives_it(tmp_path):
     (tmp_path / "text.txt").write_text("Some text.")
     stages = {"tokenize": {"data": "text.txt", "vocab_size": 65_536}, "pretrain": {"model": {"config": LFM2_1B}}}
