@@ -33,6 +33,9 @@ _FAST_LINK = 100e9  # Bytes a second. NVLink is above it, and PCIe and networks 
 _MIN_SPLIT_TOKENS = 2048  # A worker's share of the longest row. With less, splitting saves too little memory.
 _LAYOUT_KEYS = {"zero", "micro_batch", "sequence_parallel", "activation_checkpointing", "offload_optimizer"}
 
+# transformers reads the emptied parameters of these, or calls their modules as often as the data decides.
+_FAIL_UNDER_ZERO_3 = {"dbrx", "deepseek_v4", "gemma3n_text", "marian", "pegasus", "roformer", "rwkv", "xlstm"}
+
 
 class LayoutTooLarge(BatonError):
     """A stage ran out of memory. It is started again from its last checkpoint, further down the ladder.
@@ -160,7 +163,7 @@ class Ladder:
         row_tokens = footprint.workload.row_tokens
         most_parts = max(min(workers, row_tokens // _MIN_SPLIT_TOKENS), 1)
         options: dict[str, list[Any]] = {
-            "zero": list(ZERO_STAGES),
+            "zero": list(ZERO_STAGES) if self._can_shard_weights else [1, 2],
             "sequence_parallel": [size for size in range(1, most_parts + 1) if not self._why_not_split(size)],
             "activation_checkpointing": [False, True],
             "offload_optimizer": [False, True] if footprint.on_deepspeed else [False],
@@ -173,6 +176,12 @@ class Ladder:
             tiled = [replace(layout, mlp_tiles=mlp_tiles(row_tokens // layout.sequence_parallel)) for layout in layouts]
             layouts += [layout for layout in tiled if layout.mlp_tiles > 1]
         return sorted(map(self._filled, layouts), key=self._rank)
+
+    @property
+    def _can_shard_weights(self) -> bool:
+        models = self.footprint.models
+        sharded = filter(None, [*models.learners, models.reference, *models.reward_models])
+        return not any(dims.family in _FAIL_UNDER_ZERO_3 for dims in sharded)
 
     def _rank(self, layout: TrainingLayout) -> tuple[tuple[bool, ...], float]:
         """Split rows make a group wait for its slowest worker eight times a layer, which no estimate counts."""

@@ -113,6 +113,11 @@ def test_one_worker_takes_zero_3_only_to_offload_its_gradients():
     assert (layout.zero, layout.offload_optimizer, steps.has_room_for(layout)) == (3, True, True)
 
 
+def test_zero_3_is_not_chosen_for_a_family_that_fails_under_it():
+    assert ladder(8192).choose().zero == 3
+    assert ladder(8192, config=LLAMA_8B | {"model_type": "gemma3n_text"}).choose().zero == 2
+
+
 @pytest.mark.parametrize(("zero", "bytes_a_parameter"), [(1, 12), (2, 12), (3, 16)])
 def test_in_bf16_only_zero_3_offloads_its_gradients_too(zero, bytes_a_parameter):
     footprint = ladder(2048).footprint
