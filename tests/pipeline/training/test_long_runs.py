@@ -35,11 +35,15 @@ LONG = ("steps=600000", "checkpoint_every=1", "keep_checkpoints=1")
 
 
 class CountingFileSystem(LocalFileSystem):
-    """A folder that Baton uses as an object store, and that counts as S3 would bill. Polls go by the clock."""
+    """A folder that Baton uses as an object store, and that counts as S3 would bill.
+
+    Polls go by the clock, so a stage's status counts only once, and a request to stop not at all.
+    """
 
     protocol = "counting"
     cachable = False
     costs: ClassVar = Counter()
+    statuses: ClassVar = set()
 
     def __init__(self, **options):
         super().__init__(auto_mkdir=True)
@@ -49,8 +53,11 @@ class CountingFileSystem(LocalFileSystem):
         return super()._strip_protocol(str(path).removeprefix("counting://"))
 
     def count(self, path, size, requests=1):
-        if not path.endswith(("/stop", "/pretrain.json", "/sft.json")):
-            self.costs.update(requests=requests, bytes=size)
+        if path.endswith("/stop") or path in self.statuses:
+            return
+        if Path(path).match("stages/*.json"):
+            self.statuses.add(path)
+        self.costs.update(requests=requests, bytes=size)
 
     def exists(self, path, **options):
         self.count(path, 0)
