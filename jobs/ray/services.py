@@ -35,17 +35,20 @@ class _ServiceActor:
         pass
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ActorHandle:
     """A `WorkerHandle` on Ray."""
 
     actor: Any
+    has_started: bool = False
 
     def call(self, method: str, *arguments: Any) -> Any:
         try:
             # Ray unpickles arguments as they arrive, which imports modules. Two threads cannot import transformers at
             # once, so nothing is sent until the server has done its own imports.
-            ray.get(self.actor.wait_for_server.remote())
+            if not self.has_started:
+                ray.get(self.actor.wait_for_server.remote())
+                self.has_started = True
             return ray.get(self.actor.call.remote(method, *arguments))
         except ray.exceptions.RayTaskError as error:
             raise cause_of(error) from None

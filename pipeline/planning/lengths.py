@@ -4,7 +4,6 @@ Every row is measured in bytes, as its data is checked. Only the first few, whic
 longest few, which decide the memory, are tokenized.
 """
 
-import heapq
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from pipeline.data.layouts.messages import as_json
 from pipeline.data.rows import ChatRow, Conversation, Ranking, is_trained, message_text
 from pipeline.data.stats import DataStats
 from pipeline.io.files import DataFile
-from pipeline.planning.multi_turn import MultiTurnRows
+from pipeline.planning.multi_turn import MultiTurnRows, keep_highest
 
 BYTES_PER_TOKEN = 4
 
@@ -62,9 +61,7 @@ class RowSizes:
             self.first_texts += [text[:_FIRST_CHARACTERS] for text in sequences[0]]
         if len(self.longest) < _LONGEST_ROWS or sum(sizes) > self.longest[0].size:
             prompt = list(takewhile(lambda turn: turn["role"] != "assistant", row.turns))
-            heapq.heappush(self.longest, _LongRow(sum(sizes), sequences, len(tools) + len(prompt)))
-        if len(self.longest) > _LONGEST_ROWS:
-            heapq.heappop(self.longest)
+            keep_highest(self.longest, _LongRow(sum(sizes), sequences, len(tools) + len(prompt)), _LONGEST_ROWS)
 
 
 def read_sizes(files: Sequence[DataFile], layout: Layout, options: RowOptions, max_rows: int | None) -> RowSizes:

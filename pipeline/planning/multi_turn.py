@@ -44,9 +44,9 @@ class MultiTurnRows:
     def add(self, row: Conversation, turn_sizes: Sequence[int]) -> None:
         size = sum(turn_sizes)
         self._sizes.append(size)
-        _keep_highest(self._sample, _Candidate(self._rng.random(), size, row), _SAMPLED_ROWS)
-        _keep_highest(self._longest, _Candidate(size, size, row), _LONGEST_ROWS)
-        _keep_highest(self._with_longest_turn, _Candidate(max(turn_sizes), size, row), _LONGEST_ROWS)
+        keep_highest(self._sample, _Candidate(self._rng.random(), size, row), _SAMPLED_ROWS)
+        keep_highest(self._longest, _Candidate(size, size, row), _LONGEST_ROWS)
+        keep_highest(self._with_longest_turn, _Candidate(max(turn_sizes), size, row), _LONGEST_ROWS)
 
     def tokens(self, max_bytes: int, shares_prefixes: bool) -> float:
         """The tokens that the model computes for all the rows. A row is truncated at about `max_bytes`."""
@@ -80,7 +80,7 @@ class MultiTurnRows:
         return rows
 
 
-def _keep_highest(heap: list[_Candidate], candidate: _Candidate, count: int) -> None:
+def keep_highest(heap: list[Any], candidate: Any, count: int) -> None:
     heapq.heappush(heap, candidate)
     if len(heap) > count:
         heapq.heappop(heap)

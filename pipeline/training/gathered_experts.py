@@ -23,7 +23,7 @@ class _View(NamedTuple):
 
 
 def free_experts_after_use(model: nn.Module) -> None:
-    """Not for a model that recomputes its experts. That saves nothing of them, by hooks that these would replace."""
+    """Do not use it with activation checkpointing, whose own saved-tensor hooks these would override."""
     for module in model.modules():
         stacks = [parameter for parameter in module.parameters(recurse=False) if len(shape_of(parameter)) == 3]
         if stacks:
